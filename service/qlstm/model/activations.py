@@ -1,0 +1,15 @@
+"""The activation functions that layers name, on real values."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from qlstm.model.signal import Array
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "identity": lambda x: x,
+    "relu": lambda x: np.maximum(x, 0),
+    "relu6": lambda x: np.clip(x, 0, 6),
+    "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
+    "tanh": np.tanh,
+}

@@ -1,0 +1,131 @@
+"""The bundle file: safetensors, with a versioned JSON manifest in its metadata. docs/bundles.md has the format."""
+
+import hashlib
+import json
+import os
+import uuid
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError
+
+from qlstm.errors import InvalidModel
+from qlstm.model.integer_layers import IntegerActivation, IntegerDense, IntegerSoftmax
+from qlstm.model.integer_lstm import IntegerLstm
+from qlstm.model.layer import Layer
+from qlstm.model.model import Model
+from qlstm.model.signal import Array, Signal, Tensor
+
+FORMAT_VERSION = 1
+SUFFIX = ".safetensors"
+LAYER_CLASSES: tuple[type[Layer], ...] = (IntegerLstm, IntegerDense, IntegerActivation, IntegerSoftmax)
+
+_MANIFEST_KEY = "qlstm"
+
+
+@dataclass(frozen=True, eq=False)
+class Bundle:
+    name: str
+    version: str
+    model: Model
+    data: bytes = field(repr=False)
+
+
+def bundle_bytes(model: Model) -> bytes:
+    arrays: dict[str, Array] = {}
+    entries = []
+    for index, layer in enumerate(model.layers):
+        for name, tensor in layer.tensors.items():
+            arrays[f"{index}.{name}"] = tensor.values
+            if tensor.scale is not None:
+                arrays[f"{index}.{name}.scale"] = tensor.scales
+        entries.append(
+            {"kind": layer.kind, "input": asdict(layer.input), "output": asdict(layer.output), "params": layer.params}
+        )
+    manifest = json.dumps({"format": FORMAT_VERSION, "layers": entries}, sort_keys=True)
+    return safetensors.numpy.save(arrays, {_MANIFEST_KEY: manifest})
+
+
+def write_bundle(model: Model, path: str | os.PathLike[str]) -> Bundle:
+    """Write the file whole or not at all, so that a server watching its folder never reads half."""
+    path = Path(path)
+    bundle = parse_bundle(path.stem, bundle_bytes(model))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        partial.write_bytes(bundle.data)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    return bundle
+
+
+def read_bundle(path: str | os.PathLike[str]) -> Bundle:
+    path = Path(path)
+    try:
+        return parse_bundle(path.stem, path.read_bytes())
+    except InvalidModel as error:
+        raise InvalidModel(f"{path.name}: {error}") from None
+
+
+def parse_bundle(name: str, data: bytes) -> Bundle:
+    try:
+        arrays = safetensors.numpy.load(data)
+    except (SafetensorError, KeyError, ValueError, TypeError) as error:
+        raise InvalidModel(f"not a whole safetensors file ({error}); expected a bundle from `qlstm convert`") from None
+    try:
+        model = _build_model(_manifest(data), arrays)
+    except InvalidModel:
+        raise
+    except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise InvalidModel(f"the manifest is malformed ({type(error).__name__}: {error})") from None
+    return Bundle(name, hashlib.sha256(data).hexdigest()[:16], model, data)
+
+
+def _manifest(data: bytes) -> Any:
+    # The library gives metadata for a path only, and bundles also come from memory.
+    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+    text = (header.get("__metadata__") or {}).get(_MANIFEST_KEY)
+    if text is None:
+        raise InvalidModel("a safetensors file with no qlstm manifest; expected a bundle from `qlstm convert`")
+    manifest = json.loads(text)
+    if manifest["format"] != FORMAT_VERSION:
+        raise InvalidModel(
+            f"the bundle has format {manifest['format']!r}; expected {FORMAT_VERSION}. A newer qlstm may read it"
+        )
+    return manifest
+
+
+def _build_model(manifest: Any, arrays: dict[str, Array]) -> Model:
+    layers = []
+    for index, entry in enumerate(manifest["layers"]):
+        try:
+            layers.append(_build_layer(entry, _take_tensors(arrays, f"{index}.")))
+        except InvalidModel as error:
+            raise InvalidModel(f"layer {index}: {error}") from None
+    if arrays:
+        raise InvalidModel(f"found a tensor {min(arrays)!r}; expected only those of the manifest's layers")
+    return Model(layers)
+
+
+def _take_tensors(arrays: dict[str, Array], prefix: str) -> dict[str, Tensor]:
+    tensors = {}
+    for key in [key for key in arrays if key.startswith(prefix) and not key.endswith(".scale")]:
+        scale = arrays.pop(f"{key}.scale", None)
+        if scale is not None and (scale.dtype != np.float32 or scale.ndim != 1):
+            raise InvalidModel(f"{key}.scale is {scale.dtype} {list(scale.shape)}; expected a float32 vector")
+        single = scale.item() if scale is not None and len(scale) == 1 else scale
+        tensors[key.removeprefix(prefix)] = Tensor(arrays.pop(key), single)
+    return tensors
+
+
+def _build_layer(entry: Any, tensors: dict[str, Tensor]) -> Layer:
+    source, result = Signal(**entry["input"]), Signal(**entry["output"])
+    for layer_class in LAYER_CLASSES:
+        if layer_class.kind == entry["kind"] and source.dtype in layer_class.input_types:
+            return layer_class(input=source, output=result, tensors=tensors, **entry["params"])
+    kinds = ", ".join(sorted({cls.kind for cls in LAYER_CLASSES if source.dtype in cls.input_types}))
+    raise InvalidModel(f"found a layer of kind {entry['kind']!r} with {source.dtype} input; expected one of {kinds}")

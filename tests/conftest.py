@@ -1,0 +1,42 @@
+import os
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of other people's models and vectors, which the repository does not hold."""
+    folder = Path(os.environ.get("QLSTM_SHARED", Path(__file__).parents[2] / "shared"))
+    if not folder.is_dir():
+        pytest.skip("the shared models and vectors are absent")
+    return folder
+
+
+@cache
+def _open(kernels=None):
+    from qlstm.engine import open_device
+
+    return open_device(os.environ.get("QLSTM_DEVICE"), kernels)
+
+
+@pytest.fixture(scope="session")
+def device():
+    return _open()
+
+
+@pytest.fixture(scope="session", params=["native", "portable"])
+def each_device(request):
+    """The best device with its own kernels (tensor cores or CPU vectors), then with the portable ones."""
+    return _open(None if request.param == "native" else "portable")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """With QLSTM_NO_SKIPS set, as on a GPU, an exactness test that did not run is a failure."""
+    report = yield
+    if report.skipped and os.environ.get("QLSTM_NO_SKIPS") and item.get_closest_marker("exactness"):
+        report.outcome = "failed"
+        report.longrepr = f"an exactness test was skipped: {report.longrepr}"
+    return report
