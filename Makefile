@@ -1,0 +1,50 @@
+# Every target sets up what it needs in .venv, from Python 3.11 or later alone.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
+COMPILE := uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
+
+.PHONY: run test lint check-wheel benchmark lock
+.NOTPARALLEL:
+
+# Serve the bundles in models/. Options go in ARGS: make run ARGS="--port 9000"
+run: $(VENV)/.opencl
+	$(BIN)/qlstm serve models $(ARGS)
+
+test: $(VENV)/.dev $(VENV)/.opencl
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+check-wheel: $(VENV)/.run
+	scripts/check-wheel.sh $(BIN)/python
+
+benchmark: $(VENV)/.opencl
+	$(BIN)/python -m benchmarks.engine $(ARGS)
+
+# Pin the dependencies of pyproject.toml; needs uv. Versions stay as they are unless ARGS=--upgrade.
+lock:
+	$(COMPILE) $(ARGS) pyproject.toml --extra convert --group build -o requirements/run.txt
+	$(COMPILE) $(ARGS) pyproject.toml --extra convert --group build --group dev -c requirements/run.txt -o requirements/dev.txt
+	$(COMPILE) $(ARGS) --group pocl -o requirements/pocl.txt
+
+$(BIN)/pip:
+	scripts/create-venv.sh $(PYTHON) $(VENV)
+
+$(VENV)/.run: pyproject.toml requirements/run.txt | $(BIN)/pip
+	$(PIP) install -r requirements/run.txt
+	$(PIP) install --no-deps --no-build-isolation --editable .
+	@touch $@
+
+$(VENV)/.dev: requirements/dev.txt | $(VENV)/.run
+	$(PIP) install -r requirements/dev.txt
+	@touch $@
+
+$(VENV)/.opencl: | $(VENV)/.run
+	scripts/set-up-opencl.sh $(BIN)/python
+	@touch $@

@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# Usage: check-wheel.sh PYTHON, a Python with pip and setuptools.
+# A subpackage or data file that pyproject.toml does not list drops out of the wheel silently, and an editable install
+# hides that. So build the wheel, install it alone in a new environment, and use it from outside the checkout.
+set -euo pipefail
+python=$1
+root=$(cd "$(dirname "$0")/.." && pwd)
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+export PIP_QUIET=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+
+# Build from a copy of the tracked files, so that nothing left by an earlier build gets in.
+mkdir "$work/source"
+git -C "$root" ls-files -z | tar -C "$root" --null -T - -cf - | tar -C "$work/source" -xf -
+"$python" -m pip wheel --no-deps --no-build-isolation --wheel-dir "$work" "$work/source"
+"$python" -m venv "$work/venv"
+
+cd "$work"
+venv/bin/pip install --no-compile --constraint "$root/requirements/run.txt" "$(echo qlstm_serve-*.whl)[convert]"
+installed=$(echo venv/lib/python*/site-packages/qlstm)
+diff --recursive --exclude kernels source/service/qlstm "$installed"
+diff --recursive source/kernels "$installed/kernels"
+
+"$root/scripts/set-up-opencl.sh" venv/bin/python
+venv/bin/python "$root/scripts/use_installed.py"
+echo "The wheel holds every source file, and runs."
