@@ -1,0 +1,1 @@
+"""Speed measurements. They run by hand, outside CI; docs/performance.md has the results."""

@@ -1,0 +1,45 @@
+"""Random int8 layers whose scales keep gates and outputs off their limits, as a trained layer's do."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from benchmarks.shapes import Layer
+from qlstm.model import GATES, IntegerLstm, Signal, Tensor, gate_names
+
+OPTIONS = ("cifg", "peephole", "layer-norm")
+UNIT_SCALE = 1 / 128  # Codes cover [-1, 1).
+
+
+def random_lstm(layer: Layer, options: Collection[str], rng: np.random.Generator) -> IntegerLstm:
+    def weights(rows: int, columns: int) -> Tensor:
+        return Tensor(rng.integers(-127, 128, (rows, columns), np.int8), 3 * UNIT_SCALE / columns**0.5)
+
+    def per_cell(low: int) -> Tensor:
+        return Tensor(rng.integers(low, 2**15, layer.cells, np.int16), 2.0**-15)
+
+    tensors = {}
+    scales: dict[str, Any] = {}
+    for gate in GATES[1:] if "cifg" in options else GATES:
+        names = gate_names(gate)
+        tensors[names.input_weights] = weights(layer.cells, layer.inputs)
+        tensors[names.recurrent_weights] = weights(layer.cells, layer.outputs)
+        tensors[names.bias] = Tensor(rng.integers(-(2**15), 2**15, layer.cells, np.int32))
+        if "peephole" in options and gate != "cell":
+            tensors[names.peephole] = per_cell(low=-(2**15) + 1)
+        if "layer-norm" in options:
+            tensors[names.layer_norm] = per_cell(low=2**14)
+            scales[f"{gate}_intermediate_scale"] = 2.0**-12
+    if layer.projection:
+        tensors["projection_weights"] = weights(layer.projection, layer.cells)
+    return IntegerLstm(
+        input=Signal(layer.inputs, "int8", UNIT_SCALE, 3),
+        output=Signal(layer.outputs, "int8", UNIT_SCALE, -2),
+        tensors=tensors,
+        hidden_state_scale=UNIT_SCALE,
+        hidden_state_zero_point=-2,
+        **scales,
+    )

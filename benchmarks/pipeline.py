@@ -1,0 +1,119 @@
+"""The engine's side: the calls that the service makes, timed, with every result checked against the reference."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+
+import numpy as np
+
+from benchmarks.layers import random_lstm
+from benchmarks.shapes import POOL_ROWS, Layer, Load
+from benchmarks.timing import Timing, measure
+from qlstm import reference
+from qlstm.engine import Device, Pipeline
+from qlstm.errors import DeviceError
+from qlstm.model import Array, Model
+
+CHECKED_SESSIONS = 3  # The first, the last and one between.
+REQUESTS = 2  # They take turns, so that an output left over from the call before is wrong.
+
+
+class TimedPipeline:
+    """One layer on the device. It loads at first use, and again after a failure, which may spoil the context."""
+
+    def __init__(self, open_device: Callable[[], Device], layer: Layer, options: Collection[str]) -> None:
+        self._open_device = open_device
+        self._rng = np.random.default_rng(0)
+        self._model = Model([random_lstm(layer, options, self._rng)])
+        self._pipeline: Pipeline | None = None
+
+    def time(self, load: Load, seconds: float) -> Timing:
+        if self._pipeline is None:
+            self._pipeline = Pipeline(self._open_device(), self._model, rows=POOL_ROWS)
+        pool = self._pipeline.pool
+        rows = pool.allocate(pool.free)
+        try:
+            timing = _time(self._pipeline, self._rng.permutation(rows), load, seconds, self._rng)
+        except Exception:
+            self.close()
+            raise
+        pool.release(rows)
+        return timing
+
+    def close(self) -> None:
+        pipeline, self._pipeline = self._pipeline, None
+        if pipeline is not None:
+            with suppress(DeviceError):
+                pipeline.close()
+
+
+def _time(pipeline: Pipeline, rows: Array, load: Load, seconds: float, rng: np.random.Generator) -> Timing:
+    model, (sessions, steps) = pipeline.model, load
+    if sessions > min(pipeline.max_sessions, len(rows) // 2) or sessions * steps > pipeline.max_work:
+        raise ValueError(
+            f"found {load}; expected at most {min(pipeline.max_sessions, len(rows) // 2)} sessions "
+            f"and {pipeline.max_work} steps in all, which is one batch"
+        )
+    source, target = rows[:sessions], rows[sessions : 2 * sessions]
+    states = _random_states(model, sessions, rng)
+    pipeline.pool.write(source, states)
+    inputs = rng.integers(-128, 128, (REQUESTS, sessions, steps, model.input.size), np.int8)
+
+    checked = np.unique([0, *rng.integers(sessions, size=CHECKED_SESSIONS - 2), sessions - 1])
+    outputs, final_states = _expected(model, inputs[:, checked], states[checked])
+    turns = itertools.cycle(range(REQUESTS))
+    request = 0
+
+    def call() -> float:
+        nonlocal request
+        request = next(turns)
+        start = time.perf_counter()
+        batch = pipeline.batch(sessions, steps)
+        taken = time.perf_counter()
+        batch.source[:], batch.target[:], batch.input[:] = source, target, inputs[request]
+        filled = time.perf_counter()
+        batch.launch()
+        batch.wait()
+        done = time.perf_counter()
+        output = batch.output[checked]
+        read = time.perf_counter()
+        batch.release()
+        released = time.perf_counter()
+        _check("output", output, outputs[request])
+        return (taken - start) + (done - filled) + (released - read)
+
+    timing = measure(call, seconds)
+    _check("state", pipeline.pool.read(target[checked]), final_states[request])
+    return timing
+
+
+def _random_states(model: Model, sessions: int, rng: np.random.Generator) -> Array:
+    """Cell values within +-2 and any output state."""
+    vectors = []
+    for fresh in model.layers[0].fresh_state().values():
+        limit = 2**12 if fresh.dtype == np.int16 else 2**7
+        vectors.append(rng.integers(-limit, limit, (sessions, fresh.size), fresh.dtype))
+    return _join(vectors)
+
+
+def _join(vectors: Iterable[Array]) -> Array:
+    """A layer's state vectors as rows of the pool."""
+    return np.concatenate([vector.view(np.uint8) for vector in vectors], axis=1)
+
+
+def _expected(model: Model, inputs: Array, states: Array) -> tuple[Array, Array]:
+    """Each request's outputs and final states, from one pass of the reference."""
+    (state,) = model.split_state(np.tile(states, (REQUESTS, 1)))
+    outputs, final = reference.run_layer(model.layers[0], np.concatenate(inputs), state)
+    final_states = _join(final[name] for name in state)
+    return np.array(np.split(outputs, REQUESTS)), np.array(np.split(final_states, REQUESTS))
+
+
+def _check(what: str, found: Array, expected: Array) -> None:
+    if not np.array_equal(found, expected):
+        raise AssertionError(
+            f"the {what} differs from the reference in {np.sum(found != expected)} of {found.size} values"
+        )
