@@ -1,0 +1,50 @@
+"""The FastAPI application."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from functools import cache, partial
+
+from fastapi import FastAPI
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from qlstm import wire
+from qlstm.api import openapi
+from qlstm.api.endpoint import Action, Call, Endpoint, Raw, Reply, Service, send_error
+from qlstm.api.routes import ROUTES
+from qlstm.errors import QlstmError
+from qlstm.sessions.service import Sessions
+
+
+class UnknownRoute(QlstmError):
+    status = 404
+    code = "unknown_route"
+
+
+def create_app(sessions: Sessions) -> FastAPI:
+    """An application that starts `sessions`, serves them, and at its end lets accepted work finish."""
+    service = Service(sessions)
+    description = cache(partial(openapi.describe, ROUTES))
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        with closing(service.codec):
+            async with sessions:
+                yield
+
+    async def serve_description(call: Call) -> Reply:
+        return Raw(wire.encode_body(description(), wire.JSON), wire.JSON)
+
+    async def unknown_route(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await app.router.not_found(scope, receive, send)
+        error = UnknownRoute(f"there is no route {scope['path'][:200]!r}; /openapi.json lists the routes")
+        await send_error(Call(service, scope, receive), send, error, [])
+
+    # FastAPI's own documentation pages load scripts from a CDN, so only the description is served.
+    app = FastAPI(title="qlstm", lifespan=lifespan, openapi_url=None)
+    app.openapi = description  # type: ignore[method-assign]
+    app.router.default = unknown_route
+    for path, actions in {**ROUTES, "/openapi.json": {"GET": Action(serve_description, wire.JSON)}}.items():
+        app.router.routes.append(Route(path, Endpoint(service, path, actions)))
+    return app

@@ -1,0 +1,86 @@
+"""Decodes requests and encodes replies without stalling the event loop.
+
+Small ones are done in place. Large arrays go to a thread, where NumPy releases the GIL. Large nested lists go to a
+helper process, because the JSON and msgpack codecs hold the GIL from start to end.
+"""
+
+import asyncio
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import numpy as np
+
+from qlstm import wire
+from qlstm.api.schemas import R, check_fields
+from qlstm.model import Array
+from qlstm.sessions.errors import Unavailable
+
+T = TypeVar("T")
+INLINE_VALUES = 8192  # Python objects that the event loop may make or print at once
+INLINE_JSON_BYTES = 1 << 18
+INLINE_ARRAY_SIZE = 1 << 16
+
+
+class Codec:
+    def __init__(self, max_body_bytes: int) -> None:
+        self.max_values = max(max_body_bytes // 8, INLINE_VALUES)
+        # One of each, which also bounds the temporary memory.
+        self._thread = ThreadPoolExecutor(1, "qlstm-codec")
+        self._process: ProcessPoolExecutor | None = None
+
+    async def decode(self, schema: type[R], body: bytes, media_type: str) -> R:
+        if media_type == wire.MSGPACK or len(body) <= INLINE_JSON_BYTES:
+            with suppress(wire.TooManyValues):
+                return decode_request(schema, body, media_type, INLINE_VALUES)
+        return await self._in_process(decode_request, schema, body, media_type, self.max_values)
+
+    async def encode(self, fields: dict[str, Any], media_type: str) -> bytes:
+        output = fields.get("output")
+        if media_type == wire.JSON and isinstance(output, np.ndarray) and output.size > INLINE_VALUES:
+            return await self._in_process(wire.encode_body, fields, media_type)
+        return wire.encode_body(fields, media_type)
+
+    async def convert(self, function: Callable[..., T], array: Array, *arguments: object) -> T:
+        """Calls a NumPy function of an array."""
+        if array.size <= INLINE_ARRAY_SIZE:
+            return function(array, *arguments)
+        return await asyncio.get_running_loop().run_in_executor(self._thread, function, array, *arguments)
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+        if self._process is not None:
+            self._process.shutdown(cancel_futures=True)
+
+    async def _in_process(self, function: Callable[..., T], *arguments: object) -> T:
+        if self._process is None:
+            # Spawned: a fork would copy the OpenCL driver's threads and locks.
+            self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start_helper)
+        process = self._process
+        try:
+            return await asyncio.get_running_loop().run_in_executor(process, function, *arguments)
+        except BrokenProcessPool:
+            if self._process is process:
+                self._process = None
+            raise Unavailable("the process that handles large bodies ended, perhaps out of memory; try again") from None
+
+
+def decode_request(schema: type[R], body: bytes, media_type: str, max_values: int) -> R:
+    return check_fields(schema, wire.decode_body(body, media_type, max_values))
+
+
+def _start_helper() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the server, which then ends the helper.
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(0)

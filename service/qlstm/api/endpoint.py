@@ -1,0 +1,225 @@
+"""The thin layer between ASGI and a route's handler: bodies, media types, errors and request metrics.
+
+Handlers bypass FastAPI's dependency and response machinery, which costs more than a step does.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl
+
+from prometheus_client import Counter, Histogram
+from pydantic import BaseModel
+from starlette.types import Receive, Scope, Send
+
+from qlstm import wire
+from qlstm.api.codec import Codec
+from qlstm.api.schemas import R, Request
+from qlstm.errors import InvalidInput, QlstmError
+from qlstm.sessions.errors import OverLimit, Overloaded, StepConflict
+from qlstm.sessions.metrics import SECONDS
+from qlstm.sessions.service import Sessions
+
+log = logging.getLogger(__name__)
+
+BINARY = "application/octet-stream"
+BODY_SECONDS = 60  # A stalled upload must not hold its share of memory for ever.
+SEND_BYTES = 1 << 20
+_MEDIA_TYPES = {
+    b"application/json": wire.JSON,
+    b"application/msgpack": wire.MSGPACK,
+    b"application/x-msgpack": wire.MSGPACK,
+    b"application/vnd.msgpack": wire.MSGPACK,
+}
+
+
+class UnsupportedMediaType(QlstmError):
+    status = 415
+    code = "unsupported_media_type"
+
+
+class MethodNotAllowed(QlstmError):
+    status = 405
+    code = "method_not_allowed"
+
+
+class BodyTimeout(QlstmError):
+    status = 408
+    code = "body_timeout"
+
+
+class Raw(NamedTuple):
+    """A reply that is already bytes."""
+
+    body: bytes
+    media_type: str
+
+
+Reply = dict[str, Any] | Raw
+
+
+@dataclass(frozen=True)
+class Action:
+    """One method of one path. All but `handler` is for OpenAPI, whose summary is the handler's docstring."""
+
+    handler: Callable[["Call"], Awaitable[Reply]]
+    reply: type[BaseModel] | str  # Its fields, or the media type of its bytes
+    request: type[Request] | str | None = None
+    query: Mapping[str, dict[str, Any]] = field(default_factory=dict)
+
+
+class Service:
+    """What all requests share."""
+
+    def __init__(self, sessions: Sessions) -> None:
+        self.sessions = sessions
+        self.codec = Codec(sessions.limits.max_body_bytes)
+        self.body_bytes = 0  # Of the requests now being read or served
+        registry = sessions.metrics.registry
+        self.errors = Counter("qlstm_errors", "Requests refused or failed", ["code"], registry=registry)
+        self.seconds = Histogram(
+            "qlstm_request_seconds", "From headers to reply", ["route"], buckets=SECONDS, registry=registry
+        )
+
+
+class Call:
+    """One HTTP request."""
+
+    __slots__ = ("_receive", "headers", "held_bytes", "media_type", "owner", "path", "scope", "service", "sessions")
+
+    def __init__(self, service: Service, scope: Scope, receive: Receive) -> None:
+        self.service, self.sessions = service, service.sessions
+        self.scope, self._receive = scope, receive
+        self.path: dict[str, str] = scope.get("path_params", {})
+        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.owner = ""
+        self.held_bytes = 0
+        content_type = self.headers.get(b"content-type", b"")
+        self.media_type = _MEDIA_TYPES.get(content_type.partition(b";")[0].strip().lower())
+
+    @property
+    def reply_type(self) -> str:
+        """That of the request or, where it has none, of `Accept`."""
+        return self.media_type or (wire.MSGPACK if b"msgpack" in self.headers.get(b"accept", b"") else wire.JSON)
+
+    def query(self, name: str) -> str | None:
+        """The value of the only query parameter that the route takes."""
+        found = dict(parse_qsl(self.scope["query_string"].decode("latin-1"), keep_blank_values=True))
+        if unknown := found.keys() - {name}:
+            message = f"the query has an unknown parameter {min(unknown)[:40]!r}; expected only {name}"
+            raise InvalidInput(message, code="invalid_field")
+        return found.get(name)
+
+    async def fields(self, schema: type[R]) -> R:
+        if self.scope["query_string"]:
+            raise InvalidInput("this route takes no query; expected its fields in the body", code="invalid_field")
+        body = await self.body()
+        # A page on any site can make a browser POST without these types, unasked. Browsers then send Origin.
+        if self.media_type is None and (body or b"origin" in self.headers):
+            found = self.headers.get(b"content-type", b"missing").decode("latin-1")[:60]
+            raise UnsupportedMediaType(
+                f"Content-Type is {found}; expected {wire.JSON} or {wire.MSGPACK} "
+                f"(with curl, add -H 'Content-Type: {wire.JSON}')"
+            )
+        if not body:
+            return await self.service.codec.decode(schema, b"{}", wire.JSON)
+        return await self.service.codec.decode(schema, body, self.reply_type)
+
+    async def body(self) -> bytes:
+        declared = int(self.headers.get(b"content-length", 0))
+        self._check_size(declared)
+        if self.headers.get(b"transfer-encoding") is None and not declared:
+            return b""
+        if self.headers.get(b"content-encoding", b"identity").lower() != b"identity":
+            raise UnsupportedMediaType("the body has a Content-Encoding; expected it uncompressed")
+        chunk, more = await self._read()
+        if not more:
+            return chunk
+        chunks = [chunk]
+        try:
+            async with asyncio.timeout(BODY_SECONDS):
+                while more:
+                    chunk, more = await self._read()
+                    chunks.append(chunk)
+        except TimeoutError:
+            raise BodyTimeout(f"only {self.held_bytes} bytes of the body came within {BODY_SECONDS} s") from None
+        return b"".join(chunks) if self.held_bytes < SEND_BYTES else await asyncio.to_thread(b"".join, chunks)
+
+    async def _read(self) -> tuple[bytes, bool]:
+        message = await self._receive()
+        if message["type"] != "http.request":
+            raise wire.MalformedBody("the connection closed before the body's end")
+        chunk = message.get("body", b"")
+        self.held_bytes += len(chunk)
+        self.service.body_bytes += len(chunk)
+        self._check_size(self.held_bytes)
+        if self.service.body_bytes > self.sessions.limits.max_queue_bytes:
+            raise Overloaded("the server holds too many request bodies; nothing was applied, so try again shortly")
+        return chunk, message.get("more_body", False)
+
+    def _check_size(self, size: int) -> None:
+        limits = self.sessions.limits
+        if size > (limit := min(limits.max_body_bytes, limits.max_queue_bytes)):
+            raise OverLimit(f"the body has more than the limit of {limit} bytes (--max-body-bytes); send it in parts")
+
+
+class Endpoint:
+    """The ASGI application of one path."""
+
+    def __init__(self, service: Service, path: str, actions: Mapping[str, Action]) -> None:
+        self._service = service
+        self._handlers = {method: action.handler for method, action in actions.items()}
+        if "GET" in actions:
+            self._handlers["HEAD"] = self._handlers["GET"]
+        self._seconds = service.seconds.labels(path)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started = time.perf_counter()
+        call = Call(self._service, scope, receive)
+        try:
+            reply = await self._reply(call)
+        except Exception as error:
+            allow = [(b"allow", ", ".join(self._handlers).encode())] if isinstance(error, MethodNotAllowed) else []
+            await send_error(call, send, error, allow)
+        else:
+            await _send(send, 200, reply, [])
+        finally:
+            self._service.body_bytes -= call.held_bytes
+        self._seconds.observe(time.perf_counter() - started)
+
+    async def _reply(self, call: Call) -> Raw:
+        method = call.scope["method"]
+        if method not in self._handlers:
+            raise MethodNotAllowed(f"this route does not take {method}; expected {', '.join(self._handlers)}")
+        reply = await self._handlers[method](call)
+        if isinstance(reply, Raw):
+            return reply
+        media_type = call.reply_type
+        return Raw(await self._service.codec.encode(reply, media_type), media_type)
+
+
+async def send_error(call: Call, send: Send, error: Exception, headers: list[tuple[bytes, bytes]]) -> None:
+    if not isinstance(error, QlstmError):
+        log.error("A request failed", exc_info=error)
+        error = QlstmError("the server failed; its log has the cause")
+    call.service.errors.labels(error.code).inc()
+    fields: dict[str, Any] = {"error": str(error), "code": error.code}
+    if isinstance(error, StepConflict):
+        fields["step"] = error.step
+    if error.status in (429, 503):
+        headers = [*headers, (b"retry-after", b"1")]
+    await _send(send, error.status, Raw(wire.encode_body(fields, call.reply_type), call.reply_type), headers)
+
+
+async def _send(send: Send, status: int, reply: Raw, headers: list[tuple[bytes, bytes]]) -> None:
+    body = reply.body
+    headers += [(b"content-type", reply.media_type.encode()), (b"content-length", b"%d" % len(body))]
+    await send({"type": "http.response.start", "status": status, "headers": headers})
+    # In parts, so that a slow reader holds its request back and fills no buffer.
+    last = max(len(body) - 1, 0) // SEND_BYTES * SEND_BYTES
+    for start in range(0, last, SEND_BYTES):
+        await send({"type": "http.response.body", "body": body[start : start + SEND_BYTES], "more_body": True})
+    await send({"type": "http.response.body", "body": body[last:]})

@@ -1,0 +1,196 @@
+"""The `/v1` routes, the probes and the metrics."""
+
+import asyncio
+import re
+import uuid
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from qlstm import wire
+from qlstm.api import schemas
+from qlstm.api.endpoint import BINARY, Action, Call, Raw, Reply
+from qlstm.errors import DeviceError, InvalidInput
+from qlstm.model import Array
+from qlstm.sessions.catalog import ServedModel
+from qlstm.sessions.errors import OverLimit
+from qlstm.sessions.lifecycle import SessionInfo
+from qlstm.sessions.snapshot import Snapshot
+from qlstm.sessions.table import Key, Operation
+
+_SESSION_ID = re.compile(schemas.SESSION_ID_PATTERN)
+
+
+async def step(call: Call) -> Reply:
+    """Advance a session by one step: input [I], output [O]"""
+    output, reached = await _advance(call, Operation.STEP, 1, "[{}]; several steps go to /sequence")
+    return {"output": output[0], "step": reached}
+
+
+async def sequence(call: Call) -> Reply:
+    """Advance a session by several steps, all or none: input [T,I], output [T,O]"""
+    output, reached = await _advance(call, Operation.SEQUENCE, 2, "[steps, {}]")
+    return {"output": output, "step": reached}
+
+
+async def infer(call: Call) -> Reply:
+    """Run sequences from a fresh state: input [T,I] or [B,T,I]"""
+    request = await call.fields(schemas.InferRequest)
+    served = call.sessions.catalog.find(call.path["name"])
+    values = request.input
+    inputs = await _encode(call, served, values, (2, 3), "[steps, {0}] or [sequences, steps, {0}]")
+    output = await call.sessions.infer(served, inputs if inputs.ndim == 3 else inputs[None])
+    output = await call.service.codec.convert(served.model.decode, output, values.dtype.kind == "f")
+    return {"output": output if inputs.ndim == 3 else output[0]}
+
+
+async def create_session(call: Call) -> Reply:
+    """Open a session under an id that the server chooses"""
+    request = await call.fields(schemas.CreateRequest)
+    return _session(await call.sessions.create(_new_key(call), request.model, request.version))
+
+
+async def put_session(call: Call) -> Reply:
+    """Open a session under this id. If it is open already, nothing changes"""
+    request = await call.fields(schemas.CreateRequest)
+    return _session(await call.sessions.create(_key(call), request.model, request.version))
+
+
+async def get_session(call: Call) -> Reply:
+    """Describe a session, after the requests that came before"""
+    return _session(await call.sessions.describe(_key(call)))
+
+
+async def delete_session(call: Call) -> Reply:
+    """Close a session and free its state"""
+    return _session(await call.sessions.delete(_key(call)))
+
+
+async def reset(call: Call) -> Reply:
+    """Give a session a fresh state. Counts as one step"""
+    request = await call.fields(schemas.ResetRequest)
+    return _session(await call.sessions.reset(_key(call), request.step))
+
+
+async def fork(call: Call) -> Reply:
+    """Open a new session with this one's state and step"""
+    request = await call.fields(schemas.ForkRequest)
+    child = _new_key(call) if request.id is None else Key(call.owner, request.id)
+    return _session(await call.sessions.fork(_key(call), child, request.step))
+
+
+async def export_state(call: Call) -> Reply:
+    """Export a session's state as a snapshot"""
+    snapshot = await call.sessions.export_state(_key(call))
+    return Raw(snapshot.to_bytes(), BINARY)
+
+
+async def import_state(call: Call) -> Reply:
+    """Replace a session's state with a snapshot, opening the session if need be. Counts as one step"""
+    body, named = await call.body(), call.query("step")
+    if named is not None and not re.fullmatch(r"[0-9]{1,18}", named):
+        raise InvalidInput(f"step is {named[:40]!r}; expected a whole number from 0", code="invalid_field")
+    snapshot = await asyncio.to_thread(Snapshot.parse, body)
+    return _session(await call.sessions.import_state(_key(call), snapshot, None if named is None else int(named)))
+
+
+async def list_models(call: Call) -> Reply:
+    """List the served models, and the bundles that could not be loaded"""
+    catalog = call.sessions.catalog
+    return {
+        "models": [_model(served) for _, served in sorted(catalog.current.items())],
+        "broken": [{"name": name, "error": error} for name, error in sorted(catalog.broken.items())],
+    }
+
+
+async def get_model(call: Call) -> Reply:
+    """Describe a model: sizes, types, scales, layers and version"""
+    return _model(call.sessions.catalog.find(call.path["name"], call.query("version")))
+
+
+async def health(call: Call) -> Reply:
+    """200 while the device works, and 503 once the server needs a restart"""
+    if isinstance(refusal := call.sessions.refusal, DeviceError):
+        raise DeviceError(str(refusal))
+    device = call.sessions.catalog.device
+    return {"status": "ok", "device": device.info.name, "kernels": device.kernels}
+
+
+async def readiness(call: Call) -> Reply:
+    """200 while the server accepts work, and 503 otherwise"""
+    call.sessions.check_accepting()
+    return await health(call)
+
+
+async def metrics(call: Call) -> Reply:
+    """Metrics in Prometheus's text format"""
+    call.sessions.update_metrics()
+    return Raw(generate_latest(call.sessions.metrics.registry), CONTENT_TYPE_LATEST)
+
+
+async def _advance(call: Call, operation: Operation, axes: int, expected: str) -> tuple[Array, int]:
+    request = await call.fields(schemas.AdvanceRequest)
+    key, values = _key(call), request.input
+    served = await call.sessions.model_of(key)
+    inputs = await _encode(call, served, values, (axes,), expected)
+    inputs = inputs.reshape(-1, values.shape[-1])
+    output, reached = await call.sessions.advance(key, served, operation, inputs, request.step)
+    return await call.service.codec.convert(served.model.decode, output, values.dtype.kind == "f"), reached
+
+
+async def _encode(call: Call, served: ServedModel, values: Array, axes: tuple[int, ...], expected: str) -> Array:
+    """Checks the input, and that its reply could be sent, before anything advances."""
+    model, codec = served.model, call.service.codec
+    if values.ndim not in axes or values.shape[-1] != model.input.size:
+        message = f"input has shape {list(values.shape)}; expected {expected.format(model.input.size)}"
+        raise InvalidInput(message, code="wrong_shape")
+    outputs = values.size // model.input.size * model.output.size
+    if outputs > codec.max_values and call.media_type == wire.JSON:
+        message = f"the reply would have {outputs} values and JSON carries at most {codec.max_values}"
+        raise OverLimit(f"{message}; send the input in parts, or use msgpack", code="too_many_values")
+    return await codec.convert(model.encode, values)
+
+
+def _key(call: Call) -> Key:
+    session_id = call.path["id"]
+    if not _SESSION_ID.fullmatch(session_id):
+        message = f"{session_id[:140]!r} is no valid session id; expected {schemas.SESSION_ID_RULE}"
+        raise InvalidInput(message, code="invalid_field")
+    return Key(call.owner, session_id)
+
+
+def _new_key(call: Call) -> Key:
+    return Key(call.owner, uuid.uuid4().hex)
+
+
+def _session(info: SessionInfo) -> dict[str, Any]:
+    return {"id": info.key.id, "model": info.model.name, "version": info.model.version, "step": info.step}
+
+
+def _model(served: ServedModel) -> dict[str, Any]:
+    return {"name": served.name, "version": served.version, **served.model.describe()}
+
+
+# Paths are tried in order, so the busiest come first.
+ROUTES: dict[str, dict[str, Action]] = {
+    "/v1/sessions/{id}/step": {"POST": Action(step, schemas.AdvanceReply, schemas.AdvanceRequest)},
+    "/v1/sessions/{id}/sequence": {"POST": Action(sequence, schemas.AdvanceReply, schemas.AdvanceRequest)},
+    "/v1/models/{name}/infer": {"POST": Action(infer, schemas.InferReply, schemas.InferRequest)},
+    "/v1/sessions": {"POST": Action(create_session, schemas.SessionReply, schemas.CreateRequest)},
+    "/v1/sessions/{id}": {
+        "PUT": Action(put_session, schemas.SessionReply, schemas.CreateRequest),
+        "GET": Action(get_session, schemas.SessionReply),
+        "DELETE": Action(delete_session, schemas.SessionReply),
+    },
+    "/v1/sessions/{id}/reset": {"POST": Action(reset, schemas.SessionReply, schemas.ResetRequest)},
+    "/v1/sessions/{id}/fork": {"POST": Action(fork, schemas.SessionReply, schemas.ForkRequest)},
+    "/v1/sessions/{id}/state": {
+        "GET": Action(export_state, BINARY),
+        "PUT": Action(import_state, schemas.SessionReply, BINARY, {"step": {"type": "integer", "minimum": 0}}),
+    },
+    "/v1/models": {"GET": Action(list_models, schemas.ModelsReply)},
+    "/v1/models/{name}": {"GET": Action(get_model, schemas.ModelReply, query={"version": {"type": "string"}})},
+    "/healthz": {"GET": Action(health, schemas.HealthReply)},
+    "/readyz": {"GET": Action(readiness, schemas.HealthReply)},
+    "/metrics": {"GET": Action(metrics, "text/plain")},
+}

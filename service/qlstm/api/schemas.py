@@ -1,0 +1,142 @@
+"""The fields of requests and replies. Requests are checked against these, and OpenAPI is made from them."""
+
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, WithJsonSchema
+
+from qlstm.errors import InvalidInput
+from qlstm.wire import DTYPES, MAX_AXES
+
+SESSION_ID_PATTERN = r"^[A-Za-z0-9_-][A-Za-z0-9_.:@+=~-]{0,127}$"
+SESSION_ID_RULE = "1 to 128 letters, digits or _-.:@+=~, starting with a letter, a digit, _ or -"
+MAX_STEP = 2**62
+
+
+def _tensor_schema() -> dict[str, Any]:
+    forms: list[dict[str, Any]] = []
+    nested: dict[str, Any] = {"type": "number"}
+    for _ in range(MAX_AXES):
+        nested = {"type": "array", "items": nested}
+        forms.append(nested)
+    binary = {
+        "type": "object",
+        "description": "msgpack only",
+        "required": ["dtype", "shape", "data"],
+        "additionalProperties": False,
+        "properties": {
+            "dtype": {"enum": list(DTYPES)},
+            "shape": {"type": "array", "items": {"type": "integer", "minimum": 1}, "maxItems": MAX_AXES},
+            "data": {"type": "string", "format": "binary", "description": "Row-major and little-endian"},
+        },
+    }
+    return {"anyOf": [*forms, binary]}
+
+
+# The wire format has already checked a tensor and made it an array.
+Tensor = Annotated[Any, WithJsonSchema(_tensor_schema())]
+SessionId = Annotated[str, Field(pattern=SESSION_ID_PATTERN, description=SESSION_ID_RULE)]
+StartStep = Annotated[
+    int | None, Field(ge=0, le=MAX_STEP, description="The step that the request starts from. Makes it safe to repeat.")
+]
+
+
+class Request(BaseModel):
+    # An unknown field is refused: a misspelt `step` would silently make retries unsafe.
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+
+class CreateRequest(Request):
+    model: str
+    version: str | None = Field(None, description="Refuse with 409 unless the model has this version")
+
+
+class InferRequest(Request):
+    input: Tensor
+
+
+class AdvanceRequest(Request):
+    input: Tensor
+    step: StartStep = None
+
+
+class ResetRequest(Request):
+    step: StartStep = None
+
+
+class ForkRequest(Request):
+    id: SessionId | None = Field(None, description="The child's id. By default the server chooses one.")
+    step: StartStep = None
+
+
+class SessionReply(BaseModel):
+    id: str
+    model: str
+    version: str
+    step: int
+
+
+class InferReply(BaseModel):
+    output: Tensor
+
+
+class AdvanceReply(BaseModel):
+    output: Tensor
+    step: int = Field(description="The step that the session has reached")
+
+
+class SignalReply(BaseModel):
+    size: int
+    dtype: str
+    scale: float | None = Field(description="A code q means scale * (q - zero_point)")
+    zero_point: int
+
+
+class ModelReply(BaseModel):
+    name: str
+    version: str
+    input: SignalReply
+    output: SignalReply
+    state_bytes: int
+    layers: list[dict[str, Any]]
+
+
+class BrokenModel(BaseModel):
+    name: str
+    error: str
+
+
+class ModelsReply(BaseModel):
+    models: list[ModelReply]
+    broken: list[BrokenModel] = Field(description="Bundles in the folder that could not be loaded")
+
+
+class HealthReply(BaseModel):
+    status: str
+    device: str
+    kernels: str
+
+
+class ErrorReply(BaseModel):
+    error: str = Field(description="What is wrong and what was expected")
+    code: str = Field(description="A stable name for the kind of error")
+    step: int | None = Field(None, description="The session's step, where the request named another")
+
+
+R = TypeVar("R", bound=Request)
+
+
+def check_fields(schema: type[R], fields: dict[str, Any]) -> R:
+    try:
+        return schema.model_validate(fields)
+    except ValidationError as error:
+        problem = error.errors(include_url=False, include_input=False)[0]
+    name = str(problem["loc"][0])[:40] if problem["loc"] else "?"
+    if problem["type"] == "missing":
+        message = f"the body has no field {name!r}, which is required"
+    elif name not in schema.model_fields:
+        message = f"the body has an unknown field {name!r}; expected only {', '.join(schema.model_fields)}"
+    elif problem["type"] == "string_pattern_mismatch":
+        message = f"field {name!r} is no valid session id; expected {SESSION_ID_RULE}"
+    else:
+        message = f"field {name!r} is invalid: {problem['msg'].replace('Input should be', 'expected')}"
+    raise InvalidInput(message, code="invalid_field")

@@ -1,0 +1,133 @@
+"""The core operation: advance arrays of sessions, each checked against the step that its request names."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qlstm.engine import FRESH_ROW
+from qlstm.errors import InvalidInput, QlstmError
+from qlstm.sessions.catalog import ServedModel
+from qlstm.sessions.errors import StepConflict, UnknownSession
+from qlstm.sessions.fingerprint import fingerprint_steps
+from qlstm.sessions.jobs import NO_SLOTS, Finished, Infer, Outcome, Status, Step, Steps
+from qlstm.sessions.run import Run
+from qlstm.sessions.table import UNNUMBERED, Change, SessionTable, Slots
+
+
+def start_each(table: SessionTable, jobs: Sequence[Step]) -> Run | Finished:
+    """Starts one-session jobs of the same model and length as one operation on arrays."""
+    model = jobs[0].model
+    slots = np.array([job.slot for job in jobs])
+    named_steps = np.array([job.named_step for job in jobs])
+    operations = np.array([job.operation for job in jobs], np.uint8)
+    inputs = jobs[0].input[None] if len(jobs) == 1 else np.array([job.input for job in jobs])
+    status = np.where(table.model[slots] == model, Status.OK, Status.UNKNOWN_SESSION).astype(np.uint8)
+
+    def reply(outcome: Outcome, change: Change | None) -> Finished:
+        rows = zip(jobs, outcome.status.tolist(), outcome.step.tolist(), outcome.output, strict=True)
+        results = [
+            (output, step) if status <= Status.REPEATED else _refusal(job, status, step)
+            for job, status, step, output in rows
+        ]
+        return Finished(jobs, results, slots, change)
+
+    return _start(table, model, slots, status, named_steps, operations, inputs, reply)
+
+
+def start_many(table: SessionTable, job: Steps) -> Run | Finished:
+    slots, still_open = table.resolve(job.handles, job.model)
+    status = job.refusals.copy()
+    status[~still_open] = Status.UNKNOWN_SESSION
+    operations = np.full(len(slots), job.operation, np.uint8)
+
+    def reply(outcome: Outcome, change: Change | None) -> Finished:
+        return Finished([job], [outcome], job.slots, change)
+
+    return _start(table, job.model, slots, status, job.named_steps, operations, job.input, reply)
+
+
+def start_infer(job: Infer) -> Run:
+    def finish(run: Run) -> Finished:
+        job.model.pool.release(run.rows)
+        return Finished([job], [run.output if run.finite.all() else _not_finite()], NO_SLOTS)
+
+    return Run(job.model, np.full(len(job.input), FRESH_ROW, np.int32), job.input, finish)
+
+
+def _start(
+    table: SessionTable,
+    model: ServedModel,
+    slots: Slots,
+    status: NDArray[np.uint8],
+    named_steps: NDArray[np.int64],
+    operations: NDArray[np.uint8],
+    inputs: NDArray[Any],
+    reply: Callable[[Outcome, Change | None], Finished],
+) -> Run | Finished:
+    """Runs the rows whose status is OK and whose step fits. The others get their status, and repeats their answer."""
+    sessions, length, _ = inputs.shape
+    known = status == Status.OK
+    steps = np.where(known, table.step[slots], 0)
+    runs = known & ((named_steps == steps) | (named_steps == UNNUMBERED))
+    chosen = np.flatnonzero(runs)
+    everyone = len(chosen) == sessions
+    output = None
+    if not everyone:
+        output = np.zeros((sessions, length, model.last_output.shape[1]), model.last_output.dtype)
+        status[known & ~runs] = Status.STEP_MISMATCH
+        same_request = (table.named_step[slots] == named_steps) & (table.operation[slots] == operations)
+        suspects = np.flatnonzero(known & ~runs & same_request & (named_steps + length == steps))
+        repeats = suspects[table.fingerprint[slots[suspects]] == fingerprint_steps(inputs[suspects])]
+        status[repeats], output[repeats] = _recall(table, model, slots[repeats], length)
+        if not len(chosen):
+            return reply(Outcome(status, steps, output), None)
+
+    def finish(run: Run) -> Finished:
+        applied, rows, answers, fingerprints = chosen, run.rows, run.output, run.fingerprint
+        if not run.finite.all():
+            status[chosen[~run.finite]] = Status.NOT_FINITE
+            model.pool.release(rows[~run.finite])
+            answers[~run.finite] = 0
+            applied, rows = chosen[run.finite], rows[run.finite]
+            answers, fingerprints = answers[run.finite], fingerprints[run.finite]
+        steps[applied] += length
+        change = Change(
+            model=model,
+            slots=slots[applied],
+            rows=rows,
+            steps=steps[applied],
+            operation=operations[applied],
+            named_step=named_steps[applied],
+            fingerprint=fingerprints,
+            output=answers,
+        )
+        if output is not None:
+            output[chosen] = run.output
+        return reply(Outcome(status, steps, run.output if output is None else output), change if len(rows) else None)
+
+    return Run(model, table.row[slots[chosen]], inputs if everyone else inputs[chosen], finish)
+
+
+def _recall(table: SessionTable, model: ServedModel, slots: Slots, length: int) -> tuple[Any, NDArray[Any]]:
+    """The status and the output of repeated requests."""
+    if length == 1:
+        return Status.REPEATED, model.last_output[table.row[slots]][:, None]
+    output = np.zeros((len(slots), length, model.last_output.shape[1]), model.last_output.dtype)
+    return np.where(table.answers.recall(slots, output), Status.REPEATED, Status.ANSWER_DROPPED), output
+
+
+def _refusal(job: Step, status: int, step: int) -> QlstmError:
+    if status == Status.UNKNOWN_SESSION:
+        return UnknownSession.named(job.key.id)
+    if status == Status.NOT_FINITE:
+        return _not_finite()
+    if status == Status.ANSWER_DROPPED:
+        message = f"this sequence was applied and the session is at step {step}, but the answer is no longer kept"
+        return StepConflict(f"{message} (see --max-answer-bytes)", step, code="answer_dropped")
+    return StepConflict.between(job.named_step, step)
+
+
+def _not_finite() -> InvalidInput:
+    return InvalidInput("this input would make the state or the output NaN or infinite", code="not_finite")

@@ -1,0 +1,62 @@
+"""Answers to sequences, kept so that a repeat gets the same one."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(slots=True)
+class _Block:
+    output: NDArray[Any]
+    users: int
+
+
+class KeptAnswers:
+    """Holds the `[B,T,O]` output of a request until its sessions have moved on. Past the limit, the oldest go."""
+
+    def __init__(self, slots: int, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
+        self._blocks: OrderedDict[int, _Block] = OrderedDict()
+        self._block = np.zeros(slots, np.int64)  # 0: none
+        self._index = np.zeros(slots, np.int64)
+        self._last_block = 0
+        self.bytes = 0
+
+    def keep(self, slots: NDArray[np.int64], output: NDArray[Any]) -> None:
+        if output.nbytes > self._max_bytes:
+            return
+        while self.bytes + output.nbytes > self._max_bytes:
+            self._drop(next(iter(self._blocks)))
+        self._last_block += 1
+        self._blocks[self._last_block] = _Block(output, len(slots))
+        self._block[slots] = self._last_block
+        self._index[slots] = np.arange(len(slots))
+        self.bytes += output.nbytes
+
+    def forget(self, slots: NDArray[np.int64]) -> None:
+        numbers = self._block[slots]
+        if not numbers.any():
+            return
+        self._block[slots] = 0
+        for number, users in zip(*np.unique(numbers, return_counts=True), strict=True):
+            if block := self._blocks.get(number):
+                block.users -= int(users)
+                if not block.users:
+                    self._drop(number)
+
+    def recall(self, slots: NDArray[np.int64], output: NDArray[Any]) -> NDArray[np.bool_]:
+        """Fills `output` with each slot's answer, and tells which ones were still kept."""
+        numbers = self._block[slots]
+        found = np.zeros(len(slots), bool)
+        for number in np.unique(numbers):
+            if block := self._blocks.get(number):
+                members = numbers == number
+                output[members] = block.output[self._index[slots[members]]]
+                found |= members
+        return found
+
+    def _drop(self, number: int) -> None:
+        self.bytes -= self._blocks.pop(number).output.nbytes

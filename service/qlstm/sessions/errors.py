@@ -1,0 +1,62 @@
+"""Errors about sessions, served models and load."""
+
+from qlstm.errors import QlstmError
+
+
+class UnknownModel(QlstmError):
+    status = 404
+    code = "unknown_model"
+
+
+class UnknownSession(QlstmError):
+    status = 404
+    code = "unknown_session"
+
+    @classmethod
+    def named(cls, session_id: str) -> "UnknownSession":
+        return cls(f"there is no session {session_id!r}; create it first, or import a snapshot")
+
+
+class Conflict(QlstmError):
+    """A request that contradicts what the server holds."""
+
+    status = 409
+    code = "conflict"
+
+
+class StepConflict(Conflict):
+    """A request that names another step than the session's. Carries the session's."""
+
+    code = "step_mismatch"
+
+    def __init__(self, message: str, step: int, *, code: str | None = None) -> None:
+        super().__init__(message, code=code)
+        self.step = step
+
+    @classmethod
+    def between(cls, named: int, step: int) -> "StepConflict":
+        return cls(f"the session is at step {step}, but the request names step {named} and is not a repeat", step)
+
+
+class InvalidSnapshot(QlstmError):
+    status = 422
+    code = "invalid_snapshot"
+
+
+class OverLimit(QlstmError):
+    """A request that is too large, however idle the server is."""
+
+    status = 413
+    code = "too_large"
+
+
+class Overloaded(QlstmError):
+    """A request that may succeed later."""
+
+    status = 429
+    code = "queue_full"
+
+
+class Unavailable(QlstmError):
+    status = 503
+    code = "unavailable"

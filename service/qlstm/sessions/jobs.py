@@ -1,0 +1,89 @@
+"""The requests that the worker takes, and what it gives back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qlstm.sessions.catalog import ServedModel
+from qlstm.sessions.table import Change, Key, Operation, SessionTable, Slots
+
+NO_SLOTS: Slots = np.empty(0, np.int64)
+
+
+class Status(IntEnum):
+    """What became of one session's part of a request."""
+
+    OK = 0
+    REPEATED = 1  # A repeat of the last request: same answer, nothing advanced
+    UNKNOWN_SESSION = 2
+    STEP_MISMATCH = 3
+    ANSWER_DROPPED = 4  # A repeat of a sequence whose answer is no longer kept
+    NOT_FINITE = 5
+    DUPLICATE = 6  # The request names this session more than once
+
+
+class Outcome(NamedTuple):
+    status: NDArray[np.uint8]  # [B]
+    step: NDArray[np.int64]  # [B]: where each session is now
+    output: NDArray[Any]  # [B,T,O] in the model's output type; zeros unless the status is OK or REPEATED
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    """Advances one session by `input[T,I]`. Gives `(output[T,O], step)`."""
+
+    model: ServedModel
+    key: Key
+    named_step: int
+    operation: Operation
+    input: NDArray[Any]
+    slot: int = field(init=False)
+
+
+@dataclass(slots=True, eq=False)
+class Steps:
+    """Advances many sessions by `input[B,T,I]`. Gives an Outcome."""
+
+    model: ServedModel
+    handles: NDArray[np.int64]
+    named_steps: NDArray[np.int64]
+    operation: Operation
+    input: NDArray[Any]
+    refusals: NDArray[np.uint8] = field(init=False)  # A Status per row, known on arrival
+    slots: Slots = field(init=False)
+
+
+@dataclass(slots=True, eq=False)
+class Infer:
+    """Runs `input[B,T,I]` from a fresh state. Gives the output."""
+
+    model: ServedModel
+    input: NDArray[Any]
+
+
+@dataclass(slots=True, eq=False)
+class Control:
+    """Calls `perform` with the slots of distinct `keys`, in their turn. It returns a result and what to commit.
+
+    `perform` changes nothing itself, and may be called again if it raises PoolFull.
+    """
+
+    keys: Sequence[Key]
+    perform: Callable[[SessionTable, Slots], tuple[object, Change | None]]
+    slots: Slots = field(init=False)
+
+
+Job = Step | Steps | Infer | Control
+
+
+class Finished(NamedTuple):
+    """Jobs that only await the commit. A result that is an exception is raised to the caller."""
+
+    jobs: Sequence[Job]
+    results: Sequence[object]
+    slots: Slots  # Sessions whose turn these jobs hold
+    change: Change | None = None

@@ -1,0 +1,168 @@
+"""Operations on one session other than stepping. Each runs in the session's turn and returns what to commit."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qlstm.engine import FRESH_ROW
+from qlstm.sessions.catalog import Catalog, ServedModel, version_mismatch
+from qlstm.sessions.errors import Conflict, InvalidSnapshot, StepConflict, UnknownSession
+from qlstm.sessions.fingerprint import fingerprint_bytes
+from qlstm.sessions.snapshot import Snapshot
+from qlstm.sessions.table import UNNUMBERED, Change, Key, Operation, SessionTable, Slots
+
+
+class SessionInfo(NamedTuple):
+    key: Key
+    model: ServedModel
+    step: int
+    handle: int  # Names the session in `Sessions.advance_many`
+
+
+Result = tuple[SessionInfo, Change | None]
+
+
+def describe(table: SessionTable, slots: Slots) -> Result:
+    return _info(table, slots), None
+
+
+def create(table: SessionTable, slots: Slots, *, catalog: Catalog, name: str, version: str | None) -> Result:
+    if table.model[slots[0]] is None:
+        model = catalog.find(name, version)
+        table.check_room(1)
+        change = Change(model=model, slots=slots, rows=_fresh(), steps=0, operation=Operation.CREATE, opens=True)
+        return _after(table, change)
+    session = _info(table, slots)
+    if session.model.name != name:
+        message = f"session {session.key.id!r} exists with model {session.model.name!r}, not {name[:100]!r}"
+        raise Conflict(message, code="model_mismatch")
+    if version not in (None, session.model.version):
+        raise version_mismatch(session.model, str(version))
+    return session, None
+
+
+def delete(table: SessionTable, slots: Slots) -> Result:
+    session = _info(table, slots)
+    change = Change(model=session.model, slots=slots, rows=_fresh(), steps=0, operation=Operation.DELETE, closes=True)
+    return session, change
+
+
+def reset(table: SessionTable, slots: Slots, *, named_step: int) -> Result:
+    session = _info(table, slots)
+    if _repeats(table, slots, Operation.RESET, named_step, 0):
+        return session, None
+    _check_step(named_step, session.step)
+    change = Change(
+        model=session.model,
+        slots=slots,
+        rows=_fresh(),
+        steps=session.step + 1,
+        operation=Operation.RESET,
+        named_step=named_step,
+    )
+    return _after(table, change)
+
+
+def fork(table: SessionTable, slots: Slots, *, named_step: int) -> Result:
+    """Copies the session in the first slot, with its step, to the second."""
+    parent, child = _info(table, slots[:1]), slots[1:]
+    fingerprint = fingerprint_bytes(parent.key.id.encode())
+    if table.model[child[0]] is not None:
+        if _repeats(table, child, Operation.FORK, named_step, fingerprint):
+            return _info(table, child), None
+        raise session_exists(table.key[child[0]])
+    _check_step(named_step, parent.step)
+    table.check_room(1)
+    rows = table.row[slots[:1]]
+    if rows[0] != FRESH_ROW:
+        rows = _store(parent.model, parent.model.pool.read(rows))
+    change = Change(
+        model=parent.model,
+        slots=child,
+        rows=rows,
+        steps=parent.step,
+        operation=Operation.FORK,
+        named_step=named_step,
+        fingerprint=fingerprint,
+        opens=True,
+    )
+    return _after(table, change)
+
+
+def export_state(table: SessionTable, slots: Slots) -> tuple[Snapshot, None]:
+    model = _info(table, slots).model
+    return Snapshot(model.name, model.version, model.pool.read(table.row[slots]).tobytes()), None
+
+
+def import_state(table: SessionTable, slots: Slots, *, catalog: Catalog, snapshot: Snapshot, named_step: int) -> Result:
+    """Replaces a session's state. Where there is no session, it acts as if one had just been created."""
+    opens = table.model[slots[0]] is None
+    if opens:
+        model, step = catalog.find(snapshot.model, snapshot.version), 0
+        table.check_room(1)
+    else:
+        _, model, step, _ = _info(table, slots)
+        if snapshot.version != model.version:
+            raise Conflict(
+                f"the snapshot is of model {snapshot.model[:100]!r} version {snapshot.version[:100]}, "
+                f"but the session runs {model.name!r} version {model.version}",
+                code="version_mismatch",
+            )
+    if len(snapshot.state) != model.model.state_bytes:
+        found, expected = len(snapshot.state), model.model.state_bytes
+        raise InvalidSnapshot(f"the snapshot holds {found} bytes of state; expected {expected}")
+    fingerprint = fingerprint_bytes(snapshot.state)
+    if _repeats(table, slots, Operation.IMPORT, named_step, fingerprint):
+        return _info(table, slots), None
+    _check_step(named_step, step)
+    state = np.frombuffer(snapshot.state, np.uint8)[None]
+    model.model.check_state(state)
+    change = Change(
+        model=model,
+        slots=slots,
+        rows=_store(model, state),
+        steps=step + 1,
+        operation=Operation.IMPORT,
+        named_step=named_step,
+        fingerprint=fingerprint,
+        opens=opens,
+    )
+    return _after(table, change)
+
+
+def session_exists(key: Key) -> Conflict:
+    return Conflict(f"session {key.id!r} exists already; a fork needs a new id", code="session_exists")
+
+
+def _info(table: SessionTable, slots: Slots) -> SessionInfo:
+    slot = slots[0]
+    if table.model[slot] is None:
+        raise UnknownSession.named(table.key[slot].id)
+    return SessionInfo(table.key[slot], table.model[slot], table.step.item(slot), table.handles(slots).item())
+
+
+def _after(table: SessionTable, change: Change) -> Result:
+    key, handle = table.key[change.slots[0]], table.handles(change.slots).item()
+    return SessionInfo(key, change.model, int(change.steps), handle), change
+
+
+def _repeats(table: SessionTable, slots: Slots, operation: Operation, named_step: int, fingerprint: int) -> bool:
+    slot = slots[0]
+    last = (table.operation.item(slot), table.named_step.item(slot), table.fingerprint.item(slot))
+    return named_step != UNNUMBERED and last == (operation, named_step, fingerprint)
+
+
+def _check_step(named_step: int, step: int) -> None:
+    if named_step not in (UNNUMBERED, step):
+        raise StepConflict.between(named_step, step)
+
+
+def _fresh() -> NDArray[np.int32]:
+    return np.array([FRESH_ROW], np.int32)
+
+
+def _store(model: ServedModel, state: NDArray[np.uint8]) -> NDArray[np.int32]:
+    rows = model.pool.allocate(1)
+    model.pool.write(rows, state)
+    return rows

@@ -1,0 +1,20 @@
+"""What bounds the memory of a server. Each field is a setting of `qlstm serve`."""
+
+from dataclasses import dataclass, field
+
+MIB = 1 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    max_sessions: int = field(default=32768, metadata={"help": "open sessions, over all models", "most": 1 << 24})
+    max_steps: int = field(default=1_000_000, metadata={"help": "steps in one request"})
+    max_body_bytes: int = field(default=64 * MIB, metadata={"help": "size of one request body"})
+    max_queue: int = field(default=8192, metadata={"help": "requests accepted and not yet answered", "most": 1 << 20})
+    max_queue_bytes: int = field(default=512 * MIB, metadata={"help": "input and output of those requests"})
+    max_answer_bytes: int = field(default=256 * MIB, metadata={"help": "answers to sequences, kept for retries"})
+
+    @property
+    def spare_rows(self) -> int:
+        """Rows of each pool beyond one per session. Work in progress writes to them."""
+        return min(max(2 * self.max_sessions, 64), 16384)

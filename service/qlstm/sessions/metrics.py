@@ -1,0 +1,24 @@
+"""Prometheus metrics of the sessions and their device. No label holds a session id or a tensor."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.steps = Counter("qlstm_steps", "Steps computed", ["model"], registry=registry)
+        self.batch_sessions = Histogram(
+            "qlstm_batch_sessions", "Sessions in a batch", buckets=[2**n for n in range(14)], registry=registry
+        )
+        self.batch_seconds = Histogram(
+            "qlstm_batch_seconds", "From filling a batch to having its results", buckets=SECONDS, registry=registry
+        )
+        self.rows_used = Gauge("qlstm_pool_rows_used", "Rows in use in the state pool", ["model"], registry=registry)
+        self.sessions = Gauge("qlstm_sessions", "Open sessions", registry=registry)
+        self.queue = Gauge("qlstm_queue_requests", "Requests accepted and not yet answered", registry=registry)
+        self.queue_bytes = Gauge("qlstm_queue_bytes", "Input and output of those requests", registry=registry)
+        self.answer_bytes = Gauge("qlstm_kept_answer_bytes", "Sequence answers kept for retries", registry=registry)
+        self.device = Gauge("qlstm_device_info", "The device in use", ["name", "kind", "kernels"], registry=registry)

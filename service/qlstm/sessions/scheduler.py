@@ -1,0 +1,102 @@
+"""Chooses what goes into the next batch. It knows no device and no session, only amounts of work."""
+
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+PIECE_SECONDS = 0.004  # How long a piece of sequences should take, and so the longest that a single step waits
+PIECE_STEPS = 256  # Steps cannot run in parallel, so they are capped even where many sessions would fit the time
+MIN_PIECE_WORK = 16
+
+
+class Budget(NamedTuple):
+    """What one batch of a model can hold."""
+
+    sessions: int
+    work: int  # sessions x steps
+
+
+@dataclass(slots=True, eq=False)
+class Strip(Generic[T]):
+    """Consecutive sessions of one run, few enough for a batch, and how far they have come."""
+
+    run: T
+    lane: Hashable  # Strips of one lane (a model) may share a batch
+    budget: Budget
+    first: int
+    sessions: int
+    steps: int
+    position: int = 0
+
+
+class Plan(NamedTuple, Generic[T]):
+    """One batch: the next `steps` steps of each strip."""
+
+    strips: list[Strip[T]]
+    sessions: int
+    steps: int
+
+
+class Scheduler(Generic[T]):
+    """Single steps go first and fill the device's queue. Sequences take turns, one short piece in flight at a time."""
+
+    def __init__(self) -> None:
+        self._singles: deque[Strip[T]] = deque()
+        self._sequences: deque[Strip[T]] = deque()
+        self._piece_in_flight = False
+        self._piece_is_due = False
+        self._piece_work: dict[Hashable, int] = {}
+
+    def add(self, run: T, lane: Hashable, budget: Budget, sessions: int, steps: int) -> None:
+        queue = self._singles if steps == 1 else self._sequences
+        width = min(budget)
+        for first in range(0, sessions, width):
+            queue.append(Strip(run, lane, budget, first, min(width, sessions - first), steps))
+
+    def next(self) -> Plan[T] | None:
+        may_cut = bool(self._sequences) and not self._piece_in_flight
+        if self._singles and not (may_cut and self._piece_is_due):
+            self._piece_is_due = True  # Steady single steps must not starve the sequences.
+            return Plan(*self._take(self._singles, min(self._singles[0].budget)), steps=1)
+        if not may_cut:
+            return None
+        self._piece_in_flight, self._piece_is_due = True, False
+        head = self._sequences[0]
+        work = min(self._piece_work.get(head.lane, MIN_PIECE_WORK), head.budget.work)
+        strips, sessions = self._take(self._sequences, min(work, head.budget.sessions))
+        steps = min(max(work // sessions, 1), PIECE_STEPS, *(strip.steps - strip.position for strip in strips))
+        return Plan(strips, sessions, steps)
+
+    def done(self, plan: Plan[T], seconds: float) -> None:
+        """Moves the strips of a finished batch on, and sizes the next piece by the time that this one took."""
+        for strip in plan.strips:
+            strip.position += plan.steps
+            if strip.position < strip.steps:
+                self._sequences.append(strip)
+        head = plan.strips[0]
+        if head.steps > 1:
+            self._piece_in_flight = False
+            before = self._piece_work.get(head.lane, MIN_PIECE_WORK)
+            fitting = int(plan.sessions * plan.steps * PIECE_SECONDS / max(seconds, 1e-6))
+            # A quick piece that was short for lack of work is no reason to shrink.
+            work = fitting if seconds > PIECE_SECONDS else max(before, min(fitting, 2 * before))
+            self._piece_work[head.lane] = max(work, MIN_PIECE_WORK)
+
+    @staticmethod
+    def _take(queue: deque[Strip[T]], room: int) -> tuple[list[Strip[T]], int]:
+        """Takes the oldest strip, and then those of its lane while they fit."""
+        taken = [queue.popleft()]
+        sessions = taken[0].sessions
+        passed = []
+        while queue and sessions + queue[0].sessions <= room:
+            strip = queue.popleft()
+            if strip.lane == taken[0].lane:
+                taken.append(strip)
+                sessions += strip.sessions
+            else:
+                passed.append(strip)
+        queue.extendleft(reversed(passed))
+        return taken, sessions

@@ -1,0 +1,198 @@
+"""Sessions as the event loop sees them: bounded calls that hand a job to the worker and await its answer."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qlstm.errors import InvalidInput, QlstmError
+from qlstm.sessions import lifecycle
+from qlstm.sessions.catalog import Catalog, ServedModel
+from qlstm.sessions.errors import OverLimit, Overloaded, Unavailable
+from qlstm.sessions.jobs import Control, Finished, Infer, Job, Outcome, Step, Steps
+from qlstm.sessions.lifecycle import SessionInfo
+from qlstm.sessions.limits import Limits
+from qlstm.sessions.metrics import Metrics
+from qlstm.sessions.snapshot import Snapshot
+from qlstm.sessions.table import UNNUMBERED, Change, Key, Operation, SessionTable, Slots
+from qlstm.sessions.worker import Journal, Worker
+
+T = TypeVar("T")
+
+
+class Sessions:
+    """The sessions of one device. Use it from one event loop, inside `async with`.
+
+    Calls that return a future are queued before they return, and apply in the order of the calls. Cancelling a call
+    only discards its answer. Inputs are as `Model.encode` gives them, and must stay unchanged until the answer.
+    """
+
+    def __init__(self, catalog: Catalog, limits: Limits, journal: Journal | None = None) -> None:
+        self.catalog, self.limits = catalog, limits
+        self.metrics = Metrics()
+        self.refusal: QlstmError | None = Unavailable("the server is starting")  # Why no job is accepted now
+        self._journal = journal
+        self._table = SessionTable(limits)
+        self._outbox: list[Job] = []
+        self._pending: dict[Job, tuple[asyncio.Future[Any], int]] = {}
+        self._pending_bytes = 0
+
+    async def __aenter__(self) -> "Sessions":
+        self._loop = loop = asyncio.get_running_loop()
+        self._worker = Worker(
+            self._table,
+            self.metrics,
+            deliver=lambda finished: loop.call_soon_threadsafe(self._deliver, finished),
+            fail=lambda error: loop.call_soon_threadsafe(self._fail, error),
+            journal=self._journal,
+        )
+        self.refusal = None
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.refusal = self.refusal or Unavailable("the server is shutting down")
+        self._flush()
+        await asyncio.to_thread(self._worker.stop)
+
+    def create(self, key: Key, model: str, version: str | None = None) -> asyncio.Future[SessionInfo]:
+        return self.control([key], partial(lifecycle.create, catalog=self.catalog, name=model, version=version))
+
+    def describe(self, key: Key) -> asyncio.Future[SessionInfo]:
+        return self.control([key], lifecycle.describe)
+
+    def delete(self, key: Key) -> asyncio.Future[SessionInfo]:
+        return self.control([key], lifecycle.delete)
+
+    def reset(self, key: Key, step: int | None = None) -> asyncio.Future[SessionInfo]:
+        return self.control([key], partial(lifecycle.reset, named_step=_named(step)))
+
+    def fork(self, parent: Key, child: Key, step: int | None = None) -> asyncio.Future[SessionInfo]:
+        if parent == child:
+            raise lifecycle.session_exists(child)
+        return self.control([parent, child], partial(lifecycle.fork, named_step=_named(step)))
+
+    def export_state(self, key: Key) -> asyncio.Future[Snapshot]:
+        return self.control([key], lifecycle.export_state)
+
+    def import_state(self, key: Key, snapshot: Snapshot, step: int | None = None) -> asyncio.Future[SessionInfo]:
+        perform = partial(lifecycle.import_state, catalog=self.catalog, snapshot=snapshot, named_step=_named(step))
+        return self.control([key], perform, len(snapshot.state))
+
+    def control(
+        self, keys: Sequence[Key], perform: Callable[[SessionTable, Slots], tuple[T, Change | None]], size: int = 0
+    ) -> asyncio.Future[T]:
+        """Runs `perform` on the worker, in the turn of distinct sessions, and commits the change that it returns."""
+        return self._submit(Control(keys, perform), size)
+
+    async def model_of(self, key: Key) -> ServedModel:
+        """The model to encode a session's input for. The worker checks that it still is, so a look is enough."""
+        slot = self._table.slots.get(key)
+        model: ServedModel | None = None if slot is None else self._table.model[slot]
+        return model or (await self.describe(key)).model
+
+    def advance(
+        self, key: Key, model: ServedModel, operation: Operation, inputs: NDArray[Any], step: int | None = None
+    ) -> asyncio.Future[tuple[NDArray[Any], int]]:
+        """Advances one session by `inputs[T,I]`. Gives the output `[T,O]` and the step that it reached."""
+        size = self._measure(model, inputs, 2)
+        return self._submit(Step(model, key, _named(step), operation, inputs), size)
+
+    def advance_many(
+        self, model: ServedModel, handles: NDArray[np.int64], steps: NDArray[np.int64], inputs: NDArray[Any]
+    ) -> asyncio.Future[Outcome]:
+        """Advances sessions by `inputs[B,T,I]`, each from the step named (or UNNUMBERED) and with its own status."""
+        size = self._measure(model, inputs, 3)
+        if not handles.shape == steps.shape == inputs.shape[:1]:
+            raise InvalidInput(f"found {handles.size} handles and {steps.size} steps for {len(inputs)} inputs")
+        operation = Operation.STEP if inputs.shape[1] == 1 else Operation.SEQUENCE
+        handles, steps = handles.astype(np.int64, copy=False), steps.astype(np.int64, copy=False)
+        return self._submit(Steps(model, handles, steps, operation, inputs), size)
+
+    async def infer(self, model: ServedModel, inputs: NDArray[Any]) -> NDArray[Any]:
+        """Runs each sequence of `inputs[B,T,I]` from a fresh state."""
+        self._measure(model, inputs, 3)
+        width = self.limits.spare_rows // 4  # Two rows a sequence, and half are left to the sessions
+        parts: list[NDArray[Any]] = []
+        for first in range(0, len(inputs), width):
+            part = inputs[first : first + width]
+            parts.append(await self._submit(Infer(model, part), self._measure(model, part, 3)))
+        return parts[0] if len(parts) == 1 else await asyncio.to_thread(np.concatenate, parts)
+
+    def check_accepting(self) -> None:
+        if self.refusal is not None:
+            raise type(self.refusal)(str(self.refusal))  # A new one, or tracebacks would pile up on the stored one
+
+    def update_metrics(self) -> None:
+        metrics, device = self.metrics, self.catalog.device
+        metrics.device.labels(device.info.name, device.info.kind, device.kernels).set(1)
+        metrics.sessions.set(self._table.open_sessions)
+        metrics.queue.set(len(self._pending))
+        metrics.queue_bytes.set(self._pending_bytes)
+        metrics.answer_bytes.set(self._table.answers.bytes)
+        for name, served in self.catalog.current.items():
+            metrics.steps.labels(name)
+            metrics.rows_used.labels(name).set(served.rows_used)
+
+    def _measure(self, model: ServedModel, inputs: NDArray[Any], axes: int) -> int:
+        """Checks an input against the limits, and returns the bytes that it and its output take."""
+        if inputs.ndim != axes or inputs.shape[-1] != model.model.input.size or not inputs.size:
+            raise InvalidInput(
+                f"the input has shape {list(inputs.shape)}; expected {axes} axes, "
+                f"with at least one step of {model.model.input.size} values"
+            )
+        steps = inputs.size // inputs.shape[-1]
+        if steps > self.limits.max_steps:
+            message = f"the input has {steps} steps and the limit is {self.limits.max_steps} (--max-steps)"
+            raise OverLimit(f"{message}; send it in parts", code="too_many_steps")
+        size = inputs.nbytes + steps * model.output_bytes
+        if size > self.limits.max_queue_bytes:
+            message = f"input and output take {size} bytes and the limit is {self.limits.max_queue_bytes}"
+            raise OverLimit(f"{message} (--max-queue-bytes); send the input in parts")
+        return size
+
+    def _submit(self, job: Job, size: int) -> asyncio.Future[Any]:
+        self.check_accepting()
+        if len(self._pending) >= self.limits.max_queue or self._pending_bytes + size > self.limits.max_queue_bytes:
+            raise Overloaded(
+                f"the queue is full, with {len(self._pending)} requests of {self._pending_bytes} bytes; "
+                "nothing was applied, so try again shortly"
+            )
+        future = self._loop.create_future()
+        self._pending[job] = (future, size)
+        self._pending_bytes += size
+        if not self._outbox:
+            # Requests that the loop has already read join this one, so the worker wakes once for them all.
+            self._loop.call_soon(self._flush)
+        self._outbox.append(job)
+        return future
+
+    def _flush(self) -> None:
+        jobs, self._outbox = self._outbox, []
+        self._worker.submit(jobs)
+
+    def _deliver(self, finished: list[Finished]) -> None:
+        for each in finished:
+            for job, result in zip(each.jobs, each.results, strict=True):
+                self._answer(job, result)
+
+    def _fail(self, error: QlstmError) -> None:
+        self.refusal = error
+        for job in list(self._pending):
+            self._answer(job, error)
+
+    def _answer(self, job: Job, result: object) -> None:
+        future, size = self._pending.pop(job)
+        self._pending_bytes -= size
+        if future.cancelled():
+            return
+        if isinstance(result, Exception):
+            future.set_exception(result)
+        else:
+            future.set_result(result)
+
+
+def _named(step: int | None) -> int:
+    return UNNUMBERED if step is None else step

@@ -1,0 +1,57 @@
+"""Keeps the requests of each session in arrival order, one at a time."""
+
+from typing import Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qlstm.sessions.table import Slots
+
+T = TypeVar("T")
+
+
+class Turns(Generic[T]):
+    """A ticket counter per slot. A job draws a ticket for each of its sessions and starts when all are called."""
+
+    def __init__(self, slots: int) -> None:
+        self._issued = np.zeros(slots, np.int64)
+        self._called = np.zeros(slots, np.int64)
+        # A waiting job watches just one of its tickets, so waking costs a lookup per job and not per session.
+        self._watchers = np.zeros(slots, np.int32)
+        self._waiting: dict[tuple[int, int], tuple[T, Slots, NDArray[np.int64]]] = {}
+
+    def join(self, job: T, slots: Slots) -> bool:
+        """Queues a job on distinct slots. True if it may start now; if not, `leave` returns it when it may."""
+        tickets = self._issued[slots]
+        self._issued[slots] = tickets + 1
+        return self._may_start(job, slots, tickets)
+
+    def join_one(self, job: T, slot: int) -> bool:
+        """`join` for a single slot, without the cost of arrays."""
+        ticket = self._issued.item(slot)
+        self._issued[slot] = ticket + 1
+        return ticket == self._called.item(slot) or self._may_start(job, np.array([slot]), np.array([ticket]))
+
+    def leave(self, slots: Slots) -> list[T]:
+        """Ends the current turn on these slots, and returns the jobs that may start now."""
+        self._called[slots] += 1
+        ready = []
+        for slot in slots[self._watchers[slots] > 0].tolist():
+            if waiting := self._waiting.pop((slot, self._called.item(slot)), None):
+                self._watchers[slot] -= 1
+                if self._may_start(*waiting):
+                    ready.append(waiting[0])
+        return ready
+
+    def idle(self, slots: Slots) -> Slots:
+        """Those of `slots` that no job holds or waits for."""
+        return slots[np.equal(self._issued[slots], self._called[slots])]
+
+    def _may_start(self, job: T, slots: Slots, tickets: NDArray[np.int64]) -> bool:
+        blocked = np.flatnonzero(self._called[slots] != tickets)
+        if not len(blocked):
+            return True
+        slot = slots.item(blocked[0])
+        self._watchers[slot] += 1
+        self._waiting[slot, tickets.item(blocked[0])] = (job, slots, tickets)
+        return False

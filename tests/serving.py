@@ -1,0 +1,91 @@
+"""Starts a real `qlstm serve` process on a free loopback port, and talks to it."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import msgpack
+from prometheus_client.parser import text_string_to_metric_families
+
+from qlstm import wire
+
+COMMAND = [sys.executable, "-c", "import sys; from qlstm.cli import main; sys.exit(main())", "serve"]
+START_SECONDS = 180
+
+
+class Server:
+    def __init__(self, process, url, log_path):
+        self.process, self.url, self._log_path = process, url, log_path
+        self.address = ("127.0.0.1", httpx.URL(url).port)
+        self.http = httpx.Client(base_url=url, timeout=120, trust_env=False, limits=httpx.Limits())
+
+    @property
+    def log(self):
+        return self._log_path.read_text()
+
+    def send(self, method, path, media_type=wire.MSGPACK, **fields):
+        """The response to a request whose body holds `fields`."""
+        body = wire.encode_body(fields, media_type)
+        return self.http.request(method, path, content=body, headers={"content-type": media_type})
+
+    def call(self, method, path, media_type=wire.MSGPACK, **fields):
+        """The fields of the reply to a request that must succeed."""
+        response = self.send(method, path, media_type, **fields)
+        assert response.status_code == 200, response.content
+        assert response.headers["content-type"] == media_type
+        return wire.decode_body(response.content, media_type)
+
+    def open(self, model):
+        """Opens a session and returns its path."""
+        return "/v1/sessions/" + self.call("POST", "/v1/sessions", model=model)["id"]
+
+    def metric(self, name, **labels):
+        """The sum of a metric's samples that have these labels."""
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = [sample for family in families for sample in family.samples if sample.name == name]
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+
+def error_of(response, status):
+    """The fields of an error reply, which must have this status."""
+    assert response.status_code == status, response.content
+    is_json = response.headers["content-type"] == wire.JSON
+    fields = response.json() if is_json else msgpack.unpackb(response.content)
+    assert fields["error"] and fields["code"]
+    return fields
+
+
+@contextmanager
+def serve(folder, *options, env=None):
+    """A running Server for the bundles in `folder`. `env` adds to the environment."""
+    with tempfile.TemporaryDirectory() as scratch:
+        log_path = Path(scratch) / "server.log"
+        with log_path.open("w") as log:
+            command = [*COMMAND, str(folder), "--host", "127.0.0.1", "--port", "0", *map(str, options)]
+            process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | (env or {}))
+        try:
+            server = Server(process, _wait_for_url(process, log_path), log_path)
+            with server.http:
+                assert server.http.get("/readyz").status_code == 200
+                yield server
+        finally:
+            process.terminate()
+            try:
+                process.wait(40)
+            finally:
+                process.kill()
+
+
+def _wait_for_url(process, log_path):
+    deadline = time.monotonic() + START_SECONDS
+    while process.poll() is None and time.monotonic() < deadline:
+        if found := re.search(r"Listening on (http://\S+)\n", log_path.read_text()):
+            return found[1]
+        time.sleep(0.05)
+    raise RuntimeError(f"the server did not start:\n{log_path.read_text()}")
