@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 import time
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
@@ -31,17 +32,27 @@ class TimedPipeline:
         self._pipeline: Pipeline | None = None
 
     def time(self, load: Load, seconds: float) -> Timing:
-        if self._pipeline is None:
-            self._pipeline = Pipeline(self._open_device(), self._model, rows=POOL_ROWS)
-        pool = self._pipeline.pool
+        if load.sessions > POOL_ROWS // 2:
+            raise ValueError(f"found {load.sessions} sessions; expected at most {POOL_ROWS // 2}, each with two rows")
+        pipeline = self._pipeline_for(load.sessions * load.steps)
+        pool = pipeline.pool
         rows = pool.allocate(pool.free)
         try:
-            timing = _time(self._pipeline, self._rng.permutation(rows), load, seconds, self._rng)
+            timing = _time(pipeline, self._rng.permutation(rows), load, seconds, self._rng)
         except Exception:
             self.close()
             raise
         pool.release(rows)
         return timing
+
+    def _pipeline_for(self, work: int) -> Pipeline:
+        if self._pipeline is None:
+            self._pipeline = Pipeline(self._open_device(), self._model, rows=POOL_ROWS)
+        if work > self._pipeline.max_work:
+            print(f"Raising max_work from {self._pipeline.max_work}; the service would cut this load.", file=sys.stderr)
+            self.close()
+            self._pipeline = Pipeline(self._open_device(), self._model, rows=POOL_ROWS, max_work=work)
+        return self._pipeline
 
     def close(self) -> None:
         pipeline, self._pipeline = self._pipeline, None
@@ -52,11 +63,6 @@ class TimedPipeline:
 
 def _time(pipeline: Pipeline, rows: Array, load: Load, seconds: float, rng: np.random.Generator) -> Timing:
     model, (sessions, steps) = pipeline.model, load
-    if sessions > min(pipeline.max_sessions, len(rows) // 2) or sessions * steps > pipeline.max_work:
-        raise ValueError(
-            f"found {load}; expected at most {min(pipeline.max_sessions, len(rows) // 2)} sessions "
-            f"and {pipeline.max_work} steps in all, which is one batch"
-        )
     source, target = rows[:sessions], rows[sessions : 2 * sessions]
     states = _random_states(model, sessions, rng)
     pipeline.pool.write(source, states)
