@@ -22,17 +22,15 @@ class ServedModel:
         self.version = bundle.version
         self.bundle = bundle
         self.model = bundle.model
-        rows = 1 + limits.max_sessions + limits.spare_rows
-        self.pipeline = Pipeline(device, bundle.model, rows=rows)
+        self.pipeline = Pipeline(device, bundle.model, rows=limits.max_sessions + limits.spare_rows)
         self.pool = self.pipeline.pool
         # The output of the single step that wrote each row: the answer to a repeat of that step.
-        self.last_output = np.zeros((rows, self.model.output.size), self.model.output.dtype)
+        self.last_output = np.zeros((self.pool.capacity + 1, self.model.output.size), self.model.output.dtype)
         self.output_bytes = self.model.output.nbytes
-        self._all_free = self.pool.free
 
     @property
     def rows_used(self) -> int:
-        return self._all_free - self.pool.free
+        return self.pool.capacity - self.pool.free
 
 
 class Catalog:

@@ -143,7 +143,7 @@ class Sessions:
                 f"the input has shape {list(inputs.shape)}; expected {axes} axes, "
                 f"with at least one step of {model.model.input.size} values"
             )
-        steps = inputs.size // inputs.shape[-1]
+        steps = inputs.size // model.model.input.size
         if steps > self.limits.max_steps:
             message = f"the input has {steps} steps and the limit is {self.limits.max_steps} (--max-steps)"
             raise OverLimit(f"{message}; send it in parts", code="too_many_steps")

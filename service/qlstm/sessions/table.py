@@ -109,14 +109,13 @@ class SessionTable:
             self.open_sessions += len(change.slots)
 
     def abandon(self, change: Change) -> None:
-        change.model.pool.release(change.rows[change.rows != FRESH_ROW])
+        change.model.pool.release(change.rows)
         if change.opens:
             self.open_sessions -= len(change.slots)
 
     def apply(self, change: Change) -> None:
         slots = change.slots
-        replaced = self.row[slots]
-        change.model.pool.release(replaced[replaced != FRESH_ROW])
+        change.model.pool.release(self.row[slots])
         self.row[slots] = change.rows
         self.step[slots] = change.steps
         self.operation[slots] = change.operation
