@@ -1,0 +1,36 @@
+"""The `qlstm` command. Each module here adds one subcommand, and imports what it needs only when it runs."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from qlstm.cli import convert, devices, inspect, serve
+from qlstm.errors import QlstmError
+
+_COMMANDS = (serve, convert, inspect, devices)
+_INTERRUPTED = 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="qlstm", description="Serve quantized LSTMs on OpenCL.")
+    parser.add_argument("--version", action="version", version=f"qlstm {version('qlstm-serve')}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in _COMMANDS:
+        command.register(subparsers)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status."""
+    try:
+        arguments = _parser().parse_args(argv)
+        return arguments.run(arguments) or 0
+    except QlstmError as error:
+        message = str(error)
+    except OSError as error:
+        message = f"{error.filename2 or error.filename}: {error.strerror}" if error.filename else str(error)
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    print(f"qlstm: {message}", file=sys.stderr)
+    return 1

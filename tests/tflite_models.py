@@ -1,0 +1,152 @@
+"""Writes .tflite files with LiteRT's own schema classes, and runs them in LiteRT."""
+
+import flatbuffers
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+from qlstm.model import GATES
+
+# The inputs of both LSTM operators in order, after the data. Written out, so as not to share a mistake with the reader.
+LSTM_INPUTS = """
+    input_to_input_weights input_to_forget_weights input_to_cell_weights input_to_output_weights
+    recurrent_to_input_weights recurrent_to_forget_weights recurrent_to_cell_weights recurrent_to_output_weights
+    cell_to_input_weights cell_to_forget_weights cell_to_output_weights
+    input_gate_bias forget_gate_bias cell_bias output_gate_bias
+    projection_weights projection_bias output_state cell_state
+    input_layer_norm_weights forget_layer_norm_weights cell_layer_norm_weights output_layer_norm_weights
+"""
+LAYOUTS = ("single_step", "time_major", "batch_major")
+
+
+def input_shape(layout, batch, steps, size):
+    return {"single_step": [batch, size], "time_major": [steps, batch, size], "batch_major": [batch, steps, size]}[
+        layout
+    ]
+
+
+class TfliteFile:
+    """A chain of operators. Each method adds one that reads `end`, the output of the one before."""
+
+    def __init__(self, shape, signal):
+        self.graph = schema.SubGraphT(tensors=[], operators=[])
+        self.model = schema.ModelT(version=3, operatorCodes=[], subgraphs=[self.graph], buffers=[schema.BufferT()])
+        self.end = self.signal(shape, signal)
+        self.graph.inputs = [self.end]
+
+    @property
+    def shape(self):
+        return list(self.graph.tensors[self.end].shape)
+
+    def tensor(self, name, shape, dtype, scale=None, zero_point=0, variable=False):
+        tensor = schema.TensorT(name=name, shape=list(shape), type=getattr(schema.TensorType, dtype.upper()))
+        tensor.isVariable = variable
+        if scale is not None:
+            scales = np.atleast_1d(np.float32(scale))
+            tensor.quantization = schema.QuantizationParametersT(scale=scales, zeroPoint=[zero_point] * len(scales))
+        self.graph.tensors.append(tensor)
+        return len(self.graph.tensors) - 1
+
+    def signal(self, shape, signal, name=None, variable=False):
+        name = name or f"signal{len(self.graph.tensors)}"
+        return self.tensor(name, shape, signal.dtype, signal.scale, signal.zero_point, variable)
+
+    def constant(self, name, values, scale=None):
+        index = self.tensor(name, values.shape, values.dtype.name, scale)
+        self.graph.tensors[index].buffer = len(self.model.buffers)
+        self.model.buffers.append(schema.BufferT(data=np.frombuffer(values.tobytes(), np.uint8)))
+        return index
+
+    def named(self, name):
+        return next(tensor for tensor in self.graph.tensors if tensor.name == name)
+
+    def operator(self, name, output, inputs=(), options=None, intermediates=None):
+        code = getattr(schema.BuiltinOperator, name)
+        operator = schema.OperatorT(
+            opcodeIndex=len(self.model.operatorCodes), inputs=[self.end, *inputs], outputs=[output]
+        )
+        operator.intermediates = intermediates
+        if options is not None:
+            operator.builtinOptions = options
+            operator.builtinOptionsType = getattr(schema.BuiltinOptions, type(options).__name__.removesuffix("T"))
+        self.model.operatorCodes.append(schema.OperatorCodeT(deprecatedBuiltinCode=min(code, 127), builtinCode=code))
+        self.graph.operators.append(operator)
+        self.end = output
+        self.graph.outputs = [output]
+        return self
+
+    def elementwise(self, name, output, options=None):
+        return self.operator(name, self.signal(self.shape, output), options=options)
+
+    def _same_codes(self, shape):
+        source = self.graph.tensors[self.end]
+        index = self.tensor(f"signal{len(self.graph.tensors)}", shape, "int8")
+        self.graph.tensors[index].type, self.graph.tensors[index].quantization = source.type, source.quantization
+        return index
+
+    def reshape(self, shape):
+        return self.operator("RESHAPE", self._same_codes(shape), [self.constant("shape", np.int32(shape))])
+
+    def transpose(self, order):
+        output = self._same_codes([self.shape[axis] for axis in order])
+        return self.operator("TRANSPOSE", output, [self.constant("order", np.int32(order))])
+
+    def dense(self, layer):
+        weights = layer.tensors["weights"]
+        inputs = [self.constant("weights", weights.values, weights.scales), -1]
+        if "bias" in layer.tensors:
+            inputs[1] = self.constant("bias", layer.tensors["bias"].values, weights.scales * layer.input.step)
+        options = schema.FullyConnectedOptionsT(
+            fusedActivationFunction=getattr(schema.ActivationFunctionType, layer.activation.upper()), keepNumDims=True
+        )
+        output = self.signal([*self.shape[:-1], layer.output.size], layer.output)
+        return self.operator("FULLY_CONNECTED", output, inputs, options)
+
+    def lstm(self, layer, layout="batch_major"):
+        batch = self.shape[1 if layout == "time_major" else 0]
+        indices = {name: self.constant(name, tensor.values, tensor.scale) for name, tensor in layer.tensors.items()}
+        indices["output_state"] = self.signal([batch, layer.output.size], layer.output, "output_state", variable=True)
+        indices["cell_state"] = self.tensor("cell_state", [batch, layer.cells], "int16", layer.cell_scale, 0, True)
+        intermediates = [
+            self.tensor(gate, [0], "int16", getattr(layer, f"{gate}_intermediate_scale") or 1.0) for gate in GATES
+        ]
+        zero_point = -layer.hidden_zero_point if layer.projection else layer.hidden_zero_point
+        intermediates.append(self.tensor("hidden", [0], "int8", layer.hidden_state_scale, zero_point))
+
+        shared = {
+            "fusedActivationFunction": schema.ActivationFunctionType.TANH,
+            "cellClip": layer.cell_clip,
+            "projClip": layer.projection_clip,
+        }
+        name, options = "LSTM", schema.LSTMOptionsT(**shared)
+        if layout != "single_step":
+            name = "UNIDIRECTIONAL_SEQUENCE_LSTM"
+            options = schema.UnidirectionalSequenceLSTMOptionsT(timeMajor=layout == "time_major", **shared)
+        output = self.signal([*self.shape[:-1], layer.output.size], layer.output)
+        return self.operator(name, output, [indices.get(n, -1) for n in LSTM_INPUTS.split()], options, intermediates)
+
+    def to_bytes(self):
+        builder = flatbuffers.Builder()
+        builder.Finish(self.model.Pack(builder), b"TFL3")
+        return bytes(builder.Output())
+
+    def save(self, folder, name="model.tflite"):
+        (folder / name).write_bytes(self.to_bytes())
+        return folder / name
+
+    def run(self, input, layout="batch_major"):
+        """LiteRT's output [B, T, O] for `input` [B, T, I], from a fresh state."""
+        interpreter = Interpreter(
+            model_content=self.to_bytes(),
+            experimental_op_resolver_type=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
+        )
+        interpreter.allocate_tensors()
+
+        def invoke(values):
+            interpreter.set_tensor(self.graph.inputs[0], np.ascontiguousarray(values))
+            interpreter.invoke()
+            return interpreter.get_tensor(self.end)
+
+        if layout == "single_step":
+            return np.stack([invoke(step) for step in input.swapaxes(0, 1)], axis=1)
+        return invoke(input.swapaxes(0, 1)).swapaxes(0, 1) if layout == "time_major" else invoke(input)
