@@ -37,7 +37,7 @@ class Server:
     def call(self, method, path, media_type=wire.MSGPACK, **fields):
         """The fields of the reply to a request that must succeed."""
         response = self.send(method, path, media_type, **fields)
-        assert response.status_code == 200, response.content
+        assert response.status_code == 200, response.content[:500]
         assert response.headers["content-type"] == media_type
         return wire.decode_body(response.content, media_type)
 
@@ -52,9 +52,16 @@ class Server:
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
 
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.002)
+
+
 def error_of(response, status):
     """The fields of an error reply, which must have this status."""
-    assert response.status_code == status, response.content
+    assert response.status_code == status, response.content[:500]
     is_json = response.headers["content-type"] == wire.JSON
     fields = response.json() if is_json else msgpack.unpackb(response.content)
     assert fields["error"] and fields["code"]

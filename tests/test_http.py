@@ -5,7 +5,6 @@ import json
 import os
 import socket
 import subprocess
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import msgpack
@@ -17,7 +16,7 @@ from qlstm import reference, wire
 from qlstm.model import Model, write_bundle
 from qlstm.sessions.snapshot import Snapshot
 from random_models import random_codes, random_integer_dense, random_integer_lstm
-from serving import COMMAND, error_of, serve
+from serving import COMMAND, error_of, serve, wait_until
 
 RNG = np.random.default_rng(0)
 LSTM = random_integer_lstm(RNG, 6, 20)
@@ -36,7 +35,7 @@ def server(tmp_path_factory):
     write_bundle(MODEL, folder / "small.safetensors")
     write_bundle(Model([LSTM]), folder / "other.safetensors")
     (folder / "cut.safetensors").write_bytes((folder / "small.safetensors").read_bytes()[:-9])
-    env = {"QLSTM_MAX_BODY_BYTES": str(MAX_BODY), "QLSTM_MAX_STEPS": "5"}
+    env = {"QLSTM_MAX_BODY_BYTES": str(MAX_BODY), "QLSTM_MAX_QUEUE_BYTES": "4000000", "QLSTM_MAX_STEPS": "5"}
     with serve(folder, "--max-steps", 100_000, env=env) as server:
         yield server
         assert "Traceback" not in server.log
@@ -320,14 +319,27 @@ def test_a_disconnect_leaks_no_row(server, session):
     with socket.create_connection(server.address) as connection:
         steps = server.metric("qlstm_steps_total")
         connection.sendall(request)
-        for _ in range(2000):
-            if server.metric("qlstm_steps_total") > steps:
-                break
-            time.sleep(0.001)
+        wait_until(lambda: server.metric("qlstm_steps_total") > steps)
     retried = server.http.post(f"{session}/sequence", content=body, headers=MSGPACK_TYPE)
     assert msgpack.unpackb(retried.content)["step"] == 18_010
     assert server.metric("qlstm_steps_total") == steps + 18_000
     assert (server.metric("qlstm_pool_rows_used"), server.metric("qlstm_queue_bytes")) == (rows, 0)
+
+
+def test_stalled_uploads_hold_back_large_requests_only(server, session):
+    head = f"POST {session}/sequence HTTP/1.1\r\nHost: localhost\r\nContent-Length: {MAX_BODY}\r\n\r\n".encode()
+    large = np.zeros((5000, 10, 6), np.int8)
+    with socket.create_connection(server.address) as first, socket.create_connection(server.address) as second:
+        for connection in (first, second):
+            connection.sendall(head + bytes(1_400_000))
+        wait_until(lambda: server.metric("qlstm_body_bytes") == 2_800_000)
+        refusal = server.send("POST", "/v1/models/other/infer", input=large)
+        assert (error_of(refusal, 429)["code"], refusal.headers["retry-after"]) == ("queue_full", "1")
+        assert_goes_on(server, session)
+    wait_until(lambda: server.metric("qlstm_body_bytes") == 0)
+    assert server.call("POST", "/v1/models/other/infer", input=large)["output"].shape == (5000, 10, 20)
+    too_large = server.send("POST", "/v1/models/other/infer", input=np.zeros((60_000, 6), np.float32))
+    assert "--max-queue-bytes" in error_of(too_large, 413)["error"]
 
 
 def test_probes_metrics_and_the_log_name_the_device(server, device):
@@ -354,6 +366,17 @@ def test_openapi_describes_the_routes_in_both_formats(server):
         for method in operations:
             response = server.http.request(method, path.format(id="absent", name="small"))
             assert response.status_code in (200, 404, 422) and "unknown_route" not in response.text[:200]
+
+
+def test_sigterm_lets_accepted_work_finish(tmp_path):
+    write_bundle(MODEL, tmp_path / "small.safetensors")
+    with serve(tmp_path) as server, ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(server.call, "POST", f"{server.open('small')}/sequence", input=np.tile(CODES, (5000, 1)))
+        wait_until(lambda: server.metric("qlstm_steps_total"))
+        server.process.terminate()
+        assert reply.result()["step"] == 300_000
+        server.process.wait(60)
+        assert "Traceback" not in server.log
 
 
 def test_mistakes_at_the_start_name_their_fix(server, tmp_path):

@@ -20,6 +20,12 @@ def test_binary_tensors_are_little_endian_and_row_major(dtype):
     np.testing.assert_array_equal(wire.decode_body(body, wire.MSGPACK)["input"], array)
 
 
+def test_a_split_body_is_the_same_body():
+    fields = {"output": np.arange(6, dtype=np.float32).reshape(2, 3), "step": 4}
+    whole = wire.encode_body(fields, wire.MSGPACK)
+    assert msgpack.unpackb(b"".join(wire.split_msgpack_body(fields, "output"))) == msgpack.unpackb(whole)
+
+
 def test_json_carries_float32_exactly():
     values = np.random.default_rng(0).integers(0, 2**32, 20_000, np.uint32).view(np.float32)
     values = values[np.isfinite(values)]

@@ -50,6 +50,16 @@ def encode_body(fields: dict[str, Any], media_type: str) -> bytes:
     return _JSON_ENCODER.encode(fields).encode()
 
 
+def split_msgpack_body(fields: dict[str, Any], name: str) -> tuple[bytes, memoryview]:
+    """A body in two parts, of which the second is the data of the tensor `name`, uncopied."""
+    tensor = pack_tensor(fields[name])
+    data = tensor.pop("data")
+    others = {key: value for key, value in fields.items() if key != name}
+    # With empty data last, the body ends in that data's two-byte header, which a "bin 32" header replaces.
+    head = encode_body({**others, name: {**tensor, "data": b""}}, MSGPACK)[:-2]
+    return head + b"\xc6" + len(data).to_bytes(4, "big"), data
+
+
 def decode_body(body: bytes, media_type: str, max_values: int | None = None) -> dict[str, Any]:
     """The fields of a body, with its tensors as arrays."""
     if max_values is not None and len(body) <= max_values:

@@ -10,7 +10,8 @@ from starlette.types import Receive, Scope, Send
 
 from qlstm import wire
 from qlstm.api import openapi
-from qlstm.api.endpoint import Action, Call, Endpoint, Raw, Reply, Service, send_error
+from qlstm.api.codec import Raw
+from qlstm.api.endpoint import Action, Call, Endpoint, Reply, Service, send_error
 from qlstm.api.routes import ROUTES
 from qlstm.errors import QlstmError
 from qlstm.sessions.service import Sessions

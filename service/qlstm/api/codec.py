@@ -13,7 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -26,6 +26,14 @@ T = TypeVar("T")
 INLINE_VALUES = 8192  # Python objects that the event loop may make or print at once
 INLINE_JSON_BYTES = 1 << 18
 INLINE_ARRAY_SIZE = 1 << 16
+
+
+class Raw(NamedTuple):
+    """A reply that is already bytes: `body`, and then `tail`."""
+
+    body: bytes
+    media_type: str
+    tail: bytes | memoryview = b""
 
 
 class Codec:
@@ -41,11 +49,14 @@ class Codec:
                 return decode_request(schema, body, media_type, INLINE_VALUES)
         return await self._in_process(decode_request, schema, body, media_type, self.max_values)
 
-    async def encode(self, fields: dict[str, Any], media_type: str) -> bytes:
+    async def encode(self, fields: dict[str, Any], media_type: str) -> Raw:
         output = fields.get("output")
-        if media_type == wire.JSON and isinstance(output, np.ndarray) and output.size > INLINE_VALUES:
-            return await self._in_process(wire.encode_body, fields, media_type)
-        return wire.encode_body(fields, media_type)
+        if not isinstance(output, np.ndarray) or output.size <= INLINE_VALUES:
+            return Raw(wire.encode_body(fields, media_type), media_type)
+        if media_type == wire.JSON:
+            return Raw(await self._in_process(wire.encode_body, fields, media_type), media_type)
+        head, data = wire.split_msgpack_body(fields, "output")
+        return Raw(head, media_type, data)
 
     async def convert(self, function: Callable[..., T], array: Array, *arguments: object) -> T:
         """Calls a NumPy function of an array."""

@@ -8,15 +8,15 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import parse_qsl
 
-from prometheus_client import Counter, Histogram
+from prometheus_client import Counter, Gauge, Histogram
 from pydantic import BaseModel
 from starlette.types import Receive, Scope, Send
 
 from qlstm import wire
-from qlstm.api.codec import Codec
+from qlstm.api.codec import Codec, Raw
 from qlstm.api.schemas import R, Request
 from qlstm.errors import InvalidInput, QlstmError
 from qlstm.sessions.errors import OverLimit, Overloaded, StepConflict
@@ -27,7 +27,8 @@ log = logging.getLogger(__name__)
 
 BINARY = "application/octet-stream"
 BODY_SECONDS = 60  # A stalled upload must not hold its share of memory for ever.
-SEND_BYTES = 1 << 20
+CHUNK_BYTES = 1 << 20
+SMALL_BYTES = 1 << 16
 _MEDIA_TYPES = {
     b"application/json": wire.JSON,
     b"application/msgpack": wire.MSGPACK,
@@ -51,13 +52,6 @@ class BodyTimeout(QlstmError):
     code = "body_timeout"
 
 
-class Raw(NamedTuple):
-    """A reply that is already bytes."""
-
-    body: bytes
-    media_type: str
-
-
 Reply = dict[str, Any] | Raw
 
 
@@ -77,8 +71,10 @@ class Service:
     def __init__(self, sessions: Sessions) -> None:
         self.sessions = sessions
         self.codec = Codec(sessions.limits.max_body_bytes)
-        self.body_bytes = 0  # Of the requests now being read or served
+        self.body_bytes = 0  # Of the requests now being read or served, and of their replies
         registry = sessions.metrics.registry
+        held = Gauge("qlstm_body_bytes", "Bodies and replies in transit", registry=registry)
+        held.set_function(lambda: self.body_bytes)
         self.errors = Counter("qlstm_errors", "Requests refused or failed", ["code"], registry=registry)
         self.seconds = Histogram(
             "qlstm_request_seconds", "From headers to reply", ["route"], buckets=SECONDS, registry=registry
@@ -146,23 +142,31 @@ class Call:
                     chunks.append(chunk)
         except TimeoutError:
             raise BodyTimeout(f"only {self.held_bytes} bytes of the body came within {BODY_SECONDS} s") from None
-        return b"".join(chunks) if self.held_bytes < SEND_BYTES else await asyncio.to_thread(b"".join, chunks)
+        return b"".join(chunks) if self.held_bytes < CHUNK_BYTES else await asyncio.to_thread(b"".join, chunks)
+
+    def hold(self, size: int) -> None:
+        """Counts memory that this request takes until its reply has been sent."""
+        self.held_bytes += size
+        self.service.body_bytes += size
+        limit = self.sessions.limits.max_queue_bytes
+        if self.held_bytes > limit:
+            message = f"this request and its reply take more than the limit of {limit} bytes (--max-queue-bytes)"
+            raise OverLimit(f"{message}; send the input in parts")
+        # Small requests pass, so that stalled transfers cannot stop other sessions' steps.
+        if self.service.body_bytes > limit and self.held_bytes > SMALL_BYTES:
+            raise Overloaded("the server holds too many large bodies; nothing was applied, so try again shortly")
 
     async def _read(self) -> tuple[bytes, bool]:
         message = await self._receive()
         if message["type"] != "http.request":
             raise wire.MalformedBody("the connection closed before the body's end")
         chunk = message.get("body", b"")
-        self.held_bytes += len(chunk)
-        self.service.body_bytes += len(chunk)
-        self._check_size(self.held_bytes)
-        if self.service.body_bytes > self.sessions.limits.max_queue_bytes:
-            raise Overloaded("the server holds too many request bodies; nothing was applied, so try again shortly")
+        self._check_size(self.held_bytes + len(chunk))
+        self.hold(len(chunk))
         return chunk, message.get("more_body", False)
 
     def _check_size(self, size: int) -> None:
-        limits = self.sessions.limits
-        if size > (limit := min(limits.max_body_bytes, limits.max_queue_bytes)):
+        if size > (limit := self.sessions.limits.max_body_bytes):
             raise OverLimit(f"the body has more than the limit of {limit} bytes (--max-body-bytes); send it in parts")
 
 
@@ -197,8 +201,7 @@ class Endpoint:
         reply = await self._handlers[method](call)
         if isinstance(reply, Raw):
             return reply
-        media_type = call.reply_type
-        return Raw(await self._service.codec.encode(reply, media_type), media_type)
+        return await self._service.codec.encode(reply, call.reply_type)
 
 
 async def send_error(call: Call, send: Send, error: Exception, headers: list[tuple[bytes, bytes]]) -> None:
@@ -215,11 +218,12 @@ async def send_error(call: Call, send: Send, error: Exception, headers: list[tup
 
 
 async def _send(send: Send, status: int, reply: Raw, headers: list[tuple[bytes, bytes]]) -> None:
-    body = reply.body
-    headers += [(b"content-type", reply.media_type.encode()), (b"content-length", b"%d" % len(body))]
+    size = len(reply.body) + len(reply.tail)
+    headers += [(b"content-type", reply.media_type.encode()), (b"content-length", b"%d" % size)]
     await send({"type": "http.response.start", "status": status, "headers": headers})
-    # In parts, so that a slow reader holds its request back and fills no buffer.
-    last = max(len(body) - 1, 0) // SEND_BYTES * SEND_BYTES
-    for start in range(0, last, SEND_BYTES):
-        await send({"type": "http.response.body", "body": body[start : start + SEND_BYTES], "more_body": True})
-    await send({"type": "http.response.body", "body": body[last:]})
+    # In chunks, so that a slow reader holds its request back and fills no buffer.
+    for part in (reply.body, reply.tail):
+        for start in range(0, len(part), CHUNK_BYTES):
+            chunk = bytes(part[start : start + CHUNK_BYTES])
+            size -= len(chunk)
+            await send({"type": "http.response.body", "body": chunk, "more_body": size > 0})

@@ -9,7 +9,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from qlstm import wire
 from qlstm.api import schemas
-from qlstm.api.endpoint import BINARY, Action, Call, Raw, Reply
+from qlstm.api.codec import Raw
+from qlstm.api.endpoint import BINARY, Action, Call, Reply
 from qlstm.errors import DeviceError, InvalidInput
 from qlstm.model import Array
 from qlstm.sessions.catalog import ServedModel
@@ -19,6 +20,7 @@ from qlstm.sessions.snapshot import Snapshot
 from qlstm.sessions.table import Key, Operation
 
 _SESSION_ID = re.compile(schemas.SESSION_ID_PATTERN)
+_JSON_NUMBER_BYTES = 24
 
 
 async def step(call: Call) -> Reply:
@@ -148,6 +150,8 @@ async def _encode(call: Call, served: ServedModel, values: Array, axes: tuple[in
     if outputs > codec.max_values and call.media_type == wire.JSON:
         message = f"the reply would have {outputs} values and JSON carries at most {codec.max_values}"
         raise OverLimit(f"{message}; send the input in parts, or use msgpack", code="too_many_values")
+    binary_bytes = outputs * (4 if values.dtype.kind == "f" else served.last_output.itemsize)
+    call.hold(outputs * _JSON_NUMBER_BYTES if call.media_type == wire.JSON else binary_bytes)
     return await codec.convert(model.encode, values)
 
 

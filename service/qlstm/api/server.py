@@ -1,5 +1,6 @@
 """Starts a server: the socket, the device, the models, then uvicorn."""
 
+import gc
 import ipaddress
 import logging
 import socket
@@ -40,6 +41,7 @@ def serve(folder: Path, *, host: str, port: int, device: str | None, kernels: st
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=DRAIN_SECONDS,
         )
+        gc.freeze()  # Or each full collection would stall all requests while it walks every imported module.
         listener.listen(config.backlog)
         _report_address(listener)
         with suppress(KeyboardInterrupt):  # uvicorn raises it again after a clean shutdown.
