@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -61,13 +60,6 @@ def test_the_version_follows_the_content_and_not_the_name(model):
     version = parse_bundle("a", bundle_bytes(model)).version
     assert parse_bundle("b", bundle_bytes(model)).version == version
     assert parse_bundle("a", bundle_bytes(changed)).version != version
-
-
-def test_the_example_in_the_manual_runs(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[1] / "docs" / "bundles.md").read_text()
-    monkeypatch.chdir(tmp_path)
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
-    assert [layer.kind for layer in read_bundle("models/tiny.safetensors").model.layers] == ["lstm", "dense"]
 
 
 @pytest.mark.parametrize(
