@@ -1,0 +1,35 @@
+// What every kernel starts with. The host joins files and puts a model's sizes in front as macros.
+
+#define INLINE static inline __attribute__((always_inline))
+#define EACH(index, count) _Pragma("unroll") for (int index = 0; index < (count); ++index)
+#define JOIN_NOW(a, b) a##b
+#define JOIN(a, b) JOIN_NOW(a, b)
+#define DIVIDE_UP(a, b) (((a) + (b) - 1) / (b))
+#define ROUND_UP(a, b) (DIVIDE_UP(a, b) * (b))
+
+// Offsets are in bytes. Input and output are [sessions][steps][size], with no padding.
+typedef struct {
+    uint sessions, steps, input_offset, output_offset;
+} batch_shape;
+
+// The arguments that every layer's kernel starts with. `rows` holds each session's source row, then each one's target.
+#define BATCH_ARGUMENTS                                                                                      \
+    const batch_shape batch, global const uchar *restrict input_buffer, global uchar *restrict output_buffer, \
+        global const int *restrict rows, global uchar *pool
+
+#define BATCH_INPUT(type) ((global const type *)(input_buffer + batch.input_offset))
+#define BATCH_OUTPUT(type) ((global type *)(output_buffer + batch.output_offset))
+#define SOURCE_STATE(session) (pool + (size_t)rows[session] * ROW_BYTES)
+#define TARGET_STATE(session) (pool + (size_t)rows[batch.sessions + (session)] * ROW_BYTES)
+
+#define KERNEL kernel __attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1))) void
+
+// Shares `count` independent items among all work-items: in runs on a CPU, interleaved on a GPU.
+#if GROUP_SIZE == 1
+#define EACH_ITEM(index, count)                                                          \
+    for (uint run = DIVIDE_UP(count, (uint)get_num_groups(0)), index = get_group_id(0) * run, \
+              end = min(index + run, (uint)(count));                                     \
+         index < end; ++index)
+#else
+#define EACH_ITEM(index, count) for (uint index = get_global_id(0); index < (count); index += get_global_size(0))
+#endif

@@ -1,0 +1,162 @@
+// A whole LSTM layer in one launch, with every option. A group owns all the cells of GROUP_SESSIONS sessions.
+
+// Multiplies a tile by a block, starting from the tile's biases.
+INLINE void biased_product(sums total[PLANES][SLOTS], global const NUMBER *restrict channels, const int biases,
+                           const int tile, global const weight *restrict tile_weights, SHARED const operand *block,
+                           const int stride, const int depth, const int first_plane) {
+    sums bias[PLANES];
+    LOAD_CHANNELS(bias, biases, tile);
+    EACH(plane, PLANES) EACH(slot, SLOTS) total[plane][slot] = bias[plane];
+    multiply(total, tile_weights, block, stride, depth, first_plane);
+}
+
+INLINE void add_peepholes(global const NUMBER *restrict channels, sums gates[SLOTS][PLANES], const sums cells[SLOTS],
+                          const int unit, const int first, const int last) {
+    if (!PEEPHOLE) return;
+    sums peephole[PLANES];
+    LOAD_CHANNELS(peephole, PEEPHOLE_WEIGHT, UNIT_TILE(unit));
+    EACH(slot, SLOTS) EACH(gate, PLANES) {
+        if (gate >= first && gate <= last)
+            gates[slot][gate] = add_peephole_term(gate, gates[slot][gate], peephole[gate], cells[slot]);
+    }
+}
+
+// The output gate's peephole sees the new cell.
+INLINE void update_cells(global const short *restrict tables, global const NUMBER *restrict channels,
+                         sums gates[SLOTS][PLANES], sums cells[SLOTS], const int unit) {
+    EACH(slot, SLOTS) cells[slot] = next_cell(tables, gates[slot], cells[slot]);
+    add_peepholes(channels, gates, cells, unit, OUTPUT_GATE, OUTPUT_GATE);
+}
+
+INLINE void store_hidden(global const short *restrict tables, SHARED operand *hidden, sums gates[SLOTS][PLANES],
+                         const sums cells[SLOTS], const int unit) {
+    EACH(slot, SLOTS) {
+        store_operands(hidden + UNIT_SESSION(unit, slot) * HIDDEN_STRIDE + UNIT_CELL(unit),
+                       hidden_state(tables, gates[slot][OUTPUT_GATE], cells[slot]));
+    }
+}
+
+INLINE void project(global const weight *restrict weights, global const NUMBER *restrict channels,
+                    SHARED const operand *hidden, SHARED operand *state) {
+    for (int unit = 0; UNIT_TILE(unit) < PROJECTION_TILES; ++unit) {
+        const int tile = UNIT_TILE(unit);
+        sums total[PLANES][SLOTS];
+        biased_product(total, channels, PROJECTION_BIAS, tile, PROJECTION_WEIGHTS(tile),
+                       hidden + UNIT_BLOCK(unit) * BLOCK * HIDDEN_STRIDE, HIDDEN_STRIDE, HIDDEN_DEPTH, 0);
+        EACH(slot, SLOTS) EACH(plane, PLANES) {
+            store_operands(state + UNIT_SESSION(unit, slot) * STATE_STRIDE + tile * TILE_CHANNELS + TILE_CHANNEL(plane),
+                           projected_state(total[plane][slot]));
+        }
+    }
+}
+
+// A group's places past the end of the batch repeat its last session, and store nothing.
+#define SESSION(place) min(first_session + (place), (int)batch.sessions - 1)
+#define IN_BATCH(place) (first_session + (place) < (int)batch.sessions)
+#define EACH_PLACE(place) for (int place = WARP; place < GROUP_SESSIONS; place += WARPS)
+
+#define LOAD_CELLS(unit)                                                                                       \
+    EACH(slot, SLOTS) cells[KEPT(unit)][slot] = CONVERT(NUMBER, LOAD(                                          \
+        (global const CELL_TYPE *)(SOURCE_STATE(SESSION(UNIT_SESSION(unit, slot))) + CELL_OFFSET) + UNIT_CELL(unit)))
+#define STORE_CELLS(unit)                                           \
+    EACH(slot, SLOTS) if (IN_BATCH(UNIT_SESSION(unit, slot))) STORE( \
+        CONVERT(CELL_TYPE, cells[KEPT(unit)][slot]),                \
+        (global CELL_TYPE *)(TARGET_STATE(first_session + UNIT_SESSION(unit, slot)) + CELL_OFFSET) + UNIT_CELL(unit))
+
+// Assumes that no target row is also a source row, and steps == 1 unless SEQUENCE.
+KERNEL lstm(BATCH_ARGUMENTS, global const weight *restrict weights, global const NUMBER *restrict channels,
+            global const short *restrict tables, global uchar *spill) {
+#if SPILL
+    global uchar *workspace = spill + get_group_id(0) * WORKSPACE_BYTES;
+#else
+    local uchar workspace[WORKSPACE_BYTES] __attribute__((aligned(64)));
+#endif
+    SHARED operand *input = (SHARED operand *)(workspace + INPUT_AREA);
+    SHARED operand *state = (SHARED operand *)(workspace + STATE_AREA);
+    SHARED operand *hidden = (SHARED operand *)(workspace + HIDDEN_AREA);
+    const int first_session = get_group_id(0) * GROUP_SESSIONS, steps = SEQUENCE ? batch.steps : 1;
+    sums cells[KEEPS_UNITS ? UNITS : 1][SLOTS], gates[LAYER_NORM ? UNITS : 1][SLOTS][PLANES];
+
+    EACH_PLACE(place) {
+        const int session = SESSION(place);
+        if (!SEQUENCE) {
+            stage_row(input + place * INPUT_STRIDE, BATCH_INPUT(signal) + (size_t)session * INPUTS, INPUTS, INPUT_DEPTH,
+                      PIECE(INPUTS));
+        }
+        stage_row(state + place * STATE_STRIDE, (global const signal *)(SOURCE_STATE(session) + STATE_OFFSET), OUTPUTS,
+                  STATE_DEPTH, PIECE(OUTPUTS));
+        for (int k = CELLS + LANE; k < HIDDEN_DEPTH; k += WARP_SIZE) hidden[place * HIDDEN_STRIDE + k] = 0;
+    }
+    if (KEEPS_UNITS) EACH_UNIT(unit) LOAD_CELLS(unit);
+    SYNC();
+
+    for (int step = 0; step < steps; ++step) {
+        EACH_UNIT(unit) {
+            const int tile = UNIT_TILE(unit), block_start = UNIT_BLOCK(unit) * BLOCK;
+            sums(*mine)[PLANES] = gates[LAYER_NORM ? unit : 0], total[PLANES][SLOTS];
+            if (!KEEPS_UNITS) LOAD_CELLS(unit);
+            if (SEQUENCE) {
+                EACH(slot, SLOTS) {
+                    const size_t index = (size_t)SESSION(UNIT_SESSION(unit, slot)) * steps + step;
+                    LOAD_PLANES(mine[slot], NUMBER, HOISTED_TYPE,
+                                BATCH_INPUT(HOISTED_TYPE) + index * CHANNELS + tile * TILE_CHANNELS);
+                }
+            } else {
+                biased_product(total, channels, INPUT_BIAS, tile, INPUT_WEIGHTS(tile), input + block_start * INPUT_STRIDE,
+                               INPUT_STRIDE, INPUT_DEPTH, CIFG);
+                EACH(slot, SLOTS) EACH(gate, PLANES) mine[slot][gate] = input_term(gate, total[gate][slot]);
+            }
+            biased_product(total, channels, RECURRENT_BIAS, tile, RECURRENT_WEIGHTS(tile),
+                           state + block_start * STATE_STRIDE, STATE_STRIDE, STATE_DEPTH, CIFG);
+            EACH(slot, SLOTS) EACH(gate, PLANES) {
+                mine[slot][gate] = add_recurrent_term(gate, mine[slot][gate], total[gate][slot]);
+            }
+            add_peepholes(channels, mine, cells[KEPT(unit)], unit, CIFG, FORGET_GATE);
+            if (!LAYER_NORM) {
+                update_cells(tables, channels, mine, cells[KEPT(unit)], unit);
+                store_hidden(tables, hidden, mine, cells[KEPT(unit)], unit);
+            }
+            if (!KEEPS_UNITS) STORE_CELLS(unit);
+        }
+
+#if LAYER_NORM
+        // With a peephole the output gate waits for the new cell, so it is measured in a round of its own.
+        SHARED norm_workspace *norm = (SHARED norm_workspace *)(workspace + NORM_AREA);
+        const int last_early_gate = PEEPHOLE ? CELL_GATE : OUTPUT_GATE;
+        measure_gates(norm, gates, CIFG, last_early_gate);
+        EACH_UNIT(unit) {
+            normalise_gates(norm, channels, gates[unit], unit, CIFG, last_early_gate);
+            update_cells(tables, channels, gates[unit], cells[unit], unit);
+        }
+#if PEEPHOLE
+        measure_gates(norm, gates, OUTPUT_GATE, OUTPUT_GATE);
+#endif
+        EACH_UNIT(unit) {
+            if (PEEPHOLE) normalise_gates(norm, channels, gates[unit], unit, OUTPUT_GATE, OUTPUT_GATE);
+            store_hidden(tables, hidden, gates[unit], cells[unit], unit);
+        }
+#endif
+        SYNC();
+
+#if PROJECTION
+        project(weights, channels, hidden, state);
+        SYNC();
+#else
+        SHARED operand *old_state = state;
+        state = hidden;
+        hidden = old_state;
+#endif
+        EACH_PLACE(place) {
+            if (!IN_BATCH(place)) continue;
+            const size_t index = (size_t)(first_session + place) * steps + step;
+            unstage_row(BATCH_OUTPUT(signal) + index * OUTPUTS, state + place * STATE_STRIDE, OUTPUTS);
+        }
+    }
+
+    if (KEEPS_UNITS) EACH_UNIT(unit) STORE_CELLS(unit);
+    EACH_PLACE(place) {
+        if (!IN_BATCH(place)) continue;
+        unstage_row((global signal *)(TARGET_STATE(first_session + place) + STATE_OFFSET), state + place * STATE_STRIDE,
+                    OUTPUTS);
+    }
+}

@@ -1,0 +1,43 @@
+// The shape of an LSTM kernel's work. engine/lstm.py packs the constants and sizes the workspace to match.
+//
+// From the host: INPUTS, CELLS, OUTPUTS; the options CIFG, PEEPHOLE, LAYER_NORM, PROJECTION; the padded depths
+// INPUT_DEPTH, STATE_DEPTH, HIDDEN_DEPTH; the workspace's strides and offsets; the state's offsets in a pool row.
+
+#ifndef SEQUENCE
+#define SEQUENCE 0  // loop over steps; the input is then each step's input term, which gemm.cl has computed
+#endif
+#ifndef BLOCKS
+#define BLOCKS 1  // blocks of sessions in a group; they share each tile of weights while it is in cache
+#endif
+
+enum { INPUT_GATE, FORGET_GATE, CELL_GATE, OUTPUT_GATE };
+// The arrays in `channels`, each with one value for every gate of every cell. The projection's biases follow.
+enum { INPUT_BIAS, RECURRENT_BIAS, PEEPHOLE_WEIGHT, NORM_WEIGHT, NORM_BIAS, PROJECTION_BIAS };
+
+#define GROUP_SESSIONS (BLOCKS * BLOCK)
+#define TILES DIVIDE_UP(CELLS, TILE_ROWS)
+#define CHANNELS (TILES * TILE_CHANNELS)
+#define PROJECTION_TILES DIVIDE_UP(OUTPUTS, TILE_CHANNELS)
+
+// A unit is one tile times one block. Warps take units in turn.
+#define UNITS DIVIDE_UP(TILES * BLOCKS, WARPS)
+#define UNIT_TILE(unit) (((unit) * WARPS + WARP) / BLOCKS)
+#define UNIT_BLOCK(unit) (((unit) * WARPS + WARP) % BLOCKS)
+#define UNIT_EXISTS(unit) (TILES * BLOCKS % WARPS == 0 || UNIT_TILE(unit) < TILES)
+#define UNIT_SESSION(unit, slot) (UNIT_BLOCK(unit) * BLOCK + SLOT_SESSION(slot))
+#define UNIT_CELL(unit) (UNIT_TILE(unit) * TILE_ROWS + TILE_ROW)
+
+// What must outlive a pass over the units stays in private arrays; unrolling a few units keeps those in registers.
+#define KEEPS_UNITS (SEQUENCE || LAYER_NORM)
+#define KEPT(unit) (KEEPS_UNITS ? (unit) : 0)
+#if KEEPS_UNITS && UNITS * SLOTS <= 8 && LANES == 1
+#define EACH_UNIT(unit) EACH(unit, UNITS) if (UNIT_EXISTS(unit))
+#else
+#define EACH_UNIT(unit) _Pragma("unroll 1") for (int unit = 0; unit < UNITS; ++unit) if (UNIT_EXISTS(unit))
+#endif
+
+#define INPUT_WEIGHTS(tile) (weights + (size_t)(tile) * TILE_CHANNELS * INPUT_DEPTH)
+#define RECURRENT_WEIGHTS(tile) (INPUT_WEIGHTS(TILES) + (size_t)(tile) * TILE_CHANNELS * STATE_DEPTH)
+#define PROJECTION_WEIGHTS(tile) (RECURRENT_WEIGHTS(TILES) + (size_t)(tile) * TILE_CHANNELS * HIDDEN_DEPTH)
+#define LOAD_CHANNELS(values, array, tile) \
+    LOAD_PLANES(values, NUMBER, NUMBER, channels + (array) * CHANNELS + (tile) * TILE_CHANNELS)

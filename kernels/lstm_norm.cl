@@ -1,0 +1,61 @@
+// Layer norm's sums over all the cells of a session, which lie in many work-items.
+
+#if LAYER_NORM
+
+#define PARTS (WARPS * ROW_PARTS)
+
+typedef struct {
+    statistics of[GROUP_SESSIONS][PLANES];
+    moment parts[PARTS][GROUP_SESSIONS][PLANES][2];
+} norm_workspace;
+
+// Leaves the statistics of gates `first` to `last` in `norm->of`. Every work-item of the group must call it.
+INLINE void measure_gates(SHARED norm_workspace *norm, sums gates[UNITS][SLOTS][PLANES], const int first, const int last) {
+    EACH(pass, NORM_PASSES) {
+        for (int block = 0; block < BLOCKS; ++block) {
+            EACH(slot, SLOTS) EACH(gate, PLANES) {
+                if (gate < first || gate > last) continue;
+                const int session = block * BLOCK + SLOT_SESSION(slot);
+                moments sum = 0, squares = 0;
+                EACH_UNIT(unit) {
+                    if (UNIT_BLOCK(unit) != block) continue;
+                    const moments value = moment_of(gates[unit][slot][gate], &norm->of[session][gate], pass,
+                                                    UNIT_CELL(unit) + LANE_INDEX < CELLS);
+                    sum += value;
+                    squares += square(value);
+                }
+                const moment tile_sum = sum_tile_rows(sum), tile_squares = sum_tile_rows(squares);
+                if (TILE_ROW < ROW_PARTS) {
+                    norm->parts[WARP * ROW_PARTS + TILE_ROW][session][gate][0] = tile_sum;
+                    norm->parts[WARP * ROW_PARTS + TILE_ROW][session][gate][1] = tile_squares;
+                }
+            }
+        }
+        SYNC();
+        for (int index = get_local_id(0); index < GROUP_SESSIONS * PLANES; index += GROUP_SIZE) {
+            const int session = index / PLANES, gate = index % PLANES;
+            if (gate < first || gate > last) continue;
+            moment sum = 0, squares = 0;
+            for (int part = 0; part < PARTS; ++part) {
+                sum += norm->parts[part][session][gate][0];
+                squares += norm->parts[part][session][gate][1];
+            }
+            finish_statistics(&norm->of[session][gate], gate, sum, squares, pass);
+        }
+        SYNC();
+    }
+}
+
+INLINE void normalise_gates(SHARED const norm_workspace *norm, global const NUMBER *restrict channels,
+                            sums gates[SLOTS][PLANES], const int unit, const int first, const int last) {
+    sums scale[PLANES], bias[PLANES];
+    LOAD_CHANNELS(scale, NORM_WEIGHT, UNIT_TILE(unit));
+    LOAD_CHANNELS(bias, NORM_BIAS, UNIT_TILE(unit));
+    EACH(slot, SLOTS) EACH(gate, PLANES) {
+        if (gate < first || gate > last) continue;
+        SHARED const statistics *of = &norm->of[UNIT_SESSION(unit, slot)][gate];
+        gates[slot][gate] = normalise(gate, gates[slot][gate], of, scale[gate], bias[gate]);
+    }
+}
+
+#endif

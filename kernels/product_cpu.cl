@@ -1,0 +1,64 @@
+// The inner product in vector instructions, for one work-item a group.
+//
+// Weights are packed as [depth / CHUNK][plane][row][CHUNK]: a lane holds one row's CHUNK weights, and every lane meets
+// the same operands. Operands are unsigned, as VNNI wants them.
+
+#ifndef VNNI
+#define VNNI 0  // the processor has AVX-512 VNNI, whether or not the compiler knows it
+#endif
+
+#define CHUNK (4 / (int)sizeof(operand))  // the depth of one turn of the loop
+#define ROW_PARTS 1                       // sum_tile_rows leaves one sum a warp
+
+typedef ints chunk;
+
+INLINE chunk load_weights(global const weight *from) { return *(global const ints *)from; }
+INLINE chunk load_operands(SHARED const operand *from) { return (ints)(*(SHARED const int *)from); }
+
+#if LANES == 16 && defined(__AVX512BW__)
+#define MULTIPLY_PAIRS __builtin_ia32_pmaddwd512
+#elif LANES == 8 && defined(__AVX2__)
+#define MULTIPLY_PAIRS __builtin_ia32_pmaddwd256
+#endif
+
+INLINE sums add_chunk(sums total, const chunk a, const chunk b) {
+#if VNNI && LANES == 16 && defined(__AVX512BW__)
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(total) : "v"(b), "v"(a));
+    return total;
+#elif defined(MULTIPLY_PAIRS)
+    // Even and odd bytes are widened apart, because pmaddubsw saturates.
+    typedef short pairs __attribute__((vector_size(4 * LANES)));
+    const pairs even = __builtin_astype(b & 0x00ff00ff, pairs), odd = __builtin_astype((b >> 8) & 0x00ff00ff, pairs);
+    const pairs weights = __builtin_astype(a, pairs);
+    return total + __builtin_astype(MULTIPLY_PAIRS((weights << 8) >> 8, even), ints) +
+           __builtin_astype(MULTIPLY_PAIRS(weights >> 8, odd), ints);
+#else
+    EACH(byte, 4) total += ((a << (24 - 8 * byte)) >> 24) * ((b >> (8 * byte)) & 255);
+    return total;
+#endif
+}
+
+// Adds the tile's weights times the block's operands to `total`. Assumes that CHUNK divides `depth`.
+INLINE void multiply(sums total[PLANES][SLOTS], global const weight *restrict tile, SHARED const operand *block,
+                     const int stride, const int depth, const int first_plane) {
+    for (int k = 0; k < depth; k += CHUNK) {
+        chunk a[PLANES];
+        EACH(plane, PLANES) a[plane] = load_weights(tile + k * TILE_CHANNELS + plane * TILE_ROWS * CHUNK);
+        EACH(slot, SLOTS) {
+            const chunk b = load_operands(block + slot * stride + k);
+            EACH(plane, PLANES) {
+                if (plane >= first_plane) total[plane][slot] = add_chunk(total[plane][slot], a[plane], b);
+            }
+        }
+    }
+}
+
+INLINE long sum_tile_rows(const longs values) {
+#if LANES == 16
+    const long8 eight = values.lo + values.hi;
+#else
+    const long8 eight = values;
+#endif
+    const long4 four = eight.lo + eight.hi;
+    return (four.x + four.z) + (four.y + four.w);
+}

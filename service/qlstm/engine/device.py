@@ -1,0 +1,76 @@
+"""An opened device: its context, its kernel family, and the programs built for it."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, lru_cache
+
+import numpy as np
+import pyopencl as cl
+
+from qlstm.engine.discovery import DeviceInfo, choose_device
+from qlstm.engine.families import choose_family
+from qlstm.errors import DeviceError
+from qlstm.model import Array
+
+log = logging.getLogger(__name__)
+
+# The compiler's own words go to our log instead of pyopencl's notice that there were some.
+warnings.filterwarnings("ignore", category=cl.CompilerWarning)
+
+
+@contextmanager
+def device_errors(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except cl.Error as error:
+        raise DeviceError(f"OpenCL failed while {doing}: {error}") from error
+
+
+class Device:
+    def __init__(self, info: DeviceInfo, kernels: str | None = None) -> None:
+        self.info = info
+        with device_errors(f"opening {info.name}"):
+            self.family = choose_family(info, kernels)
+            self.context = cl.Context([info.handle])
+        self.program = lru_cache(maxsize=256)(self._build)
+
+    @property
+    def kernels(self) -> str:
+        return self.family.name
+
+    @property
+    def largest_buffer(self) -> int:
+        return int(self.info.handle.max_mem_alloc_size)
+
+    def _build(self, source: str) -> cl.Program:
+        # The compiler defines the dot-product extension's feature macros only for OpenCL C 3.0.
+        modern = self.kernels == "portable" and "cl_khr_integer_dot_product" in self.info.handle.extensions
+        with device_errors(f"building kernels for {self.info.name}"):
+            program = cl.Program(self.context, source).build(["-cl-std=CL3.0"] if modern else [])
+            if messages := str(program.get_build_info(self.info.handle, cl.program_build_info.LOG)).strip():
+                log.debug("the compiler of %s said: %s", self.info.name, messages)
+        return program
+
+    def constant(self, values: Array) -> cl.Buffer:
+        flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
+        return cl.Buffer(self.context, flags, hostbuf=np.ascontiguousarray(values))
+
+    def buffer(self, queue: cl.CommandQueue, size: int) -> cl.Buffer:
+        """Zeroed memory. Filling it also makes a lazy driver allocate now, and not during a step."""
+        buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(size, 16))
+        cl.enqueue_fill_buffer(queue, buffer, np.zeros(1, np.uint8), 0, buffer.size)
+        return buffer
+
+    def pinned(self, queue: cl.CommandQueue, size: int) -> Array:
+        """Host bytes that the device copies at full speed. They stay mapped for as long as the array lives."""
+        buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, size)
+        mapped, _ = cl.enqueue_map_buffer(queue, buffer, cl.map_flags.READ | cl.map_flags.WRITE, 0, (size,), np.uint8)
+        return np.asarray(mapped)
+
+
+@cache
+def open_device(choice: str | None = None, kernels: str | None = None) -> Device:
+    """Open "gpu", "cpu", an index or part of a name; by default the first GPU that works, else the CPU."""
+    return Device(choose_device(choice), kernels)

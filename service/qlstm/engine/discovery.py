@@ -1,0 +1,99 @@
+"""Finding the OpenCL devices, and saying what to do where none works."""
+
+import shutil
+from dataclasses import dataclass, field
+from functools import cache
+
+import numpy as np
+import pyopencl as cl
+
+from qlstm.engine.source import kernel_text
+from qlstm.errors import DeviceError
+
+INSTALL_ADVICE = (
+    "Install your GPU's OpenCL driver, or PoCL to run on the CPU: `apt-get install pocl-opencl-icd` on Debian or "
+    "Ubuntu, or `pip install 'pyopencl[pocl]'` on x86-64. In a container, NVIDIA's driver also needs "
+    "/etc/OpenCL/vendors/nvidia.icd to hold the line libnvidia-opencl.so.1."
+)
+_KINDS = ("gpu", "cpu", "other")
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    index: int
+    name: str
+    platform: str
+    kind: str
+    memory_bytes: int
+    compute_units: int
+    handle: cl.Device = field(repr=False, compare=False)
+
+
+def list_devices() -> list[DeviceInfo]:
+    """Every device, GPUs first. A platform that the loader lists twice appears once."""
+    found: dict[int, cl.Device] = {}
+    for platform in _platforms():
+        try:
+            found.update({device.int_ptr: device for device in platform.get_devices()})
+        except cl.Error:
+            continue  # a driver that is installed without its hardware
+    devices = sorted(found.values(), key=lambda device: _KINDS.index(_kind(device)))
+    return [
+        DeviceInfo(index, d.name.strip(), d.platform.name.strip(), _kind(d), d.global_mem_size, d.max_compute_units, d)
+        for index, d in enumerate(devices)
+    ]
+
+
+def _platforms() -> list[cl.Platform]:
+    try:
+        return list(cl.get_platforms())
+    except cl.Error:
+        return []
+
+
+def _kind(device: cl.Device) -> str:
+    return "gpu" if device.type & cl.device_type.GPU else "cpu" if device.type & cl.device_type.CPU else "other"
+
+
+@cache
+def probe_device(info: DeviceInfo) -> str | None:
+    """Why the device cannot run a kernel, or None if it can."""
+    # PoCL aborts the whole process when it cannot start its linker.
+    if info.platform == "Portable Computing Language" and info.kind == "cpu" and shutil.which("ld") is None:
+        return "PoCL needs the linker `ld`, which is not on PATH (`apt-get install binutils`)"
+    answer = np.zeros(1, np.int32)
+    try:
+        context = cl.Context([info.handle])
+        queue = cl.CommandQueue(context)
+        buffer = cl.Buffer(context, cl.mem_flags.READ_WRITE, answer.nbytes)
+        cl.Kernel(cl.Program(context, kernel_text("probe")).build(), "probe")(queue, (1,), (1,), buffer)
+        cl.enqueue_copy(queue, answer, buffer)
+    except cl.Error as error:
+        if "unknown target CPU" in str(error):
+            return "this PoCL is older than the processor; install a newer one (`apt-get install pocl-opencl-icd`)"
+        return " ".join(str(error).split())
+    return None if answer[0] == 42 else "a test kernel gave a wrong answer"
+
+
+def choose_device(choice: str | None) -> DeviceInfo:
+    """The first working device that `choice` allows: "gpu", "cpu", an index, or part of a name."""
+    devices = list_devices()
+    if not devices:
+        raise DeviceError(f"found no OpenCL device. {INSTALL_ADVICE}", code="no_device")
+    candidates = [info for info in devices if _matches(info, (choice or "").strip().lower())]
+    if not candidates:
+        names = "; ".join(f"{info.index}: {info.name} ({info.kind})" for info in devices)
+        raise DeviceError(f"no OpenCL device matches {choice!r}; expected one of {names}", code="no_device")
+    for info in candidates:
+        if probe_device(info) is None:
+            return info
+    reasons = "; ".join(f"{info.name}: {probe_device(info)}" for info in candidates)
+    raise DeviceError(f"no OpenCL device can run kernels. {reasons}. {INSTALL_ADVICE}", code="no_device")
+
+
+def _matches(info: DeviceInfo, choice: str) -> bool:
+    if choice in _KINDS:
+        return info.kind == choice
+    if choice.isdecimal():
+        return info.index == int(choice)
+    return choice in ("", "auto") or choice in f"{info.name} {info.platform}".lower()

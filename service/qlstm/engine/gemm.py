@@ -1,0 +1,105 @@
+"""kernels/gemm.cl on the host: its variants, and the constants of low-precision GEMM."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from qlstm.engine.device import Device
+from qlstm.engine.families import ROW_PADDING, Family, divide_up
+from qlstm.engine.operation import Launch, Variant
+from qlstm.engine.source import C_TYPES, Defines
+from qlstm.model import Array, FixedPointStage, FloatStage, GemmSpec, IntegerStage
+
+_MAX_WARPS = 8
+_MAX_STAGED_BYTES = 40 << 10
+
+
+class GemmOperation:
+    """`weights` is [outputs, inputs], with any extra tiles after; `channels` holds the kernel's per-output arrays."""
+
+    def __init__(
+        self,
+        device: Device,
+        math_files: Sequence[str],
+        defines: Defines,
+        weights: Array,
+        channels: Sequence[Array],
+        output_dtype: str,
+        operand_bytes: int,
+    ) -> None:
+        family = self._family = device.family
+        self._compute_units = device.info.compute_units
+        inputs, outputs = weights.shape[1], len(channels[0])
+        self.bytes_per_step = outputs * np.dtype(output_dtype).itemsize
+        tiles = divide_up(outputs, family.tile_channels)
+        warps = min(family.max_warps, _MAX_WARPS, max(tiles, 4))
+        self._group_rows = divide_up(tiles, warps)
+
+        constants = [
+            device.constant(family.pack(weights, operand_bytes)),
+            device.constant(np.concatenate([family.pad_channels(values).view(np.int32) for values in channels])),
+        ]
+        files = ["tile", math_files[0], "staging", family.product_file, *math_files[1:], "gemm"]
+        depth = family.depth(inputs, operand_bytes)
+        sizes: Defines = {"INPUTS": inputs, "DEPTH": depth, "OUTPUTS": outputs, "OUTPUT_TYPE": C_TYPES[output_dtype]}
+        self._by_block: dict[int, Variant] = {}
+        for slots in (family.slot_choices[0], family.slot_choices[-1]):
+            room = min(family.local_bytes, _MAX_STAGED_BYTES) // (family.block(slots) * operand_bytes)
+            span = min(depth, (room - 16) // ROW_PADDING * ROW_PADDING)
+            tiling = {**family.tile_defines(slots, warps), "SPAN": span, "STRIDE": family.stride(span, operand_bytes)}
+            self._by_block[family.block(slots)] = Variant(device, files, {**defines, **sizes, **tiling}, constants)
+        self.variants = list(self._by_block.values())
+
+    def plan(self, sessions: int, steps: int) -> list[Launch]:
+        count = sessions * steps
+        narrow, wide = self._by_block
+        # Narrow blocks read the weights more often, which pays only while it puts idle compute units to work.
+        narrow_fits = divide_up(count, narrow) * self._group_rows <= 2 * self._compute_units
+        block = narrow if count <= narrow or narrow_fits else wide
+        return [Launch(self._by_block[block], divide_up(count, block), self._group_rows)]
+
+
+def operand_shift(family: Family, dtype: str) -> int:
+    """What staging adds to a code, by flipping its top bit: CPU products want uint8, and the others int8."""
+    return 128 * (family.is_cpu - (dtype == "uint8"))
+
+
+def fold_zero_point(weights: Array, zero_point: int, bias: Array | None) -> Array:
+    """The bias that makes `weights @ x + it` equal `weights @ (x - zero_point) + bias`."""
+    folded: Array = -zero_point * weights.sum(axis=-1, dtype=np.int64) + (0 if bias is None else bias)
+    return folded.astype(np.int32)
+
+
+def integer_gemm(device: Device, spec: GemmSpec) -> GemmOperation:
+    family, stage = device.family, spec.stage
+    inputs, outputs = spec.b.shape
+    shift = operand_shift(family, spec.a_dtype)
+    centred = spec.b.T.astype(np.int16) - spec.b_zero_point
+    bias = fold_zero_point(centred, spec.a_zero_point + shift, spec.bias)
+
+    # Weights that fit int8 without their zero point need no correction while running.
+    weight_zero_point = 0
+    if centred.min() < -128 or centred.max() > 127:
+        weight_zero_point = spec.b_zero_point - (128 if spec.b.dtype == np.uint8 else 0)
+    weights = (centred + weight_zero_point).astype(np.int8)
+    if weight_zero_point:
+        weights = np.concatenate([family.pad_channels(weights), np.ones((family.tile_channels, inputs), np.int8)])
+
+    name, offset = "NO_STAGE", 0
+    if isinstance(stage, FixedPointStage):
+        name, offset = "FIXED_POINT_STAGE", stage.zero_point
+    elif isinstance(stage, IntegerStage | FloatStage):
+        name, offset = "INTEGER_STAGE" if isinstance(stage, IntegerStage) else "FLOAT_STAGE", stage.offset
+    lowest, highest = stage.bounds if stage else (0, 0)
+    defines: Defines = {
+        "OPERAND_FLIP": abs(shift),
+        "WEIGHT_ZERO_POINT": weight_zero_point,
+        "STAGE": name,
+        "STAGE_OFFSET": f"({int(offset)}L)",
+        "LOWEST": lowest,
+        "HIGHEST": highest,
+    }
+    channels = [bias, *(stage.columns(outputs) if stage else [np.zeros(outputs, np.int32)] * 2)]
+    return GemmOperation(
+        device, ["integer_math", "integer_gemm_stage"], defines, weights, channels, spec.output_dtype, 1
+    )

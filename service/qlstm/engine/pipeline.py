@@ -1,0 +1,99 @@
+"""A model loaded on a device: its kernels, its state pool and its staging memory."""
+
+from contextlib import suppress
+
+import numpy as np
+import pyopencl as cl
+
+from qlstm.engine.device import Device, device_errors
+from qlstm.engine.layers import configure
+from qlstm.engine.pool import FRESH_ROW, StatePool
+from qlstm.engine.runner import Batch, Port, Runner
+from qlstm.errors import InvalidInput
+from qlstm.model import Array, Model
+
+
+class Pipeline:
+    """One thread at a time may drive it. Batches run in the order of their launch.
+
+    With `precompile` off, a kernel is built when a batch first needs it, which suits a single run.
+    """
+
+    depth = 3  # batches in flight
+
+    def __init__(
+        self, device: Device, model: Model, rows: int = 4096, *, max_work: int | None = None, precompile: bool = True
+    ) -> None:
+        self.device, self.model = device, model
+        with device_errors("loading a model"):
+            self._queue = cl.CommandQueue(device.context)
+            self.pool = StatePool(device, self._queue, model, rows)
+            places = self.pool.layout.places
+            operations = [configure(layer, device, place) for layer, place in zip(model.layers, places, strict=True)]
+            ports = Port(model.input.size, model.input.dtype), Port(model.output.size, model.output.dtype)
+            self._runner = Runner(
+                device, self._queue, operations, ports, pool=self.pool, depth=self.depth, max_work=max_work
+            )
+            if precompile:
+                self._runner.precompile()
+        self.max_sessions, self.max_work = self._runner.max_sessions, self._runner.max_work
+
+    def batch(self, sessions: int, steps: int) -> Batch:
+        """Take a staging slot. Targets must be distinct, and none may be a source in the same batch."""
+        return self._runner.batch(sessions, steps)
+
+    def run(self, source: Array, target: Array, inputs: Array) -> tuple[Array, Array]:
+        """Run one batch of [sessions, steps, inputs]. Returns the output, and which sessions stayed finite."""
+        self._check_input(inputs)
+        batch = self.batch(*inputs.shape[:2])
+        try:
+            batch.source[:], batch.target[:], batch.input[:] = source, target, inputs
+            batch.launch()
+            batch.wait()
+            return batch.output.copy(), batch.finite.copy()
+        finally:
+            batch.release()
+
+    def infer(self, inputs: Array, states: Array | None = None) -> Array:
+        """Run [sessions, steps, inputs] of any size, from fresh state or from `states`, which then advance in place."""
+        self._check_input(inputs)
+        output = np.empty((*inputs.shape[:2], self.model.output.size), self.model.output.dtype)
+        at_once = max(1, min(self.max_sessions, self.pool.free // 2))
+        for start in range(0, len(inputs), at_once):
+            part = slice(start, start + at_once)
+            self._infer_part(inputs[part], output[part], None if states is None else states[part])
+        return output
+
+    def _infer_part(self, inputs: Array, output: Array, states: Array | None) -> None:
+        sessions, steps = inputs.shape[:2]
+        rows = self.pool.allocate(2 * sessions).reshape(2, sessions)
+        try:
+            source = np.full(sessions, FRESH_ROW)
+            if states is not None:
+                source = rows[1]
+                self.pool.write(source, states)
+            length = self.max_work // sessions
+            for turn, start in enumerate(range(0, steps, length)):
+                piece = np.s_[:, start : start + length]
+                output[piece], finite = self.run(source, rows[turn % 2], inputs[piece])
+                if not finite.all():
+                    raise InvalidInput("the input drives the model to NaN or infinity", code="not_finite")
+                source = rows[turn % 2]
+            if states is not None:
+                states[:] = self.pool.read(source)
+        finally:
+            self.pool.release(rows.ravel())
+
+    def _check_input(self, inputs: Array) -> None:
+        signal = self.model.input
+        if inputs.ndim != 3 or inputs.shape[2] != signal.size or inputs.dtype != signal.dtype:
+            raise InvalidInput(
+                f"input is {inputs.dtype} {list(inputs.shape)}; expected {signal.dtype} [sessions, steps, {signal.size}]"
+            )
+
+    def close(self) -> None:
+        """Free the device memory. The pipeline cannot be used again."""
+        with suppress(cl.Error):  # a failed device has nothing left to finish
+            self._queue.finish()
+            self.pool.buffer.release()
+        self._runner.close()
