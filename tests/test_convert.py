@@ -274,7 +274,7 @@ def test_dtln_on_the_kernels(dtln, each_device):
     from qlstm.engine import Pipeline
 
     def run(model, input):
-        with closing(Pipeline(each_device, model, rows=8)) as pipeline:
+        with closing(Pipeline(each_device, model, rows=8, precompile=False)) as pipeline:
             return pipeline.infer(input)
 
     assert_dtln_matches(dtln, run)

@@ -90,7 +90,7 @@ def test_the_kernels_match_litert(tmp_path, each_device, index):
 
     stack = [COMBINATIONS[index], COMBINATIONS[~index]]
     model, input, expected = random_case(np.random.default_rng([2, index]), tmp_path, stack, LAYOUTS[index % 3])
-    with closing(Pipeline(each_device, model, rows=32)) as pipeline:
+    with closing(Pipeline(each_device, model, rows=32, precompile=False)) as pipeline:
         np.testing.assert_array_equal(pipeline.infer(input), expected, strict=True)
 
 
