@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+
 import qlstm
 from qlstm import reference
 from qlstm.model import fixedpoint

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+
 from qlstm.model import FixedPointStage, GemmSpec, IntegerLstm, IntegerStage, Signal, Tensor
 
 
