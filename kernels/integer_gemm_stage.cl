@@ -9,7 +9,7 @@ INLINE ints limit_long(const longs x) { return CONVERT(int, min(max(x, (longs)LO
 INLINE ints output_stage(const ints sum, const ints multiplier, const ints shift) {
     if (STAGE == FIXED_POINT_STAGE) {
         const ints scaled = rescale(sum, multiplier, shift);
-        if (STAGE_OFFSET > -65536 && STAGE_OFFSET < 65536)
+        if (STAGE_OFFSET / 65536 == 0)
             return limit(scaled, LOWEST - STAGE_OFFSET, HIGHEST - STAGE_OFFSET) + (int)STAGE_OFFSET;
         return limit_long(CONVERT(long, scaled) + STAGE_OFFSET);
     }

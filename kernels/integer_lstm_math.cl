@@ -23,7 +23,7 @@ typedef struct {
 #define PICK(gate, a, b, c, d) ((gate) == 0 ? (a) : (gate) == 1 ? (b) : (gate) == 2 ? (c) : (d))
 #define OF_GATE(gate, values) PICK(gate, values)
 
-INLINE ints look_up(global const short *restrict table, const ints a) {
+INLINE ints look_up(global const short *table, const ints a) {
     const ints index = max(a, -a);
 #if LANES == 1
     return table[index];
@@ -35,12 +35,12 @@ INLINE ints look_up(global const short *restrict table, const ints a) {
 #endif
 }
 
-INLINE ints sigmoid16(global const short *restrict tables, const ints a) {
+INLINE ints sigmoid16(global const short *tables, const ints a) {
     const ints positive = look_up(tables + SIGMOID_TABLE, a);
     return a < 0 ? 32767 - positive : positive;
 }
 
-INLINE ints tanh16(global const short *restrict table, const ints a) {
+INLINE ints tanh16(global const short *table, const ints a) {
     const ints positive = look_up(table, a);
     return a < 0 ? -positive : positive;
 }
@@ -57,7 +57,7 @@ INLINE ints add_peephole_term(const int gate, const ints a, const ints peephole,
     return saturate16(a + rescale_term(peephole * cell, OF_GATE(gate, PEEPHOLE_MULTIPLIERS)));
 }
 
-INLINE ints next_cell(global const short *restrict tables, const ints gates[PLANES], const ints cell) {
+INLINE ints next_cell(global const short *tables, const ints gates[PLANES], const ints cell) {
     const ints forget = sigmoid16(tables, gates[FORGET_GATE]);
     const ints admit = CIFG ? 32767 - forget : sigmoid16(tables, gates[INPUT_GATE]);
     const ints update = tanh16(tables + TANH_TABLE, gates[CELL_GATE]);
@@ -65,7 +65,7 @@ INLINE ints next_cell(global const short *restrict tables, const ints gates[PLAN
     return CELL_CLIP > 0 ? limit(next, -CELL_CLIP, CELL_CLIP) : saturate16(next);
 }
 
-INLINE ints hidden_state(global const short *restrict tables, const ints output_gate, const ints cell) {
+INLINE ints hidden_state(global const short *tables, const ints output_gate, const ints cell) {
     const ints product = sigmoid16(tables, output_gate) * tanh16(tables + CELL_TANH_TABLE, cell);
     return saturate8(rescale_term(product, HIDDEN_MULTIPLIER) + HIDDEN_ZERO_POINT);
 }

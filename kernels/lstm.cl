@@ -1,8 +1,8 @@
 // A whole LSTM layer in one launch, with every option. A group owns all the cells of GROUP_SESSIONS sessions.
 
 // Multiplies a tile by a block, starting from the tile's biases.
-INLINE void biased_product(sums total[PLANES][SLOTS], global const NUMBER *restrict channels, const int biases,
-                           const int tile, global const weight *restrict tile_weights, SHARED const operand *block,
+INLINE void biased_product(sums total[PLANES][SLOTS], global const NUMBER *channels, const int biases,
+                           const int tile, global const weight *tile_weights, SHARED const operand *block,
                            const int stride, const int depth, const int first_plane) {
     sums bias[PLANES];
     LOAD_CHANNELS(bias, biases, tile);
@@ -10,7 +10,7 @@ INLINE void biased_product(sums total[PLANES][SLOTS], global const NUMBER *restr
     multiply(total, tile_weights, block, stride, depth, first_plane);
 }
 
-INLINE void add_peepholes(global const NUMBER *restrict channels, sums gates[SLOTS][PLANES], const sums cells[SLOTS],
+INLINE void add_peepholes(global const NUMBER *channels, sums gates[SLOTS][PLANES], const sums cells[SLOTS],
                           const int unit, const int first, const int last) {
     if (!PEEPHOLE) return;
     sums peephole[PLANES];
@@ -22,13 +22,13 @@ INLINE void add_peepholes(global const NUMBER *restrict channels, sums gates[SLO
 }
 
 // The output gate's peephole sees the new cell.
-INLINE void update_cells(global const short *restrict tables, global const NUMBER *restrict channels,
+INLINE void update_cells(global const short *tables, global const NUMBER *channels,
                          sums gates[SLOTS][PLANES], sums cells[SLOTS], const int unit) {
     EACH(slot, SLOTS) cells[slot] = next_cell(tables, gates[slot], cells[slot]);
     add_peepholes(channels, gates, cells, unit, OUTPUT_GATE, OUTPUT_GATE);
 }
 
-INLINE void store_hidden(global const short *restrict tables, SHARED operand *hidden, sums gates[SLOTS][PLANES],
+INLINE void store_hidden(global const short *tables, SHARED operand *hidden, sums gates[SLOTS][PLANES],
                          const sums cells[SLOTS], const int unit) {
     EACH(slot, SLOTS) {
         store_operands(hidden + UNIT_SESSION(unit, slot) * HIDDEN_STRIDE + UNIT_CELL(unit),
@@ -36,7 +36,7 @@ INLINE void store_hidden(global const short *restrict tables, SHARED operand *hi
     }
 }
 
-INLINE void project(global const weight *restrict weights, global const NUMBER *restrict channels,
+INLINE void project(global const weight *weights, global const NUMBER *channels,
                     SHARED const operand *hidden, SHARED operand *state) {
     for (int unit = 0; UNIT_TILE(unit) < PROJECTION_TILES; ++unit) {
         const int tile = UNIT_TILE(unit);
@@ -93,7 +93,8 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
     for (int step = 0; step < steps; ++step) {
         EACH_UNIT(unit) {
             const int tile = UNIT_TILE(unit), block_start = UNIT_BLOCK(unit) * BLOCK;
-            sums(*mine)[PLANES] = gates[LAYER_NORM ? unit : 0], total[PLANES][SLOTS];
+            private sums(*mine)[PLANES] = gates[LAYER_NORM ? unit : 0];
+            sums total[PLANES][SLOTS];
             if (!KEEPS_UNITS) LOAD_CELLS(unit);
             if (SEQUENCE) {
                 EACH(slot, SLOTS) {

@@ -46,7 +46,7 @@ INLINE void measure_gates(SHARED norm_workspace *norm, sums gates[UNITS][SLOTS][
     }
 }
 
-INLINE void normalise_gates(SHARED const norm_workspace *norm, global const NUMBER *restrict channels,
+INLINE void normalise_gates(SHARED const norm_workspace *norm, global const NUMBER *channels,
                             sums gates[SLOTS][PLANES], const int unit, const int first, const int last) {
     sums scale[PLANES], bias[PLANES];
     LOAD_CHANNELS(scale, NORM_WEIGHT, UNIT_TILE(unit));

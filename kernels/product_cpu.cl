@@ -39,7 +39,7 @@ INLINE sums add_chunk(sums total, const chunk a, const chunk b) {
 }
 
 // Adds the tile's weights times the block's operands to `total`. Assumes that CHUNK divides `depth`.
-INLINE void multiply(sums total[PLANES][SLOTS], global const weight *restrict tile, SHARED const operand *block,
+INLINE void multiply(sums total[PLANES][SLOTS], global const weight *tile, SHARED const operand *block,
                      const int stride, const int depth, const int first_plane) {
     for (int k = 0; k < depth; k += CHUNK) {
         chunk a[PLANES];

@@ -5,9 +5,10 @@
 #define CHUNK (16 / (int)sizeof(operand))  // the depth of one turn of the loop: one 16-byte load a session
 #define ROW_PARTS TILE_ROWS                // sum_tile_rows leaves every row's part apart
 
-#if defined(cl_khr_integer_dot_product) && defined(__opencl_c_integer_dot_product_input_4x8bit)
+// The host says which extensions the device has, because some compilers define the macros of others too.
+#if KHRONOS_DOT && defined(__opencl_c_integer_dot_product_input_4x8bit)
 #define DOT4(a, b) dot(a, b)
-#elif defined(cl_arm_integer_dot_product_int8)
+#elif ARM_DOT
 #pragma OPENCL EXTENSION cl_arm_integer_dot_product_int8 : enable
 #define DOT4(a, b) arm_dot(a, b)
 #else
@@ -24,7 +25,7 @@ INLINE sums add_chunk(const sums total, const chunk a, const chunk b) {
 }
 
 // Adds the tile's weights times the block's operands to `total`. Assumes that CHUNK divides `depth`.
-INLINE void multiply(sums total[PLANES][SLOTS], global const weight *restrict tile, SHARED const operand *block,
+INLINE void multiply(sums total[PLANES][SLOTS], global const weight *tile, SHARED const operand *block,
                      const int stride, const int depth, const int first_plane) {
     for (int k = 0; k < depth; k += CHUNK) {
         chunk b[SLOTS];

@@ -7,13 +7,13 @@
 #define ROW_PARTS 1                        // sum_tile_rows leaves one sum a warp
 
 INLINE void mma(sums *first, sums *second, sums *third, sums *fourth, const uint4 a, const uint b0, const uint b1) {
-    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+    __asm__("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
         : "+r"(*first), "+r"(*second), "+r"(*third), "+r"(*fourth)
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 }
 
 // Adds the tile's weights times the block's operands to `total`. Assumes that CHUNK divides `depth`.
-INLINE void multiply(sums total[PLANES][SLOTS], global const weight *restrict tile, SHARED const operand *block,
+INLINE void multiply(sums total[PLANES][SLOTS], global const weight *tile, SHARED const operand *block,
                      const int stride, const int depth, const int first_plane) {
     global const uint4 *fragments = (global const uint4 *)tile + LANE;
     const int column = LANE / 4;
@@ -38,7 +38,7 @@ INLINE void multiply(sums total[PLANES][SLOTS], global const weight *restrict ti
 
 INLINE uint swap_lanes(const uint value, const int distance) {
     uint other;
-    asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, 0xffffffff;" : "=r"(other) : "r"(value), "r"(distance));
+    __asm__ __volatile__("shfl.sync.bfly.b32 %0, %1, %2, 31, 0xffffffff;" : "=r"(other) : "r"(value), "r"(distance));
     return other;
 }
 

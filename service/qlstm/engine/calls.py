@@ -26,10 +26,8 @@ class LstmLayer:
     ) -> tuple[Array, Array, Array]:
         model, x = self._pipeline.model, np.asarray(x)
         if x.ndim not in (2, 3) or x.dtype != model.input.dtype or x.shape[-1] != model.input.size:
-            size = model.input.size
-            raise InvalidInput(
-                f"x is {x.dtype} {list(x.shape)}; expected {model.input.dtype} [batch, {size}] or [steps, batch, {size}]"
-            )
+            shapes = f"[batch, {model.input.size}] or [steps, batch, {model.input.size}]"
+            raise InvalidInput(f"x is {x.dtype} {list(x.shape)}; expected {model.input.dtype} {shapes}")
         given = {"cell_state": cell_state, "output_state": output_state}
         parts = [
             _state_bytes(name, given[name], fresh, x.shape[-2]) for name, fresh in self.layer.fresh_state().items()

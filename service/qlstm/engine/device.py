@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache
+from typing import cast
 
 import numpy as np
 import pyopencl as cl
@@ -46,11 +47,13 @@ class Device:
 
     def _build(self, source: str) -> cl.Program:
         # The compiler defines the dot-product extension's feature macros only for OpenCL C 3.0.
-        modern = self.kernels == "portable" and "cl_khr_integer_dot_product" in self.info.handle.extensions
+        modern = self.family.defines.get("KHRONOS_DOT")
         with device_errors(f"building kernels for {self.info.name}"):
-            program = cl.Program(self.context, source).build(["-cl-std=CL3.0"] if modern else [])
-            if messages := str(program.get_build_info(self.info.handle, cl.program_build_info.LOG)).strip():
-                log.debug("the compiler of %s said: %s", self.info.name, messages)
+            program = cl.Program(self.context, source)
+            program.build(["-cl-std=CL3.0"] if modern else [])
+            said = program.get_build_info(self.info.handle, cl.program_build_info.LOG)  # type: ignore[no-untyped-call]
+        if said.strip():
+            log.debug("the compiler of %s said: %s", self.info.name, said)
         return program
 
     def constant(self, values: Array) -> cl.Buffer:
@@ -66,8 +69,8 @@ class Device:
     def pinned(self, queue: cl.CommandQueue, size: int) -> Array:
         """Host bytes that the device copies at full speed. They stay mapped for as long as the array lives."""
         buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, size)
-        mapped, _ = cl.enqueue_map_buffer(queue, buffer, cl.map_flags.READ | cl.map_flags.WRITE, 0, (size,), np.uint8)
-        return np.asarray(mapped)
+        access = cast(cl.map_flags, cl.map_flags.READ | cl.map_flags.WRITE)
+        return np.asarray(cl.enqueue_map_buffer(queue, buffer, access, 0, (size,), np.dtype(np.uint8))[0])
 
 
 @cache

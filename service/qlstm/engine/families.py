@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import pyopencl as cl
@@ -102,7 +103,7 @@ def choose_family(info: DeviceInfo, name: str | None) -> Family:
     handle = info.handle
     major = 0
     if info.platform == "NVIDIA CUDA":
-        major = int(handle.get_info(cl.device_info.COMPUTE_CAPABILITY_MAJOR_NV))
+        major = cast(int, handle.get_info(cl.device_info.COMPUTE_CAPABILITY_MAJOR_NV))
     runnable = ["tensor-core"] * (major >= 8) + ["cpu"] * (info.kind == "cpu") + ["portable"]
     name = runnable[0] if name in (None, "auto") else name
     if name not in runnable:
@@ -120,9 +121,13 @@ def choose_family(info: DeviceInfo, name: str | None) -> Family:
         return Family(name, lanes, 4, 1, (1, slots), handle.local_mem_size, {"VNNI": "avx512_vnni" in flags})
     if handle.max_work_group_size < 32:
         raise DeviceError(f"{info.name} runs groups of {handle.max_work_group_size} work-items; expected 32 or more")
-    return Family(
-        "portable", 1, 16, min(4, handle.max_work_group_size // 32), (1, 4), min(handle.local_mem_size, 48 << 10)
-    )
+    extensions = handle.extensions.split()
+    dot_products = {
+        "KHRONOS_DOT": "cl_khr_integer_dot_product" in extensions,
+        "ARM_DOT": "cl_arm_integer_dot_product_int8" in extensions,
+    }
+    warps = min(4, handle.max_work_group_size // 32)
+    return Family("portable", 1, 16, warps, (1, 4), min(handle.local_mem_size, 48 << 10), dot_products)
 
 
 def _processor_flags() -> set[str]:

@@ -40,9 +40,12 @@ class Variant:
         assert isinstance(size, int)
         return size
 
+    def build(self) -> cl.Program:
+        return self.device.program(program_source(self.files, self.defines))
+
     @cached_property
     def kernel(self) -> cl.Kernel:
-        kernel = cl.Kernel(self.device.program(program_source(self.files, self.defines)), self.files[-1])
+        kernel = cl.Kernel(self.build(), self.files[-1])
         for index, constant in enumerate(self.constants, start=BATCH_ARGUMENT_COUNT):
             kernel.set_arg(index, constant)
         return kernel

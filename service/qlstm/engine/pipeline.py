@@ -88,7 +88,7 @@ class Pipeline:
         signal = self.model.input
         if inputs.ndim != 3 or inputs.shape[2] != signal.size or inputs.dtype != signal.dtype:
             raise InvalidInput(
-                f"input is {inputs.dtype} {list(inputs.shape)}; expected {signal.dtype} [sessions, steps, {signal.size}]"
+                f"input is {inputs.dtype} {list(inputs.shape)}; expected {signal.dtype} [B, T, {signal.size}]"
             )
 
     def close(self) -> None:

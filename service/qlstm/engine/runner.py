@@ -138,7 +138,7 @@ class Runner:
     def batch(self, sessions: int, steps: int) -> Batch:
         if not (0 < sessions <= self.max_sessions and 0 < sessions * steps <= self.max_work):
             raise ValueError(
-                f"a batch of {sessions} x {steps}; expected up to {self.max_sessions} sessions and {self.max_work} steps"
+                f"asked for {sessions} x {steps}; expected up to {self.max_sessions} sessions and {self.max_work} steps"
             )
         for slot in self._slots:
             if not slot.taken:
@@ -162,14 +162,14 @@ class Runner:
         kernel.set_arg(BATCH_ARGUMENT_COUNT - 1, self.pool.buffer if self.pool else self._spill)
         if variant.spill_bytes is not None:
             kernel.set_arg(BATCH_ARGUMENT_COUNT + len(variant.constants), self._spill)
-        arguments = tuple(enumerate((shape, source, result, rows)))
+        arguments = ((0, shape), (1, source), (2, result), (3, rows))
         return _Call(kernel, arguments, (launch.groups * size, launch.group_rows), (size, 1))
 
     def precompile(self) -> None:
         """Build every variant and run it once, because some drivers finish compiling at the first launch."""
         assert self.pool is not None
         with ThreadPoolExecutor(min(8, self.device.info.compute_units)) as builders:
-            list(builders.map(lambda variant: variant.kernel, self._variants()))
+            list(builders.map(Variant.build, self._variants()))
         target = self.pool.allocate(1)
         rows = self.device.constant(np.array([0, target[0]], np.int32))
         # Zeros are valid input for every kernel; the slots' own buffers may be too small for one in mid-chain.

@@ -19,7 +19,7 @@ def kernel_text(name: str) -> str:
 
 def program_source(names: Sequence[str], defines: Defines) -> str:
     lines = [f"#define {name} {_literal(value)}" for name, value in sorted(defines.items())]
-    # The #line keeps the compiler's messages pointing at our files.
+    # The #line points the compiler's messages at our files.
     lines += [f'#line 1 "{name}.cl"\n{kernel_text(name)}' for name in ("common", *names)]
     return "\n".join(lines)
 

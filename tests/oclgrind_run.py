@@ -1,0 +1,22 @@
+"""Run by test_oclgrind.py inside the simulator: each portable kernel once, on sizes off the tile grid."""
+
+import numpy as np
+from random_models import random_codes, random_integer_dense, random_integer_lstm
+
+from qlstm import reference
+from qlstm.engine import Pipeline, open_device
+from qlstm.model import IntegerActivation, IntegerSoftmax, Model
+
+device = open_device("oclgrind", "portable")
+rng = np.random.default_rng(0)
+plain = random_integer_lstm(rng, 5, 41)
+full = random_integer_lstm(rng, 41, 19, 7, input=plain.output, cifg=True, peephole=True, layer_norm=True)
+dense = random_integer_dense(rng, full.output, 33)
+relu = IntegerActivation(input=dense.output, output=dense.output, function="relu")
+model = Model([plain, full, dense, relu, IntegerSoftmax(input=dense.output, output=dense.output)])
+for sessions, steps in [(1, 1), (1, 3), (5, 1), (5, 2)]:
+    # Buffers no larger than the batch, so that an overrun is out of bounds.
+    pipeline = Pipeline(device, model, rows=2 * sessions, max_work=sessions * steps, precompile=False)
+    x = random_codes(rng, (sessions, steps, 5))
+    np.testing.assert_array_equal(pipeline.infer(x), reference.run(model, x))
+print("matched")

@@ -1,0 +1,33 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from qlstm.engine import open_device
+from qlstm.errors import DeviceError
+
+
+def test_an_unknown_device_or_family_lists_the_known_ones(device):
+    with pytest.raises(DeviceError, match="expected one of 0: "):
+        open_device("no such device")
+    with pytest.raises(DeviceError, match=r"expected .*portable"):
+        open_device(None, "abacus")
+
+
+def test_a_device_can_be_chosen_by_kind_or_index(device):
+    assert open_device(device.info.kind.upper()).info == device.info
+    assert open_device(str(device.info.index)).info == device.info
+
+
+def test_without_opencl_the_message_names_the_fix(tmp_path):
+    script = "from qlstm.engine import open_device; open_device()"
+    hidden = os.environ | {"OCL_ICD_VENDORS": str(tmp_path / "none.icd")}
+    run = subprocess.run([sys.executable, "-c", script], env=hidden, capture_output=True, text=True)
+    assert "DeviceError" in run.stderr
+    assert "apt-get install pocl-opencl-icd" in run.stderr
+
+
+def test_importing_the_package_loads_no_opencl():
+    script = "import sys, qlstm; print('pyopencl' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.strip() == "False"
