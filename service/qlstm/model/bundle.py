@@ -13,15 +13,22 @@ import safetensors.numpy
 from safetensors import SafetensorError
 
 from qlstm.errors import InvalidModel
+from qlstm.model.float_layers import Conv1d, Embedding, FloatActivation, FloatDense, FloatSoftmax, LayerNorm, Magnitude
+from qlstm.model.float_lstm import FloatLstm
 from qlstm.model.integer_layers import IntegerActivation, IntegerDense, IntegerSoftmax
 from qlstm.model.integer_lstm import IntegerLstm
 from qlstm.model.layer import Layer
 from qlstm.model.model import Model
+from qlstm.model.moving_layers import Context, Dequantize, Pad, Quantize, Transpose
 from qlstm.model.signal import Array, Signal, Tensor
 
 FORMAT_VERSION = 1
 SUFFIX = ".safetensors"
-LAYER_CLASSES: tuple[type[Layer], ...] = (IntegerLstm, IntegerDense, IntegerActivation, IntegerSoftmax)
+LAYER_CLASSES: tuple[type[Layer], ...] = (
+    *(IntegerLstm, IntegerDense, IntegerActivation, IntegerSoftmax),
+    *(FloatLstm, FloatDense, FloatActivation, FloatSoftmax, Conv1d, Embedding, LayerNorm, Magnitude),
+    *(Context, Pad, Transpose, Quantize, Dequantize),
+)
 
 _MANIFEST_KEY = "qlstm"
 
@@ -45,7 +52,9 @@ def bundle_bytes(model: Model) -> bytes:
         entries.append(
             {"kind": layer.kind, "input": asdict(layer.input), "output": asdict(layer.output), "params": layer.params}
         )
-    manifest = json.dumps({"format": FORMAT_VERSION, "layers": entries}, sort_keys=True)
+    manifest = json.dumps(
+        {"format": FORMAT_VERSION, "layers": entries, "sample_rate": model.sample_rate}, sort_keys=True
+    )
     return safetensors.numpy.save(arrays, {_MANIFEST_KEY: manifest})
 
 
@@ -108,7 +117,7 @@ def _build_model(manifest: Any, arrays: dict[str, Array]) -> Model:
             raise InvalidModel(f"layer {index}: {error}") from None
     if arrays:
         raise InvalidModel(f"found a tensor {min(arrays)!r}; expected only those of the manifest's layers")
-    return Model(layers)
+    return Model(layers, manifest.get("sample_rate"))
 
 
 def _take_tensors(arrays: dict[str, Array], prefix: str) -> dict[str, Tensor]:

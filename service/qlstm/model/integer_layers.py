@@ -78,7 +78,7 @@ class IntegerActivation(_IntegerLayer):
     def _validate(self) -> None:
         checked_choice("function", self.function, tuple(ACTIVATIONS))
         self._expect_only([])
-        self._expect_same_size()
+        self._expect_output_size(self.input.size)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -105,5 +105,5 @@ class IntegerSoftmax(_IntegerLayer):
     def _validate(self) -> None:
         self._set("beta", checked_scale("beta", self.beta))
         self._expect_only([])
-        self._expect_same_size()
+        self._expect_output_size(self.input.size)
         _ = self.multiplier

@@ -75,6 +75,8 @@ class Layer:
         if values.dtype.kind == "f" and not np.isfinite(values).all():
             raise InvalidModel(f"{name} holds NaN or infinity; expected finite {dtype} values")
         if scale == "none":
+            if values.dtype.kind == "f" and tensor.scale is not None:
+                raise InvalidModel(f"{name} is {dtype} and has a scale; expected none")
             return
         scales = np.ravel(np.asarray(tensor.scale, object))
         if len(scales) != 1 and (scale == "tensor" or len(scales) != shape[0]):
@@ -83,9 +85,13 @@ class Layer:
         for value in scales:
             checked_scale(f"the scale of {name}", value)
 
-    def _expect_same_size(self) -> None:
-        if self.output.size != self.input.size:
-            raise InvalidModel(f"the output has {self.output.size} values; expected the input's {self.input.size}")
+    def _expect_output_size(self, size: int) -> None:
+        if self.output.size != size:
+            raise InvalidModel(f"the output has {self.output.size} values; expected {size}")
+
+    def _expect_whole_positions(self, channels: int) -> None:
+        if self.input.size % channels:
+            raise InvalidModel(f"the input has {self.input.size} values; expected a multiple of {channels}")
 
 
 def check_accumulator(name: str, weights: Array, bias: Array | None = None) -> None:

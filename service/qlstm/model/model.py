@@ -8,15 +8,19 @@ from typing import Any
 import numpy as np
 
 from qlstm.errors import InvalidInput, InvalidModel
+from qlstm.model.float_layers import Embedding
 from qlstm.model.layer import Layer
 from qlstm.model.lstm import Lstm
-from qlstm.model.signal import Array, Signal
+from qlstm.model.signal import Array, Signal, checked_integer
 
 MAX_LAYERS = 256
+MAX_SAMPLE = 8  # real audio beyond this is PCM that was not scaled
 
 
 class Model:
-    def __init__(self, layers: Sequence[Layer]) -> None:
+    """A `sample_rate` marks an audio model, whose input is that many samples a second, between -1 and 1."""
+
+    def __init__(self, layers: Sequence[Layer], sample_rate: int | None = None) -> None:
         self.layers = tuple(layers)
         if not 1 <= len(self.layers) <= MAX_LAYERS:
             raise InvalidModel(f"the model has {len(self.layers)} layers; expected 1 to {MAX_LAYERS}")
@@ -28,6 +32,10 @@ class Model:
                 )
         self.input: Signal = self.layers[0].input
         self.output: Signal = self.layers[-1].output
+        self.sample_rate = None if sample_rate is None else checked_integer("sample_rate", sample_rate, 1, 10**6)
+        self.vocabulary = self.layers[0].vocabulary if isinstance(self.layers[0], Embedding) else None
+        if self.sample_rate and self.vocabulary:
+            raise InvalidModel("a model that takes token ids has a sample rate; expected none")
         self._fresh = [layer.fresh_state() for layer in self.layers]
         self.state_bytes = len(self.fresh_state())
 
@@ -61,19 +69,47 @@ class Model:
                 f"input has shape {list(values.shape)}; expected {self.input.size} values for each step",
                 code="wrong_shape",
             )
+        if self.vocabulary and values.dtype.kind in "fiu":
+            return self._encode_tokens(values, self.vocabulary)
+        if self.sample_rate and values.dtype == np.int16:
+            return self._from_real(values * np.float32(1 / 32768))
         if values.dtype.kind == "f":
-            return self._encode_real(values)
+            return self._from_real(self._checked_real(values))
         if self.input.quantized and values.dtype == self.input.dtype:
             return values
-        codes = f" or {self.input.dtype} codes" if self.input.quantized else ""
-        raise InvalidInput(f"input is {values.dtype}; expected real values (float32){codes}", code="wrong_type")
+        expected = ["token ids" if self.vocabulary else "real values (float32)"]
+        expected += [f"{self.input.dtype} codes"] * self.input.quantized + ["int16 PCM"] * bool(self.sample_rate)
+        raise InvalidInput(f"input is {values.dtype}; expected {' or '.join(expected)}", code="wrong_type")
 
-    def _encode_real(self, values: Array) -> Array:
+    def _checked_real(self, values: Array) -> Array:
         with np.errstate(over="ignore"):
             real = values.astype(np.float32, copy=False)
         if not np.isfinite(real).all():
             raise InvalidInput("input holds NaN or infinity; expected finite float32 values", code="not_finite")
+        if self.sample_rate and (peak := max(real.max(initial=0), -real.min(initial=0))) > MAX_SAMPLE:
+            raise InvalidInput(
+                f"input holds a sample of size {peak:g}; expected real samples within +-{MAX_SAMPLE}. "
+                "Send PCM as int16, or divide it by 32768",
+                code="out_of_range",
+            )
+        return real
+
+    def _from_real(self, real: Array) -> Array:
         return self.input.quantize(real) if self.input.quantized else real
+
+    @staticmethod
+    def _encode_tokens(values: Array, vocabulary: int) -> Array:
+        valid = (values >= 0) & (values < vocabulary) & (values == np.floor(values))
+        if not valid.all():
+            raise InvalidInput(
+                f"input holds {values[~valid][0]}; expected whole token ids from 0 to {vocabulary - 1}",
+                code="out_of_range",
+            )
+        return values.astype(np.int32)
+
+    def is_real(self, values: Array) -> bool:
+        """Whether input of this type is answered in float32. Only codes are answered in codes."""
+        return not (self.input.quantized and values.dtype == self.input.dtype)
 
     def decode(self, output: Array, real: bool) -> Array:
         """The last layer's output as the user gets it: float32 where the input was real."""
@@ -83,6 +119,8 @@ class Model:
         return {
             "input": asdict(self.input),
             "output": asdict(self.output),
+            "sample_rate": self.sample_rate,
+            "vocabulary": self.vocabulary,
             "state_bytes": self.state_bytes,
             "layers": [_describe_layer(layer) for layer in self.layers],
         }

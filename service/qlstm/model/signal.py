@@ -12,7 +12,7 @@ from qlstm.errors import InvalidModel
 Array = NDArray[Any]
 
 CODE_TYPES = ("int8", "uint8")
-SIGNAL_TYPES = (*CODE_TYPES, "float32")
+SIGNAL_TYPES = (*CODE_TYPES, "float32", "int32")  # int32 is token ids
 MAX_SIGNAL_SIZE = 1 << 20
 
 
@@ -125,3 +125,8 @@ class Tensor:
     def scales(self) -> Array:
         """The scale or scales as float32, in an array of one dimension."""
         return np.atleast_1d(np.asarray(self.scale, np.float32))
+
+    def real(self) -> Array:
+        """The values as float32, with the scale applied."""
+        values = self.values.astype(np.float32)
+        return values if self.scale is None else values * self.scales.reshape(-1, *[1] * (values.ndim - 1))
