@@ -1,0 +1,32 @@
+"""The layers that move values or change their type."""
+
+import numpy as np
+
+from qlstm.model import Array, Context, Dequantize, Quantize
+from qlstm.model.moving_layers import Rearrangement
+from qlstm.reference.dispatch import State, compute
+
+
+@compute.register
+def _context(layer: Context, input: Array, state: State) -> tuple[Array, State]:
+    streams, steps, size = input.shape
+    history = np.concatenate([state["context"], input.reshape(streams, steps * size)], axis=1)
+    windows = size * np.arange(steps)[:, None] + np.arange(layer.output.size)
+    return history[:, windows], {"context": history[:, -layer.kept :].copy()}
+
+
+@compute.register
+def _rearrangement(layer: Rearrangement, input: Array, state: State) -> tuple[Array, State]:
+    indices = layer.indices
+    return np.where(indices < 0, input.dtype.type(layer.input.zero_point), input[..., indices]), state
+
+
+@compute.register
+def _quantize(layer: Quantize, input: Array, state: State) -> tuple[Array, State]:
+    # A NaN from an earlier layer has no code of its own; it becomes real zero.
+    return layer.output.quantize(np.where(np.isnan(input), np.float32(0), input)), state
+
+
+@compute.register
+def _dequantize(layer: Dequantize, input: Array, state: State) -> tuple[Array, State]:
+    return layer.input.dequantize(input), state
