@@ -1,0 +1,128 @@
+"""Runs streams through a float model and picks the range of every value that int8 layers hold."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from qlstm import reference
+from qlstm.convert.histogram import Histogram, Range
+from qlstm.convert.streams import count_steps, encode_streams, pieces
+from qlstm.errors import InvalidInput
+from qlstm.model import Array, FloatDense, FloatLstm, Layer, Model
+from qlstm.model.activations import ACTIVATIONS
+
+FORMAT_VERSION = 1
+MIN_STEPS = 64
+MAX_CELL = 16.0
+
+_Histograms = defaultdict[str, Histogram]
+
+
+@dataclass(frozen=True)
+class Ranges:
+    """For each layer of the model that was calibrated, its kind and the (low, high) of its named values."""
+
+    kinds: tuple[str, ...]
+    layers: tuple[Mapping[str, Range], ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        layers = [
+            {"kind": kind, "ranges": {name: list(bounds) for name, bounds in ranges.items()}}
+            for kind, ranges in zip(self.kinds, self.layers, strict=True)
+        ]
+        return {"format": FORMAT_VERSION, "layers": layers}
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        if data.get("format") != FORMAT_VERSION:
+            raise InvalidInput(f"the ranges have format {data.get('format')!r}; expected {FORMAT_VERSION}")
+        try:
+            kinds = tuple(entry["kind"] for entry in data["layers"])
+            layers = tuple(
+                {name: _checked_range(*bounds) for name, bounds in entry["ranges"].items()} for entry in data["layers"]
+            )
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise InvalidInput(f"the ranges are malformed ({type(error).__name__}: {error})") from None
+        return cls(kinds, layers)
+
+
+def _checked_range(low: float, high: float) -> Range:
+    if not -math.inf < low <= 0 <= high < math.inf:
+        raise ValueError(f"found the range {low} to {high}; expected a finite one that holds 0")
+    return float(low), float(high)
+
+
+def calibrate(model: Model, streams: Sequence[Array], progress: bool = False) -> Ranges:
+    """Measure a float model on `streams`, each [T, I] and each run from a fresh state."""
+    streams = encode_streams(model, streams)
+    _check_variety(streams)
+    seen: list[_Histograms] = [defaultdict(Histogram) for _ in model.layers]
+    states: dict[int, reference.State] = {}
+    for fresh, values in pieces(model, streams, "Calibrating" if progress else None):
+        if fresh:
+            states.clear()
+        for index, layer in enumerate(model.layers):
+            seen[index]["input"].add(values)
+            with np.errstate(all="ignore"):
+                values, states[index] = _observe(layer, values, states.get(index), seen[index])
+            if not np.isfinite(values).all():
+                raise InvalidInput(
+                    f"layer {index} ({layer.kind}) gives NaN or infinity on the calibration data; "
+                    "expected data like that which the model was trained on"
+                )
+            seen[index]["output"].add(values)
+    return Ranges(tuple(layer.kind for layer in model.layers), tuple(map(_pick, model.layers, seen)))
+
+
+def _check_variety(streams: Sequence[Array]) -> None:
+    if (steps := count_steps(streams)) < MIN_STEPS:
+        raise InvalidInput(
+            f"there are {steps} steps to calibrate on; expected at least {MIN_STEPS}, and a few thousand is better"
+        )
+    if all((stream == stream[0]).all() for stream in streams if len(stream) > 1) and _one_start(streams):
+        raise InvalidInput(
+            "every step of the calibration data is the same (silence, or a constant); "
+            "expected varied data like that which the model will be served"
+        )
+
+
+def _one_start(streams: Sequence[Array]) -> bool:
+    return all((stream[0] == streams[0][0]).all() for stream in streams)
+
+
+def _observe(
+    layer: Layer, input: Array, state: reference.State | None, seen: _Histograms
+) -> tuple[Array, reference.State]:
+    if isinstance(layer, FloatLstm):
+        return _observe_lstm(layer, input, state, seen)
+    if isinstance(layer, FloatDense) and layer.activation in ("sigmoid", "tanh"):
+        sums, state = reference.run_layer(replace(layer, activation="none"), input)
+        seen["sum"].add(sums)
+        return ACTIVATIONS[layer.activation](sums), state
+    return reference.run_layer(layer, input, state)
+
+
+def _observe_lstm(
+    layer: FloatLstm, input: Array, state: reference.State | None, seen: _Histograms
+) -> tuple[Array, reference.State]:
+    steps = list(reference.lstm_steps(layer, input, state))
+    seen["cell"].add(np.stack([step.cell for step in steps]))
+    if layer.projection:
+        seen["hidden"].add(np.stack([step.hidden for step in steps]))
+    for gate in layer.gates if layer.layer_norm else ():
+        # The integer gate saturates after each term, so every partial sum must fit.
+        seen[f"{gate}_sum"].add(np.cumsum([step.gates[gate].terms for step in steps], axis=1))
+    state = {"cell_state": steps[-1].cell, "output_state": steps[-1].output}
+    return np.stack([step.output for step in steps], axis=1), state
+
+
+def _pick(layer: Layer, seen: _Histograms) -> dict[str, Range]:
+    ranges = {name: histogram.extremes for name, histogram in seen.items()}
+    ranges["input"] = seen["input"].least_error_range()
+    if isinstance(layer, FloatLstm):
+        ranges |= {name: seen[name].least_error_range() for name in ("hidden", "output") if name in seen}
+    return ranges

@@ -1,0 +1,67 @@
+"""The streams that calibration and error measurement run: checked, split, and cut into pieces of bounded size."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from tqdm import tqdm
+
+from qlstm.errors import InvalidInput
+from qlstm.model import Array, Model
+
+_PIECE_VALUES = 1 << 19  # in the widest signal of one piece
+_HOLD_OUT_EVERY = 5
+_NOISE_SHAPE = (8, 64)  # streams, steps
+_AUDIO_NOISE = 0.1
+
+
+def encode_streams(model: Model, streams: Sequence[Array]) -> list[Array]:
+    """The streams that have steps, each [T, I], as the first layer takes them."""
+    for stream in streams:
+        if np.ndim(stream) != 2:
+            raise InvalidInput(f"a stream has shape {list(np.shape(stream))}; expected [steps, {model.input.size}]")
+    return [model.encode(np.asarray(stream)) for stream in streams if len(stream)]
+
+
+def count_steps(streams: Sequence[Array]) -> int:
+    return sum(len(stream) for stream in streams)
+
+
+def hold_out(streams: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+    """Split into streams to calibrate on and streams to measure on. The second part is about a fifth of the steps."""
+    kept = [stream for index, stream in enumerate(streams, 1) if index % _HOLD_OUT_EVERY]
+    held = list(streams[_HOLD_OUT_EVERY - 1 :: _HOLD_OUT_EVERY])
+    if 0.1 <= count_steps(held) / max(count_steps(streams), 1) <= 0.3:
+        return kept, held
+    cuts = [(stream, len(stream) - len(stream) // _HOLD_OUT_EVERY) for stream in streams]
+    return [stream[:cut] for stream, cut in cuts], [stream[cut:] for stream, cut in cuts if cut < len(stream)]
+
+
+def noise(model: Model) -> tuple[list[Array], str]:
+    """Seeded random streams for a model that came with no data, and what they are in words."""
+    rng = np.random.default_rng(0)
+    shape = (*_NOISE_SHAPE, model.input.size)
+    if model.vocabulary:
+        return list(rng.integers(model.vocabulary, size=shape, dtype=np.int32)), "random token ids"
+    deviation = _AUDIO_NOISE if model.sample_rate else 1
+    return list(rng.normal(0, deviation, shape).astype(np.float32)), f"Gaussian noise (standard deviation {deviation})"
+
+
+def pieces(model: Model, streams: Sequence[Array], progress: str | None) -> Iterator[tuple[bool, Array]]:
+    """Batches [B, T, I] of streams of one length, each with whether it starts its streams or continues the last batch.
+
+    `progress` labels a progress bar; None shows none.
+    """
+    budget = max(1, _PIECE_VALUES // max(model.input.size, *(layer.output.size for layer in model.layers), 512))
+    by_length = defaultdict(list)
+    for stream in streams:
+        by_length[len(stream)].append(stream)
+    with tqdm(total=count_steps(streams), desc=progress, unit=" steps", disable=progress is None) as bar:
+        for length, group in by_length.items():
+            width = min(len(group), max(1, budget // 16))
+            steps = budget // width
+            for first in range(0, len(group), width):
+                for start in range(0, length, steps):
+                    batch = np.stack([stream[start : start + steps] for stream in group[first : first + width]])
+                    yield start == 0, batch
+                    bar.update(batch.shape[0] * batch.shape[1])
