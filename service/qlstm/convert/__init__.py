@@ -17,8 +17,23 @@ def _read_tflite(path: Path) -> Model:
     return build_model(parse_graph(path.read_bytes()))
 
 
+def _read_keras(path: Path) -> Model:
+    from qlstm.convert.keras_chain import read_keras
+
+    return read_keras(path)
+
+
+def _read_onnx(path: Path) -> Model:
+    from qlstm.convert.onnx_reader import read_onnx
+
+    return read_onnx(path)
+
+
 # By suffix. Each imports its format's library when called, because serving needs none of them.
-_READERS: dict[str, Callable[[Path], Model]] = {".tflite": _read_tflite}
+_READERS: dict[str, Callable[[Path], Model]] = {".keras": _read_keras, ".onnx": _read_onnx, ".tflite": _read_tflite}
+_OLDER_KERAS = ". Load it in Keras 3 and save it again with model.save('model.keras')"
+_PICKLED = ". PyTorch's files are pickles, which are never loaded; export the model with torch.onnx.export"
+_ROUTES = {".h5": _OLDER_KERAS, ".hdf5": _OLDER_KERAS, ".pt": _PICKLED, ".pth": _PICKLED}
 
 
 def convert_file(path: str | os.PathLike[str]) -> Model:
@@ -26,7 +41,8 @@ def convert_file(path: str | os.PathLike[str]) -> Model:
     reader = _READERS.get(path.suffix.lower())
     if reader is None:
         found = f"a {path.suffix} file" if path.suffix else "a name with no suffix"
-        raise InvalidModel(f"{path.name}: found {found}; expected {' or '.join(_READERS)}")
+        route = _ROUTES.get(path.suffix.lower(), "")
+        raise InvalidModel(f"{path.name}: found {found}; expected {' or '.join(_READERS)}{route}")
     try:
         return reader(path)
     except ModuleNotFoundError as error:
