@@ -9,27 +9,31 @@
 
 // Offsets are in bytes. Input and output are [sessions][steps][size], with no padding.
 typedef struct {
-    uint sessions, steps, input_offset, output_offset;
+    uint sessions, steps, input_offset, output_offset, fault_offset;
 } batch_shape;
 
 // The arguments that every layer's kernel starts with. `rows` holds each session's source row, then each one's target.
 #define BATCH_ARGUMENTS                                                                                      \
     const batch_shape batch, global const uchar *restrict input_buffer, global uchar *restrict output_buffer, \
-        global const int *restrict rows, global uchar *pool
+        global const int *restrict rows, global uchar *faults, global uchar *pool
 
 #define BATCH_INPUT(type) ((global const type *)(input_buffer + batch.input_offset))
 #define BATCH_OUTPUT(type) ((global type *)(output_buffer + batch.output_offset))
 #define SOURCE_STATE(session) (pool + (size_t)rows[session] * ROW_BYTES)
 #define TARGET_STATE(session) (pool + (size_t)rows[batch.sessions + (session)] * ROW_BYTES)
+// Tells the host that the session met NaN or infinity, so that its step is not committed.
+#define REPORT_FAULT(session) (faults[batch.fault_offset + (session)] = 1)
 
 #define KERNEL kernel __attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1))) void
 
-// Shares `count` independent items among all work-items: in runs on a CPU, interleaved on a GPU.
+// Shares `count` independent items among the groups: in runs on a CPU, interleaved on a GPU.
 #if GROUP_SIZE == 1
 #define EACH_ITEM(index, count)                                                          \
     for (uint run = DIVIDE_UP(count, (uint)get_num_groups(0)), index = get_group_id(0) * run, \
               end = min(index + run, (uint)(count));                                     \
          index < end; ++index)
 #else
-#define EACH_ITEM(index, count) for (uint index = get_global_id(0); index < (count); index += get_global_size(0))
+#define EACH_ITEM(index, count) for (uint index = get_group_id(0); index < (count); index += get_num_groups(0))
 #endif
+// Shares an item's values among the group's work-items.
+#define EACH_VALUE(index, count) for (int index = GROUP_SIZE == 1 ? 0 : get_local_id(0); index < (count); index += GROUP_SIZE)

@@ -8,14 +8,38 @@
 #ifndef WEIGHT_ZERO_POINT
 #define WEIGHT_ZERO_POINT 0  // if set, one more tile holds ones, which sums each step's operands
 #endif
+#ifndef CHECK_FINITE
+#define CHECK_FINITE FLOATING
+#endif
+
+// A convolution multiplies several windows of each step. A dense layer has one, which is the whole step.
+#ifndef WINDOWS
+#define WINDOWS 1
+#define STEP_INPUTS INPUTS  // the values in a step
+#define WINDOW_STRIDE 0     // from the start of one window to the next
+#define WINDOW_LEAD 0       // the zeros in front of the step
+#define ALIGNMENT INPUTS    // divides all three, and INPUTS
+#endif
+#define WINDOWS_OVERHANG (WINDOW_LEAD > 0 || (WINDOWS - 1) * WINDOW_STRIDE + INPUTS > STEP_INPUTS)
 
 #define TILES DIVIDE_UP(OUTPUTS, TILE_CHANNELS)
 #define TILE_WEIGHTS(tile, start) (weights + ((size_t)(tile) * DEPTH + (start)) * TILE_CHANNELS)
 
-// The arrays in `channels`, each with one value for every output.
-enum { BIAS, MULTIPLIER, SHIFT };
+// The arrays in `channels`, each with one value for every output: where the sums start, and two for the output stage.
+enum { FIRST_SUM, STAGE_FACTOR, STAGE_TERM };
 #define LOAD_CHANNELS(values, array) \
     LOAD_PLANES(values, NUMBER, NUMBER, channels + ((array) * TILES + tile) * TILE_CHANNELS)
+
+// Stages `depth` operands of a window, from `start` on.
+INLINE void stage_window(SHARED operand *to, global const signal *input, const int window, const int start,
+                         const int depth) {
+    const int offset = window % WINDOWS * WINDOW_STRIDE - WINDOW_LEAD + start, size = min(SPAN, INPUTS - start);
+    const int first = WINDOWS_OVERHANG ? clamp(-offset, 0, size) : 0;
+    const int end = WINDOWS_OVERHANG ? clamp(STEP_INPUTS - offset, first, size) : size;
+    for (int k = LANE; k < first; k += WARP_SIZE) to[k] = 0;
+    stage_row(to + first, input + (size_t)(window / WINDOWS) * STEP_INPUTS + (offset + first), end - first, depth - first,
+              PIECE(ALIGNMENT));
+}
 
 INLINE void store_planes(global OUTPUT_TYPE *row, const int tile, const sums values[PLANES]) {
 #if LANES == 1 && OUTPUTS % PLANES == 0
@@ -38,21 +62,19 @@ INLINE void store_planes(global OUTPUT_TYPE *row, const int tile, const sums val
 
 KERNEL gemm(BATCH_ARGUMENTS, global const weight *restrict weights, global const NUMBER *restrict channels) {
     local operand block[BLOCK * STRIDE] __attribute__((aligned(64)));
-    const int count = batch.sessions * batch.steps, first = get_group_id(0) * BLOCK;
+    const int count = batch.sessions * batch.steps * WINDOWS, first = get_group_id(0) * BLOCK;
     // Warps past the last tile still stage operands; they repeat that tile's constants and store nothing.
     const int wanted_tile = get_group_id(1) * WARPS + WARP, tile = min(wanted_tile, TILES - 1);
 
-    sums total[PLANES][SLOTS], operand_sums[PLANES][SLOTS], bias[PLANES];
-    LOAD_CHANNELS(bias, BIAS);
-    EACH(plane, PLANES) EACH(slot, SLOTS) total[plane][slot] = bias[plane], operand_sums[plane][slot] = 0;
+    sums total[PLANES][SLOTS], operand_sums[PLANES][SLOTS], first_sum[PLANES];
+    LOAD_CHANNELS(first_sum, FIRST_SUM);
+    EACH(plane, PLANES) EACH(slot, SLOTS) total[plane][slot] = first_sum[plane], operand_sums[plane][slot] = 0;
 
     for (int start = 0; start < DEPTH; start += SPAN) {
         const int depth = min(SPAN, DEPTH - start);
         if (SPAN < DEPTH) SYNC();
-        for (int place = WARP; place < BLOCK; place += WARPS) {
-            global const signal *from = BATCH_INPUT(signal) + (size_t)min(first + place, count - 1) * INPUTS + start;
-            stage_row(block + place * STRIDE, from, min(SPAN, INPUTS - start), depth, PIECE(INPUTS));
-        }
+        for (int place = WARP; place < BLOCK; place += WARPS)
+            stage_window(block + place * STRIDE, BATCH_INPUT(signal), min(first + place, count - 1), start, depth);
         SYNC();
         if (wanted_tile < TILES) {
             multiply(total, TILE_WEIGHTS(tile, start), block, STRIDE, depth, 0);
@@ -60,17 +82,18 @@ KERNEL gemm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
         }
     }
 
-    sums multiplier[PLANES], shift[PLANES];
-    LOAD_CHANNELS(multiplier, MULTIPLIER);
-    LOAD_CHANNELS(shift, SHIFT);
+    sums factor[PLANES], term[PLANES];
+    LOAD_CHANNELS(factor, STAGE_FACTOR);
+    LOAD_CHANNELS(term, STAGE_TERM);
     EACH(slot, SLOTS) {
+        const int index = first + SLOT_SESSION(slot);
+        if (wanted_tile >= TILES || index >= count) continue;
         sums values[PLANES];
         EACH(plane, PLANES) {
-            const sums sum = total[plane][slot] - WEIGHT_ZERO_POINT * operand_sums[PLANES - 1][slot];
-            values[plane] = output_stage(sum, multiplier[plane], shift[plane]);
+            if (WEIGHT_ZERO_POINT) total[plane][slot] -= WEIGHT_ZERO_POINT * operand_sums[PLANES - 1][slot];
+            values[plane] = output_stage(total[plane][slot], factor[plane], term[plane]);
+            if (CHECK_FINITE && !ALL_FINITE(values[plane])) REPORT_FAULT(index / (batch.steps * WINDOWS));
         }
-        const int index = first + SLOT_SESSION(slot);
-        if (wanted_tile < TILES && index < count)
-            store_planes(BATCH_OUTPUT(OUTPUT_TYPE) + (size_t)index * OUTPUTS, tile, values);
+        store_planes(BATCH_OUTPUT(OUTPUT_TYPE) + (size_t)index * OUTPUTS, tile, values);
     }
 }

@@ -1,5 +1,5 @@
-// Any function of one 8-bit code, from a table that the host built. From the host: SIZE.
+// Any function of one 8-bit code, from a table that the host built.
 
 KERNEL integer_activation(BATCH_ARGUMENTS, global const uchar *restrict table) {
-    EACH_ITEM(index, batch.sessions * batch.steps * SIZE) BATCH_OUTPUT(uchar)[index] = table[BATCH_INPUT(uchar)[index]];
+    EACH_STEP(step) EACH_VALUE(k, OUTPUTS) STEP_OUTPUT(step)[k] = table[(uchar)STEP_INPUT(step)[k]];
 }

@@ -4,7 +4,9 @@
 #define OPERAND_FLIP 0  // 0x80 where the product wants the other signedness than the signal has
 #endif
 
+#define FLOATING 0
 #define NUMBER int
+#define ALL_FINITE(x) true
 typedef uchar signal;   // as it lies in global memory
 typedef uchar operand;  // as the product reads it
 typedef char weight;
@@ -52,13 +54,15 @@ INLINE void copy_to_operands(SHARED operand *to, global const signal *from, cons
         *to = *from ^ OPERAND_FLIP;
 }
 
-INLINE void copy_from_operands(global signal *to, SHARED const operand *from, const int piece) {
+// Returns whether all were finite.
+INLINE bool copy_from_operands(global signal *to, SHARED const operand *from, const int piece) {
     if (piece == 16)
         *(global uint4 *)to = *(SHARED const uint4 *)from ^ (OPERAND_FLIP * 0x01010101u);
     else if (piece == 4)
         *(global uint *)to = *(SHARED const uint *)from ^ (OPERAND_FLIP * 0x01010101u);
     else
         *to = *from ^ OPERAND_FLIP;
+    return true;
 }
 
 INLINE void store_operands(SHARED operand *to, const ints codes) {

@@ -1,13 +1,17 @@
 // A whole LSTM layer in one launch, with every option. A group owns all the cells of GROUP_SESSIONS sessions.
 
-// Multiplies a tile by a block, starting from the tile's biases.
+// Multiplies a tile by a block, and adds the tile's biases.
 INLINE void biased_product(sums total[PLANES][SLOTS], global const NUMBER *channels, const int biases,
                            const int tile, global const weight *tile_weights, SHARED const operand *block,
                            const int stride, const int depth, const int first_plane) {
     sums bias[PLANES];
     LOAD_CHANNELS(bias, biases, tile);
-    EACH(plane, PLANES) EACH(slot, SLOTS) total[plane][slot] = bias[plane];
+    EACH(plane, PLANES) EACH(slot, SLOTS) total[plane][slot] = FLOATING ? (sums)0 : bias[plane];
     multiply(total, tile_weights, block, stride, depth, first_plane);
+    if (!FLOATING) return;
+    sums scale[PLANES] = {1, 1, 1, 1};
+    if (SCALES) LOAD_PLANES(scale, NUMBER, NUMBER, channels + SCALES + biases * CHANNELS + tile * TILE_CHANNELS);
+    EACH(plane, PLANES) EACH(slot, SLOTS) total[plane][slot] = total[plane][slot] * scale[plane] + bias[plane];
 }
 
 INLINE void add_peepholes(global const NUMBER *channels, sums gates[SLOTS][PLANES], const sums cells[SLOTS],
@@ -55,13 +59,34 @@ INLINE void project(global const weight *weights, global const NUMBER *channels,
 #define IN_BATCH(place) (first_session + (place) < (int)batch.sessions)
 #define EACH_PLACE(place) for (int place = WARP; place < GROUP_SESSIONS; place += WARPS)
 
-#define LOAD_CELLS(unit)                                                                                       \
-    EACH(slot, SLOTS) cells[KEPT(unit)][slot] = CONVERT(NUMBER, LOAD(                                          \
-        (global const CELL_TYPE *)(SOURCE_STATE(SESSION(UNIT_SESSION(unit, slot))) + CELL_OFFSET) + UNIT_CELL(unit)))
-#define STORE_CELLS(unit)                                           \
-    EACH(slot, SLOTS) if (IN_BATCH(UNIT_SESSION(unit, slot))) STORE( \
-        CONVERT(CELL_TYPE, cells[KEPT(unit)][slot]),                \
-        (global CELL_TYPE *)(TARGET_STATE(first_session + UNIT_SESSION(unit, slot)) + CELL_OFFSET) + UNIT_CELL(unit))
+// The unit's cells in a vector of a session's state.
+#define UNIT_STATE(row, offset, unit) ((global CELL_TYPE *)((row) + (offset)) + UNIT_CELL(unit))
+
+#define LOAD_CELLS(unit)                                                                         \
+    EACH(slot, SLOTS) {                                                                          \
+        global uchar *row = SOURCE_STATE(SESSION(UNIT_SESSION(unit, slot)));                     \
+        cells[KEPT(unit)][slot] = CONVERT(NUMBER, LOAD(UNIT_STATE(row, CELL_OFFSET, unit)));     \
+    }
+
+#define STORE_CELLS(unit)                                                                                         \
+    EACH(slot, SLOTS) {                                                                                           \
+        if (!IN_BATCH(UNIT_SESSION(unit, slot))) continue;                                                        \
+        const int session = first_session + UNIT_SESSION(unit, slot);                                             \
+        STORE(CONVERT(CELL_TYPE, cells[KEPT(unit)][slot]), UNIT_STATE(TARGET_STATE(session), CELL_OFFSET, unit)); \
+        if (!ALL_FINITE(cells[KEPT(unit)][slot])) REPORT_FAULT(session);                                          \
+    }
+
+// For debugging, the state may have four more vectors, GATE_BYTES apart, that take the last step's gate values.
+#ifdef GATES_OFFSET
+#define TRACE_GATES(unit, values)                                                                      \
+    EACH(slot, SLOTS) EACH(gate, PLANES) {                                                             \
+        if (!IN_BATCH(UNIT_SESSION(unit, slot))) continue;                                             \
+        global uchar *row = TARGET_STATE(first_session + UNIT_SESSION(unit, slot));                    \
+        STORE(gate_value(gate, (values)[slot]), UNIT_STATE(row, GATES_OFFSET + gate * GATE_BYTES, unit)); \
+    }
+#else
+#define TRACE_GATES(unit, values)
+#endif
 
 // Assumes that no target row is also a source row, and steps == 1 unless SEQUENCE.
 KERNEL lstm(BATCH_ARGUMENTS, global const weight *restrict weights, global const NUMBER *restrict channels,
@@ -116,6 +141,7 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
             if (!LAYER_NORM) {
                 update_cells(tables, channels, mine, cells[KEPT(unit)], unit);
                 store_hidden(tables, hidden, mine, cells[KEPT(unit)], unit);
+                TRACE_GATES(unit, mine);
             }
             if (!KEEPS_UNITS) STORE_CELLS(unit);
         }
@@ -135,6 +161,7 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
         EACH_UNIT(unit) {
             if (PEEPHOLE) normalise_gates(norm, channels, gates[unit], unit, OUTPUT_GATE, OUTPUT_GATE);
             store_hidden(tables, hidden, gates[unit], cells[unit], unit);
+            TRACE_GATES(unit, gates[unit]);
         }
 #endif
         SYNC();
@@ -150,7 +177,8 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
         EACH_PLACE(place) {
             if (!IN_BATCH(place)) continue;
             const size_t index = (size_t)(first_session + place) * steps + step;
-            unstage_row(BATCH_OUTPUT(signal) + index * OUTPUTS, state + place * STATE_STRIDE, OUTPUTS);
+            if (!unstage_row(BATCH_OUTPUT(signal) + index * OUTPUTS, state + place * STATE_STRIDE, OUTPUTS))
+                REPORT_FAULT(first_session + place);
         }
     }
 

@@ -9,6 +9,9 @@
 #ifndef BLOCKS
 #define BLOCKS 1  // blocks of sessions in a group; they share each tile of weights while it is in cache
 #endif
+#ifndef SCALES
+#define SCALES 0  // if set, each bias in `channels` has the scale of its row of weights this far behind it
+#endif
 
 enum { INPUT_GATE, FORGET_GATE, CELL_GATE, OUTPUT_GATE };
 // The arrays in `channels`, each with one value for every gate of every cell. The projection's biases follow.

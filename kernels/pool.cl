@@ -2,11 +2,9 @@
 
 KERNEL move_rows(global uint4 *restrict pool, global uint4 *restrict dense, global const int *restrict rows,
                  const uint count, const uint row_pieces, const uint into_pool) {
-    EACH_ITEM(index, count * row_pieces) {
-        global uint4 *piece = pool + (size_t)rows[index / row_pieces] * row_pieces + index % row_pieces;
-        if (into_pool)
-            *piece = dense[index];
-        else
-            dense[index] = *piece;
+    EACH_ITEM(index, count) {
+        global uint4 *pooled = pool + (size_t)rows[index] * row_pieces, *packed = dense + (size_t)index * row_pieces;
+        global uint4 *to = into_pool ? pooled : packed, *from = into_pool ? packed : pooled;
+        EACH_VALUE(k, (int)row_pieces) to[k] = from[k];
     }
 }

@@ -1,7 +1,7 @@
 // The inner product in vector instructions, for one work-item a group.
 //
 // Weights are packed as [depth / CHUNK][plane][row][CHUNK]: a lane holds one row's CHUNK weights, and every lane meets
-// the same operands. Operands are unsigned, as VNNI wants them.
+// the same operands. 8-bit operands are unsigned, as VNNI wants them.
 
 #ifndef VNNI
 #define VNNI 0  // the processor has AVX-512 VNNI, whether or not the compiler knows it
@@ -10,6 +10,18 @@
 #define CHUNK (4 / (int)sizeof(operand))  // the depth of one turn of the loop
 #define ROW_PARTS 1                       // sum_tile_rows leaves one sum a warp
 
+#if FLOATING
+
+#define TOTAL float
+typedef floats chunk;
+
+INLINE chunk load_weights(global const weight *from) { return LOAD_WEIGHTS(LANES, from); }
+INLINE chunk load_operands(SHARED const operand *from) { return (floats)(*from); }
+INLINE sums add_chunk(const sums total, const chunk a, const chunk b) { return total + a * b; }
+
+#else
+
+#define TOTAL long
 typedef ints chunk;
 
 INLINE chunk load_weights(global const weight *from) { return *(global const ints *)from; }
@@ -38,6 +50,8 @@ INLINE sums add_chunk(sums total, const chunk a, const chunk b) {
 #endif
 }
 
+#endif
+
 // Adds the tile's weights times the block's operands to `total`. Assumes that CHUNK divides `depth`.
 INLINE void multiply(sums total[PLANES][SLOTS], global const weight *tile, SHARED const operand *block,
                      const int stride, const int depth, const int first_plane) {
@@ -53,12 +67,12 @@ INLINE void multiply(sums total[PLANES][SLOTS], global const weight *tile, SHARE
     }
 }
 
-INLINE long sum_tile_rows(const longs values) {
+INLINE TOTAL sum_tile_rows(const VECTOR(TOTAL) values) {
 #if LANES == 16
-    const long8 eight = values.lo + values.hi;
+    const JOIN(TOTAL, 8) eight = values.lo + values.hi;
 #else
-    const long8 eight = values;
+    const JOIN(TOTAL, 8) eight = values;
 #endif
-    const long4 four = eight.lo + eight.hi;
+    const JOIN(TOTAL, 4) four = eight.lo + eight.hi;
     return (four.x + four.z) + (four.y + four.w);
 }

@@ -5,6 +5,18 @@
 #define CHUNK (16 / (int)sizeof(operand))  // the depth of one turn of the loop: one 16-byte load a session
 #define ROW_PARTS TILE_ROWS                // sum_tile_rows leaves every row's part apart
 
+#if FLOATING
+
+typedef float4 chunk;
+
+INLINE chunk load_weights(global const weight *from) { return LOAD_WEIGHTS(4, from); }
+
+INLINE sums add_chunk(const sums total, const chunk a, const chunk b) {
+    return total + a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w;
+}
+
+#else
+
 // The host says which extensions the device has, because some compilers define the macros of others too.
 #if KHRONOS_DOT && defined(__opencl_c_integer_dot_product_input_4x8bit)
 #define DOT4(a, b) dot(a, b)
@@ -24,6 +36,8 @@ INLINE sums add_chunk(const sums total, const chunk a, const chunk b) {
            DOT4(as_char4(a.z), as_char4(b.z)) + DOT4(as_char4(a.w), as_char4(b.w));
 }
 
+#endif
+
 // Adds the tile's weights times the block's operands to `total`. Assumes that CHUNK divides `depth`.
 INLINE void multiply(sums total[PLANES][SLOTS], global const weight *tile, SHARED const operand *block,
                      const int stride, const int depth, const int first_plane) {
@@ -38,4 +52,4 @@ INLINE void multiply(sums total[PLANES][SLOTS], global const weight *tile, SHARE
     }
 }
 
-INLINE long sum_tile_rows(const long value) { return value; }
+#define sum_tile_rows(value) (value)

@@ -7,9 +7,15 @@
 #define ROW_PARTS 1                        // sum_tile_rows leaves one sum a warp
 
 INLINE void mma(sums *first, sums *second, sums *third, sums *fourth, const uint4 a, const uint b0, const uint b1) {
+#if FLOATING
+    __asm__("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(*first), "+f"(*second), "+f"(*third), "+f"(*fourth)
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+#else
     __asm__("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
         : "+r"(*first), "+r"(*second), "+r"(*third), "+r"(*fourth)
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+#endif
 }
 
 // Adds the tile's weights times the block's operands to `total`. Assumes that CHUNK divides `depth`.
@@ -43,6 +49,12 @@ INLINE uint swap_lanes(const uint value, const int distance) {
 }
 
 // The sum over the work-items that hold the tile's other rows for the same session.
+#if FLOATING
+INLINE float sum_tile_rows(float value) {
+    EACH(level, 3) value += as_float(swap_lanes(as_uint(value), 4 << level));
+    return value;
+}
+#else
 INLINE long sum_tile_rows(long value) {
     EACH(level, 3) {
         const uint2 words = as_uint2(value);
@@ -50,3 +62,4 @@ INLINE long sum_tile_rows(long value) {
     }
     return value;
 }
+#endif

@@ -6,7 +6,10 @@ INLINE void stage_row(SHARED operand *to, global const signal *from, const int s
     for (int k = size + LANE; k < depth; k += WARP_SIZE) to[k] = 0;
 }
 
-INLINE void unstage_row(global signal *to, SHARED const operand *from, const int size) {
+// Returns whether this work-item's share was finite.
+INLINE bool unstage_row(global signal *to, SHARED const operand *from, const int size) {
+    bool finite = true;
     for (int k = LANE * PIECE(size); k < size; k += WARP_SIZE * PIECE(size))
-        copy_from_operands(to + k, from + k, PIECE(size));
+        finite &= copy_from_operands(to + k, from + k, PIECE(size));
+    return finite;
 }

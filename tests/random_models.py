@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from qlstm.model import GATES, IntegerDense, IntegerLstm, Signal, Tensor, gate_names
+from qlstm.model import GATES, FloatLstm, IntegerDense, IntegerLstm, Signal, Tensor, gate_names
 
 
 def random_codes(rng, shape, dtype="int8"):
@@ -60,3 +60,34 @@ def random_integer_dense(rng, source, outputs, activation="none", dtype="int8"):
         "bias": _bias(rng, outputs, scales * source.scale),
     }
     return IntegerDense(input=source, output=random_signal(rng, outputs, dtype), tensors=tensors, activation=activation)
+
+
+def random_matrix(rng, shape, precision="fp32"):
+    real = rng.normal(0, 1 / np.sqrt(np.prod(shape[1:])), shape).astype(np.float32)
+    if precision != "int8-weights":
+        return Tensor(real.astype({"fp32": np.float32, "fp16": np.float16}[precision]))
+    peaks = np.abs(real).max(axis=tuple(range(1, len(shape))), keepdims=True)
+    return Tensor(np.rint(real / peaks * 127).astype(np.int8), peaks.ravel() / 127)
+
+
+def random_vector(rng, size, mean=0.0):
+    return Tensor(rng.normal(mean, 0.3, size).astype(np.float32))
+
+
+def random_float_lstm(
+    rng, inputs, cells, outputs=None, *, cifg=False, peephole=False, layer_norm=False, precision="fp32", **params
+):
+    tensors = {}
+    for gate in GATES[cifg:]:
+        names = gate_names(gate)
+        tensors[names.input_weights] = random_matrix(rng, (cells, inputs), precision)
+        tensors[names.recurrent_weights] = random_matrix(rng, (cells, outputs or cells), precision)
+        tensors[names.bias] = random_vector(rng, cells)
+        if peephole and gate != "cell":
+            tensors[names.peephole] = random_vector(rng, cells)
+        if layer_norm:
+            tensors[names.layer_norm] = random_vector(rng, cells, mean=0.7)
+    if outputs:
+        tensors["projection_weights"] = random_matrix(rng, (outputs, cells), precision)
+        tensors["projection_bias"] = random_vector(rng, outputs)
+    return FloatLstm(input=Signal(inputs), output=Signal(outputs or cells), tensors=tensors, **params)

@@ -30,7 +30,7 @@ def run_primitive(device, tensors, params):
     if params["op"] == "layer_norm":
         defines["NORM_MULTIPLIERS"] = [fixedpoint.Multiplier(params["multiplier"], params["exponent"] + 12)] * 4
         defines["VARIANCE_FLOORS"] = [params["variance_floor"]] * 4
-    source = program_source(["tile", *arithmetic.math_files], defines)
+    source = program_source(["tile", "integer_math", "integer_lstm_math"], defines)
     program = device.program(source + Path(__file__).with_name("primitives.cl").read_text())
 
     def padded(values):

@@ -104,7 +104,7 @@ def test_a_wrong_lstm_tensor_is_named(model, changes, message):
         (0, {"input": Signal(5, "uint8", 1)}, "lstm: the input is uint8; expected int8"),
         (2, {"activation": "gelu"}, "activation is 'gelu'; expected one of none, relu, relu6"),
         (2, {"input": Signal(9, "int8", 1)}, "weights is int8 [6, 4]; expected int8 [6, 9]"),
-        (3, {"output": Signal(5, "int8", 1)}, "the output has 5 values; expected the input's 6"),
+        (3, {"output": Signal(5, "int8", 1)}, "the output has 5 values; expected 6"),
         (4, {"beta": 0}, "beta is 0"),
     ],
 )

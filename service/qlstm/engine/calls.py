@@ -1,5 +1,8 @@
 """The LSTM layer and low-precision GEMM as plain Python calls, for use without a server."""
 
+from dataclasses import dataclass
+from functools import cached_property
+
 import numpy as np
 import pyopencl as cl
 
@@ -7,8 +10,16 @@ from qlstm.engine.device import Device, device_errors, open_device
 from qlstm.engine.gemm import integer_gemm
 from qlstm.engine.pipeline import Pipeline
 from qlstm.engine.runner import Port, Runner
-from qlstm.errors import InvalidInput
-from qlstm.model import Array, GemmSpec, Lstm, Model
+from qlstm.errors import InvalidInput, InvalidModel
+from qlstm.model import GATES, Array, FloatLstm, GemmSpec, Lstm, Model
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _TracedLstm(FloatLstm):
+    """Its state has room for the gate values, which the kernel then fills."""
+
+    def fresh_state(self) -> dict[str, Array]:
+        return super().fresh_state() | {f"{gate}_gate": np.zeros(self.cells, np.float32) for gate in GATES}
 
 
 class LstmLayer:
@@ -24,18 +35,33 @@ class LstmLayer:
     def __call__(
         self, x: Array, cell_state: Array | None = None, output_state: Array | None = None
     ) -> tuple[Array, Array, Array]:
-        model, x = self._pipeline.model, np.asarray(x)
-        if x.ndim not in (2, 3) or x.dtype != model.input.dtype or x.shape[-1] != model.input.size:
-            shapes = f"[batch, {model.input.size}] or [steps, batch, {model.input.size}]"
-            raise InvalidInput(f"x is {x.dtype} {list(x.shape)}; expected {model.input.dtype} {shapes}")
-        given = {"cell_state": cell_state, "output_state": output_state}
-        parts = [
-            _state_bytes(name, given[name], fresh, x.shape[-2]) for name, fresh in self.layer.fresh_state().items()
-        ]
-        states = np.concatenate(parts, axis=1)
-        output = self._pipeline.infer(x[:, None] if x.ndim == 2 else x.swapaxes(0, 1), states)
-        (state,) = model.split_state(states)
-        return state["cell_state"], state["output_state"], output[:, 0] if x.ndim == 2 else output.swapaxes(0, 1)
+        state, output = _advance(self._pipeline, x, {"cell_state": cell_state, "output_state": output_state})
+        return state["cell_state"], state["output_state"], output
+
+    def gates(self, x: Array, cell_state: Array | None = None, output_state: Array | None = None) -> dict[str, Array]:
+        """A float layer's "input", "forget", "cell" and "output" gates, [batch, cells], in the last step of `x`."""
+        state, _ = _advance(self._traced, x, {"cell_state": cell_state, "output_state": output_state})
+        return {gate: state[f"{gate}_gate"] for gate in GATES}
+
+    @cached_property
+    def _traced(self) -> Pipeline:
+        layer = self.layer
+        if not isinstance(layer, FloatLstm):
+            raise InvalidModel("gate values were asked of an integer LSTM; expected a float one")
+        traced = _TracedLstm(input=layer.input, output=layer.output, tensors=layer.tensors, **layer.params)
+        return Pipeline(self._pipeline.device, Model([traced]), precompile=False)
+
+
+def _advance(pipeline: Pipeline, x: Array, given: dict[str, Array | None]) -> tuple[dict[str, Array], Array]:
+    model, x = pipeline.model, np.asarray(x)
+    if x.ndim not in (2, 3) or x.dtype != model.input.dtype or x.shape[-1] != model.input.size:
+        shapes = f"[batch, {model.input.size}] or [steps, batch, {model.input.size}]"
+        raise InvalidInput(f"x is {x.dtype} {list(x.shape)}; expected {model.input.dtype} {shapes}")
+    fresh = model.layers[0].fresh_state()
+    states = np.concatenate([_state_bytes(name, given.get(name), fresh[name], x.shape[-2]) for name in fresh], axis=1)
+    model.check_state(states)
+    output = pipeline.infer(model.encode(x[:, None] if x.ndim == 2 else x.swapaxes(0, 1)), states)
+    return model.split_state(states)[0], output[:, 0] if x.ndim == 2 else output.swapaxes(0, 1)
 
 
 def _state_bytes(name: str, values: Array | None, fresh: Array, batch: int) -> Array:

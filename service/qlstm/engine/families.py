@@ -1,6 +1,6 @@
 """The three kernel families: the shape of their tiles, and the order in which each wants its weights."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import cast
 
@@ -57,6 +57,10 @@ class Family:
     @property
     def tile_channels(self) -> int:
         return PLANES * self.tile_rows
+
+    def without_tensor_cores(self) -> "Family":
+        """The family for float32 products, which tensor cores would round."""
+        return replace(self, name="portable", chunk_bytes=16) if self.name == "tensor-core" else self
 
     def block(self, slots: int) -> int:
         """The sessions that one warp multiplies at a time."""

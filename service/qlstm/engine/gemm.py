@@ -1,6 +1,7 @@
 """kernels/gemm.cl on the host: its variants, and the constants of low-precision GEMM."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,44 +15,60 @@ _MAX_WARPS = 8
 _MAX_STAGED_BYTES = 40 << 10
 
 
+@dataclass(frozen=True)
+class Product:
+    """How a layer's matrices meet its signals."""
+
+    family: Family
+    number: str  # "integer" or "float", as the kernels' files are named
+    operand_bytes: int
+    defines: Defines
+
+    def files(self, *more: str) -> list[str]:
+        return ["tile", f"{self.number}_math", "staging", self.family.product_file, *more]
+
+
 class GemmOperation:
     """`weights` is [outputs, inputs], with any extra tiles after; `channels` holds the kernel's per-output arrays."""
 
     def __init__(
         self,
         device: Device,
-        math_files: Sequence[str],
+        product: Product,
         defines: Defines,
         weights: Array,
         channels: Sequence[Array],
         output_dtype: str,
-        operand_bytes: int,
+        windows: int = 1,
     ) -> None:
-        family = self._family = device.family
+        family, operand_bytes = product.family, product.operand_bytes
+        self._windows = windows
         self._compute_units = device.info.compute_units
         inputs, outputs = weights.shape[1], len(channels[0])
-        self.bytes_per_step = outputs * np.dtype(output_dtype).itemsize
+        self.bytes_per_step = windows * outputs * np.dtype(output_dtype).itemsize
         tiles = divide_up(outputs, family.tile_channels)
-        warps = min(family.max_warps, _MAX_WARPS, max(tiles, 4))
-        self._group_rows = divide_up(tiles, warps)
+        self._group_rows = divide_up(tiles, min(family.max_warps, _MAX_WARPS))
+        # Warps beyond the tiles still help to stage the operands.
+        warps = max(divide_up(tiles, self._group_rows), min(family.max_warps, 4))
 
         constants = [
             device.constant(family.pack(weights, operand_bytes)),
             device.constant(np.concatenate([family.pad_channels(values).view(np.int32) for values in channels])),
         ]
-        files = ["tile", math_files[0], "staging", family.product_file, *math_files[1:], "gemm"]
+        files = product.files(f"{product.number}_gemm_stage", "gemm")
         depth = family.depth(inputs, operand_bytes)
         sizes: Defines = {"INPUTS": inputs, "DEPTH": depth, "OUTPUTS": outputs, "OUTPUT_TYPE": C_TYPES[output_dtype]}
+        defines = {**product.defines, **sizes, **defines}
         self._by_block: dict[int, Variant] = {}
         for slots in (family.slot_choices[0], family.slot_choices[-1]):
             room = min(family.local_bytes, _MAX_STAGED_BYTES) // (family.block(slots) * operand_bytes)
             span = min(depth, (room - 16) // ROW_PADDING * ROW_PADDING)
             tiling = {**family.tile_defines(slots, warps), "SPAN": span, "STRIDE": family.stride(span, operand_bytes)}
-            self._by_block[family.block(slots)] = Variant(device, files, {**defines, **sizes, **tiling}, constants)
+            self._by_block[family.block(slots)] = Variant(device, files, {**defines, **tiling}, constants)
         self.variants = list(self._by_block.values())
 
     def plan(self, sessions: int, steps: int) -> list[Launch]:
-        count = sessions * steps
+        count = sessions * steps * self._windows
         narrow, wide = self._by_block
         # Narrow blocks read the weights more often, which pays only while it puts idle compute units to work.
         narrow_fits = divide_up(count, narrow) * self._group_rows <= 2 * self._compute_units
@@ -62,6 +79,10 @@ class GemmOperation:
 def operand_shift(family: Family, dtype: str) -> int:
     """What staging adds to a code, by flipping its top bit: CPU products want uint8, and the others int8."""
     return 128 * (family.is_cpu - (dtype == "uint8"))
+
+
+def integer_product(family: Family, shift: int) -> Product:
+    return Product(family, "integer", 1, {"OPERAND_FLIP": abs(shift)})
 
 
 def fold_zero_point(weights: Array, zero_point: int, bias: Array | None) -> Array:
@@ -92,7 +113,6 @@ def integer_gemm(device: Device, spec: GemmSpec) -> GemmOperation:
         name, offset = "INTEGER_STAGE" if isinstance(stage, IntegerStage) else "FLOAT_STAGE", stage.offset
     lowest, highest = stage.bounds if stage else (0, 0)
     defines: Defines = {
-        "OPERAND_FLIP": abs(shift),
         "WEIGHT_ZERO_POINT": weight_zero_point,
         "STAGE": name,
         "STAGE_OFFSET": f"({int(offset)}L)",
@@ -100,6 +120,4 @@ def integer_gemm(device: Device, spec: GemmSpec) -> GemmOperation:
         "HIGHEST": highest,
     }
     channels = [bias, *(stage.columns(outputs) if stage else [np.zeros(outputs, np.int32)] * 2)]
-    return GemmOperation(
-        device, ["integer_math", "integer_gemm_stage"], defines, weights, channels, spec.output_dtype, 1
-    )
+    return GemmOperation(device, integer_product(family, shift), defines, weights, channels, spec.output_dtype)

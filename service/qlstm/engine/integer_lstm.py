@@ -3,7 +3,7 @@
 import numpy as np
 
 from qlstm.engine.device import Device
-from qlstm.engine.gemm import fold_zero_point, integer_gemm, operand_shift
+from qlstm.engine.gemm import fold_zero_point, integer_gemm, integer_product, operand_shift
 from qlstm.engine.lstm import LstmArithmetic, gate_values
 from qlstm.engine.source import Defines
 from qlstm.model import GATES, Array, FixedPointStage, GemmSpec, IntegerLstm
@@ -34,7 +34,6 @@ def integer_arithmetic(device: Device, layer: IntegerLstm) -> LstmArithmetic:
     # With CIFG the input gate's plane is never read, so any constants do for it.
     gates = [constants.gates.get(gate, constants.gates["forget"]) for gate in GATES]
     defines: Defines = {
-        "OPERAND_FLIP": shift,
         "INPUT_MULTIPLIERS": [gate.input for gate in gates],
         "RECURRENT_MULTIPLIERS": [gate.recurrent for gate in gates],
         "PEEPHOLE_MULTIPLIERS": [gate.peephole for gate in gates],
@@ -53,9 +52,8 @@ def integer_arithmetic(device: Device, layer: IntegerLstm) -> LstmArithmetic:
     stage = FixedPointStage(multiplier=multipliers[:, 0], exponent=multipliers[:, 1], dtype="int16")
     input_product = GemmSpec(input_weights.T, a_zero_point=layer.input.zero_point, bias=early_bias, stage=stage)
     return LstmArithmetic(
-        math_files=("integer_math", "integer_lstm_math"),
+        product=integer_product(family, shift),
         defines=defines,
-        operand_bytes=1,
         matrices=matrices,
         channels=arrays,
         tables=_half_tables(constants.cell_shift),

@@ -7,7 +7,7 @@ import numpy as np
 
 from qlstm.engine.device import Device
 from qlstm.engine.families import PLANES, divide_up, round_up
-from qlstm.engine.gemm import GemmOperation
+from qlstm.engine.gemm import GemmOperation, Product
 from qlstm.engine.operation import Launch, StatePlace, Variant
 from qlstm.engine.source import Defines
 from qlstm.errors import InvalidModel
@@ -22,9 +22,8 @@ _CPU_BLOCKS = 4
 class LstmArithmetic:
     """The part of an LSTM kernel that depends on its number type."""
 
-    math_files: tuple[str, str]
+    product: Product
     defines: Defines
-    operand_bytes: int
     matrices: list[Array]  # input, recurrent and projection weights, each [channel, depth]
     channels: list[Array]  # the arrays of lstm_layout.cl's enum
     tables: Array
@@ -42,18 +41,19 @@ class LstmOperation:
     def __init__(self, device: Device, layer: Lstm, place: StatePlace, arithmetic: LstmArithmetic) -> None:
         if layer.cells > MAX_CELLS:
             raise InvalidModel(f"an lstm has {layer.cells} cells; the kernels take up to {MAX_CELLS}")
-        family = device.family
+        family, operand_bytes = arithmetic.product.family, arithmetic.product.operand_bytes
         self._device, self._layer, self._arithmetic = device, layer, arithmetic
         self._constants = [
-            device.constant(np.concatenate([family.pack(m, arithmetic.operand_bytes) for m in arithmetic.matrices])),
+            device.constant(np.concatenate([family.pack(m, operand_bytes) for m in arithmetic.matrices])),
             device.constant(np.concatenate([family.pad_channels(values) for values in arithmetic.channels])),
             device.constant(arithmetic.tables),
         ]
         self._sizes = {"INPUT": layer.input.size, "STATE": layer.output.size, "HIDDEN": layer.cells}
         self._defines: Defines = {
+            **arithmetic.product.defines,
             **arithmetic.defines,
-            **{f"{name}_DEPTH": family.depth(size, arithmetic.operand_bytes) for name, size in self._sizes.items()},
-            **{f"{name}_STRIDE": family.stride(size, arithmetic.operand_bytes) for name, size in self._sizes.items()},
+            **{f"{name}_DEPTH": family.depth(size, operand_bytes) for name, size in self._sizes.items()},
+            **{f"{name}_STRIDE": family.stride(size, operand_bytes) for name, size in self._sizes.items()},
             "INPUTS": layer.input.size,
             "CELLS": layer.cells,
             "OUTPUTS": layer.output.size,
@@ -84,7 +84,7 @@ class LstmOperation:
 
     def _variants(self, sequence: bool) -> dict[int, Variant]:
         """Variants by the sessions in a group. Only the smallest may spill."""
-        family = self._device.family
+        family = self._arithmetic.product.family
         shapes = [(slots, 1) for slots in family.slot_choices]
         if family.is_cpu:
             shapes.append((family.slot_choices[-1], _CPU_BLOCKS))
@@ -92,7 +92,8 @@ class LstmOperation:
         return {size: v for size, v in variants.items() if size == min(variants) or not v.spill_bytes}
 
     def _variant(self, sequence: bool, slots: int, blocks: int) -> Variant:
-        family, operand_bytes = self._device.family, self._arithmetic.operand_bytes
+        product = self._arithmetic.product
+        family, operand_bytes = product.family, product.operand_bytes
         sessions = family.block(slots) * blocks
         warps = min(family.max_warps, divide_up(self._layer.cells, family.tile_rows) * blocks)
 
@@ -112,6 +113,5 @@ class LstmOperation:
 
         defines = {**self._defines, **family.tile_defines(slots, warps), **offsets}
         defines |= {"SEQUENCE": sequence, "BLOCKS": blocks, "WORKSPACE_BYTES": total, "SPILL": spill}
-        primitives, cell = self._arithmetic.math_files
-        files = ["tile", primitives, "staging", family.product_file, "lstm_layout", cell, "lstm_norm", "lstm"]
+        files = product.files("lstm_layout", f"{product.number}_lstm_math", "lstm_norm", "lstm")
         return Variant(self._device, files, defines, self._constants, spill_bytes=total if spill else 0)

@@ -9,10 +9,11 @@ import pyopencl as cl
 
 from qlstm.engine.device import Device
 from qlstm.engine.families import divide_up
-from qlstm.engine.source import Defines, program_source
+from qlstm.engine.source import C_TYPES, Defines, program_source
+from qlstm.model import Array, Layer
 
 # The arguments in kernels/common.cl's BATCH_ARGUMENTS.
-BATCH_ARGUMENT_COUNT = 5
+BATCH_ARGUMENT_COUNT = 6
 
 
 @dataclass(frozen=True)
@@ -69,36 +70,37 @@ class Operation(Protocol):
         """The launches for a batch. Each reads what the one before wrote."""
 
 
-def item_group_size(device: Device) -> int:
-    """The group size of kernels that use EACH_ITEM."""
-    return device.family.warp_size * min(device.family.max_warps, 8)
+def item_group_size(device: Device, values: int) -> int:
+    """The group size of a kernel that uses EACH_ITEM, for items of this many values. It is a power of two."""
+    family = device.family
+    warps = min(family.max_warps, 8, divide_up(values, 128))
+    return family.warp_size << (warps.bit_length() - 1)
 
 
-def item_groups(device: Device, items: int, cost: int = 1) -> int:
-    if device.family.is_cpu:
-        # Waking another thread costs as much as tens of thousands of simple items.
-        return min(divide_up(items * cost, 1 << 15), device.info.compute_units)
-    return min(divide_up(items, item_group_size(device)), 16 * device.info.compute_units)
+def item_groups(device: Device, items: int, values: int) -> int:
+    units = device.info.compute_units
+    # On a CPU, waking another thread costs as much as tens of thousands of values.
+    return min(items, divide_up(items * values, 1 << 15), units) if device.family.is_cpu else min(items, 32 * units)
 
 
-class ItemOperation:
-    """A kernel whose work is a number of independent items for each step."""
+class StepOperation:
+    """A kernel built on kernels/steps.cl."""
 
     def __init__(
-        self,
-        device: Device,
-        files: Sequence[str],
-        defines: Defines,
-        constants: Sequence[cl.Buffer],
-        *,
-        items_per_step: int,
-        bytes_per_step: int,
+        self, device: Device, layer: Layer, files: Sequence[str], defines: Defines, constants: Sequence[Array] = ()
     ) -> None:
-        self.variants = [Variant(device, files, {"GROUP_SIZE": item_group_size(device), **defines}, constants)]
-        self.bytes_per_step = bytes_per_step
         self._device = device
-        self._items_per_step = items_per_step
+        self._values = max(layer.input.size, layer.output.size)
+        signals: Defines = {
+            "GROUP_SIZE": item_group_size(device, self._values),
+            "INPUTS": layer.input.size,
+            "OUTPUTS": layer.output.size,
+            "INPUT_TYPE": C_TYPES[layer.input.dtype],
+            "OUTPUT_TYPE": C_TYPES[layer.output.dtype],
+        }
+        buffers = [device.constant(values) for values in constants]
+        self.variants = [Variant(device, ["tile", "steps", *files], {**signals, **defines}, buffers)]
+        self.bytes_per_step = layer.output.nbytes
 
     def plan(self, sessions: int, steps: int) -> list[Launch]:
-        cost = divide_up(self.bytes_per_step, self._items_per_step)
-        return [Launch(self.variants[0], item_groups(self._device, sessions * steps * self._items_per_step, cost))]
+        return [Launch(self.variants[0], item_groups(self._device, sessions * steps, self._values))]

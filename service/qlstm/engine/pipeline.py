@@ -31,8 +31,16 @@ class Pipeline:
             places = self.pool.layout.places
             operations = [configure(layer, device, place) for layer, place in zip(model.layers, places, strict=True)]
             ports = Port(model.input.size, model.input.dtype), Port(model.output.size, model.output.dtype)
+            can_fault = any(not layer.output.quantized for layer in model.layers)
             self._runner = Runner(
-                device, self._queue, operations, ports, pool=self.pool, depth=self.depth, max_work=max_work
+                device,
+                self._queue,
+                operations,
+                ports,
+                pool=self.pool,
+                depth=self.depth,
+                can_fault=can_fault,
+                max_work=max_work,
             )
             if precompile:
                 self._runner.precompile()

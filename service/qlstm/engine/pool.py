@@ -58,7 +58,8 @@ class StatePool:
         self._host_rows = device.pinned(queue, rows_at_once * row_bytes).reshape(rows_at_once, row_bytes)
         self._dense_rows = device.buffer(queue, self._host_rows.nbytes)
         self._row_numbers = device.buffer(queue, 4 * rows_at_once)
-        source = program_source(["pool"], {"GROUP_SIZE": item_group_size(device)})
+        self._group_size = item_group_size(device, 1)
+        source = program_source(["pool"], {"GROUP_SIZE": self._group_size})
         self._move_rows = cl.Kernel(device.program(source), "move_rows")
         self.write(np.array([FRESH_ROW]), model.fresh_state()[None])
 
@@ -118,8 +119,8 @@ class StatePool:
         rows = np.ascontiguousarray(rows, np.int32)
         self.check(rows)
         cl.enqueue_copy(self._queue, self._row_numbers, rows)
-        pieces, size = self.layout.row_bytes // 16, item_group_size(self._device)
-        groups = item_groups(self._device, len(rows) * pieces, cost=4)
+        pieces, size = self.layout.row_bytes // 16, self._group_size
+        groups = item_groups(self._device, len(rows), 4 * pieces)
         scalars = np.array([len(rows), pieces, into_pool], np.uint32)
         buffers = (self.buffer, self._dense_rows, self._row_numbers)
         return self._move_rows(self._queue, (groups * size,), (size,), *buffers, *scalars)

@@ -4,6 +4,7 @@ import struct
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from qlstm.model import Array
 MAX_WORK = 1 << 16
 _MAX_STAGING_BYTES = 48 << 20
 _CPU_SCRATCH_BYTES = 16 << 20
+_BATCH_SHAPE = struct.Struct("5I")  # kernels/common.cl's batch_shape
 
 
 class Port(NamedTuple):
@@ -47,15 +49,21 @@ class Batch:
         self._slot, self._queue, self._pool = slot, runner.queue, runner.pool
         input_offset = round_up(8 * sessions, 256)
         self._upload = slot.host_upload[: input_offset + sessions * steps * runner.input.nbytes]
-        self._download = slot.host_download[: sessions * steps * runner.output.nbytes]
+        # The fault flags end where the output starts, so one copy brings both.
+        flags = sessions if runner.output_offset else 0
+        self._download_offset = runner.output_offset - round_up(flags, 256)
+        end = runner.output_offset + sessions * steps * runner.output.nbytes
+        self._download = slot.host_download[self._download_offset : end]
+        self._faults = self._download[:flags]
         self._rows = self._upload[: 8 * sessions].view(np.int32)
         self._done: cl.Event | None = None
-        self._calls = runner.bind(slot, sessions, steps, input_offset)
+        self._calls = runner.bind(slot, sessions, steps, input_offset, self._download_offset)
 
         self.source: Array = self._rows[:sessions]
         self.target: Array = self._rows[sessions:]
         self.input: Array = self._upload[input_offset:].view(runner.input.dtype).reshape(sessions, steps, -1)
-        self.output: Array = self._download.view(runner.output.dtype).reshape(sessions, steps, -1)
+        output = slot.host_download[runner.output_offset : end]
+        self.output: Array = output.view(runner.output.dtype).reshape(sessions, steps, -1)
         self.finite: Array = np.ones(sessions, bool)
 
     def launch(self) -> None:
@@ -69,16 +77,26 @@ class Batch:
                 for index, value in arguments:
                     kernel.set_arg(index, value)
                 cl.enqueue_nd_range_kernel(queue, kernel, grid, group)
-            self._done = cl.enqueue_copy(queue, self._download, slot.download, is_blocking=False)
+            self._done = cl.enqueue_copy(
+                queue, self._download, slot.download, src_offset=self._download_offset, is_blocking=False
+            )
             queue.flush()
         except cl.Error as error:
             raise DeviceError(f"OpenCL failed while starting a batch: {error}") from error
 
     def wait(self) -> None:
         done, self._done = self._done, None
+        if done is None:
+            return
         try:
-            if done is not None:
-                done.wait()
+            done.wait()
+            if self._faults.size:
+                np.logical_not(self._faults, out=self.finite)
+                if np.count_nonzero(self._faults):  # kernels only ever raise a flag
+                    zero = np.zeros(1, np.uint8)
+                    cl.enqueue_fill_buffer(
+                        self._queue, self._slot.download, zero, self._download_offset, self._faults.size
+                    )
         except cl.Error as error:
             raise DeviceError(f"OpenCL failed while running a batch: {error}") from error
 
@@ -95,7 +113,7 @@ class _Slot:
         self.taken = False
         device, queue = runner.device, runner.queue
         upload_bytes = round_up(8 * runner.max_sessions, 256) + runner.max_work * runner.input.nbytes
-        download_bytes = runner.max_work * runner.output.nbytes
+        download_bytes = runner.output_offset + runner.max_work * runner.output.nbytes
         self.host_upload, self.upload = device.pinned(queue, upload_bytes), device.buffer(queue, upload_bytes)
         self.host_download, self.download = device.pinned(queue, download_bytes), device.buffer(queue, download_bytes)
         # Shapes recur, and planning one costs more than launching it.
@@ -114,6 +132,7 @@ class Runner:
         *,
         pool: StatePool | None,
         depth: int,
+        can_fault: bool = False,
         max_work: int | None = None,
     ) -> None:
         self.device, self.queue, self.pool = device, queue, pool
@@ -122,6 +141,7 @@ class Runner:
         widest = max(operation.bytes_per_step for operation in operations)
         self.max_work = max_work or self._default_work(widest)
         self.max_sessions = min(self.max_work, pool.capacity) if pool else self.max_work
+        self.output_offset = round_up(self.max_sessions, 256) if can_fault else 0
         self._scratch = [device.buffer(queue, self.max_work * widest) for _ in range(2)]
         self._spill = device.buffer(queue, self.max_sessions * max(v.spill_bytes or 0 for v in self._variants()))
         self._slots = [_Slot(self) for _ in range(depth)]
@@ -147,23 +167,24 @@ class Runner:
                 return batch
         raise RuntimeError(f"all {len(self._slots)} batches are in flight; release one first")
 
-    def bind(self, slot: _Slot, sessions: int, steps: int, input_offset: int) -> list[_Call]:
+    def bind(self, slot: _Slot, sessions: int, steps: int, input_offset: int, fault_offset: int) -> list[_Call]:
         launches = [launch for operation in self._operations for launch in operation.plan(sessions, steps)]
-        buffers = [slot.upload, *(self._scratch[index % 2] for index in range(len(launches) - 1)), slot.download]
+        between = [(self._scratch[index % 2], 0) for index in range(len(launches) - 1)]
+        places = [(slot.upload, input_offset), *between, (slot.download, self.output_offset)]
         calls = []
-        for index, launch in enumerate(launches):
-            shape = struct.pack("4I", sessions, steps, 0 if index else input_offset, 0)
-            calls.append(self._call(launch, shape, buffers[index], buffers[index + 1], slot.upload))
+        for launch, ((source, read_at), (result, write_at)) in zip(launches, pairwise(places), strict=True):
+            shape = _BATCH_SHAPE.pack(sessions, steps, read_at, write_at, fault_offset)
+            calls.append(self._call(launch, shape, source, result, slot.upload, slot.download))
         return calls
 
-    def _call(self, launch: Launch, shape: bytes, source: cl.Buffer, result: cl.Buffer, rows: cl.Buffer) -> _Call:
+    def _call(self, launch: Launch, *arguments: bytes | cl.Buffer) -> _Call:
+        """`arguments` are the batch arguments up to the pool, which is the same for every batch."""
         variant = launch.variant
         kernel, size = variant.kernel, variant.group_size
         kernel.set_arg(BATCH_ARGUMENT_COUNT - 1, self.pool.buffer if self.pool else self._spill)
         if variant.spill_bytes is not None:
             kernel.set_arg(BATCH_ARGUMENT_COUNT + len(variant.constants), self._spill)
-        arguments = ((0, shape), (1, source), (2, result), (3, rows))
-        return _Call(kernel, arguments, (launch.groups * size, launch.group_rows), (size, 1))
+        return _Call(kernel, tuple(enumerate(arguments)), (launch.groups * size, launch.group_rows), (size, 1))
 
     def precompile(self) -> None:
         """Build every variant and run it once, because some drivers finish compiling at the first launch."""
@@ -175,7 +196,9 @@ class Runner:
         # Zeros are valid input for every kernel; the slots' own buffers may be too small for one in mid-chain.
         zeros = self.device.buffer(self.queue, max(self._scratch[0].size // self.max_work, self.input.nbytes))
         for variant in self._variants():
-            call = self._call(Launch(variant, 1), struct.pack("4I", 1, 1, 0, 0), zeros, self._scratch[0], rows)
+            call = self._call(
+                Launch(variant, 1), _BATCH_SHAPE.pack(1, 1, 0, 0, 0), zeros, self._scratch[0], rows, self._scratch[1]
+            )
             for index, value in call.arguments:
                 call.kernel.set_arg(index, value)
             cl.enqueue_nd_range_kernel(self.queue, call.kernel, call.grid, call.group)

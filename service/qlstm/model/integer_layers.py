@@ -40,7 +40,7 @@ class IntegerDense(_IntegerLayer):
             weights.values.T,
             a_dtype=self.input.dtype,
             a_zero_point=self.input.zero_point,
-            bias=self.tensors["bias"].values if "bias" in self.tensors else None,
+            bias=self.values("bias"),
             stage=FixedPointStage(
                 multiplier=mantissas,
                 exponent=exponents,

@@ -55,6 +55,9 @@ class Layer:
         """The vectors that a session carries from step to step, as they are before the first."""
         return {}
 
+    def values(self, name: str) -> Array | None:
+        return self.tensors[name].values if name in self.tensors else None
+
     def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
 

@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 
 from qlstm.errors import InvalidModel
 from qlstm.model.layer import Layer
-from qlstm.model.signal import MAX_SIGNAL_SIZE, Array, Tensor, as_float32
+from qlstm.model.signal import MAX_SIGNAL_SIZE, Tensor, as_float32
 
 GATES = ("input", "forget", "cell", "output")
 
@@ -62,9 +62,6 @@ class Lstm(Layer):
     @property
     def projection(self) -> bool:
         return "projection_weights" in self.tensors
-
-    def values(self, name: str) -> Array | None:
-        return self.tensors[name].values if name in self.tensors else None
 
     def _validate_tensor(self, name: str, role: str, shape: tuple[int, ...]) -> None:
         """Check one tensor whose role is "matrix", "vector" or "bias"."""
