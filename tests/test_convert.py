@@ -12,7 +12,7 @@ from qlstm import reference
 from qlstm.convert import convert_file
 from qlstm.errors import InvalidModel, QlstmError
 from qlstm.model import Model, Signal, Tensor, bundle_bytes
-from random_models import random_codes, random_integer_dense, random_integer_lstm, random_signal
+from random_models import random_codes, random_integer_dense, random_integer_lstm
 from tflite_models import TfliteFile
 
 BATCH, STEPS, INPUTS, CELLS = 2, 6, 5, 7
@@ -109,7 +109,7 @@ def test_values_stored_after_the_flatbuffer(tmp_path, lstm, file):
 
 def test_the_suffix_in_any_letter_case(tmp_path, lstm, file):
     assert bundle_bytes(convert_file(file.save(tmp_path, "MODEL.TFLite"))) == bundle_bytes(Model([lstm]))
-    with pytest.raises(InvalidModel, match=r"model\.pt: found a \.pt file; expected \.tflite"):
+    with pytest.raises(InvalidModel, match=r"model\.pt: found a \.pt file; expected .*\.tflite.*torch\.onnx\.export"):
         convert_file(file.save(tmp_path, "model.pt"))
 
 
@@ -151,7 +151,7 @@ def tensor(name):
         (lambda f: operator(f).builtinOptions, "cellClip", -1, "cell_clip is -1"),
         (operator, "intermediates", [0] * 12, "12 intermediate tensors"),
         (operator, "builtinOptionsType", schema.BuiltinOptions.AddOptions, "damaged: the options"),
-        (tensor("signal0"), "type", schema.TensorType.FLOAT32, "float32.*full integer quantization"),
+        (tensor("signal0"), "type", schema.TensorType.FLOAT32, "output state is .*int8.*expected float32"),
         (tensor("signal0"), "type", schema.TensorType.INT16, "int16.*expected int8"),
         (tensor("signal0"), "quantization", None, "0 scales"),
         (tensor("signal0"), "shape", [], "no fixed shape"),
@@ -177,7 +177,7 @@ def test_refuses_a_field(tmp_path, file, part, field, value, message):
     [
         ("CONV_2D", "unsupported operators: CONV_2D. Expected only LSTM"),
         ("BIDIRECTIONAL_SEQUENCE_LSTM", "cannot be streamed"),
-        ("STRIDED_SLICE", "return_sequences=True"),
+        ("WHILE", r"as a loop.*saved as \.keras"),
         ("CUSTOM", "CUSTOM 'FlexErf'"),
     ],
 )
@@ -186,9 +186,11 @@ def test_refuses_an_operator(tmp_path, lstm, file, name, message):
     assert_refused(file, tmp_path, message)
 
 
-def test_refuses_a_layer_over_several_steps(tmp_path, rng, lstm, file):
-    dense = random_integer_dense(rng, dataclasses.replace(lstm.output, size=STEPS * CELLS), 3)
-    assert_refused(file.reshape([BATCH, STEPS * CELLS]).dense(dense), tmp_path, "operator 2 .* the 7 of one step")
+def test_refuses_a_layer_over_some_of_the_steps(tmp_path, rng, lstm, file):
+    dense = random_integer_dense(rng, dataclasses.replace(lstm.output, size=2 * CELLS), 3)
+    assert_refused(
+        file.reshape([BATCH * STEPS // 2, 2 * CELLS]).dense(dense), tmp_path, "operator 2 .* the 7 of one step"
+    )
 
 
 def test_refuses_softmax_over_time(tmp_path, file):
@@ -210,11 +212,6 @@ def test_refuses_shared_state(tmp_path, rng, lstm, file):
 def test_refuses_a_branch(tmp_path, lstm, file):
     file.end = file.graph.inputs[0]
     assert_refused(file.elementwise("RELU", lstm.input), tmp_path, "one chain of layers")
-
-
-def test_refuses_floats_in_the_middle(tmp_path, rng, file):
-    file.elementwise("DEQUANTIZE", Signal(CELLS)).elementwise("QUANTIZE", random_signal(rng, CELLS))
-    assert_refused(file, tmp_path, "floats only at its two ends")
 
 
 def test_refuses_a_fused_activation_that_it_lacks(tmp_path, rng, lstm, file):
@@ -280,14 +277,6 @@ def test_dtln_on_the_kernels(dtln, each_device):
     assert_dtln_matches(dtln, run)
 
 
-@pytest.mark.parametrize(
-    ("name", "message"),
-    [
-        ("dtln/model_1.tflite", "unrolled into elementwise operators"),
-        ("mnist/trained_lstm.tflite", "full integer quantization"),
-        ("mnist/trained_lstm_int8.tflite", "flattens or regroups its steps"),
-    ],
-)
-def test_real_models_that_are_refused(shared, name, message):
-    with pytest.raises(InvalidModel, match=message):
-        convert_file(shared / "models" / name)
+def test_a_real_model_with_unrolled_cells_is_refused(shared):
+    with pytest.raises(InvalidModel, match=r"unrolled into elementwise operators.*\.onnx"):
+        convert_file(shared / "models" / "dtln" / "model_1.tflite")

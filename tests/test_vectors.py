@@ -1,4 +1,4 @@
-"""The conformance vectors, on the reference and on the kernels, to the bit."""
+"""The conformance vectors, on the reference and on the kernels. The integer ones match to the bit."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,11 @@ import qlstm
 from qlstm import reference
 from qlstm.model import fixedpoint
 from qlstm.reference.layer_norm import layer_norm
-from vector_cases import array, gemm_spec, integer_lstm, load_cases
+from vector_cases import array, float_lstm, gemm_spec, integer_lstm, load_cases
+
+# The largest error allowed in the output or the cell, by the type of the matrices. The float16 bound leaves room for
+# tensor cores, which round the activations to float16 too.
+FLOAT_BOUNDS = {"float32": 1e-5, "float16": 1e-3}
 
 
 def assert_same(found, entry, case):
@@ -42,6 +46,29 @@ def test_lstm_vectors_on_the_kernels(shared, each_device):
         cell_state, output_state, output = layer(array(case["inputs"]), state["cell_state"], state["output_state"])
         assert_lstm_results(case, output, cell_state)
         np.testing.assert_array_equal(output_state, output[-1], err_msg=case["name"])
+
+
+def assert_float_results(case, matrix_dtype, **results):
+    for name, entry in case["expected"].items():
+        bound = FLOAT_BOUNDS[matrix_dtype]
+        np.testing.assert_allclose(results[name], array(entry), rtol=0, atol=bound, err_msg=case["name"], strict=True)
+
+
+@pytest.mark.parametrize("matrix_dtype", FLOAT_BOUNDS)
+def test_float_lstm_vectors_on_the_reference(shared, matrix_dtype):
+    for case in load_cases(shared, "lstm_float"):
+        layer = float_lstm(case, matrix_dtype)
+        output, state = reference.run_layer(layer, array(case["inputs"]).swapaxes(0, 1), initial_state(case))
+        assert_float_results(case, matrix_dtype, output=output.swapaxes(0, 1), cell_state=state["cell_state"])
+
+
+@pytest.mark.exactness
+@pytest.mark.parametrize("matrix_dtype", FLOAT_BOUNDS)
+def test_float_lstm_vectors_on_the_kernels(shared, each_device, matrix_dtype):
+    for case in load_cases(shared, "lstm_float"):
+        layer = qlstm.LstmLayer(float_lstm(case, matrix_dtype), each_device)
+        cell_state, _, output = layer(array(case["inputs"]), **initial_state(case))
+        assert_float_results(case, matrix_dtype, output=output, cell_state=cell_state)
 
 
 def test_gemm_vectors_on_the_reference(shared):

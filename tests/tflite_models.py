@@ -57,6 +57,19 @@ class TfliteFile:
         self.model.buffers.append(schema.BufferT(data=np.frombuffer(values.tobytes(), np.uint8)))
         return index
 
+    def weights(self, name, tensor, hybrid=True):
+        """A layer's tensor. float16, and int8 unless `hybrid`, reach the operator through DEQUANTIZE."""
+        stored = self.constant(name, tensor.values, tensor.scale)
+        if tensor.values.dtype == np.float32 or (hybrid and tensor.values.dtype == np.int8):
+            return stored
+        return self.dequantized(stored, self.tensor(f"real_{name}", tensor.values.shape, "float32"))
+
+    def dequantized(self, stored, real):
+        end, self.end = self.end, stored
+        self.operator("DEQUANTIZE", real)
+        self.end = end
+        return real
+
     def named(self, name):
         return next(tensor for tensor in self.graph.tensors if tensor.name == name)
 
@@ -91,10 +104,21 @@ class TfliteFile:
         output = self._same_codes([self.shape[axis] for axis in order])
         return self.operator("TRANSPOSE", output, [self.constant("order", np.int32(order))])
 
-    def dense(self, layer):
+    def pick(self, axis, index):
+        """Keeps one index of one axis, which goes away."""
+        rank = len(self.shape)
+        begin = np.int32(index * (np.arange(rank) == axis))
+        bounds = [self.constant("bounds", values) for values in (begin, begin + 1, np.ones(rank, np.int32))]
+        others = 2**rank - 1 - 2**axis
+        options = schema.StridedSliceOptionsT(beginMask=others, endMask=others, shrinkAxisMask=2**axis)
+        return self.operator("STRIDED_SLICE", self._same_codes(np.delete(self.shape, axis)), bounds, options)
+
+    def dense(self, layer, hybrid=True):
         weights = layer.tensors["weights"]
-        inputs = [self.constant("weights", weights.values, weights.scales), -1]
-        if "bias" in layer.tensors:
+        inputs = [self.weights("weights", weights, hybrid), -1]
+        if "bias" in layer.tensors and not layer.input.quantized:
+            inputs[1] = self.weights("bias", layer.tensors["bias"])
+        elif "bias" in layer.tensors:
             inputs[1] = self.constant("bias", layer.tensors["bias"].values, weights.scales * layer.input.step)
         options = schema.FullyConnectedOptionsT(
             fusedActivationFunction=getattr(schema.ActivationFunctionType, layer.activation.upper()), keepNumDims=True
@@ -104,17 +128,25 @@ class TfliteFile:
 
     def lstm(self, layer, layout="batch_major"):
         batch = self.shape[1 if layout == "time_major" else 0]
-        indices = {name: self.constant(name, tensor.values, tensor.scale) for name, tensor in layer.tensors.items()}
+        if layer.input.quantized:
+            indices = {name: self.constant(name, tensor.values, tensor.scale) for name, tensor in layer.tensors.items()}
+            cell_type, activation = ("int16", layer.cell_scale), "tanh"
+            intermediates = [
+                self.tensor(gate, [0], "int16", getattr(layer, f"{gate}_intermediate_scale") or 1.0) for gate in GATES
+            ]
+            zero_point = -layer.hidden_zero_point if layer.projection else layer.hidden_zero_point
+            intermediates.append(self.tensor("hidden", [0], "int8", layer.hidden_state_scale, zero_point))
+        else:
+            indices = {name: self.weights(name, tensor) for name, tensor in layer.tensors.items()}
+            cell_type, activation, intermediates = ("float32",), layer.activation, None
         indices["output_state"] = self.signal([batch, layer.output.size], layer.output, "output_state", variable=True)
-        indices["cell_state"] = self.tensor("cell_state", [batch, layer.cells], "int16", layer.cell_scale, 0, True)
-        intermediates = [
-            self.tensor(gate, [0], "int16", getattr(layer, f"{gate}_intermediate_scale") or 1.0) for gate in GATES
-        ]
-        zero_point = -layer.hidden_zero_point if layer.projection else layer.hidden_zero_point
-        intermediates.append(self.tensor("hidden", [0], "int8", layer.hidden_state_scale, zero_point))
+        indices["cell_state"] = self.tensor("cell_state", [batch, layer.cells], *cell_type, variable=True)
+        if layer.precision == "fp16":  # as TensorFlow's converter writes it
+            for state, size in (("output_state", layer.output.size), ("cell_state", layer.cells)):
+                self.dequantized(self.constant("zeros", np.zeros((batch, size), np.float16)), indices[state])
 
         shared = {
-            "fusedActivationFunction": schema.ActivationFunctionType.TANH,
+            "fusedActivationFunction": getattr(schema.ActivationFunctionType, activation.upper()),
             "cellClip": layer.cell_clip,
             "projClip": layer.projection_clip,
         }

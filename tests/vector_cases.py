@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from qlstm.model import FixedPointStage, GemmSpec, IntegerLstm, IntegerStage, Signal, Tensor
+from qlstm.model import FixedPointStage, FloatLstm, GemmSpec, IntegerLstm, IntegerStage, Signal, Tensor
 
 
 def load_cases(shared, kind):
@@ -28,6 +28,16 @@ def integer_lstm(case):
         output=_signal(case["initial_state"]["output_state"]),
         tensors={name: Tensor(array(entry), entry["scale"]) for name, entry in case["tensors"].items()},
         cell_scale=case["initial_state"]["cell_state"]["scale"],
+        **case["params"],
+    )
+
+
+def float_lstm(case, matrix_dtype="float32"):
+    tensors = {name: array(entry) for name, entry in case["tensors"].items()}
+    return FloatLstm(
+        input=Signal(case["inputs"]["shape"][-1]),
+        output=Signal(case["initial_state"]["output_state"]["shape"][-1]),
+        tensors={name: Tensor(v.astype(matrix_dtype) if v.ndim == 2 else v) for name, v in tensors.items()},
         **case["params"],
     )
 

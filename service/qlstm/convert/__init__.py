@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from qlstm.convert import routes
 from qlstm.errors import InvalidModel, QlstmError
 from qlstm.model import Model
 
@@ -31,17 +32,15 @@ def _read_onnx(path: Path) -> Model:
 
 # By suffix. Each imports its format's library when called, because serving needs none of them.
 _READERS: dict[str, Callable[[Path], Model]] = {".keras": _read_keras, ".onnx": _read_onnx, ".tflite": _read_tflite}
-_OLDER_KERAS = ". Load it in Keras 3 and save it again with model.save('model.keras')"
-_PICKLED = ". PyTorch's files are pickles, which are never loaded; export the model with torch.onnx.export"
-_ROUTES = {".h5": _OLDER_KERAS, ".hdf5": _OLDER_KERAS, ".pt": _PICKLED, ".pth": _PICKLED}
 
 
 def convert_file(path: str | os.PathLike[str]) -> Model:
     path = Path(path)
-    reader = _READERS.get(path.suffix.lower())
+    suffix = path.suffix.lower()
+    reader = _READERS.get(suffix)
     if reader is None:
         found = f"a {path.suffix} file" if path.suffix else "a name with no suffix"
-        route = _ROUTES.get(path.suffix.lower(), "")
+        route = f". {routes.BY_SUFFIX[suffix]}" if suffix in routes.BY_SUFFIX else ""
         raise InvalidModel(f"{path.name}: found {found}; expected {' or '.join(_READERS)}{route}")
     try:
         return reader(path)

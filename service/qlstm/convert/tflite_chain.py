@@ -1,5 +1,8 @@
 """Follows a TensorFlow Lite graph from its input to its output, and checks that it is a chain of whole steps."""
 
+import math
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -7,19 +10,21 @@ import numpy as np
 from qlstm.convert.tflite_file import Graph, Operand, Operator, only
 from qlstm.convert.tflite_layers import BUILDERS, CELL_STATE, LSTM_OPERATORS, OUTPUT_STATE
 from qlstm.errors import InvalidModel
-from qlstm.model import Layer, Model
+from qlstm.model import Context, Dequantize, Layer, Model
 
 _RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
-_SUPPORTED = (*BUILDERS, *_RESHAPES, "TRANSPOSE", "DEQUANTIZE")
+_SUPPORTED = (*BUILDERS, *_RESHAPES, "TRANSPOSE", "STRIDED_SLICE")
 
 _BACKWARDS = "A layer that reads backwards needs the whole sequence, so it cannot be streamed"
+_SOURCE = "Convert the model that it was made from instead, saved as .keras or exported to .onnx"
 _ADVICE = {
     "BIDIRECTIONAL_SEQUENCE_LSTM": _BACKWARDS,
     "REVERSE_V2": _BACKWARDS,
     "REVERSE_SEQUENCE": _BACKWARDS,
-    "WHILE": "The recurrent layer was exported as a loop; export it as a fused LSTM operator, with a fixed batch size",
+    "WHILE": f"The recurrent layer was exported as a loop, as Keras 3 does. {_SOURCE}",
     "SHAPE": "Export the model with a fixed batch size and length; they do not bind the served model",
-    "STRIDED_SLICE": "If it picks the last step, export the LSTM with return_sequences=True and read the last output",
+    "GATHER": _SOURCE,
+    "EMBEDDING_LOOKUP": _SOURCE,
 }
 
 
@@ -29,14 +34,27 @@ def build_model(graph: Graph) -> Model:
         raise InvalidModel(f"found {graph.subgraphs} subgraphs; expected one. Export a single signature")
     chain = _Chain(only(graph.inputs, "model inputs"))
     output = only(graph.outputs, "model outputs")
-    for index, operator in enumerate(graph.operators):
+    for index, operator in _with_stored_weights(graph.operators):
         try:
             chain.add(operator)
         except InvalidModel as error:
             raise InvalidModel(f"operator {index} ({operator.name}): {error}") from None
     if output is not chain.end:
         raise InvalidModel(f"the model's output is {output}; expected the last operator's, {chain.end}")
-    return Model(chain.layers)
+    # The service answers real input with real output by itself.
+    real_end = len(chain.layers) > 1 and isinstance(chain.layers[-1], Dequantize)
+    return Model(chain.layers[:-1] if real_end else chain.layers)
+
+
+def _with_stored_weights(operators: list[Operator]) -> Iterator[tuple[int, Operator]]:
+    """The operators and their places. One that reads a dequantized constant is given the constant itself."""
+    stored: dict[Operand | None, Operand] = {}
+    for index, operator in enumerate(operators):
+        source = operator.optional(0)
+        if operator.name != "DEQUANTIZE" or source is None or not source.data or source.variable:
+            yield index, replace(operator, inputs=[stored.get(operand, operand) for operand in operator.inputs])
+        elif not operator.result.variable or source.values().any() or source.zero_points.any():
+            stored[operator.result] = source  # a float16 export also fills each state from zeros; that stays a variable
 
 
 def _refuse_unsupported(names: set[str]) -> None:
@@ -45,7 +63,7 @@ def _refuse_unsupported(names: set[str]) -> None:
         return
     advice = next((text for name, text in _ADVICE.items() if name in names), None)
     if names >= {"LOGISTIC", "TANH", "MUL"} and names.isdisjoint(LSTM_OPERATORS):
-        advice = "Its cells seem to be unrolled into elementwise operators; export them as a fused LSTM operator"
+        advice = f"Its cells seem to be unrolled into elementwise operators. {_SOURCE}"
     raise InvalidModel(
         f"unsupported operators: {', '.join(unsupported)}. {advice or 'Expected only ' + ', '.join(_SUPPORTED)}"
     )
@@ -74,7 +92,7 @@ class _Chain:
     def __init__(self, start: Operand) -> None:
         self.end = start
         self.layers: list[Layer] = []
-        self._real_input = start.dtype == "float32"
+        self._summarized = False  # only the last step's output has a meaning from here on
         self._layout: _Layout | None = None  # known from the first LSTM on
         self._states: set[Operand] = set()
 
@@ -90,8 +108,10 @@ class _Chain:
             self._reshape(operator)
         elif operator.name == "TRANSPOSE":
             self._transpose(operator)
-        elif operator.name == "DEQUANTIZE" or (operator.name == "QUANTIZE" and source.dtype == "float32"):
-            self._real_end(operator)
+        elif operator.name == "STRIDED_SLICE":
+            self._last_step(operator)
+        elif operator.name == "QUANTIZE" and source.dtype == "float32" and not self.layers:
+            _expect_elements(operator.result, source.elements)  # the service quantizes real input by itself
         else:
             self._layer(operator)
         self.end = operator.result
@@ -101,6 +121,8 @@ class _Chain:
         return self.layers[-1].output.size if self.layers else self.end.shape[-1]
 
     def _layer(self, operator: Operator) -> None:
+        if operator.name == "FULLY_CONNECTED":
+            self._join_steps(operator)
         layer = BUILDERS[operator.name](operator, self._step_size)
         _expect_elements(operator.result, self.end.elements // layer.input.size * layer.output.size)
         if operator.name in LSTM_OPERATORS:
@@ -109,6 +131,8 @@ class _Chain:
 
     def _check_recurrence(self, operator: Operator) -> None:
         """Every LSTM must take the same axis for time, and keep its state to itself."""
+        if self._summarized:
+            raise InvalidModel("it follows the last step, or all steps flattened; expected it to read every step")
         shape, rank = self.end.shape, 2 if operator.name == "LSTM" else 3
         if len(shape) != rank:
             raise InvalidModel(f"the input is {self.end}; expected {rank} dimensions")
@@ -126,13 +150,33 @@ class _Chain:
                 raise InvalidModel(f"it shares the state {state} with another LSTM; expected its own")
             self._states.add(state)
 
-    def _real_end(self, operator: Operator) -> None:
-        """The service quantizes real input and dequantizes the output itself, so these make no layer."""
-        if operator.name == "QUANTIZE" and (self.layers or not self._real_input):
-            raise InvalidModel("it quantizes float values inside the model; expected floats only at its two ends")
-        if operator.name == "QUANTIZE":
-            self._real_input = False
-        _expect_elements(operator.result, self.end.elements)
+    def _join_steps(self, operator: Operator) -> None:
+        """Before a dense layer that reads all the steps at once, keep as many of the latest."""
+        layout, before = self._layout, self.layers[-1].output if self.layers else None
+        if layout is None or before is None or layout.steps == 1 or layout.time_major:
+            return
+        size = layout.steps * before.size
+        if operator.required(1).shape[1:] == (size,):
+            self.layers.append(Context(input=before, output=replace(before, size=size)))
+            self._summarize(layout)
+
+    def _last_step(self, operator: Operator) -> None:
+        """Every step gets an output, so taking the last one makes no layer."""
+        source, layout, kept = self.end, self._layout, _kept_ranges(operator)
+        _expect_same_codes(source, operator.result)
+        _expect_elements(operator.result, math.prod(map(len, kept)))
+        cut = [axis for axis, size in enumerate(source.shape) if kept[axis] != range(size)]
+        if not cut:
+            return
+        if layout is not None and len(cut) == 1:
+            axis, step = cut[0], self._step_size * (layout.batch if layout.time_major else 1)
+            is_time = source.shape[axis] == layout.steps and math.prod(source.shape[axis + 1 :]) == step
+            if is_time and kept[axis] == range(layout.steps - 1, layout.steps):
+                return self._summarize(layout)
+        raise InvalidModel(f"it takes {kept} of {source}; expected the whole of an LSTM's last step")
+
+    def _summarize(self, layout: _Layout) -> None:
+        self._layout, self._summarized = _Layout.of(layout.batch, 1, False), True
 
     def _reshape(self, operator: Operator) -> None:
         """A reshape moves no value. Whether the next layer still sees whole steps is that layer's check."""
@@ -163,6 +207,22 @@ class _Chain:
             raise InvalidModel(f"it puts the axes of {source} in the order {order}; expected a swap of time and batch")
         if layout is not None:
             self._layout = _Layout.of(layout.batch, layout.steps, not layout.time_major)
+
+
+def _kept_ranges(operator: Operator) -> list[range]:
+    """The indices that a STRIDED_SLICE keeps on each axis."""
+    for option in ("EllipsisMask", "NewAxisMask", "Offset"):
+        operator.expect_option(option, 0)
+    shape = operator.required(0).shape
+    bounds = [operator.required(position).values() for position in (1, 2, 3)]
+    if any(b.shape != (len(shape),) or b.dtype.kind != "i" for b in bounds) or not bounds[2].all():
+        raise InvalidModel(f"expected a whole begin, end and stride other than 0 for each of the {len(shape)} axes")
+    kept = []
+    for axis, (size, begin, end, stride) in enumerate(zip(shape, *(b.tolist() for b in bounds), strict=True)):
+        no_begin, no_end, shrink = (operator.options[f"{m}Mask"] >> axis & 1 for m in ("Begin", "End", "ShrinkAxis"))
+        indices = range(size)[None if no_begin else begin : None if no_end or shrink else end : stride]
+        kept.append(indices[:1] if shrink else indices)
+    return kept
 
 
 def _expect_elements(result: Operand, count: int) -> None:

@@ -29,6 +29,10 @@ _OPTIONS = {
     ),
     "FULLY_CONNECTED": ("FullyConnectedOptions", ("FusedActivationFunction", "WeightsFormat")),
     "SOFTMAX": ("SoftmaxOptions", ("Beta",)),
+    "STRIDED_SLICE": (
+        "StridedSliceOptions",
+        ("BeginMask", "EndMask", "ShrinkAxisMask", "EllipsisMask", "NewAxisMask", "Offset"),
+    ),
 }
 _OPTION_ENUMS = {
     "FusedActivationFunction": tflite.ActivationFunctionType,
@@ -84,6 +88,12 @@ class Operator:
         if (operand := self.optional(position)) is None:
             raise InvalidModel(f"input {position} is absent; expected a tensor")
         return operand
+
+    def expect_option(self, option: str, *accepted: object) -> None:
+        """An option that this kind of operator does not have passes."""
+        found = self.options.get(option, accepted[0])
+        if found not in accepted:
+            raise InvalidModel(f"the option {option} is {found}; expected {' or '.join(map(str, accepted))}")
 
     @property
     def result(self) -> Operand:

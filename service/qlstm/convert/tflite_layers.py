@@ -4,15 +4,23 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from qlstm.convert.tflite_file import Operand, Operator
 from qlstm.errors import InvalidModel
 from qlstm.model import (
     GATES,
+    Dequantize,
+    FloatActivation,
+    FloatDense,
+    FloatLstm,
+    FloatSoftmax,
     IntegerActivation,
     IntegerDense,
     IntegerLstm,
     IntegerSoftmax,
     Layer,
+    Quantize,
     Signal,
     Tensor,
     gate_names,
@@ -34,6 +42,7 @@ _LSTM_TENSORS = {
     **{20 + index: names.layer_norm for index, names in enumerate(_NAMES)},
 }
 _DENSE_ACTIVATIONS = {"NONE": "none", "RELU": "relu", "RELU6": "relu6"}
+_LSTM_ACTIVATIONS = {"TANH": "tanh", "RELU": "relu", "RELU6": "relu6"}
 
 
 def _quantization(operand: Operand | None, role: str) -> tuple[float, int]:
@@ -46,18 +55,22 @@ def _quantization(operand: Operand | None, role: str) -> tuple[float, int]:
 
 
 def _signal(operand: Operand, size: int, role: str) -> Signal:
+    if operand.dtype == "float32":
+        return Signal(size)
     if operand.dtype not in CODE_TYPES:
         raise InvalidModel(
-            f"the {role} is {operand}; expected int8. Export the model with full integer quantization: "
-            "a representative dataset and the operator set TFLITE_BUILTINS_INT8"
+            f"the {role} is {operand}; expected int8 or float32. "
+            "Export the float model, and quantize it with --precision"
         )
     return Signal(size, operand.dtype, *_quantization(operand, role))
 
 
 def _constant(operand: Operand, name: str) -> Tensor:
+    return Tensor(operand.values()) if name.endswith("bias") else _symmetric(operand, name)  # a bias's scale is implied
+
+
+def _symmetric(operand: Operand, name: str) -> Tensor:
     values = operand.values()
-    if name.endswith("bias"):
-        return Tensor(values)  # its scale is implied
     if operand.zero_points.any():
         raise InvalidModel(f"{name}, {operand}, has a zero point other than 0; expected symmetric int8 weights")
     if len(operand.scales) > 1 and operand.quantized_axis != 0:
@@ -70,18 +83,31 @@ def _constants(operator: Operator, names: dict[int, str]) -> dict[str, Tensor]:
     return {name: _constant(operand, name) for name, operand in operands.items() if operand is not None}
 
 
-def _expect_option(operator: Operator, option: str, *accepted: object) -> None:
-    """An option that this kind of operator does not have passes."""
-    found = operator.options.get(option, accepted[0])
-    if found not in accepted:
-        raise InvalidModel(f"the option {option} is {found}; expected {' or '.join(map(str, accepted))}")
+def _float_constants(operator: Operator, names: dict[int, str]) -> dict[str, Tensor]:
+    """Matrices keep their type, if they all have the same. Everything else becomes the float32 that it stands for."""
+    tensors = {}
+    for position, name in names.items():
+        if (operand := operator.optional(position)) is None:
+            continue
+        if operand.dtype == "int8":
+            weights = _symmetric(operand, name)
+            if operand.shape[:1] != (len(weights.scales),) and len(weights.scales) != 1:
+                raise InvalidModel(f"{name}, {operand}, has {len(weights.scales)} scales; expected one, or one a row")
+            tensors[name] = Tensor(weights.values, np.resize(weights.scales, operand.shape[:1]))
+        elif operand.dtype in ("float32", "float16"):
+            tensors[name] = Tensor(operand.values())
+        else:
+            raise InvalidModel(f"{name} is {operand}; expected float32, float16 or int8")
+    uniform = len({tensor.values.dtype for tensor in tensors.values() if tensor.values.ndim == 2}) == 1
+    with np.errstate(over="ignore", invalid="ignore"):  # the layer refuses what is not finite
+        return {name: t if uniform and t.values.ndim == 2 else Tensor(t.real()) for name, t in tensors.items()}
 
 
 def _expect_whole_steps(source: Operand, width: int, size: int) -> None:
     if width != size:
         raise InvalidModel(
             f"it takes {width} values of {source} at a time; expected the {size} of one step. "
-            "A model that flattens or regroups its steps cannot run one step at a time"
+            "Steps can be joined only by flattening all of an LSTM's, batch first, for a dense layer"
         )
 
 
@@ -95,20 +121,38 @@ def _state(operator: Operator, position: int, role: str, dtype: str) -> Operand:
 
 
 def _lstm(operator: Operator, size: int) -> Layer:
-    _expect_option(operator, "KernelType", "FULL")
+    operator.expect_option("KernelType", "FULL")
     source = operator.required(0)
     input = _signal(source, size, "input")
     _expect_whole_steps(source, source.shape[-1], size)
-    _expect_option(operator, "FusedActivationFunction", "TANH")
-    _expect_option(operator, "DiagonalRecurrentTensors", False)
+    operator.expect_option("DiagonalRecurrentTensors", False)
     if len(operator.inputs) not in (20, 24):
         raise InvalidModel(f"found {len(operator.inputs)} inputs; expected 20 or 24")
+    output = _signal(operator.result, operator.result.shape[-1], "output")
+    return (_integer_lstm if input.quantized else _float_lstm)(operator, input, output)
+
+
+def _float_lstm(operator: Operator, input: Signal, output: Signal) -> Layer:
+    operator.expect_option("FusedActivationFunction", *_LSTM_ACTIVATIONS)
+    _state(operator, OUTPUT_STATE, "output state", "float32")
+    _state(operator, CELL_STATE, "cell state", "float32")
+    return FloatLstm(
+        input=input,
+        output=output,
+        tensors=_float_constants(operator, _LSTM_TENSORS),
+        activation=_LSTM_ACTIVATIONS[operator.options["FusedActivationFunction"]],
+        cell_clip=operator.options["CellClip"],
+        projection_clip=operator.options["ProjClip"],
+    )
+
+
+def _integer_lstm(operator: Operator, input: Signal, output: Signal) -> Layer:
+    operator.expect_option("FusedActivationFunction", "TANH")
     if len(operator.intermediates) != 5:
         raise InvalidModel(
             f"found {len(operator.intermediates)} intermediate tensors; expected the 5 of the 8x8_16 arithmetic"
         )
 
-    output = _signal(operator.result, operator.result.shape[-1], "output")
     output_state = _signal(_state(operator, OUTPUT_STATE, "output state", "int8"), output.size, "output state")
     if output_state != output:
         raise InvalidModel(f"the output is {output}; expected the same as the output state, {output_state}")
@@ -140,29 +184,41 @@ def _lstm(operator: Operator, size: int) -> Layer:
 def _dense(operator: Operator, size: int) -> Layer:
     source, weights = operator.required(0), operator.required(1)
     input = _signal(source, size, "input")
-    _expect_option(operator, "FusedActivationFunction", *_DENSE_ACTIVATIONS)
-    _expect_option(operator, "WeightsFormat", "DEFAULT")
+    operator.expect_option("FusedActivationFunction", *_DENSE_ACTIVATIONS)
+    operator.expect_option("WeightsFormat", "DEFAULT")
     if len(weights.shape) != 2:
-        raise InvalidModel(f"the weights are {weights}; expected int8 [outputs, inputs]")
+        raise InvalidModel(f"the weights are {weights}; expected [outputs, inputs]")
     _expect_whole_steps(source, weights.shape[1], size)
-    return IntegerDense(
+    kind, constants = (IntegerDense, _constants) if input.quantized else (FloatDense, _float_constants)
+    return kind(
         input=input,
         output=_signal(operator.result, weights.shape[0], "output"),
-        tensors=_constants(operator, {1: "weights", 2: "bias"}),
+        tensors=constants(operator, {1: "weights", 2: "bias"}),
         activation=_DENSE_ACTIVATIONS[operator.options["FusedActivationFunction"]],
     )
 
 
 def _activation(function: str, operator: Operator, size: int) -> Layer:
     input, output = _signal(operator.required(0), size, "input"), _signal(operator.result, size, "output")
-    return IntegerActivation(input=input, output=output, function=function)
+    return (IntegerActivation if input.quantized else FloatActivation)(input=input, output=output, function=function)
+
+
+def _conversion(operator: Operator, size: int) -> Layer:
+    input, output = _signal(operator.required(0), size, "input"), _signal(operator.result, size, "output")
+    if operator.name == "DEQUANTIZE":
+        return Dequantize(input=input, output=output)
+    return _activation("identity", operator, size) if input.quantized else Quantize(input=input, output=output)
 
 
 def _softmax(operator: Operator, size: int) -> Layer:
     source = operator.required(0)
     input, output = _signal(source, size, "input"), _signal(operator.result, size, "output")
     _expect_whole_steps(source, source.shape[-1], size)
-    return IntegerSoftmax(input=input, output=output, beta=operator.options["Beta"])
+    if operator.name == "LOG_SOFTMAX":
+        return FloatSoftmax(input=input, output=output, log=True)
+    return (IntegerSoftmax if input.quantized else FloatSoftmax)(
+        input=input, output=output, beta=operator.options["Beta"]
+    )
 
 
 BUILDERS: dict[str, Callable[[Operator, int], Layer]] = {
@@ -172,6 +228,8 @@ BUILDERS: dict[str, Callable[[Operator, int], Layer]] = {
     "RELU6": partial(_activation, "relu6"),
     "LOGISTIC": partial(_activation, "sigmoid"),
     "TANH": partial(_activation, "tanh"),
-    "QUANTIZE": partial(_activation, "identity"),
+    "QUANTIZE": _conversion,
+    "DEQUANTIZE": _conversion,
     "SOFTMAX": _softmax,
+    "LOG_SOFTMAX": _softmax,
 }
