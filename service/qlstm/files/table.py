@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +19,14 @@ _SAMPLE_ROWS = 50
 _NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]+)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 # A damaged or missing value, which must not pass for a column's name.
-_VALUE_LIKE = re.compile(r"[^\w#]*\d|\W*(nan|inf|infinity|n/?a|null|none|true|false)?$|#\S+[!?]$", re.IGNORECASE)
+_VALUE_LIKE = re.compile(
+    r"""[^\w#]*\d               # 5%, $5
+    | \D+\s-?\d+[.,]\d+$        # about 0.5
+    | \#\S+[!?]$                # a spreadsheet's error
+    | \W*(nan|inf|infinity|n/?a|null|none|true|false)?$""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_QUOTED_NOTHING = re.compile(r'^""$', re.MULTILINE)
 
 
 class Row(NamedTuple):
@@ -36,6 +43,8 @@ def read_table(text: str, widths: set[int]) -> Array:
     width = len(rows[0].cells)
     for row in rows:
         _check_row(row, {width} & widths or widths)
+    if width == 1:
+        _check_no_gaps(rows, text)
     _check_decimal_mark(rows, separator if width > 1 else ",")
     _check_numbered_header(rows)
     with np.errstate(over="ignore"):
@@ -96,6 +105,19 @@ def _check_row(row: Row, widths: set[int]) -> None:
             advice += ". If commas mark decimals, write points instead"
         expected = " or ".join(map(str, sorted(widths)))
         raise InvalidInput(f"line {row.line} has {count} values; expected {expected}{advice}", code="wrong_shape")
+
+
+def _check_no_gaps(rows: list[Row], text: str) -> None:
+    """In a single column, spreadsheets write a missing value as a blank line, and pandas as two quotes."""
+    gaps = [above.line + 1 for above, below in pairwise(rows) if below.line > above.line + 1]
+    if len(gaps) == len(rows) - 1 > 1:  # double spacing
+        gaps = []
+    if quoted := _QUOTED_NOTHING.search(text):
+        gaps.append(text.count("\n", 0, quoted.start()) + 1)
+    if gaps:
+        raise InvalidInput(
+            f"line {min(gaps)} is empty, which in a single column may be a missing value; fill it in or delete it"
+        )
 
 
 def _check_decimal_mark(rows: list[Row], separator: str) -> None:
