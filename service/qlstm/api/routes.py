@@ -42,7 +42,7 @@ async def infer(call: Call) -> Reply:
     values = request.input
     inputs = await _encode(call, served, values, (2, 3), "[steps, {0}] or [sequences, steps, {0}]")
     output = await call.sessions.infer(served, inputs if inputs.ndim == 3 else inputs[None])
-    output = await call.service.codec.convert(served.model.decode, output, values.dtype.kind == "f")
+    output = await call.service.codec.convert(served.model.decode, output, served.model.is_real(values))
     return {"output": output if inputs.ndim == 3 else output[0]}
 
 
@@ -137,7 +137,7 @@ async def _advance(call: Call, operation: Operation, axes: int, expected: str) -
     inputs = await _encode(call, served, values, (axes,), expected)
     inputs = inputs.reshape(-1, values.shape[-1])
     output, reached = await call.sessions.advance(key, served, operation, inputs, request.step)
-    return await call.service.codec.convert(served.model.decode, output, values.dtype.kind == "f"), reached
+    return await call.service.codec.convert(served.model.decode, output, served.model.is_real(values)), reached
 
 
 async def _encode(call: Call, served: ServedModel, values: Array, axes: tuple[int, ...], expected: str) -> Array:
@@ -150,7 +150,7 @@ async def _encode(call: Call, served: ServedModel, values: Array, axes: tuple[in
     if outputs > codec.max_values and call.media_type == wire.JSON:
         message = f"the reply would have {outputs} values and JSON carries at most {codec.max_values}"
         raise OverLimit(f"{message}; send the input in parts, or use msgpack", code="too_many_values")
-    binary_bytes = outputs * (4 if values.dtype.kind == "f" else served.last_output.itemsize)
+    binary_bytes = outputs * (4 if model.is_real(values) else served.last_output.itemsize)
     call.hold(outputs * _JSON_NUMBER_BYTES if call.media_type == wire.JSON else binary_bytes)
     return await codec.convert(model.encode, values)
 

@@ -96,6 +96,8 @@ class ModelReply(BaseModel):
     version: str
     input: SignalReply
     output: SignalReply
+    sample_rate: int | None = Field(description="Of an audio model, in samples a second")
+    vocabulary: int | None = Field(description="Of a model that takes token ids, which run from 0 to one below it")
     state_bytes: int
     layers: list[dict[str, Any]]
 

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qlstm.engine import FRESH_ROW
+from qlstm.errors import InvalidInput
 from qlstm.sessions.catalog import Catalog, ServedModel, version_mismatch
 from qlstm.sessions.errors import Conflict, InvalidSnapshot, StepConflict, UnknownSession
 from qlstm.sessions.fingerprint import fingerprint_bytes
@@ -117,7 +118,10 @@ def import_state(table: SessionTable, slots: Slots, *, catalog: Catalog, snapsho
         return _info(table, slots), None
     _check_step(named_step, step)
     state = np.frombuffer(snapshot.state, np.uint8)[None]
-    model.model.check_state(state)
+    try:
+        model.model.check_state(state)
+    except InvalidInput as error:
+        raise InvalidSnapshot(f"in the snapshot, {error}") from None
     change = Change(
         model=model,
         slots=slots,
