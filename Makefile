@@ -8,9 +8,9 @@ COMPILE := uv pip compile --quiet --universal --python-version 3.11 --no-header 
 .PHONY: run test lint check-wheel benchmark lock
 .NOTPARALLEL:
 
-# Serve the bundles in models/. Options go in ARGS: make run ARGS="--port 9000"
+# Serve the bundles in models/, with Silero VAD among them. Options go in ARGS: make run ARGS="--port 9000"
 run: $(VENV)/.opencl
-	$(BIN)/qlstm serve models $(ARGS)
+	$(BIN)/qlstm serve --demo $(ARGS)
 
 test: $(VENV)/.dev $(VENV)/.opencl
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)

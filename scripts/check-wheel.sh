@@ -12,14 +12,17 @@ export PIP_QUIET=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 # Build from a copy of the tracked files, so that nothing left by an earlier build gets in.
 mkdir "$work/source"
 git -C "$root" ls-files -z | tar -C "$root" --null -T - -cf - | tar -C "$work/source" -xf -
+touch "$work/source/models/local.safetensors" # Must stay out of the wheel.
 "$python" -m pip wheel --no-deps --no-build-isolation --wheel-dir "$work" "$work/source"
 "$python" -m venv "$work/venv"
 
 cd "$work"
 venv/bin/pip install --no-compile --constraint "$root/requirements/run.txt" "$(echo qlstm_serve-*.whl)[convert]"
 installed=$(echo venv/lib/python*/site-packages/qlstm)
-diff --recursive --exclude kernels source/service/qlstm "$installed"
+diff --recursive --exclude kernels --exclude recipes source/service/qlstm "$installed"
 diff --recursive source/kernels "$installed/kernels"
+diff --recursive --exclude README.md --exclude '*.safetensors' source/models "$installed/recipes"
+test ! -e "$installed/recipes/local.safetensors"
 
 "$root/scripts/set-up-opencl.sh" venv/bin/python
 venv/bin/python "$root/scripts/use_installed.py"

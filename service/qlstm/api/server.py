@@ -29,7 +29,7 @@ def serve(folder: Path, *, host: str, port: int, device: str | None, kernels: st
         _report_device(catalog.device, chosen=device is not None)
         catalog.load_folder(folder)
         if not catalog.current:
-            log.warning("No model to serve in %s; `qlstm convert` makes bundles", folder)
+            log.warning("No model to serve in %s; `qlstm convert` makes bundles, and --demo pulls one", folder)
         config = uvicorn.Config(
             create_app(Sessions(catalog, limits)),
             log_config=None,
