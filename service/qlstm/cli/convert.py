@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import argparse
+import math
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from qlstm.cli.inspect import summary
-from qlstm.errors import InvalidInput
+from qlstm.errors import InvalidInput, InvalidModel
+
+if TYPE_CHECKING:
+    from qlstm.model import Model
+
+DEFAULT_MIN_SNR = 20.0
 
 
 def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    parser = subparsers.add_parser("convert", help="turn an int8 .tflite file into a bundle")
+    parser = subparsers.add_parser("convert", help="turn an .onnx, .keras or .tflite file into a bundle")
     parser.add_argument("source", type=Path, metavar="SOURCE", help="the model file")
     parser.add_argument(
         "-o",
@@ -20,14 +27,74 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
         metavar="NAME.safetensors",
         help="the bundle to write or replace; NAME is the name that the model is served under",
     )
+    parser.add_argument(
+        "--precision",
+        type=str.lower,
+        choices=("int8", "int8-weights", "fp16", "fp32"),
+        help="int8 needs --calibrate (default: the source's own)",
+    )
+    parser.add_argument(
+        "--calibrate",
+        type=Path,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="FILE",
+        help=".npy, .csv or .wav files of typical input, to pick int8 scales and to measure the error",
+    )
+    parser.add_argument(
+        "--min-snr",
+        type=float,
+        default=DEFAULT_MIN_SNR,
+        metavar="DB",
+        help="write no bundle if the change of precision leaves the output below this SNR (default: %(default)g)",
+    )
+    parser.add_argument(
+        "--sample-rate",
+        type=int,
+        metavar="HZ",
+        help="mark the input as audio samples at this rate, so that the model takes .wav files and int16 PCM",
+    )
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from qlstm.convert import convert_file
+    from qlstm.model import Model
     from qlstm.model.bundle import SUFFIX, write_bundle
 
     if arguments.output.suffix != SUFFIX:
         raise InvalidInput(f"the output is {str(arguments.output)!r}; expected a file named NAME{SUFFIX}")
-    bundle = write_bundle(convert_file(arguments.source), arguments.output)
+    if arguments.calibrate and not arguments.precision:
+        raise InvalidInput("found --calibrate without --precision; expected --precision int8, int8-weights or fp16")
+    if math.isnan(arguments.min_snr):
+        raise InvalidInput("--min-snr is nan; expected a number of dB")
+    model = convert_file(arguments.source)
+    if arguments.sample_rate is not None:
+        model = Model(model.layers, arguments.sample_rate)
+    if arguments.precision:
+        model = _change_precision(model, arguments)
+    bundle = write_bundle(model, arguments.output)
     print(f"{summary(bundle)}\n\nWrote {arguments.output}")
+
+
+def _change_precision(source: Model, arguments: argparse.Namespace) -> Model:
+    from qlstm.convert.accuracy import convert_precision
+    from qlstm.convert.quantize import check_source
+    from qlstm.files import read_streams
+
+    precision = arguments.precision
+    check_source(source, precision)
+    streams = [stream for path in arguments.calibrate for stream in read_streams(path, source)]
+    model, report = convert_precision(source, precision, streams, progress=bool(streams))
+    if report is None:
+        print(f"{precision} holds the source exactly, so there is no error to measure.\n")
+        return model
+    print(f"{report}\n", flush=True)
+    if report.snr < arguments.min_snr:
+        finer = {"int8": "int8-weights", "int8-weights": "fp16", "fp16": "fp32"}[precision]
+        raise InvalidModel(
+            f"the output's SNR in {precision} is {report.snr:.1f} dB; expected at least {arguments.min_snr:g} dB, "
+            f"so no bundle was written. Use --precision {finer}, or accept the error with a lower --min-snr"
+        )
+    return model

@@ -10,14 +10,14 @@ import numpy as np
 
 from qlstm import reference
 from qlstm.convert.histogram import Histogram, Range
-from qlstm.convert.streams import count_steps, encode_streams, pieces
-from qlstm.errors import InvalidInput
+from qlstm.convert.lstm_trials import Excerpts, cell_range, input_range
+from qlstm.convert.streams import count_steps, encode_streams, is_constant, pieces
+from qlstm.errors import InvalidInput, InvalidModel
 from qlstm.model import Array, FloatDense, FloatLstm, Layer, Model
 from qlstm.model.activations import ACTIVATIONS
 
 FORMAT_VERSION = 1
 MIN_STEPS = 64
-MAX_CELL = 16.0
 
 _Histograms = defaultdict[str, Histogram]
 
@@ -56,17 +56,26 @@ def _checked_range(low: float, high: float) -> Range:
     return float(low), float(high)
 
 
+def has_integer_layers(model: Model) -> bool:
+    return any(layer.input.quantized or layer.output.quantized for layer in model.layers)
+
+
 def calibrate(model: Model, streams: Sequence[Array], progress: bool = False) -> Ranges:
     """Measure a float model on `streams`, each [T, I] and each run from a fresh state."""
     streams = encode_streams(model, streams)
+    if has_integer_layers(model):
+        raise InvalidModel("the model already has int8 layers; expected a float model to calibrate")
     _check_variety(streams)
     seen: list[_Histograms] = [defaultdict(Histogram) for _ in model.layers]
+    excerpts = [Excerpts() for _ in model.layers]
     states: dict[int, reference.State] = {}
     for fresh, values in pieces(model, streams, "Calibrating" if progress else None):
         if fresh:
             states.clear()
         for index, layer in enumerate(model.layers):
             seen[index]["input"].add(values)
+            if isinstance(layer, FloatLstm):
+                excerpts[index].add(values)
             with np.errstate(all="ignore"):
                 values, states[index] = _observe(layer, values, states.get(index), seen[index])
             if not np.isfinite(values).all():
@@ -75,7 +84,8 @@ def calibrate(model: Model, streams: Sequence[Array], progress: bool = False) ->
                     "expected data like that which the model was trained on"
                 )
             seen[index]["output"].add(values)
-    return Ranges(tuple(layer.kind for layer in model.layers), tuple(map(_pick, model.layers, seen)))
+    picked = tuple(_pick(model, index, seen[index], excerpts[index]) for index in range(len(model.layers)))
+    return Ranges(tuple(layer.kind for layer in model.layers), picked)
 
 
 def _check_variety(streams: Sequence[Array]) -> None:
@@ -83,15 +93,11 @@ def _check_variety(streams: Sequence[Array]) -> None:
         raise InvalidInput(
             f"there are {steps} steps to calibrate on; expected at least {MIN_STEPS}, and a few thousand is better"
         )
-    if all((stream == stream[0]).all() for stream in streams if len(stream) > 1) and _one_start(streams):
+    if is_constant(streams):
         raise InvalidInput(
             "every step of the calibration data is the same (silence, or a constant); "
             "expected varied data like that which the model will be served"
         )
-
-
-def _one_start(streams: Sequence[Array]) -> bool:
-    return all((stream[0] == streams[0][0]).all() for stream in streams)
 
 
 def _observe(
@@ -120,9 +126,15 @@ def _observe_lstm(
     return np.stack([step.output for step in steps], axis=1), state
 
 
-def _pick(layer: Layer, seen: _Histograms) -> dict[str, Range]:
+def _pick(model: Model, index: int, seen: _Histograms, excerpts: Excerpts) -> dict[str, Range]:
+    layer = model.layers[index]
     ranges = {name: histogram.extremes for name, histogram in seen.items()}
-    ranges["input"] = seen["input"].least_error_range()
-    if isinstance(layer, FloatLstm):
-        ranges |= {name: seen[name].least_error_range() for name in ("hidden", "output") if name in seen}
+    if isinstance(layer, FloatDense):
+        return ranges | {"input": seen["input"].least_error_range()}
+    if not isinstance(layer, FloatLstm):
+        return {}
+    ranges |= {name: seen[name].least_error_range() for name in ("hidden", "output") if name in seen}
+    ranges["cell"] = cell_range(layer, excerpts, ranges["cell"], ranges["output"])
+    if index == 0 or not isinstance(model.layers[index - 1], FloatLstm):  # which would hand over codes of its own
+        ranges["input"] = input_range(model.layers[index:], excerpts, ranges["input"])
     return ranges

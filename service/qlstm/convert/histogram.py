@@ -12,6 +12,10 @@ _BINS = 1 << (32 - _SHIFT)
 _FRACTIONS = np.geomspace(1, 1 / 64, 49)
 
 
+def peak(bounds: Range) -> float:
+    return max(-bounds[0], bounds[1])
+
+
 class Histogram:
     def __init__(self) -> None:
         self._counts = np.zeros(_BINS, np.int64)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from qlstm.convert.histogram import Range
+from qlstm.convert.histogram import Range, peak
 from qlstm.model import (
     Array,
     FloatDense,
@@ -65,21 +65,13 @@ def integer_dense(layer: FloatDense, source: Signal, ranges: Mapping[str, Range]
     if layer.activation not in _SATURATED_SUMS:
         result = int8_signal(size, ranges["output"])
         return [IntegerDense(input=source, output=result, tensors=tensors, activation=layer.activation)]
-    sums = int8_signal(size, before_activation(ranges["sum"], layer.activation))
+    limit = _SATURATED_SUMS[layer.activation]
+    sums = int8_signal(size, (max(ranges["sum"][0], -limit), min(ranges["sum"][1], limit)))
     result = int8_signal(size, BOUNDED_OUTPUTS[layer.activation])
     return [
         IntegerDense(input=source, output=sums, tensors=tensors),
         IntegerActivation(input=sums, output=result, function=layer.activation),
     ]
-
-
-def before_activation(bounds: Range, function: str) -> Range:
-    """The part of `bounds` over which `function` still changes."""
-    low, high = {"relu": (0, math.inf), "relu6": (0, 6), "identity": (-math.inf, math.inf)}.get(function) or (
-        -_SATURATED_SUMS[function],
-        _SATURATED_SUMS[function],
-    )
-    return max(bounds[0], low), min(bounds[1], high)
 
 
 def integer_lstm(layer: FloatLstm, source: Signal, ranges: Mapping[str, Range]) -> IntegerLstm:
@@ -95,7 +87,7 @@ def integer_lstm(layer: FloatLstm, source: Signal, ranges: Mapping[str, Range]) 
             tensors[names.input_weights] = symmetric(real[names.input_weights], "int8")
             pair = _with_bias(real[names.layer_norm], "int16", real[names.bias], 1 / 1024)
             tensors[names.layer_norm], tensors[names.bias] = pair
-            fields[f"{gate}_intermediate_scale"] = _SUM_HEADROOM * (_peak(ranges[f"{gate}_sum"]) or 1) / 32767
+            fields[f"{gate}_intermediate_scale"] = _SUM_HEADROOM * (peak(ranges[f"{gate}_sum"]) or 1) / 32767
         else:
             pair = _with_bias(real[names.input_weights], "int8", real[names.bias], float(source.step))
             tensors[names.input_weights], tensors[names.bias] = pair
@@ -107,14 +99,14 @@ def integer_lstm(layer: FloatLstm, source: Signal, ranges: Mapping[str, Range]) 
         pair = _with_bias(real["projection_weights"], "int8", bias, float(hidden.step))
         tensors["projection_weights"], tensors["projection_bias"] = pair
         if layer.projection_clip:  # the integer clip is symmetric about code 0
-            result = Signal(result.size, "int8", (_peak(ranges["output"]) or 1) / 127)
+            result = Signal(result.size, "int8", (peak(ranges["output"]) or 1) / 127)
     return IntegerLstm(
         input=source,
         output=result,
         tensors=tensors,
         cell_clip=layer.cell_clip,
         projection_clip=layer.projection_clip,
-        cell_scale=cell_scale(_peak(ranges["cell"])),
+        cell_scale=2.0 ** (math.ceil(math.log2(min(max(peak(ranges["cell"]), 1), 64))) - 15),
         hidden_state_scale=hidden.scale,
         hidden_state_zero_point=hidden.zero_point,
         input_intermediate_scale=fields.get("input_intermediate_scale"),
@@ -122,11 +114,3 @@ def integer_lstm(layer: FloatLstm, source: Signal, ranges: Mapping[str, Range]) 
         cell_intermediate_scale=fields.get("cell_intermediate_scale"),
         output_intermediate_scale=fields.get("output_intermediate_scale"),
     )
-
-
-def cell_scale(peak: float) -> float:
-    return 2.0 ** (min(math.ceil(math.log2(max(peak, 1))), 6) - 15)
-
-
-def _peak(bounds: Range) -> float:
-    return max(-bounds[0], bounds[1])

@@ -5,11 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from qlstm.convert.calibration import Ranges, calibrate
+from qlstm.convert.calibration import Ranges, calibrate, has_integer_layers
 from qlstm.convert.histogram import Range
 from qlstm.convert.integer_forms import (
     BOUNDED_OUTPUTS,
-    before_activation,
     int8_signal,
     integer_dense,
     integer_lstm,
@@ -65,10 +64,6 @@ def quantize_layers(
         [_with_matrices(layer, precision, index) if _chosen(layer, only) else layer]
         for index, layer in enumerate(model.layers)
     ]
-
-
-def has_integer_layers(model: Model) -> bool:
-    return any(layer.input.quantized or layer.output.quantized for layer in model.layers)
 
 
 def check_source(model: Model, precision: str, only: Collection[str] | None = None) -> None:
@@ -132,8 +127,8 @@ def _integer_layers(model: Model, ranges: Ranges, only: Collection[str] | None) 
     for index, (layer, seen) in enumerate(zip(model.layers, ranges.layers, strict=True)):
         following = model.layers[index + 1 : index + 2]
         try:
-            if isinstance(layer, FloatDense) and following and isinstance(following[0], FloatActivation):
-                seen = {**seen, "output": before_activation(seen["output"], following[0].function)}
+            if isinstance(layer, FloatDense) and following and isinstance(following[0], FloatLstm):
+                seen = {**seen, "output": ranges.layers[index + 1]["input"]}
             group = _integer_form(layer, signal, seen) if _chosen(layer, only) else None
         except KeyError as error:
             raise InvalidInput(f"layer {index} ({layer.kind}) has no range {error}; calibrate this model") from None
@@ -157,7 +152,7 @@ def _integer_form(layer: Layer, signal: Signal, seen: Mapping[str, Range]) -> li
     if not signal.quantized:
         return None  # the rest gain nothing from being the first to round
     if isinstance(layer, FloatActivation):
-        # These keep their input's codes, so that nothing is rounded twice.
+        # A ReLU keeps its input's codes, so that nothing is rounded twice.
         result = signal
         if layer.function in BOUNDED_OUTPUTS:
             result = int8_signal(signal.size, BOUNDED_OUTPUTS[layer.function])

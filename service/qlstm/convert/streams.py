@@ -27,6 +27,10 @@ def count_steps(streams: Sequence[Array]) -> int:
     return sum(len(stream) for stream in streams)
 
 
+def is_constant(streams: Sequence[Array]) -> bool:
+    return all((stream == streams[0][0]).all() for stream in streams)
+
+
 def hold_out(streams: Sequence[Array]) -> tuple[list[Array], list[Array]]:
     """Split into streams to calibrate on and streams to measure on. The second part is about a fifth of the steps."""
     kept = [stream for index, stream in enumerate(streams, 1) if index % _HOLD_OUT_EVERY]

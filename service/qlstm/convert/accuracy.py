@@ -1,0 +1,145 @@
+"""A change of precision together with what it cost: the error of every layer against the model it came from."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from qlstm import reference
+from qlstm.convert.calibration import MIN_STEPS, calibrate, has_integer_layers
+from qlstm.convert.quantize import check_source, quantize_layers
+from qlstm.convert.streams import count_steps, encode_streams, hold_out, is_constant, noise, pieces
+from qlstm.errors import InvalidInput
+from qlstm.model import Array, Layer, Model
+
+# With a fifth held out, this leaves calibration its own minimum.
+_MIN_STEPS_TO_SPLIT = MIN_STEPS * 3 // 2
+
+
+@dataclass
+class LayerError:
+    """How far one layer's output is from the source model's. It includes what the layers before it passed on."""
+
+    kind: str
+    precision: str
+    signal_energy: float = 0.0
+    error_energy: float = 0.0
+    largest: float = 0.0
+
+    def add(self, expected: Array, found: Array) -> None:
+        error = np.nan_to_num(found.astype(np.float64) - expected, nan=math.inf, posinf=math.inf, neginf=math.inf)
+        self.signal_energy += float(np.square(expected, dtype=np.float64).sum())
+        self.error_energy += float(np.square(error).sum())
+        self.largest = max(self.largest, float(np.abs(error).max()))
+
+    @property
+    def snr(self) -> float:
+        """In dB."""
+        if self.error_energy == 0:
+            return math.inf
+        ratio = self.signal_energy / self.error_energy
+        return 10 * math.log10(ratio) if ratio > 0 else -math.inf
+
+
+@dataclass(frozen=True)
+class Report:
+    data: str  # what the errors were measured on, in words
+    layers: Sequence[LayerError]
+
+    @property
+    def snr(self) -> float:
+        """At the output, in dB."""
+        return self.layers[-1].snr
+
+    def __str__(self) -> str:
+        def row(label: str, error: LayerError) -> str:
+            snr = "exact" if error.snr == math.inf else f"{error.snr:.1f} dB"
+            return f"{label:<30}{snr:>10}{error.largest:>15.3g}"
+
+        rows = [row(f"{i:>2}  {error.kind:<12}{error.precision}", error) for i, error in enumerate(self.layers)]
+        heading = f"{'    source layer':<30}{'SNR':>10}{'largest error':>15}"
+        return "\n".join(
+            [f"Error against the source, on {self.data}", heading, *rows, row("    output", self.layers[-1])]
+        )
+
+
+def convert_precision(
+    model: Model, precision: str, streams: Sequence[Array] = (), progress: bool = False
+) -> tuple[Model, Report | None]:
+    """`model` in `precision`, and its errors; None if nothing was lost. int8 calibrates on part of `streams`."""
+    check_source(model, precision)
+    if precision == "int8" and not has_integer_layers(model):
+        groups, streams, data = _calibrated(model, encode_streams(model, streams), progress)
+    else:
+        groups = quantize_layers(model, precision)
+        if precision == "fp32" or [group[0] for group in groups] == list(model.layers):
+            if streams:
+                raise InvalidInput(f"found --calibrate, but this model loses nothing in {precision}; leave it out")
+            return _joined(model, groups), None
+        streams, data = _test_data(model, encode_streams(model, streams))
+    return _joined(model, groups), Report(data, _measure(model, groups, streams, progress))
+
+
+def _joined(model: Model, groups: Sequence[Sequence[Layer]]) -> Model:
+    return Model([layer for group in groups for layer in group], model.sample_rate)
+
+
+def _calibrated(model: Model, streams: list[Array], progress: bool) -> tuple[list[list[Layer]], list[Array], str]:
+    if not streams:
+        raise InvalidInput(
+            "int8 needs samples of the model's input; give them with --calibrate FILE..., "
+            "or use --precision int8-weights, which needs none"
+        )
+    if (steps := count_steps(streams)) < _MIN_STEPS_TO_SPLIT:
+        raise InvalidInput(
+            f"the calibration data has {steps} steps; expected at least {_MIN_STEPS_TO_SPLIT}, "
+            "and a few thousand is better"
+        )
+    kept, held = hold_out(streams)
+    ranges = calibrate(model, kept, progress)
+    if is_constant(held):
+        raise InvalidInput(
+            "the last fifth of the calibration data, which is kept back to measure the error, does not vary; "
+            "expected varied data throughout. Trim silence or padding from its end"
+        )
+    data = f"{count_steps(held):,} steps kept out of calibration ({count_steps(kept):,} were used for it)"
+    return quantize_layers(model, "int8", ranges), held, data
+
+
+def _test_data(model: Model, streams: list[Array]) -> tuple[list[Array], str]:
+    if not streams:
+        streams, kind = noise(model)
+        return streams, (
+            f"{count_steps(streams):,} steps of {kind}.\n"
+            "This is NOT real input, on which the error may differ; measure that with --calibrate FILE..."
+        )
+    if is_constant(streams):
+        raise InvalidInput("every step of the data is the same; expected varied data to measure the error on")
+    return streams, f"all {count_steps(streams):,} steps given (this precision calibrates on none)"
+
+
+def _measure(
+    model: Model, groups: Sequence[Sequence[Layer]], streams: Sequence[Array], progress: bool
+) -> list[LayerError]:
+    errors = [LayerError(layer.kind, group[-1].precision) for layer, group in zip(model.layers, groups, strict=True)]
+    converted = _joined(model, groups)
+    # A layer that did not change is in both models, with a state in each.
+    states: dict[tuple[str, int, int], reference.State] = {}
+
+    def run(side: str, index: int, layers: Sequence[Layer], values: Array) -> Array:
+        for place, layer in enumerate(layers):
+            values, states[side, index, place] = reference.run_layer(layer, values, states.get((side, index, place)))
+        return values
+
+    for fresh, expected in pieces(model, streams, "Measuring" if progress else None):
+        if fresh:
+            states.clear()
+        found = converted.encode(expected)
+        for index, group in enumerate(groups):
+            with np.errstate(all="ignore"):
+                expected = run("source", index, [model.layers[index]], expected)
+                found = run("converted", index, group, found)
+                signal = group[-1].output
+                errors[index].add(expected, signal.dequantize(found) if signal.quantized else found)
+    return errors
