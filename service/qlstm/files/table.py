@@ -26,7 +26,6 @@ _VALUE_LIKE = re.compile(
     | \W*(nan|inf|infinity|n/?a|null|none|true|false)?$""",
     re.IGNORECASE | re.VERBOSE,
 )
-_QUOTED_NOTHING = re.compile(r'^""$', re.MULTILINE)
 
 
 class Row(NamedTuple):
@@ -112,8 +111,8 @@ def _check_no_gaps(rows: list[Row], text: str) -> None:
     gaps = [above.line + 1 for above, below in pairwise(rows) if below.line > above.line + 1]
     if len(gaps) == len(rows) - 1 > 1:  # double spacing
         gaps = []
-    if quoted := _QUOTED_NOTHING.search(text):
-        gaps.append(text.count("\n", 0, quoted.start()) + 1)
+    above_the_values = rows[0].line - 1
+    gaps += [line for line, raw in enumerate(text.split("\n"), start=1) if raw == '""' and line >= above_the_values]
     if gaps:
         raise InvalidInput(
             f"line {min(gaps)} is empty, which in a single column may be a missing value; fill it in or delete it"
