@@ -23,8 +23,8 @@ def _rearrangement(layer: Rearrangement, input: Array, state: State) -> tuple[Ar
 
 @compute.register
 def _quantize(layer: Quantize, input: Array, state: State) -> tuple[Array, State]:
-    # A NaN from an earlier layer has no code of its own; it becomes real zero.
-    return layer.output.quantize(np.where(np.isnan(input), np.float32(0), input)), state
+    # A NaN from an earlier layer has no code of its own; it gets the lowest.
+    return layer.output.quantize(np.fmax(input, -np.inf)), state
 
 
 @compute.register

@@ -1,0 +1,128 @@
+"""`qlstm convert --precision`, on a real ONNX file."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import soundfile
+from onnx import TensorProto, helper, numpy_helper
+
+from qlstm.cli import main
+from qlstm.model import read_bundle
+from random_models import random_integer_lstm
+from tflite_models import TfliteFile
+
+INPUTS, CELLS = 8, 16
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rng = np.random.default_rng(0)
+    constants = {
+        "W": rng.normal(0, 0.3, (1, 4 * CELLS, INPUTS)).astype(np.float32),
+        "R": rng.normal(0, 0.2, (1, 4 * CELLS, CELLS)).astype(np.float32),
+        "axes": np.array([1]),
+    }
+    graph = helper.make_graph(
+        [
+            helper.make_node("LSTM", ["x", "W", "R"], ["h"], hidden_size=CELLS),
+            helper.make_node("Squeeze", ["h", "axes"], ["y"]),
+        ],
+        "lstm",
+        [helper.make_tensor_value_info("x", TensorProto.FLOAT, [5, 1, INPUTS])],
+        [helper.make_tensor_value_info("y", TensorProto.FLOAT, [5, 1, CELLS])],
+        [numpy_helper.from_array(values, name) for name, values in constants.items()],
+    )
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)]), "model.onnx")
+    steps = rng.normal(0, 1, (200, INPUTS))
+    np.save("steps.npy", steps)
+    np.savetxt("steps.csv", steps[::-1], delimiter=",")
+    np.save("short.npy", steps[:20])
+    np.save("constant.npy", np.ones_like(steps))
+    np.save("padded.npy", np.concatenate([steps, 0 * steps]))
+    soundfile.write("sound.wav", 0.2 * steps.ravel(), 8000)
+
+
+def convert(options, source="model.onnx"):
+    return main(["convert", source, "-o", "out.safetensors", *options.split()])
+
+
+def precisions():
+    return [layer.precision for layer in read_bundle("out.safetensors").model.layers]
+
+
+def test_a_float_source_stays_float(capsys):
+    assert convert("") == 0
+    assert precisions() == ["fp32"]
+    assert "SNR" not in capsys.readouterr().out
+
+
+def test_int8_reports_its_error_on_held_out_steps(capsys):
+    assert convert("--precision int8 --calibrate steps.npy steps.csv") == 0
+    assert precisions() == ["int8"]
+    output = capsys.readouterr()
+    assert "80 steps kept out of calibration (320 were used" in output.out
+    assert re.search(r"0 +lstm +int8 +3\d\.\d dB.*\n +output +3\d\.\d dB", output.out)
+    assert "Calibrating: 100%" in output.err
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8-weights"])
+def test_the_report_names_its_data(capsys, precision):
+    assert convert(f"--precision {precision}") == 0
+    assert precisions() == [precision]
+    assert "Gaussian noise" in capsys.readouterr().out
+    assert convert(f"--precision {precision} --calibrate steps.npy") == 0
+    assert "all 200 steps given" in capsys.readouterr().out
+
+
+def test_an_audio_model_calibrates_on_a_wav():
+    assert convert("--precision int8 --sample-rate 8000 --calibrate sound.wav") == 0
+    assert read_bundle("out.safetensors").model.sample_rate == 8000
+
+
+def test_the_default_snr_limit_holds_until_it_is_lowered(capsys):
+    steps = np.load("steps.npy")
+    steps[:160] *= 0.05  # calibration sees only a quiet part
+    np.save("uneven.npy", steps)
+    assert convert("--precision int8 --calibrate uneven.npy") == 1
+    output = capsys.readouterr()
+    assert "expected at least 20 dB, so no bundle was written" in output.err
+    assert "largest error" in output.out
+    assert not Path("out.safetensors").exists()
+    assert convert("--precision int8 --calibrate uneven.npy --min-snr 0") == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--precision int8", "give them with --calibrate"),
+        ("--calibrate steps.npy", "without --precision"),
+        ("--precision fp32 --calibrate steps.npy", "loses nothing in fp32"),
+        ("--precision int8 --calibrate short.npy", "has 20 steps; expected at least 96"),
+        ("--precision int8 --calibrate constant.npy", "every step of the calibration data is the same"),
+        ("--precision int8 --calibrate padded.npy", "does not vary"),
+        ("--precision int8 --calibrate sound.wav", "--sample-rate"),
+        ("--precision fp16 --calibrate constant.npy", "every step of the data is the same"),
+        ("--precision fp16 --min-snr 120", "expected at least 120 dB"),
+        ("--precision fp16 --min-snr nan", "expected a number"),
+        ("--sample-rate 0", "sample_rate is 0"),
+    ],
+)
+def test_a_refusal_leaves_the_old_bundle(capsys, options, message):
+    Path("out.safetensors").write_text("old")
+    assert convert(options) == 1
+    assert message in capsys.readouterr().err
+    assert Path("out.safetensors").read_text() == "old"
+
+
+def test_an_int8_source_takes_no_other_precision(capsys, tmp_path):
+    layer = random_integer_lstm(np.random.default_rng(0), 5, 7)
+    TfliteFile([1, 4, 5], layer.input).lstm(layer).save(tmp_path)
+    assert convert("--precision int8", "model.tflite") == 0
+    assert "holds the source exactly" in capsys.readouterr().out
+    for options in ("--precision fp32", "--precision int8-weights"):
+        assert convert(options, "model.tflite") == 1
+        assert "already has int8 layers" in capsys.readouterr().err
