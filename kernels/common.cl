@@ -9,20 +9,31 @@
 
 // Offsets are in bytes. Input and output are [sessions][steps][size], with no padding.
 typedef struct {
-    uint sessions, steps, input_offset, output_offset, fault_offset;
+    uint sessions, steps, input_offset, output_offset, flag_offset, last_tag;
 } batch_shape;
 
 // The arguments that every layer's kernel starts with. `rows` holds each session's source row, then each one's target.
 #define BATCH_ARGUMENTS                                                                                      \
     const batch_shape batch, global const uchar *restrict input_buffer, global uchar *restrict output_buffer, \
-        global const int *restrict rows, global uchar *faults, global uchar *pool
+        global const int *restrict rows, global uchar *flag_buffer, global uchar *pool, global uchar *team_memory
 
 #define BATCH_INPUT(type) ((global const type *)(input_buffer + batch.input_offset))
 #define BATCH_OUTPUT(type) ((global type *)(output_buffer + batch.output_offset))
 #define SOURCE_STATE(session) (pool + (size_t)rows[session] * ROW_BYTES)
 #define TARGET_STATE(session) (pool + (size_t)rows[batch.sessions + (session)] * ROW_BYTES)
-// Tells the host that the session met NaN or infinity, so that its step is not committed.
-#define REPORT_FAULT(session) (faults[batch.fault_offset + (session)] = 1)
+// Flags tell the host that a team stalled (team.cl), or that a session met NaN or infinity and must not be committed.
+#define FLAGS (flag_buffer + batch.flag_offset)
+#define STALL_FLAG 0
+#define REPORT_FAULT(session) (FLAGS[1 + (session)] = 1)
+
+// Team memory starts with a mark that stays set after a stall. A kernel that finds it set must store no state.
+#define STALL_MARK(memory) (*(volatile global uchar *)(memory))
+#define MAILBOX_START 256
+INLINE bool found_stall(global uchar *team_memory, global uchar *flags) {
+    if (!STALL_MARK(team_memory)) return false;
+    flags[STALL_FLAG] = 1;
+    return true;
+}
 
 #define KERNEL kernel __attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1))) void
 

@@ -4,6 +4,7 @@
 #define KEPT (OUTPUTS - INPUTS)
 
 KERNEL context(BATCH_ARGUMENTS) {
+    if (found_stall(team_memory, FLAGS)) return;
     EACH_STEP(step) {
         const uint session = step / batch.steps, time = step % batch.steps;
         const int start = time * INPUTS, from_state = max(KEPT - start, 0);

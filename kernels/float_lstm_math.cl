@@ -38,7 +38,8 @@ INLINE floats projected_state(const floats sum) {
 
 // The value whose sum and sum of squares layer norm needs; 0 in the padding after the last cell.
 INLINE moments moment_of(const floats a, SHARED const statistics *earlier, const int pass, const ints is_cell) {
-    return is_cell ? a - (pass == 0 ? 0.0f : earlier->mean) : (floats)0.0f;
+    // Not ?:, which PoCL 3.1 turns into wrong code here.
+    return select((floats)0.0f, a - (pass == 0 ? 0.0f : earlier->mean), is_cell);
 }
 
 INLINE moments square(const moments a) { return a * a; }

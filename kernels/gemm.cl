@@ -62,6 +62,7 @@ INLINE void store_planes(global OUTPUT_TYPE *row, const int tile, const sums val
 
 KERNEL gemm(BATCH_ARGUMENTS, global const weight *restrict weights, global const NUMBER *restrict channels) {
     local operand block[BLOCK * STRIDE] __attribute__((aligned(64)));
+    if (batch.sessions == 0) return;
     const int count = batch.sessions * batch.steps * WINDOWS, first = get_group_id(0) * BLOCK;
     // Warps past the last tile still stage operands; they repeat that tile's constants and store nothing.
     const int wanted_tile = get_group_id(1) * WARPS + WARP, tile = min(wanted_tile, TILES - 1);

@@ -1,4 +1,4 @@
-// A whole LSTM layer in one launch, with every option. A group owns all the cells of GROUP_SESSIONS sessions.
+// A whole LSTM layer in one launch, with every option. A team of groups, often of one, owns GROUP_SESSIONS sessions.
 
 // Multiplies a tile by a block, and adds the tile's biases.
 INLINE void biased_product(sums total[PLANES][SLOTS], global const NUMBER *channels, const int biases,
@@ -42,8 +42,9 @@ INLINE void store_hidden(global const short *tables, SHARED operand *hidden, sum
 
 INLINE void project(global const weight *weights, global const NUMBER *channels,
                     SHARED const operand *hidden, SHARED operand *state) {
-    for (int unit = 0; UNIT_TILE(unit) < PROJECTION_TILES; ++unit) {
-        const int tile = UNIT_TILE(unit);
+    for (int unit = 0; UNIT_TURN(unit) < MEMBER_PROJECTION_TILES; ++unit) {
+        const int tile = MEMBER * MEMBER_PROJECTION_TILES + UNIT_TURN(unit);
+        if (tile >= PROJECTION_TILES) break;
         sums total[PLANES][SLOTS];
         biased_product(total, channels, PROJECTION_BIAS, tile, PROJECTION_WEIGHTS(tile),
                        hidden + UNIT_BLOCK(unit) * BLOCK * HIDDEN_STRIDE, HIDDEN_STRIDE, HIDDEN_DEPTH, 0);
@@ -54,9 +55,18 @@ INLINE void project(global const weight *weights, global const NUMBER *channels,
     }
 }
 
+// Stores this member's part of a session's output state, and returns whether that was finite. In a sequence every
+// member has the whole state, so they take turns and write long runs.
+INLINE bool store_state(global signal *to, SHARED const operand *state, const int place) {
+    SHARED const operand *from = state + place * STATE_STRIDE;
+    if (TEAM == 1 || SEQUENCE) return place % TEAM != MEMBER || unstage_row(to, from, OUTPUTS, PIECE(OUTPUTS));
+    const int first = MEMBER * MEMBER_OUTPUTS;
+    return unstage_row(to + first, from + first, min(MEMBER_OUTPUTS, OUTPUTS - first), PIECE(OUTPUTS | MEMBER_OUTPUTS));
+}
+
 // A group's places past the end of the batch repeat its last session, and store nothing.
 #define SESSION(place) min(first_session + (place), (int)batch.sessions - 1)
-#define IN_BATCH(place) (first_session + (place) < (int)batch.sessions)
+#define IN_BATCH(place) ((place) < stored_places)
 #define EACH_PLACE(place) for (int place = WARP; place < GROUP_SESSIONS; place += WARPS)
 
 // The unit's cells in a vector of a session's state.
@@ -99,7 +109,10 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
     SHARED operand *input = (SHARED operand *)(workspace + INPUT_AREA);
     SHARED operand *state = (SHARED operand *)(workspace + STATE_AREA);
     SHARED operand *hidden = (SHARED operand *)(workspace + HIDDEN_AREA);
-    const int first_session = get_group_id(0) * GROUP_SESSIONS, steps = SEQUENCE ? batch.steps : 1;
+    const int first_session = TEAM_INDEX * GROUP_SESSIONS, steps = SEQUENCE ? batch.steps : 1;
+    if (batch.sessions == 0) return;
+    team_link team = {team_memory, FLAGS, batch.last_tag, min(GROUP_SESSIONS, (int)batch.sessions - first_session)};
+    const int stored_places = found_stall(team_memory, FLAGS) ? 0 : team.places;
     sums cells[KEEPS_UNITS ? UNITS : 1][SLOTS], gates[LAYER_NORM ? UNITS : 1][SLOTS][PLANES];
 
     EACH_PLACE(place) {
@@ -150,13 +163,13 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
         // With a peephole the output gate waits for the new cell, so it is measured in a round of its own.
         SHARED norm_workspace *norm = (SHARED norm_workspace *)(workspace + NORM_AREA);
         const int last_early_gate = PEEPHOLE ? CELL_GATE : OUTPUT_GATE;
-        measure_gates(norm, gates, CIFG, last_early_gate);
+        measure_gates(&team, norm, gates, CIFG, last_early_gate);
         EACH_UNIT(unit) {
             normalise_gates(norm, channels, gates[unit], unit, CIFG, last_early_gate);
             update_cells(tables, channels, gates[unit], cells[unit], unit);
         }
 #if PEEPHOLE
-        measure_gates(norm, gates, OUTPUT_GATE, OUTPUT_GATE);
+        measure_gates(&team, norm, gates, OUTPUT_GATE, OUTPUT_GATE);
 #endif
         EACH_UNIT(unit) {
             if (PEEPHOLE) normalise_gates(norm, channels, gates[unit], unit, OUTPUT_GATE, OUTPUT_GATE);
@@ -166,9 +179,15 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
 #endif
         SYNC();
 
+#if PROJECTION || SEQUENCE
+        exchange(&team, hidden, WORDS(HIDDEN_STRIDE), WORDS(MEMBER_TILES * TILE_ROWS), WORDS(TILES * TILE_ROWS));
+#endif
 #if PROJECTION
         project(weights, channels, hidden, state);
         SYNC();
+#if SEQUENCE
+        exchange(&team, state, WORDS(STATE_STRIDE), WORDS(MEMBER_OUTPUTS), WORDS(PROJECTION_TILES * TILE_CHANNELS));
+#endif
 #else
         SHARED operand *old_state = state;
         state = hidden;
@@ -177,15 +196,12 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
         EACH_PLACE(place) {
             if (!IN_BATCH(place)) continue;
             const size_t index = (size_t)(first_session + place) * steps + step;
-            if (!unstage_row(BATCH_OUTPUT(signal) + index * OUTPUTS, state + place * STATE_STRIDE, OUTPUTS))
-                REPORT_FAULT(first_session + place);
+            if (!store_state(BATCH_OUTPUT(signal) + index * OUTPUTS, state, place)) REPORT_FAULT(first_session + place);
         }
     }
 
     if (KEEPS_UNITS) EACH_UNIT(unit) STORE_CELLS(unit);
     EACH_PLACE(place) {
-        if (!IN_BATCH(place)) continue;
-        unstage_row((global signal *)(TARGET_STATE(first_session + place) + STATE_OFFSET), state + place * STATE_STRIDE,
-                    OUTPUTS);
+        if (IN_BATCH(place)) store_state((global signal *)(TARGET_STATE(first_session + place) + STATE_OFFSET), state, place);
     }
 }

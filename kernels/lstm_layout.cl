@@ -22,13 +22,22 @@ enum { INPUT_BIAS, RECURRENT_BIAS, PEEPHOLE_WEIGHT, NORM_WEIGHT, NORM_BIAS, PROJ
 #define CHANNELS (TILES * TILE_CHANNELS)
 #define PROJECTION_TILES DIVIDE_UP(OUTPUTS, TILE_CHANNELS)
 
-// A unit is one tile times one block. Warps take units in turn.
-#define UNITS DIVIDE_UP(TILES * BLOCKS, WARPS)
-#define UNIT_TILE(unit) (((unit) * WARPS + WARP) / BLOCKS)
+// Each member of a team has a run of tiles. A unit is one tile times one block, and warps take units in turn.
+#define MEMBER_TILES DIVIDE_UP(TILES, TEAM)
+#define MEMBER_PROJECTION_TILES DIVIDE_UP(PROJECTION_TILES, TEAM)
+#define UNITS DIVIDE_UP(MEMBER_TILES * BLOCKS, WARPS)
+#define UNIT_TURN(unit) (((unit) * WARPS + WARP) / BLOCKS)
+#define UNIT_TILE(unit) (MEMBER * MEMBER_TILES + UNIT_TURN(unit))
 #define UNIT_BLOCK(unit) (((unit) * WARPS + WARP) % BLOCKS)
-#define UNIT_EXISTS(unit) (TILES * BLOCKS % WARPS == 0 || UNIT_TILE(unit) < TILES)
+#define UNIT_EXISTS(unit)                                                      \
+    ((MEMBER_TILES * BLOCKS % WARPS == 0 || UNIT_TURN(unit) < MEMBER_TILES) && \
+     (TILES % MEMBER_TILES == 0 || UNIT_TILE(unit) < TILES))
 #define UNIT_SESSION(unit, slot) (UNIT_BLOCK(unit) * BLOCK + SLOT_SESSION(slot))
 #define UNIT_CELL(unit) (UNIT_TILE(unit) * TILE_ROWS + TILE_ROW)
+
+// The outputs that one member computes.
+#define MEMBER_OUTPUTS (PROJECTION ? MEMBER_PROJECTION_TILES * TILE_CHANNELS : MEMBER_TILES * TILE_ROWS)
+#define WORDS(operands) ((operands) * (int)sizeof(operand) / 4)
 
 // What must outlive a pass over the units stays in private arrays; unrolling a few units keeps those in registers.
 #define KEEPS_UNITS (SEQUENCE || LAYER_NORM)

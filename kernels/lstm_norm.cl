@@ -4,13 +4,23 @@
 
 #define PARTS (WARPS * ROW_PARTS)
 
+#define MEMBER_WORDS (PLANES * 2 * (int)sizeof(moment) / 4)
+
+// Shares every session's gates from `first` to `last` among the work-items.
+#define EACH_GATE_OF_SESSION(session, gate)                                                                        \
+    for (int index = get_local_id(0), session, gate; session = index / PLANES, gate = index % PLANES, session < GROUP_SESSIONS; \
+         index += GROUP_SIZE)                                                                                      \
+        if (gate >= first && gate <= last)
+
 typedef struct {
     statistics of[GROUP_SESSIONS][PLANES];
     moment parts[PARTS][GROUP_SESSIONS][PLANES][2];
+    moment members[GROUP_SESSIONS][TEAM][PLANES][2];
 } norm_workspace;
 
 // Leaves the statistics of gates `first` to `last` in `norm->of`. Every work-item of the group must call it.
-INLINE void measure_gates(SHARED norm_workspace *norm, sums gates[UNITS][SLOTS][PLANES], const int first, const int last) {
+INLINE void measure_gates(private team_link *team, SHARED norm_workspace *norm, sums gates[UNITS][SLOTS][PLANES],
+                          const int first, const int last) {
     EACH(pass, NORM_PASSES) {
         for (int block = 0; block < BLOCKS; ++block) {
             EACH(slot, SLOTS) EACH(gate, PLANES) {
@@ -32,13 +42,24 @@ INLINE void measure_gates(SHARED norm_workspace *norm, sums gates[UNITS][SLOTS][
             }
         }
         SYNC();
-        for (int index = get_local_id(0); index < GROUP_SESSIONS * PLANES; index += GROUP_SIZE) {
-            const int session = index / PLANES, gate = index % PLANES;
-            if (gate < first || gate > last) continue;
+        EACH_GATE_OF_SESSION(session, gate) {
             moment sum = 0, squares = 0;
             for (int part = 0; part < PARTS; ++part) {
                 sum += norm->parts[part][session][gate][0];
                 squares += norm->parts[part][session][gate][1];
+            }
+            norm->members[session][MEMBER][gate][0] = sum;
+            norm->members[session][MEMBER][gate][1] = squares;
+        }
+#if TEAM > 1
+        SYNC();
+        exchange(team, norm->members, TEAM * MEMBER_WORDS, MEMBER_WORDS, TEAM * MEMBER_WORDS);
+#endif
+        EACH_GATE_OF_SESSION(session, gate) {
+            moment sum = 0, squares = 0;
+            for (int member = 0; member < TEAM; ++member) {
+                sum += norm->members[session][member][gate][0];
+                squares += norm->members[session][member][gate][1];
             }
             finish_statistics(&norm->of[session][gate], gate, sum, squares, pass);
         }

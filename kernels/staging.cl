@@ -7,9 +7,8 @@ INLINE void stage_row(SHARED operand *to, global const signal *from, const int s
 }
 
 // Returns whether this work-item's share was finite.
-INLINE bool unstage_row(global signal *to, SHARED const operand *from, const int size) {
+INLINE bool unstage_row(global signal *to, SHARED const operand *from, const int size, const int piece) {
     bool finite = true;
-    for (int k = LANE * PIECE(size); k < size; k += WARP_SIZE * PIECE(size))
-        finite &= copy_from_operands(to + k, from + k, PIECE(size));
+    for (int k = LANE * piece; k < size; k += WARP_SIZE * piece) finite &= copy_from_operands(to + k, from + k, piece);
     return finite;
 }

@@ -1,12 +1,12 @@
 """Models on an OpenCL device. Nothing outside this package uses pyopencl."""
 
+from qlstm.engine.batch import Batch
 from qlstm.engine.calls import Gemm, LstmLayer
 from qlstm.engine.device import Device, open_device
 from qlstm.engine.discovery import INSTALL_ADVICE, DeviceInfo, list_devices, probe_device
 from qlstm.engine.families import FAMILIES
 from qlstm.engine.pipeline import Pipeline
 from qlstm.engine.pool import FRESH_ROW, StatePool
-from qlstm.engine.runner import Batch
 
 __all__ = [
     "FAMILIES",

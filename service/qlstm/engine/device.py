@@ -5,13 +5,14 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache
-from typing import cast
 
 import numpy as np
 import pyopencl as cl
 
 from qlstm.engine.discovery import DeviceInfo, choose_device
 from qlstm.engine.families import choose_family
+from qlstm.engine.host_memory import kernels_can_use
+from qlstm.engine.source import kernel_text
 from qlstm.errors import DeviceError
 from qlstm.model import Array
 
@@ -35,7 +36,10 @@ class Device:
         with device_errors(f"opening {info.name}"):
             self.family = choose_family(info, kernels)
             self.context = cl.Context([info.handle])
-        self.program = lru_cache(maxsize=256)(self._build)
+            self.program = lru_cache(maxsize=256)(self._build)
+            # Whether kernels can use host memory, and whether that is as fast as the device's own.
+            self.reaches_host = kernels_can_use(cl.CommandQueue(self.context), self.program(kernel_text("probe")))
+            self.shares_memory = self.reaches_host and info.kind == "cpu"
 
     @property
     def kernels(self) -> str:
@@ -65,12 +69,6 @@ class Device:
         buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(size, 16))
         cl.enqueue_fill_buffer(queue, buffer, np.zeros(1, np.uint8), 0, buffer.size)
         return buffer
-
-    def pinned(self, queue: cl.CommandQueue, size: int) -> Array:
-        """Host bytes that the device copies at full speed. They stay mapped for as long as the array lives."""
-        buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, size)
-        access = cast(cl.map_flags, cl.map_flags.READ | cl.map_flags.WRITE)
-        return np.asarray(cl.enqueue_map_buffer(queue, buffer, access, 0, (size,), np.dtype(np.uint8))[0])
 
 
 @cache

@@ -65,7 +65,7 @@ def probe_device(info: DeviceInfo) -> str | None:
     try:
         context = cl.Context([info.handle])
         queue = cl.CommandQueue(context)
-        buffer = cl.Buffer(context, cl.mem_flags.READ_WRITE, answer.nbytes)
+        buffer = cl.Buffer(context, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, hostbuf=answer)
         cl.Kernel(cl.Program(context, kernel_text("probe")).build(), "probe")(queue, (1,), (1,), buffer)
         cl.enqueue_copy(queue, answer, buffer)
     except cl.Error as error:

@@ -37,6 +37,8 @@ class Family:
     slot_choices: tuple[int, ...]  # sessions that a work-item may hold sums for
     local_bytes: int
     defines: Defines = field(default_factory=dict)
+    # Whether the device in practice runs one group on each compute unit at once, and keeps 64-bit stores whole.
+    teams_can_wait: bool = False
 
     @property
     def product_file(self) -> str:
@@ -117,7 +119,9 @@ def choose_family(info: DeviceInfo, name: str | None) -> Family:
 
     if name == "tensor-core":
         # Hopper reports 48 KB, and runs a static array of 200 KB.
-        return Family(name, 1, 64, 16, (1, 2, 4, 8), 200 << 10 if major == 9 else handle.local_mem_size)
+        return Family(
+            name, 1, 64, 16, (1, 2, 4, 8), 200 << 10 if major == 9 else handle.local_mem_size, teams_can_wait=True
+        )
     if name == "cpu":
         flags = _processor_flags()
         # The sums of a tile must fit the vector registers: 32 with AVX-512, else 16.

@@ -60,20 +60,23 @@ class GemmOperation:
         sizes: Defines = {"INPUTS": inputs, "DEPTH": depth, "OUTPUTS": outputs, "OUTPUT_TYPE": C_TYPES[output_dtype]}
         defines = {**product.defines, **sizes, **defines}
         self._by_block: dict[int, Variant] = {}
-        for slots in (family.slot_choices[0], family.slot_choices[-1]):
+        # With no gates to hold, tensor cores have registers for twice the sessions.
+        for slots in (family.slot_choices[0], family.slot_choices[-1] * (2 if family.name == "tensor-core" else 1)):
             room = min(family.local_bytes, _MAX_STAGED_BYTES) // (family.block(slots) * operand_bytes)
             span = min(depth, (room - 16) // ROW_PADDING * ROW_PADDING)
             tiling = {**family.tile_defines(slots, warps), "SPAN": span, "STRIDE": family.stride(span, operand_bytes)}
             self._by_block[family.block(slots)] = Variant(device, files, {**defines, **tiling}, constants)
         self.variants = list(self._by_block.values())
 
-    def plan(self, sessions: int, steps: int) -> list[Launch]:
+    def plan(self, sessions: int, steps: int, waiting: bool) -> list[Launch]:
         count = sessions * steps * self._windows
         narrow, wide = self._by_block
         # Narrow blocks read the weights more often, which pays only while it puts idle compute units to work.
         narrow_fits = divide_up(count, narrow) * self._group_rows <= 2 * self._compute_units
         block = narrow if count <= narrow or narrow_fits else wide
-        return [Launch(self._by_block[block], divide_up(count, block), self._group_rows)]
+        return [
+            Launch(self._by_block[block], divide_up(count, block), self._group_rows, self._group_rows * self._windows)
+        ]
 
 
 def operand_shift(family: Family, dtype: str) -> int:

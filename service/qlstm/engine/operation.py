@@ -13,7 +13,7 @@ from qlstm.engine.source import C_TYPES, Defines, program_source
 from qlstm.model import Array, Layer
 
 # The arguments in kernels/common.cl's BATCH_ARGUMENTS.
-BATCH_ARGUMENT_COUNT = 6
+BATCH_ARGUMENT_COUNT = 7
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Variant:
     constants: Sequence[cl.Buffer]
     # The global memory that each group needs for itself, passed last; None if the kernel takes none.
     spill_bytes: int | None = None
+    mail_bytes: int = 0  # the team memory that it needs, if its groups wait for each other
 
     @cached_property
     def group_size(self) -> int:
@@ -56,6 +57,8 @@ class Launch(NamedTuple):
     variant: Variant
     groups: int
     group_rows: int = 1
+    input_reads: int = 1  # how many groups read each input value
+    writes_runs: bool = False  # whether it stores its output in runs long enough to cross a bus well
 
 
 class Operation(Protocol):
@@ -66,8 +69,8 @@ class Operation(Protocol):
     def bytes_per_step(self) -> int:
         """The most that one of its launches writes, or spills, for one step of one session."""
 
-    def plan(self, sessions: int, steps: int) -> list[Launch]:
-        """The launches for a batch. Each reads what the one before wrote."""
+    def plan(self, sessions: int, steps: int, waiting: bool) -> list[Launch]:
+        """The launches for a batch. Each reads what the one before wrote. `waiting` lets groups wait for each other."""
 
 
 def item_group_size(device: Device, values: int) -> int:
@@ -102,5 +105,5 @@ class StepOperation:
         self.variants = [Variant(device, ["tile", "steps", *files], {**signals, **defines}, buffers)]
         self.bytes_per_step = layer.output.nbytes
 
-    def plan(self, sessions: int, steps: int) -> list[Launch]:
-        return [Launch(self.variants[0], item_groups(self._device, sessions * steps, self._values))]
+    def plan(self, sessions: int, steps: int, waiting: bool) -> list[Launch]:
+        return [Launch(self.variants[0], item_groups(self._device, sessions * steps, self._values), input_reads=2)]

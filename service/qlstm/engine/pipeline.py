@@ -5,10 +5,11 @@ from contextlib import suppress
 import numpy as np
 import pyopencl as cl
 
+from qlstm.engine.batch import Batch
 from qlstm.engine.device import Device, device_errors
 from qlstm.engine.layers import configure
 from qlstm.engine.pool import FRESH_ROW, StatePool
-from qlstm.engine.runner import Batch, Port, Runner
+from qlstm.engine.runner import Port, Runner
 from qlstm.errors import InvalidInput
 from qlstm.model import Array, Model
 

@@ -5,6 +5,7 @@ import threading
 import numpy as np
 import pyopencl as cl
 
+from qlstm.engine import host_memory
 from qlstm.engine.device import Device, device_errors
 from qlstm.engine.families import ROW_PADDING, round_up
 from qlstm.engine.operation import StatePlace, item_group_size, item_groups
@@ -55,7 +56,7 @@ class StatePool:
         self.free = capacity
 
         rows_at_once = max(1, min(capacity, _TRANSFER_BYTES // row_bytes))
-        self._host_rows = device.pinned(queue, rows_at_once * row_bytes).reshape(rows_at_once, row_bytes)
+        self._host_rows = host_memory.allocate(queue, rows_at_once * row_bytes).bytes.reshape(-1, row_bytes)
         self._dense_rows = device.buffer(queue, self._host_rows.nbytes)
         self._row_numbers = device.buffer(queue, 4 * rows_at_once)
         self._group_size = item_group_size(device, 1)

@@ -1,0 +1,168 @@
+"""One batch on its way through the device: the staging memory that it uses, and its launches."""
+
+import struct
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import pyopencl as cl
+
+from qlstm.engine import host_memory
+from qlstm.engine.families import round_up
+from qlstm.engine.operation import Launch
+from qlstm.errors import DeviceError
+from qlstm.model import Array
+
+if TYPE_CHECKING:
+    from qlstm.engine.runner import Runner
+
+BATCH_SHAPE = struct.Struct("6I")  # kernels/common.cl's batch_shape
+# Reading or writing this much of host memory from a kernel, however clumsily, costs less than asking for a copy.
+_SMALL_TRANSFER = 256 << 10
+# More exchanges than any step has.
+_TAGS_PER_STEP = 16
+
+
+def header_bytes(size: int) -> int:
+    """Row numbers precede the input, and flags the output, which both stay aligned."""
+    return round_up(size, 256)
+
+
+class Staging:
+    """One direction of a slot: host memory, and the device's copy of it for batches that need one."""
+
+    def __init__(self, runner: "Runner", size: int) -> None:
+        self.host = host_memory.allocate(runner.queue, size)
+        self.device = self.host.buffer if runner.device.shares_memory else runner.device.buffer(runner.queue, size)
+
+
+class Slot:
+    def __init__(self, runner: "Runner") -> None:
+        self.upload = Staging(runner, header_bytes(8 * runner.max_sessions) + runner.max_work * runner.input.nbytes)
+        self.download = Staging(runner, runner.output_offset + runner.max_work * runner.output.nbytes)
+        self.download.host.bytes[: runner.output_offset] = 0
+        self.taken = False
+
+
+class _Call(NamedTuple):
+    launch: Launch
+    shape: tuple[int, ...]  # all of BATCH_SHAPE but the tag
+    buffers: tuple[cl.Buffer, ...]
+    grid: tuple[int, int]
+    group: tuple[int, int]
+
+
+class Batch:
+    """One shape of work in one staging slot. Fill the views, `launch`, `wait`, read the views, `release`."""
+
+    def __init__(self, runner: "Runner", slot: Slot, sessions: int, steps: int) -> None:
+        self._runner, self._slot, self._sessions, self._steps = runner, slot, sessions, steps
+        self._input_offset = header_bytes(8 * sessions)
+        self._upload = slot.upload.host.bytes[: self._input_offset + sessions * steps * runner.input.nbytes]
+        self._rows = self._upload[: 8 * sessions].view(np.uint32)
+        # One flag for a stall, then one for each session. They end where the output starts, so one copy brings both.
+        flags = 1 + sessions * runner.can_fault
+        self._flag_offset = runner.output_offset - header_bytes(flags)
+        end = runner.output_offset + sessions * steps * runner.output.nbytes
+        self._download = slot.download.host.bytes[self._flag_offset : end]
+        self._flags, self._no_flags = self._download[:flags], bytes(flags)
+        self._done: cl.Event | None = None
+        self._faulted = False
+        self.plan()
+
+        self.source: Array = self._rows[:sessions].view(np.int32)
+        self.target: Array = self._rows[sessions:].view(np.int32)
+        self.input: Array = self._upload[self._input_offset :].view(runner.input.dtype).reshape(sessions, steps, -1)
+        output = slot.download.host.bytes[runner.output_offset : end]
+        self.output: Array = output.view(runner.output.dtype).reshape(sessions, steps, -1)
+        self.finite: Array = np.ones(sessions, bool)
+
+    def plan(self) -> None:
+        runner, slot = self._runner, self._slot
+        launches = runner.plan(self._sessions, self._steps)
+        self._copy_in, self._copy_out = self._copies(launches)
+        upload = slot.upload.device if self._copy_in else slot.upload.host.buffer
+        download = slot.download.device if self._copy_out else slot.download.host.buffer
+        between = [(runner.scratch[index % 2], 0) for index in range(len(launches) - 1)]
+        places = [(upload, self._input_offset), *between, (download, runner.output_offset)]
+        self._calls = []
+        for launch, ((source, read_at), (result, write_at)) in zip(launches, pairwise(places), strict=True):
+            size = launch.variant.group_size
+            shape = (self._sessions, self._steps, read_at, write_at, self._flag_offset)
+            grid = (launch.groups * size, launch.group_rows)
+            self._calls.append(_Call(launch, shape, (source, result, upload, download), grid, (size, 1)))
+
+    def _copies(self, launches: Sequence[Launch]) -> tuple[bool, bool]:
+        """Whether to copy the input and the output. A kernel that uses host memory overlaps that with its work."""
+        device, first, last = self._runner.device, launches[0], launches[-1]
+        if device.shares_memory or not device.reaches_host:
+            return (not device.shares_memory,) * 2
+        streams_input = first.input_reads == 1 and len(launches) <= 2
+        return (
+            not streams_input and self._upload.size * first.input_reads > _SMALL_TRANSFER,
+            not last.writes_runs and self._download.size > _SMALL_TRANSFER,
+        )
+
+    def launch(self) -> None:
+        runner, slot = self._runner, self._slot
+        queue = runner.queue
+        # One access outside the pool would end every session on the device.
+        if runner.pool is not None and self._rows[self._rows.argmax()] > runner.pool.capacity:
+            runner.pool.check(self._rows.view(np.int32))
+        try:
+            if self._copy_in:
+                # pyopencl waits for a copy when its event is dropped, so the event is kept.
+                self._uploaded = cl.enqueue_copy(queue, slot.upload.device, self._upload, is_blocking=False)
+            for call in self._calls:
+                variant = call.launch.variant
+                if variant.mail_bytes or runner.bound.get(variant) is not call:
+                    tag = runner.take_tags(self._steps * _TAGS_PER_STEP) if variant.mail_bytes else 0
+                    runner.set_arguments(variant, BATCH_SHAPE.pack(*call.shape, tag), call.buffers)
+                    runner.bound[variant] = call
+                done = cl.enqueue_nd_range_kernel(queue, variant.kernel, call.grid, call.group)
+            if self._copy_out:
+                source, offset = slot.download.device, self._flag_offset
+                done = cl.enqueue_copy(queue, self._download, source, src_offset=offset, is_blocking=False)
+            queue.flush()
+        except cl.Error as error:
+            raise DeviceError(f"OpenCL failed while starting a batch: {error}") from error
+        self._done = done
+        runner.in_flight.append(self)
+
+    def wait(self) -> None:
+        if self._done is None:
+            return
+        try:
+            self._done.wait()
+            if self._faulted or self._flags.tobytes() != self._no_flags:
+                self._read_flags()
+        except cl.Error as error:
+            raise DeviceError(f"OpenCL failed while running a batch: {error}") from error
+        finally:
+            self._done = None
+            self._runner.in_flight.remove(self)
+
+    def _read_flags(self) -> None:
+        if self.stalled:
+            self._runner.repeat_without_waiting()
+        self.finite[:] = self._flags[1:] == 0 if self._runner.can_fault else True
+        self._faulted = not self.finite.all()
+        self.clear_flags()
+
+    @property
+    def stalled(self) -> bool:
+        return bool(self._flags[0])
+
+    def clear_flags(self) -> None:
+        """Kernels only ever raise a flag."""
+        self._flags[:] = 0
+        if self._copy_out:
+            device, zero = self._slot.download.device, np.zeros(1, np.uint8)
+            cl.enqueue_fill_buffer(self._runner.queue, device, zero, self._flag_offset, self._flags.size)
+
+    def release(self) -> None:
+        try:
+            self.wait()
+        finally:
+            self._slot.taken = False

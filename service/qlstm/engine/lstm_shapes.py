@@ -1,0 +1,152 @@
+"""The ways to share an LSTM's work among groups, and an estimate of each one's time that picks among them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from qlstm.engine.families import PLANES, Family, divide_up, round_up
+from qlstm.model import Lstm
+
+# What one compute unit of a large GPU does in a microsecond, measured on an H200. Only their ratios matter.
+_STREAMED_WEIGHT_BYTES = 90e3
+_CACHED_WEIGHT_BYTES = 200e3
+_ONE_WARP_WEIGHT_BYTES = 20e3
+_STAGED_BYTES = 50e3
+_TENSOR_CORE_OPERAND_BYTES = 3e6  # multiplications, times the bytes of an operand
+_PORTABLE_MULTIPLICATIONS = 1e5
+_CELLS = 700
+_EXCHANGE_MICROSECONDS = 1.2
+_CACHE_BYTES = 100 << 10  # of weights that stay beside a compute unit from step to step
+
+_CPU_BLOCKS = 4
+_MAILBOXES = 4  # kernels/team.cl's
+
+
+@dataclass(frozen=True)
+class Shape:
+    """`team` groups own `sessions` sessions. A group takes them in `blocks`, with `warps` warps."""
+
+    sequence: bool
+    slots: int
+    blocks: int
+    team: int
+    warps: int
+    sessions: int
+
+    def groups(self, sessions: int) -> int:
+        return divide_up(sessions, self.sessions) * self.team
+
+
+@dataclass(frozen=True)
+class ShapeChooser:
+    layer: Lstm
+    family: Family
+    operand_bytes: int
+    compute_units: int
+
+    @cached_property
+    def _tiles(self) -> int:
+        return divide_up(self.layer.cells, self.family.tile_rows)
+
+    def worth_building(self, sequence: bool) -> list[Shape]:
+        """The best shape for each power of two of sessions, with and without waiting for team mates."""
+        shapes = self._candidates(sequence)
+        counts = [1 << power for power in range(17)]
+        best = [self.best(shapes, count, waiting) for count in counts for waiting in (True, False)]
+        return list(dict.fromkeys(best))
+
+    def bucket(self, sessions: int) -> int:
+        """A count that stands for its neighbours, so that few estimates are ever made."""
+        return sessions if self.family.is_cpu and sessions < 128 else round_up(sessions, 4 if sessions < 128 else 32)
+
+    def best(self, shapes: list[Shape], sessions: int, waiting: bool) -> Shape:
+        if self.family.is_cpu:
+            full = [shape for shape in shapes if shape.sessions * self.compute_units <= sessions]
+            return full[-1] if full else shapes[0]
+        # A team that waits needs all its groups on the device at once.
+        room = self.compute_units if waiting and self.family.teams_can_wait else 0
+        allowed = [shape for shape in shapes if not self.mailbox_words(shape) or shape.groups(sessions) <= room]
+        return min(allowed, key=lambda shape: self._microseconds(shape, sessions))
+
+    def _candidates(self, sequence: bool) -> list[Shape]:
+        family = self.family
+        if family.is_cpu:
+            splits = [*((slots, 1) for slots in family.slot_choices), (family.slot_choices[-1], _CPU_BLOCKS)]
+            shapes = [Shape(sequence, slots, blocks, 1, 1, slots * blocks) for slots, blocks in splits]
+        else:
+            shares = [divide_up(self._tiles, 1 << power) for power in range(self.compute_units.bit_length())]
+            teams = sorted({divide_up(self._tiles, share) for share in shares})
+            shapes = [self._gpu_shape(sequence, slots, team) for team in teams for slots in family.slot_choices]
+        # Only the smallest may keep its workspace in global memory.
+        return [shapes[0], *(shape for shape in shapes[1:] if not self.spills(shape))]
+
+    def _gpu_shape(self, sequence: bool, slots: int, team: int) -> Shape:
+        family, tiles, blocks = self.family, divide_up(self._tiles, team), 1
+        # With few tiles, smaller blocks put more warps to work.
+        while slots > 2 and 2 * blocks * tiles <= family.max_warps:
+            slots, blocks = slots // 2, 2 * blocks
+        warps = min(family.max_warps, max(tiles * blocks, 4))
+        return Shape(sequence, slots, blocks, team, warps, family.block(slots) * blocks)
+
+    def _microseconds(self, shape: Shape, sessions: int) -> float:
+        layer, family = self.layer, self.family
+        tiles = divide_up(self._tiles, shape.team)
+        depth = layer.output.size + (0 if shape.sequence else layer.input.size)
+        products = [(tiles, depth)]
+        if layer.projection:
+            products.append((divide_up(divide_up(layer.output.size, family.tile_channels), shape.team), layer.cells))
+        weights = sum(count * family.tile_channels * size for count, size in products)
+        cached = shape.sequence and weights * self.operand_bytes <= _CACHE_BYTES
+        rate = _PORTABLE_MULTIPLICATIONS
+        if family.name == "tensor-core":
+            rate = _TENSOR_CORE_OPERAND_BYTES / self.operand_bytes
+
+        time = 0.0
+        for count, size in products:
+            tile_bytes = family.tile_channels * size * self.operand_bytes
+            busy = min(count * shape.blocks, 4) / 4  # a compute unit has four schedulers
+            time += max(
+                count * tile_bytes / (_CACHED_WEIGHT_BYTES if cached else _STREAMED_WEIGHT_BYTES),
+                divide_up(count * shape.blocks, shape.warps) * tile_bytes / _ONE_WARP_WEIGHT_BYTES / (1 + cached),
+                count * family.tile_channels * size * shape.sessions / (rate * busy),
+            )
+        time += max(tiles * family.tile_rows * shape.sessions, 128 * shape.slots) * (1 + layer.layer_norm) / _CELLS
+        places = min(shape.sessions, sessions)
+        if not shape.sequence:
+            time += shape.sessions * depth * self.operand_bytes / _STAGED_BYTES
+        time += sum(_EXCHANGE_MICROSECONDS + 8 * places * words / _STAGED_BYTES for words in self._exchanges(shape))
+        # A little against larger teams, so that near ties do not each cost a kernel.
+        return (time + 0.02 * shape.team.bit_length()) * divide_up(shape.groups(sessions), self.compute_units)
+
+    def _exchanges(self, shape: Shape) -> list[int]:
+        """The words for each session in each exchange of a step, or a few more."""
+        layer = self.layer
+        if shape.team == 1:
+            return []
+        hidden, state = (round_up(size, 64) * self.operand_bytes // 4 for size in (layer.cells, layer.output.size))
+        exchanges = [hidden] * (layer.projection or shape.sequence) + [state] * (layer.projection and shape.sequence)
+        return exchanges + [shape.team * PLANES * 4] * (layer.layer_norm * (1 + layer.peephole))
+
+    def mailbox_words(self, shape: Shape) -> int:
+        return shape.sessions * max(self._exchanges(shape), default=0)
+
+    def mail_bytes(self, shape: Shape) -> int:
+        return self.compute_units // shape.team * _MAILBOXES * 8 * self.mailbox_words(shape)
+
+    def workspace(self, shape: Shape) -> dict[str, int]:
+        """The offset of each area of a group's workspace, and the whole's size, by their names in the kernel."""
+        layer, family = self.layer, self.family
+        sizes = {"INPUT": layer.input.size, "STATE": layer.output.size, "HIDDEN": layer.cells}
+        areas = {name: family.stride(size, self.operand_bytes) * self.operand_bytes for name, size in sizes.items()}
+        if shape.sequence:
+            areas["INPUT"] = 0
+        # lstm_norm.cl's norm_workspace: 16 bytes of statistics, and as much for each part of the sums and each member.
+        parts = shape.warps * (family.tile_rows if family.name == "portable" else 1)
+        areas["NORM"] = PLANES * 16 * (1 + parts + shape.team) * layer.layer_norm
+        offsets, total = {}, 0
+        for name, size in areas.items():
+            offsets[f"{name}_AREA"] = total
+            total += round_up(shape.sessions * size, 64)
+        return offsets | {"WORKSPACE_BYTES": total}
+
+    def spills(self, shape: Shape) -> bool:
+        return self.workspace(shape)["WORKSPACE_BYTES"] > self.family.local_bytes
