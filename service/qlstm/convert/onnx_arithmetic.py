@@ -11,6 +11,7 @@ from qlstm.errors import InvalidModel
 from qlstm.model import Array, LayerNorm, Magnitude
 
 UNFINISHED = "is arithmetic that no layer computes; expected a scaling by constants, a layer norm or a magnitude"
+TRAINING = "training_mode is set; expected a model exported for inference, after model.eval()"
 
 
 class Term(NamedTuple):
@@ -22,7 +23,7 @@ class Term(NamedTuple):
     deviation: int = 0
 
 
-_ONE, _X, _SQUARE = Term(), Term(x=1), Term(x=2)
+_ONE, _X, _SQUARE, _MEAN, _VARIANCE = Term(), Term(x=1), Term(x=2), Term(mean=1), Term(variance=1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +33,7 @@ class Polynomial:
     labels: Array
     terms: dict[Term, Array]
     epsilon: float | None = None
+    squeezed: bool = False  # a statistic that has lost the reduced axes, so it no longer lines up with the tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,8 +75,10 @@ def _number(constant: Array) -> float:
     return float(constant.flat[0])
 
 
-def _is_square(value: Any) -> bool:
-    return isinstance(value, Polynomial) and value.terms.keys() == {_SQUARE} and (value.terms[_SQUARE] == 1).all()
+def _is(value: Any, term: Term) -> bool:
+    return (
+        isinstance(value, Polynomial) and value.terms.keys() == {term} and np.allclose(value.terms[term], 1, 1e-12, 0)
+    )
 
 
 def _polynomials(*values: Any) -> list[Polynomial]:
@@ -86,13 +90,16 @@ def _polynomials(*values: Any) -> list[Polynomial]:
     if len(epsilons) > 1 or not all(np.array_equal(labels, other) for other in others):
         raise InvalidModel(BRANCH)
     epsilon = next(iter(epsilons), None)
+    squeezed = any(isinstance(value, Polynomial) and value.squeezed for value in values)
+    if squeezed and sum(not isinstance(value, np.ndarray) for value in values) > 1:
+        raise InvalidModel(UNFINISHED)
 
     def terms(value: Any) -> dict[Term, Array]:
         if isinstance(value, Polynomial):
             return value.terms
         return {_X: np.ones(())} if isinstance(value, Traced) else {_ONE: value.astype(np.float64)}
 
-    return [Polynomial(labels, terms(value), epsilon) for value in values]
+    return [Polynomial(labels, terms(value), epsilon, squeezed) for value in values]
 
 
 def _collect(trace: Trace, like: Polynomial, parts: list[tuple[Term, Array]]) -> Any:
@@ -131,19 +138,20 @@ def _inverse(value: Any) -> Any:
 def _root(trace: Trace, value: Any) -> Any:
     if isinstance(value, Power):
         return _magnitude(trace, value)
-    variance = Term(variance=1)
-    if not isinstance(value, Polynomial) or value.terms.keys() - {_ONE} != {variance} or value.epsilon is not None:
+    if not isinstance(value, Polynomial) or value.epsilon is not None:
         raise InvalidModel(UNFINISHED)
-    if _number(value.terms[variance]) != 1:
+    terms = dict(value.terms)
+    epsilon = _number(terms.pop(_ONE, np.zeros(())))
+    if not _is(replace(value, terms=terms), _VARIANCE):
         raise InvalidModel(UNFINISHED)
-    return Polynomial(value.labels, {Term(deviation=1): np.ones(())}, _number(value.terms.get(_ONE, np.zeros(()))))
+    return replace(value, terms={Term(deviation=1): np.ones(())}, epsilon=epsilon)
 
 
 def add(trace: Trace, call: Call) -> Any:
     first, second = sorted(call.inputs, key=lambda value: isinstance(value, np.ndarray))
     if isinstance(first, Power) and isinstance(second, np.ndarray):
         return replace(first, epsilon=first.epsilon + _number(second))
-    if _is_square(first) and _is_square(second):
+    if _is(first, _SQUARE) and _is(second, _SQUARE):
         return Power(np.stack([first.labels, second.labels], axis=-1))
     left, right = _polynomials(first, second)
     return _collect(trace, left, [*left.terms.items(), *right.terms.items()])
@@ -192,23 +200,53 @@ def _reduced_axes(call: Call, rank: int) -> list[int]:
 
 
 def mean(trace: Trace, call: Call) -> Any:
-    (value,) = _polynomials(call.inputs[0])
-    trace.whole(value.labels, _reduced_axes(call, value.labels.ndim))
-    if not call.attributes.get("keepdims", 1):
-        raise InvalidModel(UNFINISHED)
+    """ReduceMean, GlobalAveragePool or ReduceSumSquare, over one step."""
+    summed = call.operator == "ReduceSumSquare"
+    (value,) = _polynomials(_multiply(trace, call.inputs[0], call.inputs[0]) if summed else call.inputs[0])
+    count = trace.whole(value.labels, _reduced_axes(call, value.labels.ndim)).chain.size
     parts = []
     for term, factor in value.terms.items():
-        factor = np.array(_number(factor))
+        factor = np.array(_number(factor) * (count if summed else 1))
         parts.append((term._replace(x=0, mean=term.mean + term.x), factor))
         if term.x == 2:  # the mean of x^2 is mean^2 + variance
             parts.append((term._replace(x=0, variance=term.variance + 1), factor))
-    return _collect(trace, value, parts)
+    return _collect(trace, replace(value, squeezed=value.squeezed or not call.attributes.get("keepdims", 1)), parts)
+
+
+def squeeze(trace: Trace, call: Call) -> Any:
+    if not _is(call.inputs[0], _MEAN):
+        raise InvalidModel(f"its input {UNFINISHED}")
+    return replace(call.inputs[0], squeezed=True)
+
+
+def maximum(trace: Trace, call: Call) -> Any:
+    """Keras keeps a variance from being rounded below zero. The layer's own never is."""
+    if len(call.inputs) != 2 or not _is(call.inputs[0], _VARIANCE) or call.constant(1).any():
+        raise InvalidModel(UNFINISHED)
+    return call.inputs[0]
+
+
+def batch_norm(trace: Trace, call: Call) -> Traced:
+    if call.attributes.get("training_mode"):
+        raise InvalidModel(TRAINING)
+    labels, epsilon = call.labels(), call.attributes.get("epsilon", 1e-5)
+
+    def per_channel(index: int) -> Array:
+        return call.real(index).reshape(-1, *[1] * (labels.ndim - 2))
+
+    # TensorFlow computes a layer norm as a batch norm that has one channel for each step.
+    statistics = zip(call.inputs[3:], (_MEAN, _VARIANCE), strict=True)
+    if all(_is(value, term) and np.array_equal(value.labels, labels) for value, term in statistics):
+        trace.whole(labels, [0, *range(2, labels.ndim)])
+        return layer_norm(trace, labels, per_channel(1), per_channel(2), epsilon)
+    scale = per_channel(1) / np.sqrt(per_channel(4) + epsilon)
+    return scale_and_shift(trace, labels, scale, per_channel(2) - per_channel(3) * scale)
 
 
 def sum_of_squares(trace: Trace, call: Call) -> Any:
     """ReduceL2, or ReduceSum of squares, over an axis that holds a real and an imaginary part."""
     value = call.inputs[0]
-    if isinstance(value, Traced) if call.operator == "ReduceL2" else _is_square(value):
+    if isinstance(value, Traced) if call.operator == "ReduceL2" else _is(value, _SQUARE):
         axis, *others = _reduced_axes(call, value.labels.ndim)
         if not others and value.labels.shape[axis] == 2:
             pairs = np.moveaxis(value.labels, axis, -1)

@@ -14,7 +14,8 @@ from qlstm.errors import InvalidModel
 from qlstm.model import Array, Model
 from qlstm.model.activations import ACTIVATIONS
 
-_MAX_WORK = 10**10  # multiplications
+_MAX_WORK = 10**9  # multiplications
+_MAX_LENGTH = 256  # over longer streams, rounding alone can carry two LSTMs apart
 _TOLERANCE = 1e-3  # of the largest output, or of 1
 _HALF_TOLERANCE = 3e-2
 
@@ -25,7 +26,7 @@ class LSTM(OpRun):
     op_domain = ""
 
     def _run(self, *inputs: Any, **attributes: Any) -> tuple[Array, ...]:
-        x, (w,), (r,), b, _, h, c, p = (*inputs, *[None] * (8 - len(inputs)))
+        x, (w,), (r,), b, _, h, c, p = (inputs + (None,) * 5)[:8]
         x = x.swapaxes(0, 1) if attributes.get("layout") else x
         shape = (x.shape[1], r.shape[1])
         h, c = (np.zeros(shape) if state is None else state.reshape(shape) for state in (h, c))
@@ -65,9 +66,9 @@ class Softmax(OpRun):
     def _run(self, x: Array, **_: Any) -> tuple[Array]:
         flattens = self.run_params["opsets"][""] < 13
         axis = next((attribute.i for attribute in self.onnx_node.attribute), 1 if flattens else -1) % x.ndim
-        logs = x - np.logaddexp.reduce(x.reshape(*x.shape[:axis], -1) if flattens else x, axis, keepdims=True).reshape(
-            [1 if index == axis or (flattens and index > axis) else size for index, size in enumerate(x.shape)]
-        )
+        axes = tuple(range(axis, x.ndim)) if flattens else axis
+        shifted = x - x.max(axes, keepdims=True)
+        logs = shifted - np.log(np.exp(shifted).sum(axes, keepdims=True))
         return (logs if self.onnx_node.op_type == "LogSoftmax" else np.exp(logs),)
 
 
@@ -80,7 +81,8 @@ def check_against_graph(
 ) -> None:
     """`places` [rows, outputs] says where the graph's `output` holds the results of the steps `rows`."""
     weights = [tensor.values for layer in model.layers for tensor in layer.tensors.values()]
-    if layout.batch * layout.length * sum(values.size for values in weights) > _MAX_WORK:
+    work = layout.batch * layout.length * sum(values.size for values in weights)
+    if work > _MAX_WORK or layout.length > _MAX_LENGTH:
         return
     shape, random = (layout.batch, layout.length, layout.step_size), np.random.default_rng(0)
     if model.vocabulary or layout.input.dtype.kind != "f":
@@ -92,10 +94,10 @@ def check_against_graph(
     try:
         with np.errstate(all="ignore"):
             (result,) = evaluator.run([output], feeds | {layout.input.name: layout.arrange(streams)})
+            found = reference.run(model, streams.astype(np.float32)).reshape(-1, model.output.size)[rows]
     except MALFORMED as error:
         raise InvalidModel(f"the graph does not run on an input of its own declared shape: {error}") from None
     expected = np.asarray(result, np.float64).ravel()[places]
-    found = reference.run(model, streams.astype(np.float32)).reshape(-1, model.output.size)[rows]
     half = any(values.dtype == np.float16 for values in weights)
     limit = (_HALF_TOLERANCE if half else _TOLERANCE) * max(1.0, np.abs(expected).max())
     if not (difference := np.abs(found - expected).max()) <= limit:

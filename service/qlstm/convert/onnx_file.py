@@ -58,7 +58,9 @@ def load(source: Path | bytes) -> ModelProto:
         _check_operators(model)
         _load_weights(model, None if isinstance(source, bytes) else source.parent)
         onnx.checker.check_model(model)
-    except (onnx.checker.ValidationError, RuntimeError, ValueError) as error:
+    except InvalidModel:
+        raise
+    except (onnx.checker.ValidationError, RuntimeError, TypeError, ValueError) as error:
         raise InvalidModel(f"is not valid ONNX: {' '.join(str(error).split())}") from None
     return model
 

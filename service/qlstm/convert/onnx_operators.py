@@ -124,8 +124,9 @@ def _pad(trace: Trace, call: Call) -> Traced:
 
 def _token_ids(trace: Trace, labels: Array) -> Chain:
     chain, _, _ = trace.read(labels)
-    if chain.layers or not chain.plain or not chain.integer:
+    if chain.layers or not chain.plain:
         raise InvalidModel("reads computed values; expected token ids, straight from the model's input")
+    trace.takes_ids = True
     return chain
 
 
@@ -156,6 +157,7 @@ def _cast(trace: Trace, call: Call) -> Any:
     chain, rows, elements = trace.read(labels)
     if chain.layers or not chain.plain or target.name not in ("int32", "int64", "float32", "float64"):
         raise InvalidModel(f"casts values to {target.name}; expected a float type, or int32 or int64 for token ids")
+    trace.takes_ids |= target.kind == "i" and not chain.integer
     return Traced(trace.label(replace(chain, integer=target.kind == "i"), rows, elements))
 
 
@@ -194,25 +196,16 @@ def _layer_norm(trace: Trace, call: Call) -> Traced:
     return arithmetic.layer_norm(trace, labels, call.real(1), call.real(2, 0.0), call.attributes.get("epsilon", 1e-5))
 
 
-def _batch_norm(trace: Trace, call: Call) -> Traced:
-    if call.attributes.get("training_mode"):
-        raise InvalidModel("training_mode is set; expected a model exported for inference, after model.eval()")
-    labels = call.labels()
-    weights, bias, mean, variance = (call.real(index).reshape(-1, *[1] * (labels.ndim - 2)) for index in range(1, 5))
-    scale = weights / np.sqrt(variance + call.attributes.get("epsilon", 1e-5))
-    return arithmetic.scale_and_shift(trace, labels, scale, bias - mean * scale)
-
-
 def _dropout(trace: Trace, call: Call) -> Traced:
     if call.constant(2, 0).any():
-        raise InvalidModel("training_mode is set; expected a model exported for inference, after model.eval()")
+        raise InvalidModel(arithmetic.TRAINING)
     return Traced(call.labels())
 
 
 # Each operator's rule, and the attributes that the rule takes into account.
 RULES: dict[str, tuple[Callable[[Trace, Call], Any], str]] = {
     "Add": (arithmetic.add, ""),
-    "BatchNormalization": (_batch_norm, "epsilon momentum training_mode"),
+    "BatchNormalization": (arithmetic.batch_norm, "epsilon momentum training_mode"),
     "Cast": (_cast, "to saturate round_mode"),
     "Clip": (_activation, "min max"),
     "Conv": (_conv, "auto_pad dilations group kernel_shape pads strides"),
@@ -229,6 +222,7 @@ RULES: dict[str, tuple[Callable[[Trace, Call], Any], str]] = {
     "Log": (_log, ""),
     "LogSoftmax": (_softmax, "axis"),
     "MatMul": (_matmul, ""),
+    "Max": (arithmetic.maximum, ""),
     "Mul": (arithmetic.multiply, ""),
     "Neg": (arithmetic.negate, ""),
     "Pad": (_pad, "mode pads value"),
@@ -237,10 +231,12 @@ RULES: dict[str, tuple[Callable[[Trace, Call], Any], str]] = {
     "ReduceL2": (arithmetic.sum_of_squares, "axes keepdims noop_with_empty_axes"),
     "ReduceMean": (arithmetic.mean, "axes keepdims noop_with_empty_axes"),
     "ReduceSum": (arithmetic.sum_of_squares, "axes keepdims noop_with_empty_axes"),
+    "ReduceSumSquare": (arithmetic.mean, "axes keepdims noop_with_empty_axes"),
     "Relu": (_activation, ""),
     "Sigmoid": (_activation, ""),
     "Softmax": (_softmax, "axis"),
     "Sqrt": (arithmetic.root, ""),
+    "Squeeze": (arithmetic.squeeze, "axes"),
     "Sub": (arithmetic.subtract, ""),
     "Tanh": (_activation, ""),
 }

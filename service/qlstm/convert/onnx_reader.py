@@ -17,7 +17,7 @@ from qlstm.convert.onnx_inputs import Input, Layout, layouts, split_inputs
 from qlstm.convert.onnx_trace import ZERO, Steps, Trace, Traced, WrongAxes, check_size
 from qlstm.convert.onnx_walk import Walk
 from qlstm.errors import InvalidModel
-from qlstm.model import Array, Layer, Lstm, Model, Tensor
+from qlstm.model import Array, Embedding, Layer, Lstm, Model, Tensor
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,8 @@ def _read(proto: ModelProto, layout: Layout, states: list[Input], walks: list[Wa
         layers = steps.chain.select(steps.elements[:, 0]).settled().layers
     except InvalidModel as error:
         raise InvalidModel(f"the output {name!r} {error}") from None
+    if trace.takes_ids and not (layers and isinstance(layers[0], Embedding)):
+        raise InvalidModel("compares its input with 0, or casts it to integers; expected that only before an embedding")
     if 2 * sum(isinstance(layer, Lstm) for layer in layers) != len(trace.states):
         raise InvalidModel(f"an LSTM does not lead to the output {name!r}; expected one chain of layers")
     return _Reading(Model([_in_half(layer) for layer in layers] if trace.half else layers), name, steps)
@@ -123,7 +125,7 @@ def _check_state_wiring(trace: Trace, inputs: dict[str, Array], outputs: list[Ar
         holders = [output for output in outputs if output.size == returned.size and np.isin(output, returned).all()]
         if holders and not any(np.array_equal(output.ravel(), returned) for output in holders):
             raise InvalidModel(
-                f"the state input {name!r} comes back in another order; expected an output that can be fed back as it is"
+                f"the state input {name!r} comes back in another order; expected an output to feed back as it is"
             )
 
 

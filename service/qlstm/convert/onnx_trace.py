@@ -95,6 +95,7 @@ class Trace:
     # For each LSTM's output state and cell state, the labels before the first step and after the last.
     states: list[tuple[Array, Array]] = field(default_factory=list)
     half: bool = False
+    takes_ids: bool = False  # a rule relied on the input being token ids
 
     @property
     def grid(self) -> Array:

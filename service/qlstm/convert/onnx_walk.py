@@ -84,7 +84,8 @@ class Walk:
             return self._evaluate(node, call, [call.labels()])
         if call.operator == "CastLike":
             return self._cast_like(call)
-        if call.operator in _MOVERS and any(varying[_MOVERS[call.operator]]):
+        squeezes_statistic = call.operator == "Squeeze" and isinstance(call.inputs[0], Polynomial)
+        if call.operator in _MOVERS and any(varying[_MOVERS[call.operator]]) and not squeezes_statistic:
             return self._move(node, call)
         if call.operator not in RULES:
             if "Pool" in call.operator or call.operator.startswith("Reduce"):
