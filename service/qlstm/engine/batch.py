@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 BATCH_SHAPE = struct.Struct("6I")  # kernels/common.cl's batch_shape
 # Reading or writing this much of host memory from a kernel, however clumsily, costs less than asking for a copy.
 _SMALL_TRANSFER = 256 << 10
+_STREAMED_TRANSFER = 1 << 20  # the same, for a lone kernel, which overlaps reading with writing
+_CHEAP_REREADS = 4
 # More exchanges than any step has.
 _TAGS_PER_STEP = 16
 
@@ -98,9 +100,11 @@ class Batch:
         device, first, last = self._runner.device, launches[0], launches[-1]
         if device.shares_memory or not device.reaches_host:
             return (not device.shares_memory,) * 2
-        streams_input = first.input_reads == 1 and len(launches) <= 2
+        # No cache holds host memory, so every group that reads a value or a row number crosses the bus for it.
+        rereads = max(launch.input_reads for launch in launches)
+        limit = _STREAMED_TRANSFER if len(launches) == 1 else _SMALL_TRANSFER
         return (
-            not streams_input and self._upload.size * first.input_reads > _SMALL_TRANSFER,
+            rereads > _CHEAP_REREADS or self._upload.size * first.input_reads > limit,
             not last.writes_runs and self._download.size > _SMALL_TRANSFER,
         )
 
