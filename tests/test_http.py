@@ -364,8 +364,8 @@ def test_openapi_describes_the_routes_in_both_formats(server):
     assert list(description["components"]["schemas"]["AdvanceRequest"]["properties"]) == ["input", "step"]
     for path, operations in description["paths"].items():
         for method in operations:
-            response = server.http.request(method, path.format(id="absent", name="small"))
-            assert response.status_code in (200, 404, 422) and "unknown_route" not in response.text[:200]
+            response = server.http.request(method, path.format(id="absent", name="small", version=1))
+            assert response.status_code in (200, 400, 404, 422) and "unknown_route" not in response.text[:200]
 
 
 def test_sigterm_lets_accepted_work_finish(tmp_path):

@@ -13,6 +13,7 @@ from qlstm.api import openapi
 from qlstm.api.codec import Raw
 from qlstm.api.endpoint import Action, Call, Endpoint, Reply, Service, send_error
 from qlstm.api.routes import ROUTES
+from qlstm.api.v2.routes import V2_ROUTES
 from qlstm.errors import QlstmError
 from qlstm.sessions.service import Sessions
 
@@ -25,7 +26,8 @@ class UnknownRoute(QlstmError):
 def create_app(sessions: Sessions) -> FastAPI:
     """An application that starts `sessions`, serves them, and at its end lets accepted work finish."""
     service = Service(sessions)
-    description = cache(partial(openapi.describe, ROUTES))
+    routes = ROUTES | V2_ROUTES
+    description = cache(partial(openapi.describe, routes))
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -46,6 +48,6 @@ def create_app(sessions: Sessions) -> FastAPI:
     app = FastAPI(title="qlstm", lifespan=lifespan, openapi_url=None)
     app.openapi = description  # type: ignore[method-assign]
     app.router.default = unknown_route
-    for path, actions in {**ROUTES, "/openapi.json": {"GET": Action(serve_description, wire.JSON)}}.items():
+    for path, actions in {**routes, "/openapi.json": {"GET": Action(serve_description, wire.JSON)}}.items():
         app.router.routes.append(Route(path, Endpoint(service, path, actions)))
     return app

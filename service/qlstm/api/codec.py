@@ -34,6 +34,7 @@ class Raw(NamedTuple):
     body: bytes
     media_type: str
     tail: bytes | memoryview = b""
+    headers: tuple[tuple[bytes, bytes], ...] = ()
 
 
 class Codec:
@@ -47,14 +48,14 @@ class Codec:
         if media_type == wire.MSGPACK or len(body) <= INLINE_JSON_BYTES:
             with suppress(wire.TooManyValues):
                 return decode_request(schema, body, media_type, INLINE_VALUES)
-        return await self._in_process(decode_request, schema, body, media_type, self.max_values)
+        return await self.in_process(decode_request, schema, body, media_type, self.max_values)
 
     async def encode(self, fields: dict[str, Any], media_type: str) -> Raw:
         output = fields.get("output")
         if not isinstance(output, np.ndarray) or output.size <= INLINE_VALUES:
             return Raw(wire.encode_body(fields, media_type), media_type)
         if media_type == wire.JSON:
-            return Raw(await self._in_process(wire.encode_body, fields, media_type), media_type)
+            return Raw(await self.in_process(wire.encode_body, fields, media_type), media_type)
         head, data = wire.split_msgpack_body(fields, "output")
         return Raw(head, media_type, data)
 
@@ -69,7 +70,7 @@ class Codec:
         if self._process is not None:
             self._process.shutdown(cancel_futures=True)
 
-    async def _in_process(self, function: Callable[..., T], *arguments: object) -> T:
+    async def in_process(self, function: Callable[..., T], *arguments: object) -> T:
         if self._process is None:
             # Spawned: a fork would copy the OpenCL driver's threads and locks.
             self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start_helper)

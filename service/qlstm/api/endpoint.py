@@ -63,6 +63,7 @@ class Action:
     reply: type[BaseModel] | str  # Its fields, or the media type of its bytes
     request: type[Request] | str | None = None
     query: Mapping[str, dict[str, Any]] = field(default_factory=dict)
+    media_types: tuple[str, ...] = (wire.JSON, wire.MSGPACK)  # Of bodies that have fields
 
 
 class Service:
@@ -219,7 +220,7 @@ async def send_error(call: Call, send: Send, error: Exception, headers: list[tup
 
 async def _send(send: Send, status: int, reply: Raw, headers: list[tuple[bytes, bytes]]) -> None:
     size = len(reply.body) + len(reply.tail)
-    headers += [(b"content-type", reply.media_type.encode()), (b"content-length", b"%d" % size)]
+    headers += [(b"content-type", reply.media_type.encode()), (b"content-length", b"%d" % size), *reply.headers]
     await send({"type": "http.response.start", "status": status, "headers": headers})
     # In chunks, so that a slow reader holds its request back and fills no buffer.
     for part in (reply.body, reply.tail):

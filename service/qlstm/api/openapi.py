@@ -8,7 +8,6 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from qlstm import wire
 from qlstm.api.endpoint import Action
 from qlstm.api.schemas import SESSION_ID_PATTERN, ErrorReply
 
@@ -42,23 +41,23 @@ def _operation(path: str, action: Action) -> dict[str, Any]:
     ]
     in_query = [{"name": name, "in": "query", "schema": schema} for name, schema in action.query.items()]
     operation: dict[str, Any] = {
-        "operationId": action.handler.__name__,
+        "operationId": action.handler.__name__ + ("_of_version" if "{version}" in path else ""),
         "summary": action.handler.__doc__,
         "parameters": in_path + in_query,
         "responses": {
-            "200": {"description": "Done", "content": _content(action.reply)},
-            "4XX": {"description": "Refused, and nothing changed", "content": _content(ErrorReply)},
-            "5XX": {"description": "The server or its device cannot work now", "content": _content(ErrorReply)},
+            "200": {"description": "Done", "content": _content(action, action.reply)},
+            "4XX": {"description": "Refused, and nothing changed", "content": _content(action, ErrorReply)},
+            "5XX": {"description": "The server or its device cannot work now", "content": _content(action, ErrorReply)},
         },
     }
     if (request := action.request) is not None:
         required = isinstance(request, str) or any(field.is_required() for field in request.model_fields.values())
-        operation["requestBody"] = {"required": required, "content": _content(request)}
+        operation["requestBody"] = {"required": required, "content": _content(action, request)}
     return operation
 
 
-def _content(body: type[BaseModel] | str) -> dict[str, Any]:
+def _content(action: Action, body: type[BaseModel] | str) -> dict[str, Any]:
     if isinstance(body, str):
         return {body: {"schema": {"type": "string", "format": "binary"}}}
     schema = {"schema": {"$ref": _REFERENCE.format(model=body.__name__)}}
-    return {wire.JSON: schema, wire.MSGPACK: schema}
+    return dict.fromkeys(action.media_types, schema)

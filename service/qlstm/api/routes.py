@@ -40,7 +40,8 @@ async def infer(call: Call) -> Reply:
     request = await call.fields(schemas.InferRequest)
     served = call.sessions.catalog.find(call.path["name"])
     values = request.input
-    inputs = await _encode(call, served, values, (2, 3), "[steps, {0}] or [sequences, steps, {0}]")
+    shapes = "[steps, {0}] or [sequences, steps, {0}]"
+    inputs = await encode_input(call, served, values, (2, 3), shapes, as_json=call.media_type == wire.JSON)
     output = await call.sessions.infer(served, inputs if inputs.ndim == 3 else inputs[None])
     output = await call.service.codec.convert(served.model.decode, output, served.model.is_real(values))
     return {"output": output if inputs.ndim == 3 else output[0]}
@@ -134,24 +135,26 @@ async def _advance(call: Call, operation: Operation, axes: int, expected: str) -
     request = await call.fields(schemas.AdvanceRequest)
     key, values = _key(call), request.input
     served = await call.sessions.model_of(key)
-    inputs = await _encode(call, served, values, (axes,), expected)
+    inputs = await encode_input(call, served, values, (axes,), expected, as_json=call.media_type == wire.JSON)
     inputs = inputs.reshape(-1, values.shape[-1])
     output, reached = await call.sessions.advance(key, served, operation, inputs, request.step)
     return await call.service.codec.convert(served.model.decode, output, served.model.is_real(values)), reached
 
 
-async def _encode(call: Call, served: ServedModel, values: Array, axes: tuple[int, ...], expected: str) -> Array:
+async def encode_input(
+    call: Call, served: ServedModel, values: Array, axes: tuple[int, ...], expected: str, *, as_json: bool
+) -> Array:
     """Checks the input, and that its reply could be sent, before anything advances."""
     model, codec = served.model, call.service.codec
     if values.ndim not in axes or values.shape[-1] != model.input.size:
         message = f"input has shape {list(values.shape)}; expected {expected.format(model.input.size)}"
         raise InvalidInput(message, code="wrong_shape")
     outputs = values.size // model.input.size * model.output.size
-    if outputs > codec.max_values and call.media_type == wire.JSON:
+    if outputs > codec.max_values and as_json:
         message = f"the reply would have {outputs} values and JSON carries at most {codec.max_values}"
-        raise OverLimit(f"{message}; send the input in parts, or use msgpack", code="too_many_values")
+        raise OverLimit(f"{message}; send the input in parts, or use binary tensors (in /v1, msgpack)", code="too_many_values")
     binary_bytes = outputs * (4 if model.is_real(values) else served.last_output.itemsize)
-    call.hold(outputs * _JSON_NUMBER_BYTES if call.media_type == wire.JSON else binary_bytes)
+    call.hold(outputs * _JSON_NUMBER_BYTES if as_json else binary_bytes)
     return await codec.convert(model.encode, values)
 
 

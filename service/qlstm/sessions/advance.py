@@ -28,7 +28,7 @@ def start_each(table: SessionTable, jobs: Sequence[Step]) -> Run | Finished:
     def reply(outcome: Outcome, change: Change | None) -> Finished:
         rows = zip(jobs, outcome.status.tolist(), outcome.step.tolist(), outcome.output, strict=True)
         results = [
-            (output, step) if status <= Status.REPEATED else _refusal(job, status, step)
+            (output, step) if status <= Status.REPEATED else refusal(job, status, step)
             for job, status, step, output in rows
         ]
         return Finished(jobs, results, slots, change)
@@ -51,7 +51,7 @@ def start_many(table: SessionTable, job: Steps) -> Run | Finished:
 def start_infer(job: Infer) -> Run:
     def finish(run: Run) -> Finished:
         job.model.pool.release(run.rows)
-        return Finished([job], [run.output if run.finite.all() else _not_finite()], NO_SLOTS)
+        return Finished([job], [run.output if run.finite.all() else not_finite()], NO_SLOTS)
 
     return Run(job.model, np.full(len(job.input), FRESH_ROW, np.int32), job.input, finish)
 
@@ -80,7 +80,7 @@ def _start(
         same_request = (table.named_step[slots] == named_steps) & (table.operation[slots] == operations)
         suspects = np.flatnonzero(known & ~runs & same_request & (named_steps + length == steps))
         repeats = suspects[table.fingerprint[slots[suspects]] == fingerprint_steps(inputs[suspects])]
-        status[repeats], output[repeats] = _recall(table, model, slots[repeats], length)
+        status[repeats], output[repeats] = recall(table, model, slots[repeats], length)
         if not len(chosen):
             return reply(Outcome(status, steps, output), None)
 
@@ -110,7 +110,7 @@ def _start(
     return Run(model, table.row[slots[chosen]], inputs if everyone else inputs[chosen], finish)
 
 
-def _recall(table: SessionTable, model: ServedModel, slots: Slots, length: int) -> tuple[Any, NDArray[Any]]:
+def recall(table: SessionTable, model: ServedModel, slots: Slots, length: int) -> tuple[Any, NDArray[Any]]:
     """The status and the output of repeated requests."""
     if length == 1:
         return Status.REPEATED, model.last_output[table.row[slots]][:, None]
@@ -118,16 +118,16 @@ def _recall(table: SessionTable, model: ServedModel, slots: Slots, length: int) 
     return np.where(table.answers.recall(slots, output), Status.REPEATED, Status.ANSWER_DROPPED), output
 
 
-def _refusal(job: Step, status: int, step: int) -> QlstmError:
+def refusal(job: Step, status: int, step: int) -> QlstmError:
     if status == Status.UNKNOWN_SESSION:
         return UnknownSession.named(job.key.id)
     if status == Status.NOT_FINITE:
-        return _not_finite()
+        return not_finite()
     if status == Status.ANSWER_DROPPED:
         message = f"this sequence was applied and the session is at step {step}, but the answer is no longer kept"
         return StepConflict(f"{message} (see --max-answer-bytes)", step, code="answer_dropped")
     return StepConflict.between(job.named_step, step)
 
 
-def _not_finite() -> InvalidInput:
+def not_finite() -> InvalidInput:
     return InvalidInput("this input would make the state or the output NaN or infinite", code="not_finite")

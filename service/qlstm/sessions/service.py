@@ -89,9 +89,13 @@ class Sessions:
 
     async def model_of(self, key: Key) -> ServedModel:
         """The model to encode a session's input for. The worker checks that it still is, so a look is enough."""
+        return self.peek_model(key) or (await self.describe(key)).model
+
+    def peek_model(self, key: Key) -> ServedModel | None:
+        """The model of a session that is open now, whatever is queued for it."""
         slot = self._table.slots.get(key)
         model: ServedModel | None = None if slot is None else self._table.model[slot]
-        return model or (await self.describe(key)).model
+        return model
 
     def advance(
         self, key: Key, model: ServedModel, operation: Operation, inputs: NDArray[Any], step: int | None = None
@@ -131,7 +135,7 @@ class Sessions:
         metrics.sessions.set(self._table.open_sessions)
         metrics.queue.set(len(self._pending))
         metrics.queue_bytes.set(self._pending_bytes)
-        metrics.answer_bytes.set(self._table.answers.bytes)
+        metrics.answer_bytes.set(self._table.answers.bytes + self._table.endings.bytes)
         for name, served in self.catalog.current.items():
             metrics.steps.labels(name)
             metrics.rows_used.labels(name).set(served.rows_used)

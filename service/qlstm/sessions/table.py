@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from qlstm.engine import FRESH_ROW
 from qlstm.sessions.answers import KeptAnswers
 from qlstm.sessions.catalog import ServedModel
+from qlstm.sessions.endings import Ending, Endings
 from qlstm.sessions.errors import Overloaded
 from qlstm.sessions.limits import Limits
 
@@ -31,6 +32,10 @@ class Operation(IntEnum):
     IMPORT = 4
     FORK = 5
     DELETE = 6
+    # Steps that also open or reset the session, close it, or both
+    START = 16
+    END = 17
+    START_AND_END = 18
 
 
 @dataclass(slots=True, kw_only=True)
@@ -72,6 +77,7 @@ class SessionTable:
         self.named_step = np.full(size, UNNUMBERED, np.int64)
         self.fingerprint = np.zeros(size, np.uint64)
         self.answers = KeptAnswers(size, limits.max_answer_bytes)
+        self.endings = Endings(limits.max_sessions, limits.max_answer_bytes)
 
     def slot_of(self, key: Key) -> int:
         slot = self.slots.get(key)
@@ -98,6 +104,10 @@ class SessionTable:
         generations, slots = np.divmod(handles, self.size)
         return slots, (self.generation[slots] == generations) & (self.model[slots] == model)
 
+    def last_request(self, slot: int) -> tuple[int, int, int]:
+        """The operation, named step and fingerprint by which a repeat is known."""
+        return self.operation.item(slot), self.named_step.item(slot), self.fingerprint.item(slot)
+
     def check_room(self, sessions: int) -> None:
         if self.open_sessions + sessions > self.max_sessions:
             message = f"the limit of {self.max_sessions} sessions is reached; delete some or raise --max-sessions"
@@ -123,7 +133,7 @@ class SessionTable:
         self.fingerprint[slots] = change.fingerprint
         self.last_use[slots] = time.time()
         self.answers.forget(slots)
-        if change.output is not None:
+        if change.output is not None and not change.closes:
             if change.output.shape[1] == 1:
                 change.model.last_output[change.rows] = change.output[:, 0]
             elif np.any(change.named_step != UNNUMBERED):
@@ -134,3 +144,11 @@ class SessionTable:
             self.model[slots] = None
             self.generation[slots] += 1
             self.open_sessions -= len(slots)
+            self.endings.forget(self.key[slots])
+            if change.output is not None:
+                self._keep_endings(slots, change.output)
+
+    def _keep_endings(self, slots: Slots, outputs: NDArray[Any]) -> None:
+        for slot, output in zip(slots.tolist(), outputs, strict=True):
+            if self.named_step[slot] != UNNUMBERED:
+                self.endings.keep(self.key[slot], Ending(self.last_request(slot), output, self.step.item(slot)))

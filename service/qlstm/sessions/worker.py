@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from qlstm.errors import DeviceError, PoolFull, QlstmError
-from qlstm.sessions import advance
+from qlstm.sessions import advance, boundary
 from qlstm.sessions.catalog import ServedModel
 from qlstm.sessions.jobs import NO_SLOTS, Control, Finished, Infer, Job, Status, Step, Steps
 from qlstm.sessions.metrics import Metrics
@@ -120,7 +120,7 @@ class Worker:
         ready, self._ready = self._ready, []
         single_steps: dict[ServedModel, list[Job]] = {}
         for job in ready:
-            if isinstance(job, Step) and len(job.input) == 1:
+            if isinstance(job, Step) and len(job.input) == 1 and job.operation not in boundary.OPERATIONS:
                 single_steps.setdefault(job.model, []).append(job)
             else:
                 self._start([job])
@@ -159,6 +159,8 @@ class Worker:
         if isinstance(job, Control):
             result, change = job.perform(self._table, job.slots)
             return Finished(jobs, [result], job.slots, change)
+        if job.operation in boundary.OPERATIONS:
+            return boundary.start(self._table, job)
         return advance.start_each(self._table, [job for job in jobs if isinstance(job, Step)])
 
     def _launch(self) -> None:

@@ -1,0 +1,122 @@
+"""The protocol's JSON objects. Requests are checked against these, and OpenAPI is made from them."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
+
+from qlstm.api.schemas import Request, StartStep
+from qlstm.wire import DTYPES, MAX_AXES
+
+DATATYPES = {name.upper().replace("FLOAT", "FP"): dtype for name, dtype in DTYPES.items()}
+DATATYPE_NAMES = {dtype: name for name, dtype in DATATYPES.items()}
+
+Data = Annotated[Any, WithJsonSchema({"type": "array", "description": "Numbers in row-major order, flat or nested"})]
+SequenceId = Annotated[int, Field(ge=0, lt=2**64)] | Annotated[str, Field(max_length=128)]
+
+
+class V2InputParameters(Request):
+    binary_data_size: int | None = Field(None, ge=0, description="The bytes that follow the JSON, in place of `data`")
+
+
+class V2Input(Request):
+    name: Literal["input"]
+    datatype: str = Field(json_schema_extra={"enum": list(DATATYPES)})
+    shape: list[Annotated[int, Field(gt=0, lt=2**31)]] = Field(min_length=1, max_length=MAX_AXES)
+    parameters: V2InputParameters | None = None
+    data: Data = None
+
+
+class V2OutputParameters(Request):
+    binary_data: bool | None = None
+
+
+class V2RequestedOutput(Request):
+    name: Literal["output"]
+    parameters: V2OutputParameters | None = None
+
+
+class V2Parameters(Request):
+    # The protocol leaves parameters open, and Triton's client adds `priority` and `timeout`.
+    model_config = ConfigDict(extra="ignore", frozen=True)
+
+    sequence_id: SequenceId = Field(0, description='0 and "" mean none: the input runs from a fresh state')
+    sequence_start: bool = False
+    sequence_end: bool = False
+    binary_data_output: bool = False
+    step: StartStep = None
+
+
+class V2InferRequest(Request):
+    id: str | None = Field(None, max_length=1024, description="Repeated in the reply")
+    parameters: V2Parameters = V2Parameters()
+    inputs: list[V2Input] = Field(min_length=1, max_length=1)
+    outputs: list[V2RequestedOutput] | None = Field(None, max_length=1)
+
+
+class V2Tensor(BaseModel):
+    name: str
+    datatype: str
+    shape: list[int]
+
+
+class V2Output(V2Tensor):
+    parameters: V2InputParameters | None = None
+    data: Data = None
+
+
+class V2ReplyParameters(BaseModel):
+    sequence_id: SequenceId
+    sequence_start: bool
+    sequence_end: bool
+    step: int = Field(description="The step that the sequence has reached")
+    session: str = Field(description="The sequence's id under /v1/sessions")
+
+
+class V2InferReply(BaseModel):
+    model_name: str
+    model_version: str
+    id: str | None = None
+    parameters: V2ReplyParameters | None = None
+    outputs: list[V2Output]
+
+
+class V2Server(BaseModel):
+    name: str
+    version: str
+    extensions: list[str]
+
+
+class V2Live(BaseModel):
+    live: bool
+
+
+class V2Ready(BaseModel):
+    ready: bool
+
+
+class V2ModelReady(V2Ready):
+    name: str
+
+
+class V2Model(BaseModel):
+    name: str
+    versions: list[str]
+    platform: str
+    inputs: list[V2Tensor]
+    outputs: list[V2Tensor]
+
+
+class V2ConfigTensor(BaseModel):
+    name: str
+    data_type: str
+    dims: list[int]
+
+
+class V2Config(BaseModel):
+    name: str
+    platform: str
+    backend: str
+    max_batch_size: int
+    input: list[V2ConfigTensor]
+    output: list[V2ConfigTensor]
+    sequence_batching: dict[str, Any]
