@@ -152,7 +152,9 @@ async def encode_input(
     outputs = values.size // model.input.size * model.output.size
     if outputs > codec.max_values and as_json:
         message = f"the reply would have {outputs} values and JSON carries at most {codec.max_values}"
-        raise OverLimit(f"{message}; send the input in parts, or use binary tensors (in /v1, msgpack)", code="too_many_values")
+        raise OverLimit(
+            f"{message}; send the input in parts, or use msgpack or /v2 binary data", code="too_many_values"
+        )
     binary_bytes = outputs * (4 if model.is_real(values) else served.last_output.itemsize)
     call.hold(outputs * _JSON_NUMBER_BYTES if as_json else binary_bytes)
     return await codec.convert(model.encode, values)

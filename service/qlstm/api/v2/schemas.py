@@ -39,7 +39,7 @@ class V2Parameters(Request):
     # The protocol leaves parameters open, and Triton's client adds `priority` and `timeout`.
     model_config = ConfigDict(extra="ignore", frozen=True)
 
-    sequence_id: SequenceId = Field(0, description='0 and "" mean none: the input runs from a fresh state')
+    sequence_id: SequenceId = Field(default=0, description='0 and "" mean none: the input runs from a fresh state')
     sequence_start: bool = False
     sequence_end: bool = False
     binary_data_output: bool = False
