@@ -1,0 +1,45 @@
+"""The Python client. docs/client.md is its manual."""
+
+from qlstm.client.asynchronous import AsyncClient, AsyncPackedStream, AsyncSession, AsyncStream
+from qlstm.client.blocking import Client, PackedStream, Session, Stream
+from qlstm.client.errors import (
+    AnswerDropped,
+    Conflict,
+    ConnectionFailed,
+    Overloaded,
+    StepMismatch,
+    TooLarge,
+    Unauthorized,
+    Unavailable,
+    UnexpectedReply,
+    UnknownModel,
+    UnknownSession,
+)
+from qlstm.client.streams import Rows, Status
+from qlstm.errors import InvalidInput, QlstmError
+
+__all__ = [
+    "AnswerDropped",
+    "AsyncClient",
+    "AsyncPackedStream",
+    "AsyncSession",
+    "AsyncStream",
+    "Client",
+    "Conflict",
+    "ConnectionFailed",
+    "InvalidInput",
+    "Overloaded",
+    "PackedStream",
+    "QlstmError",
+    "Rows",
+    "Session",
+    "Status",
+    "StepMismatch",
+    "Stream",
+    "TooLarge",
+    "Unauthorized",
+    "Unavailable",
+    "UnexpectedReply",
+    "UnknownModel",
+    "UnknownSession",
+]

@@ -1,0 +1,241 @@
+"""The asyncio client. Its methods are those of the blocking one, which documents them."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Generator, Sequence
+from contextlib import AsyncExitStack
+from typing import Any, Generic, Self, TypeVar
+
+import httpx
+from numpy.typing import ArrayLike
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import WebSocketException
+
+from qlstm.client import calls
+from qlstm.client.calls import Array, Fields, SessionCore
+from qlstm.client.plans import DEFAULT_URL, Connect, Pause, Plan, Receive, Request, Send, Settings, T, carry_out_async
+from qlstm.client.streams import PackedCore, Result, Rows, SimpleCore, StreamCore
+
+
+class _Closing:
+    async def close(self) -> None:
+        raise NotImplementedError
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+Opened = TypeVar("Opened", bound=_Closing)
+
+
+class Opening(Generic[Opened]):
+    """For `await` or `async with`."""
+
+    def __init__(self, start: Callable[[], Awaitable[Opened]]) -> None:
+        self._start = start
+
+    def __await__(self) -> Generator[Any, None, Opened]:
+        return self._start().__await__()
+
+    async def __aenter__(self) -> Opened:
+        self._opened = await self._start()
+        return self._opened
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._opened.close()
+
+
+class AsyncClient(_Closing):
+    """A qlstm server, for asyncio."""
+
+    def __init__(
+        self, url: str = DEFAULT_URL, *, api_key: str | None = None, timeout: float | None = 60.0, retries: int = 8
+    ) -> None:
+        self._settings = Settings(url, api_key, timeout, retries)
+        self._http = httpx.AsyncClient(timeout=timeout)
+
+    async def models(self) -> list[Fields]:
+        return await self._run(calls.list_models(self._settings))
+
+    async def model(self, name: str) -> Fields:
+        return await self._run(calls.describe_model(self._settings, name))
+
+    async def infer(self, model: str, values: ArrayLike) -> Array:
+        return await self._run(calls.infer(self._settings, model, values))
+
+    def session(self, model: str, id: str | None = None, *, version: str | None = None) -> "Opening[AsyncSession]":
+        return self._session(calls.open_session(self._settings, model, id, version))
+
+    def restore(self, snapshot: bytes, id: str | None = None) -> "Opening[AsyncSession]":
+        return self._session(calls.import_state(self._settings, snapshot, id, 0))
+
+    def stream(self, model: str, id: str | None = None, *, version: str | None = None) -> "Opening[AsyncStream]":
+        stream = AsyncStream(self._settings)
+        return Opening(lambda: stream._start(stream._attach(model, id, version)))
+
+    def packed(self, model: str, *, version: str | None = None) -> "Opening[AsyncPackedStream]":
+        stream = AsyncPackedStream(self._settings)
+        return Opening(lambda: stream._start(stream._hello(model, version)))
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    def _session(self, plan: Plan[Fields]) -> "Opening[AsyncSession]":
+        async def start() -> AsyncSession:
+            return AsyncSession(self, await self._run(plan))
+
+        return Opening(start)
+
+    async def _run(self, plan: Plan[T]) -> T:
+        return await carry_out_async(plan, self._perform)
+
+    async def _perform(self, effect: Request | Pause) -> httpx.Response | None:
+        if isinstance(effect, Pause):
+            await asyncio.sleep(effect.seconds)
+            return None
+        try:
+            return await self._http.request(effect.method, effect.url, content=effect.content, headers=effect.headers)
+        except httpx.TransportError as error:
+            raise self._settings.unreachable(error) from error
+
+
+class AsyncSession(SessionCore, _Closing):
+    """One session over HTTP. Calls from several tasks take turns."""
+
+    def __init__(self, client: AsyncClient, fields: Fields) -> None:
+        super().__init__(client._settings, fields)
+        self._client, self._turn = client, asyncio.Lock()
+
+    async def step(self, values: ArrayLike) -> Array:
+        return await self._run(self._advance("step", values))
+
+    async def sequence(self, values: ArrayLike) -> Array:
+        return await self._run(self._advance("sequence", values))
+
+    async def reset(self) -> None:
+        await self._run(self._change("reset"))
+
+    def fork(self, id: str | None = None) -> "Opening[AsyncSession]":
+        async def start() -> AsyncSession:
+            return AsyncSession(self._client, await self._run(self._fork(id)))
+
+        return Opening(start)
+
+    async def export_state(self) -> bytes:
+        return await self._run(self._export())
+
+    async def import_state(self, snapshot: bytes) -> None:
+        await self._run(self._import(snapshot))
+
+    async def refresh(self) -> int:
+        return await self._run(self._refresh())
+
+    async def close(self) -> None:
+        await self._run(self._close())
+
+    async def _run(self, plan: Plan[T]) -> T:
+        async with self._turn:
+            return await self._client._run(plan)
+
+
+class _Connection(StreamCore[Result], _Closing):
+    _socket: ClientConnection
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._open_socket = AsyncExitStack()
+        self._reading, self._messages = asyncio.Lock(), 0
+
+    async def close(self) -> None:
+        await self._run(self._close())
+
+    async def detach(self) -> None:
+        await self._run(self._detach())
+
+    async def _run(self, plan: Plan[T]) -> T:
+        return await carry_out_async(plan, self._perform)
+
+    async def _start(self, greeting: Plan[Any]) -> Self:
+        try:
+            await self._run(greeting)
+        except asyncio.CancelledError:
+            await self._open_socket.aclose()
+            raise
+        return self
+
+    async def _next_message(self, timeout: float | None) -> bytes | str | None:
+        seen = self._messages
+        async with asyncio.timeout(timeout), self._reading:
+            if self._messages != seen:
+                return None
+            message = await self._socket.recv()
+            self._messages += 1
+            return message
+
+    async def _perform(self, effect: object) -> Any:
+        try:
+            match effect:
+                case Send(message):
+                    await self._socket.send(message)
+                case Receive(awaited):
+                    return await self._next_message(self._settings.timeout if awaited else None)
+                case Connect():
+                    self._socket = await self._open_socket.enter_async_context(connect(**self._settings.socket_options))
+                case Pause(seconds):
+                    await asyncio.sleep(seconds)
+                case _:
+                    await self._open_socket.aclose()
+        except (OSError, WebSocketException) as error:
+            raise calls.socket_failure(self._settings, error) from error
+
+
+class AsyncStream(SimpleCore, _Connection[Array]):
+    """One session on a WebSocket, where one task may send while another receives."""
+
+    async def send(self, values: ArrayLike) -> None:
+        await self._run(self._send(self._change("step", values)))
+
+    async def send_chunk(self, values: ArrayLike) -> None:
+        await self._run(self._send(self._change("chunk", values)))
+
+    async def receive(self) -> Array:
+        return await self._run(self._receive())
+
+    async def step(self, values: ArrayLike) -> Array:
+        return await self._run(self._ask(self._change("step", values)))
+
+    async def chunk(self, values: ArrayLike) -> Array:
+        return await self._run(self._ask(self._change("chunk", values)))
+
+    async def reset(self) -> None:
+        await self._run(self._ask(self._change("reset")))
+
+
+class AsyncPackedStream(PackedCore, _Connection[Rows]):
+    """Many sessions on a WebSocket, where one task may send while another receives."""
+
+    async def open(self, sessions: int | Sequence[str], *, create: bool = True) -> Rows:
+        return await self._run(self._open(sessions, create))
+
+    async def send(self, handles: ArrayLike, values: ArrayLike) -> None:
+        await self._run(self._send(self._change("step", handles, values)))
+
+    async def send_chunk(self, handles: ArrayLike, values: ArrayLike) -> None:
+        await self._run(self._send(self._change("chunk", handles, values)))
+
+    async def receive(self) -> Rows:
+        return await self._run(self._receive())
+
+    async def step(self, handles: ArrayLike, values: ArrayLike) -> Rows:
+        return await self._run(self._ask(self._change("step", handles, values)))
+
+    async def chunk(self, handles: ArrayLike, values: ArrayLike) -> Rows:
+        return await self._run(self._ask(self._change("chunk", handles, values)))
+
+    async def reset(self, handles: ArrayLike) -> Rows:
+        return await self._run(self._ask(self._change("reset", handles)))
+
+    async def delete(self, handles: ArrayLike) -> Rows:
+        return await self._run(self._delete(handles))

@@ -1,0 +1,228 @@
+"""The blocking client."""
+
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any, Self
+
+import httpx
+from numpy.typing import ArrayLike
+from websockets.exceptions import WebSocketException
+from websockets.sync.client import ClientConnection, connect
+
+from qlstm.client import calls
+from qlstm.client.calls import Array, Fields, SessionCore
+from qlstm.client.plans import DEFAULT_URL, Connect, Pause, Plan, Receive, Request, Send, Settings, T, carry_out
+from qlstm.client.streams import PackedCore, Result, Rows, SimpleCore, StreamCore
+from qlstm.errors import InvalidInput
+
+
+class _Closing:
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Client(_Closing):
+    """A qlstm server. `timeout` is in seconds, for each attempt, and `retries` counts the attempts after the first."""
+
+    def __init__(
+        self, url: str = DEFAULT_URL, *, api_key: str | None = None, timeout: float | None = 60.0, retries: int = 8
+    ) -> None:
+        self._settings = Settings(url, api_key, timeout, retries)
+        self._http = httpx.Client(timeout=timeout)
+
+    def models(self) -> list[Fields]:
+        return self._run(calls.list_models(self._settings))
+
+    def model(self, name: str) -> Fields:
+        """A model's version, sizes, types, scales and layers."""
+        return self._run(calls.describe_model(self._settings, name))
+
+    def infer(self, model: str, values: ArrayLike) -> Array:
+        """Run [T,I] or [B,T,I] from a fresh state."""
+        return self._run(calls.infer(self._settings, model, values))
+
+    def session(self, model: str, id: str | None = None, *, version: str | None = None) -> "Session":
+        """Open a session, or go on with the one that has this id."""
+        return self._session(calls.open_session(self._settings, model, id, version))
+
+    def restore(self, snapshot: bytes, id: str | None = None) -> "Session":
+        """Open a new session with an exported state."""
+        return self._session(calls.import_state(self._settings, snapshot, id, 0))
+
+    def stream(self, model: str, id: str | None = None, *, version: str | None = None) -> "Stream":
+        """As `session`, over a WebSocket of its own."""
+        stream = Stream(self._settings)
+        stream._run(stream._attach(model, id, version))
+        return stream
+
+    def packed(self, model: str, *, version: str | None = None) -> "PackedStream":
+        """A WebSocket for many sessions of one model."""
+        stream = PackedStream(self._settings)
+        stream._run(stream._hello(model, version))
+        return stream
+
+    def close(self) -> None:
+        """End the HTTP connections. Sessions stay open."""
+        self._http.close()
+
+    def _session(self, plan: Plan[Fields]) -> "Session":
+        return Session(self, self._run(plan))
+
+    def _run(self, plan: Plan[T]) -> T:
+        return carry_out(plan, self._perform)
+
+    def _perform(self, effect: Request | Pause) -> httpx.Response | None:
+        if isinstance(effect, Pause):
+            time.sleep(effect.seconds)
+            return None
+        try:
+            return self._http.request(effect.method, effect.url, content=effect.content, headers=effect.headers)
+        except httpx.TransportError as error:
+            raise self._settings.unreachable(error) from error
+
+
+class Session(SessionCore, _Closing):
+    """One session over HTTP. Calls from several threads take turns."""
+
+    def __init__(self, client: Client, fields: Fields) -> None:
+        super().__init__(client._settings, fields)
+        self._client, self._turn = client, threading.Lock()
+
+    def step(self, values: ArrayLike) -> Array:
+        """[I] gives [O]."""
+        return self._run(self._advance("step", values))
+
+    def sequence(self, values: ArrayLike) -> Array:
+        """[T,I] gives [T,O]. All steps apply, or none."""
+        return self._run(self._advance("sequence", values))
+
+    def reset(self) -> None:
+        self._run(self._change("reset"))
+
+    def fork(self, id: str | None = None) -> "Session":
+        """A new session with this one's state."""
+        return Session(self._client, self._run(self._fork(id)))
+
+    def export_state(self) -> bytes:
+        return self._run(self._export())
+
+    def import_state(self, snapshot: bytes) -> None:
+        self._run(self._import(snapshot))
+
+    def refresh(self) -> int:
+        """Go on from wherever the server says that the session is, and return that step."""
+        return self._run(self._refresh())
+
+    def close(self) -> None:
+        """Delete the session."""
+        self._run(self._close())
+
+    def _run(self, plan: Plan[T]) -> T:
+        with self._turn:
+            return self._client._run(plan)
+
+
+class _Connection(StreamCore[Result], _Closing):
+    _socket: ClientConnection
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._open_socket = ExitStack()
+
+    def close(self) -> None:
+        """Delete the stream's sessions, and disconnect."""
+        self._run(self._close())
+
+    def detach(self) -> None:
+        """Wait for the frames in flight, and disconnect. The sessions stay open."""
+        self._run(self._detach())
+
+    def _run(self, plan: Plan[T]) -> T:
+        return carry_out(plan, self._perform)
+
+    def _perform(self, effect: object) -> Any:
+        try:
+            match effect:
+                case Send(message):
+                    self._socket.send(message)
+                case Receive(awaited=False):
+                    raise InvalidInput("there is nothing to receive; expected a send first")
+                case Receive():
+                    return self._socket.recv(self._settings.timeout)
+                case Connect():
+                    self._socket = self._open_socket.enter_context(connect(**self._settings.socket_options))
+                case Pause(seconds):
+                    time.sleep(seconds)
+                case _:
+                    self._open_socket.close()
+        except (OSError, WebSocketException) as error:
+            raise calls.socket_failure(self._settings, error) from error
+
+
+class Stream(SimpleCore, _Connection[Array]):
+    """One session on a WebSocket, for one thread."""
+
+    def send(self, values: ArrayLike) -> None:
+        """Send [I] or [T,I] without waiting."""
+        self._run(self._send(self._change("step", values)))
+
+    def send_chunk(self, values: ArrayLike) -> None:
+        """Send any number of values without waiting. The server buffers them to whole steps."""
+        self._run(self._send(self._change("chunk", values)))
+
+    def receive(self) -> Array:
+        """The output of the oldest send: [O] or [T,O]. For a chunk, T may be 0."""
+        return self._run(self._receive())
+
+    def step(self, values: ArrayLike) -> Array:
+        """As `send`, and wait for its output."""
+        return self._run(self._ask(self._change("step", values)))
+
+    def chunk(self, values: ArrayLike) -> Array:
+        """As `send_chunk`, and wait for its output."""
+        return self._run(self._ask(self._change("chunk", values)))
+
+    def reset(self) -> None:
+        self._run(self._ask(self._change("reset")))
+
+
+class PackedStream(PackedCore, _Connection[Rows]):
+    """Many sessions on a WebSocket, for one thread. A refused row raises nothing: see `Rows`."""
+
+    def open(self, sessions: int | Sequence[str], *, create: bool = True) -> Rows:
+        """Open this many new sessions, or those with these ids. The result holds their handles."""
+        return self._run(self._open(sessions, create))
+
+    def send(self, handles: ArrayLike, values: ArrayLike) -> None:
+        """Send [B,I] or [B,T,I] without waiting."""
+        self._run(self._send(self._change("step", handles, values)))
+
+    def send_chunk(self, handles: ArrayLike, values: ArrayLike) -> None:
+        """Send [B,N], for any N, without waiting."""
+        self._run(self._send(self._change("chunk", handles, values)))
+
+    def receive(self) -> Rows:
+        """The reply to the oldest send."""
+        return self._run(self._receive())
+
+    def step(self, handles: ArrayLike, values: ArrayLike) -> Rows:
+        """As `send`, and wait for its reply."""
+        return self._run(self._ask(self._change("step", handles, values)))
+
+    def chunk(self, handles: ArrayLike, values: ArrayLike) -> Rows:
+        """As `send_chunk`, and wait for its reply."""
+        return self._run(self._ask(self._change("chunk", handles, values)))
+
+    def reset(self, handles: ArrayLike) -> Rows:
+        return self._run(self._ask(self._change("reset", handles)))
+
+    def delete(self, handles: ArrayLike) -> Rows:
+        return self._run(self._delete(handles))

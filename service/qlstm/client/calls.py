@@ -1,0 +1,168 @@
+"""Plans for the HTTP routes. Every request that they make is safe to send again."""
+
+import uuid
+from contextlib import suppress
+from typing import Any
+
+import httpx
+import msgpack
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from websockets.exceptions import InvalidStatus
+
+from qlstm import wire
+from qlstm.client.errors import AnswerDropped, ConnectionFailed, UnexpectedReply, UnknownSession, error_from
+from qlstm.client.plans import Plan, Request, Settings, back_off, segment
+from qlstm.errors import InvalidInput, QlstmError
+
+Array = NDArray[Any]
+Fields = dict[str, Any]
+
+_BINARY = "application/octet-stream"
+_PASSING = (408, 429, 502, 503, 504)
+_LONGEST_RETRY_AFTER = 30
+
+
+def as_tensor(values: ArrayLike) -> Array:
+    """An array keeps its type. Lists are real values, as they are on the wire."""
+    if not isinstance(values, list | tuple) or (values and isinstance(values[0], np.ndarray | np.generic)):
+        dtype = None
+    else:
+        dtype = np.float32
+    try:
+        return np.asarray(values, dtype)
+    except (TypeError, ValueError) as error:
+        raise InvalidInput(f"the input is no array of numbers: {error}", code="wrong_type") from None
+
+
+def new_id() -> str:
+    return uuid.uuid4().hex
+
+
+def refusal(status: int, media_type: str, body: bytes) -> QlstmError:
+    """The error in a reply, which may be a proxy's page."""
+    with suppress(QlstmError, KeyError):
+        return error_from(status, wire.decode_body(body, media_type))
+    message = f"the reply has status {status} and is not a qlstm server's: {body[:200]!r}"
+    return error_from(status, {"error": message, "code": UnexpectedReply.code})
+
+
+def socket_failure(settings: Settings, error: Exception) -> QlstmError:
+    if not isinstance(error, InvalidStatus):
+        return settings.unreachable(error)
+    response = error.response
+    return refusal(response.status_code, response.headers.get("content-type", ""), bytes(response.body))
+
+
+def exchange(settings: Settings, method: str, path: str, body: bytes | None, media_type: str) -> Plan[httpx.Response]:
+    headers = {**settings.headers, "accept": wire.MSGPACK, "content-type": media_type}
+    failures = 0
+    while True:
+        wait = 0
+        try:
+            response: httpx.Response = yield Request(method, settings.url + path, body, headers)
+        except ConnectionFailed:
+            if failures == settings.retries:
+                raise
+        else:
+            if response.status_code == 200:
+                return response
+            if response.status_code not in _PASSING or failures == settings.retries:
+                raise refusal(response.status_code, response.headers.get("content-type", ""), response.content)
+            if (asked := response.headers.get("retry-after", "")).isdecimal():
+                wait = min(int(asked), _LONGEST_RETRY_AFTER)
+        yield back_off(failures, wait)
+        failures += 1
+
+
+def call(settings: Settings, method: str, path: str, **fields: Any) -> Plan[Fields]:
+    fields = {name: value for name, value in fields.items() if value is not None}
+    body = wire.encode_body(fields, wire.MSGPACK) if fields else None
+    return _fields((yield from exchange(settings, method, path, body, wire.MSGPACK)))
+
+
+def list_models(settings: Settings) -> Plan[list[Fields]]:
+    return list((yield from call(settings, "GET", "/v1/models"))["models"])
+
+
+def describe_model(settings: Settings, name: str) -> Plan[Fields]:
+    return call(settings, "GET", f"/v1/models/{segment(name)}")
+
+
+def infer(settings: Settings, model: str, values: ArrayLike) -> Plan[Array]:
+    reply = yield from call(settings, "POST", f"/v1/models/{segment(model)}/infer", input=as_tensor(values))
+    return output_of(reply)
+
+
+def open_session(settings: Settings, model: str, session_id: str | None, version: str | None) -> Plan[Fields]:
+    # With the id chosen here, a repeat finds the session that the lost attempt opened.
+    path = session_path(new_id() if session_id is None else session_id)
+    return call(settings, "PUT", path, model=model, version=version)
+
+
+def find_session(settings: Settings, session_id: str) -> Plan[Fields]:
+    return call(settings, "GET", session_path(session_id))
+
+
+def import_state(settings: Settings, snapshot: bytes, session_id: str | None, step: int) -> Plan[Fields]:
+    path = f"{session_path(new_id() if session_id is None else session_id)}/state?step={step}"
+    return _fields((yield from exchange(settings, "PUT", path, snapshot, _BINARY)))
+
+
+def session_path(session_id: str) -> str:
+    return f"/v1/sessions/{segment(session_id)}"
+
+
+def output_of(reply: Fields) -> Array:
+    return wire.unpack_tensor(reply["output"]).copy()  # The view is read-only.
+
+
+def _fields(response: httpx.Response) -> Fields:
+    if (found := response.headers.get("content-type")) != wire.MSGPACK:
+        raise UnexpectedReply(f"{response.url} answered with {found}; expected {wire.MSGPACK} from a qlstm server")
+    fields: Fields = msgpack.unpackb(response.content)
+    return fields
+
+
+class SessionCore:
+    """What the client knows of a session. `next_step` is the number that its next request names."""
+
+    def __init__(self, settings: Settings, fields: Fields) -> None:
+        self.id: str = fields["id"]
+        self.model: str = fields["model"]
+        self.version: str = fields["version"]
+        self.next_step: int = fields["step"]
+        self._settings, self._path = settings, session_path(self.id)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.id!r} of {self.model!r} at step {self.next_step}>"
+
+    def _advance(self, route: str, values: ArrayLike) -> Plan[Array]:
+        try:
+            return output_of((yield from self._change(route, input=as_tensor(values))))
+        except AnswerDropped as error:
+            self.next_step = error.step or self.next_step
+            raise
+
+    def _change(self, route: str, **fields: Any) -> Plan[Fields]:
+        reply = yield from call(self._settings, "POST", f"{self._path}/{route}", step=self.next_step, **fields)
+        self.next_step = reply["step"]
+        return reply
+
+    def _fork(self, child: str | None) -> Plan[Fields]:
+        child = new_id() if child is None else child
+        return (yield from call(self._settings, "POST", f"{self._path}/fork", step=self.next_step, id=child))
+
+    def _export(self) -> Plan[bytes]:
+        return (yield from exchange(self._settings, "GET", f"{self._path}/state", None, wire.MSGPACK)).content
+
+    def _import(self, snapshot: bytes) -> Plan[None]:
+        self.next_step = (yield from import_state(self._settings, snapshot, self.id, self.next_step))["step"]
+
+    def _refresh(self) -> Plan[int]:
+        self.next_step = int((yield from find_session(self._settings, self.id))["step"])
+        return self.next_step
+
+    def _close(self) -> Plan[None]:
+        with suppress(UnknownSession):  # An attempt whose reply was lost may have closed it.
+            yield from call(self._settings, "DELETE", self._path)

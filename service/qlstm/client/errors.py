@@ -1,0 +1,104 @@
+"""What the client raises. Each error keeps the server's message, `code` and `status`."""
+
+from typing import Any
+
+from qlstm.errors import InvalidInput, QlstmError
+
+
+class Unauthorized(QlstmError):
+    """The API key is missing or not accepted."""
+
+
+class UnknownModel(QlstmError):
+    pass
+
+
+class UnknownSession(QlstmError):
+    pass
+
+
+class Conflict(QlstmError):
+    """A request that contradicts what the server holds."""
+
+
+class StepMismatch(Conflict):
+    """The session is not where this client left it. `step` is where it is."""
+
+    step: int | None = None
+
+
+class AnswerDropped(StepMismatch):
+    """The sequence applied, once, but its reply was lost and the server no longer has it."""
+
+
+class TooLarge(QlstmError):
+    """Past one of the server's limits, however idle it is."""
+
+
+class Overloaded(QlstmError):
+    """The server stayed at a limit through every retry. Nothing was applied."""
+
+
+class Unavailable(QlstmError):
+    """The server, or a proxy before it, could not serve through every retry."""
+
+
+class ConnectionFailed(Unavailable, ConnectionError):
+    """No reply came, so the request may or may not have applied."""
+
+    status = 503
+    code = "connection_failed"
+
+
+class UnexpectedReply(QlstmError):
+    """A reply that no qlstm server gives."""
+
+    status = 502
+    code = "unexpected_reply"
+
+
+_BY_CODE: dict[str, type[QlstmError]] = {
+    "unknown_model": UnknownModel,
+    "unknown_session": UnknownSession,
+    "step_mismatch": StepMismatch,
+    "answer_dropped": AnswerDropped,
+}
+_BY_STATUS: dict[int, type[QlstmError]] = {
+    400: InvalidInput,
+    401: Unauthorized,
+    403: Unauthorized,
+    409: Conflict,
+    413: TooLarge,
+    422: InvalidInput,
+    429: Overloaded,
+    502: Unavailable,
+    503: Unavailable,
+    504: Unavailable,
+}
+
+
+# A stream's errors carry no status. Those not listed are about the frame's input.
+_STREAM_STATUS = {
+    code: status
+    for status, codes in {
+        401: "unauthorized",
+        404: "unknown_model unknown_session",
+        409: "step_mismatch answer_dropped partial_step model_mismatch version_mismatch",
+        413: "too_large too_many_steps too_many_values",
+        429: "queue_full too_many_sessions",
+        500: "internal_error",
+        503: "device_error pool_full unavailable",
+    }.items()
+    for code in codes.split()
+}
+
+
+def error_from(status: int | None, fields: dict[str, Any]) -> QlstmError:
+    code = str(fields["code"])
+    status = status or _STREAM_STATUS.get(code, 422)
+    other = UnexpectedReply if code == UnexpectedReply.code else QlstmError
+    error = (_BY_CODE.get(code) or _BY_STATUS.get(status, other))(str(fields["error"]), code=code)
+    error.status = status
+    if isinstance(error, StepMismatch):
+        error.step = fields.get("step")
+    return error
