@@ -146,10 +146,9 @@ def test_single_steps_are_batched_and_pass_a_long_sequence(play):
         long = bench.advance(100, bench.codes(50_000))
         await asyncio.gather(*(bench.advance(name, bench.codes(1)) for name in range(100)))
         assert not long.done()
-        sample = bench.sessions.metrics.registry.get_sample_value
-        assert sample("qlstm_batch_sessions_bucket", {"le": "128.0"}) > sample(
-            "qlstm_batch_sessions_bucket", {"le": "64.0"}
-        )
+        (batches,) = bench.sessions.metrics.batch_sessions.collect()  # Once, because the sequence is still running
+        up_to = {sample.labels.get("le"): sample.value for sample in batches.samples}
+        assert up_to["128.0"] > up_to["64.0"]
         assert (await long)[1] == 50_000
 
     play(scenario)

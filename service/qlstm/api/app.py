@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager, closing
 from functools import cache, partial
 
 from fastapi import FastAPI
-from starlette.routing import Route
+from starlette.routing import Route, WebSocketRoute
 from starlette.types import Receive, Scope, Send
 
 from qlstm import wire
@@ -13,6 +13,8 @@ from qlstm.api import openapi
 from qlstm.api.codec import Raw
 from qlstm.api.endpoint import Action, Call, Endpoint, Reply, Service, send_error
 from qlstm.api.routes import ROUTES
+from qlstm.api.shortcuts import DirectApp
+from qlstm.api.stream import StreamEndpoint
 from qlstm.api.v2.routes import V2_ROUTES
 from qlstm.errors import QlstmError
 from qlstm.sessions.service import Sessions
@@ -45,9 +47,10 @@ def create_app(sessions: Sessions) -> FastAPI:
         await send_error(Call(service, scope, receive), send, error, [])
 
     # FastAPI's own documentation pages load scripts from a CDN, so only the description is served.
-    app = FastAPI(title="qlstm", lifespan=lifespan, openapi_url=None)
+    app = DirectApp(title="qlstm", lifespan=lifespan, openapi_url=None)
     app.openapi = description  # type: ignore[method-assign]
     app.router.default = unknown_route
     for path, actions in {**routes, "/openapi.json": {"GET": Action(serve_description, wire.JSON)}}.items():
         app.router.routes.append(Route(path, Endpoint(service, path, actions)))
+    app.router.routes.append(WebSocketRoute("/v1/stream", StreamEndpoint(service)))
     return app

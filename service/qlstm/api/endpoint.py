@@ -81,6 +81,14 @@ class Service:
             "qlstm_request_seconds", "From headers to reply", ["route"], buckets=SECONDS, registry=registry
         )
 
+    def report(self, error: Exception) -> QlstmError:
+        """Counts an error, and gives what a client may see of it."""
+        if not isinstance(error, QlstmError):
+            log.error("A request failed", exc_info=error)
+            error = QlstmError("the server failed; its log has the cause")
+        self.errors.labels(error.code).inc()
+        return error
+
 
 class Call:
     """One HTTP request."""
@@ -205,14 +213,16 @@ class Endpoint:
         return await self._service.codec.encode(reply, call.reply_type)
 
 
-async def send_error(call: Call, send: Send, error: Exception, headers: list[tuple[bytes, bytes]]) -> None:
-    if not isinstance(error, QlstmError):
-        log.error("A request failed", exc_info=error)
-        error = QlstmError("the server failed; its log has the cause")
-    call.service.errors.labels(error.code).inc()
+def error_fields(error: QlstmError) -> dict[str, Any]:
     fields: dict[str, Any] = {"error": str(error), "code": error.code}
     if isinstance(error, StepConflict):
         fields["step"] = error.step
+    return fields
+
+
+async def send_error(call: Call, send: Send, error: Exception, headers: list[tuple[bytes, bytes]]) -> None:
+    error = call.service.report(error)
+    fields = error_fields(error)
     if error.status in (429, 503):
         headers = [*headers, (b"retry-after", b"1")]
     await _send(send, error.status, Raw(wire.encode_body(fields, call.reply_type), call.reply_type), headers)

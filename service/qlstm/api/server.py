@@ -10,6 +10,7 @@ from pathlib import Path
 import uvicorn
 
 from qlstm.api.app import create_app
+from qlstm.api.shortcuts import OneWriteProtocol
 from qlstm.engine import Device, open_device
 from qlstm.errors import QlstmError
 from qlstm.sessions.catalog import Catalog
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 75  # Longer than most clients and proxies keep a connection, so that they close it first
 DRAIN_SECONDS = 30
+GC_OBJECTS = 50_000  # More than waiting requests hold, so that most end before a collection has to walk them
 
 
 def serve(folder: Path, *, host: str, port: int, device: str | None, kernels: str | None, limits: Limits) -> None:
@@ -38,10 +40,16 @@ def serve(folder: Path, *, host: str, port: int, device: str | None, kernels: st
             proxy_headers=False,
             server_header=False,
             lifespan="on",
+            http=OneWriteProtocol,
+            ws="websockets-sansio",
+            ws_max_size=limits.max_body_bytes,
+            ws_per_message_deflate=False,  # It would cost many times what the steps do.
+            ws_ping_timeout=None,  # A client that is held back cannot get its pong through.
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=DRAIN_SECONDS,
         )
         gc.freeze()  # Or each full collection would stall all requests while it walks every imported module.
+        gc.set_threshold(GC_OBJECTS)
         listener.listen(config.backlog)
         _report_address(listener)
         with suppress(KeyboardInterrupt):  # uvicorn raises it again after a clean shutdown.

@@ -1,8 +1,8 @@
 """Sessions: their lifecycle, their order, and batching across them. Knows nothing of HTTP.
 
 `Sessions` (service.py) queues jobs for the `Worker`, which owns the `SessionTable`. A job takes its sessions' turn
-(turns.py), is checked (advance.py, lifecycle.py), runs in batches (scheduler.py, run.py) and yields a `Change`, which
-the worker commits before the answer goes out.
+(turns.py), is checked (advance.py, chunks.py, lifecycle.py, bulk.py), runs in batches (scheduler.py, run.py) and yields
+a `Change`, which the worker commits before the answer goes out.
 
 This file imports nothing, so that the command line can read the limits without loading OpenCL.
 """

@@ -11,9 +11,9 @@ from qlstm.errors import InvalidInput, QlstmError
 from qlstm.sessions.catalog import ServedModel
 from qlstm.sessions.errors import StepConflict, UnknownSession
 from qlstm.sessions.fingerprint import fingerprint_steps
-from qlstm.sessions.jobs import NO_SLOTS, Finished, Infer, Outcome, Status, Step, Steps
+from qlstm.sessions.jobs import NO_SLOTS, Finished, Infer, Many, Outcome, Status, Step
 from qlstm.sessions.run import Run
-from qlstm.sessions.table import UNNUMBERED, Change, SessionTable, Slots
+from qlstm.sessions.table import UNNUMBERED, Change, Operation, SessionTable, Slots
 
 
 def start_each(table: SessionTable, jobs: Sequence[Step]) -> Run | Finished:
@@ -28,7 +28,7 @@ def start_each(table: SessionTable, jobs: Sequence[Step]) -> Run | Finished:
     def reply(outcome: Outcome, change: Change | None) -> Finished:
         rows = zip(jobs, outcome.status.tolist(), outcome.step.tolist(), outcome.output, strict=True)
         results = [
-            (output, step) if status <= Status.REPEATED else refusal(job, status, step)
+            (output, step) if status <= Status.REPEATED else refusal(job.key.id, status, job.named_step, step)
             for job, status, step, output in rows
         ]
         return Finished(jobs, results, slots, change)
@@ -36,16 +36,28 @@ def start_each(table: SessionTable, jobs: Sequence[Step]) -> Run | Finished:
     return _start(table, model, slots, status, named_steps, operations, inputs, reply)
 
 
-def start_many(table: SessionTable, job: Steps) -> Run | Finished:
-    slots, still_open = table.resolve(job.handles, job.model)
-    status = job.refusals.copy()
-    status[~still_open] = Status.UNKNOWN_SESSION
-    operations = np.full(len(slots), job.operation, np.uint8)
+def start_many(
+    table: SessionTable,
+    job: Many,
+    slots: Slots,
+    status: NDArray[np.uint8],
+    *,
+    named_steps: NDArray[np.int64],
+    inputs: NDArray[Any],
+    faults: NDArray[np.uint8] | None,
+) -> Run | Finished:
+    operations = np.full(len(slots), Operation.STEP if inputs.shape[1] == 1 else Operation.SEQUENCE, np.uint8)
+    return _start(table, job.model, slots, status, named_steps, operations, inputs, job.answer, faults)
 
-    def reply(outcome: Outcome, change: Change | None) -> Finished:
-        return Finished([job], [outcome], job.slots, change)
 
-    return _start(table, job.model, slots, status, job.named_steps, operations, job.input, reply)
+def positions(
+    table: SessionTable, slots: Slots, status: NDArray[np.uint8], faults: NDArray[np.uint8] | None = None
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The step and the buffered values of the rows whose status is OK. Those with bad input then get its status."""
+    known = status == Status.OK
+    if faults is not None:
+        status[known] = faults[known]
+    return table.step[slots] * known, table.buffered[slots] * known
 
 
 def start_infer(job: Infer) -> Run:
@@ -65,11 +77,14 @@ def _start(
     operations: NDArray[np.uint8],
     inputs: NDArray[Any],
     reply: Callable[[Outcome, Change | None], Finished],
+    faults: NDArray[np.uint8] | None = None,
 ) -> Run | Finished:
     """Runs the rows whose status is OK and whose step fits. The others get their status, and repeats their answer."""
     sessions, length, _ = inputs.shape
+    steps, buffered = positions(table, slots, status, faults)
+    if buffered.any():
+        status[(status == Status.OK) & (buffered > 0)] = Status.PARTIAL_STEP
     known = status == Status.OK
-    steps = np.where(known, table.step[slots], 0)
     runs = known & ((named_steps == steps) | (named_steps == UNNUMBERED))
     chosen = np.flatnonzero(runs)
     everyone = len(chosen) == sessions
@@ -82,7 +97,7 @@ def _start(
         repeats = suspects[table.fingerprint[slots[suspects]] == fingerprint_steps(inputs[suspects])]
         status[repeats], output[repeats] = recall(table, model, slots[repeats], length)
         if not len(chosen):
-            return reply(Outcome(status, steps, output), None)
+            return reply(Outcome(status, steps, output, buffered), None)
 
     def finish(run: Run) -> Finished:
         applied, rows, answers, fingerprints = chosen, run.rows, run.output, run.fingerprint
@@ -105,7 +120,8 @@ def _start(
         )
         if output is not None:
             output[chosen] = run.output
-        return reply(Outcome(status, steps, run.output if output is None else output), change if len(rows) else None)
+        outcome = Outcome(status, steps, run.output if output is None else output, buffered)
+        return reply(outcome, change if len(rows) else None)
 
     return Run(model, table.row[slots[chosen]], inputs if everyone else inputs[chosen], finish)
 
@@ -118,15 +134,19 @@ def recall(table: SessionTable, model: ServedModel, slots: Slots, length: int) -
     return np.where(table.answers.recall(slots, output), Status.REPEATED, Status.ANSWER_DROPPED), output
 
 
-def refusal(job: Step, status: int, step: int) -> QlstmError:
+def refusal(session_id: str, status: int, named_step: int, step: int) -> QlstmError:
+    """A row's status as the error of a request for one session."""
     if status == Status.UNKNOWN_SESSION:
-        return UnknownSession.named(job.key.id)
+        return UnknownSession.named(session_id)
     if status == Status.NOT_FINITE:
         return not_finite()
     if status == Status.ANSWER_DROPPED:
         message = f"this sequence was applied and the session is at step {step}, but the answer is no longer kept"
         return StepConflict(f"{message} (see --max-answer-bytes)", step, code="answer_dropped")
-    return StepConflict.between(job.named_step, step)
+    if status == Status.PARTIAL_STEP:
+        message = "the session has buffered part of a step; send the rest as a chunk on /v1/stream, or reset it"
+        return StepConflict(message, step, code="partial_step")
+    return StepConflict.between(named_step, step)
 
 
 def not_finite() -> InvalidInput:

@@ -27,6 +27,8 @@ def start(table: SessionTable, job: Step) -> Run | Finished:
     step = table.step.item(job.slot) if is_open else 0
     if not (is_open or starts) or job.named_step not in (UNNUMBERED, step):
         return Finished([job], [_repeat(table, job, is_open, step)], slots)
+    if not starts and table.buffered[job.slot]:
+        raise refusal(job.key.id, Status.PARTIAL_STEP, job.named_step, step)
     opens = not is_open and not ends
     if opens:
         table.check_room(1)
@@ -68,7 +70,9 @@ def _repeat(table: SessionTable, job: Step, is_open: bool, step: int) -> object:
     if request != table.last_request(job.slot):
         return StepConflict.between(job.named_step, step)
     status, output = recall(table, job.model, np.array([job.slot]), len(job.input))
-    return (output[0], step) if np.all(status == Status.REPEATED) else refusal(job, Status.ANSWER_DROPPED, step)
+    if np.all(status == Status.REPEATED):
+        return output[0], step
+    return refusal(job.key.id, Status.ANSWER_DROPPED, job.named_step, step)
 
 
 def _obstacle(table: SessionTable, run: Run, opens: bool) -> QlstmError | None:

@@ -26,6 +26,8 @@ class ServedModel:
         self.pool = self.pipeline.pool
         # The output of the single step that wrote each row: the answer to a repeat of that step.
         self.last_output = np.zeros((self.pool.capacity + 1, self.model.output.size), self.model.output.dtype)
+        # The last input values of the session in each slot. Those that it has buffered are at the end.
+        self.tails = np.zeros((limits.slots, self.model.input.size), self.model.input.dtype)
         self.output_bytes = self.model.output.nbytes
 
     @property

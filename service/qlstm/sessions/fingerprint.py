@@ -4,14 +4,14 @@ They guard a client against its own mistakes and are no cryptographic hash. Ever
 """
 
 import hashlib
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 
-@cache
+@lru_cache(256)
 def _multipliers(count: int) -> NDArray[np.uint64]:
     return np.frombuffer(hashlib.shake_128(b"qlstm fingerprint").digest(8 * count), "<u8")
 
@@ -28,6 +28,17 @@ def fingerprint_steps(inputs: NDArray[Any], first_step: int = 0) -> NDArray[np.u
     mixed *= np.uint64(0xD6E8FEB86659FD93)
     mixed ^= mixed >> np.uint64(32)
     total: NDArray[np.uint64] = mixed.sum(axis=1)
+    return total
+
+
+def fingerprint_chunks(chunks: NDArray[Any], step_size: int) -> NDArray[np.uint64]:
+    """One value per session of `chunks[B,N]`."""
+    steps, rest = divmod(chunks.shape[1], step_size)
+    total = np.zeros(len(chunks), np.uint64)
+    if steps:
+        total += fingerprint_steps(chunks[:, : steps * step_size].reshape(len(chunks), steps, step_size))
+    if rest:
+        total += fingerprint_steps(chunks[:, None, -rest:], steps)
     return total
 
 

@@ -3,13 +3,16 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from qlstm.sessions.catalog import ServedModel
 from qlstm.sessions.table import Change, Key, Operation, SessionTable, Slots
+
+if TYPE_CHECKING:
+    from qlstm.sessions.run import Started
 
 NO_SLOTS: Slots = np.empty(0, np.int64)
 
@@ -24,12 +27,19 @@ class Status(IntEnum):
     ANSWER_DROPPED = 4  # A repeat of a sequence whose answer is no longer kept
     NOT_FINITE = 5
     DUPLICATE = 6  # The request names this session more than once
+    OUT_OF_RANGE = 7
+    PARTIAL_STEP = 8  # Whole steps for a session that has buffered part of one
+    MODEL_MISMATCH = 9
+    TOO_MANY_SESSIONS = 10
+    INVALID_ID = 11
 
 
 class Outcome(NamedTuple):
     status: NDArray[np.uint8]  # [B]
     step: NDArray[np.int64]  # [B]: where each session is now
     output: NDArray[Any]  # [B,T,O] in the model's output type; zeros unless the status is OK or REPEATED
+    buffered: NDArray[np.int64]  # [B]
+    counts: NDArray[np.int64] | None = None  # [B]: the steps that each chunk completed
 
 
 @dataclass(slots=True, eq=False)
@@ -45,16 +55,20 @@ class Step:
 
 
 @dataclass(slots=True, eq=False)
-class Steps:
-    """Advances many sessions by `input[B,T,I]`. Gives an Outcome."""
+class Many:
+    """Calls `begin` in the turn of the sessions that `handles` name. Gives an Outcome.
+
+    `begin` gets a slot and a Status for each handle. It changes no session, and may be called again after PoolFull.
+    """
 
     model: ServedModel
     handles: NDArray[np.int64]
-    named_steps: NDArray[np.int64]
-    operation: Operation
-    input: NDArray[Any]
+    begin: Callable[[SessionTable, "Many", Slots, NDArray[np.uint8]], "Started"]
     refusals: NDArray[np.uint8] = field(init=False)  # A Status per row, known on arrival
-    slots: Slots = field(init=False)
+    slots: Slots = field(init=False)  # Those of the rows that were not refused
+
+    def answer(self, outcome: Outcome, change: Change | None) -> "Finished":
+        return Finished([self], [outcome], self.slots, change if change is not None and len(change.slots) else None)
 
 
 @dataclass(slots=True, eq=False)
@@ -77,7 +91,7 @@ class Control:
     slots: Slots = field(init=False)
 
 
-Job = Step | Steps | Infer | Control
+Job = Step | Many | Infer | Control
 
 
 class Finished(NamedTuple):

@@ -1,6 +1,6 @@
 """Operations on one session other than stepping. Each runs in the session's turn and returns what to commit."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,7 @@ class SessionInfo(NamedTuple):
     model: ServedModel
     step: int
     handle: int  # Names the session in `Sessions.advance_many`
+    buffered: int
 
 
 Result = tuple[SessionInfo, Change | None]
@@ -86,14 +87,18 @@ def fork(table: SessionTable, slots: Slots, *, named_step: int) -> Result:
         operation=Operation.FORK,
         named_step=named_step,
         fingerprint=fingerprint,
+        buffered=parent.buffered,
+        tails=parent.model.tails[slots[:1]] if parent.buffered else None,
         opens=True,
     )
     return _after(table, change)
 
 
 def export_state(table: SessionTable, slots: Slots) -> tuple[Snapshot, None]:
-    model = _info(table, slots).model
-    return Snapshot(model.name, model.version, model.pool.read(table.row[slots]).tobytes()), None
+    session = _info(table, slots)
+    model, tail = session.model, session.model.tails[slots[0]]
+    state, buffered = model.pool.read(table.row[slots]), tail[len(tail) - session.buffered :]
+    return Snapshot(model.name, model.version, state.tobytes(), buffered.tobytes()), None
 
 
 def import_state(table: SessionTable, slots: Slots, *, catalog: Catalog, snapshot: Snapshot, named_step: int) -> Result:
@@ -103,7 +108,8 @@ def import_state(table: SessionTable, slots: Slots, *, catalog: Catalog, snapsho
         model, step = catalog.find(snapshot.model, snapshot.version), 0
         table.check_room(1)
     else:
-        _, model, step, _ = _info(table, slots)
+        session = _info(table, slots)
+        model, step = session.model, session.step
         if snapshot.version != model.version:
             raise Conflict(
                 f"the snapshot is of model {snapshot.model[:100]!r} version {snapshot.version[:100]}, "
@@ -113,13 +119,14 @@ def import_state(table: SessionTable, slots: Slots, *, catalog: Catalog, snapsho
     if len(snapshot.state) != model.model.state_bytes:
         found, expected = len(snapshot.state), model.model.state_bytes
         raise InvalidSnapshot(f"the snapshot holds {found} bytes of state; expected {expected}")
-    fingerprint = fingerprint_bytes(snapshot.state)
+    fingerprint = fingerprint_bytes(snapshot.state + snapshot.buffered)
     if _repeats(table, slots, Operation.IMPORT, named_step, fingerprint):
         return _info(table, slots), None
     _check_step(named_step, step)
     state = np.frombuffer(snapshot.state, np.uint8)[None]
     try:
         model.model.check_state(state)
+        tails = _tails(model, snapshot.buffered)
     except InvalidInput as error:
         raise InvalidSnapshot(f"in the snapshot, {error}") from None
     change = Change(
@@ -130,6 +137,8 @@ def import_state(table: SessionTable, slots: Slots, *, catalog: Catalog, snapsho
         operation=Operation.IMPORT,
         named_step=named_step,
         fingerprint=fingerprint,
+        buffered=len(snapshot.buffered) // tails.itemsize,
+        tails=tails if snapshot.buffered else None,
         opens=opens,
     )
     return _after(table, change)
@@ -143,12 +152,13 @@ def _info(table: SessionTable, slots: Slots) -> SessionInfo:
     slot = slots[0]
     if table.model[slot] is None:
         raise UnknownSession.named(table.key[slot].id)
-    return SessionInfo(table.key[slot], table.model[slot], table.step.item(slot), table.handles(slots).item())
+    handle = table.handles(slots).item()
+    return SessionInfo(table.key[slot], table.model[slot], table.step.item(slot), handle, table.buffered.item(slot))
 
 
 def _after(table: SessionTable, change: Change) -> Result:
     key, handle = table.key[change.slots[0]], table.handles(change.slots).item()
-    return SessionInfo(key, change.model, int(change.steps), handle), change
+    return SessionInfo(key, change.model, int(change.steps), handle, int(change.buffered)), change
 
 
 def _repeats(table: SessionTable, slots: Slots, operation: Operation, named_step: int, fingerprint: int) -> bool:
@@ -160,6 +170,15 @@ def _repeats(table: SessionTable, slots: Slots, operation: Operation, named_step
 def _check_step(named_step: int, step: int) -> None:
     if named_step not in (UNNUMBERED, step):
         raise StepConflict.between(named_step, step)
+
+
+def _tails(model: ServedModel, buffered: bytes) -> NDArray[Any]:
+    tails = np.zeros_like(model.tails[:1])
+    if len(buffered) >= tails.nbytes or len(buffered) % tails.itemsize:
+        raise InvalidInput(f"{len(buffered)} bytes are buffered; expected whole values, and less than one step")
+    tails.view(np.uint8)[0, tails.nbytes - len(buffered) :] = np.frombuffer(buffered, np.uint8)
+    model.model.encode(tails)  # Refuses what no chunk could have held
+    return tails
 
 
 def _fresh() -> NDArray[np.int32]:

@@ -18,3 +18,13 @@ class Limits:
     def spare_rows(self) -> int:
         """Rows of each pool beyond one per session. Work in progress writes to them."""
         return min(max(2 * self.max_sessions, 64), 16384)
+
+    @property
+    def max_rows(self) -> int:
+        """Sessions that one request may name. A sequence takes two spare rows for each."""
+        return self.spare_rows // 2
+
+    @property
+    def slots(self) -> int:
+        """Sessions that are open, or that waiting requests name."""
+        return self.max_sessions + 2 * self.max_queue + self.max_rows

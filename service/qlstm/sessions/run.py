@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from qlstm.sessions.catalog import ServedModel
 from qlstm.sessions.fingerprint import fingerprint_steps
+from qlstm.sessions.inputs import copy_input
 from qlstm.sessions.jobs import Finished
 from qlstm.sessions.scheduler import Plan
 
@@ -17,10 +18,17 @@ class Run:
     """Runs `inputs[B,T,I]` from the `source` rows, which it never writes. Raises PoolFull without spare rows.
 
     `finish` is called when all is done. `rows` then hold the final state, and it must keep or release them.
+    Of the runs of one job, only the last to finish gives a result.
     """
 
     def __init__(
-        self, model: ServedModel, source: NDArray[np.int32], inputs: NDArray[Any], finish: Callable[["Run"], Finished]
+        self,
+        model: ServedModel,
+        source: NDArray[np.int32],
+        inputs: NDArray[Any],
+        finish: Callable[["Run"], Finished | None],
+        *,
+        fingerprinted: bool = True,
     ) -> None:
         sessions, steps, _ = inputs.shape
         spare = model.pool.allocate(sessions if steps == 1 else 2 * sessions)
@@ -32,13 +40,17 @@ class Run:
         self.output = np.empty((sessions, steps, model.last_output.shape[1]), model.last_output.dtype)
         self.finite = np.ones(sessions, bool)
         self.fingerprint = np.zeros(sessions, np.uint64)
+        self.fingerprinted = fingerprinted
         self.work_left = sessions * steps
         self._finish = finish
 
-    def finish(self) -> Finished:
+    def finish(self) -> Finished | None:
         if len(self.next_rows):
             self.model.pool.release(self.next_rows)
         return self._finish(self)
+
+
+Started = Run | list[Run] | Finished
 
 
 class Flight:
@@ -63,7 +75,7 @@ class Flight:
                 run.rows[sessions] = run.next_rows[sessions]
                 run.next_rows[sessions] = batch.source[place]
             batch.target[place] = run.rows[sessions]
-            batch.input[place] = run.inputs[sessions, steps]
+            copy_input(batch.input[place], run.inputs[sessions, steps])
             self._parts.append((run, place, sessions, steps))
             offset = place.stop
         batch.launch()
@@ -71,7 +83,8 @@ class Flight:
     def land(self) -> list[Run]:
         """Waits for the batch, hands its results to its runs, and returns those that are now complete."""
         for run, _, sessions, steps in self._parts:  # While the device works
-            run.fingerprint[sessions] += fingerprint_steps(run.inputs[sessions, steps], steps.start)
+            if run.fingerprinted:
+                run.fingerprint[sessions] += fingerprint_steps(run.inputs[sessions, steps], steps.start)
         batch = self._batch
         batch.wait()
         complete = []

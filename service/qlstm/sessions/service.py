@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qlstm.errors import InvalidInput, QlstmError
-from qlstm.sessions import lifecycle
+from qlstm.sessions import advance, bulk, chunks, lifecycle
 from qlstm.sessions.catalog import Catalog, ServedModel
 from qlstm.sessions.errors import OverLimit, Overloaded, Unavailable
-from qlstm.sessions.jobs import Control, Finished, Infer, Job, Outcome, Step, Steps
+from qlstm.sessions.jobs import Control, Finished, Infer, Job, Many, Outcome, Step
 from qlstm.sessions.lifecycle import SessionInfo
 from qlstm.sessions.limits import Limits
 from qlstm.sessions.metrics import Metrics
@@ -105,15 +105,50 @@ class Sessions:
         return self._submit(Step(model, key, _named(step), operation, inputs), size)
 
     def advance_many(
-        self, model: ServedModel, handles: NDArray[np.int64], steps: NDArray[np.int64], inputs: NDArray[Any]
+        self,
+        model: ServedModel,
+        handles: NDArray[np.int64],
+        steps: NDArray[np.int64],
+        inputs: NDArray[Any],
+        faults: NDArray[np.uint8] | None = None,
     ) -> asyncio.Future[Outcome]:
-        """Advances sessions by `inputs[B,T,I]`, each from the step named (or UNNUMBERED) and with its own status."""
+        """Advances sessions by `inputs[B,T,I]`, each from the step named (or UNNUMBERED) and with its own status.
+
+        `inputs` and `faults` may be as `encode_rows` gives them.
+        """
         size = self._measure(model, inputs, 3)
-        if not handles.shape == steps.shape == inputs.shape[:1]:
-            raise InvalidInput(f"found {handles.size} handles and {steps.size} steps for {len(inputs)} inputs")
-        operation = Operation.STEP if inputs.shape[1] == 1 else Operation.SEQUENCE
-        handles, steps = handles.astype(np.int64, copy=False), steps.astype(np.int64, copy=False)
-        return self._submit(Steps(model, handles, steps, operation, inputs), size)
+        _check_rows(handles, steps, len(inputs))
+        begin = partial(advance.start_many, named_steps=steps, inputs=inputs, faults=faults)
+        return self._submit(Many(model, handles, begin), size)
+
+    def feed_many(
+        self,
+        model: ServedModel,
+        handles: NDArray[np.int64],
+        offsets: NDArray[np.int64],
+        inputs: NDArray[Any],
+        faults: NDArray[np.uint8] | None = None,
+    ) -> asyncio.Future[Outcome]:
+        """Adds `inputs[B,N]` to what the sessions have buffered, and runs the steps that this completes."""
+        rows, length = inputs.shape
+        _check_rows(handles, offsets, rows)
+        steps = rows * chunks.most_steps(model, length)
+        size = self._check_size(model, steps, steps * model.model.input.nbytes)
+        begin = partial(chunks.start, named_offsets=offsets, inputs=inputs, faults=faults)
+        return self._submit(Many(model, handles, begin), size)
+
+    def open_many(self, model: ServedModel, keys: Sequence[Key], create: bool) -> asyncio.Future[bulk.Opened]:
+        """Finds the sessions of distinct keys, and with `create` opens the missing ones."""
+        return self.control(keys, partial(bulk.open_all, model=model, create=create))
+
+    def reset_many(
+        self, model: ServedModel, handles: NDArray[np.int64], steps: NDArray[np.int64]
+    ) -> asyncio.Future[Outcome]:
+        _check_rows(handles, steps, len(handles))
+        return self._submit(Many(model, handles, partial(bulk.reset_all, named_steps=steps)), 0)
+
+    def close_many(self, model: ServedModel, handles: NDArray[np.int64]) -> asyncio.Future[Outcome]:
+        return self._submit(Many(model, handles, bulk.close_all), 0)
 
     async def infer(self, model: ServedModel, inputs: NDArray[Any]) -> NDArray[Any]:
         """Runs each sequence of `inputs[B,T,I]` from a fresh state."""
@@ -147,11 +182,13 @@ class Sessions:
                 f"the input has shape {list(inputs.shape)}; expected {axes} axes, "
                 f"with at least one step of {model.model.input.size} values"
             )
-        steps = inputs.size // model.model.input.size
+        return self._check_size(model, inputs.size // model.model.input.size, inputs.nbytes)
+
+    def _check_size(self, model: ServedModel, steps: int, input_bytes: int) -> int:
         if steps > self.limits.max_steps:
             message = f"the input has {steps} steps and the limit is {self.limits.max_steps} (--max-steps)"
             raise OverLimit(f"{message}; send it in parts", code="too_many_steps")
-        size = inputs.nbytes + steps * model.output_bytes
+        size = input_bytes + steps * model.output_bytes
         if size > self.limits.max_queue_bytes:
             message = f"input and output take {size} bytes and the limit is {self.limits.max_queue_bytes}"
             raise OverLimit(f"{message} (--max-queue-bytes); send the input in parts")
@@ -196,6 +233,12 @@ class Sessions:
             future.set_exception(result)
         else:
             future.set_result(result)
+
+
+def _check_rows(handles: NDArray[np.int64], numbers: NDArray[np.int64], rows: int) -> None:
+    if not handles.shape == numbers.shape == (rows,):
+        message = f"found {handles.size} handles and {numbers.size} steps or offsets; expected {rows} of each"
+        raise InvalidInput(message, code="wrong_shape")
 
 
 def _named(step: int | None) -> int:

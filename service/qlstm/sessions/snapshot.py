@@ -15,7 +15,7 @@ MAGIC = b"QLSTMSNP"
 FORMAT = 1
 _HEADER = struct.Struct("<8sH")
 _CHECKSUM_BYTES = 32
-_FIELDS = {"model": str, "version": str, "state": bytes}
+_FIELDS = {"model": str, "version": str, "state": bytes, "buffered": bytes}
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Snapshot:
     model: str
     version: str
     state: bytes
+    buffered: bytes = b""  # The start of the next step's input, in the model's input type
 
     def to_bytes(self) -> bytes:
         content: bytes = _HEADER.pack(MAGIC, FORMAT) + msgpack.packb(asdict(self))

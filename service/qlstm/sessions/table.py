@@ -32,6 +32,7 @@ class Operation(IntEnum):
     IMPORT = 4
     FORK = 5
     DELETE = 6
+    CHUNK = 7  # Numbered by offset
     # Steps that also open or reset the session, close it, or both
     START = 16
     END = 17
@@ -42,7 +43,7 @@ class Operation(IntEnum):
 class Change:
     """What a commit will make of some sessions of one model. A scalar stands for the same value in every session.
 
-    It owns `rows` until it is applied or abandoned.
+    It owns `rows` until it is applied or abandoned, but for those that the sessions have already.
     """
 
     model: ServedModel
@@ -53,6 +54,8 @@ class Change:
     named_step: NDArray[np.int64] | int = UNNUMBERED
     fingerprint: NDArray[np.uint64] | int = 0
     output: NDArray[Any] | None = None  # [B,T,O], for repeats
+    buffered: NDArray[np.int64] | int = 0
+    tails: NDArray[Any] | None = None  # [B,I], ending in the buffered values
     opens: bool = False
     closes: bool = False
 
@@ -61,7 +64,7 @@ class SessionTable:
     """A key has a slot while its session is open or a request names it. `model` is None unless it is open."""
 
     def __init__(self, limits: Limits) -> None:
-        self.size = size = limits.max_sessions + 2 * limits.max_queue
+        self.size = size = limits.slots
         self.max_sessions = limits.max_sessions
         self.open_sessions = 0  # Includes those whose opening is not yet committed
         self.slots: dict[Key, int] = {}
@@ -71,6 +74,7 @@ class SessionTable:
         self.generation = np.zeros(size, np.int64)  # Sessions that have ended in this slot
         self.row = np.full(size, FRESH_ROW, np.int32)
         self.step = np.zeros(size, np.int64)
+        self.buffered = np.zeros(size, np.int64)  # Input values that await the rest of their step
         self.last_use = np.zeros(size, np.float64)  # Unix time of the last change
         # The last request that changed the session
         self.operation = np.zeros(size, np.uint8)
@@ -119,15 +123,19 @@ class SessionTable:
             self.open_sessions += len(change.slots)
 
     def abandon(self, change: Change) -> None:
-        change.model.pool.release(change.rows)
+        change.model.pool.release(change.rows[change.rows != self.row[change.slots]])
         if change.opens:
             self.open_sessions -= len(change.slots)
 
     def apply(self, change: Change) -> None:
         slots = change.slots
-        change.model.pool.release(self.row[slots])
+        replaced = self.row[slots]
+        change.model.pool.release(replaced[replaced != change.rows])
         self.row[slots] = change.rows
         self.step[slots] = change.steps
+        self.buffered[slots] = change.buffered
+        if change.tails is not None:
+            change.model.tails[slots] = change.tails
         self.operation[slots] = change.operation
         self.named_step[slots] = change.named_step
         self.fingerprint[slots] = change.fingerprint

@@ -12,9 +12,9 @@ import numpy as np
 from qlstm.errors import DeviceError, PoolFull, QlstmError
 from qlstm.sessions import advance, boundary
 from qlstm.sessions.catalog import ServedModel
-from qlstm.sessions.jobs import NO_SLOTS, Control, Finished, Infer, Job, Status, Step, Steps
+from qlstm.sessions.jobs import NO_SLOTS, Control, Finished, Infer, Job, Many, Status, Step
 from qlstm.sessions.metrics import Metrics
-from qlstm.sessions.run import Flight, Run
+from qlstm.sessions.run import Flight, Run, Started
 from qlstm.sessions.scheduler import Budget, Scheduler
 from qlstm.sessions.table import Change, SessionTable, Slots
 from qlstm.sessions.turns import Turns
@@ -43,6 +43,7 @@ class Worker:
         self._deliver, self._fail, self._journal = deliver, fail, journal
         self._inbox: queue.SimpleQueue[list[Job] | None] = queue.SimpleQueue()
         self._turns: Turns[Job] = Turns(table.size)
+        self._last_row = np.zeros(table.size, np.int64)
         self._scheduler: Scheduler[Run] = Scheduler()
         self._ready: list[Job] = []
         self._short_of_rows: list[Job] = []
@@ -90,7 +91,7 @@ class Worker:
             elif isinstance(job, Infer):
                 may_start = True
             else:
-                job.slots = self._screen(job) if isinstance(job, Steps) else self._reserve(job)
+                job.slots = self._screen(job) if isinstance(job, Many) else self._reserve(job)
                 may_start = self._turns.join(job, job.slots)
         except QlstmError as error:
             self._finished.append(Finished([job], [error], NO_SLOTS))
@@ -108,12 +109,17 @@ class Worker:
             raise
         return np.array(slots, np.int64)
 
-    def _screen(self, job: Steps) -> Slots:
+    def _screen(self, job: Many) -> Slots:
         """Refuses the rows with stale or duplicate handles, and returns the slots of the others."""
         slots, is_open = self._table.resolve(job.handles, job.model)
         job.refusals = np.where(is_open, Status.OK, Status.UNKNOWN_SESSION).astype(np.uint8)
-        uses = np.bincount(slots[is_open], minlength=self._table.size)
-        job.refusals[is_open & (uses[slots] > 1)] = Status.DUPLICATE
+        live = slots[is_open]
+        if len(live) > 1:
+            # Of the rows that name one slot, only one finds its own number there afterwards.
+            numbers = np.arange(len(live))
+            self._last_row[live] = numbers
+            if len(twice := live[self._last_row[live] != numbers]):
+                job.refusals[is_open & np.isin(slots, twice)] = Status.DUPLICATE
         return slots[np.equal(job.refusals, Status.OK)]
 
     def _start_ready(self) -> None:
@@ -145,15 +151,19 @@ class Worker:
         if isinstance(started, Finished):
             self._stage(started)
             return
-        pipeline = started.model.pipeline
-        sessions, steps, _ = started.inputs.shape
-        self._scheduler.add(started, started.model, Budget(pipeline.max_sessions, pipeline.max_work), sessions, steps)
-        self._runs += 1
+        for run in started if isinstance(started, list) else [started]:
+            pipeline = run.model.pipeline
+            sessions, steps, _ = run.inputs.shape
+            self._scheduler.add(run, run.model, Budget(pipeline.max_sessions, pipeline.max_work), sessions, steps)
+            self._runs += 1
 
-    def _begin(self, jobs: list[Job]) -> Run | Finished:
+    def _begin(self, jobs: list[Job]) -> Started:
         job = jobs[0]
-        if isinstance(job, Steps):
-            return advance.start_many(self._table, job)
+        if isinstance(job, Many):
+            slots, still_open = self._table.resolve(job.handles, job.model)
+            status = job.refusals.copy()
+            status[~still_open] = Status.UNKNOWN_SESSION
+            return job.begin(self._table, job, slots, status)
         if isinstance(job, Infer):
             return advance.start_infer(job)
         if isinstance(job, Control):
@@ -177,7 +187,8 @@ class Worker:
         self._scheduler.done(plan, seconds)
         for run in complete:
             self._runs -= 1
-            self._stage(run.finish())
+            if (finished := run.finish()) is not None:
+                self._stage(finished)
         self._metrics.steps.labels(flight.model.name).inc(plan.sessions * plan.steps)
         self._metrics.batch_sessions.observe(plan.sessions)
         self._metrics.batch_seconds.observe(seconds)

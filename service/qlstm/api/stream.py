@@ -1,0 +1,161 @@
+"""WebSocket /v1/stream: takes frames while there is room for them, and sends their replies in order."""
+
+import asyncio
+from contextlib import suppress
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from prometheus_client import Gauge
+from starlette.types import Message, Receive, Scope, Send
+
+from qlstm import wire
+from qlstm.api import stream_frames
+from qlstm.api.endpoint import Service, error_fields
+from qlstm.api.stream_uses import FIRST_OPERATIONS, MAX_IN_FLIGHT, Fields, Pending, Use
+
+STALL_SECONDS = 60  # A peer that takes no reply, or sends no first frame, must not hold memory for ever.
+_POLICY_VIOLATION = 1008
+
+
+class StreamEndpoint:
+    """The ASGI application of /v1/stream."""
+
+    def __init__(self, service: Service) -> None:
+        self.service = service
+        self.held_bytes = 0  # Of all connections
+        registry = service.sessions.metrics.registry
+        self._connections = Gauge("qlstm_stream_connections", "Open stream connections", registry=registry)
+        held = Gauge("qlstm_stream_bytes", "Frames taken and not yet answered, and their replies", registry=registry)
+        held.set_function(lambda: self.held_bytes)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await receive()
+        if _is_cross_site(dict(scope["headers"])):
+            return await send({"type": "websocket.close"})
+        # Sending raises an OSError once the peer has gone, and a stall raises TimeoutError, which is one too.
+        with self._connections.track_inprogress(), suppress(OSError):
+            await send({"type": "websocket.accept"})
+            await _Connection(self, receive, send).serve()
+
+
+class _Taken(NamedTuple):
+    """A frame that awaits its reply."""
+
+    answer: Pending | Fields
+    size: int
+
+
+class _Connection:
+    def __init__(self, endpoint: StreamEndpoint, receive: Receive, send: Send) -> None:
+        self._endpoint, self._service = endpoint, endpoint.service
+        self._receive, self._send = receive, send
+        self._owner = ""
+        self._taken: asyncio.Queue[_Taken] = asyncio.Queue()
+        self._in_flight = self._held_bytes = 0
+        self._answered = asyncio.Event()
+
+    async def serve(self) -> None:
+        use = await self._greet()
+        if use is None:
+            return
+        tasks = [asyncio.create_task(self._read(use)), asyncio.create_task(self._write())]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            self._endpoint.held_bytes -= self._held_bytes
+            while not self._taken.empty():
+                if isinstance(answer := self._taken.get_nowait().answer, Pending):
+                    _discard(answer)
+
+    async def _greet(self) -> Use | None:
+        async with asyncio.timeout(STALL_SECONDS):
+            message = await self._receive()
+        if message["type"] != "websocket.receive":
+            return None
+        try:
+            operation, fields = stream_frames.decode(message, FIRST_OPERATIONS)
+            use = await FIRST_OPERATIONS[operation](self._service, self._owner, fields)
+        except Exception as error:
+            await self._reply(self._refusal(error))
+            await self._send({"type": "websocket.close", "code": _POLICY_VIOLATION})
+            return None
+        await self._reply(use.greeting())
+        return use
+
+    async def _read(self, use: Use) -> None:
+        while await self._take(use, await self._receive()):
+            while not self._has_room():
+                self._answered.clear()
+                await self._answered.wait()
+
+    async def _take(self, use: Use, message: Message) -> bool:
+        if message["type"] != "websocket.receive":
+            return False
+        size = len(message.get("bytes") or b"")
+        answer: Pending | Fields
+        try:
+            operation, fields = stream_frames.decode(message, use.operations)
+            answer = await use.operations[operation](use, fields)
+            size += answer.reply_bytes
+        except Exception as error:
+            answer = self._refusal(error)
+        self._hold(1, size)
+        self._taken.put_nowait(_Taken(answer, size))
+        return True
+
+    async def _write(self) -> None:
+        while True:
+            await self._answer(await self._taken.get())
+
+    async def _answer(self, taken: _Taken) -> None:
+        answer = taken.answer
+        if isinstance(answer, Pending):
+            try:
+                answer = await answer.reply(await answer.work)
+            except Exception as error:
+                answer = self._refusal(error)
+        await self._reply(answer)
+        self._hold(-1, -taken.size)
+        self._answered.set()
+
+    async def _reply(self, fields: Fields) -> None:
+        async with asyncio.timeout(STALL_SECONDS):
+            await self._send({"type": "websocket.send", "bytes": wire.encode_body(fields, wire.MSGPACK)})
+
+    def _has_room(self) -> bool:
+        """One frame always has room, so that stalled connections cannot stop the others."""
+        limits = self._service.sessions.limits
+        return not self._in_flight or (
+            self._in_flight < MAX_IN_FLIGHT
+            and self._held_bytes < limits.max_body_bytes
+            and self._endpoint.held_bytes < limits.max_queue_bytes
+        )
+
+    def _hold(self, frames: int, size: int) -> None:
+        self._in_flight += frames
+        self._held_bytes += size
+        self._endpoint.held_bytes += size
+
+    def _refusal(self, error: Exception) -> Fields:
+        return error_fields(self._service.report(error))
+
+
+def _discard(pending: Pending) -> None:
+    """The work still applies."""
+    if not pending.work.cancel() and not pending.work.cancelled():
+        pending.work.exception()  # Or asyncio would log it as never seen
+
+
+def _is_cross_site(headers: dict[bytes, bytes]) -> bool:
+    """Browsers let any page open a WebSocket, with no preflight, but they name its origin."""
+    if b"origin" not in headers:
+        return False
+    try:
+        return urlsplit(headers[b"origin"]).netloc.lower() != headers.get(b"host", b"?").lower()
+    except ValueError:
+        return True

@@ -1,0 +1,299 @@
+"""What the frames of /v1/stream do, in simple and in packed use.
+
+An operation queues its work and returns a function that awaits the reply, so the next frame need not wait.
+"""
+
+import asyncio
+import re
+import uuid
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qlstm.api import stream_frames as frames
+from qlstm.api.endpoint import Service, error_fields
+from qlstm.api.schemas import SESSION_ID_PATTERN, check_fields
+from qlstm.errors import InvalidInput
+from qlstm.model import Array
+from qlstm.sessions.advance import refusal
+from qlstm.sessions.bulk import NO_HANDLE, Opened
+from qlstm.sessions.catalog import ServedModel, version_mismatch
+from qlstm.sessions.chunks import most_steps
+from qlstm.sessions.errors import OverLimit, Overloaded, StepConflict
+from qlstm.sessions.inputs import encode_rows, encode_values, is_ready
+from qlstm.sessions.jobs import Outcome, Status
+from qlstm.sessions.lifecycle import SessionInfo
+from qlstm.sessions.table import UNNUMBERED, Key
+
+T = TypeVar("T")
+Fields = dict[str, Any]
+Integers = NDArray[np.int64]
+
+PROTOCOL = 1
+MAX_IN_FLIGHT = 64
+_QUEUE_RETRY_SECONDS = 0.005
+_ROW_BYTES = 25  # A row's status, step, offset and count in a reply
+_SESSION_ID = re.compile(SESSION_ID_PATTERN)
+
+
+class Pending(NamedTuple):
+    """A frame whose work is queued."""
+
+    work: asyncio.Future[Any]
+    reply: Callable[[Any], Awaitable[Fields]]  # Takes the result of `work`
+    reply_bytes: int = 0
+
+
+class Use:
+    """What both uses share: the operations on arrays of sessions of one model version."""
+
+    operations: dict[str, Callable[[Any, Fields], Awaitable[Pending]]]
+
+    def __init__(self, service: Service, served: ServedModel) -> None:
+        self._sessions, self._codec, self._limits = service.sessions, service.codec, service.sessions.limits
+        self._served, self._model = served, served.model
+
+    def greeting(self) -> Fields:
+        return {
+            "protocol": PROTOCOL,
+            "model": self._served.name,
+            "version": self._served.version,
+            "input_size": self._model.input.size,
+            "output_size": self._model.output.size,
+            "sample_rate": self._model.sample_rate,
+            "max_rows": self._limits.max_rows,
+            "max_frame_bytes": self._limits.max_body_bytes,
+            "max_in_flight": MAX_IN_FLIGHT,
+        }
+
+    async def _run(
+        self, handles: Integers, starts: Integers, values: Array, reply: Callable[[Outcome], Fields]
+    ) -> Pending:
+        """Queues steps `values[B,T,I]`, or chunks `values[B,N]`."""
+        model, real = self._model, self._model.is_real(values)
+        outputs = len(values) * most_steps(self._served, values[0].size) * model.output.size
+        size = outputs * (4 if real else self._served.last_output.itemsize) + len(values) * _ROW_BYTES
+        if size > (limit := self._limits.max_body_bytes):
+            message = f"the reply would take {size} bytes and the limit is {limit} (--max-body-bytes)"
+            raise OverLimit(f"{message}; send the input in several frames")
+        inputs, faults = (values, None) if is_ready(model, values) else await self._encode(values)
+        submit = self._sessions.advance_many if values.ndim == 3 else self._sessions.feed_many
+
+        async def decoded(outcome: Outcome) -> Fields:
+            if real and model.output.quantized:
+                outcome = outcome._replace(output=await self._codec.convert(model.decode, outcome.output, real))
+            return reply(outcome)
+
+        return Pending(await _queued(partial(submit, self._served, handles, starts, inputs, faults)), decoded, size)
+
+    async def _encode(self, values: Array) -> tuple[Array, NDArray[np.uint8] | None]:
+        return await self._codec.convert(encode_rows, values, self._model)
+
+    async def _reset(self, handles: Integers, steps: Integers, reply: Callable[[Outcome], Fields]) -> Pending:
+        return await _pending(partial(self._sessions.reset_many, self._served, handles, steps), reply)
+
+    async def _close(self, handles: Integers, reply: Callable[[Outcome], Fields]) -> Pending:
+        return await _pending(partial(self._sessions.close_many, self._served, handles), reply)
+
+    def _offsets(self, rows: Outcome | Opened) -> Integers:
+        return rows.step * self._model.input.size + rows.buffered
+
+
+class Simple(Use):
+    """One session. A bad row is the frame's error."""
+
+    def __init__(self, service: Service, session: SessionInfo) -> None:
+        super().__init__(service, session.model)
+        self._service, self._session = service, session
+        self._handles = np.array([session.handle], np.int64)
+
+    @classmethod
+    async def attach(cls, service: Service, owner: str, fields: Fields) -> "Simple":
+        frame, sessions = check_fields(frames.Attach, fields), service.sessions
+        key = Key(owner, frame.id or uuid.uuid4().hex)
+        if frame.model is not None:
+            return cls(service, await (await _queued(partial(sessions.create, key, frame.model, frame.version))))
+        if frame.id is None:
+            raise InvalidInput("attach has neither id nor model; expected one or both", code="invalid_field")
+        session = await (await _queued(partial(sessions.describe, key)))
+        if frame.version not in (None, session.model.version):
+            raise version_mismatch(session.model, str(frame.version))
+        return cls(service, session)
+
+    def greeting(self) -> Fields:
+        session = self._session
+        offset = session.step * self._model.input.size + session.buffered
+        return {**super().greeting(), "id": session.key.id, "step": session.step, "offset": offset}
+
+    async def step(self, fields: Fields) -> Pending:
+        frame = check_fields(frames.Step, fields)
+        values, size = frame.input, self._model.input.size
+        axes = values.ndim
+        if axes not in (1, 2) or values.shape[-1] != size or not values.size:
+            raise _wrong_shape(values, f"[{size}] or [steps, {size}]; other lengths go in a chunk")
+
+        def reply(outcome: Outcome) -> Fields:
+            output = outcome.output[0] if axes == 2 else outcome.output[0, 0]
+            return self._refused(outcome, step) or {"output": output, "step": outcome.step.item()}
+
+        step = frame.step
+        return await self._run(self._handles, _start(step), values.reshape(1, -1, size), reply)
+
+    async def chunk(self, fields: Fields) -> Pending:
+        frame = check_fields(frames.Chunk, fields)
+        if frame.input.ndim != 1 or not frame.input.size:
+            raise _wrong_shape(frame.input, "[values]")
+
+        def reply(outcome: Outcome) -> Fields:
+            assert outcome.counts is not None
+            output = {"output": outcome.output[0, :count]} if (count := outcome.counts.item()) else {}
+            return self._refused(outcome, offset, "offset") or output | self._position(outcome)
+
+        offset = frame.offset
+        return await self._run(self._handles, _start(offset), frame.input[None], reply)
+
+    async def reset(self, fields: Fields) -> Pending:
+        step = check_fields(frames.Reset, fields).step
+        return await self._reset(
+            self._handles, _start(step), lambda row: self._refused(row, step) or self._position(row)
+        )
+
+    async def close(self, fields: Fields) -> Pending:
+        check_fields(frames.Close, fields)
+        return await self._close(self._handles, lambda row: self._refused(row, None) or {"step": row.step.item()})
+
+    async def _encode(self, values: Array) -> tuple[Array, None]:
+        return await self._codec.convert(encode_values, values, self._model), None
+
+    def _position(self, outcome: Outcome) -> Fields:
+        return {"step": outcome.step.item(), "offset": self._offsets(outcome).item()}
+
+    def _refused(self, outcome: Outcome, named: int | None, unit: str = "step") -> Fields | None:
+        if (status := outcome.status.item()) <= Status.REPEATED:
+            return None
+        position = self._position(outcome)
+        error = refusal(self._session.key.id, status, named or 0, position["step"])
+        if status == Status.STEP_MISMATCH:
+            message = f"the session is at {unit} {position[unit]}, but the frame names {named} and is not a repeat"
+            error = StepConflict(message, position["step"])
+        return error_fields(self._service.report(error)) | (position if isinstance(error, StepConflict) else {})
+
+    operations = {"step": step, "chunk": chunk, "reset": reset, "close": close}  # noqa: RUF012
+
+
+class Packed(Use):
+    """Any number of sessions, each with its own status."""
+
+    def __init__(self, service: Service, owner: str, served: ServedModel) -> None:
+        super().__init__(service, served)
+        self._owner = owner
+        # The handle that this connection was last given for each slot. A handle's remainder is its slot.
+        self._granted = np.full(self._limits.slots, NO_HANDLE, np.int64)
+
+    @classmethod
+    async def hello(cls, service: Service, owner: str, fields: Fields) -> "Packed":
+        frame = check_fields(frames.Hello, fields)
+        service.sessions.check_accepting()
+        return cls(service, owner, service.sessions.catalog.find(frame.model, frame.version))
+
+    async def open(self, fields: Fields) -> Pending:
+        frame = check_fields(frames.Open, fields)
+        ids = frame.ids
+        if not ids:
+            raise InvalidInput("ids is empty; expected at least one session id", code="invalid_field")
+        frames.check_rows(len(ids), self._limits.max_rows)
+        uses = Counter(ids)
+        status = np.where([uses[each] > 1 for each in ids], Status.DUPLICATE, Status.OK).astype(np.uint8)
+        status[[not _SESSION_ID.fullmatch(each) for each in ids]] = Status.INVALID_ID
+        valid = np.flatnonzero(status == Status.OK)
+        keys = [Key(self._owner, ids[row]) for row in valid.tolist()]
+
+        def reply(opened: Opened) -> Fields:
+            granted = opened.handles[opened.handles != NO_HANDLE]
+            self._granted[granted % len(self._granted)] = granted
+            handles, (steps, offsets) = np.full(len(status), NO_HANDLE, np.int64), np.zeros((2, len(status)), np.int64)
+            status[valid], handles[valid] = opened.status, opened.handles
+            steps[valid], offsets[valid] = opened.step, self._offsets(opened)
+            return {"status": status, "handles": handles, "steps": steps, "offsets": offsets}
+
+        return await _pending(partial(self._sessions.open_many, self._served, keys, frame.create is not False), reply)
+
+    async def step(self, fields: Fields) -> Pending:
+        frame = check_fields(frames.StepRows, fields)
+        handles, values, size = self._own(frame.handles), frame.input, self._model.input.size
+        rows, axes = len(handles), values.ndim
+        if axes not in (2, 3) or (len(values), values.shape[-1]) != (rows, size) or not values.size:
+            raise _wrong_shape(values, f"[{rows}, {size}] or [{rows}, steps, {size}], with a row for each handle")
+
+        def reply(outcome: Outcome) -> Fields:
+            output = outcome.output if axes == 3 else outcome.output[:, 0]
+            return {"status": outcome.status, "steps": outcome.step, "output": output}
+
+        return await self._run(
+            handles, frames.starts(frame.steps, "steps", rows), values.reshape(rows, -1, size), reply
+        )
+
+    async def chunk(self, fields: Fields) -> Pending:
+        frame = check_fields(frames.ChunkRows, fields)
+        handles, values = self._own(frame.handles), frame.input
+        if values.ndim != 2 or len(values) != len(handles) or not values.size:
+            raise _wrong_shape(values, f"[{len(handles)}, values], with a row for each handle")
+
+        def reply(outcome: Outcome) -> Fields:
+            return {**self._positions(outcome), "counts": outcome.counts, "output": outcome.output}
+
+        return await self._run(handles, frames.starts(frame.offsets, "offsets", len(handles)), values, reply)
+
+    async def reset(self, fields: Fields) -> Pending:
+        frame = check_fields(frames.ResetRows, fields)
+        handles = self._own(frame.handles)
+        return await self._reset(handles, frames.starts(frame.steps, "steps", len(handles)), self._positions)
+
+    async def close(self, fields: Fields) -> Pending:
+        handles = self._own(check_fields(frames.CloseRows, fields).handles)
+        return await self._close(handles, lambda rows: {"status": rows.status, "steps": rows.step})
+
+    def _own(self, tensor: object) -> Integers:
+        """The handles of a frame, with NO_HANDLE for those that this connection was not given."""
+        handles = frames.integers(tensor, "handles")
+        frames.check_rows(len(handles), self._limits.max_rows)
+        return np.where(self._granted[handles % len(self._granted)] == handles, handles, NO_HANDLE)
+
+    def _positions(self, outcome: Outcome) -> Fields:
+        return {"status": outcome.status, "steps": outcome.step, "offsets": self._offsets(outcome)}
+
+    operations = {"open": open, "step": step, "chunk": chunk, "reset": reset, "close": close}  # noqa: RUF012
+
+
+FIRST_OPERATIONS: dict[str, Callable[[Service, str, Fields], Awaitable[Use]]] = {
+    "attach": Simple.attach,
+    "hello": Packed.hello,
+}
+
+
+async def _queued(submit: Callable[[], asyncio.Future[T]]) -> asyncio.Future[T]:
+    """Waits for room in the queue. A refusal would make every numbered frame behind this one fail too."""
+    while True:
+        try:
+            return submit()
+        except Overloaded:
+            await asyncio.sleep(_QUEUE_RETRY_SECONDS)
+
+
+async def _pending(submit: Callable[[], asyncio.Future[T]], reply: Callable[[T], Fields]) -> Pending:
+    async def answer(result: T) -> Fields:
+        return reply(result)
+
+    return Pending(await _queued(submit), answer)
+
+
+def _start(number: int | None) -> Integers:
+    return np.array([UNNUMBERED if number is None else number], np.int64)
+
+
+def _wrong_shape(values: Array, expected: str) -> InvalidInput:
+    return InvalidInput(f"input has shape {list(values.shape)}; expected {expected}", code="wrong_shape")

@@ -1,0 +1,61 @@
+"""The inputs of many sessions on their way to the device: each row checked for itself, and copied few times."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qlstm.errors import InvalidInput
+from qlstm.model import Model
+from qlstm.model.model import MAX_SAMPLE
+from qlstm.sessions.jobs import Status
+
+_PCM_SCALE = np.float32(1 / 32768)
+
+
+def is_ready(model: Model, values: NDArray[Any]) -> bool:
+    """Whether `copy_input` takes these values as they are. PCM stays 16 bits wide until then, which halves the work."""
+    if model.sample_rate and values.dtype == np.int16:
+        return not model.input.quantized
+    return not model.is_real(values)
+
+
+def copy_input(target: NDArray[Any], values: NDArray[Any]) -> None:
+    if values.dtype == target.dtype:
+        target[...] = values
+    else:
+        np.multiply(values, _PCM_SCALE, out=target)
+
+
+def encode_rows(values: NDArray[Any], model: Model) -> tuple[NDArray[Any], NDArray[np.uint8] | None]:
+    """Encodes `values[B,...]`, with zeros for the bad rows. If there are any, it also gives a Status for each row."""
+    try:
+        return encode_values(values, model), None
+    except InvalidInput as error:
+        if error.code not in ("not_finite", "out_of_range"):
+            raise
+    faults = _faults(model, values.reshape(len(values), -1))
+    cleaned = values.copy()
+    cleaned[faults != Status.OK] = 0
+    return encode_values(cleaned, model), faults
+
+
+def encode_values(values: NDArray[Any], model: Model) -> NDArray[Any]:
+    """`Model.encode` for any number of values."""
+    flat, size = values.reshape(-1), model.input.size
+    if missing := -len(flat) % size:
+        flat = np.concatenate([flat, np.zeros(missing, flat.dtype)])
+    return model.encode(flat.reshape(-1, size)).reshape(-1)[: values.size].reshape(values.shape)
+
+
+def _faults(model: Model, rows: NDArray[Any]) -> NDArray[np.uint8]:
+    faults = np.zeros(len(rows), np.uint8)
+    if model.vocabulary:
+        faults[~((rows >= 0) & (rows < model.vocabulary) & (rows == np.floor(rows))).all(axis=1)] = Status.OUT_OF_RANGE
+        return faults
+    with np.errstate(over="ignore"):
+        peaks = np.abs(rows.astype(np.float32, copy=False)).max(axis=1)
+    if model.sample_rate:
+        faults[peaks > MAX_SAMPLE] = Status.OUT_OF_RANGE
+    faults[~np.isfinite(peaks)] = Status.NOT_FINITE
+    return faults
