@@ -8,7 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from serving import serve
+
 ROOT = Path(__file__).parents[1]
+ADDRESS = "127.0.0.1:8000"  # In the examples, where it stands for a server started with --demo
 PYTHON_BLOCK = re.compile(r"^ *```python\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 
 
@@ -24,10 +27,19 @@ def program_of(page):
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if program_of(page)]
 
 
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    with serve(tmp_path_factory.mktemp("demo"), "--demo", "--max-sessions", 64) as server:
+        yield server
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_run(page, tmp_path):
+def test_examples_run(page, tmp_path, request):
+    program = program_of(page)
+    if ADDRESS in program:
+        program = program.replace(ADDRESS, request.getfixturevalue("demo").url.removeprefix("http://"))
     (tmp_path / "models").mkdir()  # As in a checkout.
     script = tmp_path / f"{page.stem}_page.py"
-    script.write_text(program_of(page), encoding="utf-8")
+    script.write_text(program, encoding="utf-8")
     result = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr

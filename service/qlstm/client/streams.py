@@ -195,8 +195,14 @@ class StreamCore(Generic[Result]):
     def _delete_sessions(self) -> Plan[None]:
         raise NotImplementedError
 
-    def _after(self, op: str, offsets: Array, values: int) -> Array:
-        return (offsets // self._input_size + 1) * self._input_size if op == "reset" else offsets + values
+    def _number(self, op: str, offsets: Array, values: int) -> tuple[Array, Array]:
+        """The step or offset that each row names, and the offset that it will reach."""
+        if op == "chunk":
+            return offsets, offsets + values
+        size = self._input_size
+        # Both round up, so that a step never lands where a refused frame before it should have.
+        steps = -(-offsets // size) if op == "step" and self._unanswered else offsets // size
+        return steps, (steps + max(1, -(-values // size))) * size
 
 
 class SimpleCore(StreamCore[Array]):
@@ -215,24 +221,24 @@ class SimpleCore(StreamCore[Array]):
         self.id = new_id() if session_id is None else session_id
         greeting = yield from self._greet(op="attach", id=self.id, model=model, version=version)
         self._handle = self._positions.add(np.array([0]), np.array([greeting["offset"]]))
-        self._no_output = np.empty((0, greeting["output_size"]), np.float32)
 
     def _change(self, op: str, values: ArrayLike | None = None) -> Frame[Array]:
         row = self._positions.look_up(self._handle)
-        start = int(row.offsets[0])
-        fields: Fields = {"offset": start} if op == "chunk" else {"step": start // self._input_size}
-        size = 0
-        if values is not None:
-            fields["input"] = as_tensor(values)
-            size = fields["input"].size
+        fields: Fields = {} if values is None else {"input": as_tensor(values)}
+        named, ends = self._number(op, row.offsets, np.size(fields.get("input", ())))
+        fields["offset" if op == "chunk" else "step"] = int(named[0])
 
         def read(reply: Fields) -> Array:
             reached = reply.get("offset", reply["step"] * self._input_size)
             self._positions.settle(row, np.array([True]), np.array([reached]))
-            return self._no_output if reply.get("output") is None else wire.unpack_tensor(reply["output"]).copy()
+            if reply.get("output") is not None:
+                return _array(reply, "output")
+            # The type that other outputs will have, so that joining them does not widen codes.
+            codes = op == "chunk" and fields["input"].itemsize == 1
+            return np.empty((0, self._greeting["output_size"]), fields["input"].dtype if codes else np.float32)
 
         frame = self._frame(read, row, op=op, **fields)
-        self._positions.expect(row, self._after(op, row.offsets, size))
+        self._positions.expect(row, ends)
         return frame
 
     def _delete_sessions(self) -> Plan[None]:
@@ -261,11 +267,9 @@ class PackedCore(StreamCore[Rows]):
 
     def _change(self, op: str, handles: ArrayLike, values: ArrayLike | None = None) -> Frame[Rows]:
         rows = self._positions.look_up(_as_handles(handles))
-        fields: Fields = {"offsets": rows.offsets} if op == "chunk" else {"steps": rows.offsets // self._input_size}
-        size = 0
-        if values is not None:
-            fields["input"] = as_tensor(values)
-            size = fields["input"].size // max(1, len(rows.handles))
+        fields: Fields = {} if values is None else {"input": as_tensor(values)}
+        named, ends = self._number(op, rows.offsets, np.size(fields.get("input", ())) // max(1, len(rows.handles)))
+        fields["offsets" if op == "chunk" else "steps"] = named
 
         def read(reply: Fields) -> Rows:
             extras = {name: _array(reply, name) for name in ("output", "counts") if reply.get(name) is not None}
@@ -275,7 +279,7 @@ class PackedCore(StreamCore[Rows]):
             return result
 
         frame = self._frame(read, rows, op=op, handles=rows.remote, **fields)
-        self._positions.expect(rows, self._after(op, rows.offsets, size))
+        self._positions.expect(rows, ends)
         return frame
 
     def _delete(self, handles: ArrayLike) -> Plan[Rows]:
