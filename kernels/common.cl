@@ -35,6 +35,7 @@ INLINE bool found_stall(global uchar *team_memory, global uchar *flags) {
     return true;
 }
 
+// A kernel with barriers must not return early, even as a whole group: PoCL 3.1 then makes wrong code.
 #define KERNEL kernel __attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1))) void
 
 // Shares `count` independent items among the groups: in runs on a CPU, interleaved on a GPU.

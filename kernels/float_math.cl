@@ -15,15 +15,15 @@ typedef floats sums;
 #if WEIGHT_BITS == 32
 typedef float weight;
 #define LOAD_WEIGHT(from) (*(from))
-#define LOAD_WEIGHTS(count, from) (*(global const JOIN(float, count) *)(from))
+#define LOAD_WEIGHTS(count, from) (*(WEIGHT_SPACE const JOIN(float, count) *)(from))
 #elif WEIGHT_BITS == 16
 typedef ushort weight;
 #define LOAD_WEIGHT(from) vload_half(0, (global const half *)(from))
-#define LOAD_WEIGHTS(count, from) JOIN(vload_half, count)(0, (global const half *)(from))
+#define LOAD_WEIGHTS(count, from) JOIN(vload_half, count)(0, (WEIGHT_SPACE const half *)(from))
 #else
 typedef char weight;
 #define LOAD_WEIGHT(from) ((float)*(from))
-#define LOAD_WEIGHTS(count, from) JOIN(convert_float, count)(*(global const JOIN(char, count) *)(from))
+#define LOAD_WEIGHTS(count, from) JOIN(convert_float, count)(*(WEIGHT_SPACE const JOIN(char, count) *)(from))
 #endif
 
 #if LANES == 1
@@ -46,6 +46,12 @@ INLINE floats activate(const int function, const floats x) {
     return function == TANH ? tanh(x) : x;
 }
 
+typedef float4 piece_value;
+
+INLINE piece_value load_piece(global const signal *from, const int piece) {
+    return piece == 4 ? *(global const float4 *)from : (float4)(*from);
+}
+
 #if HALF_OPERANDS
 
 typedef ushort operand;
@@ -55,13 +61,12 @@ INLINE float in_half_range(const float x) { return fabs(x) > 65504.0f ? NAN : x;
 
 INLINE void store_operands(SHARED operand *to, const float x) { vstore_half(in_half_range(x), 0, (SHARED half *)to); }
 
-INLINE void copy_to_operands(SHARED operand *to, global const signal *from, const int piece) {
+INLINE void store_piece(SHARED operand *to, const piece_value x, const int piece) {
     if (piece == 4) {
-        const float4 x = *(global const float4 *)from;
         const float4 held = {in_half_range(x.x), in_half_range(x.y), in_half_range(x.z), in_half_range(x.w)};
         vstorea_half4(held, 0, (SHARED half *)to);
     } else {
-        store_operands(to, *from);
+        store_operands(to, x.x);
     }
 }
 
@@ -74,11 +79,11 @@ typedef float operand;
 
 INLINE void store_operands(SHARED operand *to, const floats x) { STORE(x, to); }
 
-INLINE void copy_to_operands(SHARED operand *to, global const signal *from, const int piece) {
+INLINE void store_piece(SHARED operand *to, const piece_value x, const int piece) {
     if (piece == 4)
-        *(SHARED float4 *)to = *(global const float4 *)from;
+        *(SHARED float4 *)to = x;
     else
-        *to = *from;
+        *to = x.x;
 }
 
 #define LOAD_OPERAND(from) (*(from))

@@ -30,16 +30,10 @@ enum { FIRST_SUM, STAGE_FACTOR, STAGE_TERM };
 #define LOAD_CHANNELS(values, array) \
     LOAD_PLANES(values, NUMBER, NUMBER, channels + ((array) * TILES + tile) * TILE_CHANNELS)
 
-// Stages `depth` operands of a window, from `start` on.
-INLINE void stage_window(SHARED operand *to, global const signal *input, const int window, const int start,
-                         const int depth) {
-    const int offset = window % WINDOWS * WINDOW_STRIDE - WINDOW_LEAD + start, size = min(SPAN, INPUTS - start);
-    const int first = WINDOWS_OVERHANG ? clamp(-offset, 0, size) : 0;
-    const int end = WINDOWS_OVERHANG ? clamp(STEP_INPUTS - offset, first, size) : size;
-    for (int k = LANE; k < first; k += WARP_SIZE) to[k] = 0;
-    stage_row(to + first, input + (size_t)(window / WINDOWS) * STEP_INPUTS + (offset + first), end - first, depth - first,
-              PIECE(ALIGNMENT));
-}
+// Where operand k of a window lies in its step, whether that is inside the step, and its address.
+#define WINDOW_OFFSET(window, k) ((window) % WINDOWS * WINDOW_STRIDE - WINDOW_LEAD + (k))
+#define IN_WINDOW(window, k) ((k) < INPUTS && (!WINDOWS_OVERHANG || (uint)WINDOW_OFFSET(window, k) < STEP_INPUTS))
+#define WINDOW_OPERAND(window, k) (BATCH_INPUT(signal) + (size_t)((window) / WINDOWS) * STEP_INPUTS + WINDOW_OFFSET(window, k))
 
 INLINE void store_planes(global OUTPUT_TYPE *row, const int tile, const sums values[PLANES]) {
 #if LANES == 1 && OUTPUTS % PLANES == 0
@@ -62,7 +56,6 @@ INLINE void store_planes(global OUTPUT_TYPE *row, const int tile, const sums val
 
 KERNEL gemm(BATCH_ARGUMENTS, global const weight *restrict weights, global const NUMBER *restrict channels) {
     local operand block[BLOCK * STRIDE] __attribute__((aligned(64)));
-    if (batch.sessions == 0) return;
     const int count = batch.sessions * batch.steps * WINDOWS, first = get_group_id(0) * BLOCK;
     // Warps past the last tile still stage operands; they repeat that tile's constants and store nothing.
     const int wanted_tile = get_group_id(1) * WARPS + WARP, tile = min(wanted_tile, TILES - 1);
@@ -74,8 +67,8 @@ KERNEL gemm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
     for (int start = 0; start < DEPTH; start += SPAN) {
         const int depth = min(SPAN, DEPTH - start);
         if (SPAN < DEPTH) SYNC();
-        for (int place = WARP; place < BLOCK; place += WARPS)
-            stage_window(block + place * STRIDE, BATCH_INPUT(signal), min(first + place, count - 1), start, depth);
+        STAGE_ROWS(block, STRIDE, BLOCK, SPAN, PIECE(ALIGNMENT), first + place < count && IN_WINDOW(first + place, start + k),
+                   WINDOW_OPERAND(first + place, start + k));
         SYNC();
         if (wanted_tile < TILES) {
             multiply(total, TILE_WEIGHTS(tile, start), block, STRIDE, depth, 0);
@@ -93,7 +86,9 @@ KERNEL gemm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
         EACH(plane, PLANES) {
             if (WEIGHT_ZERO_POINT) total[plane][slot] -= WEIGHT_ZERO_POINT * operand_sums[PLANES - 1][slot];
             values[plane] = output_stage(total[plane][slot], factor[plane], term[plane]);
-            if (CHECK_FINITE && !ALL_FINITE(values[plane])) REPORT_FAULT(index / (batch.steps * WINDOWS));
+#if CHECK_FINITE
+            if (!ALL_FINITE(values[plane])) REPORT_FAULT(index / (batch.steps * WINDOWS));
+#endif
         }
         store_planes(BATCH_OUTPUT(OUTPUT_TYPE) + (size_t)index * OUTPUTS, tile, values);
     }

@@ -1,4 +1,5 @@
-// The output stages of low-precision GEMM. From the host: STAGE, STAGE_OFFSET, and the clamp LOWEST to HIGHEST.
+// The output stages of low-precision GEMM. From the host: STAGE, STAGE_OFFSET, the clamp LOWEST to HIGHEST,
+// and ONLY_SHRINKS if every exponent is below 0.
 
 #pragma OPENCL FP_CONTRACT OFF
 
@@ -8,7 +9,7 @@ INLINE ints limit_long(const longs x) { return CONVERT(int, min(max(x, (longs)LO
 
 INLINE ints output_stage(const ints sum, const ints multiplier, const ints shift) {
     if (STAGE == FIXED_POINT_STAGE) {
-        const ints scaled = rescale(sum, multiplier, shift);
+        const ints scaled = ONLY_SHRINKS ? shrink(sum, multiplier, -shift) : rescale(sum, multiplier, shift);
         if (STAGE_OFFSET / 65536 == 0)
             return limit(scaled, LOWEST - STAGE_OFFSET, HIGHEST - STAGE_OFFSET) + (int)STAGE_OFFSET;
         return limit_long(CONVERT(long, scaled) + STAGE_OFFSET);

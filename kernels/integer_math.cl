@@ -34,6 +34,13 @@ INLINE ints multiply_and_shift(const ints x, const ints mantissa, const ints rig
     return CONVERT(int, (CONVERT(long, x) * CONVERT(long, mantissa) + nudge) >> CONVERT(long, right + 31));
 }
 
+// The same for right >= 1, which needs only the upper half of the product.
+INLINE ints shrink(const ints x, const ints mantissa, const ints right) {
+    const longs nudge = ((longs)1 << CONVERT(long, right + 30)) + (1 << 30);
+    const longs product = CONVERT(long, x) * CONVERT(long, mantissa) + (nudge - CONVERT(long, JOIN(as_, VECTOR(uint))(x) & 0x80000000u));
+    return CONVERT(int, product >> 32) >> (right - 1);
+}
+
 // x * mantissa * 2^(exponent - 31), for a mantissa >= 0.
 INLINE ints rescale(const ints x, const ints mantissa, const ints exponent) {
     return multiply_and_shift(saturating_shift(x, limit(exponent, 0, 31)), mantissa, max(-exponent, (ints)0));
@@ -41,17 +48,24 @@ INLINE ints rescale(const ints x, const ints mantissa, const ints exponent) {
 
 // For a result that is added to a 16-bit value and then saturated: it is kept small enough for that sum.
 INLINE ints rescale_term(const ints x, const int2 multiplier) {
-    if (multiplier.y < 0) return multiply_and_shift(x, (ints)multiplier.x, (ints)-multiplier.y);
+    if (multiplier.y < 0) return shrink(x, (ints)multiplier.x, (ints)-multiplier.y);
     return limit(rescale(x, (ints)multiplier.x, (ints)multiplier.y), -(1 << 30), 1 << 30);
 }
 
-INLINE void copy_to_operands(SHARED operand *to, global const signal *from, const int piece) {
+typedef uint4 piece_value;
+
+INLINE piece_value load_piece(global const signal *from, const int piece) {
+    return piece == 16 ? *(global const uint4 *)from : (uint4)(piece == 4 ? *(global const uint *)from : *from);
+}
+
+INLINE void store_piece(SHARED operand *to, const piece_value value, const int piece) {
+    const uint4 flipped = value ^ (OPERAND_FLIP * 0x01010101u);
     if (piece == 16)
-        *(SHARED uint4 *)to = *(global const uint4 *)from ^ (OPERAND_FLIP * 0x01010101u);
+        *(SHARED uint4 *)to = flipped;
     else if (piece == 4)
-        *(SHARED uint *)to = *(global const uint *)from ^ (OPERAND_FLIP * 0x01010101u);
+        *(SHARED uint *)to = flipped.x;
     else
-        *to = *from ^ OPERAND_FLIP;
+        *to = flipped.x;
 }
 
 // Returns whether all were finite.

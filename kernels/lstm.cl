@@ -1,8 +1,30 @@
 // A whole LSTM layer in one launch, with every option. A team of groups, often of one, owns GROUP_SESSIONS sessions.
 
+// With RESIDENT this starts to copy the member's tiles to `area`.
+INLINE member_weights find_weights(global const weight *weights, SHARED uchar *area) {
+    const int first = MEMBER * MEMBER_TILES, first_projected = min(MEMBER * MEMBER_PROJECTION_TILES, PROJECTION_TILES);
+    global const weight *input = weights + (size_t)first * INPUT_TILE;
+    global const weight *recurrent = weights + RECURRENT_START + (size_t)first * RECURRENT_TILE;
+    global const weight *projection = weights + PROJECTION_START + (size_t)first_projected * PROJECTION_TILE;
+#if RESIDENT
+    const int tiles = min(MEMBER_TILES, TILES - first);
+    const int projected = min(MEMBER_PROJECTION_TILES, PROJECTION_TILES - first_projected);
+    local weight *own_input = (local weight *)area;
+    local weight *own_recurrent = own_input + (SEQUENCE ? 0 : MEMBER_TILES * INPUT_TILE);
+    local weight *own_projection = own_recurrent + MEMBER_TILES * RECURRENT_TILE;
+    if (!SEQUENCE) start_weight_copy(own_input, input, tiles * INPUT_TILE);
+    start_weight_copy(own_recurrent, recurrent, tiles * RECURRENT_TILE);
+    if (PROJECTION) start_weight_copy(own_projection, projection, projected * PROJECTION_TILE);
+    const member_weights own = {own_input, own_recurrent, own_projection};
+#else
+    const member_weights own = {input, recurrent, projection};
+#endif
+    return own;
+}
+
 // Multiplies a tile by a block, and adds the tile's biases.
 INLINE void biased_product(sums total[PLANES][SLOTS], global const NUMBER *channels, const int biases,
-                           const int tile, global const weight *tile_weights, SHARED const operand *block,
+                           const int tile, WEIGHT_SPACE const weight *tile_weights, SHARED const operand *block,
                            const int stride, const int depth, const int first_plane) {
     sums bias[PLANES];
     LOAD_CHANNELS(bias, biases, tile);
@@ -40,13 +62,13 @@ INLINE void store_hidden(global const short *tables, SHARED operand *hidden, sum
     }
 }
 
-INLINE void project(global const weight *weights, global const NUMBER *channels,
+INLINE void project(WEIGHT_SPACE const weight *weights, global const NUMBER *channels,
                     SHARED const operand *hidden, SHARED operand *state) {
     for (int unit = 0; UNIT_TURN(unit) < MEMBER_PROJECTION_TILES; ++unit) {
         const int tile = MEMBER * MEMBER_PROJECTION_TILES + UNIT_TURN(unit);
         if (tile >= PROJECTION_TILES) break;
         sums total[PLANES][SLOTS];
-        biased_product(total, channels, PROJECTION_BIAS, tile, PROJECTION_WEIGHTS(tile),
+        biased_product(total, channels, PROJECTION_BIAS, tile, weights + (size_t)UNIT_TURN(unit) * PROJECTION_TILE,
                        hidden + UNIT_BLOCK(unit) * BLOCK * HIDDEN_STRIDE, HIDDEN_STRIDE, HIDDEN_DEPTH, 0);
         EACH(slot, SLOTS) EACH(plane, PLANES) {
             store_operands(state + UNIT_SESSION(unit, slot) * STATE_STRIDE + tile * TILE_CHANNELS + TILE_CHANNEL(plane),
@@ -64,8 +86,8 @@ INLINE bool store_state(global signal *to, SHARED const operand *state, const in
     return unstage_row(to + first, from + first, min(MEMBER_OUTPUTS, OUTPUTS - first), PIECE(OUTPUTS | MEMBER_OUTPUTS));
 }
 
-// A group's places past the end of the batch repeat its last session, and store nothing.
-#define SESSION(place) min(first_session + (place), (int)batch.sessions - 1)
+// A group's places past the end of the batch work on zeros or on its last session's values, and store nothing.
+#define SESSION(place) max(min(first_session + (place), (int)batch.sessions - 1), 0)
 #define IN_BATCH(place) ((place) < stored_places)
 #define EACH_PLACE(place) for (int place = WARP; place < GROUP_SESSIONS; place += WARPS)
 
@@ -110,22 +132,24 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
     SHARED operand *state = (SHARED operand *)(workspace + STATE_AREA);
     SHARED operand *hidden = (SHARED operand *)(workspace + HIDDEN_AREA);
     const int first_session = TEAM_INDEX * GROUP_SESSIONS, steps = SEQUENCE ? batch.steps : 1;
-    if (batch.sessions == 0) return;
     team_link team = {team_memory, FLAGS, batch.last_tag, min(GROUP_SESSIONS, (int)batch.sessions - first_session)};
     const int stored_places = found_stall(team_memory, FLAGS) ? 0 : team.places;
     sums cells[KEEPS_UNITS ? UNITS : 1][SLOTS], gates[LAYER_NORM ? UNITS : 1][SLOTS][PLANES];
 
+    const member_weights own = find_weights(weights, workspace + WEIGHT_AREA);
+    if (!SEQUENCE) {
+        STAGE_ROWS(input, INPUT_STRIDE, GROUP_SESSIONS, INPUT_DEPTH, PIECE(INPUTS), place < team.places && k < INPUTS,
+                   BATCH_INPUT(signal) + (size_t)(first_session + place) * INPUTS + k);
+    }
+    STAGE_ROWS(state, STATE_STRIDE, GROUP_SESSIONS, STATE_DEPTH, PIECE(OUTPUTS), place < team.places && k < OUTPUTS,
+               (global const signal *)(SOURCE_STATE(first_session + place) + STATE_OFFSET) + k);
     EACH_PLACE(place) {
-        const int session = SESSION(place);
-        if (!SEQUENCE) {
-            stage_row(input + place * INPUT_STRIDE, BATCH_INPUT(signal) + (size_t)session * INPUTS, INPUTS, INPUT_DEPTH,
-                      PIECE(INPUTS));
-        }
-        stage_row(state + place * STATE_STRIDE, (global const signal *)(SOURCE_STATE(session) + STATE_OFFSET), OUTPUTS,
-                  STATE_DEPTH, PIECE(OUTPUTS));
         for (int k = CELLS + LANE; k < HIDDEN_DEPTH; k += WARP_SIZE) hidden[place * HIDDEN_STRIDE + k] = 0;
     }
     if (KEEPS_UNITS) EACH_UNIT(unit) LOAD_CELLS(unit);
+#if RESIDENT
+    finish_weight_copies();
+#endif
     SYNC();
 
     for (int step = 0; step < steps; ++step) {
@@ -141,11 +165,12 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
                                 BATCH_INPUT(HOISTED_TYPE) + index * CHANNELS + tile * TILE_CHANNELS);
                 }
             } else {
-                biased_product(total, channels, INPUT_BIAS, tile, INPUT_WEIGHTS(tile), input + block_start * INPUT_STRIDE,
+                biased_product(total, channels, INPUT_BIAS, tile, own.input + (size_t)UNIT_TURN(unit) * INPUT_TILE,
+                               input + block_start * INPUT_STRIDE,
                                INPUT_STRIDE, INPUT_DEPTH, CIFG);
                 EACH(slot, SLOTS) EACH(gate, PLANES) mine[slot][gate] = input_term(gate, total[gate][slot]);
             }
-            biased_product(total, channels, RECURRENT_BIAS, tile, RECURRENT_WEIGHTS(tile),
+            biased_product(total, channels, RECURRENT_BIAS, tile, own.recurrent + (size_t)UNIT_TURN(unit) * RECURRENT_TILE,
                            state + block_start * STATE_STRIDE, STATE_STRIDE, STATE_DEPTH, CIFG);
             EACH(slot, SLOTS) EACH(gate, PLANES) {
                 mine[slot][gate] = add_recurrent_term(gate, mine[slot][gate], total[gate][slot]);
@@ -183,7 +208,7 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
         exchange(&team, hidden, WORDS(HIDDEN_STRIDE), WORDS(MEMBER_TILES * TILE_ROWS), WORDS(TILES * TILE_ROWS));
 #endif
 #if PROJECTION
-        project(weights, channels, hidden, state);
+        project(own.projection, channels, hidden, state);
         SYNC();
 #if SEQUENCE
         exchange(&team, state, WORDS(STATE_STRIDE), WORDS(MEMBER_OUTPUTS), WORDS(PROJECTION_TILES * TILE_CHANNELS));

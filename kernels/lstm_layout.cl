@@ -40,7 +40,7 @@ enum { INPUT_BIAS, RECURRENT_BIAS, PEEPHOLE_WEIGHT, NORM_WEIGHT, NORM_BIAS, PROJ
 #define WORDS(operands) ((operands) * (int)sizeof(operand) / 4)
 
 // What must outlive a pass over the units stays in private arrays; unrolling a few units keeps those in registers.
-#define KEEPS_UNITS (SEQUENCE || LAYER_NORM)
+#define KEEPS_UNITS (SEQUENCE || LAYER_NORM || UNITS == 1)
 #define KEPT(unit) (KEEPS_UNITS ? (unit) : 0)
 #if KEEPS_UNITS && UNITS * SLOTS <= 8 && LANES == 1
 #define EACH_UNIT(unit) EACH(unit, UNITS) if (UNIT_EXISTS(unit))
@@ -48,8 +48,17 @@ enum { INPUT_BIAS, RECURRENT_BIAS, PEEPHOLE_WEIGHT, NORM_WEIGHT, NORM_BIAS, PROJ
 #define EACH_UNIT(unit) _Pragma("unroll 1") for (int unit = 0; unit < UNITS; ++unit) if (UNIT_EXISTS(unit))
 #endif
 
-#define INPUT_WEIGHTS(tile) (weights + (size_t)(tile) * TILE_CHANNELS * INPUT_DEPTH)
-#define RECURRENT_WEIGHTS(tile) (INPUT_WEIGHTS(TILES) + (size_t)(tile) * TILE_CHANNELS * STATE_DEPTH)
-#define PROJECTION_WEIGHTS(tile) (RECURRENT_WEIGHTS(TILES) + (size_t)(tile) * TILE_CHANNELS * HIDDEN_DEPTH)
+// The three matrices, one after the other in `weights`, and the size of a tile of each.
+#define INPUT_TILE (TILE_CHANNELS * INPUT_DEPTH)
+#define RECURRENT_TILE (TILE_CHANNELS * STATE_DEPTH)
+#define PROJECTION_TILE (TILE_CHANNELS * HIDDEN_DEPTH)
+#define RECURRENT_START ((size_t)TILES * INPUT_TILE)
+#define PROJECTION_START (RECURRENT_START + (size_t)TILES * RECURRENT_TILE)
+
+// A member's own tiles of each.
+typedef struct {
+    WEIGHT_SPACE const weight *input, *recurrent, *projection;
+} member_weights;
+
 #define LOAD_CHANNELS(values, array, tile) \
     LOAD_PLANES(values, NUMBER, NUMBER, channels + (array) * CHANNELS + (tile) * TILE_CHANNELS)

@@ -9,7 +9,7 @@
 
 typedef float4 chunk;
 
-INLINE chunk load_weights(global const weight *from) { return LOAD_WEIGHTS(4, from); }
+INLINE chunk load_weights(WEIGHT_SPACE const weight *from) { return LOAD_WEIGHTS(4, from); }
 
 INLINE sums add_chunk(const sums total, const chunk a, const chunk b) {
     return total + a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w;
@@ -29,7 +29,7 @@ INLINE sums add_chunk(const sums total, const chunk a, const chunk b) {
 
 typedef uint4 chunk;
 
-INLINE chunk load_weights(global const weight *from) { return *(global const uint4 *)from; }
+INLINE chunk load_weights(WEIGHT_SPACE const weight *from) { return *(WEIGHT_SPACE const uint4 *)from; }
 
 INLINE sums add_chunk(const sums total, const chunk a, const chunk b) {
     return total + DOT4(as_char4(a.x), as_char4(b.x)) + DOT4(as_char4(a.y), as_char4(b.y)) +
@@ -39,7 +39,7 @@ INLINE sums add_chunk(const sums total, const chunk a, const chunk b) {
 #endif
 
 // Adds the tile's weights times the block's operands to `total`. Assumes that CHUNK divides `depth`.
-INLINE void multiply(sums total[PLANES][SLOTS], global const weight *tile, SHARED const operand *block,
+INLINE void multiply(sums total[PLANES][SLOTS], WEIGHT_SPACE const weight *tile, SHARED const operand *block,
                      const int stride, const int depth, const int first_plane) {
     for (int k = 0; k < depth; k += CHUNK) {
         chunk b[SLOTS];

@@ -1,14 +1,60 @@
-// Moving one row between global memory and a group's workspace. One warp moves one row.
+// Moving rows between global memory and a group's workspace, in pieces of 1, 4 or 16 elements.
 
-// Fills `depth` operands: `size` from the signal, then zeros. `piece` must divide both, and the signal's alignment.
-INLINE void stage_row(SHARED operand *to, global const signal *from, const int size, const int depth, const int piece) {
-    for (int k = LANE * piece; k < size; k += WARP_SIZE * piece) copy_to_operands(to + k, from + k, piece);
-    for (int k = size + LANE; k < depth; k += WARP_SIZE) to[k] = 0;
-}
+#ifndef RESIDENT
+#define RESIDENT 0  // the group first copies its weights to local memory
+#endif
 
-// Returns whether this work-item's share was finite.
+#if RESIDENT
+#define WEIGHT_SPACE local
+#else
+#define WEIGHT_SPACE global
+#endif
+
+// Fills `places` rows of `depth` operands. PRESENT and SOURCE are expressions in `place` and `k`: whether the piece at k
+// exists, and its address. The others become zeros. `piece` must divide `depth` and the alignment of every row.
+#if GROUP_SIZE == 1
+#define STAGE_ROWS(to, stride, places, depth, piece, PRESENT, SOURCE) \
+    for (int place = 0; place < (places); ++place)                    \
+        for (int k = 0; k < (depth); k += (piece))                    \
+            store_piece((to) + place * (stride) + k, (PRESENT) ? load_piece(SOURCE, piece) : (piece_value)0, piece)
+#else
+// A work-item starts several loads before it waits for the first.
+#define STAGING_BURST 4
+#define STAGE_ROWS(to, stride, places, depth, piece, PRESENT, SOURCE)                                          \
+    for (int burst = 0; burst < (places) * ((depth) / (piece)); burst += STAGING_BURST * GROUP_SIZE) { \
+        piece_value loaded[STAGING_BURST];                                                                     \
+        EACH(storing, 2) EACH(turn, STAGING_BURST) {                                                           \
+            const uint index = burst + turn * GROUP_SIZE + get_local_id(0);                                    \
+            const int place = index / ((depth) / (piece)), k = index % ((depth) / (piece)) * (piece);          \
+            if (!storing) loaded[turn] = place < (places) && (PRESENT) ? load_piece(SOURCE, piece) : (piece_value)0; \
+            else if (place < (places)) store_piece((to) + place * (stride) + k, loaded[turn], piece);          \
+        }                                                                                                      \
+    }
+#endif
+
+// One warp stores one row. Returns whether this work-item's share was finite.
 INLINE bool unstage_row(global signal *to, SHARED const operand *from, const int size, const int piece) {
     bool finite = true;
     for (int k = LANE * piece; k < size; k += WARP_SIZE * piece) finite &= copy_from_operands(to + k, from + k, piece);
     return finite;
 }
+
+#if RESIDENT
+// Starts to copy weights. They are there for every work-item after finish_weight_copies and a barrier.
+INLINE void start_weight_copy(local weight *to, global const weight *from, const int count) {
+    const int piece = 16 / sizeof(weight);
+    for (int k = get_local_id(0) * piece; k < count; k += GROUP_SIZE * piece) {
+#if ASYNC_COPIES
+        __asm__ __volatile__("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"((uint)(size_t)(to + k)), "l"(from + k));
+#else
+        *(local uint4 *)(to + k) = *(global const uint4 *)(from + k);
+#endif
+    }
+}
+
+INLINE void finish_weight_copies(void) {
+#if ASYNC_COPIES
+    __asm__ __volatile__("cp.async.wait_all;" ::: "memory");
+#endif
+}
+#endif

@@ -119,9 +119,8 @@ def choose_family(info: DeviceInfo, name: str | None) -> Family:
 
     if name == "tensor-core":
         # Hopper reports 48 KB, and runs a static array of 200 KB.
-        return Family(
-            name, 1, 64, 16, (1, 2, 4, 8), 200 << 10 if major == 9 else handle.local_mem_size, teams_can_wait=True
-        )
+        local_bytes = 200 << 10 if major == 9 else handle.local_mem_size
+        return Family(name, 1, 64, 16, (1, 2, 4, 8), local_bytes, {"ASYNC_COPIES": True}, teams_can_wait=True)
     if name == "cpu":
         flags = _processor_flags()
         # The sums of a tile must fit the vector registers: 32 with AVX-512, else 16.

@@ -12,7 +12,7 @@ from qlstm.engine.source import C_TYPES, Defines
 from qlstm.model import Array, FixedPointStage, FloatStage, GemmSpec, IntegerStage
 
 _MAX_WARPS = 8
-_MAX_STAGED_BYTES = 40 << 10
+_MAX_STAGED_BYTES = 72 << 10
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,8 @@ class GemmOperation:
         # With no gates to hold, tensor cores have registers for twice the sessions.
         for slots in (family.slot_choices[0], family.slot_choices[-1] * (2 if family.name == "tensor-core" else 1)):
             room = min(family.local_bytes, _MAX_STAGED_BYTES) // (family.block(slots) * operand_bytes)
-            span = min(depth, (room - 16) // ROW_PADDING * ROW_PADDING)
+            spans = divide_up(depth, (room - 16) // ROW_PADDING * ROW_PADDING)
+            span = family.depth(divide_up(depth, spans), operand_bytes)
             tiling = {**family.tile_defines(slots, warps), "SPAN": span, "STRIDE": family.stride(span, operand_bytes)}
             self._by_block[family.block(slots)] = Variant(device, files, {**defines, **tiling}, constants)
         self.variants = list(self._by_block.values())
@@ -114,13 +115,14 @@ def integer_gemm(device: Device, spec: GemmSpec) -> GemmOperation:
         name, offset = "FIXED_POINT_STAGE", stage.zero_point
     elif isinstance(stage, IntegerStage | FloatStage):
         name, offset = "INTEGER_STAGE" if isinstance(stage, IntegerStage) else "FLOAT_STAGE", stage.offset
+    channels = [bias, *(stage.columns(outputs) if stage else [np.zeros(outputs, np.int32)] * 2)]
     lowest, highest = stage.bounds if stage else (0, 0)
     defines: Defines = {
         "WEIGHT_ZERO_POINT": weight_zero_point,
         "STAGE": name,
+        "ONLY_SHRINKS": bool((channels[2] < 0).all()),
         "STAGE_OFFSET": f"({int(offset)}L)",
         "LOWEST": lowest,
         "HIGHEST": highest,
     }
-    channels = [bias, *(stage.columns(outputs) if stage else [np.zeros(outputs, np.int32)] * 2)]
     return GemmOperation(device, integer_product(family, shift), defines, weights, channels, spec.output_dtype)

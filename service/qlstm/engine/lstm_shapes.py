@@ -1,21 +1,20 @@
 """The ways to share an LSTM's work among groups, and an estimate of each one's time that picks among them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from qlstm.engine.families import PLANES, Family, divide_up, round_up
 from qlstm.model import Lstm
 
 # What one compute unit of a large GPU does in a microsecond, measured on an H200. Only their ratios matter.
-_STREAMED_WEIGHT_BYTES = 90e3
-_CACHED_WEIGHT_BYTES = 200e3
-_ONE_WARP_WEIGHT_BYTES = 20e3
+_STREAMED_WEIGHT_BYTES = 90e3, 12e3  # by a whole group, and by one warp
+_NEAR_WEIGHT_BYTES = 200e3, 60e3
 _STAGED_BYTES = 50e3
 _TENSOR_CORE_OPERAND_BYTES = 3e6  # multiplications, times the bytes of an operand
 _PORTABLE_MULTIPLICATIONS = 1e5
 _CELLS = 700
 _EXCHANGE_MICROSECONDS = 1.2
-_CACHE_BYTES = 100 << 10  # of weights that stay beside a compute unit from step to step
+_CACHE_BYTES = 64 << 10  # of weights that stay beside a compute unit from step to step
 
 _CPU_BLOCKS = 4
 _MAILBOXES = 4  # kernels/team.cl's
@@ -31,6 +30,7 @@ class Shape:
     team: int
     warps: int
     sessions: int
+    resident: bool = False  # its weights stay in local memory
 
     def groups(self, sessions: int) -> int:
         return divide_up(sessions, self.sessions) * self.team
@@ -76,6 +76,7 @@ class ShapeChooser:
             shares = [divide_up(self._tiles, 1 << power) for power in range(self.compute_units.bit_length())]
             teams = sorted({divide_up(self._tiles, share) for share in shares})
             shapes = [self._gpu_shape(sequence, slots, team) for team in teams for slots in family.slot_choices]
+            shapes += [replace(shape, resident=True) for shape in shapes]
         # Only the smallest may keep its workspace in global memory.
         return [shapes[0], *(shape for shape in shapes[1:] if not self.spills(shape))]
 
@@ -84,29 +85,45 @@ class ShapeChooser:
         # With few tiles, smaller blocks put more warps to work.
         while slots > 2 and 2 * blocks * tiles <= family.max_warps:
             slots, blocks = slots // 2, 2 * blocks
-        warps = min(family.max_warps, max(tiles * blocks, 4))
+        warps = min(family.max_warps, max(tiles * blocks, 8))
         return Shape(sequence, slots, blocks, team, warps, family.block(slots) * blocks)
+
+    def _products(self, shape: Shape) -> list[tuple[int, int]]:
+        """A member's tiles for the gates and for the projection, each as a count and a depth."""
+        layer = self.layer
+
+        def depth(size: int) -> int:
+            return self.family.depth(size, self.operand_bytes)
+
+        gate_depth = depth(layer.output.size) + (0 if shape.sequence else depth(layer.input.size))
+        projection_tiles = divide_up(layer.output.size, self.family.tile_channels) * layer.projection
+        return [
+            (divide_up(self._tiles, shape.team), gate_depth),
+            (divide_up(projection_tiles, shape.team), depth(layer.cells)),
+        ]
+
+    def _weight_bytes(self, shape: Shape) -> int:
+        return self.family.tile_channels * self.operand_bytes * sum(n * depth for n, depth in self._products(shape))
 
     def _microseconds(self, shape: Shape, sessions: int) -> float:
         layer, family = self.layer, self.family
-        tiles = divide_up(self._tiles, shape.team)
-        depth = layer.output.size + (0 if shape.sequence else layer.input.size)
-        products = [(tiles, depth)]
-        if layer.projection:
-            products.append((divide_up(divide_up(layer.output.size, family.tile_channels), shape.team), layer.cells))
-        weights = sum(count * family.tile_channels * size for count, size in products)
-        cached = shape.sequence and weights * self.operand_bytes <= _CACHE_BYTES
+        products = self._products(shape)
+        tiles, depth = products[0]
+        # A lone group's few weights stay in its cache from step to step.
+        near = shape.resident or (shape.sequence and shape.team == 1 and self._weight_bytes(shape) <= _CACHE_BYTES)
+        group_rate, warp_rate = _NEAR_WEIGHT_BYTES if near else _STREAMED_WEIGHT_BYTES
         rate = _PORTABLE_MULTIPLICATIONS
         if family.name == "tensor-core":
             rate = _TENSOR_CORE_OPERAND_BYTES / self.operand_bytes
 
-        time = 0.0
-        for count, size in products:
+        time = self._weight_bytes(shape) / _STREAMED_WEIGHT_BYTES[0] if shape.resident and not shape.sequence else 0.0
+        for count, size in products[: 1 + layer.projection]:
             tile_bytes = family.tile_channels * size * self.operand_bytes
             busy = min(count * shape.blocks, 4) / 4  # a compute unit has four schedulers
             time += max(
-                count * tile_bytes / (_CACHED_WEIGHT_BYTES if cached else _STREAMED_WEIGHT_BYTES),
-                divide_up(count * shape.blocks, shape.warps) * tile_bytes / _ONE_WARP_WEIGHT_BYTES / (1 + cached),
+                count * tile_bytes / group_rate,
+                count * shape.blocks * tile_bytes / _NEAR_WEIGHT_BYTES[0],
+                divide_up(count * shape.blocks, shape.warps) * tile_bytes / warp_rate,
                 count * family.tile_channels * size * shape.sessions / (rate * busy),
             )
         time += max(tiles * family.tile_rows * shape.sessions, 128 * shape.slots) * (1 + layer.layer_norm) / _CELLS
@@ -146,7 +163,7 @@ class ShapeChooser:
         for name, size in areas.items():
             offsets[f"{name}_AREA"] = total
             total += round_up(shape.sessions * size, 64)
-        return offsets | {"WORKSPACE_BYTES": total}
+        return offsets | {"WEIGHT_AREA": total, "WORKSPACE_BYTES": total + self._weight_bytes(shape) * shape.resident}
 
     def spills(self, shape: Shape) -> bool:
         return self.workspace(shape)["WORKSPACE_BYTES"] > self.family.local_bytes

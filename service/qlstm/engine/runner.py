@@ -135,7 +135,7 @@ class Runner:
             list(builders.map(Variant.build, self._variants))
         rows = self.device.constant(np.array([FRESH_ROW], np.int32))
         for variant in self._variants:
-            # With no sessions, a kernel returns at once.
+            # With no sessions, a kernel stores nothing.
             self.set_arguments(variant, BATCH_SHAPE.pack(0, 1, 0, 0, 0, 0), [*self.scratch, rows, self.scratch[1]])
             size = (variant.group_size, 1)
             cl.enqueue_nd_range_kernel(self.queue, variant.kernel, size, size)
