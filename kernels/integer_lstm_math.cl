@@ -85,7 +85,6 @@ INLINE moments moment_of(const ints a, SHARED const statistics *earlier, const i
 INLINE moments square(const moments a) { return CONVERT(long, CONVERT(int, a) * CONVERT(int, a)); }
 
 INLINE int multiply32(const int a, const int b) { return (int)(((long)a * b + (1 << 30)) >> 31); }
-INLINE int saturate32(const long x) { return (int)clamp(x, (long)INT_MIN, (long)INT_MAX); }
 
 // 1 / sqrt(v) as a multiplier, by gemmlowp's five Newton steps.
 INLINE int2 inverse_square_root(long v) {
@@ -96,8 +95,9 @@ INLINE int2 inverse_square_root(long v) {
     const int shift = 11 + pairs, half_v = (int)((v >> 1) + 1) >> 1;
     int y = 1 << 28;
     EACH(turn, 5) {
-        const int cube = saturate32(64L * multiply32(multiply32(y, y), y));
-        y = saturate32(8L * (multiply32(3 << 27, y) - multiply32(half_v, cube)));
+        // y stays near [1, 2] in Q3.28, so of the definition's two saturations only the cube's can happen.
+        const int cube = multiply32(multiply32(y, y), y);
+        y = 8 * (multiply32(3 << 27, y) - multiply32(half_v, cube < 1 << 25 ? 64 * cube : INT_MAX));
     }
     y = multiply32(y, 1518500250);
     return shift < 0 ? (int2)(y << -shift, 0) : (int2)(y, -shift);

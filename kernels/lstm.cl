@@ -134,7 +134,7 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
     const int first_session = TEAM_INDEX * GROUP_SESSIONS, steps = SEQUENCE ? batch.steps : 1;
     team_link team = {team_memory, FLAGS, batch.last_tag, min(GROUP_SESSIONS, (int)batch.sessions - first_session)};
     const int stored_places = found_stall(team_memory, FLAGS) ? 0 : team.places;
-    sums cells[KEEPS_UNITS ? UNITS : 1][SLOTS], gates[LAYER_NORM ? UNITS : 1][SLOTS][PLANES];
+    sums cells[KEEPS_UNITS ? UNITS : 1][SLOTS], gates[LAYER_NORM ? UNITS : 1][SLOTS][PLANES] __attribute__((aligned(16 * LANES)));
 
     const member_weights own = find_weights(weights, workspace + WEIGHT_AREA);
     if (!SEQUENCE) {

@@ -44,7 +44,10 @@ enum { INPUT_BIAS, RECURRENT_BIAS, PEEPHOLE_WEIGHT, NORM_WEIGHT, NORM_BIAS, PROJ
 #define KEPT(unit) (KEEPS_UNITS ? (unit) : 0)
 #if KEEPS_UNITS && UNITS * SLOTS <= 8 && LANES == 1
 #define EACH_UNIT(unit) EACH(unit, UNITS) if (UNIT_EXISTS(unit))
+#define EACH_UNIT_LOOSELY EACH_UNIT
 #else
+// For a loop with so little in it that several units' loads should be in flight.
+#define EACH_UNIT_LOOSELY(unit) _Pragma("unroll 4") for (int unit = 0; unit < UNITS; ++unit) if (UNIT_EXISTS(unit))
 #define EACH_UNIT(unit) _Pragma("unroll 1") for (int unit = 0; unit < UNITS; ++unit) if (UNIT_EXISTS(unit))
 #endif
 

@@ -2,7 +2,9 @@
 
 #if LAYER_NORM
 
-#define PARTS (WARPS * ROW_PARTS)
+// A CPU's one warp takes every block. On a GPU, BLOCKS divides WARPS, so a warp has the same block in all its units.
+#define BLOCK_STEP (WARPS == 1 ? 1 : BLOCKS)
+#define PARTS (WARPS / BLOCK_STEP * ROW_PARTS)
 
 #define MEMBER_WORDS (PLANES * 2 * (int)sizeof(moment) / 4)
 
@@ -22,22 +24,24 @@ typedef struct {
 INLINE void measure_gates(private team_link *team, SHARED norm_workspace *norm, sums gates[UNITS][SLOTS][PLANES],
                           const int first, const int last) {
     EACH(pass, NORM_PASSES) {
-        for (int block = 0; block < BLOCKS; ++block) {
-            EACH(slot, SLOTS) EACH(gate, PLANES) {
-                if (gate < first || gate > last) continue;
+        for (int block = WARP % BLOCK_STEP; block < BLOCKS; block += BLOCK_STEP) {
+            EACH(slot, SLOTS) {
                 const int session = block * BLOCK + SLOT_SESSION(slot);
-                moments sum = 0, squares = 0;
-                EACH_UNIT(unit) {
-                    if (UNIT_BLOCK(unit) != block) continue;
+                moments sum[PLANES] = {0}, squares[PLANES] = {0};
+                EACH_UNIT_LOOSELY(unit) EACH(gate, PLANES) {
+                    if (gate < first || gate > last || UNIT_BLOCK(unit) != block) continue;
                     const moments value = moment_of(gates[unit][slot][gate], &norm->of[session][gate], pass,
                                                     UNIT_CELL(unit) + LANE_INDEX < CELLS);
-                    sum += value;
-                    squares += square(value);
+                    sum[gate] += value;
+                    squares[gate] += square(value);
                 }
-                const moment tile_sum = sum_tile_rows(sum), tile_squares = sum_tile_rows(squares);
-                if (TILE_ROW < ROW_PARTS) {
-                    norm->parts[WARP * ROW_PARTS + TILE_ROW][session][gate][0] = tile_sum;
-                    norm->parts[WARP * ROW_PARTS + TILE_ROW][session][gate][1] = tile_squares;
+                EACH(gate, PLANES) {
+                    if (gate < first || gate > last) continue;
+                    const moment tile_sum = sum_tile_rows(sum[gate]), tile_squares = sum_tile_rows(squares[gate]);
+                    if (TILE_ROW < ROW_PARTS) {
+                        norm->parts[WARP / BLOCK_STEP * ROW_PARTS + TILE_ROW][session][gate][0] = tile_sum;
+                        norm->parts[WARP / BLOCK_STEP * ROW_PARTS + TILE_ROW][session][gate][1] = tile_squares;
+                    }
                 }
             }
         }

@@ -1,6 +1,5 @@
 """One batch on its way through the device: the staging memory that it uses, and its launches."""
 
-import struct
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
@@ -10,18 +9,17 @@ import pyopencl as cl
 
 from qlstm.engine import host_memory
 from qlstm.engine.families import round_up
-from qlstm.engine.operation import Launch
+from qlstm.engine.operation import BATCH_SHAPE, Launch
 from qlstm.errors import DeviceError
 from qlstm.model import Array
 
 if TYPE_CHECKING:
     from qlstm.engine.runner import Runner
 
-BATCH_SHAPE = struct.Struct("6I")  # kernels/common.cl's batch_shape
 # Reading or writing this much of host memory from a kernel, however clumsily, costs less than asking for a copy.
 _SMALL_TRANSFER = 256 << 10
 _STREAMED_TRANSFER = 1 << 20  # the same, for a lone kernel, which overlaps reading with writing
-_CHEAP_REREADS = 4
+_CHEAP_REREADS = 8
 # More exchanges than any step has.
 _TAGS_PER_STEP = 16
 
@@ -93,7 +91,8 @@ class Batch:
             size = launch.variant.group_size
             shape = (self._sessions, self._steps, read_at, write_at, self._flag_offset)
             grid = (launch.groups * size, launch.group_rows)
-            self._calls.append(_Call(launch, shape, (source, result, upload, download), grid, (size, 1)))
+            buffers = (source, result, upload, download, *runner.fixed_arguments(launch.variant))
+            self._calls.append(_Call(launch, shape, buffers, grid, (size, 1)))
 
     def _copies(self, launches: Sequence[Launch]) -> tuple[bool, bool]:
         """Whether to copy the input and the output. A kernel that uses host memory overlaps that with its work."""
@@ -115,16 +114,12 @@ class Batch:
         if runner.pool is not None and self._rows[self._rows.argmax()] > runner.pool.capacity:
             runner.pool.check(self._rows.view(np.int32))
         try:
-            if self._copy_in:
-                # pyopencl waits for a copy when its event is dropped, so the event is kept.
-                self._uploaded = cl.enqueue_copy(queue, slot.upload.device, self._upload, is_blocking=False)
-            for call in self._calls:
-                variant = call.launch.variant
-                if variant.mail_bytes or runner.bound.get(variant) is not call:
-                    tag = runner.take_tags(self._steps * _TAGS_PER_STEP) if variant.mail_bytes else 0
-                    runner.set_arguments(variant, BATCH_SHAPE.pack(*call.shape, tag), call.buffers)
-                    runner.bound[variant] = call
-                done = cl.enqueue_nd_range_kernel(queue, variant.kernel, call.grid, call.group)
+            before = self._start_upload() if self._copy_in else None
+            for (variant, *_), shape, buffers, grid, group in self._calls:
+                tag = runner.take_tags(self._steps * _TAGS_PER_STEP) if variant.mail_bytes else 0
+                variant.kernel.set_args(BATCH_SHAPE.pack(*shape, tag), *buffers)
+                done = cl.enqueue_nd_range_kernel(queue, variant.kernel, grid, group, None, before)
+                before = None
             if self._copy_out:
                 source, offset = slot.download.device, self._flag_offset
                 done = cl.enqueue_copy(queue, self._download, source, src_offset=offset, is_blocking=False)
@@ -133,6 +128,18 @@ class Batch:
             raise DeviceError(f"OpenCL failed while starting a batch: {error}") from error
         self._done = done
         runner.in_flight.append(self)
+
+    def _start_upload(self) -> list[cl.Event] | None:
+        """Returns what the first kernel must wait for. A long copy runs beside the batch before, if there is one."""
+        runner = self._runner
+        beside = bool(runner.in_flight) and self._upload.size > _SMALL_TRANSFER
+        queue = runner.upload_queue if beside else runner.queue
+        # pyopencl waits for a copy when its event is dropped, so the event is kept.
+        self._uploaded = cl.enqueue_copy(queue, self._slot.upload.device, self._upload, is_blocking=False)
+        if not beside:
+            return None
+        queue.flush()
+        return [self._uploaded]
 
     def wait(self) -> None:
         if self._done is None:

@@ -14,6 +14,8 @@ _TENSOR_CORE_OPERAND_BYTES = 3e6  # multiplications, times the bytes of an opera
 _PORTABLE_MULTIPLICATIONS = 1e5
 _CELLS = 700
 _EXCHANGE_MICROSECONDS = 1.2
+_BUS_MICROSECONDS = 0.6
+_SLIVER_MICROSECONDS = 0.05
 _CACHE_BYTES = 64 << 10  # of weights that stay beside a compute unit from step to step
 
 _CPU_BLOCKS = 4
@@ -85,7 +87,7 @@ class ShapeChooser:
         # With few tiles, smaller blocks put more warps to work.
         while slots > 2 and 2 * blocks * tiles <= family.max_warps:
             slots, blocks = slots // 2, 2 * blocks
-        warps = min(family.max_warps, max(tiles * blocks, 8))
+        warps = min(family.max_warps // blocks, max(tiles, 8 // blocks)) * blocks
         return Shape(sequence, slots, blocks, team, warps, family.block(slots) * blocks)
 
     def _products(self, shape: Shape) -> list[tuple[int, int]]:
@@ -130,6 +132,10 @@ class ShapeChooser:
         places = min(shape.sessions, sessions)
         if not shape.sequence:
             time += shape.sessions * depth * self.operand_bytes / _STAGED_BYTES
+            # Each member reads the input over the bus, until a copy is cheaper, and writes a sliver of the output.
+            time += min(shape.team - 1, 8) * _BUS_MICROSECONDS + shape.team * _SLIVER_MICROSECONDS * (
+                not layer.projection
+            )
         time += sum(_EXCHANGE_MICROSECONDS + 8 * places * words / _STAGED_BYTES for words in self._exchanges(shape))
         # A little against larger teams, so that near ties do not each cost a kernel.
         return (time + 0.02 * shape.team.bit_length()) * divide_up(shape.groups(sessions), self.compute_units)
@@ -157,7 +163,7 @@ class ShapeChooser:
         if shape.sequence:
             areas["INPUT"] = 0
         # lstm_norm.cl's norm_workspace: 16 bytes of statistics, and as much for each part of the sums and each member.
-        parts = shape.warps * (family.tile_rows if family.name == "portable" else 1)
+        parts = max(1, shape.warps // shape.blocks) * (family.tile_rows if family.name == "portable" else 1)
         areas["NORM"] = PLANES * 16 * (1 + parts + shape.team) * layer.layer_norm
         offsets, total = {}, 0
         for name, size in areas.items():

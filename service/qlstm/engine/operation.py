@@ -1,10 +1,12 @@
 """What a layer becomes on the device: kernel variants, and a rule that picks among them."""
 
+import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import pyopencl as cl
 
 from qlstm.engine.device import Device
@@ -14,6 +16,7 @@ from qlstm.model import Array, Layer
 
 # The arguments in kernels/common.cl's BATCH_ARGUMENTS.
 BATCH_ARGUMENT_COUNT = 7
+BATCH_SHAPE = struct.Struct("6I")  # the first of them
 
 
 @dataclass(frozen=True)
@@ -48,8 +51,9 @@ class Variant:
     @cached_property
     def kernel(self) -> cl.Kernel:
         kernel = cl.Kernel(self.build(), self.files[-1])
-        for index, constant in enumerate(self.constants, start=BATCH_ARGUMENT_COUNT):
-            kernel.set_arg(index, constant)
+        # Without the types, pyopencl takes 8 microseconds to find out what the first argument is.
+        buffers = BATCH_ARGUMENT_COUNT - 1 + len(self.constants) + (self.spill_bytes is not None)
+        kernel.set_arg_types([np.dtype(f"V{BATCH_SHAPE.size}"), *[None] * buffers])
         return kernel
 
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 import pyopencl as cl
 
-from qlstm.engine.batch import BATCH_SHAPE, Batch, Slot, header_bytes
+from qlstm.engine.batch import Batch, Slot, header_bytes
 from qlstm.engine.device import Device
-from qlstm.engine.operation import BATCH_ARGUMENT_COUNT, Launch, Operation, Variant
+from qlstm.engine.operation import BATCH_SHAPE, Launch, Operation, Variant
 from qlstm.engine.pool import FRESH_ROW, StatePool
 
 log = logging.getLogger(__name__)
@@ -60,8 +60,9 @@ class Runner:
         self._next_tag = 0
         self.teams_may_wait = True
         self.in_flight: list[Batch] = []
-        self.bound: dict[Variant, object] = {}  # the call whose arguments each kernel has now
+        self.upload_queue = cl.CommandQueue(device.context)
         self._slots = [Slot(self) for _ in range(depth)]
+        queue.finish()  # the other queue must not overtake the zeroing of a buffer
         # Shapes recur, and planning one costs more than launching it.
         self._batch = lru_cache(maxsize=2048)(partial(Batch, self))
 
@@ -86,18 +87,10 @@ class Runner:
     def plan(self, sessions: int, steps: int) -> list[Launch]:
         return [launch for op in self._operations for launch in op.plan(sessions, steps, self.teams_may_wait)]
 
-    def set_arguments(self, variant: Variant, shape: bytes, buffers: Sequence[cl.Buffer]) -> None:
-        """Set kernels/common.cl's BATCH_ARGUMENTS. `buffers` are the input, output, rows and flags."""
-        kernel = variant.kernel
-        if variant not in self.bound:
-            self.bound[variant] = None
-            kernel.set_arg(BATCH_ARGUMENT_COUNT - 2, self.pool.buffer if self.pool else self._spill)
-            kernel.set_arg(BATCH_ARGUMENT_COUNT - 1, self._team_memory)
-            if variant.spill_bytes is not None:
-                kernel.set_arg(BATCH_ARGUMENT_COUNT + len(variant.constants), self._spill)
-        kernel.set_arg(0, shape)
-        for index, buffer in enumerate(buffers, start=1):
-            kernel.set_arg(index, buffer)
+    def fixed_arguments(self, variant: Variant) -> list[cl.Buffer]:
+        """The kernel's arguments from the pool on, which no batch changes."""
+        spill = [] if variant.spill_bytes is None else [self._spill]
+        return [self.pool.buffer if self.pool else self._spill, self._team_memory, *variant.constants, *spill]
 
     def take_tags(self, count: int) -> int:
         """The number after which `count` tags follow that are in no mailbox yet."""
@@ -136,7 +129,8 @@ class Runner:
         rows = self.device.constant(np.array([FRESH_ROW], np.int32))
         for variant in self._variants:
             # With no sessions, a kernel stores nothing.
-            self.set_arguments(variant, BATCH_SHAPE.pack(0, 1, 0, 0, 0, 0), [*self.scratch, rows, self.scratch[1]])
+            buffers = [*self.scratch, rows, self.scratch[1], *self.fixed_arguments(variant)]
+            variant.kernel.set_args(BATCH_SHAPE.pack(0, 1, 0, 0, 0, 0), *buffers)
             size = (variant.group_size, 1)
             cl.enqueue_nd_range_kernel(self.queue, variant.kernel, size, size)
         self.queue.finish()
