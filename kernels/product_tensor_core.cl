@@ -36,8 +36,6 @@ INLINE void multiply(sums total[PLANES][SLOTS], WEIGHT_SPACE const weight *tile,
     }
 #if SLOTS > 8
 #pragma unroll 2
-#elif SLOTS == 1 && GROUP_SIZE <= 256 && !RESIDENT
-#pragma unroll 8  // few warps, so each needs more loads in flight
 #else
 #pragma unroll 4
 #endif
