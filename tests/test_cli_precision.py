@@ -69,13 +69,28 @@ def test_int8_reports_its_error_on_held_out_steps(capsys):
     assert "Calibrating: 100%" in output.err
 
 
-@pytest.mark.parametrize("precision", ["fp16", "int8-weights"])
-def test_the_report_names_its_data(capsys, precision):
+def test_the_scale_layer_is_announced_and_can_be_left_out(capsys):
+    np.save("spectra.npy", np.load("steps.npy") * np.where(np.arange(INPUTS) == 0, 30, 0.5))
+    assert convert("--precision int8 --calibrate spectra.npy --min-snr 0") == 0
+    assert precisions() == ["fp32", "fp32", "int8"]
+    assert "A float `scale` layer was added" in capsys.readouterr().out
+    assert convert("--precision int8 --calibrate spectra.npy --min-snr 0 --no-channel-scales") == 0
+    assert precisions() == ["int8"]
+    capsys.readouterr()
+    assert convert("--precision int8-weights --calibrate spectra.npy") == 0
+    columns = [line.index("->") for line in capsys.readouterr().out.splitlines() if "->" in line]
+    assert columns == [columns[0]] * 2
+
+
+@pytest.mark.parametrize(
+    ("precision", "data"), [("fp16", "all 200 steps given"), ("int8-weights", "40 steps kept out")]
+)
+def test_the_report_names_its_data(capsys, precision, data):
     assert convert(f"--precision {precision}") == 0
     assert precisions() == [precision]
     assert "Gaussian noise" in capsys.readouterr().out
     assert convert(f"--precision {precision} --calibrate steps.npy") == 0
-    assert "all 200 steps given" in capsys.readouterr().out
+    assert data in capsys.readouterr().out
 
 
 def test_an_audio_model_calibrates_on_a_wav():

@@ -6,12 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import soundfile
 
 from qlstm import reference
 from qlstm.convert import convert_file
 from qlstm.convert.accuracy import convert_precision
 from qlstm.convert.histogram import Histogram
 from qlstm.convert.quantize import Ranges, calibrate, quantize
+from qlstm.convert.rounding import compensated_codes, input_matrices
 from qlstm.convert.streams import hold_out
 from qlstm.errors import InvalidInput, InvalidModel
 from qlstm.model import (
@@ -104,7 +106,7 @@ def test_a_runaway_cell_does_not_set_the_cell_scale(rng):
     values = noise(rng, model, 1, 500)
     assert reference.run_layer(model.layers[0], values)[1]["cell_state"].max() > 400
     converted = quantize(model, "int8", calibrate(model, list(values)))
-    assert converted.layers[0].cell_scale == 2**-11
+    assert converted.layers[0].cell_scale == 2**-10
     assert snr(run(model, values), run(converted, values)) > 30
 
 
@@ -203,7 +205,8 @@ def test_token_models(rng):
 def test_the_report_is_the_error_on_the_steps_held_out(rng, mixed):
     stream = noise(rng, mixed, 1, 5500)[0]  # its last fifth spans two pieces
     converted, report = convert_precision(mixed, "int8", [stream])
-    assert bundle_bytes(converted) == bundle_bytes(quantize(mixed, "int8", calibrate(mixed, [stream[:4400]])))
+    other_ending = np.concatenate([stream[:4400], stream[4400:] / 3])
+    assert bundle_bytes(converted) == bundle_bytes(convert_precision(mixed, "int8", [other_ending])[0])
     held = stream[None, 4400:]
     assert report.snr == pytest.approx(snr(run(mixed, held), run(converted, held)), abs=0.05)
     assert [layer.kind for layer in report.layers] == [layer.kind for layer in mixed.layers]
@@ -248,15 +251,75 @@ def test_refusals(rng):
         calibrate(Model([with_tensors(dense(rng, 4, 1), weights=[[1e30] * 4])]), list(1e30 * noise(rng, model)))
 
 
-def test_dtln(shared):
-    """The network gives a mask; what a listener gets is the spectrum times that mask."""
-    model = convert_file(shared / "models/dtln/model_1.onnx")
+def test_a_cell_that_never_forgets_keeps_its_value(rng):
+    layer = random_float_lstm(rng, 1, 1)
+    layer = with_tensors(layer, **{name: np.zeros_like(tensor.values) for name, tensor in layer.tensors.items()})
+    gates = dict.fromkeys(("forget_gate_bias", "input_gate_bias", "output_gate_bias"), (20,))
+    model = Model([with_tensors(layer, input_to_cell_weights=[[1]], **gates)])
+    pulse = np.float32(0.6 * (np.arange(1000) < 2))[None, :, None]
+    converted = quantize(model, "int8", calibrate(model, [pulse[0, :100]]))
+    finer = Model([replace(converted.layers[0], cell_scale=2**-11)])
+    assert snr(run(model, pulse), run(converted, pulse)) > 40 > 25 > snr(run(model, pulse), run(finer, pulse))
+
+
+def test_compensated_rounding_cancels_errors_on_correlated_input(rng):
+    values = rng.normal(size=(400, 4)) @ rng.normal(size=(4, 32))
+    steps = rng.uniform(-127, 127, (16, 32))
+    codes = compensated_codes(steps, values[:200].T @ values[:200], 127)
+    assert np.abs(codes).max() <= 127
+    exact, compensated, nearest = (values[200:] @ weights.T for weights in (steps, codes, np.rint(steps)))
+    assert snr(exact, compensated) > snr(exact, nearest) + 6
+    for moment in (np.eye(32), np.zeros((32, 32))):
+        np.testing.assert_array_equal(compensated_codes(steps, moment, 127), np.rint(steps))
+
+
+@pytest.mark.parametrize("precision", ["int8", "int8-weights"])
+@pytest.mark.parametrize("first", ["lstm", "dense"])
+def test_uneven_channels_get_a_scale_layer(rng, precision, first):
+    sizes = np.geomspace(0.1, 10, 12)
+    layer = random_float_lstm(rng, 12, 16) if first == "lstm" else dense(rng, 12, 16)
+    even = Model([layer, dense(rng, 16, 4)])
+    layer = with_tensors(layer, **{name: layer.values(name) / sizes for name in input_matrices(layer)})
+    model, values = Model([layer, even.layers[1]]), noise(rng, even, 5)
+    values[..., 5] = 0
+    scaled, report = convert_precision(model, precision, list(values * sizes))
+    plain, plain_report = convert_precision(model, precision, list(values * sizes), channel_scales=False)
+    assert parse_bundle("scaled", bundle_bytes(scaled)).model.layers[0].kind == "scale"
+    assert report.snr > plain_report.snr + 6
+    assert "--no-channel-scales" in str(report)
+    assert {layer.precision for layer in plain.layers} == {precision}
+    assert "scale" not in layout(convert_precision(even, precision, list(values))[0])
+
+
+def dtln_snr(model, precision, streams, spectra, mask, start, **options):
+    converted, _ = convert_precision(model, precision, streams, **options)
+    ratio = snr(mask[start:], run(converted, spectra[None])[0, start:])
+    print(f"{precision}, {sum(map(len, streams))} frames to calibrate, {options}: {ratio:.1f} dB")
+    return ratio
+
+
+@pytest.fixture(scope="module")
+def dtln(shared):
     with np.load(shared / "models/dtln/expected.npz") as recorded:
-        spectrum, mask = recorded["x"], recorded["y"]
-    ranges = calibrate(model, [spectrum[:300]])
-    for precision, least_denoised, least_mask in (("int8-weights", 40, 30), ("int8", 28, 22)):
-        found = run(quantize(model, precision, ranges), spectrum[None])[0]
-        ratios = snr((spectrum * mask)[300:], (spectrum * found)[300:]), snr(mask[300:], found[300:])
-        print(f"{precision}: denoised spectrum {ratios[0]:.1f} dB, mask {ratios[1]:.1f} dB")
-        assert ratios[0] >= least_denoised
-        assert ratios[1] >= least_mask
+        return convert_file(shared / "models/dtln/model_1.onnx"), recorded["x"], recorded["y"]
+
+
+def test_dtln(dtln):
+    model, spectra, mask = dtln
+    samples, test = [spectra[:300]], (spectra, mask, 300)
+    assert dtln_snr(model, "int8-weights", samples, *test) >= 40
+    assert dtln_snr(model, "int8", samples, *test) >= 28
+    assert dtln_snr(model, "int8-weights", samples, *test, channel_scales=False) >= 35
+    assert dtln_snr(model, "int8", samples, *test, channel_scales=False) >= 20
+    assert dtln_snr(model, "int8-weights", [], *test) >= 30
+
+
+def test_dtln_on_another_recording(dtln, shared):
+    model, noisy, _ = dtln
+    sound, _ = soundfile.read(shared / "models/speech/speech_16k.wav", dtype="float32")
+    spectra = np.abs(np.fft.rfft(np.lib.stride_tricks.sliding_window_view(sound, 512)[::128]))[:3000]
+    test = spectra, run(model, spectra[None])[0], 1500
+    for streams, least_weights, least_int8 in (([noisy[:300]], 36, 16), ([spectra[:1500]], 40, 22)):
+        assert dtln_snr(model, "int8-weights", streams, *test) >= least_weights
+        assert dtln_snr(model, "int8", streams, *test) >= least_int8
+    assert dtln_snr(model, "int8-weights", [], *test) >= 34

@@ -31,7 +31,7 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
         "--precision",
         type=str.lower,
         choices=("int8", "int8-weights", "fp16", "fp32"),
-        help="int8 needs --calibrate (default: the source's own)",
+        help="int8 needs --calibrate, and int8-weights gains from it (default: the source's own)",
     )
     parser.add_argument(
         "--calibrate",
@@ -40,7 +40,13 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
         action="extend",
         default=[],
         metavar="FILE",
-        help=".npy, .csv or .wav files of typical input, to pick int8 scales and to measure the error",
+        help=".npy, .csv or .wav files of typical input, to guide the rounding and to measure the error",
+    )
+    parser.add_argument(
+        "--no-channel-scales",
+        dest="channel_scales",
+        action="store_false",
+        help="never add a float layer that evens out the input channels, so that an int8 model can take int8 codes",
     )
     parser.add_argument(
         "--min-snr",
@@ -86,7 +92,9 @@ def _change_precision(source: Model, arguments: argparse.Namespace) -> Model:
     precision = arguments.precision
     check_source(source, precision)
     streams = [stream for path in arguments.calibrate for stream in read_streams(path, source)]
-    model, report = convert_precision(source, precision, streams, progress=bool(streams))
+    model, report = convert_precision(
+        source, precision, streams, progress=bool(streams), channel_scales=arguments.channel_scales
+    )
     if report is None:
         print(f"{precision} holds the source exactly, so there is no error to measure.\n")
         return model

@@ -37,10 +37,11 @@ def summary(bundle: Bundle) -> str:
         f"state   {model.state_bytes:,} bytes for each session",
         "",
     ]
+    width = max(len(layer.precision) for layer in model.layers)
     for index, layer in enumerate(model.describe()["layers"]):
         sizes = f"{layer['input']['size']} -> {layer['output']['size']}"
         lines.append(
-            f"{index:>2}  {layer['kind']:<10}  {layer['precision']:<4}  {sizes:<12}  "
+            f"{index:>2}  {layer['kind']:<10}  {layer['precision']:<{width}}  {sizes:<12}  "
             f"{layer['parameters']:>10,} parameters  {_options(layer['params'])}".rstrip()
         )
     return "\n".join(lines)

@@ -7,14 +7,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from qlstm import reference
-from qlstm.convert.calibration import MIN_STEPS, calibrate, has_integer_layers
+from qlstm.convert.calibration import MIN_STEPS, calibrate, check_variety, has_integer_layers
 from qlstm.convert.quantize import check_source, quantize_layers
+from qlstm.convert.rounding import Moments, equalized, input_matrices, measure_moments
 from qlstm.convert.streams import count_steps, encode_streams, hold_out, is_constant, noise, pieces
 from qlstm.errors import InvalidInput
 from qlstm.model import Array, Layer, Model
 
 # With a fifth held out, this leaves calibration its own minimum.
 _MIN_STEPS_TO_SPLIT = MIN_STEPS * 3 // 2
+_MIN_SCALE_GAIN = 2.0  # dB; for less, a model that takes codes is worth more
 
 
 @dataclass
@@ -46,6 +48,7 @@ class LayerError:
 class Report:
     data: str  # what the errors were measured on, in words
     layers: Sequence[LayerError]
+    scale_gain: float | None = None  # in dB on the calibration data, where a `scale` layer was added
 
     @property
     def snr(self) -> float:
@@ -59,33 +62,43 @@ class Report:
 
         rows = [row(f"{i:>2}  {error.kind:<12}{error.precision}", error) for i, error in enumerate(self.layers)]
         heading = f"{'    source layer':<30}{'SNR':>10}{'largest error':>15}"
-        return "\n".join(
-            [f"Error against the source, on {self.data}", heading, *rows, row("    output", self.layers[-1])]
-        )
+        lines = [f"Error against the source, on {self.data}", heading, *rows, row("    output", self.layers[-1])]
+        if self.scale_gain is not None:
+            lines += [
+                f"A float `scale` layer was added, which gains {self.scale_gain:.1f} dB on the calibration data.",
+                "With it the model takes real values, never int8 codes. --no-channel-scales leaves it out.",
+            ]
+        return "\n".join(lines)
 
 
 def convert_precision(
-    model: Model, precision: str, streams: Sequence[Array] = (), progress: bool = False
+    model: Model, precision: str, streams: Sequence[Array] = (), progress: bool = False, *, channel_scales: bool = True
 ) -> tuple[Model, Report | None]:
-    """`model` in `precision`, and its errors; None if nothing was lost. int8 calibrates on part of `streams`."""
+    """`model` in `precision`, and its errors; None if nothing was lost.
+
+    int8 and int8-weights calibrate on part of `streams`. `channel_scales` allows a float `scale` layer where it pays.
+    """
     check_source(model, precision)
-    if precision == "int8" and not has_integer_layers(model):
-        groups, streams, data = _calibrated(model, encode_streams(model, streams), progress)
-    else:
+    if precision != "int8" or has_integer_layers(model):
         groups = quantize_layers(model, precision)
         if precision == "fp32" or [group[0] for group in groups] == list(model.layers):
             if streams:
                 raise InvalidInput(f"found --calibrate, but this model loses nothing in {precision}; leave it out")
             return _joined(model, groups), None
-        streams, data = _test_data(model, encode_streams(model, streams))
-    return _joined(model, groups), Report(data, _measure(model, groups, streams, progress))
+        if precision == "fp16" or not streams:
+            streams, data = _test_data(model, encode_streams(model, streams))
+            return _joined(model, groups), Report(data, _measure(model, groups, streams, progress))
+    kept, held = _split(encode_streams(model, streams))
+    groups, gain = _fitted(model, precision, kept, progress, channel_scales)
+    data = f"{count_steps(held):,} steps kept out of calibration ({count_steps(kept):,} were used for it)"
+    return _joined(model, groups), Report(data, _measure(model, groups, held, progress), gain)
 
 
 def _joined(model: Model, groups: Sequence[Sequence[Layer]]) -> Model:
     return Model([layer for group in groups for layer in group], model.sample_rate)
 
 
-def _calibrated(model: Model, streams: list[Array], progress: bool) -> tuple[list[list[Layer]], list[Array], str]:
+def _split(streams: list[Array]) -> tuple[list[Array], list[Array]]:
     if not streams:
         raise InvalidInput(
             "int8 needs samples of the model's input; give them with --calibrate FILE..., "
@@ -97,14 +110,34 @@ def _calibrated(model: Model, streams: list[Array], progress: bool) -> tuple[lis
             "and a few thousand is better"
         )
     kept, held = hold_out(streams)
-    ranges = calibrate(model, kept, progress)
+    check_variety(kept)
     if is_constant(held):
         raise InvalidInput(
             "the last fifth of the calibration data, which is kept back to measure the error, does not vary; "
             "expected varied data throughout. Trim silence or padding from its end"
         )
-    data = f"{count_steps(held):,} steps kept out of calibration ({count_steps(kept):,} were used for it)"
-    return quantize_layers(model, "int8", ranges), held, data
+    return kept, held
+
+
+def _fitted(
+    model: Model, precision: str, streams: list[Array], progress: bool, channel_scales: bool
+) -> tuple[list[list[Layer]], float | None]:
+    """The layers in `precision` and, if a `scale` layer was added, the dB that it gains on `streams`."""
+
+    def rounded(source: Model, moments: Sequence[Moments]) -> list[list[Layer]]:
+        ranges = calibrate(source, streams, progress) if precision == "int8" else None
+        return quantize_layers(source, precision, ranges, moments=moments)
+
+    moments = measure_moments(model, streams, progress)
+    plain = rounded(model, moments)
+    index = next((index for index, layer in enumerate(model.layers) if input_matrices(layer)), 0)
+    if not channel_scales or not (pair := equalized(model.layers[index], moments[index])):
+        return plain, None
+    even = Model([*model.layers[:index], *pair, *model.layers[index + 1 :]], model.sample_rate)
+    scaled = rounded(even, measure_moments(even, streams, progress))
+    scaled[index : index + 2] = [scaled[index] + scaled[index + 1]]
+    before, after = (_measure(model, groups, streams, progress)[-1].snr for groups in (plain, scaled))
+    return (scaled, after - before) if after - before >= _MIN_SCALE_GAIN else (plain, None)
 
 
 def _test_data(model: Model, streams: list[Array]) -> tuple[list[Array], str]:

@@ -11,6 +11,7 @@ import numpy as np
 from qlstm import reference
 from qlstm.convert.histogram import Histogram, Range
 from qlstm.convert.lstm_trials import Excerpts, cell_range, input_range
+from qlstm.convert.rounding import check_finite
 from qlstm.convert.streams import count_steps, encode_streams, is_constant, pieces
 from qlstm.errors import InvalidInput, InvalidModel
 from qlstm.model import Array, FloatDense, FloatLstm, Layer, Model
@@ -65,7 +66,7 @@ def calibrate(model: Model, streams: Sequence[Array], progress: bool = False) ->
     streams = encode_streams(model, streams)
     if has_integer_layers(model):
         raise InvalidModel("the model already has int8 layers; expected a float model to calibrate")
-    _check_variety(streams)
+    check_variety(streams)
     seen: list[_Histograms] = [defaultdict(Histogram) for _ in model.layers]
     excerpts = [Excerpts() for _ in model.layers]
     states: dict[int, reference.State] = {}
@@ -78,17 +79,13 @@ def calibrate(model: Model, streams: Sequence[Array], progress: bool = False) ->
                 excerpts[index].add(values)
             with np.errstate(all="ignore"):
                 values, states[index] = _observe(layer, values, states.get(index), seen[index])
-            if not np.isfinite(values).all():
-                raise InvalidInput(
-                    f"layer {index} ({layer.kind}) gives NaN or infinity on the calibration data; "
-                    "expected data like that which the model was trained on"
-                )
+            check_finite(values, index, layer)
             seen[index]["output"].add(values)
     picked = tuple(_pick(model, index, seen[index], excerpts[index]) for index in range(len(model.layers)))
     return Ranges(tuple(layer.kind for layer in model.layers), picked)
 
 
-def _check_variety(streams: Sequence[Array]) -> None:
+def check_variety(streams: Sequence[Array]) -> None:
     if (steps := count_steps(streams)) < MIN_STEPS:
         raise InvalidInput(
             f"there are {steps} steps to calibrate on; expected at least {MIN_STEPS}, and a few thousand is better"

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from qlstm.convert.histogram import Range, peak
+from qlstm.convert.rounding import Moments, compensated_codes
 from qlstm.model import (
     Array,
     FloatDense,
@@ -35,33 +36,38 @@ def int8_signal(size: int, bounds: Range) -> Signal:
     return Signal(size, "int8", scale, round(-low / scale) - 128)
 
 
-def symmetric(real: Array, dtype: str, *, rows: bool = False, least_scale: Array | float = 0.0) -> Tensor:
-    """Codes with zero point 0 that span `real`, with one scale or one for each row."""
+def symmetric(
+    real: Array, dtype: str, *, rows: bool = False, least_scale: Array | float = 0.0, moment: Array | None = None
+) -> Tensor:
+    """Codes with zero point 0 that span `real`, with one scale or one for each row. A `moment` guides the rounding."""
     limit = np.iinfo(dtype).max
     peaks = np.abs(real).reshape(len(real) if rows else 1, -1).max(axis=1)
     # Any scale holds zeros, and this one keeps ratios of scales moderate.
     peaks = np.where(peaks > 0, peaks, 2.0**-7)
     scales = np.maximum(np.maximum(peaks / limit, least_scale), _SMALLEST_SCALE).astype(np.float32)
-    codes = np.rint(real / scales.reshape(-1, *[1] * (real.ndim - 1)))
+    steps = real / scales.reshape(-1, *[1] * (real.ndim - 1))
+    codes = np.rint(steps) if moment is None else compensated_codes(steps, moment, limit)
     return Tensor(np.clip(codes, -limit, limit).astype(dtype), scales if rows else float(scales[0]))
 
 
-def _with_bias(weights: Array, dtype: str, bias: Array, unit: float, *, rows: bool = False) -> tuple[Tensor, Tensor]:
+def _with_bias(
+    weights: Array, dtype: str, bias: Array, unit: float, *, rows: bool = False, moment: Array | None = None
+) -> tuple[Tensor, Tensor]:
     """Weights, and a bias at `unit` times their scale. That scale grows if the bias would not fit otherwise."""
     wide = bias.astype(np.float64) / unit
     least = np.abs(wide) / _MAX_BIAS_CODE
-    tensor = symmetric(weights, dtype, rows=rows, least_scale=least if rows else least.max())
+    tensor = symmetric(weights, dtype, rows=rows, least_scale=least if rows else least.max(), moment=moment)
     return tensor, Tensor(np.rint(wide / tensor.scales).astype(np.int32))
 
 
-def integer_dense(layer: FloatDense, source: Signal, ranges: Mapping[str, Range]) -> list[Layer]:
+def integer_dense(layer: FloatDense, source: Signal, ranges: Mapping[str, Range], moments: Moments) -> list[Layer]:
     """A dense layer, then a table if its activation is one that the GEMM cannot apply."""
-    weights, size = layer.tensors["weights"].real(), layer.output.size
+    weights, size, moment = layer.tensors["weights"].real(), layer.output.size, moments.get("weights")
     if "bias" in layer.tensors:
-        pair = _with_bias(weights, "int8", layer.tensors["bias"].values, float(source.step), rows=True)
+        pair = _with_bias(weights, "int8", layer.tensors["bias"].values, float(source.step), rows=True, moment=moment)
         tensors = {"weights": pair[0], "bias": pair[1]}
     else:
-        tensors = {"weights": symmetric(weights, "int8", rows=True)}
+        tensors = {"weights": symmetric(weights, "int8", rows=True, moment=moment)}
     if layer.activation not in _SATURATED_SUMS:
         result = int8_signal(size, ranges["output"])
         return [IntegerDense(input=source, output=result, tensors=tensors, activation=layer.activation)]
@@ -74,22 +80,23 @@ def integer_dense(layer: FloatDense, source: Signal, ranges: Mapping[str, Range]
     ]
 
 
-def integer_lstm(layer: FloatLstm, source: Signal, ranges: Mapping[str, Range]) -> IntegerLstm:
+def integer_lstm(layer: FloatLstm, source: Signal, ranges: Mapping[str, Range], moments: Moments) -> IntegerLstm:
     real = {name: tensor.real() for name, tensor in layer.tensors.items()}
     tensors: dict[str, Tensor] = {}
     fields: dict[str, float] = {}
     for gate in layer.gates:
         names = gate_names(gate)
-        tensors[names.recurrent_weights] = symmetric(real[names.recurrent_weights], "int8")
+        moment, recurrent = moments.get(names.input_weights), names.recurrent_weights
+        tensors[recurrent] = symmetric(real[recurrent], "int8", moment=moments.get(recurrent))
         if names.peephole in real:
             tensors[names.peephole] = symmetric(real[names.peephole], "int16")
         if layer.layer_norm:
-            tensors[names.input_weights] = symmetric(real[names.input_weights], "int8")
+            tensors[names.input_weights] = symmetric(real[names.input_weights], "int8", moment=moment)
             pair = _with_bias(real[names.layer_norm], "int16", real[names.bias], 1 / 1024)
             tensors[names.layer_norm], tensors[names.bias] = pair
             fields[f"{gate}_intermediate_scale"] = _SUM_HEADROOM * (peak(ranges[f"{gate}_sum"]) or 1) / 32767
         else:
-            pair = _with_bias(real[names.input_weights], "int8", real[names.bias], float(source.step))
+            pair = _with_bias(real[names.input_weights], "int8", real[names.bias], float(source.step), moment=moment)
             tensors[names.input_weights], tensors[names.bias] = pair
 
     result = hidden = int8_signal(layer.output.size, ranges["output"])

@@ -17,6 +17,7 @@ _MAX_EXCERPTS = 4
 _INPUT_FRACTIONS = np.geomspace(1, 1 / 32, 16)
 _CELL_LIMITS = (16.0, 32.0, 64.0)  # the last is the most that an int16 cell holds
 _CELL_HEADROOM = 2
+_GATE_LIMIT = 8  # an integer gate's sum saturates here
 
 
 class Excerpts:
@@ -52,16 +53,27 @@ def input_range(layers: Sequence[Layer], excerpts: Excerpts, extremes: Range) ->
 
 def cell_range(layer: FloatLstm, excerpts: Excerpts, extremes: Range, output: Range) -> Range:
     """Room for small cells to double; for large ones, the lowest limit that costs less than rounding the output."""
-    if (limit := _CELL_HEADROOM * peak(extremes)) <= _CELL_LIMITS[0]:
+    limits: Sequence[float] = _CELL_LIMITS
+    if _never_forgets(layer, excerpts):
+        # A saturated integer forget gate still takes 1/3000 of the cell at each step. In coarser codes that rounds to
+        # nothing for cells up to 1.4, which covers the steep part of tanh.
+        limits = limits[1:]
+    elif (limit := _CELL_HEADROOM * peak(extremes)) <= limits[0]:
         return -limit, limit
     rounding = ((output[1] - output[0]) / 255) ** 2 / 12
     expected = _outputs(layer, excerpts)
-    for limit in _CELL_LIMITS:
+    for limit in limits:
         if limit >= min(peak(extremes), _CELL_LIMITS[-1]):
             break
         if np.square(_outputs(replace(layer, cell_clip=limit), excerpts) - expected).mean() <= rounding:
             break
     return -limit, limit
+
+
+def _never_forgets(layer: FloatLstm, excerpts: Excerpts) -> bool:
+    """Whether some cell's forget gate is, on most steps, further open than an integer gate can be."""
+    sums = [step.gates["forget"].before for batch in excerpts.batches for step in reference.lstm_steps(layer, batch)]
+    return bool((np.median(np.concatenate(sums), axis=0) > _GATE_LIMIT).any())
 
 
 def _outputs(layer: FloatLstm, excerpts: Excerpts) -> Array:

@@ -1,6 +1,6 @@
 """Changes a model's precision. docs/quantize.md says what each precision does to each layer."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +14,7 @@ from qlstm.convert.integer_forms import (
     integer_lstm,
     symmetric,
 )
+from qlstm.convert.rounding import Moments
 from qlstm.errors import InvalidInput, InvalidModel
 from qlstm.model import (
     Context,
@@ -52,16 +53,21 @@ def quantize(model: Model, precision: str, ranges: Ranges | None = None, only: C
 
 
 def quantize_layers(
-    model: Model, precision: str, ranges: Ranges | None = None, only: Collection[str] | None = None
+    model: Model,
+    precision: str,
+    ranges: Ranges | None = None,
+    only: Collection[str] | None = None,
+    moments: Sequence[Moments] = (),
 ) -> list[list[Layer]]:
-    """For each layer of `model`, the layers that take its place."""
+    """For each layer of `model`, the layers that take its place. Without `moments`, weights round to the nearest."""
+    moments = moments or [{} for _ in model.layers]
     check_source(model, precision, only)
     if has_integer_layers(model):
         return [[layer] for layer in model.layers]
     if precision == "int8":
-        return _integer_layers(model, _checked_ranges(model, ranges), only)
+        return _integer_layers(model, _checked_ranges(model, ranges), only, moments)
     return [
-        [_with_matrices(layer, precision, index) if _chosen(layer, only) else layer]
+        [_with_matrices(layer, precision, index, moments[index]) if _chosen(layer, only) else layer]
         for index, layer in enumerate(model.layers)
     ]
 
@@ -99,7 +105,7 @@ def _chosen(layer: Layer, only: Collection[str] | None) -> bool:
     return only is None or layer.kind in only
 
 
-def _with_matrices(layer: Layer, precision: str, index: int) -> Layer:
+def _with_matrices(layer: Layer, precision: str, index: int, moments: Moments) -> Layer:
     if not isinstance(layer, _MATRIX_LAYERS) or layer.precision == precision:
         return layer
     tensors = dict(layer.tensors)
@@ -107,7 +113,7 @@ def _with_matrices(layer: Layer, precision: str, index: int) -> Layer:
         if precision == "fp16" and (peak := np.abs(real).max()) > np.finfo(np.float16).max:
             raise InvalidModel(f"{name} of layer {index} ({layer.kind}) holds {peak:g}; expected at most 65504 in fp16")
         if precision == "int8-weights":
-            tensors[name] = symmetric(real, "int8", rows=True)
+            tensors[name] = symmetric(real, "int8", rows=True, moment=moments.get(name))
         else:
             tensors[name] = Tensor(real.astype(np.float16 if precision == "fp16" else np.float32))
     return replace(layer, tensors=tensors)
@@ -121,7 +127,9 @@ def _checked_ranges(model: Model, ranges: Ranges | None) -> Ranges:
     return ranges
 
 
-def _integer_layers(model: Model, ranges: Ranges, only: Collection[str] | None) -> list[list[Layer]]:
+def _integer_layers(
+    model: Model, ranges: Ranges, only: Collection[str] | None, moments: Sequence[Moments]
+) -> list[list[Layer]]:
     groups: list[list[Layer]] = []
     signal = model.input
     for index, (layer, seen) in enumerate(zip(model.layers, ranges.layers, strict=True)):
@@ -129,7 +137,7 @@ def _integer_layers(model: Model, ranges: Ranges, only: Collection[str] | None) 
         try:
             if isinstance(layer, FloatDense) and following and isinstance(following[0], FloatLstm):
                 seen = {**seen, "output": ranges.layers[index + 1]["input"]}
-            group = _integer_form(layer, signal, seen) if _chosen(layer, only) else None
+            group = _integer_form(layer, signal, seen, moments[index]) if _chosen(layer, only) else None
         except KeyError as error:
             raise InvalidInput(f"layer {index} ({layer.kind}) has no range {error}; calibrate this model") from None
         group = group or [layer]
@@ -142,13 +150,13 @@ def _integer_layers(model: Model, ranges: Ranges, only: Collection[str] | None) 
     return groups
 
 
-def _integer_form(layer: Layer, signal: Signal, seen: Mapping[str, Range]) -> list[Layer] | None:
+def _integer_form(layer: Layer, signal: Signal, seen: Mapping[str, Range], moments: Moments) -> list[Layer] | None:
     """Integer layers that do the work of `layer`, whose input arrives as `signal`. None leaves it float."""
     if isinstance(layer, FloatLstm | FloatDense):
         source = signal if signal.quantized else int8_signal(signal.size, seen["input"])
-        return (
-            [integer_lstm(layer, source, seen)] if isinstance(layer, FloatLstm) else integer_dense(layer, source, seen)
-        )
+        if isinstance(layer, FloatLstm):
+            return [integer_lstm(layer, source, seen, moments)]
+        return integer_dense(layer, source, seen, moments)
     if not signal.quantized:
         return None  # the rest gain nothing from being the first to round
     if isinstance(layer, FloatActivation):

@@ -82,6 +82,11 @@ def _(layer: model.LayerNorm, device: Device, place: StatePlace) -> Operation:
 
 
 @configure.register
+def _(layer: model.Scale, device: Device, place: StatePlace) -> Operation:
+    return StepOperation(device, layer, ["scale"], {}, [layer.tensors["weights"].values])
+
+
+@configure.register
 def _(layer: model.Magnitude, device: Device, place: StatePlace) -> Operation:
     return StepOperation(device, layer, ["magnitude"], {"CHANNELS": layer.channels, "EPSILON": layer.epsilon})
 

@@ -1,7 +1,16 @@
 """Layers, their validation, and the bundle file. Nothing here touches a device."""
 
 from qlstm.model.bundle import Bundle, bundle_bytes, parse_bundle, read_bundle, write_bundle
-from qlstm.model.float_layers import Conv1d, Embedding, FloatActivation, FloatDense, FloatSoftmax, LayerNorm, Magnitude
+from qlstm.model.float_layers import (
+    Conv1d,
+    Embedding,
+    FloatActivation,
+    FloatDense,
+    FloatSoftmax,
+    LayerNorm,
+    Magnitude,
+    Scale,
+)
 from qlstm.model.float_lstm import FloatLstm
 from qlstm.model.gemm import FixedPointStage, FloatStage, GemmSpec, IntegerStage, OutputStage
 from qlstm.model.integer_layers import IntegerActivation, IntegerDense, IntegerSoftmax
@@ -40,6 +49,7 @@ __all__ = [
     "OutputStage",
     "Pad",
     "Quantize",
+    "Scale",
     "Signal",
     "Tensor",
     "Transpose",

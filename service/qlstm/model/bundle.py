@@ -13,7 +13,16 @@ import safetensors.numpy
 from safetensors import SafetensorError
 
 from qlstm.errors import InvalidModel
-from qlstm.model.float_layers import Conv1d, Embedding, FloatActivation, FloatDense, FloatSoftmax, LayerNorm, Magnitude
+from qlstm.model.float_layers import (
+    Conv1d,
+    Embedding,
+    FloatActivation,
+    FloatDense,
+    FloatSoftmax,
+    LayerNorm,
+    Magnitude,
+    Scale,
+)
 from qlstm.model.float_lstm import FloatLstm
 from qlstm.model.integer_layers import IntegerActivation, IntegerDense, IntegerSoftmax
 from qlstm.model.integer_lstm import IntegerLstm
@@ -26,7 +35,7 @@ FORMAT_VERSION = 1
 SUFFIX = ".safetensors"
 LAYER_CLASSES: tuple[type[Layer], ...] = (
     *(IntegerLstm, IntegerDense, IntegerActivation, IntegerSoftmax),
-    *(FloatLstm, FloatDense, FloatActivation, FloatSoftmax, Conv1d, Embedding, LayerNorm, Magnitude),
+    *(FloatLstm, FloatDense, FloatActivation, FloatSoftmax, Conv1d, Embedding, LayerNorm, Magnitude, Scale),
     *(Context, Pad, Transpose, Quantize, Dequantize),
 )
 

@@ -147,6 +147,18 @@ class LayerNorm(FloatLayer):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class Scale(FloatLayer):
+    """`weights * x`, value by value."""
+
+    kind: ClassVar = "scale"
+
+    def _validate(self) -> None:
+        self._expect_only(["weights"])
+        self._expect("weights", "float32", (self.input.size,))
+        self._expect_output_size(self.input.size)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class FloatActivation(FloatLayer):
     kind: ClassVar = "activation"
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from qlstm.model import Array, Conv1d, Embedding, FloatActivation, FloatDense, FloatSoftmax, LayerNorm, Magnitude
+from qlstm.model import Array, Conv1d, Embedding, FloatActivation, FloatDense, FloatSoftmax, LayerNorm, Magnitude, Scale
 from qlstm.model.activations import ACTIVATIONS
 from qlstm.reference.dispatch import State, compute
 
@@ -58,6 +58,11 @@ def _magnitude(layer: Magnitude, input: Array, state: State) -> tuple[Array, Sta
 @compute.register
 def _layer_norm(layer: LayerNorm, input: Array, state: State) -> tuple[Array, State]:
     return normalize(input, layer.epsilon) * layer.tensors["weights"].values + layer.tensors["bias"].values, state
+
+
+@compute.register
+def _scale(layer: Scale, input: Array, state: State) -> tuple[Array, State]:
+    return input * layer.tensors["weights"].values, state
 
 
 @compute.register
