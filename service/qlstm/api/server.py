@@ -1,8 +1,10 @@
 """Starts a server: the socket, the device, the models, then uvicorn."""
 
+import ctypes
 import gc
 import ipaddress
 import logging
+import platform
 import socket
 from contextlib import closing, suppress
 from pathlib import Path
@@ -10,17 +12,18 @@ from pathlib import Path
 import uvicorn
 
 from qlstm.api.app import create_app
-from qlstm.api.shortcuts import OneWriteProtocol
+from qlstm.api.shortcuts import RepeatProtocol
 from qlstm.engine import Device, open_device
 from qlstm.errors import QlstmError
 from qlstm.sessions.catalog import Catalog
-from qlstm.sessions.limits import Limits
+from qlstm.sessions.limits import MIB, Limits
 from qlstm.sessions.service import Sessions
 
 log = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 75  # Longer than most clients and proxies keep a connection, so that they close it first
 DRAIN_SECONDS = 30
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3  # glibc's malloc.h
 GC_OBJECTS = 50_000  # More than waiting requests hold, so that most end before a collection has to walk them
 
 
@@ -40,7 +43,7 @@ def serve(folder: Path, *, host: str, port: int, device: str | None, kernels: st
             proxy_headers=False,
             server_header=False,
             lifespan="on",
-            http=OneWriteProtocol,
+            http=RepeatProtocol,
             ws="websockets-sansio",
             ws_max_size=limits.max_body_bytes,
             ws_per_message_deflate=False,  # It would cost many times what the steps do.
@@ -50,10 +53,20 @@ def serve(folder: Path, *, host: str, port: int, device: str | None, kernels: st
         )
         gc.freeze()  # Or each full collection would stall all requests while it walks every imported module.
         gc.set_threshold(GC_OBJECTS)
+        _reuse_freed_memory()
         listener.listen(config.backlog)
         _report_address(listener)
         with suppress(KeyboardInterrupt):  # uvicorn raises it again after a clean shutdown.
             uvicorn.Server(config).run([listener])
+
+
+def _reuse_freed_memory() -> None:
+    """glibc would give each large frame's buffers back to the system, and the next would fault them in page by page."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 * MIB)
+        mallopt(_M_TRIM_THRESHOLD, 128 * MIB)
+        mallopt(_M_TOP_PAD, 16 * MIB)
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -4,11 +4,13 @@ import asyncio
 import math
 import zlib
 from contextlib import suppress
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 
 import numpy as np
 from pydantic import ValidationError
+from pydantic_core import to_json
 
 from qlstm import wire
 from qlstm.api.codec import INLINE_JSON_BYTES, INLINE_VALUES, Raw
@@ -19,18 +21,22 @@ from qlstm.model import Array
 from qlstm.sessions.errors import OverLimit
 
 JSON_LENGTH = b"inference-header-content-length"
+_CACHED_BYTES = 512
 _WINDOW_BITS = {b"gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
 
 
 async def read_request(call: Call) -> tuple[V2InferRequest, Array]:
     """The request's fields and its input."""
-    body = await _body(call)
+    body = await (_encoded_body(call) if b"content-encoding" in call.headers else call.body())
     declared = call.headers.get(JSON_LENGTH, b"0")
     if not declared.isdigit() or len(declared) > 18 or int(declared) > len(body):
         found = declared[:40].decode("latin-1")
         raise wire.MalformedBody(f"Inference-Header-Content-Length is {found!r}; expected a size up to {len(body)}")
     length = int(declared) or len(body)
-    request = await _fields(call, body[:length])
+    if length < len(body) and length <= _CACHED_BYTES:
+        request = _cached_fields(body[:length])
+    else:
+        request = await _fields(call, body[:length])
     return request, _input(request.inputs[0], memoryview(body)[length:])
 
 
@@ -43,7 +49,7 @@ async def write_reply(call: Call, fields: dict[str, Any], output: Array, binary:
             return Raw(await call.service.codec.in_process(wire.encode_body, fields, wire.JSON), wire.JSON)
         return Raw(wire.encode_body(fields, wire.JSON), wire.JSON)
     tensor["parameters"] = {"binary_data_size": output.nbytes}
-    head = wire.encode_body(fields, wire.JSON)
+    head = to_json(fields)
     headers = ((JSON_LENGTH, b"%d" % len(head)),)
     if output.nbytes <= SMALL_BYTES:
         return Raw(head + output.tobytes(), BINARY, headers=headers)  # One write is cheaper than no copy.
@@ -65,6 +71,12 @@ def decode_fields(text: bytes, max_values: int) -> V2InferRequest:
     return request
 
 
+@lru_cache(4096)
+def _cached_fields(text: bytes) -> V2InferRequest:
+    """With a binary tensor, a sequence's unnumbered steps all have the same JSON. The result must not be changed."""
+    return decode_fields(text, INLINE_VALUES)
+
+
 async def _fields(call: Call, text: bytes) -> V2InferRequest:
     if len(text) <= INLINE_JSON_BYTES:
         with suppress(wire.TooManyValues):
@@ -72,8 +84,8 @@ async def _fields(call: Call, text: bytes) -> V2InferRequest:
     return await call.service.codec.in_process(decode_fields, text, call.service.codec.max_values)
 
 
-async def _body(call: Call) -> bytes:
-    encoding = call.headers.pop(b"content-encoding", b"identity").lower()
+async def _encoded_body(call: Call) -> bytes:
+    encoding = call.headers.pop(b"content-encoding").lower()
     if encoding == b"identity":
         return await call.body()
     if encoding not in _WINDOW_BITS:

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from functools import lru_cache
 from typing import Any
 
 from qlstm.api.endpoint import Call, Reply
@@ -37,6 +38,7 @@ async def v2_infer(call: Call) -> Reply:
         raise
 
 
+@lru_cache(4096)
 def session_id(model: str, sequence_id: int | str) -> str:
     """`MODEL:ID`, since each model has its own ids in Triton. A hash where that is ambiguous or no valid session id."""
     plain = f"{model}:{sequence_id}"
