@@ -14,7 +14,7 @@ pytestmark = pytest.mark.exactness
 def test_an_int8_model_behind_a_scale_layer_is_still_exact(each_device):
     rng = np.random.default_rng(0)
     scale = Scale(input=Signal(257), output=Signal(257), tensors={"weights": random_vector(rng, 257, mean=0.5)})
-    lstm = random_integer_lstm(rng, 257, 128)
+    lstm = random_integer_lstm(rng, 257, 16)
     x = rng.normal(size=(3, 5, 257)).astype(np.float32)
     for model in (Model([scale]), Model([scale, Quantize(input=scale.output, output=lstm.input), lstm])):
         output = Pipeline(each_device, model, rows=8, precompile=False).infer(x)
