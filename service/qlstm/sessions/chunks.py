@@ -105,11 +105,14 @@ class _Cutter:
         if chunks.shape[1] % size == 0 and not buffered.any():
             self._values, self._starts = chunks, np.zeros_like(buffered)
             return
+        kept = int(buffered.max())
         self._values = np.empty((len(chunks), size + chunks.shape[1]), model.tails.dtype)
-        self._values[:, :size] = model.tails[slots]
+        self._values[:, size - kept : size] = model.tails[slots, size - kept :]
         copy_input(self._values[:, size:], chunks)
         self._starts = size - buffered
-        self.tails = self._values[:, -size:]
+        # Only what stays buffered is worth a copy.
+        left = int(((buffered + chunks.shape[1]) % size).max())
+        self.tails = self._values[:, -left:] if left else None
 
     def steps(self, members: Slots, count: int) -> NDArray[Any]:
         windows = sliding_window_view(self._values, count * self._size, axis=1)

@@ -55,7 +55,7 @@ class Change:
     fingerprint: NDArray[np.uint64] | int = 0
     output: NDArray[Any] | None = None  # [B,T,O], for repeats
     buffered: NDArray[np.int64] | int = 0
-    tails: NDArray[Any] | None = None  # [B,I], ending in the buffered values
+    tails: NDArray[Any] | None = None  # [B, up to I], ending in the buffered values
     opens: bool = False
     closes: bool = False
 
@@ -135,7 +135,7 @@ class SessionTable:
         self.step[slots] = change.steps
         self.buffered[slots] = change.buffered
         if change.tails is not None:
-            change.model.tails[slots] = change.tails
+            change.model.tails[slots, -change.tails.shape[1] :] = change.tails
         self.operation[slots] = change.operation
         self.named_step[slots] = change.named_step
         self.fingerprint[slots] = change.fingerprint
