@@ -29,10 +29,12 @@ from qlstm.model import Model, write_bundle
 
 SESSIONS = 256
 PEER_TOLERANCE = 8  # In output codes. ONNX Runtime keeps float state, so it rounds differently.
-BEST = [Setting(batch=128), Setting(batch=64), Setting(precision="fp32"), Setting(precision="fp32", batch=128)]
+BEST = [Setting(batch=128, delay_us=2000), Setting(batch=64), Setting(precision="fp32")]
 SWEEP = [
     *BEST,
     Setting(),
+    Setting(batch=128),
+    Setting(precision="fp32", batch=128),
     Setting(delay_us=1000),
     Setting(delay_us=20000),
     Setting(batch=128, delay_us=20000),
@@ -127,11 +129,11 @@ def _print_table(figures: dict[str, np.ndarray]) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("environment", type=Path, help="the virtual environment that holds Triton")
-    parser.add_argument("--seconds", type=float, default=1.5, help="of each measurement")
+    parser.add_argument("--seconds", type=float, default=1.0, help="of each measurement")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--sweep", action="store_true", help="try many settings of Triton, not only the best few")
     parser.add_argument("--http-threads", type=int, default=2, help="of Triton's HTTP server")
-    parser.add_argument("--frames", type=int, nargs="*", default=[2], help="frames that share the packed sessions")
+    parser.add_argument("--frames", type=int, nargs="*", default=[1, 2], help="frames that share the packed sessions")
     return parser
 
 
