@@ -12,6 +12,8 @@ from qlstm.bench.load import CHECKED_STEPS, PREPARED_STEPS, Share, Tally, Window
 from qlstm.client import AsyncClient
 from qlstm.client.calls import Array
 
+BACKLOG_PERIODS = 2  # Later frames wait here, so that a run on an overloaded server still ends on time.
+
 
 class Group:
     """The sessions of one frame."""
@@ -61,20 +63,24 @@ class PackedLoad:
         count = len(self._groups)
         schedule = sorted((due, n) for n in range(count) for due in self._share.due_times(window, n, count))
         sent: asyncio.Queue[bool] = asyncio.Queue()
+        room = asyncio.Semaphore(BACKLOG_PERIODS * count)
 
         async def receive_all() -> None:
             while await sent.get():
                 await self._receive()
+                room.release()
 
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(receive_all())
             for due, n in schedule:
                 await sleep_until(due)
+                await room.acquire()
                 if time.monotonic() < window.end + (self._share.load.period or 0):
                     await self._send(self._groups[n], due)
                     sent.put_nowait(True)
                 else:
                     self._tally.missed.append((due, len(self._groups[n].handles)))
+                    room.release()
             sent.put_nowait(False)
 
     async def _send(self, group: Group, due: float) -> None:

@@ -31,8 +31,9 @@ async def work(share: Share) -> Tally:
 
 
 def _tell(message: object) -> None:
-    pickle.dump(message, sys.stdout.buffer)
-    sys.stdout.buffer.flush()
+    # With PYTHONUNBUFFERED, sys.stdout may write only part of its bytes, and pickle would not notice.
+    with open(sys.stdout.fileno(), "wb", closefd=False) as pipe:
+        pickle.dump(message, pipe)
 
 
 def _first(error: BaseException) -> BaseException:
