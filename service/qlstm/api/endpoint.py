@@ -232,6 +232,8 @@ async def _send(send: Send, status: int, reply: Raw, headers: list[tuple[bytes, 
     size = len(reply.body) + len(reply.tail)
     headers += [(b"content-type", reply.media_type.encode()), (b"content-length", b"%d" % size), *reply.headers]
     await send({"type": "http.response.start", "status": status, "headers": headers})
+    if not reply.tail and size <= CHUNK_BYTES:
+        return await send({"type": "http.response.body", "body": reply.body})
     # In chunks, so that a slow reader holds its request back and fills no buffer.
     for part in (reply.body, reply.tail):
         for start in range(0, len(part), CHUNK_BYTES):

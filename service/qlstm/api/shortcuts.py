@@ -1,5 +1,6 @@
 """A short way from the socket to an Endpoint. With a request a step, the web stack costs more than the model does."""
 
+from functools import lru_cache
 from http import HTTPStatus
 from typing import Any, ClassVar, NamedTuple
 
@@ -13,7 +14,6 @@ from qlstm.api.endpoint import SMALL_BYTES, Endpoint
 MAX_HEADS = 4096
 MAX_HEAD_BYTES = 1024
 _ENDPOINT = "qlstm.endpoint"
-_STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
 
 
 class DirectApp(FastAPI):
@@ -31,6 +31,12 @@ class DirectApp(FastAPI):
                     scope["path_params"], scope[_ENDPOINT] = match.groupdict(), route.app
                     return await route.app(scope, receive, send)
         await super().__call__(scope, receive, send)
+
+
+@lru_cache(256)
+def _reply_head(status: int, *headers: tuple[bytes, bytes]) -> bytes:
+    lines = b"".join(b"%b: %b\r\n" % header for header in headers)
+    return b"HTTP/1.1 %d %b\r\n%b\r\n" % (status, HTTPStatus(status).phrase.encode(), lines)
 
 
 class _Head(NamedTuple):
@@ -63,9 +69,8 @@ class RepeatProtocol(HttpToolsProtocol):
         known = self._heads.get(head)
         if idle and known and known.request_bytes == len(data) and _ENDPOINT in known.scope and self._messages:
             self._body, self._used = data[len(head) :], True
-            task = self.loop.create_task(self._serve({**known.scope, "client": self.client}))
-            self.tasks.add(task)
-            return task.add_done_callback(self.tasks.discard)
+            self._task = self.loop.create_task(self._serve({**known.scope, "client": self.client}))
+            return self.tasks.add(self._task)
         messages = self._messages
         super().data_received(data)
         if idle and not self._parsing and self._messages == messages + 1:
@@ -116,6 +121,8 @@ class RepeatProtocol(HttpToolsProtocol):
         except BaseException:
             self.transport.close()
             raise
+        finally:
+            self.tasks.discard(self._task)
         self._body = None
         if self._closing:
             self.transport.close()
@@ -130,8 +137,7 @@ class RepeatProtocol(HttpToolsProtocol):
     async def _send(self, message: Message) -> None:
         if "status" in message:
             # Held until the body comes: two writes would be two packets and two wake-ups.
-            lines = [b"%b: %b\r\n" % header for header in (*self.server_state.default_headers, *message["headers"])]
-            self._reply_head = b"".join((_STATUS_LINES[message["status"]], *lines, b"\r\n"))
+            self._reply_head = _reply_head(message["status"], *self.server_state.default_headers, *message["headers"])
             return
         if self.flow.write_paused and not self.transport.is_closing():
             await self.flow.drain()

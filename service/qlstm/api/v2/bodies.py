@@ -132,7 +132,7 @@ def _input(tensor: V2Input, tail: memoryview) -> Array:
     if declared != (expected := math.prod(tensor.shape) * dtype.itemsize):
         message = f"the input has {declared} bytes; expected {expected} for {tensor.datatype} of shape {tensor.shape}"
         raise InvalidInput(message, code="wrong_shape")
-    return np.frombuffer(tail, dtype).reshape(tensor.shape)
+    return np.ndarray(tensor.shape, dtype, tail)
 
 
 def _from_lists(tensor: V2Input) -> Array:

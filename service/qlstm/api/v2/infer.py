@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Awaitable
 from functools import lru_cache
 from typing import Any
 
@@ -89,9 +90,9 @@ async def _advance(
         ) from None
 
 
-async def _encode(call: Call, served: ServedModel, values: Array, binary: bool) -> Array:
+def _encode(call: Call, served: ServedModel, values: Array, binary: bool) -> Awaitable[Array]:
     shapes = "[{0}], [steps, {0}] or [batch, steps, {0}]"
-    return await encode_input(call, served, values, (1, 2, 3), shapes, as_json=not binary)
+    return encode_input(call, served, values, (1, 2, 3), shapes, as_json=not binary)
 
 
 def _model_of(call: Call, key: Key) -> ServedModel:
