@@ -13,6 +13,7 @@ PASS, DROP, CUT, BAD_GATEWAY = "pass", "drop", "cut", "bad gateway"
 class _Relay(socketserver.BaseRequestHandler):
     def handle(self):
         proxy, near = self.server, self.request
+        reply_start = b"HTTP/1.1 "
         with socket.create_connection(proxy.target) as far, suppress(OSError):
             while True:
                 source = select.select([near, far], [], [])[0][0]
@@ -23,7 +24,9 @@ class _Relay(socketserver.BaseRequestHandler):
                     far.sendall(data)
                     continue
                 # A fate is for one reply, which the server has by now acted on.
-                begins = data.startswith((b"HTTP/1.1 ", b"\x82"))
+                begins = data.startswith(reply_start)
+                if data.startswith(b"HTTP/1.1 101"):
+                    reply_start = b"\x82"  # A binary WebSocket message
                 fate = proxy.fates.popleft() if begins and proxy.fates else PASS
                 page = b"HTTP/1.1 502 Bad Gateway\r\nconnection: close\r\ncontent-length: 4\r\n\r\nOops"
                 near.sendall({PASS: data, DROP: b"", CUT: data[:-3], BAD_GATEWAY: page}[fate])
