@@ -16,10 +16,12 @@ from qlstm.model import Array
 if TYPE_CHECKING:
     from qlstm.engine.runner import Runner
 
-# Reading or writing this much of host memory from a kernel, however clumsily, costs less than asking for a copy.
-_SMALL_TRANSFER = 256 << 10
-_STREAMED_TRANSFER = 1 << 20  # the same, for a lone kernel, which overlaps reading with writing
-_CHEAP_REREADS = 8
+# Up to here, a kernel that uses host memory is quicker than a copy. No cache holds that memory, so each group that
+# reads a value or a row number crosses the bus for it.
+_DIRECT_READ_BYTES = 8 << 10
+_DIRECT_READERS = 4
+_DIRECT_WRITE_BYTES = 256 << 10  # of scattered writes; long runs are always quicker
+_LONG_UPLOAD_BYTES = 256 << 10
 # More exchanges than any step has.
 _TAGS_PER_STEP = 16
 
@@ -96,15 +98,13 @@ class Batch:
 
     def _copies(self, launches: Sequence[Launch]) -> tuple[bool, bool]:
         """Whether to copy the input and the output. A kernel that uses host memory overlaps that with its work."""
-        device, first, last = self._runner.device, launches[0], launches[-1]
+        device = self._runner.device
         if device.shares_memory or not device.reaches_host:
             return (not device.shares_memory,) * 2
-        # No cache holds host memory, so every group that reads a value or a row number crosses the bus for it.
-        rereads = max(launch.input_reads for launch in launches)
-        limit = _STREAMED_TRANSFER if len(launches) == 1 else _SMALL_TRANSFER
+        readers = max(launch.input_reads for launch in launches)
         return (
-            rereads > _CHEAP_REREADS or self._upload.size * first.input_reads > limit,
-            not last.writes_runs and self._download.size > _SMALL_TRANSFER,
+            readers > _DIRECT_READERS or self._upload.size * readers > _DIRECT_READ_BYTES,
+            not launches[-1].writes_runs and self._download.size > _DIRECT_WRITE_BYTES,
         )
 
     def launch(self) -> None:
@@ -132,7 +132,7 @@ class Batch:
     def _start_upload(self) -> list[cl.Event] | None:
         """Returns what the first kernel must wait for. A long copy runs beside the batch before, if there is one."""
         runner = self._runner
-        beside = bool(runner.in_flight) and self._upload.size > _SMALL_TRANSFER
+        beside = bool(runner.in_flight) and self._upload.size > _LONG_UPLOAD_BYTES
         queue = runner.upload_queue if beside else runner.queue
         # pyopencl waits for a copy when its event is dropped, so the event is kept.
         self._uploaded = cl.enqueue_copy(queue, self._slot.upload.device, self._upload, is_blocking=False)

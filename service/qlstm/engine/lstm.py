@@ -43,7 +43,6 @@ class LstmOperation:
             raise InvalidModel(f"an lstm has {layer.cells} cells; the kernels take up to {MAX_CELLS}")
         family, operand_bytes = arithmetic.product.family, arithmetic.product.operand_bytes
         self._device, self._arithmetic = device, arithmetic
-        self._reads_per_group = 1 if layer.input.nbytes % 16 == 0 else 4  # narrow loads fetch a line in parts
         self._constants = [
             device.constant(np.concatenate([family.pack(m, operand_bytes) for m in arithmetic.matrices])),
             device.constant(np.concatenate([family.pad_channels(values) for values in arithmetic.channels])),
@@ -78,8 +77,7 @@ class LstmOperation:
         shape = self._best_shape(steps > 1, self._chooser.bucket(sessions), waiting)
         hoisted = self._arithmetic.input_product.plan(sessions, steps, waiting) if shape.sequence else []
         long_runs = shape.sequence or shape.team == 1
-        reads = shape.team * self._reads_per_group
-        return [*hoisted, Launch(self._by_shape[shape], shape.groups(sessions), 1, reads, long_runs)]
+        return [*hoisted, Launch(self._by_shape[shape], shape.groups(sessions), 1, shape.team, long_runs)]
 
     def _variant(self, shape: Shape) -> Variant:
         product, chooser = self._arithmetic.product, self._chooser
