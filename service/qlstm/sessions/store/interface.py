@@ -1,0 +1,129 @@
+"""What every state store offers. Keys and records are opaque here, and times are Unix seconds."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from typing import NamedTuple, Self
+
+from qlstm.errors import QlstmError
+
+# How long a claim on a key without a session stays good when no write follows it.
+CLAIM_SECONDS = 600
+# How long an expired session can say that it expired. After that it is merely absent.
+TOMBSTONE_SECONDS = 7 * 86400
+# How long a bundle without sessions outlives its last `put_bundle`, or the last `sweep` that kept it.
+BUNDLE_SECONDS = 3600
+# The most keys that one sweep handles, so that commits never wait long behind it.
+SWEEP_KEYS = 5000
+
+
+class StoreUnavailable(QlstmError):
+    """A call that failed. It applied whole or not at all, but after a timeout nobody knows which."""
+
+    status = 503
+    code = "store_unavailable"
+
+
+class MissingBundle(StoreUnavailable):
+    """A commit that applied nothing, since the store lacks a write's bundle: put it again."""
+
+    def __init__(self, version: str) -> None:
+        super().__init__(f"the state store lacks the bundle of model version {version}; try again")
+        self.version = version
+
+
+class UnusableStore(QlstmError):
+    """A location that cannot be opened as a store until its operator changes something."""
+
+    code = "unusable_store"
+
+
+class Record(NamedTuple):
+    version: str
+    expires_at: float
+    data: bytes
+
+
+class Claim(NamedTuple):
+    """A key's new epoch, and its session if it has one. Without one, `expired` tells whether it had."""
+
+    epoch: int
+    record: Record | None
+    expired: bool
+
+
+class Write(NamedTuple):
+    key: str
+    epoch: int
+    version: str
+    expires_at: float
+    data: bytes
+
+
+class Swept(NamedTuple):
+    """The keys whose sessions a sweep expired, and whether another sweep would find more to do at once."""
+
+    expired: list[str]
+    more: bool
+
+
+class Counts(NamedTuple):
+    sessions: int
+    expired: int
+    bundles: int
+
+
+class Store(ABC):
+    """Calls block, are safe from several threads, and are each one transaction. A failure raises StoreUnavailable.
+
+    Whoever holds a key's latest epoch may change it. Epochs are positive, fit an int64, and never repeat for a key.
+    """
+
+    # Whether other processes may claim sessions. If not, checks can be left out.
+    shared: bool
+    # Where the store is, for messages: never with a password.
+    location: str
+
+    @abstractmethod
+    def claim(self, keys: Sequence[str], now: float | None = None) -> list[Claim]:
+        """Raises the epoch of each key, with or without a session, and reads it. A session past its time expires."""
+
+    @abstractmethod
+    def commit(
+        self,
+        writes: Sequence[Write] = (),
+        deletes: Sequence[tuple[str, int]] = (),
+        checks: Sequence[tuple[str, int]] = (),
+    ) -> set[str]:
+        """Applies what carries its key's latest epoch, and returns the other keys: those that were fenced out.
+
+        Deletes and checks are (key, epoch). Every epoch is compared before anything changes; then the writes apply in
+        order, and then the deletes. A delete and an expiry both end the epoch, so the key must be claimed again.
+        Plain tuples do as writes. Each write's bundle must be in the store, or MissingBundle is raised.
+        """
+
+    @abstractmethod
+    def put_bundle(self, version: str, data: bytes, now: float | None = None) -> None:
+        """Keeps a bundle while a session uses it, and for BUNDLE_SECONDS at least."""
+
+    @abstractmethod
+    def get_bundle(self, version: str) -> bytes | None: ...
+
+    @abstractmethod
+    def sweep(self, now: float | None = None, keep: Collection[str] = ()) -> Swept:
+        """Expires sessions, and drops old tombstones, unused claims and unused bundles.
+
+        `keep` names the versions that the caller still serves, whose bundles stay for another BUNDLE_SECONDS.
+        """
+
+    @abstractmethod
+    def counts(self) -> Counts:
+        """Quick at any size, so it also serves as a probe."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
