@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -69,13 +70,26 @@ def error_of(response, status):
 
 
 @contextmanager
-def serve(folder, *options, env=None):
-    """A running Server for the bundles in `folder`. `env` adds to the environment."""
+def reserved_port():
+    """A loopback port that nothing else is given, even while the server that listens on it is down."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
+@contextmanager
+def serve(folder, *options, env=None, port=0):
+    """A running Server for the bundles in `folder`. `env` adds to the environment.
+
+    Its state is in a temporary file, unless `options` or `env` name another.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         log_path = Path(scratch) / "server.log"
+        env = os.environ | {"QLSTM_STATE": str(Path(scratch) / "state.db")} | (env or {})
         with log_path.open("w") as log:
-            command = [*COMMAND, str(folder), "--host", "127.0.0.1", "--port", "0", *map(str, options)]
-            process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | (env or {}))
+            command = [*COMMAND, str(folder), "--host", "127.0.0.1", "--port", str(port), *map(str, options)]
+            process = subprocess.Popen(command, stdout=log, stderr=log, env=env)
         try:
             server = Server(process, _wait_for_url(process, log_path), log_path)
             with server.http:
@@ -92,7 +106,7 @@ def serve(folder, *options, env=None):
 def _wait_for_url(process, log_path):
     deadline = time.monotonic() + START_SECONDS
     while process.poll() is None and time.monotonic() < deadline:
-        if found := re.search(r"Listening on (http://\S+)\n", log_path.read_text()):
+        if found := re.search(r"Listening on (http://\S+:\d+)\D", log_path.read_text()):
             return found[1]
         time.sleep(0.05)
     raise RuntimeError(f"the server did not start:\n{log_path.read_text()}")

@@ -2,7 +2,6 @@
 # ruff: noqa: F811
 
 import asyncio
-import inspect
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +12,7 @@ import pytest
 
 import qlstm
 from client_models import CODES, EXPECTED, MAX_SESSIONS, MODEL, server, started  # noqa: F401
+from either_client import either_client
 from flaky_proxy import BAD_GATEWAY, CUT, DROP, PASS, flaky_proxy
 from qlstm import client as errors
 from qlstm.client import Status
@@ -21,38 +21,10 @@ X, Y = CODES[0], EXPECTED[0]
 same = np.testing.assert_array_equal
 
 
-class Waiting:
-    """An object of the asyncio client, made to look like the blocking one's."""
-
-    def __init__(self, target, runner):
-        self._target, self._runner = target, runner
-
-    def __getattr__(self, name):
-        value = getattr(self._target, name)
-        return (lambda *args, **options: self._wait(value(*args, **options))) if callable(value) else value
-
-    def __enter__(self):
-        return self.__getattr__("__aenter__")()
-
-    def __exit__(self, *details):
-        self.__getattr__("__aexit__")(*details)
-
-    def _wait(self, result):
-        assert inspect.isawaitable(result)
-        result = self._runner.get_loop().run_until_complete(result)
-        return Waiting(result, self._runner) if hasattr(result, "__aenter__") else result
-
-
 @pytest.fixture(params=["blocking", "asyncio"])
 def connect(request):
-    with asyncio.Runner() as runner, ExitStack() as clients:
-
-        def connect(url, **options):
-            if request.param == "blocking":
-                return clients.enter_context(qlstm.Client(url, **options))
-            return clients.enter_context(Waiting(qlstm.AsyncClient(url, **options), runner))
-
-        yield connect
+    with ExitStack() as clients:
+        yield lambda url, **options: clients.enter_context(either_client(request.param, url, **options))
 
 
 @pytest.fixture
