@@ -8,16 +8,14 @@ from __future__ import annotations
 
 import argparse
 import json
-import re
 import subprocess
 import sys
 import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -26,17 +24,16 @@ import httpx
 import numpy as np
 
 from benchmarks.layers import random_lstm
+from benchmarks.server import QLSTM, running_server
 from benchmarks.shapes import Layer
 from qlstm import Client
 from qlstm.bench import Load, measure
 from qlstm.bench.load import random_inputs
 from qlstm.model import Model, write_bundle
 
-QLSTM = [sys.executable, "-m", "qlstm"]
 LSTM, SILERO = "lstm", "silero-vad"
 PERIOD = 0.032
 PARTS = ("flat", "silero", "alone", "beside")
-START_SECONDS = 120
 HEAD = (
     "| Part | Sessions | Steps/s | p50 ms | p99 ms | Max ms | Missed | Generator | Outputs |\n"
     "|---|--:|--:|--:|--:|--:|--:|--:|---|"
@@ -60,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     results: dict[str, Figures] = {}
     with tempfile.TemporaryDirectory() as scratch:
         _write_models(Path(scratch), args.layer, silero="silero" in args.parts)
-        with _server(Path(scratch)) as url:
+        with running_server(Path(scratch)) as (url, _):
             setup = httpx.get(f"{url}/healthz").json() | {"layer": str(args.layer)}
             print(HEAD, flush=True)
             for name in args.parts:
@@ -107,25 +104,6 @@ def _write_models(folder: Path, layer: Layer, *, silero: bool) -> None:
     write_bundle(Model([random_lstm(layer, (), np.random.default_rng(0))]), folder / f"{LSTM}.safetensors")
     if silero:  # If this fails, it says why, and only its own part is lost.
         subprocess.run([*QLSTM, "pull", SILERO, "-o", str(folder)], stdout=subprocess.DEVNULL)
-
-
-@contextmanager
-def _server(folder: Path) -> Iterator[str]:
-    log = folder / "server.log"
-    with log.open("w") as output:
-        command = [*QLSTM, "serve", str(folder), "--host", "127.0.0.1", "--port", "0"]
-        process = subprocess.Popen(command, stdout=output, stderr=output)
-    try:
-        deadline = time.monotonic() + START_SECONDS
-        while not (listening := re.search(r"Listening on (http://\S+)\n", log.read_text())):
-            if process.poll() is not None or time.monotonic() > deadline:
-                raise RuntimeError("the server did not start")
-            time.sleep(0.05)
-        yield listening[1]
-    finally:
-        process.kill()  # It holds nothing to keep, and a server that hangs must not hold up the results.
-        process.wait()
-        print(log.read_text()[-4000:], file=sys.stderr)
 
 
 def _row(name: str, figures: Figures) -> str:

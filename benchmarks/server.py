@@ -1,0 +1,36 @@
+"""A server on loopback for a benchmark, with default settings and its state beside its models."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+QLSTM = [sys.executable, "-m", "qlstm"]
+START_SECONDS = 120
+
+
+@contextmanager
+def running_server(folder: Path) -> Iterator[tuple[str, int]]:
+    """Gives its URL and its process id."""
+    log = folder / "server.log"
+    with log.open("w") as output:
+        command = [*QLSTM, "serve", str(folder), "--host", "127.0.0.1", "--port", "0"]
+        env = os.environ | {"QLSTM_STATE": str(folder / "state" / "state.db")}
+        process = subprocess.Popen(command, stdout=output, stderr=output, env=env)
+    try:
+        deadline = time.monotonic() + START_SECONDS
+        while not (listening := re.search(r"Listening on (http://\S+:\d+)\D", log.read_text())):
+            if process.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError("the server did not start")
+            time.sleep(0.05)
+        yield listening[1], process.pid
+    finally:
+        process.kill()  # It holds nothing to keep, and a server that hangs must not hold up the results.
+        process.wait()
+        print(log.read_text()[-4000:], file=sys.stderr)
