@@ -17,7 +17,6 @@ from qlstm.api.shortcuts import DirectApp
 from qlstm.api.stream import StreamEndpoint
 from qlstm.api.v2.routes import V2_ROUTES
 from qlstm.errors import QlstmError
-from qlstm.sessions.service import Sessions
 
 
 class UnknownRoute(QlstmError):
@@ -25,17 +24,16 @@ class UnknownRoute(QlstmError):
     code = "unknown_route"
 
 
-def create_app(sessions: Sessions) -> FastAPI:
-    """An application that starts `sessions`, serves them, and at its end lets accepted work finish."""
-    service = Service(sessions)
+def create_app(service: Service) -> FastAPI:
+    """An application that starts the sessions, serves them, and at its end lets accepted work finish."""
     routes = ROUTES | V2_ROUTES
     description = cache(partial(openapi.describe, routes))
 
     @asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+    async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Service]]:
         with closing(service.codec):
-            async with sessions:
-                yield
+            async with service.sessions:
+                yield {"service": service}  # For connections.py
 
     async def serve_description(call: Call) -> Reply:
         return Raw(wire.encode_body(description(), wire.JSON), wire.JSON)

@@ -6,6 +6,7 @@ Handlers bypass FastAPI's dependency and response machinery, which costs more th
 import asyncio
 import logging
 import time
+import traceback
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,19 +17,22 @@ from pydantic import BaseModel
 from starlette.types import Receive, Scope, Send
 
 from qlstm import wire
+from qlstm.api.access import ANONYMOUS, OWNER, Access, Unauthorized
 from qlstm.api.codec import Codec, Raw
 from qlstm.api.schemas import R, Request
 from qlstm.errors import InvalidInput, QlstmError
 from qlstm.sessions.errors import OverLimit, Overloaded, StepConflict
+from qlstm.sessions.limits import Limits
 from qlstm.sessions.metrics import SECONDS
 from qlstm.sessions.service import Sessions
 
 log = logging.getLogger(__name__)
 
 BINARY = "application/octet-stream"
-BODY_SECONDS = 60  # A stalled upload must not hold its share of memory for ever.
+CROWDED = "qlstm.crowded"  # In the ASGI scope of a request on a connection beyond the limit
 CHUNK_BYTES = 1 << 20
 SMALL_BYTES = 1 << 16
+_ALERTING_CODES = ("internal_error", "device_error", "store_unavailable", "queue_full", "too_many_connections")
 _MEDIA_TYPES = {
     b"application/json": wire.JSON,
     b"application/msgpack": wire.MSGPACK,
@@ -47,9 +51,9 @@ class MethodNotAllowed(QlstmError):
     code = "method_not_allowed"
 
 
-class BodyTimeout(QlstmError):
-    status = 408
-    code = "body_timeout"
+def too_many_connections(limits: Limits) -> Overloaded:
+    message = f"the limit of {limits.max_connections} connections is reached (--max-connections); try again shortly"
+    return Overloaded(message, code="too_many_connections")
 
 
 Reply = dict[str, Any] | Raw
@@ -57,26 +61,31 @@ Reply = dict[str, Any] | Raw
 
 @dataclass(frozen=True)
 class Action:
-    """One method of one path. All but `handler` is for OpenAPI, whose summary is the handler's docstring."""
+    """One method of one path. Its types are for OpenAPI, whose summary is the handler's docstring."""
 
     handler: Callable[["Call"], Awaitable[Reply]]
     reply: type[BaseModel] | str  # Its fields, or the media type of its bytes
     request: type[Request] | str | None = None
     query: Mapping[str, dict[str, Any]] = field(default_factory=dict)
     media_types: tuple[str, ...] = (wire.JSON, wire.MSGPACK)  # Of bodies that have fields
+    public: bool = False  # Answers without a key, under any Host, and beyond the limit on connections
 
 
 class Service:
     """What all requests share."""
 
-    def __init__(self, sessions: Sessions) -> None:
-        self.sessions = sessions
+    def __init__(self, sessions: Sessions, access: Access) -> None:
+        self.sessions, self.access = sessions, access
+        self.draining = False  # Told to stop: not ready, though it still serves
         self.codec = Codec(sessions.limits.max_body_bytes)
         self.body_bytes = 0  # Of the requests now being read or served, and of their replies
         registry = sessions.metrics.registry
         held = Gauge("qlstm_body_bytes", "Bodies and replies in transit", registry=registry)
         held.set_function(lambda: self.body_bytes)
+        self.connections = Gauge("qlstm_connections", "Open connections, streams included", registry=registry)
         self.errors = Counter("qlstm_errors", "Requests refused or failed", ["code"], registry=registry)
+        for code in _ALERTING_CODES:  # Prometheus sees no increase in a series that starts above zero.
+            self.errors.labels(code)
         self.seconds = Histogram(
             "qlstm_request_seconds", "From headers to reply", ["route"], buckets=SECONDS, registry=registry
         )
@@ -84,7 +93,9 @@ class Service:
     def report(self, error: Exception) -> QlstmError:
         """Counts an error, and gives what a client may see of it."""
         if not isinstance(error, QlstmError):
-            log.error("A request failed", exc_info=error)
+            # Not its message, which may quote the request's values.
+            frames = "".join(traceback.format_tb(error.__traceback__))
+            log.error("A request failed with %s. Traceback:\n%s", type(error).__name__, frames)
             error = QlstmError("the server failed; its log has the cause")
         self.errors.labels(error.code).inc()
         return error
@@ -100,7 +111,7 @@ class Call:
         self.scope, self._receive = scope, receive
         self.path: dict[str, str] = scope.get("path_params", {})
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
-        self.owner = ""
+        self.owner = ANONYMOUS
         self.held_bytes = 0
         content_type = self.headers.get(b"content-type", b"")
         self.media_type = _MEDIA_TYPES.get(content_type.partition(b";")[0].strip().lower())
@@ -109,6 +120,15 @@ class Call:
     def reply_type(self) -> str:
         """That of the request or, where it has none, of `Accept`."""
         return self.media_type or (wire.MSGPACK if b"msgpack" in self.headers.get(b"accept", b"") else wire.JSON)
+
+    def admit(self) -> None:
+        """The verdict depends on the head alone, so it stays in the scope, which repeats of that head share."""
+        scope = self.scope
+        if OWNER not in scope:
+            if CROWDED in scope:
+                raise too_many_connections(self.sessions.limits)
+            scope[OWNER] = self.service.access.admit(self.headers)
+        self.owner = scope[OWNER]
 
     def query(self, name: str) -> str | None:
         """The value of the only query parameter that the route takes."""
@@ -144,13 +164,9 @@ class Call:
         if not more:
             return chunk
         chunks = [chunk]
-        try:
-            async with asyncio.timeout(BODY_SECONDS):
-                while more:
-                    chunk, more = await self._read()
-                    chunks.append(chunk)
-        except TimeoutError:
-            raise BodyTimeout(f"only {self.held_bytes} bytes of the body came within {BODY_SECONDS} s") from None
+        while more:
+            chunk, more = await self._read()
+            chunks.append(chunk)
         return b"".join(chunks) if self.held_bytes < CHUNK_BYTES else await asyncio.to_thread(b"".join, chunks)
 
     def hold(self, size: int) -> None:
@@ -187,6 +203,7 @@ class Endpoint:
         self._handlers = {method: action.handler for method, action in actions.items()}
         if "GET" in actions:
             self._handlers["HEAD"] = self._handlers["GET"]
+        self._public = all(action.public for action in actions.values())
         self._seconds = service.seconds.labels(path)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -204,6 +221,8 @@ class Endpoint:
         self._seconds.observe(time.perf_counter() - started)
 
     async def _reply(self, call: Call) -> Raw:
+        if not self._public:
+            call.admit()
         method = call.scope["method"]
         if method not in self._handlers:
             raise MethodNotAllowed(f"this route does not take {method}; expected {', '.join(self._handlers)}")
@@ -225,6 +244,8 @@ async def send_error(call: Call, send: Send, error: Exception, headers: list[tup
     fields = error_fields(error)
     if error.status in (429, 503):
         headers = [*headers, (b"retry-after", b"1")]
+    elif isinstance(error, Unauthorized):
+        headers = [*headers, (b"www-authenticate", b"Bearer")]
     await _send(send, error.status, Raw(wire.encode_body(fields, call.reply_type), call.reply_type), headers)
 
 

@@ -12,6 +12,7 @@ from qlstm.api.endpoint import Action
 from qlstm.api.schemas import SESSION_ID_PATTERN, ErrorReply
 
 _REFERENCE = "#/components/schemas/{model}"
+_BEARER = {"type": "http", "scheme": "bearer"}
 _PATH_PARAMETERS = {"id": {"type": "string", "pattern": SESSION_ID_PATTERN}}
 
 
@@ -30,7 +31,7 @@ def describe(routes: Mapping[str, Mapping[str, Action]]) -> dict[str, Any]:
             path: {method.lower(): _operation(path, action) for method, action in actions.items()}
             for path, actions in sorted(routes.items())
         },
-        "components": {"schemas": definitions["$defs"]},
+        "components": {"schemas": definitions["$defs"], "securitySchemes": {"key": _BEARER}},
     }
 
 
@@ -43,6 +44,7 @@ def _operation(path: str, action: Action) -> dict[str, Any]:
     operation: dict[str, Any] = {
         "operationId": action.handler.__name__ + ("_of_version" if "{version}" in path else ""),
         "summary": action.handler.__doc__,
+        "security": [] if action.public else [{"key": []}, {}],  # A server may have no keys.
         "parameters": in_path + in_query,
         "responses": {
             "200": {"description": "Done", "content": _content(action, action.reply)},

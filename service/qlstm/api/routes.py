@@ -14,7 +14,7 @@ from qlstm.api.endpoint import BINARY, Action, Call, Reply
 from qlstm.errors import DeviceError, InvalidInput
 from qlstm.model import Array
 from qlstm.sessions.catalog import ServedModel
-from qlstm.sessions.errors import OverLimit
+from qlstm.sessions.errors import OverLimit, Unavailable
 from qlstm.sessions.lifecycle import SessionInfo
 from qlstm.sessions.snapshot import Snapshot
 from qlstm.sessions.table import Key, Operation
@@ -122,6 +122,8 @@ async def health(call: Call) -> Reply:
 async def readiness(call: Call) -> Reply:
     """200 while the server accepts work, and 503 otherwise"""
     call.sessions.check_accepting()
+    if call.service.draining:
+        raise Unavailable("the server is shutting down")
     return await health(call)
 
 
@@ -199,7 +201,7 @@ ROUTES: dict[str, dict[str, Action]] = {
     },
     "/v1/models": {"GET": Action(list_models, schemas.ModelsReply)},
     "/v1/models/{name}": {"GET": Action(get_model, schemas.ModelReply, query={"version": {"type": "string"}})},
-    "/healthz": {"GET": Action(health, schemas.HealthReply)},
-    "/readyz": {"GET": Action(readiness, schemas.HealthReply)},
-    "/metrics": {"GET": Action(metrics, "text/plain")},
+    "/healthz": {"GET": Action(health, schemas.HealthReply, public=True)},
+    "/readyz": {"GET": Action(readiness, schemas.HealthReply, public=True)},
+    "/metrics": {"GET": Action(metrics, "text/plain", public=True)},
 }

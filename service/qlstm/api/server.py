@@ -6,58 +6,151 @@ import ipaddress
 import logging
 import platform
 import socket
+import sys
+import time
 from contextlib import closing, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from types import FrameType
 
 import uvicorn
 
+from qlstm.api.access import Access
 from qlstm.api.app import create_app
-from qlstm.api.shortcuts import RepeatProtocol
+from qlstm.api.connections import SPARE_CONNECTIONS, LimitedHttp, LimitedStream
+from qlstm.api.endpoint import Service
 from qlstm.engine import Device, open_device
-from qlstm.errors import QlstmError
+from qlstm.errors import DeviceError, InvalidInput, QlstmError
 from qlstm.sessions.catalog import Catalog
 from qlstm.sessions.limits import MIB, Limits
 from qlstm.sessions.service import Sessions
+from qlstm.sessions.watcher import FolderWatcher
 
 log = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 75  # Longer than most clients and proxies keep a connection, so that they close it first
 DRAIN_SECONDS = 30
+FAULT_SECONDS = 3  # From a device fault to the exit, so that probes and clients learn the cause
+_OTHER_FILES = 128  # Open beside the connections
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3  # glibc's malloc.h
 GC_OBJECTS = 50_000  # More than waiting requests hold, so that most end before a collection has to walk them
 
 
-def serve(folder: Path, *, host: str, port: int, device: str | None, kernels: str | None, limits: Limits) -> None:
-    """Serves the bundles in `folder` until SIGINT or SIGTERM."""
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    folder: Path
+    host: str
+    port: int
+    device: str | None
+    kernels: str | None
+    limits: Limits
+    access: Access
+    allow_anonymous: bool
+    drain_delay: int
+
+
+def serve(settings: Settings) -> None:
+    """Serves until SIGINT or SIGTERM. After a device fault it raises DeviceError."""
+    limits = settings.limits
     # Bound first: a port in use should not cost the seconds that building kernels takes.
-    with _bind(host, port) as listener, closing(Catalog(open_device(device, kernels), limits)) as catalog:
-        _report_device(catalog.device, chosen=device is not None)
-        catalog.load_folder(folder)
-        if not catalog.current:
-            log.warning("No model to serve in %s; `qlstm convert` makes bundles, and --demo pulls one", folder)
+    with _bind(settings.host, settings.port) as listener:
+        _check_exposure(listener, settings)
+        _allow_open_files(limits.max_connections + SPARE_CONNECTIONS + _OTHER_FILES)
+        with closing(Catalog(open_device(settings.device, settings.kernels), limits)) as catalog:
+            _report_device(catalog.device, chosen=settings.device is not None)
+            watcher = FolderWatcher(catalog, settings.folder)
+            if not catalog.current:
+                advice = "`qlstm convert` makes bundles, and --demo pulls one"
+                log.warning("No model to serve in %s; %s", settings.folder, advice)
+            server = _Server(Service(Sessions(catalog, limits), settings.access), settings.drain_delay)
+            gc.collect()
+            gc.freeze()  # Or each full collection would stall all requests while it walks every imported module.
+            gc.set_threshold(GC_OBJECTS)
+            _reuse_freed_memory()
+            listener.listen(server.config.backlog)
+            with watcher.watching():
+                server.run([listener])
+            if server.fault is not None:
+                raise server.fault
+    log.info("Stopped")
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, service: Service, drain_delay: int) -> None:
         config = uvicorn.Config(
-            create_app(Sessions(catalog, limits)),
+            create_app(service),
             log_config=None,
             log_level="warning",
             access_log=False,
             proxy_headers=False,
             server_header=False,
             lifespan="on",
-            http=RepeatProtocol,
-            ws="websockets-sansio",
-            ws_max_size=limits.max_body_bytes,
+            http=LimitedHttp,
+            ws=LimitedStream,
+            ws_max_size=service.sessions.limits.max_body_bytes,
             ws_per_message_deflate=False,  # It would cost many times what the steps do.
             ws_ping_timeout=None,  # A client that is held back cannot get its pong through.
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_lame_duck=drain_delay,
             timeout_graceful_shutdown=DRAIN_SECONDS,
         )
-        gc.freeze()  # Or each full collection would stall all requests while it walks every imported module.
-        gc.set_threshold(GC_OBJECTS)
-        _reuse_freed_memory()
-        listener.listen(config.backlog)
-        _report_address(listener)
-        with suppress(KeyboardInterrupt):  # uvicorn raises it again after a clean shutdown.
-            uvicorn.Server(config).run([listener])
+        super().__init__(config)
+        self._service = service
+        self._exit_at: float | None = None
+        service.connections.set_function(lambda: len(self.server_state.connections))
+
+    @property
+    def fault(self) -> DeviceError | None:
+        refusal = self._service.sessions.refusal
+        return refusal if isinstance(refusal, DeviceError) else None
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():
+            address, port = listener.getsockname()[:2]
+            log.info("Listening on http://%s:%d", f"[{address}]" if ":" in address else address, port)
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % 10 == 0:
+            for connection in list(self.server_state.connections):
+                if isinstance(connection, LimitedHttp):
+                    connection.check_progress()
+        if self.fault is not None:
+            self._exit_at = self._exit_at or time.monotonic() + FAULT_SECONDS
+            self.config.timeout_lame_duck = 0
+            self.should_exit |= time.monotonic() > self._exit_at
+        return await super().on_tick(counter)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Unlike uvicorn's, it never skips saving the sessions, and does not raise the signal again at the end."""
+        self.should_exit = self._service.draining = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        log.info("Stopping: no longer ready, and finishing accepted work")
+        await super().shutdown(sockets)
+
+
+def _check_exposure(listener: socket.socket, settings: Settings) -> None:
+    address = listener.getsockname()[0]
+    if settings.access.needs_key:
+        log.info("Requests need an API key; the owners are %s", ", ".join(settings.access.owners))
+    elif not ipaddress.ip_address(address).is_loopback:
+        risk = f"whoever can reach {address} can use and read every session"
+        if not settings.allow_anonymous:
+            raise InvalidInput(f"without an API key, {risk}; set QLSTM_API_KEY, or accept that with --allow-anonymous")
+        log.warning("There is no authentication: %s", risk)
+
+
+def _allow_open_files(count: int) -> None:
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < count:
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
+        if 0 <= (allowed := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) < count:
+            log.warning("The system allows %d open files, too few for --max-connections; raise `ulimit -n`", allowed)
 
 
 def _reuse_freed_memory() -> None:
@@ -88,10 +181,3 @@ def _report_device(device: Device, *, chosen: bool) -> None:
         return
     lead = "Running" if chosen else "No GPU was found: running"
     log.info("%s on the CPU, %s (%s), with the %s kernels", lead, info.name, info.platform, device.kernels)
-
-
-def _report_address(listener: socket.socket) -> None:
-    address, port = listener.getsockname()[:2]
-    if not ipaddress.ip_address(address).is_loopback:
-        log.warning("There is no authentication: whoever can reach %s can use and read every session", address)
-    log.info("Listening on http://%s:%d", f"[{address}]" if ":" in address else address, port)

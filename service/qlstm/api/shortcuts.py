@@ -72,9 +72,12 @@ class RepeatProtocol(HttpToolsProtocol):
             self._task = self.loop.create_task(self._serve({**known.scope, "client": self.client}))
             return self.tasks.add(self._task)
         messages = self._messages
-        super().data_received(data)
+        self.parse(data)
         if idle and not self._parsing and self._messages == messages + 1:
             self._learn(head, len(data))
+
+    def parse(self, data: bytes) -> None:
+        super().data_received(data)
 
     def on_message_begin(self) -> None:
         self._parsing = True

@@ -3,13 +3,13 @@
 import asyncio
 from contextlib import suppress
 from typing import NamedTuple
-from urllib.parse import urlsplit
 
 from prometheus_client import Gauge
 from starlette.types import Message, Receive, Scope, Send
 
 from qlstm import wire
 from qlstm.api import stream_frames
+from qlstm.api.access import OWNER, Forbidden
 from qlstm.api.endpoint import Service, error_fields
 from qlstm.api.stream_uses import FIRST_OPERATIONS, MAX_IN_FLIGHT, Fields, Pending, Use
 
@@ -30,12 +30,15 @@ class StreamEndpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await receive()
-        if _is_cross_site(dict(scope["headers"])):
+        try:
+            self.service.access.check_site(dict(scope["headers"]))
+        except Forbidden as error:
+            self.service.report(error)
             return await send({"type": "websocket.close"})
         # Sending raises an OSError once the peer has gone, and a stall raises TimeoutError, which is one too.
         with self._connections.track_inprogress(), suppress(OSError):
             await send({"type": "websocket.accept"})
-            await _Connection(self, receive, send).serve()
+            await _Connection(self, scope, receive, send).serve()
 
 
 class _Taken(NamedTuple):
@@ -46,10 +49,10 @@ class _Taken(NamedTuple):
 
 
 class _Connection:
-    def __init__(self, endpoint: StreamEndpoint, receive: Receive, send: Send) -> None:
+    def __init__(self, endpoint: StreamEndpoint, scope: Scope, receive: Receive, send: Send) -> None:
         self._endpoint, self._service = endpoint, endpoint.service
         self._receive, self._send = receive, send
-        self._owner = ""
+        self._scope = scope
         self._taken: asyncio.Queue[_Taken] = asyncio.Queue()
         self._in_flight = self._held_bytes = 0
         self._answered = asyncio.Event()
@@ -79,7 +82,9 @@ class _Connection:
             return None
         try:
             operation, fields = stream_frames.decode(message, FIRST_OPERATIONS)
-            use = await FIRST_OPERATIONS[operation](self._service, self._owner, fields)
+            owner = self._service.access.admit(dict(self._scope["headers"]), fields.pop("key", None))
+            self._scope[OWNER] = owner
+            use = await FIRST_OPERATIONS[operation](self._service, owner, fields)
         except Exception as error:
             await self._reply(self._refusal(error))
             await self._send({"type": "websocket.close", "code": _POLICY_VIOLATION})
@@ -149,13 +154,3 @@ def _discard(pending: Pending) -> None:
     """The work still applies."""
     if not pending.work.cancel() and not pending.work.cancelled():
         pending.work.exception()  # Or asyncio would log it as never seen
-
-
-def _is_cross_site(headers: dict[bytes, bytes]) -> bool:
-    """Browsers let any page open a WebSocket, with no preflight, but they name its origin."""
-    if b"origin" not in headers:
-        return False
-    try:
-        return urlsplit(headers[b"origin"]).netloc.lower() != headers.get(b"host", b"?").lower()
-    except ValueError:
-        return True

@@ -1,17 +1,21 @@
 """The models that a server has loaded."""
 
 import logging
-from pathlib import Path
+import queue
+import threading
+import weakref
+from typing import TypeVar
 
 import numpy as np
 
 from qlstm.engine import Device, Pipeline
-from qlstm.errors import InvalidInput, QlstmError
-from qlstm.model import Bundle, read_bundle
+from qlstm.model import Bundle, parse_bundle
 from qlstm.sessions.errors import Conflict, UnknownModel
 from qlstm.sessions.limits import Limits
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class ServedModel:
@@ -36,47 +40,68 @@ class ServedModel:
 
 
 class Catalog:
-    """Every loaded version of every model, and which version new sessions get."""
+    """Every loaded version of every model, and which version new sessions get. Any thread may use it.
+
+    A version stays loaded while it is current or anything refers to its ServedModel: a resident session, a request,
+    a batch on the device or a stream. So none can be unloaded under work in flight.
+    """
 
     def __init__(self, device: Device, limits: Limits) -> None:
         self.device = device
         self._limits = limits
-        self._versions: dict[tuple[str, str], ServedModel] = {}
+        self._building = threading.RLock()
+        self._versions: weakref.WeakValueDictionary[tuple[str, str], ServedModel] = weakref.WeakValueDictionary()
+        self._unused: queue.SimpleQueue[tuple[str, str, Pipeline]] = queue.SimpleQueue()
+        # Replaced and never changed, so that readers need no lock.
         self.current: dict[str, ServedModel] = {}
         self.broken: dict[str, str] = {}
 
+    @property
+    def versions(self) -> int:
+        return len(self._versions)
+
     def load(self, bundle: Bundle) -> ServedModel:
         """Makes a bundle the current version of its name. Builds kernels, so keep it off the event loop."""
-        key = (bundle.name, bundle.version)
-        served = self._versions.get(key) or ServedModel(bundle, self.device, self._limits)
-        self._versions[key] = self.current[bundle.name] = served
-        self.broken.pop(bundle.name, None)
+        with self._building:
+            served = self._build(bundle)
+            self.current = self.current | {bundle.name: served}
+            self.broken = _without(self.broken, bundle.name)
         return served
 
-    def load_folder(self, folder: Path) -> None:
-        """Loads every bundle in a folder. A broken one is reported and the others still serve."""
-        if not folder.is_dir():
-            raise InvalidInput(f"{folder} is not a folder; name the folder that holds your NAME.safetensors bundles")
-        for path in sorted(folder.iterdir()):
-            if path.suffix.lower() in (".tflite", ".onnx", ".keras", ".h5"):
-                log.warning("%s is not a bundle; `qlstm convert` makes one from it", path.name)
-            if path.suffix.lower() != ".safetensors" or path.name.startswith("."):
-                continue
-            try:
-                served = self.load(read_bundle(path))
-            except (QlstmError, OSError) as error:
-                self.broken[path.stem] = str(error)
-                log.error("Not serving %s: %s", path.name, error)
-            else:
-                log.info("Serving %s, version %s", served.name, served.version)
+    def restore(self, name: str, data: bytes) -> ServedModel:
+        """Loads a stored bundle without making it current. Builds kernels; it stays while the caller holds it."""
+        return self._build(parse_bundle(name, data))
+
+    def loaded(self, name: str, version: str) -> ServedModel | None:
+        return self._versions.get((name, version))
+
+    def withdraw(self, name: str) -> bool:
+        """Opens no more sessions of this model, and says whether it was served."""
+        with self._building:
+            was_served = name in self.current
+            self.current, self.broken = _without(self.current, name), _without(self.broken, name)
+        return was_served
+
+    def note_broken(self, name: str, reason: str) -> None:
+        with self._building:
+            self.broken = self.broken | {name: reason}
+
+    def unload_unused(self) -> int:
+        """Frees the device memory of versions that nothing refers to, and counts them. For one thread at a time."""
+        count = self._unused.qsize()
+        for _ in range(count):
+            name, version, pipeline = self._unused.get()
+            pipeline.close()
+            log.info("Unloaded %s, version %s", name, version, extra={"model": name, "version": version})
+        return count
 
     def find(self, name: str, version: str | None = None) -> ServedModel:
-        if version is not None and (name, version) in self._versions:
-            return self._versions[name, version]
+        if version is not None and (named := self.loaded(name, version)):
+            return named
         served = self.current.get(name)
         if served is None:
-            if name in self.broken:
-                raise UnknownModel(f"model {name!r} could not be loaded: {self.broken[name]}")
+            if reason := self.broken.get(name):
+                raise UnknownModel(f"model {name!r} could not be loaded: {reason}")
             names = ", ".join(sorted(self.current)) or "none"
             raise UnknownModel(f"there is no model {name[:100]!r}; served models: {names}")
         if version is not None:
@@ -84,8 +109,21 @@ class Catalog:
         return served
 
     def close(self) -> None:
-        for served in self._versions.values():
+        self.unload_unused()
+        for served in list(self._versions.values()):
             served.pipeline.close()
+
+    def _build(self, bundle: Bundle) -> ServedModel:
+        with self._building:
+            if (served := self.loaded(bundle.name, bundle.version)) is None:
+                served = self._versions[bundle.name, bundle.version] = ServedModel(bundle, self.device, self._limits)
+                # Only queued, since the last reference may go on the event loop or the worker.
+                weakref.finalize(served, self._unused.put, (bundle.name, bundle.version, served.pipeline))
+            return served
+
+
+def _without(named: dict[str, T], name: str) -> dict[str, T]:
+    return {other: value for other, value in named.items() if other != name}
 
 
 def version_mismatch(served: ServedModel, version: str) -> Conflict:

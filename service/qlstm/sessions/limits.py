@@ -13,6 +13,8 @@ class Limits:
     max_queue: int = field(default=8192, metadata={"help": "requests accepted and not yet answered", "most": 1 << 20})
     max_queue_bytes: int = field(default=512 * MIB, metadata={"help": "input and output of those requests"})
     max_answer_bytes: int = field(default=256 * MIB, metadata={"help": "answers to sequences, kept for retries"})
+    max_connections: int = field(default=8192, metadata={"help": "open connections, streams too", "most": 1 << 20})
+    max_request_seconds: int = field(default=60, metadata={"help": "time for a request to arrive whole"})
 
     @property
     def spare_rows(self) -> int:

@@ -22,6 +22,6 @@ V2_ROUTES: dict[str, dict[str, Action]] = {
         for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
     },
     "/v2": {"GET": _action(metadata.v2_server, schemas.V2Server)},
-    "/v2/health/live": {"GET": _action(metadata.v2_live, schemas.V2Live)},
-    "/v2/health/ready": {"GET": _action(metadata.v2_ready, schemas.V2Ready)},
+    "/v2/health/live": {"GET": _action(metadata.v2_live, schemas.V2Live, public=True)},
+    "/v2/health/ready": {"GET": _action(metadata.v2_ready, schemas.V2Ready, public=True)},
 }
