@@ -1,5 +1,6 @@
 """The state store: SQLite for one process, or Redis or Valkey for several. interface.py has the contract."""
 
+import re
 from pathlib import Path
 
 from platformdirs import user_state_path
@@ -41,6 +42,8 @@ def open_store(location: str | Path | None = None) -> Store:
         from qlstm.sessions.store.redis import RedisStore
 
         return RedisStore(location)
+    if isinstance(location, str) and re.fullmatch(r"rediss?:.*|[^/\\]+:\d+(/\d+)?", location):
+        raise UnusableStore("--state looks like an address, but is no URL; expected redis://HOST:PORT, or a file")
     from qlstm.sessions.store.sqlite import SqliteStore
 
     return SqliteStore(Path(location).expanduser() if location else default_location())

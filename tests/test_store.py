@@ -1,0 +1,260 @@
+"""The store's contract, against a real SQLite file and a real Redis."""
+
+import random
+import resource
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+
+from qlstm.sessions.store import Counts, MissingBundle, Record, StoreUnavailable, Write, open_store
+from qlstm.sessions.store.interface import BUNDLE_SECONDS, CLAIM_SECONDS, SWEEP_KEYS, TOMBSTONE_SECONDS
+from redis_server import RedisServer
+
+NOW = 1_000_000
+LATER = 4e9
+
+
+@pytest.fixture(params=["sqlite", "redis"])
+def server(request, tmp_path):
+    if request.param == "sqlite":
+        yield None
+    else:
+        with RedisServer(tmp_path) as server:
+            yield server
+
+
+@pytest.fixture
+def location(server, tmp_path):
+    return server.url if server else str(tmp_path / "state.db")
+
+
+@pytest.fixture
+def store(location):
+    with open_store(location) as store:
+        store.put_bundle("v1", b"one", NOW)
+        yield store
+
+
+def create(store, keys, data=b"state", expires_at=LATER):
+    claims = store.claim(keys, NOW)
+    writes = [Write(key, claim.epoch, "v1", expires_at, data) for key, claim in zip(keys, claims, strict=True)]
+    assert store.commit(writes) == set()
+    return writes
+
+
+def stored(store, keys):
+    return [claim.record and claim.record.data for claim in store.claim(keys, NOW)]
+
+
+def test_empty_calls(store):
+    assert (store.claim([]), store.commit(), store.sweep(NOW)) == ([], set(), ([], False))
+    assert store.get_bundle("absent") is None
+
+
+def test_keys_and_records_are_opaque(store):
+    keys = ["", "a", "A", "a\0b", "a\0c", "1", "01", "'; DROP TABLE slots; --", 'é"\\\n🎤', "{x}*"]
+    data = [b"", b"\0", b"\0\0a", bytes(range(256)), b"\xff\xfe", b"", b"1", b"\xef\xbb\xbf", b"x" * 300_000, b"\0"]
+    writes = [write._replace(data=value) for write, value in zip(create(store, keys), data, strict=True)]
+    assert store.commit(writes) == set()
+    assert [claim.record for claim in store.claim(keys, NOW)] == [Record("v1", LATER, value) for value in data]
+    assert store.commit(writes) == set(keys)
+
+
+def test_a_later_claim_fences_out_writes_deletes_and_checks(store):
+    a, b, c, d = create(store, list("abcd"))
+    store.claim(list("abc"), NOW)
+    assert store.commit([a._replace(data=b"stale"), d._replace(data=b"new")], [b[:2]], [c[:2], d[:2]]) == set("abc")
+    assert stored(store, list("abcd")) == [b"state", b"state", b"state", b"new"]
+
+
+def test_of_two_creators_the_later_wins(store):
+    first, second = (store.claim(["a"], NOW)[0] for _ in range(2))
+    assert store.commit([Write("a", second.epoch, "v1", LATER, b"second")]) == set()
+    assert store.commit([Write("a", first.epoch, "v1", LATER, b"first")]) == {"a"}
+    assert stored(store, ["a"]) == [b"second"]
+
+
+def test_epochs_go_on_after_a_delete_and_a_restart(store, location):
+    (old,) = create(store, ["a"])
+    assert store.commit(deletes=[old[:2]]) == set()
+    assert store.commit([old]) == {"a"}
+    store.close()
+    with open_store(location) as again:
+        (claim,) = again.claim(["a"], NOW)
+        assert claim.epoch > old.epoch and claim[1:] == (None, False)
+        assert again.get_bundle("v1") == b"one"
+
+
+def test_an_expired_session_says_so_for_a_time(store):
+    a, _, c = create(store, list("abc"), expires_at=NOW + 10)
+    store.commit([c._replace(expires_at=LATER)])
+    assert store.claim(["b"], NOW + 10)[0][1:] == (None, True)
+    assert store.sweep(NOW + 10).expired == ["a"]
+    assert store.commit([a]) == {"a"}
+    assert store.counts() == Counts(sessions=1, expired=2, bundles=1)
+    assert store.claim(["a"], NOW + 20)[0].expired
+    store.sweep(NOW + 10 + TOMBSTONE_SECONDS)
+    assert store.counts() == Counts(sessions=1, expired=0, bundles=1)
+    assert not store.claim(["a"], NOW + 10 + TOMBSTONE_SECONDS)[0].expired
+
+
+def test_a_bundle_stays_while_it_is_used_or_kept(store):
+    (write,) = create(store, ["a"])
+    store.put_bundle("kept", b"\0two", NOW)
+    store.put_bundle("unused", b"three", NOW)
+    store.sweep(NOW + BUNDLE_SECONDS - 1)
+    assert store.counts().bundles == 3
+    store.sweep(NOW + BUNDLE_SECONDS, keep=["kept", "absent"])
+    assert [store.get_bundle(version) for version in ("v1", "kept", "unused")] == [b"one", b"\0two", None]
+    with pytest.raises(MissingBundle, match="unused"):
+        store.commit([write._replace(data=b"new"), write._replace(key="b", version="unused")], [write[:2]])
+    (claim,) = store.claim(["a"], NOW)
+    assert claim.record.data == b"state"
+    store.commit(deletes=[("a", claim.epoch)])
+    store.sweep(NOW + 2 * BUNDLE_SECONDS)
+    assert store.counts() == (0, 0, 0)
+
+
+def test_ten_thousand_sessions_in_a_call(store):
+    keys = [f"owner/{number}" for number in range(10_001)]
+    chance = random.Random(0)
+    writes = [write._replace(data=chance.randbytes(1500)) for write in create(store, keys, expires_at=NOW + 1)]
+    assert store.commit(writes) == set()
+    assert stored(store, keys) == [write.data for write in writes]
+    assert store.commit(writes) == set(keys)
+    sweeps = [store.sweep(NOW + 1) for _ in range(3)]
+    assert [(len(swept.expired), swept.more) for swept in sweeps] == [(SWEEP_KEYS, True)] * 2 + [(1, False)]
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_random_calls_agree_with_a_dictionary(store, seed):
+    chance, now = random.Random(seed), NOW
+    epochs, seen, records, due, expired = {}, {key: [-1] for key in "abcdef"}, {}, {}, set()
+
+    def expire(key):
+        del records[key]
+        expired.add(key)
+        due[key] = now + TOMBSTONE_SECONDS
+
+    def forget(key):
+        for table in (epochs, records, due):
+            table.pop(key, None)
+        expired.discard(key)
+
+    def some():
+        return [(key, chance.choice(seen[key][-2:])) for key in chance.choices("abcdef", k=chance.randrange(4))]
+
+    for _ in range(500):
+        now += chance.choice([0, 1, 50] * 10 + [TOMBSTONE_SECONDS])
+        action = chance.choice(["claim", "commit", "commit", "sweep"])
+        if action == "claim":
+            keys = [key for key, _ in some()]
+            for key, claim in dict(zip(keys, store.claim(keys, now), strict=True)).items():
+                if key in records and due[key] <= now:
+                    expire(key)
+                elif key not in records:
+                    due[key] = max(due.get(key, 0), now + CLAIM_SECONDS)
+                assert claim.epoch > seen[key][-1] and claim[1:] == (records.get(key), key in expired)
+                epochs[key] = claim.epoch
+                seen[key].append(claim.epoch)
+        elif action == "commit":
+            version = chance.choice(["v1", "v2"])
+            store.put_bundle(version, b"bundle", now)
+            writes = [Write(*pair, version, now + chance.choice([5, 900]), chance.randbytes(3)) for pair in some()]
+            deletes, checks = some()[:1], some()
+            fenced = {key for key, epoch, *_ in writes + deletes + checks if epochs.get(key) != epoch}
+            assert store.commit(writes, deletes, checks) == fenced
+            for write in writes:
+                if epochs.get(write.key) == write.epoch:
+                    records[write.key], due[write.key] = Record(*write[2:]), write.expires_at
+                    expired.discard(write.key)
+            for key, epoch in deletes:
+                if epochs.get(key) == epoch:
+                    forget(key)
+        else:
+            overdue = {key for key in due if due[key] <= now}
+            assert sorted(store.sweep(now).expired) == sorted(overdue & records.keys())
+            for key in overdue:
+                epochs.pop(key, None)
+                (expire if key in records else forget)(key)
+            assert all(store.get_bundle(record.version) for record in records.values())
+        assert store.counts()[:2] == (len(records), len(expired))
+
+
+def test_threads_that_fight_over_a_session_lose_no_update(store):
+    create(store, ["a"], b"0")
+
+    def add(_):
+        (claim,) = store.claim(["a"], NOW)
+        return not store.commit([Write("a", claim.epoch, "v1", LATER, b"%d" % (int(claim.record.data) + 1))])
+
+    with ThreadPoolExecutor(4) as pool:
+        added = sum(pool.map(add, range(300)))
+    assert added and stored(store, ["a"]) == [b"%d" % added]
+
+
+WRITER = """
+import itertools, sys
+from qlstm.sessions.store import open_store
+store = open_store(sys.argv[1])
+store.put_bundle("v1", b"one")
+keys = [str(number) for number in range(1500)]
+claims = store.claim(keys)
+for turn in itertools.count():
+    store.commit([(key, claim.epoch, "v1", 4e9, b"%500d" % turn) for key, claim in zip(keys, claims)])
+    print(turn, flush=True)
+"""
+
+
+def test_a_kill_keeps_each_acknowledged_commit_whole(server, location):
+    for pause in (0, 0.013, 0.047):
+        with subprocess.Popen([sys.executable, "-c", WRITER, location], stdout=subprocess.PIPE) as writer:
+            first = writer.stdout.readline()
+            time.sleep(pause)
+            writer.kill()
+            acknowledged = int((first + writer.stdout.read()).split()[-1])
+        if server:
+            server.kill()
+            server.start()
+        with open_store(location) as store:
+            (turn,) = set(stored(store, [str(number) for number in range(1500)]))
+            assert int(turn) in (acknowledged, acknowledged + 1)
+
+
+@contextmanager
+def full_disk(server):
+    """Makes the kernel refuse to let the store's files grow."""
+    process = server.process.pid if server else 0
+    before = resource.prlimit(process, resource.RLIMIT_FSIZE)
+    resource.prlimit(process, resource.RLIMIT_FSIZE, (1, before[1]))
+    try:
+        if server:
+            server.admin.set("any write", "shows Redis that its disk is full")
+        yield
+    finally:
+        resource.prlimit(process, resource.RLIMIT_FSIZE, before)
+    while server and server.admin.info()["aof_last_write_status"] != "ok":
+        time.sleep(0.05)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
+def test_a_full_disk_applies_nothing_and_passes(store, server):
+    keys = [str(number) for number in range(1500)]
+    writes = [write._replace(data=b"new") for write in create(store, keys)]
+    with full_disk(server):
+        for call in (
+            lambda: store.commit(writes[:1]),
+            lambda: store.commit(writes, [writes[0][:2]]),
+            lambda: store.claim(keys),
+            lambda: store.put_bundle("v2", b"two"),
+        ):
+            with pytest.raises(StoreUnavailable) as caught:
+                call()
+            assert caught.value.status == 503
+    assert store.counts() == (1500, 0, 1)
+    assert store.commit(writes[1:2]) == set()
+    assert stored(store, keys) == [b"state", b"new"] + [b"state"] * 1498

@@ -1,0 +1,171 @@
+"""What is particular to the SQLite file, and to a Redis server."""
+
+import signal
+import sqlite3
+import subprocess
+import sys
+import traceback
+from contextlib import closing
+
+import pytest
+
+from qlstm.errors import QlstmError
+from qlstm.sessions.store import StoreUnavailable, UnusableStore, Write, open_store
+from redis_server import RedisServer, free_port
+
+
+def create(store, key="a", expires_at=4e9):
+    store.put_bundle("v1", b"one")
+    write = Write(key, store.claim([key])[0].epoch, "v1", expires_at, b"state")
+    assert store.commit([write]) == set()
+    return write
+
+
+def change(path, statement):
+    with closing(sqlite3.connect(path)) as database:
+        database.executescript(statement)
+
+
+@pytest.fixture
+def server(tmp_path):
+    with RedisServer(tmp_path) as server:
+        yield server
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the state directory differs")
+def test_the_default_file_is_its_owners_alone(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    for _ in range(2):
+        with open_store() as store:
+            create(store)
+            modes = {path.name: path.stat().st_mode & 0o777 for path in tmp_path.rglob("*")}
+        assert modes == {"qlstm": 0o700, "state.db": 0o600, "state.db-wal": 0o600}
+        (tmp_path / "qlstm/state.db").chmod(0o644)
+
+
+@pytest.mark.parametrize("new", [True, False])
+def test_two_servers_cannot_share_a_file(tmp_path, new):
+    path, link = tmp_path / "state.db", tmp_path / "link.db"
+    link.symlink_to(path)
+    if not new:
+        open_store(path).close()
+    with open_store(path) as store:
+        with pytest.raises(UnusableStore, match=r"another process uses .* --state FILE"):
+            open_store(path)
+        script = "import sys; from qlstm.sessions.store import open_store; open_store(sys.argv[1])"
+        other = subprocess.run([sys.executable, "-c", script, link], capture_output=True, text=True)
+        assert "another process uses" in other.stderr
+        create(store)
+
+
+@pytest.mark.parametrize("content", [b"\n", b"notes " * 1000, None], ids=["byte", "text", "database"])
+def test_a_file_that_is_not_ours_is_left_alone(tmp_path, content):
+    path = tmp_path / "other"
+    path.write_bytes(content) if content else change(path, "CREATE TABLE customers (name)")
+    before = path.read_bytes(), path.stat().st_mode
+    with pytest.raises(UnusableStore, match="not a qlstm state file"):
+        open_store(path)
+    assert (path.read_bytes(), path.stat().st_mode) == before
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_place_that_cannot_hold_a_file(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(UnusableStore, match="not a qlstm state file"):
+        open_store(tmp_path)
+    with pytest.raises(UnusableStore, match="cannot open"):
+        open_store(tmp_path / "file/state.db")
+
+
+def test_a_newer_format_is_refused(tmp_path, server):
+    for location in (tmp_path / "state.db", server.url):
+        open_store(location).close()
+    change(tmp_path / "state.db", "PRAGMA user_version = 2")
+    assert server.admin.incr("qlstm:format") == 2
+    for location in (tmp_path / "state.db", server.url):
+        with pytest.raises(UnusableStore, match="has format 2, but this qlstm reads format 1"):
+            open_store(location)
+
+
+def test_settings_that_would_lose_sessions_are_refused(server):
+    server.admin.config_set("maxmemory-policy", "allkeys-lru")
+    with pytest.raises(UnusableStore, match="noeviction"):
+        open_store(server.url)
+    server.admin.config_set("maxmemory-policy", "volatile-lru")
+    server.admin.config_set("appendonly", "no")
+    with pytest.raises(UnusableStore, match="appendonly yes"):
+        open_store(server.url)
+    with open_store(f"{server.url}/3?persistence=optional") as store:
+        create(store)
+    assert server.admin.info("keyspace")["db3"]["expires"] == 0
+
+
+def test_a_server_out_of_memory_applies_nothing_but_can_be_swept(server):
+    with open_store(server.url) as store:
+        a, b = create(store), create(store, "b", expires_at=3e9)
+        server.admin.config_set("maxmemory", 1)
+        with pytest.raises(StoreUnavailable, match="maxmemory"):
+            store.commit([a._replace(data=b"new")], [b[:2]])
+        assert store.sweep(3e9).expired == ["b"]
+        server.admin.config_set("maxmemory", 0)
+        assert store.claim(["a"])[0].record.data == b"state"
+
+
+def test_a_server_that_dies_or_freezes_is_unavailable_until_it_is_back(server):
+    with open_store(f"{server.url}?socket_timeout=0.5") as store:
+        write = create(store)
+        server.kill()
+        with pytest.raises(StoreUnavailable):
+            store.commit([write])
+        with pytest.raises(StoreUnavailable, match=server.url):
+            open_store(server.url)
+        server.start()
+        assert store.commit([write]) == set()
+        server.process.send_signal(signal.SIGSTOP)
+        with pytest.raises(StoreUnavailable, match="Timeout"):
+            store.commit([write._replace(data=b"unknown")])
+        server.process.send_signal(signal.SIGCONT)
+        assert store.claim(["a"])[0].record.data in (b"state", b"unknown")
+
+
+def test_epochs_do_not_repeat_after_the_server_lost_its_data(server):
+    with open_store(server.url) as first, open_store(server.url) as second:
+        old = create(first)
+        server.admin.flushall()
+        assert create(second).epoch > old.epoch
+        assert first.commit([old]) == {"a"}
+
+
+def test_a_password_works_and_is_never_shown(tmp_path):
+    with RedisServer(tmp_path, "--requirepass", "s3cret/#") as server:
+        address = f"127.0.0.1:{server.port}"
+        with open_store(f"redis://:s3cret%2F%23@{address}") as store:
+            create(store)
+            assert store.location == f"redis://{address}/0"
+        for url in [
+            f"redis://:s3cret@{address}",
+            f"redis://:s3cret/#@{address}",
+            f"redis://127.0.0.1:1/s3cret@{address}",
+            f"redis://127.0.0.1:1#s3cret@{address}",
+            f"redis://{address}?s3cret=1",
+            f"redis://:s3cret@{address}/first",
+            f"postgres://me:s3cret@{address}",
+            f"redis:/:s3cret@{address}",
+            address,
+        ]:
+            with pytest.raises(QlstmError) as caught:
+                open_store(url)
+            assert "s3cret" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_tls_checks_the_certificate(tmp_path):
+    key, certificate, port = tmp_path / "key.pem", tmp_path / "certificate.pem", free_port()
+    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    names = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    subprocess.run([*request.split(), *names], check=True, capture_output=True)
+    files = ["--tls-cert-file", certificate, "--tls-key-file", key]
+    with RedisServer(tmp_path, "--tls-port", port, "--tls-auth-clients", "no", *files):
+        with pytest.raises(StoreUnavailable, match="certificate verify failed"):
+            open_store(f"rediss://127.0.0.1:{port}")
+        with open_store(f"rediss://127.0.0.1:{port}?ssl_ca_certs={certificate}") as store:
+            create(store)
