@@ -47,7 +47,8 @@ _DELETE = (
     "DELETE FROM slots WHERE rowid IN (SELECT slots.rowid FROM (ROWS) JOIN slots ON key = column1 AND epoch = column2)"
 )
 _CLAIM = f"""
-INSERT INTO slots (key, epoch, due) SELECT column1, column2, column3 + {CLAIM_SECONDS} FROM (ROWS) WHERE column1 NOT NULL
+INSERT INTO slots (key, epoch, due) SELECT column1, column2, column3 + {CLAIM_SECONDS}
+FROM (ROWS) WHERE column1 NOT NULL
 ON CONFLICT (key) DO UPDATE SET epoch = excluded.epoch, due = iif(kind = 'session', due, max(due, excluded.due))
 """
 _READ = """
