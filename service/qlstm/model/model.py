@@ -14,6 +14,7 @@ from qlstm.model.lstm import Lstm
 from qlstm.model.signal import Array, Signal, checked_integer
 
 MAX_LAYERS = 256
+MAX_STATE_BYTES = 32 << 20  # a context layer's state costs a bundle no bytes
 MAX_SAMPLE = 8  # real audio beyond this is PCM that was not scaled
 
 
@@ -36,8 +37,15 @@ class Model:
         self.vocabulary = self.layers[0].vocabulary if isinstance(self.layers[0], Embedding) else None
         if self.sample_rate and self.vocabulary:
             raise InvalidModel("a model that takes token ids has a sample rate; expected none")
-        self._fresh = [layer.fresh_state() for layer in self.layers]
-        self.state_bytes = len(self.fresh_state())
+        self._fresh: list[dict[str, Array]] = []
+        self.state_bytes = 0
+        for layer in self.layers:
+            self._fresh.append(layer.fresh_state())
+            self.state_bytes += sum(vector.nbytes for vector in self._fresh[-1].values())
+            if self.state_bytes > MAX_STATE_BYTES:
+                raise InvalidModel(
+                    f"a session has {self.state_bytes} bytes of state or more; expected {MAX_STATE_BYTES} at most"
+                )
 
     def fresh_state(self) -> Array:
         """A new session's state: every layer's vectors in order, little-endian, with no padding."""
