@@ -11,10 +11,11 @@ from qlstm import reference
 from qlstm.errors import DeviceError, InvalidInput, QlstmError
 from qlstm.model import Model, bundle_bytes, parse_bundle
 from qlstm.sessions.catalog import Catalog
-from qlstm.sessions.errors import Conflict, Overloaded, StepConflict, Unavailable, UnknownSession
+from qlstm.sessions.errors import Conflict, Overloaded, StepConflict, UnknownSession
 from qlstm.sessions.jobs import Status
 from qlstm.sessions.limits import Limits
 from qlstm.sessions.service import Sessions
+from qlstm.sessions.store import StoreUnavailable, open_store
 from qlstm.sessions.table import UNNUMBERED, Key, Operation
 from random_models import random_codes, random_integer_lstm
 
@@ -67,12 +68,18 @@ def key(name):
 
 
 @pytest.fixture
-def play(catalog):
+def store(tmp_path):
+    with open_store(tmp_path / "state.db") as store:
+        yield store
+
+
+@pytest.fixture
+def play(catalog, store):
     """Runs a scenario, then deletes its sessions and checks that no row, slot or byte has leaked."""
 
-    def play(scenario, journal=None, catalog=catalog, **limits):
+    def play(scenario, catalog=catalog, **limits):
         async def main():
-            async with Sessions(catalog, replace(LIMITS, **limits), journal) as sessions:
+            async with Sessions(catalog, replace(LIMITS, **limits), store) as sessions:
                 bench = Bench(sessions)
                 await scenario(bench)
                 for each in list(sessions._table.slots):
@@ -245,19 +252,20 @@ def test_work_waits_for_spare_rows_in_a_small_pool(play, device, bundle):
         play(scenario, catalog=small, max_sessions=8)
 
 
-def test_nothing_applies_when_the_journal_refuses(play):
+def test_nothing_applies_when_the_store_refuses(play, store, monkeypatch):
     failures = []
 
-    def journal(table, changes):
+    def commit(*changes, real=store.commit):
         if failures:
             raise failures[0]
+        return real(*changes)
 
     async def scenario(bench):
         sessions, inputs = bench.sessions, bench.codes(9)
         await bench.create("a")
         await bench.advance("a", inputs[:4], 0)
         snapshot = await sessions.export_state(key("a"))
-        failures.append(Unavailable("the disk is full"))
+        failures.append(StoreUnavailable("the disk is full"))
         calls = [
             bench.advance("a", inputs[4:5], 4),
             bench.advance("a", inputs[4:], 4),
@@ -272,7 +280,8 @@ def test_nothing_applies_when_the_journal_refuses(play):
         np.testing.assert_array_equal((await bench.advance("a", inputs[4:], 4))[0], bench.expected(inputs)[4:])
         assert list(sessions._table.slots) == [key("a")]
 
-    play(scenario, journal)
+    monkeypatch.setattr(store, "commit", commit)
+    play(scenario)
 
 
 def test_a_row_that_is_not_finite_commits_nothing(play, catalog, monkeypatch):
@@ -302,14 +311,14 @@ def test_a_row_that_is_not_finite_commits_nothing(play, catalog, monkeypatch):
     play(scenario)
 
 
-def test_sessions_stay_on_their_version_and_a_fault_stops_all_answers(device, bundle):
+def test_sessions_stay_on_their_version_and_a_fault_stops_all_answers(device, bundle, store):
     newer = parse_bundle("small", bundle_bytes(Model([random_integer_lstm(np.random.default_rng(3), INPUTS, 10)])))
 
     def fault(table, slots):
         raise DeviceError("the device was lost")
 
     async def main(catalog):
-        async with Sessions(catalog, limits) as sessions:
+        async with Sessions(catalog, limits, store) as sessions:
             bench = Bench(sessions)
             await bench.create("old")
             catalog.load(newer)

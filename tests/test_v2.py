@@ -16,7 +16,6 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 from qlstm import reference
 from qlstm.api.v2.infer import session_id
 from qlstm.model import Model, write_bundle
-from qlstm.sessions.endings import Ending, Endings
 from random_models import random_codes, random_float_lstm, random_integer_dense, random_integer_lstm
 from serving import error_of, serve
 
@@ -255,11 +254,3 @@ def test_the_example_in_the_manual_runs(server, client, capsys):
     example = re.search(r"```py\n(.*?)```", page, re.DOTALL)[1].replace("silero-vad", "small")
     exec(re.sub(r"127\.0\.0\.1:\d+", server.url.removeprefix("http://"), example), {})
     assert capsys.readouterr().out.count("[[") == 3
-
-
-def test_endings_keep_to_their_limits():
-    endings = Endings(max_count=3, max_bytes=10)
-    for key, size in enumerate([1, 1, 1, 1, 9, 11]):
-        endings.keep(key, Ending((0, 0, 0), np.zeros(size, np.int8), 1))
-    assert [key for key in range(6) if endings.get(key)] == [3, 4]
-    assert endings.bytes == 10

@@ -14,7 +14,7 @@ from qlstm.api.endpoint import BINARY, Action, Call, Reply
 from qlstm.errors import DeviceError, InvalidInput
 from qlstm.model import Array
 from qlstm.sessions.catalog import ServedModel
-from qlstm.sessions.errors import OverLimit, Unavailable
+from qlstm.sessions.errors import OverLimit, Unavailable, UnknownSession
 from qlstm.sessions.lifecycle import SessionInfo
 from qlstm.sessions.snapshot import Snapshot
 from qlstm.sessions.table import Key, Operation
@@ -50,13 +50,13 @@ async def infer(call: Call) -> Reply:
 async def create_session(call: Call) -> Reply:
     """Open a session under an id that the server chooses"""
     request = await call.fields(schemas.CreateRequest)
-    return _session(await call.sessions.create(_new_key(call), request.model, request.version))
+    return _session(await call.sessions.create(_new_key(call), request.model, request.version, request.ttl))
 
 
 async def put_session(call: Call) -> Reply:
     """Open a session under this id. If it is open already, nothing changes"""
     request = await call.fields(schemas.CreateRequest)
-    return _session(await call.sessions.create(_key(call), request.model, request.version))
+    return _session(await call.sessions.create(_key(call), request.model, request.version, request.ttl))
 
 
 async def get_session(call: Call) -> Reply:
@@ -135,12 +135,20 @@ async def metrics(call: Call) -> Reply:
 
 async def _advance(call: Call, operation: Operation, axes: int, expected: str) -> tuple[Array, int]:
     request = await call.fields(schemas.AdvanceRequest)
-    key, values = _key(call), request.input
+    key, values, as_json = _key(call), request.input, call.media_type == wire.JSON
     served = await call.sessions.model_of(key)
-    inputs = await encode_input(call, served, values, (axes,), expected, as_json=call.media_type == wire.JSON)
-    inputs = inputs.reshape(-1, values.shape[-1])
-    output, reached = await call.sessions.advance(key, served, operation, inputs, request.step)
-    return await call.service.codec.convert(served.model.decode, output, served.model.is_real(values)), reached
+    while True:
+        try:
+            inputs = await encode_input(call, served, values, (axes,), expected, as_json=as_json)
+            inputs = inputs.reshape(-1, values.shape[-1])
+            output, reached = await call.sessions.advance(key, served, operation, inputs, request.step)
+        except (InvalidInput, UnknownSession):
+            # Another replica may have made the session anew, with another model.
+            if not call.sessions.store.shared or (actual := (await call.sessions.describe(key)).model) is served:
+                raise
+            served = actual
+        else:
+            return await call.service.codec.convert(served.model.decode, output, served.model.is_real(values)), reached
 
 
 async def encode_input(

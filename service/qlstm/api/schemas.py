@@ -5,6 +5,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, WithJsonSchema
 
 from qlstm.errors import InvalidInput
+from qlstm.sessions.limits import MAX_TTL
 from qlstm.wire import DTYPES, MAX_AXES
 
 SESSION_ID_PATTERN = r"^[A-Za-z0-9_-][A-Za-z0-9_.:@+=~-]{0,127}$"
@@ -38,6 +39,9 @@ SessionId = Annotated[str, Field(pattern=SESSION_ID_PATTERN, description=SESSION
 StartStep = Annotated[
     int | None, Field(ge=0, le=MAX_STEP, description="The step that the request starts from. Makes it safe to repeat.")
 ]
+Ttl = Annotated[
+    int | None, Field(ge=1, le=MAX_TTL, description="Seconds without a change after which a new session expires")
+]
 
 
 class Request(BaseModel):
@@ -48,6 +52,7 @@ class Request(BaseModel):
 class CreateRequest(Request):
     model: str
     version: str | None = Field(None, description="Refuse with 409 unless the model has this version")
+    ttl: Ttl = None
 
 
 class InferRequest(Request):

@@ -24,6 +24,7 @@ from qlstm.errors import DeviceError, InvalidInput, QlstmError
 from qlstm.sessions.catalog import Catalog
 from qlstm.sessions.limits import MIB, Limits
 from qlstm.sessions.service import Sessions
+from qlstm.sessions.store import open_store
 from qlstm.sessions.watcher import FolderWatcher
 
 log = logging.getLogger(__name__)
@@ -43,6 +44,7 @@ class Settings:
     port: int
     device: str | None
     kernels: str | None
+    state: str | None
     limits: Limits
     access: Access
     allow_anonymous: bool
@@ -56,13 +58,17 @@ def serve(settings: Settings) -> None:
     with _bind(settings.host, settings.port) as listener:
         _check_exposure(listener, settings)
         _allow_open_files(limits.max_connections + SPARE_CONNECTIONS + _OTHER_FILES)
-        with closing(Catalog(open_device(settings.device, settings.kernels), limits)) as catalog:
+        with (
+            open_store(settings.state) as store,
+            closing(Catalog(open_device(settings.device, settings.kernels), limits)) as catalog,
+        ):
+            log.info("Keeping sessions in %s", store.location)
             _report_device(catalog.device, chosen=settings.device is not None)
             watcher = FolderWatcher(catalog, settings.folder)
             if not catalog.current:
                 advice = "`qlstm convert` makes bundles, and --demo pulls one"
                 log.warning("No model to serve in %s; %s", settings.folder, advice)
-            server = _Server(Service(Sessions(catalog, limits), settings.access), settings.drain_delay)
+            server = _Server(Service(Sessions(catalog, limits, store), settings.access), settings.drain_delay)
             gc.collect()
             gc.freeze()  # Or each full collection would stall all requests while it walks every imported module.
             gc.set_threshold(GC_OBJECTS)

@@ -11,10 +11,13 @@ from qlstm import wire
 from qlstm.api import stream_frames
 from qlstm.api.access import OWNER, Forbidden
 from qlstm.api.endpoint import Service, error_fields
+from qlstm.api.stream_progress import Progress
 from qlstm.api.stream_uses import FIRST_OPERATIONS, MAX_IN_FLIGHT, Fields, Pending, Use
+from qlstm.errors import InvalidInput, QlstmError
 
 STALL_SECONDS = 60  # A peer that takes no reply, or sends no first frame, must not hold memory for ever.
 _POLICY_VIOLATION = 1008
+_TRY_AGAIN = 1013
 
 
 class StreamEndpoint:
@@ -44,7 +47,7 @@ class StreamEndpoint:
 class _Taken(NamedTuple):
     """A frame that awaits its reply."""
 
-    answer: Pending | Fields
+    answer: Pending | QlstmError
     size: int
 
 
@@ -61,19 +64,27 @@ class _Connection:
         use = await self._greet()
         if use is None:
             return
-        tasks = [asyncio.create_task(self._read(use)), asyncio.create_task(self._write())]
+        progress = use.progress
+        tasks = [asyncio.create_task(each) for each in (self._read(use), self._write(progress), progress.keep_saving())]
+        reason = None
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             for task in done:
                 task.result()
+        except QlstmError as error:
+            reason = error.code
         finally:
             for task in tasks:
                 task.cancel()
+            progress.end()
             await asyncio.gather(*tasks, return_exceptions=True)
             self._endpoint.held_bytes -= self._held_bytes
             while not self._taken.empty():
                 if isinstance(answer := self._taken.get_nowait().answer, Pending):
                     _discard(answer)
+        if reason is not None:
+            async with asyncio.timeout(STALL_SECONDS):
+                await self._send({"type": "websocket.close", "code": _TRY_AGAIN, "reason": reason})
 
     async def _greet(self) -> Use | None:
         async with asyncio.timeout(STALL_SECONDS):
@@ -84,12 +95,18 @@ class _Connection:
             operation, fields = stream_frames.decode(message, FIRST_OPERATIONS)
             owner = self._service.access.admit(dict(self._scope["headers"]), fields.pop("key", None))
             self._scope[OWNER] = owner
-            use = await FIRST_OPERATIONS[operation](self._service, owner, fields)
+            if (ack := fields.pop("ack", None)) is not None and (type(ack) is not int or ack):
+                raise InvalidInput("the first frame's ack is not 0; expected 0, or none", code="invalid_field")
+            use = await FIRST_OPERATIONS[operation](self._service, owner, fields, ack is not None)
         except Exception as error:
-            await self._reply(self._refusal(error))
+            await self._reply(error_fields(self._service.report(error)))
             await self._send({"type": "websocket.close", "code": _POLICY_VIOLATION})
             return None
-        await self._reply(use.greeting())
+        try:
+            await self._reply(use.greeting() | {"durable": 0})
+        except BaseException:
+            use.progress.end()
+            raise
         return use
 
     async def _read(self, use: Use) -> None:
@@ -102,28 +119,41 @@ class _Connection:
         if message["type"] != "websocket.receive":
             return False
         size = len(message.get("bytes") or b"")
-        answer: Pending | Fields
+        answer: Pending | QlstmError
+        use.progress.taken += 1
         try:
             operation, fields = stream_frames.decode(message, use.operations)
+            if (ack := fields.pop("ack", None)) is not None:
+                use.progress.acknowledge(ack)
             answer = await use.operations[operation](use, fields)
             size += answer.reply_bytes
         except Exception as error:
-            answer = self._refusal(error)
+            answer = self._service.report(error)
         self._hold(1, size)
         self._taken.put_nowait(_Taken(answer, size))
+        while isinstance(answer, Pending) and answer.alone and self._in_flight:
+            self._answered.clear()
+            await self._answered.wait()
         return True
 
-    async def _write(self) -> None:
+    async def _write(self, progress: Progress) -> None:
         while True:
-            await self._answer(await self._taken.get())
+            await self._answer(await self._taken.get(), progress)
 
-    async def _answer(self, taken: _Taken) -> None:
-        answer = taken.answer
+    async def _answer(self, taken: _Taken, progress: Progress) -> None:
+        answer: Pending | Fields | QlstmError = taken.answer
         if isinstance(answer, Pending):
             try:
                 answer = await answer.reply(await answer.work)
             except Exception as error:
-                answer = self._refusal(error)
+                answer = self._service.report(error)
+        progress.check_held()
+        if isinstance(answer, QlstmError):
+            if answer.status == 503 and progress.acknowledges:
+                raise answer
+            answer = error_fields(answer)
+        answer["durable"] = progress.durable
+        progress.note_answered()
         await self._reply(answer)
         self._hold(-1, -taken.size)
         self._answered.set()
@@ -145,9 +175,6 @@ class _Connection:
         self._in_flight += frames
         self._held_bytes += size
         self._endpoint.held_bytes += size
-
-    def _refusal(self, error: Exception) -> Fields:
-        return error_fields(self._service.report(error))
 
 
 def _discard(pending: Pending) -> None:

@@ -7,23 +7,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qlstm import wire
-from qlstm.api.schemas import AdvanceRequest, CreateRequest, Request, ResetRequest, SessionId, StartStep, Tensor
+from qlstm.api.schemas import AdvanceRequest, Request, ResetRequest, SessionId, StartStep, Tensor, Ttl
 from qlstm.errors import InvalidInput
 from qlstm.sessions.errors import OverLimit
 from qlstm.sessions.table import UNNUMBERED
 
 MAX_VALUES = 16384  # Outside binary tensors. The event loop makes an object of each.
 
-Hello = CreateRequest
 Step = AdvanceRequest
 Reset = ResetRequest
-Close = Request
+Close = Sync = Request
+
+
+class Hello(Request):
+    model: str
+    version: str | None = None
 
 
 class Attach(Request):
     id: SessionId | None = None
     model: str | None = None
     version: str | None = None
+    ttl: Ttl = None
+    resume: bool | None = None
 
 
 class Chunk(Request):
@@ -34,6 +40,8 @@ class Chunk(Request):
 class Open(Request):
     ids: list[str]
     create: bool | None = None
+    ttl: Ttl = None
+    resume: bool | None = None
 
 
 class CloseRows(Request):

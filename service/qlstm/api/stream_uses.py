@@ -17,16 +17,16 @@ from numpy.typing import NDArray
 from qlstm.api import stream_frames as frames
 from qlstm.api.endpoint import Service, error_fields
 from qlstm.api.schemas import SESSION_ID_PATTERN, check_fields
+from qlstm.api.stream_progress import Progress
 from qlstm.errors import InvalidInput
 from qlstm.model import Array
 from qlstm.sessions.advance import refusal
 from qlstm.sessions.bulk import NO_HANDLE, Opened
 from qlstm.sessions.catalog import ServedModel, version_mismatch
 from qlstm.sessions.chunks import most_steps
-from qlstm.sessions.errors import OverLimit, Overloaded, StepConflict
+from qlstm.sessions.errors import Conflict, OverLimit, Overloaded, StepConflict
 from qlstm.sessions.inputs import encode_rows, encode_values, is_ready
 from qlstm.sessions.jobs import Outcome, Status
-from qlstm.sessions.lifecycle import SessionInfo
 from qlstm.sessions.table import UNNUMBERED, Key
 
 T = TypeVar("T")
@@ -36,7 +36,7 @@ Integers = NDArray[np.int64]
 PROTOCOL = 1
 MAX_IN_FLIGHT = 64
 _QUEUE_RETRY_SECONDS = 0.005
-_ROW_BYTES = 25  # A row's status, step, offset and count in a reply
+_ROW_BYTES = 33  # A row's status, steps, offset and count in a reply
 _SESSION_ID = re.compile(SESSION_ID_PATTERN)
 
 
@@ -46,6 +46,7 @@ class Pending(NamedTuple):
     work: asyncio.Future[Any]
     reply: Callable[[Any], Awaitable[Fields]]  # Takes the result of `work`
     reply_bytes: int = 0
+    alone: bool = False  # No later frame is taken until it is answered
 
 
 class Use:
@@ -53,7 +54,8 @@ class Use:
 
     operations: dict[str, Callable[[Any, Fields], Awaitable[Pending]]]
 
-    def __init__(self, service: Service, served: ServedModel) -> None:
+    def __init__(self, service: Service, served: ServedModel, progress: Progress) -> None:
+        self.progress = progress
         self._sessions, self._codec, self._limits = service.sessions, service.codec, service.sessions.limits
         self._served, self._model = served, served.model
 
@@ -70,6 +72,17 @@ class Use:
             "max_in_flight": MAX_IN_FLIGHT,
         }
 
+    async def sync(self, fields: Fields) -> Pending:
+        check_fields(frames.Sync, fields)
+
+        async def reply(_: None) -> Fields:
+            if covers_all:
+                await self.progress.sync()
+            return {}
+
+        covers_all = not self.progress.acknowledges or self.progress.acked == self.progress.taken - 1
+        return Pending(asyncio.ensure_future(asyncio.sleep(0)), reply, alone=covers_all)
+
     async def _run(
         self, handles: Integers, starts: Integers, values: Array, reply: Callable[[Outcome], Fields]
     ) -> Pending:
@@ -81,12 +94,13 @@ class Use:
             message = f"the reply would take {size} bytes and the limit is {limit} (--max-body-bytes)"
             raise OverLimit(f"{message}; send the input in several frames")
         inputs, faults = (values, None) if is_ready(model, values) else await self._encode(values)
+        handles = self.progress.advance(handles)
         submit = self._sessions.advance_many if values.ndim == 3 else self._sessions.feed_many
 
         async def decoded(outcome: Outcome) -> Fields:
             if real and model.output.quantized:
                 outcome = outcome._replace(output=await self._codec.convert(model.decode, outcome.output, real))
-            return reply(outcome)
+            return self._with_durable(reply(outcome), handles, outcome)
 
         return Pending(await _queued(partial(submit, self._served, handles, starts, inputs, faults)), decoded, size)
 
@@ -94,10 +108,27 @@ class Use:
         return await self._codec.convert(encode_rows, values, self._model)
 
     async def _reset(self, handles: Integers, steps: Integers, reply: Callable[[Outcome], Fields]) -> Pending:
-        return await _pending(partial(self._sessions.reset_many, self._served, handles, steps), reply)
+        handles = self.progress.advance(handles)
+        submit = partial(self._sessions.reset_many, self._served, handles, steps)
+        return await _pending(submit, lambda outcome: self._with_durable(reply(outcome), handles, outcome))
 
     async def _close(self, handles: Integers, reply: Callable[[Outcome], Fields]) -> Pending:
-        return await _pending(partial(self._sessions.close_many, self._served, handles), reply)
+        handles, early = self.progress.closable(handles)
+
+        def marked(outcome: Outcome) -> Fields:
+            outcome.status[early] = Status.UNACKNOWLEDGED
+            return reply(outcome)
+
+        return await _pending(partial(self._sessions.close_many, self._served, handles), marked)
+
+    def _with_durable(self, reply: Fields, handles: Integers, outcome: Outcome) -> Fields:
+        # The minimum also hides the slots that refused handles point to.
+        steps = np.minimum(self._sessions.checkpoints.durable_steps(handles), outcome.step)
+        if "status" in reply:
+            reply["durable_steps"] = steps
+        elif "error" not in reply:
+            reply["durable_step"] = steps.item()
+        return reply
 
     def _offsets(self, rows: Outcome | Opened) -> Integers:
         return rows.step * self._model.input.size + rows.buffered
@@ -106,28 +137,37 @@ class Use:
 class Simple(Use):
     """One session. A bad row is the frame's error."""
 
-    def __init__(self, service: Service, session: SessionInfo) -> None:
-        super().__init__(service, session.model)
-        self._service, self._session = service, session
-        self._handles = np.array([session.handle], np.int64)
+    def __init__(self, service: Service, key: Key, served: ServedModel, progress: Progress, opened: Opened) -> None:
+        super().__init__(service, served, progress)
+        self._service, self._key, self._opened = service, key, opened
+        self._handles = opened.handles
+        progress.grant(opened.handles)
 
     @classmethod
-    async def attach(cls, service: Service, owner: str, fields: Fields) -> "Simple":
+    async def attach(cls, service: Service, owner: str, fields: Fields, acknowledges: bool) -> "Simple":
         frame, sessions = check_fields(frames.Attach, fields), service.sessions
+        if frame.id is None and (frame.model is None or frame.resume):
+            missing = "resume but no id" if frame.resume else "neither id nor model"
+            raise InvalidInput(f"attach has {missing}; expected an id, a model or both", code="invalid_field")
         key = Key(owner, frame.id or uuid.uuid4().hex)
-        if frame.model is not None:
-            return cls(service, await (await _queued(partial(sessions.create, key, frame.model, frame.version))))
-        if frame.id is None:
-            raise InvalidInput("attach has neither id nor model; expected one or both", code="invalid_field")
-        session = await (await _queued(partial(sessions.describe, key)))
-        if frame.version not in (None, session.model.version):
-            raise version_mismatch(session.model, str(frame.version))
-        return cls(service, session)
+        find = partial(sessions.describe, key)
+        if frame.model is not None and not frame.resume:
+            find = partial(sessions.create, key, frame.model, frame.version, frame.ttl)
+        served = (await (await _queued(find))).model
+        if frame.model not in (None, served.name):
+            raise Conflict(f"session {key.id!r} exists with model {served.name!r}", code="model_mismatch")
+        if frame.version not in (None, served.version):
+            raise version_mismatch(served, str(frame.version))
+        progress = Progress(sessions, served, acknowledges, single=True)
+        take = partial(sessions.open_many, served, [key], False, None, progress.holder, bool(frame.resume))
+        opened = await (await _queued(take))
+        if (status := opened.status.item()) != Status.REPEATED:
+            raise refusal(key.id, status if status == Status.SESSION_EXPIRED else Status.UNKNOWN_SESSION, 0, 0)
+        return cls(service, key, served, progress, opened)
 
     def greeting(self) -> Fields:
-        session = self._session
-        offset = session.step * self._model.input.size + session.buffered
-        return {**super().greeting(), "id": session.key.id, "step": session.step, "offset": offset}
+        opened = self._opened
+        return {**super().greeting(), "id": self._key.id, **self._position(opened), "steps_lost": opened.unsure.item()}
 
     async def step(self, fields: Fields) -> Pending:
         frame = check_fields(frames.Step, fields)
@@ -169,36 +209,34 @@ class Simple(Use):
     async def _encode(self, values: Array) -> tuple[Array, None]:
         return await self._codec.convert(encode_values, values, self._model), None
 
-    def _position(self, outcome: Outcome) -> Fields:
+    def _position(self, outcome: Outcome | Opened) -> Fields:
         return {"step": outcome.step.item(), "offset": self._offsets(outcome).item()}
 
     def _refused(self, outcome: Outcome, named: int | None, unit: str = "step") -> Fields | None:
         if (status := outcome.status.item()) <= Status.REPEATED:
             return None
         position = self._position(outcome)
-        error = refusal(self._session.key.id, status, named or 0, position["step"])
+        error = refusal(self._key.id, status, named or 0, position["step"])
         if status == Status.STEP_MISMATCH:
             message = f"the session is at {unit} {position[unit]}, but the frame names {named} and is not a repeat"
             error = StepConflict(message, position["step"])
         return error_fields(self._service.report(error)) | (position if isinstance(error, StepConflict) else {})
 
-    operations = {"step": step, "chunk": chunk, "reset": reset, "close": close}  # noqa: RUF012
+    operations = {"step": step, "chunk": chunk, "reset": reset, "close": close, "sync": Use.sync}  # noqa: RUF012
 
 
 class Packed(Use):
     """Any number of sessions, each with its own status."""
 
-    def __init__(self, service: Service, owner: str, served: ServedModel) -> None:
-        super().__init__(service, served)
+    def __init__(self, service: Service, owner: str, served: ServedModel, acknowledges: bool) -> None:
+        super().__init__(service, served, Progress(service.sessions, served, acknowledges, single=False))
         self._owner = owner
-        # The handle that this connection was last given for each slot. A handle's remainder is its slot.
-        self._granted = np.full(self._limits.slots, NO_HANDLE, np.int64)
 
     @classmethod
-    async def hello(cls, service: Service, owner: str, fields: Fields) -> "Packed":
+    async def hello(cls, service: Service, owner: str, fields: Fields, acknowledges: bool) -> "Packed":
         frame = check_fields(frames.Hello, fields)
         service.sessions.check_accepting()
-        return cls(service, owner, service.sessions.catalog.find(frame.model, frame.version))
+        return cls(service, owner, await service.sessions.find_model(frame.model, frame.version), acknowledges)
 
     async def open(self, fields: Fields) -> Pending:
         frame = check_fields(frames.Open, fields)
@@ -213,18 +251,20 @@ class Packed(Use):
         keys = [Key(self._owner, ids[row]) for row in valid.tolist()]
 
         def reply(opened: Opened) -> Fields:
-            granted = opened.handles[opened.handles != NO_HANDLE]
-            self._granted[granted % len(self._granted)] = granted
+            self.progress.grant(opened.handles[opened.handles != NO_HANDLE])
             handles, (steps, offsets) = np.full(len(status), NO_HANDLE, np.int64), np.zeros((2, len(status)), np.int64)
             status[valid], handles[valid] = opened.status, opened.handles
             steps[valid], offsets[valid] = opened.step, self._offsets(opened)
-            return {"status": status, "handles": handles, "steps": steps, "offsets": offsets}
+            lost = np.zeros_like(status)
+            lost[valid] = opened.unsure
+            return {"status": status, "handles": handles, "steps": steps, "offsets": offsets, "steps_lost": lost}
 
-        return await _pending(partial(self._sessions.open_many, self._served, keys, frame.create is not False), reply)
+        options = (frame.create is not False, frame.ttl, self.progress.holder, bool(frame.resume))
+        return await _pending(partial(self._sessions.open_many, self._served, keys, *options), reply)
 
     async def step(self, fields: Fields) -> Pending:
         frame = check_fields(frames.StepRows, fields)
-        handles, values, size = self._own(frame.handles), frame.input, self._model.input.size
+        handles, values, size = self._handles(frame.handles), frame.input, self._model.input.size
         rows, axes = len(handles), values.ndim
         if axes not in (2, 3) or (len(values), values.shape[-1]) != (rows, size) or not values.size:
             raise _wrong_shape(values, f"[{rows}, {size}] or [{rows}, steps, {size}], with a row for each handle")
@@ -239,7 +279,7 @@ class Packed(Use):
 
     async def chunk(self, fields: Fields) -> Pending:
         frame = check_fields(frames.ChunkRows, fields)
-        handles, values = self._own(frame.handles), frame.input
+        handles, values = self._handles(frame.handles), frame.input
         if values.ndim != 2 or len(values) != len(handles) or not values.size:
             raise _wrong_shape(values, f"[{len(handles)}, values], with a row for each handle")
 
@@ -250,26 +290,25 @@ class Packed(Use):
 
     async def reset(self, fields: Fields) -> Pending:
         frame = check_fields(frames.ResetRows, fields)
-        handles = self._own(frame.handles)
+        handles = self._handles(frame.handles)
         return await self._reset(handles, frames.starts(frame.steps, "steps", len(handles)), self._positions)
 
     async def close(self, fields: Fields) -> Pending:
-        handles = self._own(check_fields(frames.CloseRows, fields).handles)
+        handles = self._handles(check_fields(frames.CloseRows, fields).handles)
         return await self._close(handles, lambda rows: {"status": rows.status, "steps": rows.step})
 
-    def _own(self, tensor: object) -> Integers:
-        """The handles of a frame, with NO_HANDLE for those that this connection was not given."""
+    def _handles(self, tensor: object) -> Integers:
         handles = frames.integers(tensor, "handles")
         frames.check_rows(len(handles), self._limits.max_rows)
-        return np.where(self._granted[handles % len(self._granted)] == handles, handles, NO_HANDLE)
+        return handles
 
     def _positions(self, outcome: Outcome) -> Fields:
         return {"status": outcome.status, "steps": outcome.step, "offsets": self._offsets(outcome)}
 
-    operations = {"open": open, "step": step, "chunk": chunk, "reset": reset, "close": close}  # noqa: RUF012
+    operations = {"open": open, "step": step, "chunk": chunk, "reset": reset, "close": close, "sync": Use.sync}  # noqa: RUF012
 
 
-FIRST_OPERATIONS: dict[str, Callable[[Service, str, Fields], Awaitable[Use]]] = {
+FIRST_OPERATIONS: dict[str, Callable[[Service, str, Fields, bool], Awaitable[Use]]] = {
     "attach": Simple.attach,
     "hello": Packed.hello,
 }

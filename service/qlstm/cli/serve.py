@@ -25,6 +25,13 @@ def register(subparsers: "argparse._SubParsersAction[Any]") -> None:
     _setting(parser, "--port", _whole_number(0, 65535), 8000, "the port to listen on; 0 takes a free one")
     _setting(parser, "--device", str, None, "gpu, cpu, an index from `qlstm devices`, or part of a name")
     _setting(parser, "--kernels", str, None, "tensor-core, cpu or portable")
+    state = "where sessions are kept: an SQLite file, or a redis:// URL that replicas share"
+    parser.add_argument(
+        "--state",
+        default=os.environ.get("QLSTM_STATE") or None,
+        metavar="FILE|URL",
+        help=f"{state} (QLSTM_STATE; default: state.db in your state directory)",
+    )
     demo = f"first pull {DEMO_MODEL} into DIR, unless it is there (QLSTM_DEMO=1)"
     parser.add_argument("--demo", action="store_true", help=demo)
     _setting(parser, "--log-format", _log_format, "auto", "json, text, or auto: text on a terminal", metavar="FORM")
@@ -61,6 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
         port=arguments.port,
         device=arguments.device,
         kernels=arguments.kernels,
+        state=arguments.state,
         limits=Limits(**{limit.name: getattr(arguments, limit.name) for limit in fields(Limits)}),
         access=Access(keys, arguments.allowed_hosts),
         allow_anonymous=arguments.allow_anonymous or _switch("QLSTM_ALLOW_ANONYMOUS"),

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from qlstm.engine import FRESH_ROW
 from qlstm.errors import InvalidInput, QlstmError
 from qlstm.sessions.catalog import ServedModel
-from qlstm.sessions.errors import StepConflict, UnknownSession
+from qlstm.sessions.errors import Conflict, SessionExpired, StepConflict, UnknownSession
 from qlstm.sessions.fingerprint import fingerprint_steps
 from qlstm.sessions.jobs import NO_SLOTS, Finished, Infer, Many, Outcome, Status, Step
 from qlstm.sessions.run import Run
@@ -24,6 +24,8 @@ def start_each(table: SessionTable, jobs: Sequence[Step]) -> Run | Finished:
     operations = np.array([job.operation for job in jobs], np.uint8)
     inputs = jobs[0].input[None] if len(jobs) == 1 else np.array([job.input for job in jobs])
     status = np.where(table.model[slots] == model, Status.OK, Status.UNKNOWN_SESSION).astype(np.uint8)
+    if status.any():
+        status[table.expired[slots]] = Status.SESSION_EXPIRED
 
     def reply(outcome: Outcome, change: Change | None) -> Finished:
         rows = zip(jobs, outcome.status.tolist(), outcome.step.tolist(), outcome.output, strict=True)
@@ -60,6 +62,12 @@ def positions(
     return table.step[slots] * known, table.buffered[slots] * known
 
 
+def refuse_blind(table: SessionTable, slots: Slots, status: NDArray[np.uint8], named: NDArray[np.int64]) -> None:
+    """Nobody may go on from a session that may have lost steps without saying from where."""
+    if (unsure := table.unsure[slots]).any():
+        status[unsure & (status == Status.OK) & (named == UNNUMBERED)] = Status.STEPS_LOST
+
+
 def start_infer(job: Infer) -> Run:
     def finish(run: Run) -> Finished:
         job.model.pool.release(run.rows)
@@ -84,6 +92,7 @@ def _start(
     steps, buffered = positions(table, slots, status, faults)
     if buffered.any():
         status[(status == Status.OK) & (buffered > 0)] = Status.PARTIAL_STEP
+    refuse_blind(table, slots, status, named_steps)
     known = status == Status.OK
     runs = known & ((named_steps == steps) | (named_steps == UNNUMBERED))
     chosen = np.flatnonzero(runs)
@@ -138,6 +147,12 @@ def refusal(session_id: str, status: int, named_step: int, step: int) -> QlstmEr
     """A row's status as the error of a request for one session."""
     if status == Status.UNKNOWN_SESSION:
         return UnknownSession.named(session_id)
+    if status == Status.SESSION_EXPIRED:
+        return SessionExpired.named(session_id)
+    if status == Status.STEPS_LOST:
+        return StepConflict.steps_lost(step)
+    if status == Status.UNACKNOWLEDGED:
+        return Conflict("ack does not cover this session's last frame; read its reply first", code="unacknowledged")
     if status == Status.NOT_FINITE:
         return not_finite()
     if status == Status.ANSWER_DROPPED:

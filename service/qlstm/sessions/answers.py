@@ -58,5 +58,9 @@ class KeptAnswers:
                 found |= members
         return found
 
+    def of(self, slot: int) -> NDArray[Any] | None:
+        block = self._blocks.get(self._block.item(slot))
+        return None if block is None else block.output[self._index[slot]]
+
     def _drop(self, number: int) -> None:
         self.bytes -= self._blocks.pop(number).output.nbytes

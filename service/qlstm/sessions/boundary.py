@@ -5,8 +5,9 @@ from numpy.typing import NDArray
 
 from qlstm.engine import FRESH_ROW
 from qlstm.errors import QlstmError
+from qlstm.sessions import records
 from qlstm.sessions.advance import not_finite, recall, refusal
-from qlstm.sessions.errors import Conflict, Overloaded, StepConflict, UnknownSession
+from qlstm.sessions.errors import Conflict, Overloaded, SessionExpired, StepConflict, UnknownSession
 from qlstm.sessions.fingerprint import fingerprint_steps
 from qlstm.sessions.jobs import Finished, Status, Step
 from qlstm.sessions.run import Run
@@ -29,6 +30,8 @@ def start(table: SessionTable, job: Step) -> Run | Finished:
         return Finished([job], [_repeat(table, job, is_open, step)], slots)
     if not starts and table.buffered[job.slot]:
         raise refusal(job.key.id, Status.PARTIAL_STEP, job.named_step, step)
+    if not starts and table.unsure[job.slot] and job.named_step == UNNUMBERED:
+        raise StepConflict.steps_lost(step)
     opens = not is_open and not ends
     if opens:
         table.check_room(1)
@@ -61,12 +64,12 @@ def _repeat(table: SessionTable, job: Step, is_open: bool, step: int) -> object:
     """The earlier answer to a request that does not fit its session, or else the reason to refuse it."""
     request = (job.operation, job.named_step, fingerprint_steps(job.input[None]).item())
     if not is_open:
-        ending = table.endings.get(job.key)
+        ending = records.ending(table.endings[job.slot], job.model) if job.slot in table.endings else None
         if ending and ending.request == request:
             return ending.output, ending.step
-        return (
-            StepConflict.between(job.named_step, 0) if job.operation in STARTING else UnknownSession.named(job.key.id)
-        )
+        if job.operation in STARTING:
+            return StepConflict.between(job.named_step, 0)
+        return (SessionExpired if table.expired[job.slot] else UnknownSession).named(job.key.id)
     if request != table.last_request(job.slot):
         return StepConflict.between(job.named_step, step)
     status, output = recall(table, job.model, np.array([job.slot]), len(job.input))

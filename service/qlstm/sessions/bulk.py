@@ -19,18 +19,27 @@ class Opened(NamedTuple):
     handles: NDArray[np.int64]
     step: NDArray[np.int64]
     buffered: NDArray[np.int64]
+    unsure: NDArray[np.bool_]
 
 
-def open_all(table: SessionTable, slots: Slots, *, model: ServedModel, create: bool) -> tuple[Opened, Change | None]:
+def open_all(
+    table: SessionTable, slots: Slots, *, model: ServedModel, create: bool, ttl: int | None
+) -> tuple[Opened, Change | None]:
     found = table.model[slots] == model
     status = np.where(found, Status.REPEATED, Status.MODEL_MISMATCH).astype(np.uint8)
     missing = np.flatnonzero(table.model[slots] == None)  # noqa: E711 (elementwise)
     status[missing] = Status.TOO_MANY_SESSIONS if create else Status.UNKNOWN_SESSION
-    new = missing[: table.max_sessions - table.open_sessions if create else 0]
+    if not create:
+        status[missing[table.expired[slots[missing]]]] = Status.SESSION_EXPIRED
+    new = missing[: max(table.max_sessions - table.open_sessions, 0) if create else 0]
     status[new] = Status.OK
     handles = np.where(status <= Status.REPEATED, table.handles(slots), NO_HANDLE)
-    change = Change(model=model, slots=slots[new], rows=_fresh(new), steps=0, operation=Operation.CREATE, opens=True)
-    opened = Opened(status, handles, table.step[slots] * found, table.buffered[slots] * found)
+    change = Change(
+        model=model, slots=slots[new], rows=_fresh(new), steps=0, operation=Operation.CREATE, opens=True, ttl=ttl
+    )
+    opened = Opened(
+        status, handles, table.step[slots] * found, table.buffered[slots] * found, table.unsure[slots] & found
+    )
     return opened, change if len(new) else None
 
 

@@ -26,7 +26,7 @@ class ServedModel:
         self.version = bundle.version
         self.bundle = bundle
         self.model = bundle.model
-        self.pipeline = Pipeline(device, bundle.model, rows=limits.max_sessions + limits.spare_rows)
+        self.pipeline = Pipeline(device, bundle.model, rows=limits.resident + limits.spare_rows)
         self.pool = self.pipeline.pool
         # The output of the single step that wrote each row: the answer to a repeat of that step.
         self.last_output = np.zeros((self.pool.capacity + 1, self.model.output.size), self.model.output.dtype)
@@ -71,6 +71,13 @@ class Catalog:
     def restore(self, name: str, data: bytes) -> ServedModel:
         """Loads a stored bundle without making it current. Builds kernels; it stays while the caller holds it."""
         return self._build(parse_bundle(name, data))
+
+    def restore_once(self, name: str, version: str, data: bytes) -> ServedModel | None:
+        """As `restore`, unless this version is loaded under another name."""
+        with self._building:
+            if self.loaded(name, version) is None and any(version == other for _, other in list(self._versions)):
+                return None
+            return self.restore(name, data)
 
     def loaded(self, name: str, version: str) -> ServedModel | None:
         return self._versions.get((name, version))

@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from qlstm.errors import PoolFull
-from qlstm.sessions.advance import positions, recall
+from qlstm.sessions.advance import positions, recall, refuse_blind
 from qlstm.sessions.catalog import ServedModel
 from qlstm.sessions.fingerprint import fingerprint_chunks
 from qlstm.sessions.inputs import copy_input
@@ -35,6 +35,7 @@ def start(
     model, (sessions, length) = job.model, inputs.shape
     size, width = model.model.input.size, most_steps(model, length)
     steps, buffered = positions(table, slots, status, faults)
+    refuse_blind(table, slots, status, named_offsets)
     counts = np.zeros(sessions, np.int64)
     output = np.zeros((sessions, width, model.last_output.shape[1]), model.last_output.dtype)
     fingerprints = fingerprint_chunks(inputs, size)

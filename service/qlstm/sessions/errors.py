@@ -17,6 +17,17 @@ class UnknownSession(QlstmError):
         return cls(f"there is no session {session_id!r}; create it first, or import a snapshot")
 
 
+class SessionExpired(QlstmError):
+    status = 410
+    code = "session_expired"
+
+    @classmethod
+    def named(cls, session_id: str) -> "SessionExpired":
+        return cls(
+            f"session {session_id!r} went unused for too long and has expired; create it anew, with a longer ttl"
+        )
+
+
 class Conflict(QlstmError):
     """A request that contradicts what the server holds."""
 
@@ -36,6 +47,11 @@ class StepConflict(Conflict):
     @classmethod
     def between(cls, named: int, step: int) -> "StepConflict":
         return cls(f"the session is at step {step}, but the request names step {named} and is not a repeat", step)
+
+    @classmethod
+    def steps_lost(cls, step: int) -> "StepConflict":
+        message = f"the session may have lost a stream's last steps and is at step {step}"
+        return cls(f"{message}; name that step to go on from it, or reset the session", step, code="steps_lost")
 
 
 class InvalidSnapshot(QlstmError):
@@ -60,3 +76,11 @@ class Overloaded(QlstmError):
 class Unavailable(QlstmError):
     status = 503
     code = "unavailable"
+
+
+class SessionMoved(Unavailable):
+    code = "session_moved"
+
+    @classmethod
+    def error(cls) -> "SessionMoved":
+        return cls("a session was taken by another connection or replica; try again, or on a stream resume it")

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qlstm.sessions.catalog import ServedModel
-from qlstm.sessions.table import Change, Key, Operation, SessionTable, Slots
+from qlstm.sessions.table import Change, Holder, Key, Operation, SessionTable, Slots
 
 if TYPE_CHECKING:
     from qlstm.sessions.run import Started
@@ -32,6 +32,9 @@ class Status(IntEnum):
     MODEL_MISMATCH = 9
     TOO_MANY_SESSIONS = 10
     INVALID_ID = 11
+    STEPS_LOST = 12  # An unnumbered request for a session that may have lost steps
+    UNACKNOWLEDGED = 13
+    SESSION_EXPIRED = 14
 
 
 class Outcome(NamedTuple):
@@ -64,6 +67,7 @@ class Many:
     model: ServedModel
     handles: NDArray[np.int64]
     begin: Callable[[SessionTable, "Many", Slots, NDArray[np.uint8]], "Started"]
+    needs_state: bool = True
     refusals: NDArray[np.uint8] = field(init=False)  # A Status per row, known on arrival
     slots: Slots = field(init=False)  # Those of the rows that were not refused
 
@@ -88,7 +92,14 @@ class Control:
 
     keys: Sequence[Key]
     perform: Callable[[SessionTable, Slots], tuple[object, Change | None]]
+    holder: Holder | None = None  # The stream that gets the handles in its result
+    rewinds: bool = False  # It starts from the sessions' resume points
     slots: Slots = field(init=False)
+
+    @classmethod
+    def chore(cls, call: Callable[[], object]) -> "Control":
+        """Just calls a function on the worker, in no session's turn."""
+        return cls([], lambda table, slots: (call(), None))
 
 
 Job = Step | Many | Infer | Control
@@ -101,3 +112,4 @@ class Finished(NamedTuple):
     results: Sequence[object]
     slots: Slots  # Sessions whose turn these jobs hold
     change: Change | None = None
+    held: Slots | None = None  # Sessions that the job's holder takes

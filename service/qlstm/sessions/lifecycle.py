@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from qlstm.engine import FRESH_ROW
 from qlstm.errors import InvalidInput
 from qlstm.sessions.catalog import Catalog, ServedModel, version_mismatch
-from qlstm.sessions.errors import Conflict, InvalidSnapshot, StepConflict, UnknownSession
+from qlstm.sessions.errors import Conflict, InvalidSnapshot, SessionExpired, StepConflict, UnknownSession
 from qlstm.sessions.fingerprint import fingerprint_bytes
 from qlstm.sessions.snapshot import Snapshot
 from qlstm.sessions.table import UNNUMBERED, Change, Key, Operation, SessionTable, Slots
@@ -20,6 +20,7 @@ class SessionInfo(NamedTuple):
     step: int
     handle: int  # Names the session in `Sessions.advance_many`
     buffered: int
+    unsure: bool = False  # It may have lost steps
 
 
 Result = tuple[SessionInfo, Change | None]
@@ -29,11 +30,15 @@ def describe(table: SessionTable, slots: Slots) -> Result:
     return _info(table, slots), None
 
 
-def create(table: SessionTable, slots: Slots, *, catalog: Catalog, name: str, version: str | None) -> Result:
+def create(
+    table: SessionTable, slots: Slots, *, catalog: Catalog, name: str, version: str | None, ttl: int | None
+) -> Result:
     if table.model[slots[0]] is None:
         model = catalog.find(name, version)
         table.check_room(1)
-        change = Change(model=model, slots=slots, rows=_fresh(), steps=0, operation=Operation.CREATE, opens=True)
+        change = Change(
+            model=model, slots=slots, rows=_fresh(), steps=0, operation=Operation.CREATE, opens=True, ttl=ttl
+        )
         return _after(table, change)
     session = _info(table, slots)
     if session.model.name != name:
@@ -75,6 +80,8 @@ def fork(table: SessionTable, slots: Slots, *, named_step: int) -> Result:
             return _info(table, child), None
         raise session_exists(table.key[child[0]])
     _check_step(named_step, parent.step)
+    if parent.unsure and named_step == UNNUMBERED:
+        raise StepConflict.steps_lost(parent.step)
     table.check_room(1)
     rows = table.row[slots[:1]]
     if rows[0] != FRESH_ROW:
@@ -90,6 +97,7 @@ def fork(table: SessionTable, slots: Slots, *, named_step: int) -> Result:
         buffered=parent.buffered,
         tails=parent.model.tails[slots[:1]] if parent.buffered else None,
         opens=True,
+        ttl=table.ttl.item(slots[0]),
     )
     return _after(table, change)
 
@@ -151,9 +159,16 @@ def session_exists(key: Key) -> Conflict:
 def _info(table: SessionTable, slots: Slots) -> SessionInfo:
     slot = slots[0]
     if table.model[slot] is None:
-        raise UnknownSession.named(table.key[slot].id)
+        raise (SessionExpired if table.expired[slot] else UnknownSession).named(table.key[slot].id)
     handle = table.handles(slots).item()
-    return SessionInfo(table.key[slot], table.model[slot], table.step.item(slot), handle, table.buffered.item(slot))
+    return SessionInfo(
+        table.key[slot],
+        table.model[slot],
+        table.step.item(slot),
+        handle,
+        table.buffered.item(slot),
+        table.unsure.item(slot),
+    )
 
 
 def _after(table: SessionTable, change: Change) -> Result:

@@ -22,3 +22,16 @@ class Metrics:
         self.queue_bytes = Gauge("qlstm_queue_bytes", "Input and output of those requests", registry=registry)
         self.answer_bytes = Gauge("qlstm_kept_answer_bytes", "Sequence answers kept for retries", registry=registry)
         self.device = Gauge("qlstm_device_info", "The device in use", ["name", "kind", "kernels"], registry=registry)
+        self.resident = Gauge("qlstm_sessions_resident", "Open sessions on the device", registry=registry)
+        self.parked = Gauge("qlstm_sessions_parked", "Open sessions that are not", registry=registry)
+        self.expired = Counter("qlstm_sessions_expired", "Sessions that went unused too long", registry=registry)
+        self.fenced = Counter(
+            "qlstm_sessions_fenced", "Requests that met a stale copy and ran again", registry=registry
+        )
+        self.checkpoint_age = Gauge(
+            "qlstm_checkpoint_age_seconds", "The longest that a stream's steps have awaited saving", registry=registry
+        )
+        self.store_errors = Counter("qlstm_store_errors", "Calls to the state store that failed", registry=registry)
+        self.store_seconds = Histogram(
+            "qlstm_store_seconds", "Calls to the state store", ["call"], buckets=SECONDS, registry=registry
+        )

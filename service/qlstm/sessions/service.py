@@ -2,25 +2,31 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from qlstm.errors import InvalidInput, QlstmError
+from qlstm.errors import DeviceError, InvalidInput, QlstmError
 from qlstm.sessions import advance, bulk, chunks, lifecycle
 from qlstm.sessions.catalog import Catalog, ServedModel
+from qlstm.sessions.checkpoints import Checkpoints
 from qlstm.sessions.errors import OverLimit, Overloaded, Unavailable
 from qlstm.sessions.jobs import Control, Finished, Infer, Job, Many, Outcome, Step
+from qlstm.sessions.keeper import Keeper
 from qlstm.sessions.lifecycle import SessionInfo
 from qlstm.sessions.limits import Limits
 from qlstm.sessions.metrics import Metrics
 from qlstm.sessions.snapshot import Snapshot
-from qlstm.sessions.table import UNNUMBERED, Change, Key, Operation, SessionTable, Slots
-from qlstm.sessions.worker import Journal, Worker
+from qlstm.sessions.store import Store
+from qlstm.sessions.table import UNNUMBERED, Change, Holder, Key, Operation, SessionTable, Slots
+from qlstm.sessions.worker import Worker
 
 T = TypeVar("T")
+
+TIDY_SECONDS = 1
 
 
 class Sessions:
@@ -30,35 +36,47 @@ class Sessions:
     only discards its answer. Inputs are as `Model.encode` gives them, and must stay unchanged until the answer.
     """
 
-    def __init__(self, catalog: Catalog, limits: Limits, journal: Journal | None = None) -> None:
-        self.catalog, self.limits = catalog, limits
+    def __init__(self, catalog: Catalog, limits: Limits, store: Store) -> None:
+        self.catalog, self.limits, self.store = catalog, limits, store
         self.metrics = Metrics()
         self.refusal: QlstmError | None = Unavailable("the server is starting")  # Why no job is accepted now
-        self._journal = journal
         self._table = SessionTable(limits)
+        self._keeper = Keeper(self._table, store, self.metrics)
+        self.checkpoints = Checkpoints(self._table, self._keeper, self._enqueue)
         self._outbox: list[Job] = []
         self._pending: dict[Job, tuple[asyncio.Future[Any], int]] = {}
         self._pending_bytes = 0
 
     async def __aenter__(self) -> "Sessions":
         self._loop = loop = asyncio.get_running_loop()
+        with suppress(QlstmError):
+            await asyncio.to_thread(self._keeper.tidy)
         self._worker = Worker(
             self._table,
+            self._keeper,
+            self.catalog,
+            self.limits,
             self.metrics,
             deliver=lambda finished: loop.call_soon_threadsafe(self._deliver, finished),
             fail=lambda error: loop.call_soon_threadsafe(self._fail, error),
-            journal=self._journal,
         )
+        self._tidying = asyncio.create_task(self._keep_tidy())
         self.refusal = None
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         self.refusal = self.refusal or Unavailable("the server is shutting down")
+        self._tidying.cancel()
+        await self.checkpoints.close()
         self._flush()
         await asyncio.to_thread(self._worker.stop)
 
-    def create(self, key: Key, model: str, version: str | None = None) -> asyncio.Future[SessionInfo]:
-        return self.control([key], partial(lifecycle.create, catalog=self.catalog, name=model, version=version))
+    def create(
+        self, key: Key, model: str, version: str | None = None, ttl: int | None = None
+    ) -> asyncio.Future[SessionInfo]:
+        return self.control(
+            [key], partial(lifecycle.create, catalog=self.catalog, name=model, version=version, ttl=ttl)
+        )
 
     def describe(self, key: Key) -> asyncio.Future[SessionInfo]:
         return self.control([key], lifecycle.describe)
@@ -91,8 +109,17 @@ class Sessions:
         """The model to encode a session's input for. The worker checks that it still is, so a look is enough."""
         return self.peek_model(key) or (await self.describe(key)).model
 
+    async def find_model(self, name: str, version: str | None) -> ServedModel:
+        """As `Catalog.find`, but a stream that resumes may also name a version that only the store still has."""
+        if version is not None and version.isalnum() and self.catalog.loaded(name, version) is None:
+            # Any name would do for the store, and each would cost a pool. So a version gets only one this way.
+            data = await asyncio.to_thread(self.store.get_bundle, version)
+            if data is not None and (served := await asyncio.to_thread(self.catalog.restore_once, name, version, data)):
+                return served
+        return self.catalog.find(name, version)
+
     def peek_model(self, key: Key) -> ServedModel | None:
-        """The model of a session that is open now, whatever is queued for it."""
+        """The model of a session that is open and here now, whatever is queued for it."""
         slot = self._table.slots.get(key)
         model: ServedModel | None = None if slot is None else self._table.model[slot]
         return model
@@ -137,9 +164,21 @@ class Sessions:
         begin = partial(chunks.start, named_offsets=offsets, inputs=inputs, faults=faults)
         return self._submit(Many(model, handles, begin), size)
 
-    def open_many(self, model: ServedModel, keys: Sequence[Key], create: bool) -> asyncio.Future[bulk.Opened]:
-        """Finds the sessions of distinct keys, and with `create` opens the missing ones."""
-        return self.control(keys, partial(bulk.open_all, model=model, create=create))
+    def open_many(
+        self,
+        model: ServedModel,
+        keys: Sequence[Key],
+        create: bool,
+        ttl: int | None = None,
+        holder: Holder | None = None,
+        resume: bool = False,
+    ) -> asyncio.Future[bulk.Opened]:
+        """Finds the sessions of distinct keys, and with `create` opens the missing ones. `resume` rewinds them first.
+
+        Without a `holder`, a handle ends when its session is parked.
+        """
+        perform = partial(bulk.open_all, model=model, create=create and not resume, ttl=ttl)
+        return self._submit(Control(keys, perform, holder, resume), 0)
 
     def reset_many(
         self, model: ServedModel, handles: NDArray[np.int64], steps: NDArray[np.int64]
@@ -167,13 +206,26 @@ class Sessions:
     def update_metrics(self) -> None:
         metrics, device = self.metrics, self.catalog.device
         metrics.device.labels(device.info.name, device.info.kind, device.kernels).set(1)
-        metrics.sessions.set(self._table.open_sessions)
+        sessions, resident = self._table.open_sessions, int(np.count_nonzero(self._table.epoch > 0))
+        resident = max(resident - len(self._table.parked), 0)
+        metrics.sessions.set(sessions)
+        metrics.resident.set(resident)
+        metrics.parked.set(max(sessions - resident, 0))
+        metrics.checkpoint_age.set(self.checkpoints.age)
         metrics.queue.set(len(self._pending))
         metrics.queue_bytes.set(self._pending_bytes)
-        metrics.answer_bytes.set(self._table.answers.bytes + self._table.endings.bytes)
+        metrics.answer_bytes.set(self._table.answers.bytes)
         for name, served in self.catalog.current.items():
             metrics.steps.labels(name)
             metrics.rows_used.labels(name).set(served.rows_used)
+
+    async def _keep_tidy(self) -> None:
+        while True:
+            await asyncio.sleep(TIDY_SECONDS)
+            with suppress(QlstmError):  # The keeper has reported it.
+                await self._enqueue(Control.chore(self._worker.residency.tidy))
+            with suppress(QlstmError):
+                await asyncio.to_thread(self._keeper.tidy)
 
     def _measure(self, model: ServedModel, inputs: NDArray[Any], axes: int) -> int:
         """Checks an input against the limits, and returns the bytes that it and its output take."""
@@ -201,6 +253,12 @@ class Sessions:
                 f"the queue is full, with {len(self._pending)} requests of {self._pending_bytes} bytes; "
                 "nothing was applied, so try again shortly"
             )
+        return self._enqueue(job, size)
+
+    def _enqueue(self, job: Job, size: int = 0) -> asyncio.Future[Any]:
+        """Past the queue's limits, and while the server stops: saving must not be refused."""
+        if isinstance(self.refusal, DeviceError):
+            self.check_accepting()
         future = self._loop.create_future()
         self._pending[job] = (future, size)
         self._pending_bytes += size

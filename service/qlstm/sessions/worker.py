@@ -4,25 +4,32 @@ import logging
 import queue
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections import Counter, deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 
 from qlstm.errors import DeviceError, PoolFull, QlstmError
 from qlstm.sessions import advance, boundary
-from qlstm.sessions.catalog import ServedModel
+from qlstm.sessions.bulk import NO_HANDLE, Opened
+from qlstm.sessions.catalog import Catalog, ServedModel
+from qlstm.sessions.errors import SessionMoved, Unavailable
 from qlstm.sessions.jobs import NO_SLOTS, Control, Finished, Infer, Job, Many, Status, Step
+from qlstm.sessions.keeper import Keeper
+from qlstm.sessions.limits import Limits
 from qlstm.sessions.metrics import Metrics
+from qlstm.sessions.residency import Residency, Version
 from qlstm.sessions.run import Flight, Run, Started
 from qlstm.sessions.scheduler import Budget, Scheduler
-from qlstm.sessions.table import Change, SessionTable, Slots
+from qlstm.sessions.store import StoreUnavailable
+from qlstm.sessions.table import DOUBTED, SessionTable, Slots
 from qlstm.sessions.turns import Turns
 
 log = logging.getLogger(__name__)
 
-# Sees every batch of changes before they apply. If it raises a QlstmError, none applies and their callers get it.
-Journal = Callable[[SessionTable, Sequence[Change]], None]
+_MOST_ATTEMPTS = 8  # Of a request whose session other replicas keep taking
 
 
 class Worker:
@@ -34,15 +41,23 @@ class Worker:
     def __init__(
         self,
         table: SessionTable,
+        keeper: Keeper,
+        catalog: Catalog,
+        limits: Limits,
         metrics: Metrics,
         deliver: Callable[[list[Finished]], object],
         fail: Callable[[QlstmError], object],
-        journal: Journal | None = None,
     ) -> None:
         self._table, self._metrics = table, metrics
-        self._deliver, self._fail, self._journal = deliver, fail, journal
-        self._inbox: queue.SimpleQueue[list[Job] | None] = queue.SimpleQueue()
+        self._deliver, self._fail, self._keeper = deliver, fail, keeper
+        self._inbox: queue.SimpleQueue[list[Job] | Callable[[], None] | None] = queue.SimpleQueue()
         self._turns: Turns[Job] = Turns(table.size)
+        self.residency = Residency(table, self._turns, keeper, catalog, limits)
+        self._builder = ThreadPoolExecutor(1, "qlstm-builder")
+        self._short_of_model: dict[Version, list[Job]] = {}
+        self._built: list[ServedModel] = []  # Kept loaded until their sessions refer to them
+        self._attempts: Counter[Job] = Counter()
+        self._stopping = False
         self._last_row = np.zeros(table.size, np.int64)
         self._scheduler: Scheduler[Run] = Scheduler()
         self._ready: list[Job] = []
@@ -60,17 +75,12 @@ class Worker:
         """Blocks until every job submitted so far is answered."""
         self._inbox.put(None)
         self._thread.join()
+        self._builder.shutdown()
 
     def _work(self) -> None:
         try:
-            stopping = False
-            while not stopping or self._ready or self._runs:
-                wait = not (self._ready or self._runs)
-                while wait or not self._inbox.empty():
-                    jobs, wait = self._inbox.get(), False
-                    stopping |= jobs is None
-                    for job in jobs or ():
-                        self._admit(job)
+            while not self._stopping or self._ready or self._runs or self._short_of_model:
+                self._read_inbox()
                 self._start_ready()
                 self._launch()
                 if self._flights:
@@ -81,6 +91,18 @@ class Worker:
             # After a fault the device's state cannot be trusted, so nothing more is answered from it.
             log.exception("The device worker stopped; restart the server")
             self._fail(DeviceError(f"the device worker stopped and the server must be restarted: {error}"))
+
+    def _read_inbox(self) -> None:
+        wait = not (self._ready or self._runs)
+        while wait or not self._inbox.empty():
+            message, wait = self._inbox.get(), False
+            if message is None:
+                self._stopping = True
+            elif callable(message):
+                message()
+            else:
+                for job in message:
+                    self._admit(job)
 
     def _admit(self, job: Job) -> None:
         """Puts a job in line behind the earlier jobs of its sessions."""
@@ -123,7 +145,8 @@ class Worker:
         return slots[np.equal(job.refusals, Status.OK)]
 
     def _start_ready(self) -> None:
-        ready, self._ready = self._ready, []
+        ready, self._ready = self._bring_sessions(self._ready), []
+        self._built = []
         single_steps: dict[ServedModel, list[Job]] = {}
         for job in ready:
             if isinstance(job, Step) and len(job.input) == 1 and job.operation not in boundary.OPERATIONS:
@@ -132,6 +155,58 @@ class Worker:
                 self._start([job])
         for jobs in single_steps.values():
             self._start(jobs)
+
+    def _bring_sessions(self, jobs: list[Job]) -> list[Job]:
+        """Claims, in one call, the sessions of these jobs that are not here. Gives the jobs that can start."""
+        table = self._table
+        named = [job.slot for job in jobs if isinstance(job, Step)]
+        obstacles: dict[int, Version | QlstmError] = {}
+        for job in jobs:
+            if isinstance(job, Many):  # A handle never claims its session: that may have been resumed elsewhere.
+                if (doubted := table.epoch[job.slots] == DOUBTED).any():
+                    table.forget(job.slots[doubted])
+            elif isinstance(job, Control) and len(job.slots):
+                try:
+                    self._discard_stale(job)
+                    named += job.slots.tolist()
+                except StoreUnavailable as error:
+                    obstacles[job.slots.item(0)] = error
+        if named and len(absent := (slots := np.array(named))[table.epoch[slots] <= 0]):
+            obstacles |= self.residency.load(absent)
+        return [job for job in jobs if self._is_clear(job, obstacles)] if obstacles else jobs
+
+    def _discard_stale(self, job: Control) -> None:
+        table = self._table
+        if job.rewinds:
+            job.rewinds = False
+            if job.holder is not None:
+                table.release(job.holder, job.slots)
+            table.forget(job.slots)
+        elif len(job.slots) > 1 and self._keeper.store.shared:
+            # The store fences each key for itself, so a fork could copy a stale parent.
+            self._keeper.verify(job.slots[table.epoch[job.slots] > 0])
+
+    def _is_clear(self, job: Job, obstacles: dict[int, Version | QlstmError]) -> bool:
+        slots = _slots_of(job)
+        obstacle = next((obstacles[slot] for slot in slots.tolist() if slot in obstacles), None)
+        if isinstance(obstacle, QlstmError):
+            self._finished.append(Finished([job], [obstacle], slots))
+        elif obstacle is not None:
+            if obstacle not in self._short_of_model:
+                building = self._builder.submit(self.residency.fetch_model, *obstacle)
+                building.add_done_callback(lambda done: self._inbox.put(partial(self._take_model, obstacle, done)))
+            self._short_of_model.setdefault(obstacle, []).append(job)
+        return obstacle is None
+
+    def _take_model(self, version: Version, built: Future[ServedModel]) -> None:
+        jobs = self._short_of_model.pop(version)
+        if (error := built.exception()) is None:
+            self._built.append(built.result())
+            self._ready += jobs
+            return
+        log.error("Cannot load %s, version %s, from the store: %s", *version, error)
+        refusal = Unavailable(f"this session runs {version[0]!r} version {version[1]}, which did not load: {error}")
+        self._finished += [Finished([job], [refusal], _slots_of(job)) for job in jobs]
 
     def _start(self, jobs: list[Job]) -> None:
         """Starts one job, or several single steps as one."""
@@ -145,6 +220,8 @@ class Worker:
                 self._start(jobs[len(jobs) // 2 :])
             elif isinstance(error, PoolFull) and (self._runs or self._finished):
                 self._short_of_rows += jobs
+            elif isinstance(error, PoolFull) and self.residency.make_room(_slots_of(jobs[0])):
+                self._start(jobs)
             else:
                 self._finished.append(Finished(jobs, [error], _slots_of(jobs[0])))
             return
@@ -159,16 +236,24 @@ class Worker:
 
     def _begin(self, jobs: list[Job]) -> Started:
         job = jobs[0]
+        if isinstance(job, Many) and job.needs_state and self._keeper.failure is not None:
+            raise StoreUnavailable(self._keeper.failure)
+        if self._table.parked and (not isinstance(job, Many) or job.needs_state):
+            self.residency.wake(np.concatenate([_slots_of(each) for each in jobs]))
         if isinstance(job, Many):
             slots, still_open = self._table.resolve(job.handles, job.model)
             status = job.refusals.copy()
-            status[~still_open] = Status.UNKNOWN_SESSION
+            if not still_open.all():
+                status[~still_open] = Status.UNKNOWN_SESSION
+                expired = self._table.expired_generation[slots] == job.handles // self._table.size + 1
+                status[~still_open & expired & (job.handles != NO_HANDLE)] = Status.SESSION_EXPIRED
             return job.begin(self._table, job, slots, status)
         if isinstance(job, Infer):
             return advance.start_infer(job)
         if isinstance(job, Control):
             result, change = job.perform(self._table, job.slots)
-            return Finished(jobs, [result], job.slots, change)
+            held = job.slots[result.handles != NO_HANDLE] if isinstance(result, Opened) else job.slots
+            return Finished(jobs, [result], job.slots, change, None if job.holder is None else held)
         if job.operation in boundary.OPERATIONS:
             return boundary.start(self._table, job)
         return advance.start_each(self._table, [job for job in jobs if isinstance(job, Step)])
@@ -200,23 +285,24 @@ class Worker:
 
     def _commit(self) -> None:
         """The one place where sessions change: spare rows become theirs, and only then do answers go out."""
-        finished, self._finished = self._finished, []
-        changes = [each.change for each in finished if each.change is not None]
-        try:
-            if self._journal is not None and changes:
-                self._journal(self._table, changes)
-        except QlstmError as error:
-            for change in changes:
-                self._table.abandon(change)
-            finished = [each._replace(results=[error] * len(each.jobs)) if each.change else each for each in finished]
-        else:
-            for change in changes:
-                self._table.apply(change)
+        finished, again = self._keeper.commit(self._finished)
+        self._finished = []
+        for job in again:  # They keep their turn.
+            self._attempts[job] += 1
+            if self._attempts[job] < _MOST_ATTEMPTS:
+                self._ready.append(job)
+            else:
+                finished.append(Finished([job], [SessionMoved.error()], _slots_of(job)))
+        if self._attempts:
+            for each in finished:
+                for job in each.jobs:
+                    self._attempts.pop(job, None)
         self._ready += self._short_of_rows
         self._short_of_rows = []
         for each in finished:
             self._ready += self._turns.leave(each.slots)
             self._table.free_vacant(self._turns.idle(each.slots))
+        self.residency.trim()
         self._deliver(finished)
 
 

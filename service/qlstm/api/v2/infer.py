@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Awaitable
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -15,7 +16,7 @@ from qlstm.api.v2.schemas import V2InferRequest, V2Parameters
 from qlstm.errors import InvalidInput, QlstmError
 from qlstm.model import Array
 from qlstm.sessions.catalog import ServedModel, version_mismatch
-from qlstm.sessions.errors import Conflict, UnknownSession
+from qlstm.sessions.errors import Conflict, SessionExpired, UnknownModel, UnknownSession
 from qlstm.sessions.table import Key, Operation
 
 _SESSION_ID = re.compile(SESSION_ID_PATTERN)
@@ -34,7 +35,7 @@ async def v2_infer(call: Call) -> Reply:
         raise FromWebPage("the request has an Origin header; /v2 takes no requests from web pages, so use /v1")
     try:
         return await _infer(call)
-    except (InvalidInput, UnknownSession) as error:
+    except (InvalidInput, UnknownSession, SessionExpired) as error:
         error.status = 400  # What Triton answers, and so what its users' programs test for
         raise
 
@@ -54,8 +55,7 @@ async def _infer(call: Call) -> Reply:
     fields: dict[str, Any] = {} if request.id is None else {"id": request.id}
     if parameters.sequence_id:
         key = Key(call.owner, session_id(call.path["name"], parameters.sequence_id))
-        served = _model_of(call, key)
-        output, step = await _advance(call, key, served, parameters, values, binary)
+        served, output, step = await _advance_on_its_version(call, key, parameters, values, binary)
         fields["parameters"] = {
             "sequence_id": parameters.sequence_id,
             "sequence_start": parameters.sequence_start,
@@ -70,6 +70,24 @@ async def _infer(call: Call) -> Reply:
     output = await call.service.codec.convert(served.model.decode, output, served.model.is_real(values))
     fields["model_name"], fields["model_version"] = served.name, served.version
     return await write_reply(call, fields, output.reshape(*values.shape[:-1], -1), binary)
+
+
+async def _advance_on_its_version(
+    call: Call, key: Key, parameters: V2Parameters, values: Array, binary: bool
+) -> tuple[ServedModel, Array, int]:
+    """A sequence that is not resident is tried on the current version, and on its own if that was another."""
+    tried = None
+    try:
+        tried = _model_of(call, key)
+        return tried, *await _advance(call, key, tried, parameters, values, binary)
+    except (InvalidInput, UnknownModel, UnknownSession, Conflict):
+        actual = None
+        with suppress(UnknownSession, SessionExpired):
+            actual = (await call.sessions.describe(key)).model
+        if actual is None or actual is tried:
+            raise
+    served = _model_of(call, key)
+    return served, *await _advance(call, key, served, parameters, values, binary)
 
 
 async def _advance(

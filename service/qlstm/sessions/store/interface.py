@@ -14,6 +14,8 @@ TOMBSTONE_SECONDS = 7 * 86400
 BUNDLE_SECONDS = 3600
 # The most keys that one sweep handles, so that commits never wait long behind it.
 SWEEP_KEYS = 5000
+# The version of a record that is no session: it needs no bundle, is not counted, and leaves no tombstone.
+NO_VERSION = ""
 
 
 class StoreUnavailable(QlstmError):

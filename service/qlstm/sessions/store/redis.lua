@@ -52,7 +52,7 @@ function operations.claim(keys, now, vacant_until, expired_until)
   for index, key in ipairs(keys) do
     local slot = call('HMGET', SLOT .. key, 'kind', 'due', 'version', 'data')
     local kind, due = slot[1] or 'vacant', tonumber(slot[2])
-    if kind == 'session' and due <= now then
+    if kind == 'session' and due <= now and slot[3] ~= '' then
       expire(key, expired_until)
       kind = 'expired'
     elseif kind ~= 'session' then
@@ -67,7 +67,7 @@ end
 
 function operations.commit(versions, writes, deletes, checks)
   for _, version in ipairs(versions) do
-    if call('EXISTS', BUNDLE .. version) == 0 then
+    if version ~= '' and call('EXISTS', BUNDLE .. version) == 0 then
       return version
     end
   end
@@ -122,10 +122,10 @@ function operations.sweep(now, most, expired_until, keep, kept_until)
   -- A write that frees memory goes first, which lets the rest through on a server that is full.
   call('DEL', PREFIX .. 'nothing')
   for _, key in ipairs(keys) do
-    local slot = call('HMGET', SLOT .. key, 'kind', 'due')
+    local slot = call('HMGET', SLOT .. key, 'kind', 'due', 'version')
     if slot[1] and tonumber(slot[2]) > now then
       call('ZADD', SCHEDULE, slot[2], key)
-    elseif slot[1] == 'session' then
+    elseif slot[1] == 'session' and slot[3] ~= '' then
       expire(key, expired_until)
       expired[#expired + 1] = key
     else
@@ -145,7 +145,7 @@ function operations.sweep(now, most, expired_until, keep, kept_until)
 end
 
 function operations.counts()
-  local sessions = 0
+  local sessions = -(call('HGET', USERS, '') or 0)
   for _, count in ipairs(call('HVALS', USERS)) do
     sessions = sessions + count
   end

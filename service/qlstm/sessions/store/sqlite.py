@@ -19,6 +19,7 @@ from typing import Any
 from qlstm.sessions.store.interface import (
     BUNDLE_SECONDS,
     CLAIM_SECONDS,
+    NO_VERSION,
     SWEEP_KEYS,
     TOMBSTONE_SECONDS,
     Claim,
@@ -60,10 +61,11 @@ _EXPIRE = f"""
 UPDATE slots SET kind = 'expired', version = '', data = x'', epoch = column2, due = column3 + {TOMBSTONE_SECONDS}
 FROM (ROWS) WHERE key = column1
 """
-_DUE = f"SELECT key, kind FROM slots WHERE due <= ? ORDER BY due LIMIT {SWEEP_KEYS}"
+_DUE = f"SELECT key, iif(version = '', '', kind) AS kind FROM slots WHERE due <= ? ORDER BY due LIMIT {SWEEP_KEYS}"
 _DROP_BUNDLES = "DELETE FROM bundles WHERE kept_until <= ? AND version NOT IN (SELECT version FROM tally)"
 _COUNTS = """
-SELECT total(iif(kind = 'session', slots, 0)), total(iif(kind = 'expired', slots, 0)), (SELECT count(*) FROM bundles)
+SELECT total(iif(kind = 'session' AND version != '', slots, 0)), total(iif(kind = 'expired', slots, 0)),
+    (SELECT count(*) FROM bundles)
 FROM tally
 """
 
@@ -89,7 +91,7 @@ class SqliteStore(Store):
             vacant, expired = Claim(epoch, None, False), Claim(epoch, None, True)
             claims, overdue = {}, []
             for key, kind, record in self._read(rows):
-                if kind == "session" and record.expires_at > now:
+                if kind == "session" and (record.expires_at > now or record.version == NO_VERSION):
                     claims[key] = Claim(epoch, record, False)
                     continue
                 claims[key] = expired
@@ -109,7 +111,7 @@ class SqliteStore(Store):
             writes = list({write[:2]: write for write in writes}.values())
         # A lone statement is a transaction already.
         with self._transaction() if deletes or len(writes) > _STATEMENT_ROWS else self._turn():
-            if missing := set(map(itemgetter(2), writes)) - self._bundles:
+            if missing := set(map(itemgetter(2), writes)) - self._bundles - {NO_VERSION}:
                 raise MissingBundle(min(missing))
             compared = [*deletes, *checks]
             if sum(cursor.rowcount for cursor in self._run(_WRITE, writes)) < len(writes):

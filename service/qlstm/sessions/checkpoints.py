@@ -1,0 +1,160 @@
+"""Copies streams' sessions on the worker and saves the copies on another thread, both in small slices."""
+
+import asyncio
+import time
+from collections import defaultdict, deque
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qlstm.sessions import records
+from qlstm.sessions.catalog import ServedModel
+from qlstm.sessions.errors import SessionMoved
+from qlstm.sessions.jobs import Control, Finished, Job, Many
+from qlstm.sessions.keeper import Checkpoint, Keeper
+from qlstm.sessions.store import StoreUnavailable
+from qlstm.sessions.table import Holder, SessionTable, Slots
+
+A = TypeVar("A")
+R = TypeVar("R")
+Handles = NDArray[np.int64]
+
+SLICE_SESSIONS = 512  # Few enough that steps hardly notice a copy or a save
+_RETRY_SECONDS = 0.5
+
+
+class _Wanted(NamedTuple):
+    model: ServedModel
+    handles: Handles
+    is_last: bool  # Its stream has ended
+
+
+class Checkpoints:
+    """Use it from the event loop. The slices of small streams are joined, so each costs little."""
+
+    def __init__(self, table: SessionTable, keeper: Keeper, enqueue: Callable[[Job], Awaitable[Any]]) -> None:
+        self._table, self._keeper, self._enqueue = table, keeper, enqueue
+        self._thread = ThreadPoolExecutor(1, "qlstm-checkpoints")
+        self._copies = _Joiner[_Wanted, Checkpoint](lambda wanted: self._on_worker(partial(_copy, table, wanted)))
+        self._saves = _Joiner[Checkpoint, bool](
+            lambda parts: asyncio.wrap_future(self._thread.submit(keeper.save, parts))
+        )
+        self._endings: set[asyncio.Task[None]] = set()
+        self._stopping = False
+        self.unsaved_since: dict[Holder, float] = {}  # Monotonic time, of streams that have something to save
+
+    @property
+    def age(self) -> float:
+        now = time.monotonic()
+        return now - min(self.unsaved_since.values(), default=now)
+
+    def durable_steps(self, handles: Handles) -> NDArray[np.int64]:
+        return self._table.durable_step[handles % self._table.size]
+
+    async def copy(self, model: ServedModel, handles: Handles) -> list[Checkpoint]:
+        """The sessions as they are committed now. It waits for no job of theirs, and delays none."""
+        return [await self._copies.add(_Wanted(model, part, False), len(part)) for part in _slices(handles)]
+
+    async def save(self, checkpoints: Sequence[Checkpoint]) -> None:
+        for checkpoint in checkpoints:
+            if not await self._saves.add(checkpoint, len(checkpoint.slots)):
+                raise SessionMoved.error()
+
+    def end(self, model: ServedModel, holder: Holder, withheld: Handles) -> None:
+        """Lets go of a stream's sessions once its frames have applied, and saves all but those `withheld`."""
+        holder.ended = True
+        task = asyncio.create_task(self._end(model, holder, withheld))
+        self._endings.add(task)
+        task.add_done_callback(self._endings.discard)
+        task.add_done_callback(lambda task: task.cancelled() or task.exception())  # The keeper has logged it.
+
+    async def close(self) -> None:
+        self._stopping = True
+        await asyncio.gather(*self._endings, return_exceptions=True)
+        await asyncio.to_thread(self._thread.shutdown)
+
+    async def _end(self, model: ServedModel, holder: Holder, withheld: Handles) -> None:
+        table = self._table
+
+        def let_go(table: SessionTable, job: Many, slots: Slots, status: NDArray[np.uint8]) -> Finished:
+            table.release(holder)
+            return Finished([job], [None], job.slots)
+
+        try:
+            handles = await self._on_worker(lambda: table.handles(np.fromiter(holder.slots, np.int64)))
+            await self._enqueue(Many(model, handles, let_go, needs_state=False))
+            for part in _slices(np.setdiff1d(handles, withheld)):
+                checkpoint = await self._copies.add(_Wanted(model, part, True), len(part))
+                while not await self._save_last(checkpoint):
+                    await asyncio.sleep(_RETRY_SECONDS)
+        finally:
+            self.unsaved_since.pop(holder, None)
+
+    async def _save_last(self, checkpoint: Checkpoint) -> bool:
+        try:
+            await self._saves.add(checkpoint, len(checkpoint.slots))
+        except StoreUnavailable:
+            return self._stopping
+        return True
+
+    def _on_worker(self, call: Callable[[], R]) -> Awaitable[R]:
+        return self._enqueue(Control.chore(call))
+
+
+def _slices(handles: Handles) -> list[Handles]:
+    return [handles[start : start + SLICE_SESSIONS] for start in range(0, len(handles), SLICE_SESSIONS)]
+
+
+def _copy(table: SessionTable, wanted: Sequence[_Wanted]) -> list[Checkpoint]:
+    """One checkpoint for each, from one read of each pool. Sessions that have ended are left out."""
+    groups: dict[tuple[ServedModel, bool], list[int]] = defaultdict(list)
+    for index, each in enumerate(wanted):
+        groups[each.model, each.is_last].append(index)
+    parts: dict[int, Checkpoint] = {}
+    for (model, is_last), members in groups.items():
+        slots, is_open = table.resolve(np.concatenate([wanted[index].handles for index in members]), model)
+        slots = slots[is_open]
+        unsure = table.unsure[slots] | (table.held[slots] > 0) if is_last else True
+        columns = (table.epoch[slots], table.generation[slots], table.revision[slots], table.step[slots])
+        whole = Checkpoint(model, slots, *columns, records.of_sessions(table, model, slots, unsure))
+        stops = np.cumsum(is_open)[np.cumsum([len(wanted[index].handles) for index in members]) - 1].tolist()
+        for index, start, stop in zip(members, [0, *stops], stops, strict=False):
+            parts[index] = whole.part(start, stop)
+    return [parts[index] for index in range(len(wanted))]
+
+
+class _Joiner(Generic[A, R]):
+    """Runs one call at a time, with as many of the waiting items as make a slice."""
+
+    def __init__(self, call: Callable[[list[A]], Awaitable[list[R]]]) -> None:
+        self._call = call
+        self._waiting: deque[tuple[A, int, asyncio.Future[R]]] = deque()
+        self._task: asyncio.Task[None] | None = None
+
+    def add(self, item: A, sessions: int) -> asyncio.Future[R]:
+        future: asyncio.Future[R] = asyncio.get_running_loop().create_future()
+        self._waiting.append((item, sessions, future))
+        self._task = self._task or asyncio.create_task(self._drain())
+        return future
+
+    async def _drain(self) -> None:
+        while self._waiting:
+            items, futures, room = [], [], SLICE_SESSIONS
+            while self._waiting and room > 0:
+                item, sessions, future = self._waiting.popleft()
+                items.append(item)
+                futures.append(future)
+                room -= sessions
+            try:
+                for future, result in zip(futures, await self._call(items), strict=True):
+                    if not future.done():
+                        future.set_result(result)
+            except Exception as error:
+                for future in futures:
+                    if not future.done():
+                        future.set_exception(error)
+        self._task = None
