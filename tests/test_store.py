@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import pytest
 
 from qlstm.sessions.store import Counts, MissingBundle, Record, StoreUnavailable, Write, open_store
-from qlstm.sessions.store.interface import BUNDLE_SECONDS, CLAIM_SECONDS, SWEEP_KEYS, TOMBSTONE_SECONDS
+from qlstm.sessions.store.interface import BUNDLE_SECONDS, CLAIM_SECONDS, NO_VERSION, SWEEP_KEYS, TOMBSTONE_SECONDS
 from redis_server import RedisServer
 
 NOW = 1_000_000
@@ -100,6 +100,14 @@ def test_an_expired_session_says_so_for_a_time(store):
     store.sweep(NOW + 10 + TOMBSTONE_SECONDS)
     assert store.counts() == Counts(sessions=1, expired=0, bundles=1)
     assert not store.claim(["a"], NOW + 10 + TOMBSTONE_SECONDS)[0].expired
+
+
+def test_a_record_without_a_version_is_no_session(store):
+    (claim,) = store.claim(["a"], NOW)
+    assert store.commit([Write("a", claim.epoch, NO_VERSION, NOW + 10, b"note")]) == set()
+    assert (stored(store, ["a"]), store.counts()[:2]) == ([b"note"], (0, 0))
+    assert store.sweep(NOW + 10).expired == []
+    assert (store.claim(["a"], NOW + 10)[0][1:], store.counts()[:2]) == ((None, False), (0, 0))
 
 
 def test_a_bundle_stays_while_it_is_used_or_kept(store):

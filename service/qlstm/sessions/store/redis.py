@@ -53,8 +53,7 @@ class RedisStore(Store):
         self.location = f"{url.partition('://')[0].lower()}://{address}"
         self._password = options.get("password")
         # No retries: a call that timed out may yet apply, and only its caller knows what to do about that.
-        defaults = {"socket_timeout": _TIMEOUT_SECONDS, "socket_connect_timeout": _TIMEOUT_SECONDS, "protocol": 2}
-        self._redis = Redis.from_pool(ConnectionPool(**(defaults | options), retry=Retry(NoBackoff(), 0)))
+        self._redis = Redis.from_pool(ConnectionPool(**options, protocol=2, retry=Retry(NoBackoff(), 0)))
         self._script = self._redis.register_script((files(__package__) / "redis.lua").read_text())
         try:
             self._check_server(needs_log)
@@ -147,7 +146,7 @@ def _options(url: str) -> dict[str, Any]:
         or not parse_qs(parts.query).keys() <= allowed
     ):
         raise problem
-    return options
+    return {"socket_timeout": _TIMEOUT_SECONDS, "socket_connect_timeout": _TIMEOUT_SECONDS} | options
 
 
 def _unsafe_setting(info: Any, needs_log: bool) -> str | None:

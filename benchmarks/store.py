@@ -1,0 +1,51 @@
+"""How long a state store takes to commit and to claim sessions: python -m benchmarks.store [URL]
+
+Without a URL it uses a temporary SQLite file. Give it an empty database of its own.
+"""
+
+import argparse
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from qlstm.sessions.store import Store, Write, open_store
+
+RECORD_BYTES = 1500
+REPEATS = 21
+
+
+def seconds(call: Callable[..., object], *arguments: object) -> float:
+    start = time.perf_counter()
+    call(*arguments)
+    return time.perf_counter() - start
+
+
+def measure(store: Store, sessions: int) -> tuple[float, float]:
+    keys = [os.urandom(16).hex() for _ in range(sessions)]
+    commits, claims = [], []
+    for _ in range(REPEATS):
+        claims.append(seconds(store.claim, keys))
+        held = [(key, claim.epoch) for key, claim in zip(keys, store.claim(keys), strict=True)]
+        writes = [Write(*pair, "benchmark", time.time() + 600, os.urandom(RECORD_BYTES)) for pair in held]
+        commits.append(seconds(store.commit, writes))
+    store.commit(deletes=held)
+    return statistics.median(commits), statistics.median(claims)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("url", nargs="?")
+    url = parser.parse_args().url
+    with tempfile.TemporaryDirectory() as folder, open_store(url or Path(folder, "state.db")) as store:
+        store.put_bundle("benchmark", b"")
+        print("| Sessions | Commit, ms | Claim, ms |\n|--:|--:|--:|")
+        for sessions in (1, 100, 10_000):
+            commit, claim = measure(store, sessions)
+            print(f"| {sessions} | {commit * 1e3:.2f} | {claim * 1e3:.2f} |")
+
+
+if __name__ == "__main__":
+    main()
