@@ -183,7 +183,8 @@ def _new_key(call: Call) -> Key:
 
 
 def _session(info: SessionInfo) -> dict[str, Any]:
-    return {"id": info.key.id, "model": info.model.name, "version": info.model.version, "step": info.step}
+    session = {"id": info.key.id, "model": info.model.name, "version": info.model.version, "step": info.step}
+    return session | {"steps_lost": True} if info.unsure else session
 
 
 def _model(served: ServedModel) -> dict[str, Any]:

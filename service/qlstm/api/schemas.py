@@ -78,6 +78,7 @@ class SessionReply(BaseModel):
     model: str
     version: str
     step: int
+    steps_lost: bool = Field(False, description="Present if a stream may have seen steps that the session lacks")
 
 
 class InferReply(BaseModel):
