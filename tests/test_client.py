@@ -178,15 +178,10 @@ def test_chunks_outlive_their_connection(client):
         same(second.step(X), Y)
 
 
-def test_a_stream_retries_its_start_and_reports_a_later_loss(connect, proxy):
-    client = connect(proxy.url)
-    proxy.fates.extend([DROP, BAD_GATEWAY, PASS, DROP, PASS, PASS, DROP])
-    with client.stream("small") as stream:
-        for _ in range(2):
-            with pytest.raises(errors.ConnectionFailed):
-                stream.step(X[0])
-    with client.stream("small", stream.id) as stream:
-        same(stream.step(X[1]), Y[1])
+def test_a_stream_retries_its_start(connect, proxy):
+    proxy.fates.extend([DROP, BAD_GATEWAY, PASS, DROP])
+    with connect(proxy.url).stream("small", "named") as stream:
+        same(stream.step(X[0]), Y[0])
 
 
 def test_packed_rows_are_numbered_each_on_its_own(client):

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Generator, Sequence
-from contextlib import AsyncExitStack
 from typing import Any, Generic, Self, TypeVar
 
 import httpx
@@ -10,10 +9,24 @@ from numpy.typing import ArrayLike
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import WebSocketException
 
-from qlstm.client import calls
+from qlstm.client import calls, plans
 from qlstm.client.calls import Array, Fields, SessionCore
-from qlstm.client.plans import DEFAULT_URL, Connect, Pause, Plan, Receive, Request, Send, Settings, T, carry_out_async
-from qlstm.client.streams import PackedCore, Result, Rows, SimpleCore, StreamCore
+from qlstm.client.plans import (
+    DEFAULT_URL,
+    Alone,
+    Connect,
+    Disconnect,
+    Pause,
+    Plan,
+    Receive,
+    Request,
+    Send,
+    Settings,
+    T,
+    carry_out_async,
+)
+from qlstm.client.replay import Result, StreamCore
+from qlstm.client.streams import PackedCore, Rows, SimpleCore
 
 
 class _Closing:
@@ -51,9 +64,16 @@ class AsyncClient(_Closing):
     """A qlstm server, for asyncio."""
 
     def __init__(
-        self, url: str = DEFAULT_URL, *, api_key: str | None = None, timeout: float | None = 60.0, retries: int = 8
+        self,
+        url: str = DEFAULT_URL,
+        *,
+        api_key: str | None = None,
+        timeout: float | None = plans.TIMEOUT,
+        retries: int | None = None,
+        patience: float = plans.PATIENCE,
+        replay_bytes: int = plans.REPLAY_BYTES,
     ) -> None:
-        self._settings = Settings(url, api_key, timeout, retries)
+        self._settings = Settings(url, api_key, timeout, retries, patience, replay_bytes)
         self._http = httpx.AsyncClient(timeout=timeout)
 
     async def models(self) -> list[Fields]:
@@ -65,15 +85,31 @@ class AsyncClient(_Closing):
     async def infer(self, model: str, values: ArrayLike) -> Array:
         return await self._run(calls.infer(self._settings, model, values))
 
-    def session(self, model: str, id: str | None = None, *, version: str | None = None) -> "Opening[AsyncSession]":
-        return self._session(calls.open_session(self._settings, model, id, version))
+    def session(
+        self,
+        model: str,
+        id: str | None = None,
+        *,
+        version: str | None = None,
+        ttl: int | None = None,
+        accept_lost_steps: bool = False,
+    ) -> "Opening[AsyncSession]":
+        return self._session(calls.open_session(self._settings, model, id, version, ttl, accept_lost_steps))
 
     def restore(self, snapshot: bytes, id: str | None = None) -> "Opening[AsyncSession]":
         return self._session(calls.import_state(self._settings, snapshot, id, 0))
 
-    def stream(self, model: str, id: str | None = None, *, version: str | None = None) -> "Opening[AsyncStream]":
+    def stream(
+        self,
+        model: str,
+        id: str | None = None,
+        *,
+        version: str | None = None,
+        ttl: int | None = None,
+        accept_lost_steps: bool = False,
+    ) -> "Opening[AsyncStream]":
         stream = AsyncStream(self._settings)
-        return Opening(lambda: stream._start(stream._attach(model, id, version)))
+        return Opening(lambda: stream._start(stream._attach(model, id, version, ttl, accept_lost_steps)))
 
     def packed(self, model: str, *, version: str | None = None) -> "Opening[AsyncPackedStream]":
         stream = AsyncPackedStream(self._settings)
@@ -140,19 +176,39 @@ class AsyncSession(SessionCore, _Closing):
             return await self._client._run(plan)
 
 
-class _Connection(StreamCore[Result], _Closing):
-    _socket: ClientConnection
+class _Socket:
+    def __init__(self, connection: ClientConnection) -> None:
+        self.connection = connection
+        self._reading, self._messages = asyncio.Lock(), 0
 
+    async def receive(self, timeout: float | None, awaited: bool) -> bytes | str | None:
+        seen = self._messages
+        try:
+            async with asyncio.timeout(timeout), self._reading:
+                if self._messages != seen:
+                    return None
+                message = await self.connection.recv()
+                self._messages += 1
+                return message
+        except TimeoutError:
+            if awaited:
+                raise
+            return None
+
+
+class _Connection(StreamCore[Result], _Closing):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self._open_socket = AsyncExitStack()
-        self._reading, self._messages = asyncio.Lock(), 0
+        self._alone = asyncio.Lock()
 
     async def close(self) -> None:
         await self._run(self._close())
 
     async def detach(self) -> None:
         await self._run(self._detach())
+
+    async def sync(self) -> None:
+        await self._run(self._sync())
 
     async def _run(self, plan: Plan[T]) -> T:
         return await carry_out_async(plan, self._perform)
@@ -161,32 +217,29 @@ class _Connection(StreamCore[Result], _Closing):
         try:
             await self._run(greeting)
         except asyncio.CancelledError:
-            await self._open_socket.aclose()
+            await self._run(self._hang_up())
             raise
         return self
 
-    async def _next_message(self, timeout: float | None) -> bytes | str | None:
-        seen = self._messages
-        async with asyncio.timeout(timeout), self._reading:
-            if self._messages != seen:
-                return None
-            message = await self._socket.recv()
-            self._messages += 1
-            return message
-
     async def _perform(self, effect: object) -> Any:
+        if isinstance(effect, Alone):
+            async with self._alone:
+                return await self._run(effect.plan)
         try:
             match effect:
-                case Send(message):
-                    await self._socket.send(message)
-                case Receive(awaited):
-                    return await self._next_message(self._settings.timeout if awaited else None)
+                case Send(peer, message):
+                    async with asyncio.timeout(self._settings.timeout):
+                        await peer.connection.send(message)
+                case Receive(peer, awaited):
+                    return await peer.receive(self._settings.timeout, awaited)
                 case Connect():
-                    self._socket = await self._open_socket.enter_async_context(connect(**self._settings.socket_options))
+                    return _Socket(await connect(**self._settings.socket_options))
                 case Pause(seconds):
                     await asyncio.sleep(seconds)
-                case _:
-                    await self._open_socket.aclose()
+                case Disconnect(peer, polite=True):
+                    await peer.connection.close()
+                case Disconnect(peer):
+                    peer.connection.transport.abort()
         except (OSError, WebSocketException) as error:
             raise calls.socket_failure(self._settings, error) from error
 
@@ -216,8 +269,15 @@ class AsyncStream(SimpleCore, _Connection[Array]):
 class AsyncPackedStream(PackedCore, _Connection[Rows]):
     """Many sessions on a WebSocket, where one task may send while another receives."""
 
-    async def open(self, sessions: int | Sequence[str], *, create: bool = True) -> Rows:
-        return await self._run(self._open(sessions, create))
+    async def open(
+        self,
+        sessions: int | Sequence[str],
+        *,
+        create: bool = True,
+        ttl: int | None = None,
+        accept_lost_steps: bool = False,
+    ) -> Rows:
+        return await self._run(self._open(sessions, create, ttl, accept_lost_steps))
 
     async def send(self, handles: ArrayLike, values: ArrayLike) -> None:
         await self._run(self._send(self._change("step", handles, values)))

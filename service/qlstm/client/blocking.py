@@ -1,20 +1,35 @@
 """The blocking client."""
 
+import socket
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, Self
 
 import httpx
 from numpy.typing import ArrayLike
 from websockets.exceptions import WebSocketException
-from websockets.sync.client import ClientConnection, connect
+from websockets.sync.client import connect
 
-from qlstm.client import calls
+from qlstm.client import calls, plans
 from qlstm.client.calls import Array, Fields, SessionCore
-from qlstm.client.plans import DEFAULT_URL, Connect, Pause, Plan, Receive, Request, Send, Settings, T, carry_out
-from qlstm.client.streams import PackedCore, Result, Rows, SimpleCore, StreamCore
+from qlstm.client.plans import (
+    DEFAULT_URL,
+    Alone,
+    Connect,
+    Disconnect,
+    Pause,
+    Plan,
+    Receive,
+    Request,
+    Send,
+    Settings,
+    T,
+    carry_out,
+)
+from qlstm.client.replay import Result, StreamCore
+from qlstm.client.streams import PackedCore, Rows, SimpleCore
 from qlstm.errors import InvalidInput
 
 
@@ -30,12 +45,19 @@ class _Closing:
 
 
 class Client(_Closing):
-    """A qlstm server. `timeout` is in seconds, for each attempt, and `retries` counts the attempts after the first."""
+    """A qlstm server. `timeout` is the seconds for each attempt, and `patience` those for attempts after a failure."""
 
     def __init__(
-        self, url: str = DEFAULT_URL, *, api_key: str | None = None, timeout: float | None = 60.0, retries: int = 8
+        self,
+        url: str = DEFAULT_URL,
+        *,
+        api_key: str | None = None,
+        timeout: float | None = plans.TIMEOUT,
+        retries: int | None = None,
+        patience: float = plans.PATIENCE,
+        replay_bytes: int = plans.REPLAY_BYTES,
     ) -> None:
-        self._settings = Settings(url, api_key, timeout, retries)
+        self._settings = Settings(url, api_key, timeout, retries, patience, replay_bytes)
         self._http = httpx.Client(timeout=timeout)
 
     def models(self) -> list[Fields]:
@@ -49,18 +71,34 @@ class Client(_Closing):
         """Run [T,I] or [B,T,I] from a fresh state."""
         return self._run(calls.infer(self._settings, model, values))
 
-    def session(self, model: str, id: str | None = None, *, version: str | None = None) -> "Session":
+    def session(
+        self,
+        model: str,
+        id: str | None = None,
+        *,
+        version: str | None = None,
+        ttl: int | None = None,
+        accept_lost_steps: bool = False,
+    ) -> "Session":
         """Open a session, or go on with the one that has this id."""
-        return self._session(calls.open_session(self._settings, model, id, version))
+        return self._session(calls.open_session(self._settings, model, id, version, ttl, accept_lost_steps))
 
     def restore(self, snapshot: bytes, id: str | None = None) -> "Session":
         """Open a new session with an exported state."""
         return self._session(calls.import_state(self._settings, snapshot, id, 0))
 
-    def stream(self, model: str, id: str | None = None, *, version: str | None = None) -> "Stream":
+    def stream(
+        self,
+        model: str,
+        id: str | None = None,
+        *,
+        version: str | None = None,
+        ttl: int | None = None,
+        accept_lost_steps: bool = False,
+    ) -> "Stream":
         """As `session`, over a WebSocket of its own."""
         stream = Stream(self._settings)
-        stream._run(stream._attach(model, id, version))
+        stream._run(stream._attach(model, id, version, ttl, accept_lost_steps))
         return stream
 
     def packed(self, model: str, *, version: str | None = None) -> "PackedStream":
@@ -130,39 +168,52 @@ class Session(SessionCore, _Closing):
             return self._client._run(plan)
 
 
-class _Connection(StreamCore[Result], _Closing):
-    _socket: ClientConnection
-
+class _Socket:
     def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
-        self._open_socket = ExitStack()
+        self._opened = ExitStack()
+        self.connection = self._opened.enter_context(connect(**settings.socket_options))
+        self.connection.socket.settimeout(settings.timeout)  # Or a send to a frozen server would never end
 
+    def close(self, polite: bool) -> None:
+        if not polite:
+            with suppress(OSError):
+                self.connection.socket.shutdown(socket.SHUT_RDWR)
+        self._opened.close()
+
+
+class _Connection(StreamCore[Result], _Closing):
     def close(self) -> None:
         """Delete the stream's sessions, and disconnect."""
         self._run(self._close())
 
     def detach(self) -> None:
-        """Wait for the frames in flight, and disconnect. The sessions stay open."""
+        """Wait until all that was sent is answered and saved, and disconnect. The sessions stay open."""
         self._run(self._detach())
+
+    def sync(self) -> None:
+        """Wait until all that was sent is answered and saved."""
+        self._run(self._sync())
 
     def _run(self, plan: Plan[T]) -> T:
         return carry_out(plan, self._perform)
 
     def _perform(self, effect: object) -> Any:
+        if isinstance(effect, Alone):
+            return self._run(effect.plan)
         try:
             match effect:
-                case Send(message):
-                    self._socket.send(message)
+                case Send(peer, message):
+                    peer.connection.send(message)
                 case Receive(awaited=False):
                     raise InvalidInput("there is nothing to receive; expected a send first")
-                case Receive():
-                    return self._socket.recv(self._settings.timeout)
+                case Receive(peer):
+                    return peer.connection.recv(self._settings.timeout)
                 case Connect():
-                    self._socket = self._open_socket.enter_context(connect(**self._settings.socket_options))
+                    return _Socket(self._settings)
                 case Pause(seconds):
                     time.sleep(seconds)
-                case _:
-                    self._open_socket.close()
+                case Disconnect(peer, polite):
+                    peer.close(polite)
         except (OSError, WebSocketException) as error:
             raise calls.socket_failure(self._settings, error) from error
 
@@ -197,9 +248,16 @@ class Stream(SimpleCore, _Connection[Array]):
 class PackedStream(PackedCore, _Connection[Rows]):
     """Many sessions on a WebSocket, for one thread. A refused row raises nothing: see `Rows`."""
 
-    def open(self, sessions: int | Sequence[str], *, create: bool = True) -> Rows:
+    def open(
+        self,
+        sessions: int | Sequence[str],
+        *,
+        create: bool = True,
+        ttl: int | None = None,
+        accept_lost_steps: bool = False,
+    ) -> Rows:
         """Open this many new sessions, or those with these ids. The result holds their handles."""
-        return self._run(self._open(sessions, create))
+        return self._run(self._open(sessions, create, ttl, accept_lost_steps))
 
     def send(self, handles: ArrayLike, values: ArrayLike) -> None:
         """Send [B,I] or [B,T,I] without waiting."""

@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 from websockets.exceptions import InvalidStatus
 
 from qlstm import wire
-from qlstm.client.errors import AnswerDropped, ConnectionFailed, UnexpectedReply, UnknownSession, error_from
-from qlstm.client.plans import Plan, Request, Settings, back_off, segment
+from qlstm.client.errors import AnswerDropped, ConnectionFailed, UnexpectedReply, UnknownSession, error_from, steps_lost
+from qlstm.client.plans import Attempts, Plan, Request, Settings, segment
 from qlstm.errors import InvalidInput, QlstmError
 
 Array = NDArray[Any]
@@ -56,23 +56,21 @@ def socket_failure(settings: Settings, error: Exception) -> QlstmError:
 
 def exchange(settings: Settings, method: str, path: str, body: bytes | None, media_type: str) -> Plan[httpx.Response]:
     headers = {**settings.headers, "accept": wire.MSGPACK, "content-type": media_type}
-    failures = 0
+    attempts = Attempts(settings)
     while True:
-        wait = 0
         try:
             response: httpx.Response = yield Request(method, settings.url + path, body, headers)
-        except ConnectionFailed:
-            if failures == settings.retries:
-                raise
-        else:
-            if response.status_code == 200:
-                return response
-            if response.status_code not in _PASSING or failures == settings.retries:
-                raise refusal(response.status_code, response.headers.get("content-type", ""), response.content)
-            if (asked := response.headers.get("retry-after", "")).isdecimal():
-                wait = min(int(asked), _LONGEST_RETRY_AFTER)
-        yield back_off(failures, wait)
-        failures += 1
+        except ConnectionFailed as lost:
+            yield attempts.after(lost)
+            continue
+        if response.status_code == 200:
+            settings.reached = True
+            return response
+        error = refusal(response.status_code, response.headers.get("content-type", ""), response.content)
+        if response.status_code not in _PASSING:
+            raise error
+        asked = response.headers.get("retry-after", "")
+        yield attempts.after(error, min(int(asked), _LONGEST_RETRY_AFTER) if asked.isdecimal() else 0)
 
 
 def call(settings: Settings, method: str, path: str, **fields: Any) -> Plan[Fields]:
@@ -94,10 +92,16 @@ def infer(settings: Settings, model: str, values: ArrayLike) -> Plan[Array]:
     return output_of(reply)
 
 
-def open_session(settings: Settings, model: str, session_id: str | None, version: str | None) -> Plan[Fields]:
+def open_session(
+    settings: Settings, model: str, session_id: str | None, version: str | None, ttl: int | None, accept_lost: bool
+) -> Plan[Fields]:
     # With the id chosen here, a repeat finds the session that the lost attempt opened.
     path = session_path(new_id() if session_id is None else session_id)
-    return call(settings, "PUT", path, model=model, version=version)
+    session = yield from call(settings, "PUT", path, model=model, version=version, ttl=ttl)
+    # The server cannot refuse for us: we would number the next step from its own count.
+    if session.get("steps_lost") and not accept_lost:
+        raise steps_lost(session["id"], session["step"])
+    return session
 
 
 def find_session(settings: Settings, session_id: str) -> Plan[Fields]:

@@ -17,6 +17,10 @@ class UnknownSession(QlstmError):
     pass
 
 
+class SessionExpired(UnknownSession):
+    """The session went unused for its `ttl`."""
+
+
 class Conflict(QlstmError):
     """A request that contradicts what the server holds."""
 
@@ -29,6 +33,10 @@ class StepMismatch(Conflict):
 
 class AnswerDropped(StepMismatch):
     """The sequence applied, once, but its reply was lost and the server no longer has it."""
+
+
+class StepsLost(StepMismatch):
+    """The session is, or may be, behind outputs that its client has seen. `step` is where it is."""
 
 
 class TooLarge(QlstmError):
@@ -62,6 +70,8 @@ _BY_CODE: dict[str, type[QlstmError]] = {
     "unknown_session": UnknownSession,
     "step_mismatch": StepMismatch,
     "answer_dropped": AnswerDropped,
+    "session_expired": SessionExpired,
+    "steps_lost": StepsLost,
 }
 _BY_STATUS: dict[int, type[QlstmError]] = {
     400: InvalidInput,
@@ -82,12 +92,12 @@ _STREAM_STATUS = {
     code: status
     for status, codes in {
         401: "unauthorized",
-        404: "unknown_model unknown_session",
-        409: "step_mismatch answer_dropped partial_step model_mismatch version_mismatch",
+        404: "unknown_model unknown_session session_expired",
+        409: "step_mismatch answer_dropped partial_step steps_lost unacknowledged model_mismatch version_mismatch",
         413: "too_large too_many_steps too_many_values",
-        429: "queue_full too_many_sessions",
+        429: "queue_full too_many_sessions too_many_connections",
         500: "internal_error",
-        503: "device_error pool_full unavailable",
+        503: "device_error pool_full unavailable store_unavailable session_moved",
     }.items()
     for code in codes.split()
 }
@@ -102,3 +112,9 @@ def error_from(status: int | None, fields: dict[str, Any]) -> QlstmError:
     if isinstance(error, StepMismatch):
         error.step = fields.get("step")
     return error
+
+
+def steps_lost(session_id: str, step: int) -> QlstmError:
+    message = f"session {session_id!r} is at step {step}, and later steps may have been lost"
+    remedy = "open it with accept_lost_steps=True, and send on from there or reset it"
+    return error_from(None, {"error": f"{message}; {remedy}", "code": "steps_lost", "step": step})

@@ -4,6 +4,7 @@ A shell does it, blocking or not, and sends the result back or throws its error 
 """
 
 import random
+import time
 from collections.abc import Awaitable, Callable, Generator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -11,7 +12,7 @@ from urllib.parse import quote
 
 import httpx
 
-from qlstm.client.errors import ConnectionFailed
+from qlstm.client.errors import ConnectionFailed, Overloaded
 from qlstm.errors import InvalidInput, QlstmError
 
 T = TypeVar("T")
@@ -19,6 +20,8 @@ Plan = Generator[Any, Any, T]
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 FIRST_PAUSE, LONGEST_PAUSE = 0.05, 2.0
+FEW_RETRIES = 8
+TIMEOUT, PATIENCE, REPLAY_BYTES = 60.0, 120.0, 512 << 20
 
 
 class Request(NamedTuple):
@@ -35,29 +38,41 @@ class Pause(NamedTuple):
 
 
 class Connect(NamedTuple):
-    """Opens the stream's WebSocket."""
+    """Gives a new WebSocket."""
 
 
 class Send(NamedTuple):
+    socket: Any
     message: bytes
 
 
 class Receive(NamedTuple):
-    """Gives the next message, or None if another task took it."""
+    """Gives the next message. Gives None if another task took it, or if none came and none was awaited."""
 
+    socket: Any
     awaited: bool  # Whether a frame is still unanswered
 
 
 class Disconnect(NamedTuple):
-    pass
+    socket: Any
+    polite: bool  # Whether to wait for the closing handshake, which a frozen server never finishes
 
 
-@dataclass(frozen=True)
+class Alone(NamedTuple):
+    """Carries out a plan while no other task of the stream does."""
+
+    plan: Plan[None]
+
+
+@dataclass
 class Settings:
     url: str
     api_key: str | None = field(default=None, repr=False)
-    timeout: float | None = 60.0
-    retries: int = 8
+    timeout: float | None = TIMEOUT
+    retries: int | None = None
+    patience: float = PATIENCE
+    replay_bytes: int = REPLAY_BYTES
+    reached: bool = field(default=False, init=False)  # Whether the server has ever answered
 
     def __post_init__(self) -> None:
         try:
@@ -70,9 +85,10 @@ class Settings:
             raise InvalidInput(f"the URL is {self.url!r}; expected one like {DEFAULT_URL}")
         if self.api_key is not None and not (self.api_key and all("!" <= letter <= "~" for letter in self.api_key)):
             raise InvalidInput("the API key is empty or holds a space or special character; expected printable ASCII")
-        if self.retries < 0:
-            raise InvalidInput(f"retries is {self.retries}; expected 0 or more")
-        object.__setattr__(self, "url", str(url).rstrip("/"))
+        for name in ("retries", "patience", "replay_bytes"):
+            if (value := getattr(self, name)) is not None and not value >= 0:
+                raise InvalidInput(f"{name} is {value}; expected 0 or more")
+        self.url = str(url).rstrip("/")
 
     @property
     def headers(self) -> dict[str, str]:
@@ -102,9 +118,27 @@ def segment(name: str) -> str:
     return quote(name, safe="")
 
 
-def back_off(failures: int, at_least: float = 0.0) -> Pause:
-    # Spread out, so that the clients of a restarted server do not all come back at once.
-    return Pause(max(at_least, min(LONGEST_PAUSE, FIRST_PAUSE * 2 ** min(failures, 16))) * random.uniform(1, 1.25))
+class Attempts:
+    """Decides whether to try again after each failure in a row."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._failures, self._first_failure = settings, 0, 0.0
+
+    def after(self, error: QlstmError, at_least: float = 0.0) -> Pause:
+        """The pause before the next attempt. Raises the error if there is to be none."""
+        settings, failures, now = self._settings, self._failures, time.monotonic()
+        if not failures:
+            self._first_failure = now
+        retries = settings.retries
+        # Patience is for a server that is coming back, and not for a wrong URL or a server at its limits.
+        if retries is None and (isinstance(error, Overloaded) or not settings.reached):
+            retries = FEW_RETRIES
+        if (retries is not None and failures >= retries) or now - self._first_failure >= settings.patience:
+            raise error
+        self._failures += 1
+        # Spread out, so that the clients of a restarted server do not all come back at once.
+        pause = max(at_least, min(LONGEST_PAUSE, FIRST_PAUSE * 2 ** min(failures, 16)))
+        return Pause(pause * random.uniform(1, 1.25))
 
 
 def carry_out(plan: Plan[T], perform: Callable[[Any], Any]) -> T:

@@ -1,26 +1,21 @@
 """Plans for the two uses of `/v1/stream`. docs/stream.md is the protocol."""
 
-from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, Generic, TypeVar
+from typing import Any
 
-import msgpack
 import numpy as np
 from numpy.typing import ArrayLike
 
 from qlstm import wire
 from qlstm.client.calls import Array, Fields, as_tensor, new_id
-from qlstm.client.errors import ConnectionFailed, Unavailable, UnexpectedReply, UnknownSession, error_from
-from qlstm.client.plans import Connect, Disconnect, Plan, Receive, Send, Settings, T, back_off
-from qlstm.client.positions import Numbered, Positions
+from qlstm.client.errors import UnknownSession, error_from, steps_lost
+from qlstm.client.plans import Plan, Settings
+from qlstm.client.positions import NO_HANDLE
+from qlstm.client.replay import Frame, Link, Result, StreamCore
 from qlstm.errors import InvalidInput, QlstmError
-
-PROTOCOL = 1
-
-Result = TypeVar("Result")
 
 
 class Status(IntEnum):
@@ -38,6 +33,9 @@ class Status(IntEnum):
     MODEL_MISMATCH = 9
     TOO_MANY_SESSIONS = 10
     INVALID_ID = 11
+    STEPS_LOST = 12
+    UNACKNOWLEDGED = 13
+    SESSION_EXPIRED = 14
 
 
 @dataclass(frozen=True)
@@ -65,148 +63,20 @@ class Rows:
         return self
 
 
-@dataclass(eq=False)
-class Frame(Generic[Result]):
-    message: bytes
-    read: Callable[[Fields], Result]  # From its reply to its result
-    numbered: Numbered | None = None
-    answered: bool = False
-    outcome: Result | QlstmError = field(init=False)
-
-    def result(self) -> Result:
-        if isinstance(self.outcome, QlstmError):
-            raise self.outcome
-        return self.outcome
-
-
-class StreamCore(Generic[Result]):
-    """Frames in flight on one connection. All traffic passes `_post` and `_read_reply`."""
-
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._positions = Positions()
-        self._unanswered: deque[Frame[Any]] = deque()
-        self._unread: deque[Frame[Result]] = deque()  # Those whose results are for `receive`
-        self._greeting: Fields = {}
-        self._connected = False
-
-    @property
-    def version(self) -> str:
-        return str(self._greeting["version"])
-
-    @property
-    def pending(self) -> int:
-        """Frames sent whose results `receive` has yet to give."""
-        return len(self._unread)
-
-    @property
-    def _input_size(self) -> int:
-        return int(self._greeting["input_size"])
-
-    def _greet(self, **first: Any) -> Plan[Fields]:
-        failures = 0
-        while True:
-            try:
-                yield Connect()
-                self._connected = True
-                self._greeting = yield from self._ask(self._frame(dict, **first))
-                if (found := self._greeting.get("protocol")) != PROTOCOL:
-                    raise UnexpectedReply(f"the server speaks stream protocol {found}; expected {PROTOCOL}")
-                return self._greeting
-            except QlstmError as error:
-                yield from self._disconnect()
-                if not isinstance(error, Unavailable) or failures == self._settings.retries:
-                    raise
-            self._unanswered.clear()
-            yield back_off(failures)
-            failures += 1
-
-    def _frame(self, read: Callable[[Fields], T], numbered: Numbered | None = None, **fields: Any) -> Frame[T]:
-        message = wire.encode_body(fields, wire.MSGPACK)
-        # The server would end the connection.
-        if len(message) > (limit := self._greeting.get("max_frame_bytes", len(message))):
-            text = f"the frame has {len(message)} bytes; expected at most {limit}, so send it in parts"
-            raise error_from(413, {"error": text, "code": "too_large"})
-        return Frame(message, read, numbered)
-
-    def _post(self, frame: Frame[Any]) -> Plan[None]:
-        self._unanswered.append(frame)
-        yield from self._on_connection(Send(frame.message))
-
-    def _read_reply(self) -> Plan[None]:
-        message = yield from self._on_connection(Receive(awaited=bool(self._unanswered)))
-        if message is None:
-            return
-        frame, reply = self._unanswered.popleft(), msgpack.unpackb(message)
-        frame.answered = True
-        if "error" not in reply:
-            frame.outcome = frame.read(reply)
-            return
-        frame.outcome = error_from(None, reply)
-        if (rows := frame.numbered) is not None:
-            self._positions.settle(rows, np.zeros(len(rows.handles), bool), rows.offsets)
-
-    def _on_connection(self, effect: Send | Receive) -> Plan[Any]:
-        if not self._connected:
-            raise ConnectionFailed("the stream's connection is closed; open another with the same ids to go on")
-        try:
-            return (yield effect)
-        except ConnectionFailed:
-            yield from self._disconnect()
-            raise
-
-    def _disconnect(self) -> Plan[None]:
-        self._connected = False
-        yield Disconnect()
-
-    def _send(self, frame: Frame[Result]) -> Plan[None]:
-        self._unread.append(frame)
-        try:
-            yield from self._post(frame)
-        except ConnectionFailed:
-            self._unread.remove(frame)
-            raise
-
-    def _receive(self) -> Plan[Result]:
-        while not (self._unread and self._unread[0].answered):
-            yield from self._read_reply()
-        return self._unread.popleft().result()
-
-    def _ask(self, frame: Frame[T]) -> Plan[T]:
-        yield from self._post(frame)
-        while not frame.answered:
-            yield from self._read_reply()
-        return frame.result()
-
-    def _detach(self) -> Plan[None]:
-        while self._connected and self._unanswered:
-            yield from self._read_reply()
-        yield from self._disconnect()
-
-    def _close(self) -> Plan[None]:
-        try:
-            if self._connected:
-                yield from self._delete_sessions()
-        except QlstmError:
-            yield from self._disconnect()
-            raise
-        yield from self._disconnect()
-
-    def _delete_sessions(self) -> Plan[None]:
-        raise NotImplementedError
-
+class _Numbering(StreamCore[Result]):
     def _number(self, op: str, offsets: Array, values: int) -> tuple[Array, Array]:
         """The step or offset that each row names, and the offset that it will reach."""
         if op == "chunk":
             return offsets, offsets + values
         size = self._input_size
         # Both round up, so that a step never lands where a refused frame before it should have.
-        steps = -(-offsets // size) if op == "step" and self._unanswered else offsets // size
+        steps = -(-offsets // size) if op == "step" and self._busy else offsets // size
         return steps, (steps + max(1, -(-values // size))) * size
 
 
-class SimpleCore(StreamCore[Array]):
+class SimpleCore(_Numbering[Array]):
     id: str
+    _handle: Array
 
     @property
     def offset(self) -> int:
@@ -217,10 +87,29 @@ class SimpleCore(StreamCore[Array]):
     def next_step(self) -> int:
         return self.offset // self._input_size
 
-    def _attach(self, model: str, session_id: str | None, version: str | None) -> Plan[None]:
+    def _attach(
+        self, model: str, session_id: str | None, version: str | None, ttl: int | None, accept_lost: bool
+    ) -> Plan[None]:
         self.id = new_id() if session_id is None else session_id
-        greeting = yield from self._greet(op="attach", id=self.id, model=model, version=version)
-        self._handle = self._positions.add(np.array([0]), np.array([greeting["offset"]]))
+        self._first = {"model": model, "version": version, "ttl": ttl}
+        self._accept_lost = accept_lost or session_id is None
+        return self._connect()
+
+    def _begin(self, link: Link) -> Plan[None]:
+        remote = np.array([0])
+        if self._greeting:
+            greeting = yield from self._greet(link, op="attach", id=self.id, version=self.version, resume=True)
+            self._positions.resume(self._handle, remote, np.array([greeting["offset"]]))
+            return
+        greeting = yield from self._greet(link, op="attach", id=self.id, **self._first)
+        if greeting["steps_lost"] and not (self._accept_lost or (self._loss and not greeting["offset"])):
+            raise steps_lost(self.id, greeting["step"])
+        self._handle = self._positions.add([self.id], remote, np.array([greeting["offset"]]))
+
+    def _explain(self, frame: Frame[Any], refusal: Fields) -> QlstmError:
+        if refusal["code"] == "step_mismatch" and refusal["offset"] < self._positions.confirmed(self._handle)[0]:
+            return steps_lost(self.id, refusal["step"])
+        return error_from(None, refusal)
 
     def _change(self, op: str, values: ArrayLike | None = None) -> Frame[Array]:
         row = self._positions.look_up(self._handle)
@@ -229,41 +118,82 @@ class SimpleCore(StreamCore[Array]):
         fields["offset" if op == "chunk" else "step"] = int(named[0])
 
         def read(reply: Fields) -> Array:
-            reached = reply.get("offset", reply["step"] * self._input_size)
-            self._positions.settle(row, np.array([True]), np.array([reached]))
+            frame.reached = np.array([reply.get("offset", reply["step"] * self._input_size)])
+            self._positions.settle(row, np.array([True]), frame.reached)
             if reply.get("output") is not None:
                 return _array(reply, "output")
             # The type that other outputs will have, so that joining them does not widen codes.
-            codes = op == "chunk" and fields["input"].itemsize == 1
-            return np.empty((0, self._greeting["output_size"]), fields["input"].dtype if codes else np.float32)
+            return np.empty((0, self._greeting["output_size"]), dtype)
 
+        dtype = fields["input"].dtype if op == "chunk" and fields["input"].itemsize == 1 else np.float32
         frame = self._frame(read, row, op=op, **fields)
         self._positions.expect(row, ends)
         return frame
 
     def _delete_sessions(self) -> Plan[None]:
         with suppress(UnknownSession):
-            yield from self._ask(self._frame(dict, op="close"))
+            yield from self._ask(self._frame(dict, op="close", barrier=True))
 
 
-class PackedCore(StreamCore[Rows]):
+class PackedCore(_Numbering[Rows]):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._expired = np.empty(
+            0, np.int64
+        )  # Found so on resuming, which leaves them no handle for the server to know
+
     @property
     def max_rows(self) -> int:
         return int(self._greeting["max_rows"])
 
-    def _hello(self, model: str, version: str | None) -> Plan[Fields]:
-        return self._greet(op="hello", model=model, version=version)
+    def _hello(self, model: str, version: str | None) -> Plan[None]:
+        self._greeting_asked = {"model": model, "version": version}
+        return self._connect()
 
-    def _open(self, sessions: int | Sequence[str], create: bool) -> Plan[Rows]:
+    def _begin(self, link: Link) -> Plan[None]:
+        greeting = yield from self._greet(link, op="hello", **self._greeting_asked)
+        self._greeting_asked["version"] = greeting["version"]
+        live = self._positions.live
+        for start in range(0, len(live), self.max_rows):
+            part = live[start : start + self.max_rows]
+            reply = yield from self._exchange(link, op="open", ids=self._positions.ids(part), resume=True)
+            status = _array(reply, "status")
+            if (status == Status.TOO_MANY_SESSIONS).any():
+                raise error_from(503, {"error": "the server has no room to resume", "code": "too_many_sessions"})
+            self._positions.resume(part, _array(reply, "handles"), _array(reply, "offsets"))
+            expired = np.append(self._expired, part[status == Status.SESSION_EXPIRED])
+            self._expired = np.intersect1d(expired, self._positions.handles)
+
+    def _open(self, sessions: int | Sequence[str], create: bool, ttl: int | None, accept_lost: bool) -> Plan[Rows]:
         if isinstance(sessions, str):
             raise InvalidInput("open was given one text; expected a list of ids, or a number of sessions")
+
+        def frame_for(ids: list[str]) -> Frame[Rows]:
+            def read(reply: Fields) -> Rows:
+                names = ("status", "handles", "steps", "offsets", "steps_lost")
+                status, remote, steps, offsets, lost = (_array(reply, name) for name in names)
+                known = self._positions.handles_of(ids)
+                # No steps are lost if the session is where this stream left it, or is new from a lost attempt.
+                whole = (offsets == self._positions.confirmed(known)) & ((known != NO_HANDLE) | (frame.sends > 1))
+                refused = (lost > 0) & ~whole & (not accept_lost)
+                status[refused], remote[refused] = Status.STEPS_LOST, NO_HANDLE
+                handles = self._positions.add(ids, remote, offsets)
+                self._forget(handles[(handles == known) & (known != NO_HANDLE)])
+                return Rows(handles, status, steps)
+
+            # Opening saves a session as it is, so the outputs that it owes must have come, and so must its close.
+            again = bool((self._positions.handles_of(ids) != NO_HANDLE).any())
+            frame = self._frame(read, op="open", ids=ids, create=create, ttl=ttl, barrier=again)
+            return frame
+
         ids = [new_id() for _ in range(sessions)] if isinstance(sessions, int) else list(sessions)
+        return (yield from self._in_parts(ids, frame_for))
 
-        def read(reply: Fields) -> Rows:
-            status, remote, steps, offsets = (_array(reply, name) for name in ("status", "handles", "steps", "offsets"))
-            return Rows(self._positions.add(remote, offsets), status, steps)
-
-        return (yield from self._in_parts(ids, lambda part: self._frame(read, op="open", ids=part, create=create)))
+    def _forget(self, handles: Array) -> None:
+        """These sessions are saved, maybe at an earlier offset than kept rows reached, which must then not replay."""
+        for frame in self._kept if len(handles) else ():
+            assert frame.rows is not None and frame.reached is not None
+            frame.reached[np.isin(frame.rows.handles, handles)] = 0
 
     def _change(self, op: str, handles: ArrayLike, values: ArrayLike | None = None) -> Frame[Rows]:
         rows = self._positions.look_up(_as_handles(handles))
@@ -273,9 +203,16 @@ class PackedCore(StreamCore[Rows]):
 
         def read(reply: Fields) -> Rows:
             extras = {name: _array(reply, name) for name in ("output", "counts") if reply.get(name) is not None}
-            result = Rows(rows.handles, _array(reply, "status"), _array(reply, "steps"), **extras)
+            result = Rows(rows.handles.copy(), _array(reply, "status"), _array(reply, "steps"), **extras)
             reached = _array(reply, "offsets") if "offsets" in reply else result.steps * self._input_size
-            self._positions.settle(rows, result.ok, reached)
+            if not (applied := result.ok).all():
+                behind = result.steps < self._positions.confirmed(rows.handles) // self._input_size
+                if "offsets" in reply:
+                    behind = reached < self._positions.confirmed(rows.handles)
+                result.status[(result.status == Status.STEP_MISMATCH) & behind] = Status.STEPS_LOST
+                result.status[np.isin(rows.handles, self._expired)] = Status.SESSION_EXPIRED
+            self._positions.settle(rows, applied, reached)
+            frame.reached = reached * applied
             return result
 
         frame = self._frame(read, rows, op=op, handles=rows.remote, **fields)
@@ -285,17 +222,21 @@ class PackedCore(StreamCore[Rows]):
     def _delete(self, handles: ArrayLike) -> Plan[Rows]:
         def frame_for(part: Array) -> Frame[Rows]:
             def read(reply: Fields) -> Rows:
-                result = Rows(part, _array(reply, "status"), _array(reply, "steps"))
-                self._positions.remove(part[result.status <= Status.UNKNOWN_SESSION])
-                return result
+                status, steps = _array(reply, "status"), _array(reply, "steps")
+                if frame.sends > 1:  # An attempt whose reply was lost has closed these.
+                    closed = (status == Status.UNKNOWN_SESSION) & (rows.remote != NO_HANDLE)
+                    status[closed], steps[closed] = Status.OK, rows.offsets[closed] // self._input_size
+                self._positions.remove(part[(status <= Status.UNKNOWN_SESSION) | (status == Status.SESSION_EXPIRED)])
+                return Rows(part, status, steps)
 
-            return self._frame(read, op="close", handles=self._positions.look_up(part).remote)
+            rows = self._positions.look_up(part)
+            frame = self._frame(read, rows, op="close", handles=rows.remote, barrier=True)
+            return frame
 
         return self._in_parts(_as_handles(handles), frame_for)
 
     def _delete_sessions(self) -> Plan[None]:
-        while self._unanswered:  # An `open` that was cancelled may still add handles.
-            yield from self._read_reply()
+        yield from self._drain()  # An `open` that was cancelled may still add handles.
         yield from self._delete(self._positions.handles)
 
     def _in_parts(self, rows: Any, frame_for: Callable[[Any], Frame[Rows]]) -> Plan[Rows]:
