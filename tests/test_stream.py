@@ -49,7 +49,9 @@ class Stream:
         self.connection.send(wire.encode_body({"op": op, **fields}, wire.MSGPACK))
 
     def receive(self):
+        """The next reply. Its fields about checkpoints, which depend on timing, go to `progress`."""
         fields = msgpack.unpackb(self.connection.recv(60))
+        self.progress = {name: fields.pop(name) for name in list(fields) if name.startswith("durable")}
         return {name: wire.unpack_tensor(value) if type(value) is dict else value for name, value in fields.items()}
 
     def call(self, op, **fields):
