@@ -39,7 +39,7 @@ def before_call(context, case, kwargs):
             if choice > 1 and "input" in fields:
                 try:
                     fields.update(input=fitted(fields["input"]) or [[0] * 6])
-                except TypeError:
+                except (TypeError, KeyError):
                     pass
 """
 

@@ -16,6 +16,16 @@ class Metrics:
         self.batch_seconds = Histogram(
             "qlstm_batch_seconds", "From filling a batch to having its results", buckets=SECONDS, registry=registry
         )
+        self.queue_seconds = Histogram(
+            "qlstm_queue_wait_seconds",
+            "How long a batch's oldest new request waited",
+            buckets=SECONDS,
+            registry=registry,
+        )
+        self.busy_seconds = Counter("qlstm_device_busy_seconds", "Time with a batch on the device", registry=registry)
+        self._busy_until = 0.0
+        self.versions = Gauge("qlstm_model_versions", "Model versions on the device", registry=registry)
+        self.broken = Gauge("qlstm_models_broken", "Bundles in the folder that did not load", registry=registry)
         self.rows_used = Gauge("qlstm_pool_rows_used", "Rows in use in the state pool", ["model"], registry=registry)
         self.sessions = Gauge("qlstm_sessions", "Open sessions", registry=registry)
         self.queue = Gauge("qlstm_queue_requests", "Requests accepted and not yet answered", registry=registry)
@@ -35,3 +45,11 @@ class Metrics:
         self.store_seconds = Histogram(
             "qlstm_store_seconds", "Calls to the state store", ["call"], buckets=SECONDS, registry=registry
         )
+
+    def count_batch(self, model: str, sessions: int, steps: int, started: float, seconds: float) -> None:
+        self.steps.labels(model).inc(sessions * steps)
+        self.batch_sessions.observe(sessions)
+        self.batch_seconds.observe(seconds)
+        # Batches overlap, and time counts once.
+        self.busy_seconds.inc(max(started + seconds - max(started, self._busy_until), 0))
+        self._busy_until = started + seconds

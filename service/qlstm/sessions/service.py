@@ -215,6 +215,9 @@ class Sessions:
         metrics.queue.set(len(self._pending))
         metrics.queue_bytes.set(self._pending_bytes)
         metrics.answer_bytes.set(self._table.answers.bytes)
+        metrics.versions.set(self.catalog.versions)
+        metrics.broken.set(len(self.catalog.broken))
+        metrics.rows_used.clear()
         for name, served in self.catalog.current.items():
             metrics.steps.labels(name)
             metrics.rows_used.labels(name).set(served.rows_used)

@@ -58,6 +58,8 @@ class Worker:
         self._built: list[ServedModel] = []  # Kept loaded until their sessions refer to them
         self._attempts: Counter[Job] = Counter()
         self._stopping = False
+        self._submitted_at: deque[float] = deque()  # Of each list of jobs in the inbox
+        self._waiting_since = 0.0  # Of the oldest job that came after the last launch
         self._last_row = np.zeros(table.size, np.int64)
         self._scheduler: Scheduler[Run] = Scheduler()
         self._ready: list[Job] = []
@@ -69,6 +71,7 @@ class Worker:
         self._thread.start()
 
     def submit(self, jobs: list[Job]) -> None:
+        self._submitted_at.append(time.perf_counter())
         self._inbox.put(jobs)
 
     def stop(self) -> None:
@@ -101,6 +104,8 @@ class Worker:
             elif callable(message):
                 message()
             else:
+                submitted_at = self._submitted_at.popleft()
+                self._waiting_since = self._waiting_since or submitted_at
                 for job in message:
                     self._admit(job)
 
@@ -262,8 +267,13 @@ class Worker:
         while not self._flights or len(self._flights) < self._flights[0].model.pipeline.depth:
             plan = self._scheduler.next()
             if plan is None:
+                if not self._flights:
+                    self._waiting_since = 0.0  # Those jobs needed no batch.
                 return
-            self._flights.append(Flight(plan))
+            self._flights.append(flight := Flight(plan))
+            if self._waiting_since:
+                self._metrics.queue_seconds.observe(flight.started - self._waiting_since)
+                self._waiting_since = 0.0
 
     def _land(self) -> None:
         flight = self._flights.popleft()
@@ -274,9 +284,7 @@ class Worker:
             self._runs -= 1
             if (finished := run.finish()) is not None:
                 self._stage(finished)
-        self._metrics.steps.labels(flight.model.name).inc(plan.sessions * plan.steps)
-        self._metrics.batch_sessions.observe(plan.sessions)
-        self._metrics.batch_seconds.observe(seconds)
+        self._metrics.count_batch(flight.model.name, plan.sessions, plan.steps, flight.started, seconds)
 
     def _stage(self, finished: Finished) -> None:
         if finished.change is not None:
