@@ -28,8 +28,8 @@ services:
     stop_grace_period: 45s
 
   valkey:
-    image: docker.io/valkey/valkey:8-alpine
-    command: [valkey-server, --appendonly, "yes", --save, "", --maxmemory-policy, noeviction]
+    image: docker.io/valkey/valkey:9-alpine
+    command: [valkey-server, --appendonly, "yes", --appendfsync, always, --save, "", --maxmemory-policy, noeviction]
     networks: [store]
     volumes:
       - valkey:/data

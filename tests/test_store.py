@@ -220,6 +220,8 @@ for turn in itertools.count():
 
 def test_a_kill_keeps_each_acknowledged_commit_whole(server, location):
     for pause in (0, 0.013, 0.047):
+        if server:
+            server.admin.config_set("appendfsync", "always")
         with subprocess.Popen([sys.executable, "-c", WRITER, location], stdout=subprocess.PIPE) as writer:
             first = writer.stdout.readline()
             time.sleep(pause)

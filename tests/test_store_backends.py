@@ -113,6 +113,7 @@ def test_a_server_out_of_memory_applies_nothing_but_can_be_swept(server):
 
 def test_a_server_that_dies_or_freezes_is_unavailable_until_it_is_back(server):
     with open_store(f"{server.url}?socket_timeout=0.5") as store:
+        server.admin.config_set("appendfsync", "always")
         write = create(store)
         server.kill()
         with pytest.raises(StoreUnavailable):

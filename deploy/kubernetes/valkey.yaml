@@ -20,11 +20,11 @@ spec:
         seccompProfile: { type: RuntimeDefault }
       containers:
         - name: valkey
-          image: docker.io/valkey/valkey:8-alpine
+          image: docker.io/valkey/valkey:9-alpine
           command: [valkey-server]
           # At maxmemory it refuses writes. The rest of the memory limit is for rewriting its log.
-          args: [--dir, /data, --appendonly, "yes", --save, "", --maxmemory, 1gb, --maxmemory-policy, noeviction,
-                 --requirepass, $(REDISCLI_AUTH)]
+          args: [--dir, /data, --appendonly, "yes", --appendfsync, always, --save, "",
+                 --maxmemory, 1gb, --maxmemory-policy, noeviction, --requirepass, $(REDISCLI_AUTH)]
           env:
             - name: REDISCLI_AUTH
               valueFrom:
