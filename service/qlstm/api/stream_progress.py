@@ -32,8 +32,8 @@ class Progress:
         self.taken = self.answered = self.acked = self.durable = 0
         self._due, self._heard = asyncio.Event(), asyncio.Event()
         self._saving = asyncio.Lock()
-        loop, due = asyncio.get_running_loop(), self._due
-        self.holder = Holder(lambda: loop.call_soon_threadsafe(due.set))
+        loop, events = asyncio.get_running_loop(), (self._due, self._heard)
+        self.holder = Holder(lambda: [loop.call_soon_threadsafe(event.set) for event in events])
         # By slot, which is a handle's remainder: the handle last given, and the last frame that advanced it.
         self._slots = 1 if single else sessions.limits.slots
         self._granted, self._last_frame = np.full(1, NO_HANDLE, np.int64), np.zeros(1, np.int64)
@@ -120,6 +120,7 @@ class Progress:
                 since = unsaved_since.pop(self.holder, started)  # A silent client is no fault of the server's.
                 paused = time.monotonic()
                 while self.acked < newest:
+                    self.check_held()
                     self._heard.clear()
                     await self._heard.wait()
                 unsaved_since[self.holder] = since + time.monotonic() - paused
