@@ -10,6 +10,7 @@ from qlstm import wire
 from qlstm.api.access import OWNER
 from qlstm.api.endpoint import CROWDED, Service, error_fields, too_many_connections
 from qlstm.api.shortcuts import RepeatProtocol
+from qlstm.api.stream import STOPPING
 from qlstm.errors import QlstmError
 from qlstm.sessions.errors import OverLimit
 
@@ -102,9 +103,13 @@ class LimitedHttp(RepeatProtocol):
 
 
 class LimitedStream(WebSocketsSansIOProtocol):
-    """Or a peer without a key could make the server hold a frame of the largest size on each connection."""
+    _unadmitted_bytes = 0  # Or a peer without a key could make each connection hold a frame of the largest size
 
-    _unadmitted_bytes = 0
+    def shutdown(self) -> None:
+        """uvicorn would close at once, and so lose the replies to frames that have applied."""
+        if self.close_sent or OWNER not in getattr(self, "scope", ()):
+            return super().shutdown()
+        self.queue.put_nowait({"type": STOPPING})  # type: ignore[arg-type, misc]
 
     def data_received(self, data: bytes) -> None:
         if not self.handshake_complete or OWNER not in getattr(self, "scope", ()):

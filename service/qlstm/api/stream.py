@@ -16,7 +16,9 @@ from qlstm.api.stream_uses import FIRST_OPERATIONS, MAX_IN_FLIGHT, Fields, Pendi
 from qlstm.errors import InvalidInput, QlstmError
 
 STALL_SECONDS = 60  # A peer that takes no reply, or sends no first frame, must not hold memory for ever.
+STOPPING = "qlstm.stopping"  # The type of the message by which the server says that it shuts down
 _POLICY_VIOLATION = 1008
+_RESTARTING = 1012
 _TRY_AGAIN = 1013
 
 
@@ -59,6 +61,7 @@ class _Connection:
         self._taken: asyncio.Queue[_Taken] = asyncio.Queue()
         self._in_flight = self._held_bytes = 0
         self._answered = asyncio.Event()
+        self._stopping = False
 
     async def serve(self) -> None:
         use = await self._greet()
@@ -82,9 +85,10 @@ class _Connection:
             while not self._taken.empty():
                 if isinstance(answer := self._taken.get_nowait().answer, Pending):
                     _discard(answer)
-        if reason is not None:
+        if reason is not None or self._stopping:
+            code = _RESTARTING if self._stopping else _TRY_AGAIN
             async with asyncio.timeout(STALL_SECONDS):
-                await self._send({"type": "websocket.close", "code": _TRY_AGAIN, "reason": reason})
+                await self._send({"type": "websocket.close", "code": code, "reason": reason or ""})
 
     async def _greet(self) -> Use | None:
         async with asyncio.timeout(STALL_SECONDS):
@@ -117,6 +121,10 @@ class _Connection:
 
     async def _take(self, use: Use, message: Message) -> bool:
         if message["type"] != "websocket.receive":
+            self._stopping = message["type"] == STOPPING
+            while self._stopping and self._in_flight:
+                self._answered.clear()
+                await self._answered.wait()
             return False
         size = len(message.get("bytes") or b"")
         answer: Pending | QlstmError

@@ -85,7 +85,7 @@ class FolderWatcher:
         self._handled[path] = stamp
         if path.suffix.lower() in _SOURCES:
             return log.warning("%s is not a bundle; `qlstm convert` makes one from it", path.name)
-        serving = self._catalog.current.get(path.stem)
+        serving = getattr(self._catalog.current.get(path.stem), "version", None)
         try:
             if not path.is_file():
                 raise InvalidInput("found no plain file; expected a bundle")
@@ -95,11 +95,11 @@ class FolderWatcher:
             served = self._catalog.load(parse_bundle(path.stem, data))
         except Exception as error:  # No file may stop the watching.
             self._catalog.note_broken(path.stem, f"{path.name}: {error}")
-            kept = f"; version {serving.version} still serves" if serving else ""
+            kept = f"; version {serving} still serves" if serving else ""
             unforeseen = not isinstance(error, QlstmError | OSError)
             log.error("Not serving %s: %s%s", path.name, error, kept, extra=_about(path), exc_info=unforeseen)
         else:
-            if served is not serving:
+            if served.version != serving:
                 about = _about(path) | {"version": served.version}
                 log.info("Serving %s, version %s", served.name, served.version, extra=about)
 

@@ -236,7 +236,8 @@ class Worker:
         for run in started if isinstance(started, list) else [started]:
             pipeline = run.model.pipeline
             sessions, steps, _ = run.inputs.shape
-            self._scheduler.add(run, run.model, Budget(pipeline.max_sessions, pipeline.max_work), sessions, steps)
+            lane = id(run.model)  # The scheduler remembers lanes, and must not keep a version loaded.
+            self._scheduler.add(run, lane, Budget(pipeline.max_sessions, pipeline.max_work), sessions, steps)
             self._runs += 1
 
     def _begin(self, jobs: list[Job]) -> Started:
