@@ -64,7 +64,8 @@ def _repeat(table: SessionTable, job: Step, is_open: bool, step: int) -> object:
     """The earlier answer to a request that does not fit its session, or else the reason to refuse it."""
     request = (job.operation, job.named_step, fingerprint_steps(job.input[None]).item())
     if not is_open:
-        ending = records.ending(table.endings[job.slot], job.model) if job.slot in table.endings else None
+        record = table.endings.get(job.slot) if job.operation in ENDING else None
+        ending = None if record is None else records.ending(record, job.model)
         if ending and ending.request == request:
             return ending.output, ending.step
         if job.operation in STARTING:

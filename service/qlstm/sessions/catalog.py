@@ -60,6 +60,10 @@ class Catalog:
     def versions(self) -> int:
         return len(self._versions)
 
+    @property
+    def loaded_versions(self) -> set[str]:
+        return {served.version for each in self._versions.valuerefs() if (served := each()) is not None}
+
     def load(self, bundle: Bundle) -> ServedModel:
         """Makes a bundle the current version of its name. Builds kernels, so keep it off the event loop."""
         with self._building:
@@ -75,7 +79,7 @@ class Catalog:
     def restore_once(self, name: str, version: str, data: bytes) -> ServedModel | None:
         """As `restore`, unless this version is loaded under another name."""
         with self._building:
-            if self.loaded(name, version) is None and any(version == other for _, other in list(self._versions)):
+            if self.loaded(name, version) is None and version in self.loaded_versions:
                 return None
             return self.restore(name, data)
 

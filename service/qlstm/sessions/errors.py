@@ -17,6 +17,14 @@ class UnknownSession(QlstmError):
         return cls(f"there is no session {session_id!r}; create it first, or import a snapshot")
 
 
+class EndedOnOtherVersion(UnknownSession):
+    """A request that may repeat a sequence's end, which only that version's model can tell."""
+
+    def __init__(self, version: str) -> None:
+        super().__init__(f"the sequence has ended, on model version {version}")
+        self.version = version
+
+
 class SessionExpired(QlstmError):
     status = 410
     code = "session_expired"

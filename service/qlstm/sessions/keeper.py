@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -131,9 +131,9 @@ class Keeper:
                     self._table.epoch[slots] = DOUBTED
                 raise
 
-    def tidy(self) -> None:
+    def tidy(self, versions: Collection[str] = ()) -> None:
         """Expires stored sessions, counts the others, and finds out whether a failing store works again."""
-        self._metrics.expired.inc(len(self._call("sweep", self.store.sweep).expired))
+        self._metrics.expired.inc(len(self._call("sweep", self.store.sweep, None, versions).expired))
         with self.lock:
             self._table.stored = self._call("count", self.store.counts).sessions
         if failed := self._failed:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from qlstm.errors import QlstmError
 from qlstm.sessions.catalog import ServedModel
+from qlstm.sessions.errors import EndedOnOtherVersion
 from qlstm.sessions.store.interface import NO_VERSION
 from qlstm.sessions.table import PARKED, UNNUMBERED, Change, SessionTable, Slots
 
@@ -88,10 +89,9 @@ def of_ending(table: SessionTable, change: Change, now: float) -> Writes:
     return [(table.name[slot], table.epoch.item(slot), NO_VERSION, now + ENDING_SECONDS, data)]
 
 
-def ending(data: bytes, model: ServedModel) -> Ending | None:
-    """The ending in a record, unless another model version made it."""
+def ending(data: bytes, model: ServedModel) -> Ending:
     if label(data) != model.version:
-        return None
+        raise EndedOnOtherVersion(label(data))
     header = headers_in([data])[0]
     output = np.frombuffer(data, model.last_output.dtype, offset=HEADER.itemsize + len(model.version))
     request = (int(header["operation"]), int(header["named_step"]), int(header["fingerprint"]))

@@ -1,6 +1,7 @@
 """Sessions as the event loop sees them: bounded calls that hand a job to the worker and await its answer."""
 
 import asyncio
+import itertools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -27,6 +28,7 @@ from qlstm.sessions.worker import Worker
 T = TypeVar("T")
 
 TIDY_SECONDS = 1
+_ROUNDS_PER_LEASE = 60
 
 
 class Sessions:
@@ -223,12 +225,14 @@ class Sessions:
             metrics.rows_used.labels(name).set(served.rows_used)
 
     async def _keep_tidy(self) -> None:
-        while True:
+        for count in itertools.count():
             await asyncio.sleep(TIDY_SECONDS)
+            # A bundle outlasts its last session for a while: that session's last request may yet be repeated.
+            versions = () if count % _ROUNDS_PER_LEASE else self.catalog.loaded_versions
             with suppress(QlstmError):  # The keeper has reported it.
                 await self._enqueue(Control.chore(self._worker.residency.tidy))
             with suppress(QlstmError):
-                await asyncio.to_thread(self._keeper.tidy)
+                await asyncio.to_thread(self._keeper.tidy, versions)
 
     def _measure(self, model: ServedModel, inputs: NDArray[Any], axes: int) -> int:
         """Checks an input against the limits, and returns the bytes that it and its output take."""

@@ -16,7 +16,7 @@ from qlstm.api.v2.schemas import V2InferRequest, V2Parameters
 from qlstm.errors import InvalidInput, QlstmError
 from qlstm.model import Array
 from qlstm.sessions.catalog import ServedModel, version_mismatch
-from qlstm.sessions.errors import Conflict, SessionExpired, UnknownModel, UnknownSession
+from qlstm.sessions.errors import Conflict, EndedOnOtherVersion, SessionExpired, UnknownModel, UnknownSession
 from qlstm.sessions.table import Key, Operation
 
 _SESSION_ID = re.compile(SESSION_ID_PATTERN)
@@ -80,6 +80,11 @@ async def _advance_on_its_version(
     try:
         tried = _model_of(call, key)
         return tried, *await _advance(call, key, tried, parameters, values, binary)
+    except EndedOnOtherVersion as ended:
+        with suppress(Conflict, UnknownModel):
+            served = await call.sessions.find_model(call.path["name"], ended.version)
+            return served, *await _advance(call, key, served, parameters, values, binary)
+        raise
     except (InvalidInput, UnknownModel, UnknownSession, Conflict):
         actual = None
         with suppress(UnknownSession, SessionExpired):
@@ -101,6 +106,8 @@ async def _advance(
     operation = _BOUNDARIES.get((parameters.sequence_start, parameters.sequence_end), plain)
     try:
         return await call.sessions.advance(key, served, operation, inputs, parameters.step)
+    except EndedOnOtherVersion:
+        raise
     except UnknownSession:
         raise UnknownSession(
             f"model {served.name!r} has no sequence {parameters.sequence_id!r}: it has ended or never started; "
