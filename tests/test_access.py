@@ -1,11 +1,14 @@
 """API keys, Host and Origin, and the limits on connections, against real servers."""
 
 import json
+import re
 import socket
 import subprocess
 from contextlib import ExitStack
+from pathlib import Path
 
 import httpx
+import numpy as np
 import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
@@ -17,7 +20,7 @@ from qlstm.api.routes import ROUTES
 from qlstm.api.v2.routes import V2_ROUTES
 from qlstm.errors import InvalidInput
 from qlstm.model import write_bundle
-from serving import COMMAND, error_of, serve, wait_until
+from serving import COMMAND, error_of, reserved_port, serve, wait_until
 
 ANN, ANN_NEXT, BOB = "ann-0123456789abcdef", "ann-fedcba9876543210", "bob-0123456789abcdef"
 PUBLIC = {"/healthz", "/readyz", "/metrics", "/v2/health/live", "/v2/health/ready"}
@@ -212,3 +215,28 @@ def test_beyond_the_connection_limit_only_probes_answer(keyless):
             stream_of(keyless)
         assert keyless.http.get("/v1/models").status_code == 200
     wait_until(lambda: httpx.get(f"{keyless.url}/v1/models", trust_env=False).status_code == 200)
+
+
+def test_a_client_that_takes_no_reply_is_dropped(keyless):
+    body = wire.encode_body({"input": np.zeros((1000, 600, 6), np.float32)}, wire.MSGPACK)  # 12 MB come back.
+    head = (
+        f"POST /v1/models/small/infer HTTP/1.1\r\ncontent-type: {wire.MSGPACK}\r\ncontent-length: {len(body)}\r\n\r\n"
+    )
+    with socket.create_connection(keyless.address, 60) as connection:
+        connection.sendall(head.encode() + body)
+        assert connection.recv(12) == b"HTTP/1.1 200"
+        wait_until(lambda: keyless.metric("qlstm_body_bytes") == 0 and keyless.metric("qlstm_connections") == 1)
+
+
+def test_a_stores_password_is_not_shown(tmp_path):
+    with reserved_port() as port:
+        command = [*COMMAND, tmp_path, "--port", "0", "--state", f"redis://:{ANN}@127.0.0.1:{port}"]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 1 and str(port) in result.stderr and ANN not in result.stderr + result.stdout
+
+
+def test_every_setting_is_in_the_manual():
+    usage = subprocess.run([*COMMAND, "--help"], capture_output=True, text=True, timeout=120).stdout
+    manual = (Path(__file__).parents[1] / "docs" / "configuration.md").read_text()
+    variables = set(re.findall(r"QLSTM_[A-Z_]+", usage))
+    assert "QLSTM_MAX_CONNECTIONS" in variables and variables == set(re.findall(r"QLSTM_[A-Z_]+", manual))

@@ -289,7 +289,8 @@ def test_media_types_as_clients_write_them(server, session):
 
 
 def test_a_web_page_cannot_post_without_a_preflight(server, session):
-    origin = {"origin": "null"}
+    error_of(server.http.post(f"{session}/reset", json={}, headers={"origin": "null"}), 403)
+    origin = {"origin": server.url}
     error_of(server.http.post(f"{session}/reset", headers=origin), 415)
     error_of(server.http.post(f"{session}/step", content=text(), headers=origin | {"content-type": "text/plain"}), 415)
     preflight = server.http.options(f"{session}/reset", headers=origin | {"access-control-request-method": "POST"})
