@@ -25,6 +25,9 @@ Handles = NDArray[np.int64]
 
 SLICE_SESSIONS = 512  # Few enough that steps hardly notice a copy or a save
 _RETRY_SECONDS = 0.5
+# A copy waits for the worker's next turn. Each such span of that wait adds a slice to the next copy, so that long
+# batches on a slow device do not stretch a checkpoint.
+_SECONDS_PER_SLICE = 0.008
 
 
 class _Wanted(NamedTuple):
@@ -39,7 +42,9 @@ class Checkpoints:
     def __init__(self, table: SessionTable, keeper: Keeper, enqueue: Callable[[Job], Awaitable[Any]]) -> None:
         self._table, self._keeper, self._enqueue = table, keeper, enqueue
         self._thread = ThreadPoolExecutor(1, "qlstm-checkpoints")
-        self._copies = _Joiner[_Wanted, Checkpoint](lambda wanted: self._on_worker(partial(_copy, table, wanted)))
+        self._copies = _Joiner[_Wanted, Checkpoint](
+            lambda wanted: self._on_worker(partial(_copy, table, wanted)), most_slices=8
+        )
         self._saves = _Joiner[Checkpoint, bool](
             lambda parts: asyncio.wrap_future(self._thread.submit(keeper.save, parts))
         )
@@ -57,7 +62,8 @@ class Checkpoints:
 
     async def copy(self, model: ServedModel, handles: Handles) -> list[Checkpoint]:
         """The sessions as they are committed now. It waits for no job of theirs, and delays none."""
-        return [await self._copies.add(_Wanted(model, part, False), len(part)) for part in _slices(handles)]
+        parts = [self._copies.add(_Wanted(model, part, False), len(part)) for part in _slices(handles)]
+        return [await parts[0]] if len(parts) == 1 else await asyncio.gather(*parts)
 
     async def save(self, checkpoints: Sequence[Checkpoint]) -> None:
         for checkpoint in checkpoints:
@@ -130,8 +136,8 @@ def _copy(table: SessionTable, wanted: Sequence[_Wanted]) -> list[Checkpoint]:
 class _Joiner(Generic[A, R]):
     """Runs one call at a time, with as many of the waiting items as make a slice."""
 
-    def __init__(self, call: Callable[[list[A]], Awaitable[list[R]]]) -> None:
-        self._call = call
+    def __init__(self, call: Callable[[list[A]], Awaitable[list[R]]], most_slices: int = 1) -> None:
+        self._call, self._most_slices = call, most_slices
         self._waiting: deque[tuple[A, int, asyncio.Future[R]]] = deque()
         self._task: asyncio.Task[None] | None = None
 
@@ -142,8 +148,9 @@ class _Joiner(Generic[A, R]):
         return future
 
     async def _drain(self) -> None:
+        slices = 1
         while self._waiting:
-            items, futures, room = [], [], SLICE_SESSIONS
+            items, futures, room, started = [], [], slices * SLICE_SESSIONS, time.monotonic()
             while self._waiting and room > 0:
                 item, sessions, future = self._waiting.popleft()
                 items.append(item)
@@ -157,4 +164,5 @@ class _Joiner(Generic[A, R]):
                 for future in futures:
                     if not future.done():
                         future.set_exception(error)
+            slices = min(max(int((time.monotonic() - started) / _SECONDS_PER_SLICE), 1), self._most_slices)
         self._task = None

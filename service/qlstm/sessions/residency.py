@@ -113,7 +113,7 @@ class Residency:
         spare = known[table.is_spare(known)]
         # Sessions that other replicas have ended would fill the slots in the end.
         crowd = max(len(known) - self._limits.max_sessions, 0)
-        self._drop(np.union1d(spare[table.row[spare] == PARKED][:_MOST_AT_ONCE], self._oldest(spare, crowd)))
+        self._drop(self._oldest(spare, crowd) if crowd else spare[table.row[spare] == PARKED][:_MOST_AT_ONCE])
         due = known[(table.last_use[known] + table.ttl[known] < time.time()) & (table.epoch[known] > 0)]
         if len(due := due[:_MOST_AT_ONCE]):
             self._keeper.expire(due)
