@@ -61,10 +61,12 @@ def test_latency_counts_steps_from_when_they_were_due_even_if_never_sent():
     assert "p99 500.00 ms" in str(report)
 
 
-def test_the_benchmark_keeps_its_other_parts_when_one_fails(tmp_path, capsys):
-    options = "--parts flat beside --layer 6/20 --sessions 40000 --bystanders 2 --sequence-steps 500 --processes 1"
+def test_the_benchmark_keeps_its_other_parts_when_one_fails(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("PIP_NO_INDEX", "1")  # So that Silero cannot be pulled
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+    options = "--parts silero beside --layer 6/20 --bystanders 2 --sequence-steps 500 --processes 1"
     assert streams.main([*options.split(), *BRIEF, "--json", str(tmp_path / "figures.json")]) == 1
     results = json.loads((tmp_path / "figures.json").read_text())["results"]
-    assert "too_many_sessions" in results["flat"]["error"]
+    assert "silero-vad" in results["silero"]["error"]
     assert results["beside"]["check"]["passed"] and results["beside"]["sequence_seconds"]
     assert "| beside 500-step sequences" in capsys.readouterr().out
