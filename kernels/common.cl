@@ -1,5 +1,9 @@
 // What every kernel starts with. The host joins files and puts a model's sizes in front as macros.
 
+// Options are constants, so some conditions are too, and a loop that they remove cannot be unrolled.
+#pragma clang diagnostic ignored "-Wconstant-logical-operand"
+#pragma clang diagnostic ignored "-Wpass-failed"
+
 #define INLINE static inline __attribute__((always_inline))
 #define EACH(index, count) _Pragma("unroll") for (int index = 0; index < (count); ++index)
 #define JOIN_NOW(a, b) a##b

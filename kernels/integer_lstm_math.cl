@@ -7,12 +7,6 @@
 #define HOISTED_TYPE short
 #define NORM_PASSES 1
 
-// Each table holds its function for 0..32768.
-#define TABLE_SIZE 32769
-#define SIGMOID_TABLE 0
-#define TANH_TABLE TABLE_SIZE
-#define CELL_TANH_TABLE (CELL_SHIFT == -12 ? TANH_TABLE : 2 * TABLE_SIZE)
-
 typedef long moment;
 typedef longs moments;
 typedef struct {
@@ -22,28 +16,6 @@ typedef struct {
 
 #define PICK(gate, a, b, c, d) ((gate) == 0 ? (a) : (gate) == 1 ? (b) : (gate) == 2 ? (c) : (d))
 #define OF_GATE(gate, values) PICK(gate, values)
-
-INLINE ints look_up(global const short *table, const ints a) {
-    const ints index = max(a, -a);
-#if LANES == 1
-    return table[index];
-#else
-    int indices[LANES], found[LANES];
-    STORE(index, indices);
-    EACH(lane, LANES) found[lane] = table[indices[lane]];
-    return LOAD(found);
-#endif
-}
-
-INLINE ints sigmoid16(global const short *tables, const ints a) {
-    const ints positive = look_up(tables + SIGMOID_TABLE, a);
-    return a < 0 ? 32767 - positive : positive;
-}
-
-INLINE ints tanh16(global const short *table, const ints a) {
-    const ints positive = look_up(table, a);
-    return a < 0 ? -positive : positive;
-}
 
 INLINE ints input_term(const int gate, const ints sum) {
     return saturate16(rescale_term(sum, OF_GATE(gate, INPUT_MULTIPLIERS)));
@@ -60,13 +32,13 @@ INLINE ints add_peephole_term(const int gate, const ints a, const ints peephole,
 INLINE ints next_cell(global const short *tables, const ints gates[PLANES], const ints cell) {
     const ints forget = sigmoid16(tables, gates[FORGET_GATE]);
     const ints admit = CIFG ? 32767 - forget : sigmoid16(tables, gates[INPUT_GATE]);
-    const ints update = tanh16(tables + TANH_TABLE, gates[CELL_GATE]);
+    const ints update = tanh16(tables, gates[CELL_GATE], 3);
     const ints next = rounding_shift(forget * cell, 15) + rounding_shift(admit * update, 30 + CELL_SHIFT);
     return CELL_CLIP > 0 ? limit(next, -CELL_CLIP, CELL_CLIP) : saturate16(next);
 }
 
 INLINE ints hidden_state(global const short *tables, const ints output_gate, const ints cell) {
-    const ints product = sigmoid16(tables, output_gate) * tanh16(tables + CELL_TANH_TABLE, cell);
+    const ints product = sigmoid16(tables, output_gate) * tanh16(tables, cell, 15 + CELL_SHIFT);
     return saturate8(rescale_term(product, HIDDEN_MULTIPLIER) + HIDDEN_ZERO_POINT);
 }
 

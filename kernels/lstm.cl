@@ -153,7 +153,7 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
     SYNC();
 
     for (int step = 0; step < steps; ++step) {
-        EACH_UNIT(unit) {
+        EACH_UNIT_OF_STEP(unit, step) {
             const int tile = UNIT_TILE(unit), block_start = UNIT_BLOCK(unit) * BLOCK;
             private sums(*mine)[PLANES] = gates[LAYER_NORM ? unit : 0];
             sums total[PLANES][SLOTS];

@@ -51,6 +51,14 @@ enum { INPUT_BIAS, RECURRENT_BIAS, PEEPHOLE_WEIGHT, NORM_WEIGHT, NORM_BIAS, PROJ
 #define EACH_UNIT(unit) _Pragma("unroll 1") for (int unit = 0; unit < UNITS; ++unit) if (UNIT_EXISTS(unit))
 #endif
 
+// A CPU walks the units to and fro, so that a step starts with the weights that the last one left in its cache.
+#if LANES > 1 && SEQUENCE
+#define EACH_UNIT_OF_STEP(unit, step) \
+    for (int left = UNITS, unit = (step) % 2 * (UNITS - 1); left > 0; --left, unit += 1 - (step) % 2 * 2)
+#else
+#define EACH_UNIT_OF_STEP(unit, step) EACH_UNIT(unit)
+#endif
+
 // The three matrices, one after the other in `weights`, and the size of a tile of each.
 #define INPUT_TILE (TILE_CHANNELS * INPUT_DEPTH)
 #define RECURRENT_TILE (TILE_CHANNELS * STATE_DEPTH)

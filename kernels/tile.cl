@@ -56,7 +56,11 @@
 #endif
 
 #define VECTOR(type) JOIN(type, LANES)
+#ifdef __clang__
+#define CONVERT(type, value) __builtin_convertvector(value, VECTOR(type))  // PoCL's own narrows lane by lane
+#else
 #define CONVERT(type, value) JOIN(convert_, VECTOR(type))(value)
+#endif
 #define LOAD(pointer) JOIN(vload, LANES)(0, pointer)
 #define STORE(value, pointer) JOIN(vstore, LANES)(value, 0, pointer)
 #define LOAD_PLANES(values, type, from_type, tile) \

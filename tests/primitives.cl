@@ -13,7 +13,7 @@ kernel void primitives(global const short *tables, global const int *x, global c
 
     for (int cell = 0; cell < STRIDE; cell += LANES) {
         const ints a = LOAD(x + cell);
-        const ints of_sigmoid = sigmoid16(tables, a), of_tanh = tanh16(tables + CELL_TANH_TABLE, a);
+        const ints of_sigmoid = sigmoid16(tables, a), of_tanh = tanh16(tables, a, 15 + CELL_SHIFT);
         const ints of_layer_norm = normalise(0, a, &of, LOAD(weights + cell), LOAD(bias + cell));
         STORE(PRIMITIVE, result + cell);
     }

@@ -30,7 +30,7 @@ def run_primitive(device, tensors, params):
     if params["op"] == "layer_norm":
         defines["NORM_MULTIPLIERS"] = [fixedpoint.Multiplier(params["multiplier"], params["exponent"] + 12)] * 4
         defines["VARIANCE_FLOORS"] = [params["variance_floor"]] * 4
-    source = program_source(["tile", "integer_math", "integer_lstm_math"], defines)
+    source = program_source(["tile", "integer_math", "integer_curves", "integer_lstm_math"], defines)
     program = device.program(source + Path(__file__).with_name("primitives.cl").read_text())
 
     def padded(values):
@@ -38,7 +38,7 @@ def run_primitive(device, tensors, params):
 
     inputs = [arithmetic.tables, padded(x), *(padded(tensors.get(name, x[0])) for name in ("weights", "bias"))]
     buffers = [device.constant(values) for values in inputs]
-    queue, result = cl.CommandQueue(device.context), padded(x)
+    queue, result = device.queue(), padded(x)
     output = device.buffer(queue, result.nbytes)
     cl.Kernel(program, "primitives")(queue, (len(x),), (1,), *buffers, output)
     cl.enqueue_copy(queue, result, output)
@@ -52,7 +52,7 @@ def test_primitive_vectors_on_the_kernels(shared, each_device):
         np.testing.assert_array_equal(output, array(case["expected"]["output"]), err_msg=case["name"])
 
 
-@pytest.mark.parametrize(("op", "bits"), [("sigmoid", 3), ("tanh", 0), ("tanh", 6)])
+@pytest.mark.parametrize(("op", "bits"), [("sigmoid", 3), *(("tanh", bits) for bits in range(7))])
 def test_every_input_of_an_activation(each_device, op, bits):
     x = np.arange(-32768, 32768).reshape(256, 256)
     expected = fixedpoint.sigmoid(x) if op == "sigmoid" else fixedpoint.tanh(x, bits)

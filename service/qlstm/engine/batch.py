@@ -84,6 +84,7 @@ class Batch:
         runner, slot = self._runner, self._slot
         launches = runner.plan(self._sessions, self._steps)
         self._copy_in, self._copy_out = self._copies(launches)
+        self._inline_queue = runner.inline_queue if runner.runs_inline(launches, self._sessions * self._steps) else None
         upload = slot.upload.device if self._copy_in else slot.upload.host.buffer
         download = slot.download.device if self._copy_out else slot.download.host.buffer
         between = [(runner.scratch[index % 2], 0) for index in range(len(launches) - 1)]
@@ -109,7 +110,8 @@ class Batch:
 
     def launch(self) -> None:
         runner, slot = self._runner, self._slot
-        queue = runner.queue
+        inline_queue = None if runner.in_flight else self._inline_queue  # it would overtake the others
+        queue = inline_queue or runner.queue
         # One access outside the pool would end every session on the device.
         if runner.pool is not None and self._rows[self._rows.argmax()] > runner.pool.capacity:
             runner.pool.check(self._rows.view(np.int32))
@@ -117,13 +119,16 @@ class Batch:
             before = self._start_upload() if self._copy_in else None
             for (variant, *_), shape, buffers, grid, group in self._calls:
                 tag = runner.take_tags(self._steps * _TAGS_PER_STEP) if variant.mail_bytes else 0
-                variant.kernel.set_args(BATCH_SHAPE.pack(*shape, tag), *buffers)
-                done = cl.enqueue_nd_range_kernel(queue, variant.kernel, grid, group, None, before)
+                kernel = variant.inline_kernel if inline_queue else variant.kernel
+                kernel.set_args(BATCH_SHAPE.pack(*shape, tag), *buffers)
+                done = cl.enqueue_nd_range_kernel(queue, kernel, grid, group, None, before)
                 before = None
             if self._copy_out:
                 source, offset = slot.download.device, self._flag_offset
                 done = cl.enqueue_copy(queue, self._download, source, src_offset=offset, is_blocking=False)
             queue.flush()
+            if inline_queue:
+                done.wait()  # or the next batch, on the other queue, could overtake it
         except cl.Error as error:
             raise DeviceError(f"OpenCL failed while starting a batch: {error}") from error
         self._done = done

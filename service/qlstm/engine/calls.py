@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import pyopencl as cl
 
 from qlstm.engine.device import Device, device_errors, open_device
 from qlstm.engine.gemm import integer_gemm
@@ -82,7 +81,7 @@ class Gemm:
         inputs, outputs = spec.b.shape
         ports = Port(inputs, spec.a_dtype), Port(outputs, spec.output_dtype)
         with device_errors("packing a matrix"):
-            queue = cl.CommandQueue(device.context)
+            queue = device.queue()
             self._runner = Runner(device, queue, [integer_gemm(device, spec)], ports, pool=None, depth=1)
 
     def __call__(self, a: Array) -> Array:

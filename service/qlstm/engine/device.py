@@ -35,10 +35,10 @@ class Device:
         self.info = info
         with device_errors(f"opening {info.name}"):
             self.family = choose_family(info, kernels)
-            self.context = cl.Context([info.handle])
+            self.context = cl.Context([info.handle, *filter(None, [info.inline_handle])])
             self.program = lru_cache(maxsize=256)(self._build)
             # Whether kernels can use host memory, and whether that is as fast as the device's own.
-            self.reaches_host = kernels_can_use(cl.CommandQueue(self.context), self.program(kernel_text("probe")))
+            self.reaches_host = kernels_can_use(self.queue(), self.program(kernel_text("probe")))
             self.shares_memory = self.reaches_host and info.kind == "cpu"
 
     @property
@@ -49,13 +49,20 @@ class Device:
     def largest_buffer(self) -> int:
         return int(self.info.handle.max_mem_alloc_size)
 
-    def _build(self, source: str) -> cl.Program:
+    def queue(self, inline: bool = False) -> cl.CommandQueue:
+        return cl.CommandQueue(self.context, self._handle(inline))
+
+    def _handle(self, inline: bool) -> cl.Device:
+        return self.info.inline_handle if inline and self.info.inline_handle else self.info.handle
+
+    def _build(self, source: str, inline: bool = False) -> cl.Program:
+        handle = self._handle(inline)
         # The compiler defines the dot-product extension's feature macros only for OpenCL C 3.0.
         modern = self.family.defines.get("KHRONOS_DOT")
         with device_errors(f"building kernels for {self.info.name}"):
             program = cl.Program(self.context, source)
-            program.build(["-cl-std=CL3.0"] if modern else [])
-            said = program.get_build_info(self.info.handle, cl.program_build_info.LOG)  # type: ignore[no-untyped-call]
+            program.build(["-cl-std=CL3.0"] if modern else [], [handle])
+            said = program.get_build_info(handle, cl.program_build_info.LOG)  # type: ignore[no-untyped-call]
         if said.strip():
             log.debug("the compiler of %s said: %s", self.info.name, said)
         return program

@@ -1,5 +1,6 @@
 """Finding the OpenCL devices, and saying what to do where none works."""
 
+import os
 import shutil
 from dataclasses import dataclass, field
 from functools import cache
@@ -15,6 +16,7 @@ INSTALL_ADVICE = (
     "Ubuntu, or `pip install 'pyopencl[pocl]'` on x86-64. In a container, NVIDIA's driver also needs "
     "/etc/OpenCL/vendors/nvidia.icd to hold the line libnvidia-opencl.so.1."
 )
+_POCL = "Portable Computing Language"
 _KINDS = ("gpu", "cpu", "other")
 
 
@@ -27,6 +29,8 @@ class DeviceInfo:
     memory_bytes: int
     compute_units: int
     handle: cl.Device = field(repr=False, compare=False)
+    # The same processor through a driver that runs a kernel on the calling thread, where PoCL offers one.
+    inline_handle: cl.Device | None = field(default=None, repr=False, compare=False)
 
 
 def list_devices() -> list[DeviceInfo]:
@@ -37,14 +41,24 @@ def list_devices() -> list[DeviceInfo]:
             found.update({device.int_ptr: device for device in platform.get_devices()})
         except cl.Error:
             continue  # a driver that is installed without its hardware
-    devices = sorted(found.values(), key=lambda device: _KINDS.index(_kind(device)))
-    return [
-        DeviceInfo(index, d.name.strip(), d.platform.name.strip(), _kind(d), d.global_mem_size, d.max_compute_units, d)
-        for index, d in enumerate(devices)
-    ]
+    inline = {device.platform.int_ptr: device for device in found.values() if _runs_inline(device)}
+    devices = [device for device in found.values() if not _runs_inline(device)] or list(inline.values())
+    devices.sort(key=lambda device: _KINDS.index(_kind(device)))
+    return [_describe(index, device, inline.get(device.platform.int_ptr)) for index, device in enumerate(devices)]
+
+
+def _describe(index: int, device: cl.Device, inline: cl.Device | None) -> DeviceInfo:
+    names, kind = (device.name.strip(), device.platform.name.strip()), _kind(device)
+    twin = inline if kind == "cpu" and inline != device else None
+    return DeviceInfo(index, *names, kind, device.global_mem_size, device.max_compute_units, device, twin)
+
+
+def _runs_inline(device: cl.Device) -> bool:
+    return device.platform.name == _POCL and device.name.startswith(("basic", "cpu-minimal"))
 
 
 def _platforms() -> list[cl.Platform]:
+    os.environ.setdefault("POCL_DEVICES", "pthread basic")  # PoCL lists the second only when asked
     try:
         return list(cl.get_platforms())
     except cl.Error:
@@ -59,7 +73,7 @@ def _kind(device: cl.Device) -> str:
 def probe_device(info: DeviceInfo) -> str | None:
     """Why the device cannot run a kernel, or None if it can."""
     # PoCL aborts the whole process when it cannot start its linker.
-    if info.platform == "Portable Computing Language" and info.kind == "cpu" and shutil.which("ld") is None:
+    if info.platform == _POCL and info.kind == "cpu" and shutil.which("ld") is None:
         return "PoCL needs the linker `ld`, which is not on PATH (`apt-get install binutils`)"
     answer = np.zeros(1, np.int32)
     try:

@@ -108,6 +108,7 @@ def float_arithmetic(device: Device, layer: FloatLstm, place: StatePlace) -> Lst
         defines["GATE_BYTES"] = place.offsets["forget_gate"] - place.offsets["input_gate"]
     return LstmArithmetic(
         product=product,
+        cell_files=("float_lstm_math",),
         defines=defines,
         matrices=[matrix.astype(product.weight_dtype) for matrix in matrices],
         channels=arrays,

@@ -54,6 +54,7 @@ def integer_arithmetic(device: Device, layer: IntegerLstm) -> LstmArithmetic:
     input_product = GemmSpec(input_weights.T, a_zero_point=layer.input.zero_point, bias=early_bias, stage=stage)
     return LstmArithmetic(
         product=integer_product(family, shift),
+        cell_files=("integer_curves", "integer_lstm_math"),
         defines=defines,
         matrices=matrices,
         channels=arrays,
@@ -66,4 +67,4 @@ def _half_tables(cell_shift: int) -> Array:
     """Sigmoid, the gates' tanh and the cell's tanh for 0..32768. The last entry mirrors that of -32768."""
     sigmoid, tanhs = sigmoid_table(), (tanh_table(3), tanh_table(15 + cell_shift))
     halves = [np.append(sigmoid[32768:], 32767 - sigmoid[0]), *(np.append(tanh[32768:], -tanh[0]) for tanh in tanhs)]
-    return np.concatenate(halves).astype(np.int16)
+    return np.concatenate([*halves, [0]]).astype(np.int16)

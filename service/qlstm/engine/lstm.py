@@ -23,6 +23,7 @@ class LstmArithmetic:
     """The part of an LSTM kernel that depends on its number type."""
 
     product: Product
+    cell_files: tuple[str, ...]
     defines: Defines
     matrices: list[Array]  # input, recurrent and projection weights, each [channel, depth]
     channels: list[Array]  # the arrays of lstm_layout.cl's enum
@@ -85,6 +86,6 @@ class LstmOperation:
         defines = {**self._defines, **product.family.tile_defines(shape.slots, shape.warps), **workspace}
         defines |= {"SEQUENCE": shape.sequence, "BLOCKS": shape.blocks, "RESIDENT": shape.resident, "SPILL": spills}
         defines |= {"TEAM": shape.team, "MAILBOX_WORDS": chooser.mailbox_words(shape)}
-        files = product.files("team", "lstm_layout", f"{product.number}_lstm_math", "lstm_norm", "lstm")
+        files = product.files("team", "lstm_layout", *self._arithmetic.cell_files, "lstm_norm", "lstm")
         spill_bytes = workspace["WORKSPACE_BYTES"] * spills
         return Variant(self._device, files, defines, self._constants, spill_bytes, chooser.mail_bytes(shape))

@@ -45,12 +45,19 @@ class Variant:
         assert isinstance(size, int)
         return size
 
-    def build(self) -> cl.Program:
-        return self.device.program(program_source(self.files, self.defines))
+    def build(self, inline: bool = False) -> cl.Program:
+        return self.device.program(program_source(self.files, self.defines), inline)
 
     @cached_property
     def kernel(self) -> cl.Kernel:
-        kernel = cl.Kernel(self.build(), self.files[-1])
+        return self._kernel(inline=False)
+
+    @cached_property
+    def inline_kernel(self) -> cl.Kernel:
+        return self._kernel(inline=True)
+
+    def _kernel(self, inline: bool) -> cl.Kernel:
+        kernel = cl.Kernel(self.build(inline), self.files[-1])
         # Without the types, pyopencl takes 8 microseconds to find out what the first argument is.
         buffers = BATCH_ARGUMENT_COUNT - 1 + len(self.constants) + (self.spill_bytes is not None)
         kernel.set_arg_types([np.dtype(f"V{BATCH_SHAPE.size}"), *[None] * buffers])

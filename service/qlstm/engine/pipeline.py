@@ -27,7 +27,7 @@ class Pipeline:
     ) -> None:
         self.device, self.model = device, model
         with device_errors("loading a model"):
-            self._queue = cl.CommandQueue(device.context)
+            self._queue = device.queue()
             self.pool = StatePool(device, self._queue, model, rows)
             places = self.pool.layout.places
             operations = [configure(layer, device, place) for layer, place in zip(model.layers, places, strict=True)]

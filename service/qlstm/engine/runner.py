@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 MAX_WORK = 1 << 16
 _MAX_STAGING_BYTES = 48 << 20
 _CPU_SCRATCH_BYTES = 16 << 20
+_INLINE_BYTES = 16 << 20  # of weights read; the calling thread keeps the GIL for about 0.2 ms
 _MAILBOX_START = 256  # kernels/common.cl's
 
 
@@ -60,7 +61,9 @@ class Runner:
         self._next_tag = 0
         self.teams_may_wait = True
         self.in_flight: list[Batch] = []
-        self.upload_queue = cl.CommandQueue(device.context)
+        self.upload_queue = device.queue()
+        self.inline_queue = device.queue(inline=True) if device.info.inline_handle and device.family.is_cpu else None
+        self._inline_variants = [launch.variant for launch in self.plan(1, 1)] if self.inline_queue else []
         self._slots = [Slot(self) for _ in range(depth)]
         queue.finish()  # the other queue must not overtake the zeroing of a buffer
         # Shapes recur, and planning one costs more than launching it.
@@ -86,6 +89,12 @@ class Runner:
 
     def plan(self, sessions: int, steps: int) -> list[Launch]:
         return [launch for op in self._operations for launch in op.plan(sessions, steps, self.teams_may_wait)]
+
+    def runs_inline(self, launches: Sequence[Launch], work: int) -> bool:
+        """Whether the batch is over sooner than a processor's other threads would wake up for it."""
+        variants = [launch.variant for launch in launches]
+        constants = sum(constant.size for variant in variants for constant in variant.constants)
+        return variants == self._inline_variants and work * constants <= _INLINE_BYTES
 
     def fixed_arguments(self, variant: Variant) -> list[cl.Buffer]:
         """The kernel's arguments from the pool on, which no batch changes."""
@@ -127,13 +136,14 @@ class Runner:
         with ThreadPoolExecutor(min(16, self.device.info.compute_units)) as builders:
             list(builders.map(Variant.build, self._variants))
         rows = self.device.constant(np.array([FRESH_ROW], np.int32))
-        for variant in self._variants:
-            # With no sessions, a kernel stores nothing.
+        runs = [(self.queue, variant, variant.kernel) for variant in self._variants]
+        if self.inline_queue and self.runs_inline(self.plan(1, 1), 1):
+            runs += [(self.inline_queue, variant, variant.inline_kernel) for variant in self._inline_variants]
+        for queue, variant, kernel in runs:
             buffers = [*self.scratch, rows, self.scratch[1], *self.fixed_arguments(variant)]
-            variant.kernel.set_args(BATCH_SHAPE.pack(0, 1, 0, 0, 0, 0), *buffers)
+            kernel.set_args(BATCH_SHAPE.pack(0, 1, 0, 0, 0, 0), *buffers)  # with no sessions it stores nothing
             size = (variant.group_size, 1)
-            cl.enqueue_nd_range_kernel(self.queue, variant.kernel, size, size)
-        self.queue.finish()
+            cl.enqueue_nd_range_kernel(queue, kernel, size, size).wait()
 
     def close(self) -> None:
         vars(self).clear()  # a runner and its batches refer to each other, which would keep the memory alive
