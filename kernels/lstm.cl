@@ -22,18 +22,27 @@ INLINE member_weights find_weights(global const weight *weights, SHARED uchar *a
     return own;
 }
 
-// Multiplies a tile by a block, and adds the tile's biases.
-INLINE void biased_product(sums total[PLANES][SLOTS], global const NUMBER *channels, const int biases,
-                           const int tile, WEIGHT_SPACE const weight *tile_weights, SHARED const operand *block,
-                           const int stride, const int depth, const int first_plane) {
-    sums bias[PLANES];
-    LOAD_CHANNELS(bias, biases, tile);
-    EACH(plane, PLANES) EACH(slot, SLOTS) total[plane][slot] = FLOATING ? (sums)0 : bias[plane];
-    multiply(total, tile_weights, block, stride, depth, first_plane);
+// Integer sums start from the tile's biases. Float ones start from zero, and finish_sums adds the biases.
+INLINE void start_sums(sums total[PLANES][SLOTS], global const NUMBER *channels, const int biases, const int tile) {
+    sums bias[PLANES] = {0};
+    if (!FLOATING) LOAD_CHANNELS(bias, biases, tile);
+    EACH(plane, PLANES) EACH(slot, SLOTS) total[plane][slot] = bias[plane];
+}
+
+INLINE void finish_sums(sums total[PLANES][SLOTS], global const NUMBER *channels, const int biases, const int tile) {
     if (!FLOATING) return;
-    sums scale[PLANES] = {1, 1, 1, 1};
+    sums bias[PLANES], scale[PLANES] = {1, 1, 1, 1};
+    LOAD_CHANNELS(bias, biases, tile);
     if (SCALES) LOAD_PLANES(scale, NUMBER, NUMBER, channels + SCALES + biases * CHANNELS + tile * TILE_CHANNELS);
     EACH(plane, PLANES) EACH(slot, SLOTS) total[plane][slot] = total[plane][slot] * scale[plane] + bias[plane];
+}
+
+INLINE void gate_product(sums total[PLANES][SLOTS], global const NUMBER *channels, const int biases, const int tile,
+                         WEIGHT_SPACE const weight *tile_weights, SHARED const operand *block, const int stride,
+                         const int depth) {
+    start_sums(total, channels, biases, tile);
+    multiply(total, tile_weights, block, stride, depth, CIFG);
+    finish_sums(total, channels, biases, tile);
 }
 
 INLINE void add_peepholes(global const NUMBER *channels, sums gates[SLOTS][PLANES], const sums cells[SLOTS],
@@ -62,17 +71,37 @@ INLINE void store_hidden(global const short *tables, SHARED operand *hidden, sum
     }
 }
 
-INLINE void project(WEIGHT_SPACE const weight *weights, global const NUMBER *channels,
-                    SHARED const operand *hidden, SHARED operand *state) {
-    for (int unit = 0; UNIT_TURN(unit) < MEMBER_PROJECTION_TILES; ++unit) {
-        const int tile = MEMBER * MEMBER_PROJECTION_TILES + UNIT_TURN(unit);
-        if (tile >= PROJECTION_TILES) break;
-        sums total[PLANES][SLOTS];
-        biased_product(total, channels, PROJECTION_BIAS, tile, weights + (size_t)UNIT_TURN(unit) * PROJECTION_TILE,
-                       hidden + UNIT_BLOCK(unit) * BLOCK * HIDDEN_STRIDE, HIDDEN_STRIDE, HIDDEN_DEPTH, 0);
-        EACH(slot, SLOTS) EACH(plane, PLANES) {
-            store_operands(state + UNIT_SESSION(unit, slot) * STATE_STRIDE + tile * TILE_CHANNELS + TILE_CHANNEL(plane),
-                           projected_state(total[plane][slot]));
+// Every work-item must call it. With fewer units than warps, SPLITS warps each take a part of a unit's depth.
+INLINE void project(WEIGHT_SPACE const weight *weights, global const NUMBER *channels, SHARED const operand *hidden,
+                    SHARED operand *state, SHARED sums *parts) {
+    const int units = MEMBER_PROJECTION_TILES * BLOCKS, part_depth = ROUND_UP(DIVIDE_UP(HIDDEN_DEPTH, SPLITS), CHUNK);
+#pragma unroll 1
+    for (int turn = 0; turn < DIVIDE_UP(units * SPLITS, WARPS); ++turn) {
+        const int unit = (turn * WARPS + WARP) % units, split = (turn * WARPS + WARP) / units;
+        const int tile = MEMBER * MEMBER_PROJECTION_TILES + unit / BLOCKS, first_place = unit % BLOCKS * BLOCK;
+        const bool busy = split < SPLITS && tile < PROJECTION_TILES;
+        sums total[PLANES][SLOTS] = {{0}};
+        if (busy) {
+            const int start = SPLITS > 1 ? split * part_depth : 0;
+            if (SPLITS == 1 || split == 0) start_sums(total, channels, PROJECTION_BIAS, tile);
+            multiply(total, weights + (size_t)(unit / BLOCKS) * PROJECTION_TILE + start * TILE_CHANNELS,
+                     hidden + first_place * HIDDEN_STRIDE + start, HIDDEN_STRIDE,
+                     part_depth * SPLITS == HIDDEN_DEPTH ? part_depth : min(part_depth, HIDDEN_DEPTH - start), 0);
+        }
+#if SPLITS > 1
+#define PART(split, plane, slot) parts[((((split) - 1) * units + unit) * PLANES * SLOTS + (plane) * SLOTS + (slot)) * WARP_SIZE + LANE]
+        if (busy && split > 0) EACH(plane, PLANES) EACH(slot, SLOTS) PART(split, plane, slot) = total[plane][slot];
+        SYNC();
+        if (busy && split == 0) {
+            EACH(other, SPLITS - 1) EACH(plane, PLANES) EACH(slot, SLOTS) total[plane][slot] += PART(other + 1, plane, slot);
+        }
+#endif
+        if (busy && split == 0) {
+            finish_sums(total, channels, PROJECTION_BIAS, tile);
+            EACH(slot, SLOTS) EACH(plane, PLANES) {
+                SHARED operand *row = state + (first_place + SLOT_SESSION(slot)) * STATE_STRIDE;
+                store_operands(row + tile * TILE_CHANNELS + TILE_CHANNEL(plane), projected_state(total[plane][slot]));
+            }
         }
     }
 }
@@ -165,13 +194,13 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
                                 BATCH_INPUT(HOISTED_TYPE) + index * CHANNELS + tile * TILE_CHANNELS);
                 }
             } else {
-                biased_product(total, channels, INPUT_BIAS, tile, own.input + (size_t)UNIT_TURN(unit) * INPUT_TILE,
+                gate_product(total, channels, INPUT_BIAS, tile, own.input + (size_t)UNIT_TURN(unit) * INPUT_TILE,
                                input + block_start * INPUT_STRIDE,
-                               INPUT_STRIDE, INPUT_DEPTH, CIFG);
+                               INPUT_STRIDE, INPUT_DEPTH);
                 EACH(slot, SLOTS) EACH(gate, PLANES) mine[slot][gate] = input_term(gate, total[gate][slot]);
             }
-            biased_product(total, channels, RECURRENT_BIAS, tile, own.recurrent + (size_t)UNIT_TURN(unit) * RECURRENT_TILE,
-                           state + block_start * STATE_STRIDE, STATE_STRIDE, STATE_DEPTH, CIFG);
+            gate_product(total, channels, RECURRENT_BIAS, tile, own.recurrent + (size_t)UNIT_TURN(unit) * RECURRENT_TILE,
+                           state + block_start * STATE_STRIDE, STATE_STRIDE, STATE_DEPTH);
             EACH(slot, SLOTS) EACH(gate, PLANES) {
                 mine[slot][gate] = add_recurrent_term(gate, mine[slot][gate], total[gate][slot]);
             }
@@ -208,7 +237,7 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
         exchange(&team, hidden, WORDS(HIDDEN_STRIDE), WORDS(MEMBER_TILES * TILE_ROWS), WORDS(TILES * TILE_ROWS));
 #endif
 #if PROJECTION
-        project(own.projection, channels, hidden, state);
+        project(own.projection, channels, hidden, state, (SHARED sums *)(workspace + PARTS_AREA));
         SYNC();
 #if SEQUENCE
         exchange(&team, state, WORDS(STATE_STRIDE), WORDS(MEMBER_OUTPUTS), WORDS(PROJECTION_TILES * TILE_CHANNELS));

@@ -9,6 +9,9 @@
 #ifndef BLOCKS
 #define BLOCKS 1  // blocks of sessions in a group; they share each tile of weights while it is in cache
 #endif
+#ifndef SPLITS
+#define SPLITS 1  // warps that share the depth of one unit of the projection
+#endif
 #ifndef SCALES
 #define SCALES 0  // if set, each bias in `channels` has the scale of its row of weights this far behind it
 #endif

@@ -57,11 +57,9 @@ class Device:
 
     def _build(self, source: str, inline: bool = False) -> cl.Program:
         handle = self._handle(inline)
-        # The compiler defines the dot-product extension's feature macros only for OpenCL C 3.0.
-        modern = self.family.defines.get("KHRONOS_DOT")
         with device_errors(f"building kernels for {self.info.name}"):
             program = cl.Program(self.context, source)
-            program.build(["-cl-std=CL3.0"] if modern else [], [handle])
+            program.build(list(self.family.build_options), [handle])
             said = program.get_build_info(handle, cl.program_build_info.LOG)  # type: ignore[no-untyped-call]
         if said.strip():
             log.debug("the compiler of %s said: %s", self.info.name, said)

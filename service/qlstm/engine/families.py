@@ -39,6 +39,7 @@ class Family:
     defines: Defines = field(default_factory=dict)
     # Whether the device in practice runs one group on each compute unit at once, and keeps 64-bit stores whole.
     teams_can_wait: bool = False
+    build_options: tuple[str, ...] = ()
 
     @property
     def product_file(self) -> str:
@@ -118,8 +119,8 @@ def choose_family(info: DeviceInfo, name: str | None) -> Family:
         )
 
     if name == "tensor-core":
-        # Hopper reports 48 KB, and runs a static array of 200 KB.
-        local_bytes = 200 << 10 if major == 9 else handle.local_mem_size
+        # Hopper reports 48 KB, and runs a static array of nearly all its 228 KB.
+        local_bytes = 224 << 10 if major == 9 else handle.local_mem_size
         return Family(name, 1, 64, 16, (1, 2, 4, 8), local_bytes, {"ASYNC_COPIES": True}, teams_can_wait=True)
     if name == "cpu":
         flags = _processor_flags()
@@ -134,7 +135,10 @@ def choose_family(info: DeviceInfo, name: str | None) -> Family:
         "ARM_DOT": "cl_arm_integer_dot_product_int8" in extensions,
     }
     warps = min(4, handle.max_work_group_size // 32)
-    return Family("portable", 1, 16, warps, (1, 4), min(handle.local_mem_size, 48 << 10), dot_products)
+    # The compiler defines the Khronos extension's feature macros only for OpenCL C 3.0.
+    standard = ("-cl-std=CL3.0",) * dot_products["KHRONOS_DOT"]
+    local_bytes = min(handle.local_mem_size, 48 << 10)
+    return Family("portable", 1, 16, warps, (1, 4), local_bytes, dot_products, build_options=standard)
 
 
 def _processor_flags() -> set[str]:

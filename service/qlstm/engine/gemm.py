@@ -11,8 +11,7 @@ from qlstm.engine.operation import Launch, Variant
 from qlstm.engine.source import C_TYPES, Defines
 from qlstm.model import Array, FixedPointStage, FloatStage, GemmSpec, IntegerStage
 
-_MAX_WARPS = 8
-_MAX_STAGED_BYTES = 72 << 10
+_MAX_STAGED_BYTES = 100 << 10
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class GemmOperation:
         inputs, outputs = weights.shape[1], len(channels[0])
         self.bytes_per_step = windows * outputs * np.dtype(output_dtype).itemsize
         tiles = divide_up(outputs, family.tile_channels)
-        self._group_rows = divide_up(tiles, min(family.max_warps, _MAX_WARPS))
+        self._group_rows = divide_up(tiles, family.max_warps)
         # Warps beyond the tiles still help to stage the operands.
         warps = max(divide_up(tiles, self._group_rows), min(family.max_warps, 4))
 

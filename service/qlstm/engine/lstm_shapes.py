@@ -18,6 +18,8 @@ _BUS_MICROSECONDS = 0.6
 _SLIVER_MICROSECONDS = 0.05
 _CACHE_BYTES = 64 << 10  # of weights that stay beside a compute unit from step to step
 
+_MAX_PARTS_BYTES = 24 << 10
+_MIN_SPLIT_BYTES = 256  # of operands for one warp
 _CPU_BLOCKS = 4
 _MAILBOXES = 4  # kernels/team.cl's
 
@@ -104,6 +106,18 @@ class ShapeChooser:
             (divide_up(projection_tiles, shape.team), depth(layer.cells)),
         ]
 
+    def splits(self, shape: Shape) -> int:
+        """How many warps share the depth of one unit of the projection. Their parts meet in local memory."""
+        tiles, depth = self._products(shape)[1]
+        if not tiles:
+            return 1
+        room = 1 + _MAX_PARTS_BYTES // self._part_bytes(shape)
+        most = min(shape.warps // (tiles * shape.blocks), depth * self.operand_bytes // _MIN_SPLIT_BYTES, room)
+        return 1 << max(most.bit_length() - 1, 0)
+
+    def _part_bytes(self, shape: Shape) -> int:
+        return self._products(shape)[1][0] * self.family.tile_channels * shape.sessions * 4
+
     def _weight_bytes(self, shape: Shape) -> int:
         return self.family.tile_channels * self.operand_bytes * sum(n * depth for n, depth in self._products(shape))
 
@@ -119,11 +133,14 @@ class ShapeChooser:
             rate = _TENSOR_CORE_OPERAND_BYTES / self.operand_bytes
 
         time = self._weight_bytes(shape) / _STREAMED_WEIGHT_BYTES[0] if shape.resident and not shape.sequence else 0.0
-        for count, size in products[: 1 + layer.projection]:
+        for (count, size), splits in list(zip(products, (1, self.splits(shape)), strict=True))[: 1 + layer.projection]:
+            count, size = count * splits, size // splits
             tile_bytes = family.tile_channels * size * self.operand_bytes
             busy = min(count * shape.blocks, 4) / 4  # a compute unit has four schedulers
-            time += max(
-                count * tile_bytes / group_rate,
+            reading = count * tile_bytes / group_rate
+            # The limits overlap, but not wholly.
+            time += reading / 8 + max(
+                reading,
                 count * shape.blocks * tile_bytes / _NEAR_WEIGHT_BYTES[0],
                 divide_up(count * shape.blocks, shape.warps) * tile_bytes / warp_rate,
                 count * family.tile_channels * size * shape.sessions / (rate * busy),
@@ -169,6 +186,8 @@ class ShapeChooser:
         for name, size in areas.items():
             offsets[f"{name}_AREA"] = total
             total += round_up(shape.sessions * size, 64)
+        offsets["PARTS_AREA"] = total
+        total += (self.splits(shape) - 1) * self._part_bytes(shape)
         return offsets | {"WEIGHT_AREA": total, "WORKSPACE_BYTES": total + self._weight_bytes(shape) * shape.resident}
 
     def spills(self, shape: Shape) -> bool:
