@@ -1,9 +1,9 @@
-"""Time the engine beside cuDNN, host memory to host memory: `python -m benchmarks.engine`.
+"""Time the engine beside its peers, host memory to host memory: `python -m benchmarks.engine`.
 
 Every contender starts with its input and row numbers in pinned memory, filled anew before each call and outside the
 timed region. The time covers the upload, gathering the state from scattered rows of the pool, the steps, scattering
-the state, the download into pinned memory, and the Python around all of it. The table goes to standard output, the
-rest to standard error.
+the state, the download into pinned memory, and the Python around all of it. A GPU is compared with cuDNN, and a CPU
+with ONNX Runtime and LiteRT. The tables go to standard output, the rest to standard error.
 """
 
 from __future__ import annotations
@@ -13,70 +13,115 @@ import json
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks import report
-from benchmarks.layers import OPTIONS
+from benchmarks.floor import measure_limits
+from benchmarks.layers import random_model
 from benchmarks.pipeline import TimedPipeline
+from benchmarks.report import Comparison
 from benchmarks.shapes import LAYERS, LOADS, POOL_ROWS, Layer, Load
 from benchmarks.timing import Timing
-from qlstm.engine import open_device
+from qlstm.engine import Device, open_device
 from qlstm.errors import QlstmError
 
-Contender = Callable[[Layer, Load, float], Timing]
+Peers = dict[str, Callable[[Layer, Load, float], Timing]]
+FORMS = ("int8", "int8 with options", "fp16", "int8-weights", "fp32")
+GRAPH, EAGER = "cuDNN graph", "cuDNN eager"
+ORT_INT8, ORT_FP32, LITERT = "ONNX Runtime int8", "ONNX Runtime fp32", "LiteRT int8"
+
+
+def _cudnn() -> tuple[str, Peers]:
+    from benchmarks import cudnn  # The peers are no dependencies of the project.
+
+    return cudnn.describe(), {GRAPH: cudnn.time_graph, EAGER: cudnn.time_eager}
+
+
+def _cpu_runtimes() -> tuple[str, Peers]:
+    from benchmarks import cpu_peers
+
+    int8, fp32 = (partial(cpu_peers.time_onnx_runtime, precision) for precision in ("int8", "fp32"))
+    return cpu_peers.describe(), {ORT_INT8: int8, ORT_FP32: fp32, LITERT: cpu_peers.time_litert}
+
+
+class Suite(NamedTuple):
+    layers: Sequence[str]
+    loads: Sequence[str]
+    forms: Sequence[str]
+    peers: Callable[[], tuple[str, Peers]]
+    comparisons: Sequence[tuple[str, str]]  # The chart shows the first two.
+
+
+GPU_PAIRS = [("int8", GRAPH), ("fp16", GRAPH), ("int8-weights", GRAPH), ("int8", EAGER), ("int8", "int8 with options")]
+CPU_PAIRS = [("int8", ORT_INT8), ("fp32", ORT_FP32), ("int8", LITERT)]
+GPU_SUITE = Suite(LAYERS, LOADS, FORMS[:4], _cudnn, GPU_PAIRS)
+CPU_SUITE = Suite(LAYERS[:2], ["1x1", "256x1", "1x256"], ["int8", "fp32"], _cpu_runtimes, CPU_PAIRS)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
     try:
-        layers, loads = [Layer.parse(text) for text in args.layers], [Load.parse(text) for text in args.loads]
         device = open_device(args.device, args.kernels)
+        suite = GPU_SUITE if device.info.kind == "gpu" else CPU_SUITE
+        layers = [Layer.parse(text) for text in args.layers or suite.layers]
+        loads = [Load.parse(text) for text in args.loads or suite.loads]
     except (ValueError, QlstmError) as error:
         parser.error(str(error))
-    peer_name, peers = (None, {}) if args.no_peers else _cudnn_peers()
-    setup = {"device": device.info.name, "kernels": device.kernels, "options": args.options, "peer": peer_name}
+    forms, limits = args.forms or suite.forms, measure_limits(device)
+    peer_name, peers = (None, {}) if args.no_peers else _load_peers(suite)
+    names = [*forms, *peers]
+    comparisons = [Comparison(*pair) for pair in suite.comparisons if set(pair) <= set(names)]
+    setup = {"device": device.info.name, "kernels": device.kernels, "peer": peer_name, "limits": asdict(limits)}
     print(json.dumps(setup), file=sys.stderr)
 
     results = []
-    print(report.table_head(list(peers)))
+    print(report.times_head(names))
     for layer in layers:
-        with closing(TimedPipeline(partial(open_device, args.device, args.kernels), layer, args.options)) as engine:
-            contenders = {report.ENGINE: engine.time} | {name: partial(peer, layer) for name, peer in peers.items()}
+        with ExitStack() as stack:
+            engines = {form: TimedPipeline(device, random_model(layer, form)) for form in forms}
+            contenders = {form: stack.enter_context(closing(each)).time for form, each in engines.items()}
+            contenders |= {name: partial(peer, layer) for name, peer in peers.items()}
             for load in loads:
                 results.append(_time_shape(layer, load, contenders, args.seconds))
-                print(report.table_row(results[-1], list(peers)), flush=True)
-                _write_json(args.json, setup, results, list(peers))  # After each shape: a driver may crash or hang.
+                results[-1].floor_us = limits.floor_us(layer, load)
+                print(report.times_row(results[-1], names), flush=True)
+                _write_json(args.json, setup, results, comparisons)  # After each shape: a driver may crash or hang.
+    if comparisons:
+        print(f"\n{report.speedup_table(results, comparisons)}", flush=True)
     if peers:
-        print(report.table_foot(results, list(peers)))
+        report.draw_chart(results, comparisons[:2], device.info.name, args.chart or args.json.with_suffix(".svg"))
+    if device.info.kind == "gpu" and not (args.layers or args.loads or args.forms):
+        _write_json(args.json, setup | {"properties": _print_properties(device, args.seconds)}, results, comparisons)
     return int(any(result.failures for result in results))
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.engine", description=__doc__)
     add = parser.add_argument
-    add("--layers", nargs="+", default=LAYERS, metavar="INPUTS/CELLS[/PROJECTION]", help=f"default: {' '.join(LAYERS)}")
-    add("--loads", nargs="+", default=LOADS, metavar="SESSIONSxSTEPS", help=f"default: {' '.join(LOADS)}")
-    add("--options", nargs="+", default=[], choices=OPTIONS, help="for the engine's layer; the peer's stays plain")
+    add("--layers", nargs="+", metavar="INPUTS/CELLS[/PROJECTION]", help=f"default on a GPU: {' '.join(LAYERS)}")
+    add("--loads", nargs="+", metavar="SESSIONSxSTEPS", help=f"default on a GPU: {' '.join(LOADS)}")
+    add(
+        "--forms", nargs="+", choices=FORMS, help="of the engine's layer; the options are CIFG, peephole and layer norm"
+    )
     add("--device", help="gpu, cpu, an index or part of a name (default: the best)")
     add("--kernels", help="tensor-core, cpu or portable (default: the best)")
     add("--no-peers", action="store_true", help="time the engine alone")
     add("--seconds", type=float, default=0.2, help="measuring time per shape and contender (default: %(default)s)")
     add("--json", type=Path, default=Path("build/engine-benchmark.json"), help="default: %(default)s")
+    add("--chart", type=Path, help="an SVG file (default: beside the JSON)")
     return parser
 
 
-def _cudnn_peers() -> tuple[str | None, dict[str, Contender]]:
+def _load_peers(suite: Suite) -> tuple[str | None, Peers]:
     try:
-        from benchmarks import cudnn  # PyTorch is no dependency of the project.
-
-        return cudnn.describe(), {"cuDNN fp16 eager": cudnn.time_eager, "cuDNN fp16 graph": cudnn.time_graph}
+        return suite.peers()
     except (ImportError, RuntimeError) as error:
-        print(f"Timing the engine alone, because cuDNN cannot run here: {error}", file=sys.stderr)
+        print(f"Timing the engine alone, because its peers cannot run here: {error}", file=sys.stderr)
         return None, {}
 
 
@@ -93,11 +138,22 @@ def _time_shape(
     return result
 
 
-def _write_json(path: Path, setup: dict[str, Any], results: list[report.Result], peers: list[str]) -> None:
+def _print_properties(device: Device, seconds: float) -> dict[str, str]:
+    from benchmarks.properties import measure_properties
+
+    print("\n| Measured | Figure |\n|---|---|")
+    properties = {}
+    for name, figure in measure_properties(device, seconds):
+        properties[name] = figure
+        print(f"| {name} | {figure} |", flush=True)
+    return properties
+
+
+def _write_json(path: Path, setup: dict[str, Any], results: list[report.Result], pairs: list[Comparison]) -> None:
     document = setup | {
         "pool_rows": POOL_ROWS,
-        "shapes": [asdict(result) | {"speedup": {peer: result.speedup(peer) for peer in peers}} for result in results],
-        "geometric_mean_speedup": {peer: report.mean_speedup(results, peer) for peer in peers},
+        "shapes": [asdict(each) | {"speedup": {str(pair): each.speedup(pair) for pair in pairs}} for each in results],
+        "geometric_mean_speedup": {str(pair): report.mean_speedup(results, pair) for pair in pairs},
     }
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(document, indent=2) + "\n")

@@ -1,4 +1,4 @@
-"""Random int8 layers whose scales keep gates and outputs off their limits, as a trained layer's do."""
+"""Random layers whose scales keep gates and outputs off their limits, as a trained layer's do."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from benchmarks.shapes import Layer
-from qlstm.model import GATES, IntegerLstm, Signal, Tensor, gate_names
+from qlstm.convert.quantize import quantize
+from qlstm.model import GATES, FloatLstm, IntegerLstm, Model, Signal, Tensor, gate_names
 
 OPTIONS = ("cifg", "peephole", "layer-norm")
 UNIT_SCALE = 1 / 128  # Codes cover [-1, 1).
@@ -43,3 +44,13 @@ def random_lstm(layer: Layer, options: Collection[str], rng: np.random.Generator
         hidden_state_zero_point=-2,
         **scales,
     )
+
+
+def random_model(layer: Layer, form: str) -> Model:
+    """`form` is a precision, or "int8 with options" for CIFG, peephole and layer norm together."""
+    lstm = random_lstm(layer, OPTIONS if form == "int8 with options" else (), np.random.default_rng(0))
+    if form in ("int8", "int8 with options"):
+        return Model([lstm])
+    bias_scale = np.float32(2.0**-16)
+    real = {name: Tensor(t.real() * (bias_scale if t.scale is None else 1)) for name, t in lstm.tensors.items()}
+    return quantize(Model([FloatLstm(input=Signal(layer.inputs), output=Signal(layer.outputs), tensors=real)]), form)

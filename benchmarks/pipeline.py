@@ -5,13 +5,12 @@ from __future__ import annotations
 import itertools
 import sys
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 
 import numpy as np
 
-from benchmarks.layers import random_lstm
-from benchmarks.shapes import POOL_ROWS, Layer, Load
+from benchmarks.shapes import POOL_ROWS, Load
 from benchmarks.timing import Timing, measure
 from qlstm import reference
 from qlstm.engine import Device, Pipeline
@@ -19,16 +18,17 @@ from qlstm.errors import DeviceError
 from qlstm.model import Array, Model
 
 CHECKED_SESSIONS = 3  # The first, the last and one between.
+TOLERANCES = {"int8": 0, "fp32": 1e-4, "fp16": 1e-2, "int8-weights": 1e-2}  # Over hundreds of steps.
 REQUESTS = 2  # They take turns, so that an output left over from the call before is wrong.
 
 
 class TimedPipeline:
-    """One layer on the device. It loads at first use, and again after a failure, which may spoil the context."""
+    """One layer on the device. It loads at first use, and again after a failure."""
 
-    def __init__(self, open_device: Callable[[], Device], layer: Layer, options: Collection[str]) -> None:
-        self._open_device = open_device
+    def __init__(self, device: Device, model: Model) -> None:
+        self._device = device
         self._rng = np.random.default_rng(0)
-        self._model = Model([random_lstm(layer, options, self._rng)])
+        self._model = model
         self._pipeline: Pipeline | None = None
 
     def time(self, load: Load, seconds: float) -> Timing:
@@ -47,11 +47,11 @@ class TimedPipeline:
 
     def _pipeline_for(self, work: int) -> Pipeline:
         if self._pipeline is None:
-            self._pipeline = Pipeline(self._open_device(), self._model, rows=POOL_ROWS)
+            self._pipeline = Pipeline(self._device, self._model, rows=POOL_ROWS, precompile=False)
         if work > self._pipeline.max_work:
             print(f"Raising max_work from {self._pipeline.max_work}; the service would cut this load.", file=sys.stderr)
             self.close()
-            self._pipeline = Pipeline(self._open_device(), self._model, rows=POOL_ROWS, max_work=work)
+            self._pipeline = Pipeline(self._device, self._model, rows=POOL_ROWS, max_work=work, precompile=False)
         return self._pipeline
 
     def close(self) -> None:
@@ -66,7 +66,8 @@ def _time(pipeline: Pipeline, rows: Array, load: Load, seconds: float, rng: np.r
     source, target = rows[:sessions], rows[sessions : 2 * sessions]
     states = _random_states(model, sessions, rng)
     pipeline.pool.write(source, states)
-    inputs = rng.integers(-128, 128, (REQUESTS, sessions, steps, model.input.size), np.int8)
+    inputs = _random(rng, (REQUESTS, sessions, steps, model.input.size), np.dtype(model.input.dtype))
+    tolerance = TOLERANCES[model.layers[0].precision]
 
     checked = np.unique([0, *rng.integers(sessions, size=CHECKED_SESSIONS - 2), sessions - 1])
     outputs, final_states = _expected(model, inputs[:, checked], states[checked])
@@ -88,21 +89,28 @@ def _time(pipeline: Pipeline, rows: Array, load: Load, seconds: float, rng: np.r
         read = time.perf_counter()
         batch.release()
         released = time.perf_counter()
-        _check("output", output, outputs[request])
+        _check("output", output, outputs[request], tolerance)
         return (taken - start) + (done - filled) + (released - read)
 
     timing = measure(call, seconds)
-    _check("state", pipeline.pool.read(target[checked]), final_states[request])
+    found, expected = (
+        model.split_state(rows)[0] for rows in (pipeline.pool.read(target[checked]), final_states[request])
+    )
+    for name in found:
+        _check(name, found[name], expected[name], tolerance)
     return timing
 
 
+def _random(rng: np.random.Generator, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    """Real values within +-1, and int16 cells within +-2."""
+    if dtype == np.float32:
+        return 2 * rng.random(shape, np.float32) - 1
+    limit = 2**12 if dtype == np.int16 else 2**7
+    return rng.integers(-limit, limit, shape, dtype)
+
+
 def _random_states(model: Model, sessions: int, rng: np.random.Generator) -> Array:
-    """Cell values within +-2 and any output state."""
-    vectors = []
-    for fresh in model.layers[0].fresh_state().values():
-        limit = 2**12 if fresh.dtype == np.int16 else 2**7
-        vectors.append(rng.integers(-limit, limit, (sessions, fresh.size), fresh.dtype))
-    return _join(vectors)
+    return _join(_random(rng, (sessions, fresh.size), fresh.dtype) for fresh in model.layers[0].fresh_state().values())
 
 
 def _join(vectors: Iterable[Array]) -> Array:
@@ -118,8 +126,6 @@ def _expected(model: Model, inputs: Array, states: Array) -> tuple[Array, Array]
     return np.array(np.split(outputs, REQUESTS)), np.array(np.split(final_states, REQUESTS))
 
 
-def _check(what: str, found: Array, expected: Array) -> None:
-    if not np.array_equal(found, expected):
-        raise AssertionError(
-            f"the {what} differs from the reference in {np.sum(found != expected)} of {found.size} values"
-        )
+def _check(what: str, found: Array, expected: Array, tolerance: float) -> None:
+    if wrong := np.sum(~(np.abs(found.astype(np.float32) - expected) <= tolerance)):
+        raise AssertionError(f"the {what} differs from the reference in {wrong} of {found.size} values")

@@ -15,11 +15,11 @@ from typing import NamedTuple
 import httpx
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
 
-from qlstm.model import IntegerLstm, gate_names
+from benchmarks.onnx_lstm import lstm_node, make_model
+from qlstm.model import IntegerLstm
 
-ONNX_GATES = ("input", "output", "forget", "cell")
 START_SECONDS = 180
 
 
@@ -52,48 +52,21 @@ class Server(NamedTuple):
 
 
 def onnx_model(layer: IntegerLstm, precision: str) -> onnx.ModelProto:
-    """One step with the layer's weights, from int8 codes to int8 codes. Gates must share their weight scales."""
-    names = [gate_names(gate) for gate in ONNX_GATES]
-    w, r, bias = (
-        np.concatenate([layer.tensors[getattr(each, part)].values for each in names])[None]
-        for part in ("input_weights", "recurrent_weights", "bias")
-    )
-    w_scale, r_scale = (
-        np.float32(layer.tensors[n].scale) for n in (names[0].input_weights, names[0].recurrent_weights)
-    )
-    constants = {
-        "b": np.concatenate([bias * w_scale * layer.input.step, np.zeros_like(bias)], axis=1).astype(np.float32),
-        "in_scale": layer.input.step,
-        "in_zero": np.int8(layer.input.zero_point),
-        "out_scale": layer.output.step,
-        "out_zero": np.int8(layer.output.zero_point),
-    }
-    inputs, outputs, cells = ["x", "w", "r", "b", "", "h", "c"], ["", "new_h", "new_c"], layer.cells
-    if precision == "int8":
-        constants |= {"w": w.transpose(0, 2, 1), "r": r.transpose(0, 2, 1), "zero": np.zeros(1, np.int8)}
-        constants |= {"w_scale": np.array([w_scale]), "r_scale": np.array([r_scale])}
-        inputs += ["", "w_scale", "zero", "r_scale", "zero"]
-        lstm = helper.make_node("DynamicQuantizeLSTM", inputs, outputs, domain="com.microsoft", hidden_size=cells)
-    else:
-        constants |= {"w": w * w_scale, "r": r * r_scale}
-        lstm = helper.make_node("LSTM", inputs, outputs, hidden_size=cells)
+    """One step with the layer's weights, from int8 codes to int8 codes."""
+    lstm, constants = lstm_node(layer, precision, ["", "new_h", "new_c"])
+    for name, signal in (("in", layer.input), ("out", layer.output)):
+        constants |= {f"{name}_scale": np.array(signal.step), f"{name}_zero": np.array(signal.zero_point, np.int8)}
 
-    def value(name: str, kind: int = TensorProto.FLOAT, size: int = cells) -> onnx.ValueInfoProto:
+    def value(name: str, kind: int = TensorProto.FLOAT, size: int = layer.cells) -> onnx.ValueInfoProto:
         return helper.make_tensor_value_info(name, kind, [1, "batch", size])
 
-    graph = helper.make_graph(
-        [
-            helper.make_node("DequantizeLinear", ["codes", "in_scale", "in_zero"], ["x"]),
-            lstm,
-            helper.make_node("QuantizeLinear", ["new_h", "out_scale", "out_zero"], ["output"]),
-        ],
-        "step",
-        [value("codes", TensorProto.INT8, layer.input.size), value("h"), value("c")],
-        [value("output", TensorProto.INT8), value("new_h"), value("new_c")],
-        [numpy_helper.from_array(np.asarray(values), name) for name, values in constants.items()],
-    )
-    opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
-    return helper.make_model(graph, opset_imports=opsets, ir_version=8)
+    nodes = [
+        helper.make_node("DequantizeLinear", ["codes", "in_scale", "in_zero"], ["x"]),
+        lstm,
+        helper.make_node("QuantizeLinear", ["new_h", "out_scale", "out_zero"], ["output"]),
+    ]
+    inputs = [value("codes", TensorProto.INT8, layer.input.size), value("h"), value("c")]
+    return make_model(nodes, inputs, [value("output", TensorProto.INT8), value("new_h"), value("new_c")], constants)
 
 
 def configuration(layer: IntegerLstm, setting: Setting, sessions: int) -> str:

@@ -1,6 +1,7 @@
 """The benchmark still fits the engine, and its checks and sums are right. Nothing here asserts a speed."""
 
 import json
+import re
 
 import pytest
 
@@ -11,16 +12,19 @@ from qlstm import reference
 
 def run(tmp_path, *arguments):
     path = tmp_path / "results.json"
-    status = engine.main(["--layers", "20/24/12", "--no-peers", "--seconds", "0", "--json", str(path), *arguments])
+    status = engine.main(
+        ["--layers", "20/24/12", "--forms", "int8", "--no-peers", "--seconds", "0", "--json", str(path), *arguments]
+    )
     return status, json.loads(path.read_text())["shapes"]
 
 
 def test_a_failing_shape_loses_no_other(tmp_path, capsys):
     status, (first, too_large, last) = run(tmp_path, "--loads", "5x3", "99999x1", "1x1")
     assert status == 1
-    assert "expected at most" in too_large["failures"][report.ENGINE]
-    assert [list(shape["timings"]) for shape in (first, too_large, last)] == [[report.ENGINE], [], [report.ENGINE]]
-    assert "| 20/24/12 | 99999 x 1 | failed |" in capsys.readouterr().out
+    assert "expected at most" in too_large["failures"]["int8"]
+    assert [list(shape["timings"]) for shape in (first, too_large, last)] == [["int8"], [], ["int8"]]
+    assert re.search(r"99999 x 1 \| [\d,]+ \| failed", capsys.readouterr().out)
+    assert 0 < first["floor_us"] < too_large["floor_us"]
 
 
 def test_a_result_unlike_the_reference_gets_no_time(tmp_path, monkeypatch):
@@ -28,13 +32,13 @@ def test_a_result_unlike_the_reference_gets_no_time(tmp_path, monkeypatch):
     monkeypatch.setattr(reference, "run_layer", lambda layer, input, state: run_layer(layer, input))
     status, (shape,) = run(tmp_path, "--loads", "2x2")
     assert (status, shape["timings"]) == (1, {})
-    assert "differs from the reference" in shape["failures"][report.ENGINE]
+    assert "differs from the reference" in shape["failures"]["int8"]
 
 
 def test_the_mean_is_geometric_and_needs_every_shape():
     def result(ours, theirs):
-        return report.Result("", "", {report.ENGINE: Timing(ours, 0, 0, 1), "peer": Timing(theirs, 0, 0, 1)})
+        return report.Result("", "", {"int8": Timing(ours, 0, 0, 1), "peer": Timing(theirs, 0, 0, 1)})
 
     results = [result(10, 80), result(10, 5)]
-    assert report.mean_speedup(results, "peer") == pytest.approx(2)
-    assert report.mean_speedup([*results, report.Result("", "")], "peer") is None
+    assert report.mean_speedup(results, report.Comparison("int8", "peer")) == pytest.approx(2)
+    assert report.mean_speedup([*results, report.Result("", "")], report.Comparison("int8", "peer")) is None
