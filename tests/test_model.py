@@ -171,6 +171,12 @@ def test_a_wrong_bundle_is_named(model, edit, message):
         parse_bundle("tiny", edited_bundle(model, edit))
 
 
+def test_a_copy_that_has_its_size_but_not_yet_its_weights_is_refused(model):
+    data = bundle_bytes(model)
+    with refused("checksum"):
+        parse_bundle("half", data[:-8] + bytes(8))
+
+
 def test_files_that_are_not_bundles(tmp_path, model):
     data, path = bundle_bytes(model), tmp_path / "bad.safetensors"
     for content in (b"", data[:7], data[:100], data[:-1], data + b"\0"):

@@ -61,10 +61,17 @@ def bundle_bytes(model: Model) -> bytes:
         entries.append(
             {"kind": layer.kind, "input": asdict(layer.input), "output": asdict(layer.output), "params": layer.params}
         )
-    manifest = json.dumps(
-        {"format": FORMAT_VERSION, "layers": entries, "sample_rate": model.sample_rate}, sort_keys=True
-    )
-    return safetensors.numpy.save(arrays, {_MANIFEST_KEY: manifest})
+    manifest = {"format": FORMAT_VERSION, "layers": entries, "sample_rate": model.sample_rate}
+    manifest["checksum"] = _checksum(arrays)
+    return safetensors.numpy.save(arrays, {_MANIFEST_KEY: json.dumps(manifest, sort_keys=True)})
+
+
+def _checksum(arrays: dict[str, Array]) -> str:
+    """A file can have its full size before a copy has filled it, and any bytes would pass for weights."""
+    digest = hashlib.sha256()
+    for key in sorted(arrays):
+        digest.update(arrays[key].tobytes())
+    return digest.hexdigest()
 
 
 def write_bundle(model: Model, path: str | os.PathLike[str]) -> Bundle:
@@ -95,7 +102,10 @@ def parse_bundle(name: str, data: bytes) -> Bundle:
     except (SafetensorError, KeyError, ValueError, TypeError) as error:
         raise InvalidModel(f"not a whole safetensors file ({error}); expected a bundle from `qlstm convert`") from None
     try:
-        model = _build_model(_manifest(data), arrays)
+        manifest = _manifest(data)
+        model = _build_model(manifest, dict(arrays))
+        if manifest["checksum"] != _checksum(arrays):
+            raise InvalidModel("the tensors do not match the manifest's checksum; expected a whole, unchanged bundle")
     except InvalidModel:
         raise
     except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
