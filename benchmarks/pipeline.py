@@ -73,6 +73,7 @@ def _time(pipeline: Pipeline, rows: Array, load: Load, seconds: float, rng: np.r
     outputs, final_states = _expected(model, inputs[:, checked], states[checked])
     turns = itertools.cycle(range(REQUESTS))
     request = 0
+    results: list[tuple[int, Array]] = []  # Checked afterwards, so that no more runs between our calls than the peer's.
 
     def call() -> float:
         nonlocal request
@@ -85,14 +86,14 @@ def _time(pipeline: Pipeline, rows: Array, load: Load, seconds: float, rng: np.r
         batch.launch()
         batch.wait()
         done = time.perf_counter()
-        output = batch.output[checked]
+        results.append((request, batch.output[checked]))
         read = time.perf_counter()
         batch.release()
         released = time.perf_counter()
-        _check("output", output, outputs[request], tolerance)
         return (taken - start) + (done - filled) + (released - read)
 
     timing = measure(call, seconds)
+    _check("output", np.array([output for _, output in results]), outputs[[turn for turn, _ in results]], tolerance)
     found, expected = (
         model.split_state(rows)[0] for rows in (pipeline.pool.read(target[checked]), final_states[request])
     )

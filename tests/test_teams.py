@@ -62,7 +62,7 @@ def test_after_a_stall_the_batches_in_flight_run_again(device, caplog):
     batches = [pipeline.batch(2, 4) for _ in range(3)]
     # The first launch lacks its last group, so the rest of that team waits in vain.
     call = batches[0]._calls[-1]
-    assert call.launch.variant.mail_bytes
+    assert call.variant.mail_bytes
     batches[0]._calls[-1] = call._replace(grid=(call.grid[0] - call.group[0], 1))
     for turn, batch in enumerate(batches):
         batch.source[:], batch.target[:] = rows[(turn + 1) % 2] if turn else FRESH_ROW, rows[turn % 2]

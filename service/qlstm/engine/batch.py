@@ -1,6 +1,7 @@
 """One batch on its way through the device: the staging memory that it uses, and its launches."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -9,7 +10,7 @@ import pyopencl as cl
 
 from qlstm.engine import host_memory
 from qlstm.engine.families import round_up
-from qlstm.engine.operation import BATCH_SHAPE, Launch
+from qlstm.engine.operation import BATCH_SHAPE, Launch, Variant
 from qlstm.errors import DeviceError
 from qlstm.model import Array
 
@@ -48,7 +49,7 @@ class Slot:
 
 
 class _Call(NamedTuple):
-    launch: Launch
+    variant: Variant
     shape: tuple[int, ...]  # all of BATCH_SHAPE but the tag
     buffers: tuple[cl.Buffer, ...]
     grid: tuple[int, int]
@@ -63,6 +64,8 @@ class Batch:
         self._input_offset = header_bytes(8 * sessions)
         self._upload = slot.upload.host.bytes[: self._input_offset + sessions * steps * runner.input.nbytes]
         self._rows = self._upload[: 8 * sessions].view(np.uint32)
+        # NumPy takes microseconds to start, which shows in a batch of a few sessions.
+        self._highest_row = partial(max, self._rows.data) if sessions <= 16 else self._rows.max
         # One flag for a stall, then one for each session. They end where the output starts, so one copy brings both.
         flags = 1 + sessions * runner.can_fault
         self._flag_offset = runner.output_offset - header_bytes(flags)
@@ -95,7 +98,7 @@ class Batch:
             shape = (self._sessions, self._steps, read_at, write_at, self._flag_offset)
             grid = (launch.groups * size, launch.group_rows)
             buffers = (source, result, upload, download, *runner.fixed_arguments(launch.variant))
-            self._calls.append(_Call(launch, shape, buffers, grid, (size, 1)))
+            self._calls.append(_Call(launch.variant, shape, buffers, grid, (size, 1)))
 
     def _copies(self, launches: Sequence[Launch]) -> tuple[bool, bool]:
         """Whether to copy the input and the output. A kernel that uses host memory overlaps that with its work."""
@@ -113,11 +116,11 @@ class Batch:
         inline_queue = None if runner.in_flight else self._inline_queue  # it would overtake the others
         queue = inline_queue or runner.queue
         # One access outside the pool would end every session on the device.
-        if runner.pool is not None and self._rows[self._rows.argmax()] > runner.pool.capacity:
+        if runner.pool is not None and self._highest_row() > runner.pool.capacity:
             runner.pool.check(self._rows.view(np.int32))
         try:
             before = self._start_upload() if self._copy_in else None
-            for (variant, *_), shape, buffers, grid, group in self._calls:
+            for variant, shape, buffers, grid, group in self._calls:
                 tag = runner.take_tags(self._steps * _TAGS_PER_STEP) if variant.mail_bytes else 0
                 kernel = variant.inline_kernel if inline_queue else variant.kernel
                 kernel.set_args(BATCH_SHAPE.pack(*shape, tag), *buffers)
