@@ -80,6 +80,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             "--device=cpu",
             "--host=127.0.0.1",
             f"--port={port}",
+            f"--state={scratch}/state/state.db",
         ]
         ours = servers.enter_context(running(command, port, folder / "qlstm.log", {}))
         peer = servers.enter_context(
