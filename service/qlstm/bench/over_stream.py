@@ -12,6 +12,7 @@ from qlstm.bench.load import CHECKED_STEPS, PREPARED_STEPS, Share, Tally, Window
 from qlstm.client import AsyncClient
 from qlstm.client.calls import Array
 
+LEAST_IN_FLIGHT = 2  # Flat out. With fewer frames than this, sessions send their next step without waiting.
 BACKLOG_PERIODS = 2  # Later frames wait here, so that a run on an overloaded server still ends on time.
 
 
@@ -52,7 +53,7 @@ class PackedLoad:
         await self._opened.aclose()
 
     async def _flat_out(self, window: Window) -> None:
-        for group in self._groups:
+        for group in self._groups * math.ceil(LEAST_IN_FLIGHT / len(self._groups)):
             await self._send(group, time.monotonic())
         while self._in_flight:
             group, now = await self._receive()

@@ -11,7 +11,7 @@ from qlstm.errors import InvalidInput, QlstmError
 from qlstm.sessions.catalog import ServedModel
 from qlstm.sessions.errors import Conflict, SessionExpired, StepConflict, UnknownSession
 from qlstm.sessions.fingerprint import fingerprint_steps
-from qlstm.sessions.jobs import NO_SLOTS, Finished, Infer, Many, Outcome, Status, Step
+from qlstm.sessions.jobs import NO_SLOTS, OK, Finished, Infer, Many, Outcome, Status, Step
 from qlstm.sessions.run import Run
 from qlstm.sessions.table import UNNUMBERED, Change, Operation, SessionTable, Slots
 
@@ -23,7 +23,7 @@ def start_each(table: SessionTable, jobs: Sequence[Step]) -> Run | Finished:
     named_steps = np.array([job.named_step for job in jobs])
     operations = np.array([job.operation for job in jobs], np.uint8)
     inputs = jobs[0].input[None] if len(jobs) == 1 else np.array([job.input for job in jobs])
-    status = np.where(table.model[slots] == model, Status.OK, Status.UNKNOWN_SESSION).astype(np.uint8)
+    status = np.where(table.runs(slots, model), OK, Status.UNKNOWN_SESSION).astype(np.uint8)
     if status.any():
         status[table.expired[slots]] = Status.SESSION_EXPIRED
 
@@ -56,7 +56,7 @@ def positions(
     table: SessionTable, slots: Slots, status: NDArray[np.uint8], faults: NDArray[np.uint8] | None = None
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The step and the buffered values of the rows whose status is OK. Those with bad input then get its status."""
-    known = status == Status.OK
+    known = status == OK
     if faults is not None:
         status[known] = faults[known]
     return table.step[slots] * known, table.buffered[slots] * known
@@ -65,7 +65,7 @@ def positions(
 def refuse_blind(table: SessionTable, slots: Slots, status: NDArray[np.uint8], named: NDArray[np.int64]) -> None:
     """Nobody may go on from a session that may have lost steps without saying from where."""
     if (unsure := table.unsure[slots]).any():
-        status[unsure & (status == Status.OK) & (named == UNNUMBERED)] = Status.STEPS_LOST
+        status[unsure & (status == OK) & (named == UNNUMBERED)] = Status.STEPS_LOST
 
 
 def start_infer(job: Infer) -> Run:
@@ -91,9 +91,9 @@ def _start(
     sessions, length, _ = inputs.shape
     steps, buffered = positions(table, slots, status, faults)
     if buffered.any():
-        status[(status == Status.OK) & (buffered > 0)] = Status.PARTIAL_STEP
+        status[(status == OK) & (buffered > 0)] = Status.PARTIAL_STEP
     refuse_blind(table, slots, status, named_steps)
-    known = status == Status.OK
+    known = status == OK
     runs = known & ((named_steps == steps) | (named_steps == UNNUMBERED))
     chosen = np.flatnonzero(runs)
     everyone = len(chosen) == sessions

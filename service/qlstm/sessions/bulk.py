@@ -25,9 +25,9 @@ class Opened(NamedTuple):
 def open_all(
     table: SessionTable, slots: Slots, *, model: ServedModel, create: bool, ttl: int | None
 ) -> tuple[Opened, Change | None]:
-    found = table.model[slots] == model
+    found = table.runs(slots, model)
     status = np.where(found, Status.REPEATED, Status.MODEL_MISMATCH).astype(np.uint8)
-    missing = np.flatnonzero(table.model[slots] == None)  # noqa: E711 (elementwise)
+    missing = np.flatnonzero(table.runs(slots, None))
     status[missing] = Status.TOO_MANY_SESSIONS if create else Status.UNKNOWN_SESSION
     if not create:
         status[missing[table.expired[slots[missing]]]] = Status.SESSION_EXPIRED

@@ -37,6 +37,9 @@ class Status(IntEnum):
     SESSION_EXPIRED = 14
 
 
+OK = Status.OK.value  # For the step path: NumPy takes five times as long over a member of an enum.
+
+
 class Outcome(NamedTuple):
     status: NDArray[np.uint8]  # [B]
     step: NDArray[np.int64]  # [B]: where each session is now

@@ -164,7 +164,7 @@ class Keeper:
                     writes += records.of_ending(table, change, now)
                 else:
                     deletes += self._epochs(change.slots)
-            if held is not None and len(found := held[table.model[held] != None]):  # noqa: E711 (elementwise)
+            if held is not None and len(found := held[~table.runs(held, None)]):
                 models.append(table.model[found[0]])
                 writes += records.of_sessions(table, models[-1], found, True)
             # A job with several keys was verified before it ran.

@@ -64,7 +64,8 @@ class Residency:
             places, headers = np.array(members), records.headers_in([table.parked[slot] for slot in members])
             for name in records.COLUMNS:
                 getattr(table, name)[places] = headers[name]
-            table.model[places], table.row[places] = model, PARKED
+            table.set_model(places, model)
+            table.row[places] = PARKED
             table.note_saved(places)
         return obstacles
 
@@ -79,7 +80,7 @@ class Residency:
         table = self._table
         parked = slots[table.row[slots] == PARKED]
         for model in set(table.model[parked].tolist()):
-            members = parked[table.model[parked] == model]
+            members = parked[table.runs(parked, model)]
             rows = model.pool.allocate(len(members))
             records.restore(table, model, members, rows)
             table.row[members] = rows
@@ -123,7 +124,7 @@ class Residency:
 
     def _with_rows(self, model: ServedModel) -> Slots:
         slots = np.flatnonzero(self._table.row > 0)
-        return slots[np.flatnonzero(self._table.model[slots] == model)]
+        return slots[np.flatnonzero(self._table.runs(slots, model))]
 
     def _oldest(self, slots: Slots, count: int) -> Slots:
         if count >= len(slots):

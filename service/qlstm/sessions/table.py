@@ -89,6 +89,7 @@ class SessionTable:
         self.key = np.full(size, None, object)
         self.name = np.full(size, None, object)  # The key, as the store knows it
         self.model = np.full(size, None, object)
+        self._model_id = np.zeros(size, np.uint64)  # Comparing numbers is many times quicker than comparing objects.
         self.generation = np.zeros(size, np.int64)  # Sessions that have left this slot
         self.row = np.full(size, FRESH_ROW, np.int32)
         self.step = np.zeros(size, np.int64)
@@ -132,7 +133,7 @@ class SessionTable:
 
     def free_vacant(self, slots: Slots) -> None:
         """Frees those of `slots` that hold no session. No request may name them any more."""
-        for slot in slots[self.model[slots] == None].tolist():  # noqa: E711 (elementwise)
+        for slot in slots[self.runs(slots, None)].tolist():
             self.epoch[slot] = 0
             if self.slots.pop(self.key[slot], None) is None:
                 continue  # Free already: a failed checkpoint marked it late.
@@ -146,8 +147,17 @@ class SessionTable:
 
     def resolve(self, handles: NDArray[np.int64], model: ServedModel) -> tuple[Slots, NDArray[np.bool_]]:
         """The slots of handles, and which of them still name an open session of `model`."""
-        generations, slots = np.divmod(handles, self.size)
-        return slots, (self.generation[slots] == generations) & (self.model[slots] == model)
+        generations = handles // self.size
+        slots = handles - generations * self.size
+        return slots, (self.generation[slots] == generations) & self.runs(slots, model)
+
+    def runs(self, slots: Slots, model: ServedModel | None) -> NDArray[np.bool_]:
+        """Which of these slots hold an open session of `model`, or with None, no session."""
+        found: NDArray[np.bool_] = self._model_id[slots] == _identity(model)
+        return found
+
+    def set_model(self, slots: Slots, model: ServedModel | None) -> None:
+        self.model[slots], self._model_id[slots] = model, _identity(model)
 
     def last_request(self, slot: int) -> tuple[int, int, int]:
         """The operation, named step and fingerprint by which a repeat is known."""
@@ -203,7 +213,8 @@ class SessionTable:
                 answer_steps = change.output.shape[1]
         self.answer_steps[slots] = answer_steps
         if change.opens:
-            self.model[slots], self.ttl[slots] = change.model, change.ttl or self.default_ttl
+            self.set_model(slots, change.model)
+            self.ttl[slots] = change.ttl or self.default_ttl
             self.expired[slots] = False
             self._opening -= len(slots)
             self.stored += len(slots)
@@ -226,7 +237,7 @@ class SessionTable:
         self.revoke(slots)
         with_rows = slots[self.row[slots] > 0]
         for model in set(self.model[with_rows].tolist()):
-            rows = self.row[with_rows[self.model[with_rows] == model]]
+            rows = self.row[with_rows[self.runs(with_rows, model)]]
             model.pool.release(rows)
             self.count_rows(model, -len(rows))
         for slot in slots[self.row[slots] == PARKED].tolist():
@@ -282,4 +293,9 @@ class SessionTable:
 
     def _vacate(self, slots: Slots) -> None:
         self.generation[slots] += 1
-        self.model[slots], self.epoch[slots], self.unsure[slots], self.expired[slots] = None, 0, False, False
+        self.set_model(slots, None)
+        self.epoch[slots], self.unsure[slots], self.expired[slots] = 0, False, False
+
+
+def _identity(model: ServedModel | None) -> int:
+    return 0 if model is None else id(model)

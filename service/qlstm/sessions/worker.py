@@ -16,7 +16,7 @@ from qlstm.sessions import advance, boundary
 from qlstm.sessions.bulk import NO_HANDLE, Opened
 from qlstm.sessions.catalog import Catalog, ServedModel
 from qlstm.sessions.errors import SessionMoved, Unavailable
-from qlstm.sessions.jobs import NO_SLOTS, Control, Finished, Infer, Job, Many, Status, Step
+from qlstm.sessions.jobs import NO_SLOTS, OK, Control, Finished, Infer, Job, Many, Status, Step
 from qlstm.sessions.keeper import Keeper
 from qlstm.sessions.limits import Limits
 from qlstm.sessions.metrics import Metrics
@@ -139,7 +139,7 @@ class Worker:
     def _screen(self, job: Many) -> Slots:
         """Refuses the rows with stale or duplicate handles, and returns the slots of the others."""
         slots, is_open = self._table.resolve(job.handles, job.model)
-        job.refusals = np.where(is_open, Status.OK, Status.UNKNOWN_SESSION).astype(np.uint8)
+        job.refusals = np.where(is_open, OK, Status.UNKNOWN_SESSION).astype(np.uint8)
         live = slots[is_open]
         if len(live) > 1:
             # Of the rows that name one slot, only one finds its own number there afterwards.
@@ -147,7 +147,7 @@ class Worker:
             self._last_row[live] = numbers
             if len(twice := live[self._last_row[live] != numbers]):
                 job.refusals[is_open & np.isin(slots, twice)] = Status.DUPLICATE
-        return slots[np.equal(job.refusals, Status.OK)]
+        return slots[np.equal(job.refusals, OK)]
 
     def _start_ready(self) -> None:
         ready, self._ready = self._bring_sessions(self._ready), []
@@ -310,7 +310,8 @@ class Worker:
         self._short_of_rows = []
         for each in finished:
             self._ready += self._turns.leave(each.slots)
-            self._table.free_vacant(self._turns.idle(each.slots))
+            if len(vacant := each.slots[self._table.runs(each.slots, None)]):
+                self._table.free_vacant(self._turns.idle(vacant))
         self.residency.trim()
         self._deliver(finished)
 
