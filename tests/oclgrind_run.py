@@ -1,11 +1,11 @@
 """Run by test_oclgrind.py inside the simulator: each portable kernel once, on sizes off the tile grid."""
 
 import numpy as np
-from random_models import random_codes, random_integer_dense, random_integer_lstm
 
 from qlstm import reference
 from qlstm.engine import Pipeline, open_device
 from qlstm.model import IntegerActivation, IntegerSoftmax, Model
+from random_models import random_codes, random_integer_dense, random_integer_lstm
 
 device = open_device("oclgrind", "portable")
 rng = np.random.default_rng(0)

@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
-from random_models import random_codes, random_integer_dense, random_integer_lstm
 
 import qlstm
 from qlstm import reference
 from qlstm.engine import FRESH_ROW, Pipeline
 from qlstm.errors import InvalidInput, PoolFull
 from qlstm.model import IntegerActivation, IntegerSoftmax, Model, Signal
+from random_models import random_codes, random_integer_dense, random_integer_lstm
 
 pytestmark = pytest.mark.exactness
 

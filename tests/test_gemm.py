@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from random_models import random_codes
 
 import qlstm
 from qlstm import reference
 from qlstm.errors import InvalidInput
 from qlstm.model import FixedPointStage, FloatStage, GemmSpec, IntegerStage
+from random_models import random_codes
 
 pytestmark = pytest.mark.exactness
 
