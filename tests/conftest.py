@@ -14,6 +14,14 @@ def shared():
     return folder
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_state_directory(tmp_path_factory):
+    """A server that is given no --state must not find the user's sessions, nor the other worker's."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("QLSTM_STATE", str(tmp_path_factory.mktemp("state") / "state.db"))
+        yield
+
+
 @cache
 def _open(kernels=None):
     from qlstm.engine import open_device

@@ -1,10 +1,12 @@
 """A real Redis on loopback. QLSTM_TEST_REDIS names another program, such as valkey-server."""
 
 import os
+import shutil
 import socket
 import subprocess
 import time
 
+import pytest
 import redis
 
 
@@ -15,10 +17,12 @@ def free_port():
 
 class RedisServer:
     def __init__(self, folder, *options):
+        program = os.environ.get("QLSTM_TEST_REDIS") or shutil.which("redis-server")
+        if not program:
+            pytest.skip("redis-server is absent")
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
         self.admin = redis.Redis("127.0.0.1", self.port, retry=None)
-        program = os.environ.get("QLSTM_TEST_REDIS", "redis-server")
         self._command = [program, "--bind", "127.0.0.1", "--port", str(self.port), "--dir", str(folder)]
         self._command += ["--save", "", "--appendonly", "yes", *map(str, options)]
         self.start()

@@ -1,5 +1,6 @@
 """What is particular to the SQLite file, and to a Redis server."""
 
+import shutil
 import signal
 import sqlite3
 import subprocess
@@ -159,6 +160,7 @@ def test_a_password_works_and_is_never_shown(tmp_path):
             assert "s3cret" not in "".join(traceback.format_exception(caught.value))
 
 
+@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is absent")
 def test_tls_checks_the_certificate(tmp_path):
     key, certificate, port = tmp_path / "key.pem", tmp_path / "certificate.pem", free_port()
     request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
