@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import numpy as np
 import pytest
@@ -19,14 +19,18 @@ from qlstm.sessions.catalog import Catalog
 from qlstm.sessions.limits import Limits
 from qlstm.sessions.watcher import FolderWatcher
 from serving import error_of, serve, wait_until
+from test_stream import stream_to
 
 NEWER = Model([LSTM])
 SMALL = ("--max-sessions", 48)
 
 # Once the file `fault` is in the model folder, kernels are launched with a group size that the driver refuses.
+# No checkpoint comes by the clock, so a stream is saved only when it syncs or ends.
 FAULTY = """
 import os, sys, pyopencl as cl
+from qlstm.api import stream_progress
 from qlstm.cli import main
+stream_progress.CHECKPOINT_SECONDS *= 3600
 launch = cl.enqueue_nd_range_kernel
 def launch_badly(queue, kernel, *rest):
     return launch(queue, kernel, *([(1 << 24, 1)] * 2 if os.path.exists(sys.argv[2] + "/fault") else rest))
@@ -165,20 +169,35 @@ def test_a_stream_gets_the_replies_to_its_accepted_frames_before_it_is_closed(fo
         assert server.process.wait(60) == 0
 
 
-def test_a_device_fault_ends_the_process_and_loses_no_answered_step(folder, tmp_path, monkeypatch):
+def test_a_device_fault_ends_the_process_saves_nothing_more_and_loses_no_durable_step(folder, tmp_path, monkeypatch):
     state = ("--state", tmp_path / "state.db")
     with monkeypatch.context() as patch:
         patch.setattr(serving, "COMMAND", [sys.executable, "-c", FAULTY, "serve"])
-        with serve(folder, *SMALL, *state) as server:
+        with serve(folder, *SMALL, *state) as server, ExitStack() as connections:
             path = server.open("small")
             server.call("POST", f"{path}/sequence", input=CODES[0, :5])
+            streams = {name: connections.enter_context(stream_to(server)) for name in ("synced", "ended", "open")}
+            for name, stream in streams.items():
+                stream.call("attach", id=name, model="small")
+                stream.call("step", input=CODES[1, :3])
+                stream.call("sync")
+                assert stream.call("step", input=CODES[1, 3:5])["step"] == 5
             (folder / "fault").touch()
             failure = error_of(server.send("POST", f"{path}/step", input=CODES[0, 5]), 503)
             assert failure["code"] == "device_error" and "INVALID_WORK" in failure["error"]
             for route in ("/healthz", "/readyz", "/v2/health/live", path, f"{path}/state"):
                 assert error_of(server.http.get(route), 503)["code"] == "device_error"
+            assert streams["synced"].call("sync")["code"] == "device_error"
+            streams["ended"].connection.close()
             assert server.process.wait(60) == 1
             assert json.loads(server.log.splitlines()[-1])["code"] == "device_error"
     with serve(folder, *SMALL, *state) as server:
         output = server.call("POST", f"{path}/sequence", input=CODES[0, 5:], step=5)["output"]
         np.testing.assert_array_equal(output, EXPECTED[0, 5:])
+        for name in streams:
+            with stream_to(server) as stream:
+                greeting = stream.call("attach", id=name)
+                assert (greeting["step"], greeting["steps_lost"]) == (3, True)
+                np.testing.assert_array_equal(
+                    stream.call("step", input=CODES[1, 3:], step=3)["output"], EXPECTED[1, 3:]
+                )

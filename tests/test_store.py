@@ -110,6 +110,19 @@ def test_a_record_without_a_version_is_no_session(store):
     assert (store.claim(["a"], NOW + 10)[0][1:], store.counts()[:2]) == ((None, False), (0, 0))
 
 
+def test_a_record_without_a_version_needs_no_bundle_and_outlives_a_restart(store, location):
+    (session,) = create(store, ["a"])
+    assert store.commit([session._replace(version=NO_VERSION, data=b"note")]) == set()
+    store.sweep(NOW + BUNDLE_SECONDS)
+    store.close()
+    with open_store(location) as again:
+        (claim,) = again.claim(["a"], NOW + BUNDLE_SECONDS)
+        assert (claim.record, again.counts()) == (Record(NO_VERSION, LATER, b"note"), (0, 0, 0))
+        again.put_bundle("v1", b"one", NOW)
+        assert again.commit([session._replace(epoch=claim.epoch)]) == set()
+        assert (stored(again, ["a"]), again.counts()) == ([b"state"], (1, 0, 1))
+
+
 def test_a_bundle_stays_while_it_is_used_or_kept(store):
     (write,) = create(store, ["a"])
     store.put_bundle("kept", b"\0two", NOW)

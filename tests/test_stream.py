@@ -4,7 +4,7 @@ import asyncio
 import socket
 import struct
 import uuid
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -69,6 +69,14 @@ class Stream:
         self.connection.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         self.connection.socket.shutdown(socket.SHUT_RDWR)
         self.connection.socket.close()
+
+
+@contextmanager
+def stream_to(server):
+    """A Stream, with the key that the server's HTTP client has."""
+    key = {name: value for name, value in server.http.headers.items() if name == "authorization"}
+    with connect(server.url.replace("http", "ws") + "/v1/stream", additional_headers=key, proxy=None) as connection:
+        yield Stream(connection)
 
 
 @pytest.fixture(scope="module")
