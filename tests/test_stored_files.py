@@ -1,0 +1,72 @@
+"""What a release stored opens in every later one. stored_files.py wrote these files."""
+
+import shutil
+from contextlib import ExitStack
+
+import msgpack
+import numpy as np
+import pytest
+
+from qlstm import reference
+from qlstm.model import read_bundle
+from qlstm.model.bundle import LAYER_CLASSES
+from qlstm.sessions.store import open_store
+from redis_server import RedisServer
+from stored_files import BUFFERED, FOLDER, STEPS, serve_with_key, triton
+from test_stream import stream_to
+
+FOLDERS = sorted(FOLDER.iterdir(), key=lambda folder: int(folder.name))
+each_folder = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+same = np.testing.assert_array_equal
+
+
+def test_the_newest_bundle_has_every_kind_of_layer():
+    model = read_bundle(FOLDERS[-1] / "every_layer.safetensors").model
+    assert {type(layer) for layer in model.layers} == set(LAYER_CLASSES)
+
+
+@each_folder
+def test_each_layer_computes_what_it_did_from_a_fresh_and_a_stored_state(folder):
+    model, stored = read_bundle(folder / "every_layer.safetensors").model, dict(np.load(folder / "expected.npz"))
+    for index, (layer, state) in enumerate(zip(model.layers, model.split_state(stored["state"][None]), strict=True)):
+        inputs, outputs = stored[f"signal_{index}"], stored[f"signal_{index + 1}"]
+        # The last bits of a float depend on NumPy's build.
+        tolerance = {"rtol": 0, "atol": 0 if layer.output.quantized else 1e-5, "strict": True}
+        np.testing.assert_allclose(reference.run_layer(layer, inputs)[0], outputs, **tolerance)
+        resumed = reference.run_layer(layer, inputs[:, STEPS:], state)[0]
+        np.testing.assert_allclose(resumed, outputs[:, STEPS:], **tolerance)
+
+
+@each_folder
+@pytest.mark.parametrize("kind", ["sqlite", "redis"])
+def test_stored_sessions_and_a_snapshot_go_on_bit_for_bit(folder, kind, tmp_path):
+    stored, bundle = dict(np.load(folder / "expected.npz")), read_bundle(folder / "models/small.safetensors")
+    codes, outputs = stored["codes"], stored["outputs"]
+    with ExitStack() as stack:
+        if kind == "redis":
+            redis = stack.enter_context(RedisServer(tmp_path))
+            for command in msgpack.unpackb((folder / "redis.msgpack").read_bytes()):
+                redis.admin.execute_command(*command)
+            state = redis.url
+        else:
+            state = shutil.copy(folder / "state.db", tmp_path)
+        with open_store(state) as store:
+            assert (store.counts().sessions, store.get_bundle(bundle.version)) == (3, bundle.data)
+        server = stack.enter_context(serve_with_key(folder / "models", state))
+
+        # The last request of each is repeated first, which only its stored answer can serve.
+        for start, end in ((0, STEPS), (STEPS, len(codes))):
+            reply = server.call("POST", "/v1/sessions/called/sequence", input=codes[start:end], step=start)
+            same(reply["output"], outputs[start:end])
+        for step in (STEPS - 1, STEPS):
+            same(triton(server, 1, step, codes[step]), outputs[step])
+        same(triton(server, 2, STEPS - 1, codes[STEPS - 1], sequence_end=True), outputs[STEPS - 1])
+
+        server.http.put(
+            "/v1/sessions/imported/state", content=(folder / "snapshot.bin").read_bytes()
+        ).raise_for_status()
+        for name in ("streamed", "imported"):
+            with stream_to(server) as stream:
+                offset = stream.call("attach", id=name)["offset"]
+                reply = stream.call("chunk", input=codes[STEPS:].ravel()[BUFFERED:], offset=offset)
+                same(reply["output"], outputs[STEPS:])
