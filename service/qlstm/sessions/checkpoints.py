@@ -28,6 +28,8 @@ _RETRY_SECONDS = 0.5
 # A copy waits for the worker's next turn. Each such span of that wait adds a slice to the next copy, so that long
 # batches on a slow device do not stretch a checkpoint.
 _SECONDS_PER_SLICE = 0.008
+# A burst of slices would hold steps back, so they pause: for this long each, and for this long in all at most.
+_PAUSE_SECONDS, _PAUSES_SECONDS = 0.015, 0.35
 
 
 class _Wanted(NamedTuple):
@@ -139,23 +141,27 @@ class _Joiner(Generic[A, R]):
     def __init__(self, call: Callable[[list[A]], Awaitable[list[R]]], most_slices: int = 1) -> None:
         self._call, self._most_slices = call, most_slices
         self._waiting: deque[tuple[A, int, asyncio.Future[R]]] = deque()
+        self._sessions = 0  # Of the waiting items
         self._task: asyncio.Task[None] | None = None
 
     def add(self, item: A, sessions: int) -> asyncio.Future[R]:
         future: asyncio.Future[R] = asyncio.get_running_loop().create_future()
         self._waiting.append((item, sessions, future))
+        self._sessions += sessions
         self._task = self._task or asyncio.create_task(self._drain())
         return future
 
     async def _drain(self) -> None:
-        slices = 1
+        slices, most_waiting = 1, 0
         while self._waiting:
+            most_waiting = max(most_waiting, self._sessions)
             items, futures, room, started = [], [], slices * SLICE_SESSIONS, time.monotonic()
             while self._waiting and room > 0:
                 item, sessions, future = self._waiting.popleft()
                 items.append(item)
                 futures.append(future)
                 room -= sessions
+                self._sessions -= sessions
             try:
                 for future, result in zip(futures, await self._call(items), strict=True):
                     if not future.done():
@@ -165,4 +171,6 @@ class _Joiner(Generic[A, R]):
                     if not future.done():
                         future.set_exception(error)
             slices = min(max(int((time.monotonic() - started) / _SECONDS_PER_SLICE), 1), self._most_slices)
+            if self._waiting and room <= 0:
+                await asyncio.sleep(min(_PAUSE_SECONDS, _PAUSES_SECONDS * SLICE_SESSIONS / max(most_waiting, 1)))
         self._task = None
