@@ -9,7 +9,7 @@ from starlette.routing import Route, WebSocketRoute
 from starlette.types import Receive, Scope, Send
 
 from qlstm import wire
-from qlstm.api import openapi
+from qlstm.api import console, openapi
 from qlstm.api.codec import Raw
 from qlstm.api.endpoint import Action, Call, Endpoint, Reply, Service, send_error
 from qlstm.api.routes import ROUTES
@@ -50,5 +50,7 @@ def create_app(service: Service) -> FastAPI:
     app.router.default = unknown_route
     for path, actions in {**routes, "/openapi.json": {"GET": Action(serve_description, wire.JSON)}}.items():
         app.router.routes.append(Route(path, Endpoint(service, path, actions)))
+    for path, action in console.pages():  # They share one label in the metrics.
+        app.router.routes.append(Route(path, Endpoint(service, "/", {"GET": action})))
     app.router.routes.append(WebSocketRoute("/v1/stream", StreamEndpoint(service)))
     return app

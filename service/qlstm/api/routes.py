@@ -5,6 +5,7 @@ import re
 import uuid
 from typing import Any
 
+import numpy as np
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from qlstm import wire
@@ -12,6 +13,7 @@ from qlstm.api import schemas
 from qlstm.api.codec import Raw
 from qlstm.api.endpoint import BINARY, Action, Call, Reply
 from qlstm.errors import DeviceError, InvalidInput
+from qlstm.files import checked_steps, parse_csv
 from qlstm.model import Array
 from qlstm.sessions.catalog import ServedModel
 from qlstm.sessions.errors import OverLimit, Unavailable, UnknownSession
@@ -21,6 +23,8 @@ from qlstm.sessions.table import Key, Operation
 
 _SESSION_ID = re.compile(schemas.SESSION_ID_PATTERN)
 _JSON_NUMBER_BYTES = 24
+_MAX_CSV_BYTES = 1 << 20
+_VERSION_QUERY = {"version": {"type": "string"}}
 
 
 async def step(call: Call) -> Reply:
@@ -95,6 +99,26 @@ async def import_state(call: Call) -> Reply:
         raise InvalidInput(f"step is {named[:40]!r}; expected a whole number from 0", code="invalid_field")
     snapshot = await asyncio.to_thread(Snapshot.parse, body)
     return _session(await call.sessions.import_state(_key(call), snapshot, None if named is None else int(named)))
+
+
+async def get_cells(call: Call) -> Reply:
+    """The cell state of each of a session's LSTM layers, as real values"""
+    snapshot = await call.sessions.export_state(_key(call))
+    model = call.sessions.catalog.find(snapshot.model, snapshot.version).model
+    states = model.cell_states(np.frombuffer(snapshot.state, np.uint8))
+    return {"layers": [{"layer": index, "cell_state": cells.tolist()} for index, cells in states.items()]}
+
+
+async def read_csv(call: Call) -> Reply:
+    """Read a CSV file as a model's input [T,I], by the rules of `qlstm run`. Runs nothing"""
+    model, codec = call.sessions.catalog.find(call.path["name"], call.query("version")).model, call.service.codec
+    body = await call.body()
+    if len(body) > _MAX_CSV_BYTES:
+        raise OverLimit(f"the file has {len(body)} bytes; expected {_MAX_CSV_BYTES} at most. `qlstm run` reads more")
+    values = await codec.in_process(parse_csv, body, model.input.size, bool(model.sample_rate))
+    steps = await codec.convert(checked_steps, values, model)
+    call.hold(steps.size * _JSON_NUMBER_BYTES)
+    return Raw(await codec.in_process(wire.encode_body, {"input": steps}, call.reply_type), call.reply_type)
 
 
 async def list_models(call: Call) -> Reply:
@@ -208,8 +232,10 @@ ROUTES: dict[str, dict[str, Action]] = {
         "GET": Action(export_state, BINARY),
         "PUT": Action(import_state, schemas.SessionReply, BINARY, {"step": {"type": "integer", "minimum": 0}}),
     },
+    "/v1/sessions/{id}/cells": {"GET": Action(get_cells, schemas.CellsReply)},
+    "/v1/models/{name}/csv": {"POST": Action(read_csv, schemas.CsvReply, "text/csv", _VERSION_QUERY)},
     "/v1/models": {"GET": Action(list_models, schemas.ModelsReply)},
-    "/v1/models/{name}": {"GET": Action(get_model, schemas.ModelReply, query={"version": {"type": "string"}})},
+    "/v1/models/{name}": {"GET": Action(get_model, schemas.ModelReply, query=_VERSION_QUERY)},
     "/healthz": {"GET": Action(health, schemas.HealthReply, public=True)},
     "/readyz": {"GET": Action(readiness, schemas.HealthReply, public=True)},
     "/metrics": {"GET": Action(metrics, "text/plain", public=True)},

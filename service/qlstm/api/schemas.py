@@ -90,6 +90,19 @@ class AdvanceReply(BaseModel):
     step: int = Field(description="The step that the session has reached")
 
 
+class LayerCells(BaseModel):
+    layer: int = Field(description="The index of an LSTM in the model's `layers`")
+    cell_state: list[float]
+
+
+class CellsReply(BaseModel):
+    layers: list[LayerCells]
+
+
+class CsvReply(BaseModel):
+    input: Tensor
+
+
 class SignalReply(BaseModel):
     size: int
     dtype: str

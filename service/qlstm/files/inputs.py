@@ -1,5 +1,6 @@
 """A .npy, .csv or .wav file to the steps of a model."""
 
+import io
 from pathlib import Path
 
 import numpy as np
@@ -24,11 +25,16 @@ def read_input(path: str | Path, model: Model) -> Array:
         reader = _READERS.get(path.suffix.lower())
         if reader is None:
             raise InvalidInput(f"the name ends in {path.suffix!r}; expected one of {', '.join(_READERS)}")
-        values = _as_steps(reader(path, model), model)
-        model.encode(values)
+        return checked_steps(reader(path, model), model)
     except InvalidInput as error:
         raise InvalidInput(f"{path}: {error}", code=error.code) from error
-    return values
+
+
+def checked_steps(values: Array, model: Model) -> Array:
+    """A file's values as steps that `model.encode` accepts."""
+    steps = _as_steps(values, model)
+    model.encode(steps)
+    return steps
 
 
 def _as_steps(values: Array, model: Model) -> Array:
@@ -58,14 +64,16 @@ def _read_npy(path: Path, model: Model) -> Array:
 
 
 def _read_csv(path: Path, model: Model) -> Array:
+    return parse_csv(path.read_bytes(), model.input.size, bool(model.sample_rate))
+
+
+def parse_csv(data: bytes, input_size: int, audio: bool) -> Array:
+    """A row for each step or, for audio, one run of samples."""
     try:
-        text = path.read_text("utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise InvalidInput(f"byte {error.start} is not UTF-8; expected a file saved as CSV UTF-8") from error
-    if not model.sample_rate:
-        return read_table(text, {model.input.size})
-    table = read_table(text, {1, model.input.size})
-    return table.ravel()
+    return read_table(text, {1, input_size}).ravel() if audio else read_table(text, {input_size})
 
 
 def _read_wav(path: Path, model: Model) -> Array:

@@ -16,7 +16,7 @@ from qlstm.model import Array
 _SEPARATORS = ";\t| ,"
 _SAMPLE_ROWS = 50
 
-_NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]+)?")
+_NUMBER = re.compile(r"[+-]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][+-]?[0-9]+)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 # A damaged or missing value, which must not pass for a column's name.
 _VALUE_LIKE = re.compile(

@@ -60,6 +60,9 @@ class IntegerLstm(Lstm):
             "output_state": np.full(self.output.size, self.output.zero_point, np.int8),
         }
 
+    def real_cells(self, cell_state: Array) -> Array:
+        return cell_state * np.float32(self.cell_scale)
+
     @property
     def hidden_zero_point(self) -> int:
         assert self.hidden_state_zero_point is not None

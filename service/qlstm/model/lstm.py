@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 
 from qlstm.errors import InvalidModel
 from qlstm.model.layer import Layer
-from qlstm.model.signal import MAX_SIGNAL_SIZE, Tensor, as_float32
+from qlstm.model.signal import MAX_SIGNAL_SIZE, Array, Tensor, as_float32
 
 GATES = ("input", "forget", "cell", "output")
 
@@ -62,6 +62,10 @@ class Lstm(Layer):
     @property
     def projection(self) -> bool:
         return "projection_weights" in self.tensors
+
+    def real_cells(self, cell_state: Array) -> Array:
+        """A session's `cell_state` as float32 real values."""
+        return cell_state
 
     def _validate_tensor(self, name: str, role: str, shape: tuple[int, ...]) -> None:
         """Check one tensor whose role is "matrix", "vector" or "bias"."""

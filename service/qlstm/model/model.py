@@ -62,6 +62,12 @@ class Model:
                 start += vector.nbytes
         return layers
 
+    def cell_states(self, state: Array) -> dict[int, Array]:
+        """The real cell values in one session's uint8 state, by the index of their LSTM layer."""
+        vectors = self.split_state(state[None])
+        lstms = {index: layer for index, layer in enumerate(self.layers) if isinstance(layer, Lstm)}
+        return {index: layer.real_cells(vectors[index]["cell_state"][0]) for index, layer in lstms.items()}
+
     def check_state(self, states: Array) -> None:
         if states.ndim != 2 or states.shape[1] != self.state_bytes:
             raise InvalidInput(f"the state has {states.shape[-1]} bytes; expected {self.state_bytes}")
