@@ -1,7 +1,8 @@
-"""Use an installed qlstm as a newcomer would: import all of it, write a bundle, serve it and step a session."""
+"""Use an installed qlstm as a newcomer would: convert a model, serve it, step a session and open the console."""
 
 import importlib
 import pkgutil
+import re
 import socket
 import subprocess
 import sys
@@ -13,9 +14,10 @@ import httpx
 import numpy as np
 
 import qlstm
-from qlstm.model import IntegerDense, Model, Signal, Tensor, write_bundle
 
-START_SECONDS = 120
+START_SECONDS = 300
+QLSTM = Path(sys.executable).with_name("qlstm")
+FIXTURES = Path(__file__).parents[1] / "tests/fixtures/keras"
 
 
 def import_everything() -> None:
@@ -23,12 +25,6 @@ def import_everything() -> None:
     for module in pkgutil.walk_packages(qlstm.__path__, "qlstm."):
         if not module.name.endswith("__main__"):
             importlib.import_module(module.name)
-
-
-def write_negating_model(path: Path) -> None:
-    signal = Signal(4, "int8", 0.5)
-    tensors = {"weights": Tensor(-np.eye(4, dtype=np.int8), 1.0), "bias": Tensor(np.zeros(4, np.int32))}
-    write_bundle(Model([IntegerDense(input=signal, output=signal, tensors=tensors)]), path)
 
 
 def free_port() -> int:
@@ -47,21 +43,44 @@ def wait_until_ready(server: subprocess.Popen[bytes], client: httpx.Client) -> N
     sys.exit("The installed server did not become ready.")
 
 
+def check_session(client: httpx.Client) -> None:
+    with np.load(FIXTURES / "expected.npz") as keras:
+        inputs, outputs = keras["one_layer_x"][0], keras["one_layer_y"][0]
+    client.put("/v1/sessions/first", json={"model": "mine"}).raise_for_status()
+    for values, expected in zip(inputs, outputs, strict=True):
+        reply = client.post("/v1/sessions/first/step", json={"input": values.tolist()}).raise_for_status()
+        np.testing.assert_allclose(reply.json()["output"], expected, rtol=0, atol=1e-5)
+
+
+def check_console(client: httpx.Client) -> None:
+    """The page, and every file that it and its scripts name."""
+    page = client.get("/").raise_for_status()
+    assert page.headers["content-type"].startswith("text/html")
+    waiting, seen = [page], set()
+    while waiting:
+        reply = waiting.pop()
+        for url in {reply.url.join(name) for name in re.findall(r'"([\w./-]+\.(?:js|css|svg))"', reply.text)} - seen:
+            seen.add(url)
+            waiting.append(client.get(url).raise_for_status())
+    assert {".js", ".css"} <= {Path(url.path).suffix for url in seen}
+    print(f"The console and its {len(seen)} files are served.")
+
+
 def main() -> None:
     import_everything()
     with tempfile.TemporaryDirectory() as folder:
-        write_negating_model(Path(folder, "negate.safetensors"))
+        convert = [QLSTM, "convert", FIXTURES / "one_layer.keras", "-o", "models/mine.safetensors"]
+        subprocess.run(convert, cwd=folder, check=True)
         port = free_port()
-        server = subprocess.Popen([Path(sys.executable).with_name("qlstm"), "serve", folder, "--port", str(port)])
+        server = subprocess.Popen([QLSTM, "serve", "models", "--port", str(port), "--state", "state.db"], cwd=folder)
         try:
-            with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=30) as client:
+            with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as client:
                 wait_until_ready(server, client)
-                client.put("/v1/sessions/first", json={"model": "negate"}).raise_for_status()
-                reply = client.post("/v1/sessions/first/step", json={"input": [1, -2, 0.5, 0]}).raise_for_status()
+                check_session(client)
+                check_console(client)
         finally:
             server.terminate()
             server.wait()
-    np.testing.assert_array_equal(reply.json()["output"], [-1, 2, -0.5, 0])
 
 
 if __name__ == "__main__":
