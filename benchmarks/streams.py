@@ -135,9 +135,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--bystanders", type=int, default=32, help="paced HTTP sessions")
     parser.add_argument("--sequence-steps", type=int, default=100_000, help="in each long sequence")
     parser.add_argument("--processes", type=int, default=4, help="that send packed frames")
-    parser.add_argument("--frames", type=int, default=2, help="that each process divides its sessions into")
+    parser.add_argument("--frames", type=int, default=1, help="that each process divides its sessions into")
     parser.add_argument("--seconds", type=float, default=3.0, help="measured in each part")
-    parser.add_argument("--warm-up", type=float, default=1.0, help="seconds before that")
+    parser.add_argument("--warm-up", type=float, default=2.0, help="seconds before that")
     parser.add_argument("--timeout", type=float, default=10.0, help="seconds without a reply that fail a part")
     parser.add_argument("--json", type=Path, help="a file to write after each part")
     return parser

@@ -138,3 +138,14 @@ def test_gate_values_explain_the_step(device, options):
     new_cell, _, output = call(x, cell, state)
     np.testing.assert_allclose(gates["forget"] * cell + gates["input"] * gates["cell"], new_cell, atol=1e-6)
     np.testing.assert_allclose(gates["output"] * np.tanh(new_cell), output, atol=1e-6)
+
+
+def test_pcm_gives_what_its_real_samples_give(each_device):
+    model = Model([m.Context(input=Signal(37), output=Signal(40))], sample_rate=8000)
+    pipeline = Pipeline(each_device, model, rows=8, precompile=False)
+    pcm = random_codes(np.random.default_rng(7), (3, 2, 37), "int16")
+    batch = pipeline.batch(3, 2, pcm=True)
+    batch.source[:], batch.target[:], batch.input[:] = FRESH_ROW, pipeline.pool.allocate(3), pcm
+    batch.launch()
+    batch.wait()
+    np.testing.assert_array_equal(batch.output, reference.run(model, pcm))

@@ -59,10 +59,11 @@ class _Call(NamedTuple):
 class Batch:
     """One shape of work in one staging slot. Fill the views, `launch`, `wait`, read the views, `release`."""
 
-    def __init__(self, runner: "Runner", slot: Slot, sessions: int, steps: int) -> None:
+    def __init__(self, runner: "Runner", slot: Slot, sessions: int, steps: int, pcm: bool) -> None:
         self._runner, self._slot, self._sessions, self._steps = runner, slot, sessions, steps
+        self._pcm, port = pcm, runner.input._replace(dtype="int16") if pcm else runner.input
         self._input_offset = header_bytes(8 * sessions)
-        self._upload = slot.upload.host.bytes[: self._input_offset + sessions * steps * runner.input.nbytes]
+        self._upload = slot.upload.host.bytes[: self._input_offset + sessions * steps * port.nbytes]
         self._rows = self._upload[: 8 * sessions].view(np.uint32)
         # NumPy takes microseconds to start, which shows in a batch of a few sessions.
         self._highest_row = partial(max, self._rows.data) if sessions <= 16 else self._rows.max
@@ -78,14 +79,14 @@ class Batch:
 
         self.source: Array = self._rows[:sessions].view(np.int32)
         self.target: Array = self._rows[sessions:].view(np.int32)
-        self.input: Array = self._upload[self._input_offset :].view(runner.input.dtype).reshape(sessions, steps, -1)
+        self.input: Array = self._upload[self._input_offset :].view(port.dtype).reshape(sessions, steps, -1)
         output = slot.download.host.bytes[runner.output_offset : end]
         self.output: Array = output.view(runner.output.dtype).reshape(sessions, steps, -1)
         self.finite: Array = np.ones(sessions, bool)
 
     def plan(self) -> None:
         runner, slot = self._runner, self._slot
-        launches = runner.plan(self._sessions, self._steps)
+        launches = runner.plan(self._sessions, self._steps, self._pcm)
         self._copy_in, self._copy_out = self._copies(launches)
         self._inline_queue = runner.inline_queue if runner.runs_inline(launches, self._sessions * self._steps) else None
         upload = slot.upload.device if self._copy_in else slot.upload.host.buffer

@@ -20,6 +20,12 @@ def configure(layer: model.Layer, device: Device, place: StatePlace) -> Operatio
     raise InvalidModel(f"there is no kernel for a layer of class {type(layer).__name__}")
 
 
+def pcm_to_real(signal: model.Signal, device: Device) -> Operation:
+    """Turns int16 PCM into an audio model's input, so that half as many bytes cross the bus."""
+    same_size = model.FloatActivation(input=signal, output=signal, function="identity")
+    return StepOperation(device, same_size, ["dequantize"], {"INPUT_TYPE": "short", "SCALE": 2.0**-15, "ZERO_POINT": 0})
+
+
 def _code_defines(signal: model.Signal) -> Defines:
     lowest, highest = signal.code_range
     return {"SCALE": float(signal.step), "ZERO_POINT": signal.zero_point, "LOWEST": lowest, "HIGHEST": highest}

@@ -7,7 +7,7 @@ import pyopencl as cl
 
 from qlstm.engine.batch import Batch
 from qlstm.engine.device import Device, device_errors
-from qlstm.engine.layers import configure
+from qlstm.engine.layers import configure, pcm_to_real
 from qlstm.engine.pool import FRESH_ROW, StatePool
 from qlstm.engine.runner import Port, Runner
 from qlstm.errors import InvalidInput
@@ -33,6 +33,7 @@ class Pipeline:
             operations = [configure(layer, device, place) for layer, place in zip(model.layers, places, strict=True)]
             ports = Port(model.input.size, model.input.dtype), Port(model.output.size, model.output.dtype)
             can_fault = any(not layer.output.quantized for layer in model.layers)
+            self._takes_pcm = bool(model.sample_rate) and model.input.dtype == "float32"
             self._runner = Runner(
                 device,
                 self._queue,
@@ -41,15 +42,21 @@ class Pipeline:
                 pool=self.pool,
                 depth=self.depth,
                 can_fault=can_fault,
+                from_pcm=pcm_to_real(model.input, device) if self._takes_pcm else None,
                 max_work=max_work,
             )
             if precompile:
                 self._runner.precompile()
         self.max_sessions, self.max_work = self._runner.max_sessions, self._runner.max_work
 
-    def batch(self, sessions: int, steps: int) -> Batch:
-        """Take a staging slot. Targets must be distinct, and none may be a source in the same batch."""
-        return self._runner.batch(sessions, steps)
+    def batch(self, sessions: int, steps: int, pcm: bool = False) -> Batch:
+        """Take a staging slot. Targets must be distinct, and none may be a source in the same batch.
+
+        With `pcm`, the input of an audio model that takes real samples is int16 instead.
+        """
+        if pcm and not self._takes_pcm:
+            raise ValueError(f"asked for PCM input; expected {self.model.input}")
+        return self._runner.batch(sessions, steps, pcm)
 
     def run(self, source: Array, target: Array, inputs: Array) -> tuple[Array, Array]:
         """Run one batch of [sessions, steps, inputs]. Returns the output, and which sessions stayed finite."""

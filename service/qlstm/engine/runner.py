@@ -45,13 +45,15 @@ class Runner:
         pool: StatePool | None,
         depth: int,
         can_fault: bool = False,
+        from_pcm: Operation | None = None,
         max_work: int | None = None,
     ) -> None:
         self.device, self.queue, self.pool, self.can_fault = device, queue, pool, can_fault
         self.input, self.output = ports
         self._operations = operations
-        self._variants = [variant for operation in operations for variant in operation.variants]
-        widest = max(operation.bytes_per_step for operation in operations)
+        self._pcm_operations = [from_pcm, *operations] if from_pcm else operations
+        self._variants = [variant for operation in self._pcm_operations for variant in operation.variants]
+        widest = max(operation.bytes_per_step for operation in self._pcm_operations)
         self.max_work = max_work or self._default_work(widest)
         self.max_sessions = min(self.max_work, pool.capacity) if pool else self.max_work
         self.output_offset = header_bytes(1 + self.max_sessions * can_fault)
@@ -63,7 +65,7 @@ class Runner:
         self.in_flight: list[Batch] = []
         self.upload_queue = device.queue()
         self.inline_queue = device.queue(inline=True) if device.info.inline_handle and device.family.is_cpu else None
-        self._inline_variants = [launch.variant for launch in self.plan(1, 1)] if self.inline_queue else []
+        self._inline_variants = {launch.variant for launch in self.plan(1, 1, pcm=True) if self.inline_queue}
         self._slots = [Slot(self) for _ in range(depth)]
         queue.finish()  # the other queue must not overtake the zeroing of a buffer
         # Shapes recur, and planning one costs more than launching it.
@@ -75,26 +77,27 @@ class Runner:
         staging = min(scratch, _MAX_STAGING_BYTES) // max(self.input.nbytes, self.output.nbytes)
         return max(1, min(MAX_WORK, scratch // widest, staging))
 
-    def batch(self, sessions: int, steps: int) -> Batch:
+    def batch(self, sessions: int, steps: int, pcm: bool = False) -> Batch:
         if not (0 < sessions <= self.max_sessions and 0 < sessions * steps <= self.max_work):
             raise ValueError(
                 f"asked for {sessions} x {steps}; expected up to {self.max_sessions} sessions and {self.max_work} steps"
             )
         for slot in self._slots:
             if not slot.taken:
-                batch = self._batch(slot, sessions, steps)
+                batch = self._batch(slot, sessions, steps, pcm)
                 slot.taken = True
                 return batch
         raise RuntimeError(f"all {len(self._slots)} batches are in flight; release one first")
 
-    def plan(self, sessions: int, steps: int) -> list[Launch]:
-        return [launch for op in self._operations for launch in op.plan(sessions, steps, self.teams_may_wait)]
+    def plan(self, sessions: int, steps: int, pcm: bool = False) -> list[Launch]:
+        operations = self._pcm_operations if pcm else self._operations
+        return [launch for op in operations for launch in op.plan(sessions, steps, self.teams_may_wait)]
 
     def runs_inline(self, launches: Sequence[Launch], work: int) -> bool:
         """Whether the batch is over sooner than a processor's other threads would wake up for it."""
         variants = [launch.variant for launch in launches]
         constants = sum(constant.size for variant in variants for constant in variant.constants)
-        return variants == self._inline_variants and work * constants <= _INLINE_BYTES
+        return self._inline_variants.issuperset(variants) and work * constants <= _INLINE_BYTES
 
     def fixed_arguments(self, variant: Variant) -> list[cl.Buffer]:
         """The kernel's arguments from the pool on, which no batch changes."""

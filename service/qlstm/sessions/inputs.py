@@ -14,7 +14,7 @@ _PCM_SCALE = np.float32(1 / 32768)
 
 
 def is_ready(model: Model, values: NDArray[Any]) -> bool:
-    """Whether `copy_input` takes these values as they are. PCM stays 16 bits wide until then, which halves the work."""
+    """Whether `copy_input` takes these values as they are. PCM stays 16 bits wide, which halves the work."""
     if model.sample_rate and values.dtype == np.int16:
         return not model.input.quantized
     return not model.is_real(values)

@@ -60,7 +60,8 @@ class Flight:
         self.plan = plan
         self.model = plan.strips[0].run.model
         self.started = time.perf_counter()
-        self._batch = batch = self.model.pipeline.batch(plan.sessions, plan.steps)
+        pcm = all(strip.run.inputs.dtype == np.int16 for strip in plan.strips)
+        self._batch = batch = self.model.pipeline.batch(plan.sessions, plan.steps, pcm)
         self._parts: list[tuple[Run, slice, slice, slice]] = []
         offset = 0
         for strip in plan.strips:
