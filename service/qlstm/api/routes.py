@@ -21,7 +21,6 @@ from qlstm.sessions.lifecycle import SessionInfo
 from qlstm.sessions.snapshot import Snapshot
 from qlstm.sessions.table import Key, Operation
 
-_SESSION_ID = re.compile(schemas.SESSION_ID_PATTERN)
 _JSON_NUMBER_BYTES = 24
 _MAX_CSV_BYTES = 1 << 20
 _VERSION_QUERY = {"version": {"type": "string"}}
@@ -196,7 +195,7 @@ async def encode_input(
 
 def _key(call: Call) -> Key:
     session_id = call.path["id"]
-    if not _SESSION_ID.fullmatch(session_id):
+    if not schemas.SESSION_ID.fullmatch(session_id):
         message = f"{session_id[:140]!r} is no valid session id; expected {schemas.SESSION_ID_RULE}"
         raise InvalidInput(message, code="invalid_field")
     return Key(call.owner, session_id)

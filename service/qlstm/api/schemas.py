@@ -1,5 +1,6 @@
 """The fields of requests and replies. Requests are checked against these, and OpenAPI is made from them."""
 
+import re
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, WithJsonSchema
@@ -9,6 +10,7 @@ from qlstm.sessions.limits import MAX_TTL
 from qlstm.wire import DTYPES, MAX_AXES
 
 SESSION_ID_PATTERN = r"^[A-Za-z0-9_-][A-Za-z0-9_.:@+=~-]{0,127}$"
+SESSION_ID = re.compile(SESSION_ID_PATTERN)
 SESSION_ID_RULE = "1 to 128 letters, digits or _-.:@+=~, starting with a letter, a digit, _ or -"
 MAX_STEP = 2**62
 

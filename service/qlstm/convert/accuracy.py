@@ -8,7 +8,7 @@ import numpy as np
 
 from qlstm import reference
 from qlstm.convert.calibration import MIN_STEPS, calibrate, check_variety, has_integer_layers
-from qlstm.convert.quantize import check_source, quantize_layers
+from qlstm.convert.quantize import check_source, joined, quantize_layers
 from qlstm.convert.rounding import Moments, equalized, input_matrices, measure_moments
 from qlstm.convert.streams import count_steps, encode_streams, hold_out, is_constant, noise, pieces
 from qlstm.errors import InvalidInput
@@ -84,18 +84,14 @@ def convert_precision(
         if precision == "fp32" or [group[0] for group in groups] == list(model.layers):
             if streams:
                 raise InvalidInput(f"found --calibrate, but this model loses nothing in {precision}; leave it out")
-            return _joined(model, groups), None
+            return joined(model, groups), None
         if precision == "fp16" or not streams:
             streams, data = _test_data(model, encode_streams(model, streams))
-            return _joined(model, groups), Report(data, _measure(model, groups, streams, progress))
+            return joined(model, groups), Report(data, _measure(model, groups, streams, progress))
     kept, held = _split(encode_streams(model, streams))
     groups, gain = _fitted(model, precision, kept, progress, channel_scales)
     data = f"{count_steps(held):,} steps kept out of calibration ({count_steps(kept):,} were used for it)"
-    return _joined(model, groups), Report(data, _measure(model, groups, held, progress), gain)
-
-
-def _joined(model: Model, groups: Sequence[Sequence[Layer]]) -> Model:
-    return Model([layer for group in groups for layer in group], model.sample_rate)
+    return joined(model, groups), Report(data, _measure(model, groups, held, progress), gain)
 
 
 def _split(streams: list[Array]) -> tuple[list[Array], list[Array]]:
@@ -156,7 +152,7 @@ def _measure(
     model: Model, groups: Sequence[Sequence[Layer]], streams: Sequence[Array], progress: bool
 ) -> list[LayerError]:
     errors = [LayerError(layer.kind, group[-1].precision) for layer, group in zip(model.layers, groups, strict=True)]
-    converted = _joined(model, groups)
+    converted = joined(model, groups)
     # A layer that did not change is in both models, with a state in each.
     states: dict[tuple[str, int, int], reference.State] = {}
 

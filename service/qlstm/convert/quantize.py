@@ -37,7 +37,7 @@ from qlstm.model import (
 )
 from qlstm.model.bundle import LAYER_CLASSES
 
-__all__ = ["PRECISIONS", "Ranges", "calibrate", "check_source", "quantize", "quantize_layers"]
+__all__ = ["PRECISIONS", "Ranges", "calibrate", "check_source", "joined", "quantize", "quantize_layers"]
 
 PRECISIONS = ("int8", "int8-weights", "fp16", "fp32")
 
@@ -48,7 +48,11 @@ _MATRIX_LAYERS = (FloatLstm, FloatDense, Conv1d, Embedding)
 
 def quantize(model: Model, precision: str, ranges: Ranges | None = None, only: Collection[str] | None = None) -> Model:
     """`model` in `precision`. int8 needs `ranges` from `calibrate`. `only` names the kinds of layer to change."""
-    groups = quantize_layers(model, precision, ranges, only)
+    return joined(model, quantize_layers(model, precision, ranges, only))
+
+
+def joined(model: Model, groups: Sequence[Sequence[Layer]]) -> Model:
+    """`model` with each layer replaced by its group."""
     return Model([layer for group in groups for layer in group], model.sample_rate)
 
 

@@ -1,7 +1,6 @@
 """Inference. A Triton sequence is a session, named after its model and its id."""
 
 import hashlib
-import re
 from collections.abc import Awaitable
 from contextlib import suppress
 from functools import lru_cache
@@ -9,7 +8,7 @@ from typing import Any
 
 from qlstm.api.endpoint import Call, Reply
 from qlstm.api.routes import encode_input
-from qlstm.api.schemas import SESSION_ID_PATTERN
+from qlstm.api.schemas import SESSION_ID
 from qlstm.api.v2.bodies import read_request, write_reply
 from qlstm.api.v2.metadata import find_model, named_version
 from qlstm.api.v2.schemas import V2InferRequest, V2Parameters
@@ -19,7 +18,6 @@ from qlstm.sessions.catalog import ServedModel, version_mismatch
 from qlstm.sessions.errors import Conflict, EndedOnOtherVersion, SessionExpired, UnknownModel, UnknownSession
 from qlstm.sessions.table import Key, Operation
 
-_SESSION_ID = re.compile(SESSION_ID_PATTERN)
 _BOUNDARIES = {(True, False): Operation.START, (False, True): Operation.END, (True, True): Operation.START_AND_END}
 
 
@@ -44,7 +42,7 @@ async def v2_infer(call: Call) -> Reply:
 def session_id(model: str, sequence_id: int | str) -> str:
     """`MODEL:ID`, since each model has its own ids in Triton. A hash where that is ambiguous or no valid session id."""
     plain = f"{model}:{sequence_id}"
-    if ":" not in model and _SESSION_ID.fullmatch(plain):
+    if ":" not in model and SESSION_ID.fullmatch(plain):
         return plain
     return "v2-" + hashlib.sha256(ascii((model, str(sequence_id))).encode()).hexdigest()
 
