@@ -92,8 +92,9 @@ _STREAM_STATUS = {
     code: status
     for status, codes in {
         401: "unauthorized",
-        404: "unknown_model unknown_session session_expired",
+        404: "unknown_model unknown_session",
         409: "step_mismatch answer_dropped partial_step steps_lost unacknowledged model_mismatch version_mismatch",
+        410: "session_expired",
         413: "too_large too_many_steps too_many_values",
         429: "queue_full too_many_sessions too_many_connections",
         500: "internal_error",
