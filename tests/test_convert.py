@@ -116,7 +116,7 @@ def test_the_suffix_in_any_letter_case(tmp_path, lstm, file):
 def test_a_missing_extra_names_the_install_command(tmp_path, monkeypatch, file):
     monkeypatch.setitem(sys.modules, "tflite", None)
     monkeypatch.delitem(sys.modules, "qlstm.convert.tflite_file", raising=False)
-    with pytest.raises(QlstmError, match=r"pip install 'qlstm-serve\[convert\]'"):
+    with pytest.raises(QlstmError, match=r"'tflite'.* pip install '\.\[convert\]'"):
         convert_file(file.save(tmp_path))
 
 

@@ -12,19 +12,27 @@ _COMMANDS = (serve, convert, pull, run, inspect, devices, bench)
 _INTERRUPTED = 130
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="qlstm", description="Serve quantized LSTMs on OpenCL.")
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="qlstm",
+        description="Serve quantized LSTMs on OpenCL.",
+        epilog="Start with `qlstm serve --demo`. `qlstm COMMAND --help` lists a command's options.",
+    )
     parser.add_argument("--version", action="version", version=f"qlstm {version('qlstm-serve')}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in _COMMANDS:
         command.register(subparsers)
+        subparsers.choices[command.__name__.rpartition(".")[2]].description = command.__doc__
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
     try:
-        arguments = _parser().parse_args(argv)
+        parser = make_parser()
+        if not (sys.argv[1:] if argv is None else argv):
+            parser.exit(2, parser.format_help())
+        arguments = parser.parse_args(argv)
         return arguments.run(arguments) or 0
     except QlstmError as error:
         message = str(error)

@@ -16,7 +16,8 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
     parser = subparsers.add_parser("bench", help="measure a running server's steps a second and latency")
     parser.add_argument("url", metavar="URL", help="such as http://127.0.0.1:8000; QLSTM_API_KEY gives its key")
     parser.add_argument("model", metavar="MODEL", help="a model that it serves")
-    parser.add_argument("--transport", choices=("packed", "http"), default="packed", help="(default: packed)")
+    transport = "packed frames on a WebSocket, or an HTTP request a step (default: packed)"
+    parser.add_argument("--transport", choices=("packed", "http"), default="packed", help=transport)
     pace = parser.add_mutually_exclusive_group()
     pace.add_argument("--period", type=_number(float, 0.1), metavar="MS", help="pace each session (default: flat out)")
     pace.add_argument("--real-time", action="store_true", help="pace each session at an audio model's sample rate")

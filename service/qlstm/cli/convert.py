@@ -1,4 +1,4 @@
-"""`qlstm convert`: a model file to a bundle."""
+"""`qlstm convert`: an .onnx, .keras or .tflite file to a bundle, which `qlstm serve` loads."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ DEFAULT_MIN_SNR = 20.0
 
 def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     parser = subparsers.add_parser("convert", help="turn an .onnx, .keras or .tflite file into a bundle")
-    parser.add_argument("source", type=Path, metavar="SOURCE", help="the model file")
+    parser.add_argument("source", type=Path, metavar="SOURCE", help="an .onnx, .keras or .tflite file")
     parser.add_argument(
         "-o",
         "--output",

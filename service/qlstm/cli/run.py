@@ -45,7 +45,10 @@ def run(arguments: argparse.Namespace) -> None:
 
     streams = model.encode(values.reshape(-1, *values.shape[-2:]))
     rows = 2 * min(len(streams), _STREAMS_AT_ONCE) + 1
-    with closing(Pipeline(open_device(arguments.device), model, rows=rows, precompile=False)) as pipeline:
+    device = open_device(arguments.device)
+    if sys.stderr.isatty():
+        print(f"Running on {device.info.name}; a model's first run builds its kernels", file=sys.stderr)
+    with closing(Pipeline(device, model, rows=rows, precompile=False)) as pipeline:
         output = model.decode(_infer(pipeline, streams), model.is_real(values)).reshape(*values.shape[:-1], -1)
 
     if arguments.output:

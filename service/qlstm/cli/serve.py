@@ -1,4 +1,6 @@
-"""`qlstm serve`: every option is also a QLSTM_* variable, and the option wins."""
+"""`qlstm serve`: serve a folder of bundles. Every option is also a QLSTM_* variable, and the option wins."""
+
+from __future__ import annotations
 
 import argparse
 import logging
@@ -18,8 +20,8 @@ DEMO_MODEL = "silero-vad"
 _SWITCH_VALUES = {"1": True, "true": True, "0": False, "false": False, "": False}
 
 
-def register(subparsers: "argparse._SubParsersAction[Any]") -> None:
-    parser = subparsers.add_parser("serve", help="serve the bundles in a folder over HTTP")
+def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = subparsers.add_parser("serve", help="serve the bundles in a folder, with a console at /")
     _setting(parser, "dir", Path, "models", "the folder of NAME.safetensors bundles", nargs="?", metavar="DIR")
     _setting(parser, "--host", str, "127.0.0.1", "the address to listen on")
     _setting(parser, "--port", _whole_number(0, 65535), 8000, "the port to listen on; 0 takes a free one")

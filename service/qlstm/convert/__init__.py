@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from qlstm.convert import routes
-from qlstm.errors import InvalidModel, QlstmError
+from qlstm.errors import InvalidModel, MissingExtra
 from qlstm.model import Model
 
 __all__ = ["convert_file"]
@@ -45,10 +45,6 @@ def convert_file(path: str | os.PathLike[str]) -> Model:
     try:
         return reader(path)
     except ModuleNotFoundError as error:
-        raise QlstmError(
-            f"reading {path.suffix} files needs the package {error.name!r}; "
-            "install it with: pip install 'qlstm-serve[convert]'",
-            code="missing_extra",
-        ) from error
+        raise MissingExtra(f"reading {path.suffix} files", error.name) from error
     except InvalidModel as error:
         raise InvalidModel(f"{path.name}: {error}") from None

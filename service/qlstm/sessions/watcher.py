@@ -92,7 +92,10 @@ class FolderWatcher:
             data = path.read_bytes()
             if _stamp(path) != stamp:
                 return  # It is being written again, so a later poll finds another stamp.
-            served = self._catalog.load(parse_bundle(path.stem, data))
+            bundle = parse_bundle(path.stem, data)
+            if not self._catalog.loaded(bundle.name, bundle.version):
+                log.info("Building kernels for %s; the first time can take 10 s or more", path.stem, extra=_about(path))
+            served = self._catalog.load(bundle)
         except Exception as error:  # No file may stop the watching.
             self._catalog.note_broken(path.stem, f"{path.name}: {error}")
             kept = f"; version {serving} still serves" if serving else ""
