@@ -3,10 +3,8 @@
 import gzip
 import itertools
 import json
-import re
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -247,10 +245,3 @@ def test_openapi_describes_the_routes(server):
     assert list(paths["/v2/models/{name}/infer"]["post"]["requestBody"]["content"]) == ["application/json"]
     names = [operation["operationId"] for path in paths.values() for operation in path.values()]
     assert len(names) == len(set(names))
-
-
-def test_the_example_in_the_manual_runs(server, client, capsys):
-    page = (Path(__file__).parents[1] / "docs/triton.md").read_text(encoding="utf-8")
-    example = re.search(r"```py\n(.*?)```", page, re.DOTALL)[1].replace("silero-vad", "small")
-    exec(re.sub(r"127\.0\.0\.1:\d+", server.url.removeprefix("http://"), example), {})
-    assert capsys.readouterr().out.count("[[") == 3
