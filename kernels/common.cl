@@ -17,7 +17,7 @@ typedef struct {
 } batch_shape;
 
 // The arguments that every layer's kernel starts with. `rows` holds each session's source row, then each one's target.
-#define BATCH_ARGUMENTS                                                                                      \
+#define BATCH_ARGUMENTS                                                                                       \
     const batch_shape batch, global const uchar *restrict input_buffer, global uchar *restrict output_buffer, \
         global const int *restrict rows, global uchar *flag_buffer, global uchar *pool, global uchar *team_memory
 
@@ -44,12 +44,13 @@ INLINE bool found_stall(global uchar *team_memory, global uchar *flags) {
 
 // Shares `count` independent items among the groups: in runs on a CPU, interleaved on a GPU.
 #if GROUP_SIZE == 1
-#define EACH_ITEM(index, count)                                                          \
+#define EACH_ITEM(index, count)                                                               \
     for (uint run = DIVIDE_UP(count, (uint)get_num_groups(0)), index = get_group_id(0) * run, \
-              end = min(index + run, (uint)(count));                                     \
+              end = min(index + run, (uint)(count));                                          \
          index < end; ++index)
 #else
 #define EACH_ITEM(index, count) for (uint index = get_group_id(0); index < (count); index += get_num_groups(0))
 #endif
 // Shares an item's values among the group's work-items.
-#define EACH_VALUE(index, count) for (int index = GROUP_SIZE == 1 ? 0 : get_local_id(0); index < (count); index += GROUP_SIZE)
+#define EACH_VALUE(index, count) \
+    for (int index = GROUP_SIZE == 1 ? 0 : get_local_id(0); index < (count); index += GROUP_SIZE)

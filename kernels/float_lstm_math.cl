@@ -24,7 +24,8 @@ INLINE floats gate_value(const int gate, const floats gates[PLANES]) {
 }
 
 INLINE floats next_cell(global const short *tables, const floats gates[PLANES], const floats cell) {
-    const floats next = gate_value(FORGET_GATE, gates) * cell + gate_value(INPUT_GATE, gates) * gate_value(CELL_GATE, gates);
+    const floats next =
+        gate_value(FORGET_GATE, gates) * cell + gate_value(INPUT_GATE, gates) * gate_value(CELL_GATE, gates);
     return CELL_CLIP > 0 ? clip(next, -CELL_CLIP, CELL_CLIP) : next;
 }
 

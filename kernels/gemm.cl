@@ -33,7 +33,8 @@ enum { FIRST_SUM, STAGE_FACTOR, STAGE_TERM };
 // Where operand k of a window lies in its step, whether that is inside the step, and its address.
 #define WINDOW_OFFSET(window, k) ((window) % WINDOWS * WINDOW_STRIDE - WINDOW_LEAD + (k))
 #define IN_WINDOW(window, k) ((k) < INPUTS && (!WINDOWS_OVERHANG || (uint)WINDOW_OFFSET(window, k) < STEP_INPUTS))
-#define WINDOW_OPERAND(window, k) (BATCH_INPUT(signal) + (size_t)((window) / WINDOWS) * STEP_INPUTS + WINDOW_OFFSET(window, k))
+#define WINDOW_OPERAND(window, k) \
+    (BATCH_INPUT(signal) + (size_t)((window) / WINDOWS) * STEP_INPUTS + WINDOW_OFFSET(window, k))
 
 INLINE void store_planes(global OUTPUT_TYPE *row, const int tile, const sums values[PLANES]) {
 #if LANES == 1 && OUTPUTS % PLANES == 0
@@ -62,12 +63,14 @@ KERNEL gemm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
 
     sums total[PLANES][SLOTS], operand_sums[PLANES][SLOTS], first_sum[PLANES];
     LOAD_CHANNELS(first_sum, FIRST_SUM);
-    EACH(plane, PLANES) EACH(slot, SLOTS) total[plane][slot] = first_sum[plane], operand_sums[plane][slot] = 0;
+    EACH(plane, PLANES)
+        EACH(slot, SLOTS) total[plane][slot] = first_sum[plane], operand_sums[plane][slot] = 0;
 
     for (int start = 0; start < DEPTH; start += SPAN) {
         const int depth = min(SPAN, DEPTH - start);
         if (SPAN < DEPTH) SYNC();
-        STAGE_ROWS(block, STRIDE, BLOCK, SPAN, PIECE(ALIGNMENT), first + place < count && IN_WINDOW(first + place, start + k),
+        STAGE_ROWS(block, STRIDE, BLOCK, SPAN, PIECE(ALIGNMENT),
+                   first + place < count && IN_WINDOW(first + place, start + k),
                    WINDOW_OPERAND(first + place, start + k));
         SYNC();
         if (wanted_tile < TILES) {

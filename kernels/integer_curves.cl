@@ -9,7 +9,10 @@ INLINE ints look_up(global const short *table, const ints a) {
     return table[index];
 #elif LANES == 16 && defined(__AVX512F__)
     ints pairs = 0;  // the instruction loads 32 bits, and the entry is the lower half
-    __asm__("kxnorw %%k0, %%k0, %%k1; vpgatherdd (%1, %2, 2), %0 %{%%k1%}" : "+&v"(pairs) : "r"(table), "v"(index) : "k1");
+    __asm__("kxnorw %%k0, %%k0, %%k1; vpgatherdd (%1, %2, 2), %0 %{%%k1%}"
+            : "+&v"(pairs)
+            : "r"(table), "v"(index)
+            : "k1");
     return pairs << 16 >> 16;
 #else
     int indices[LANES], found[LANES];

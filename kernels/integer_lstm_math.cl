@@ -1,7 +1,8 @@
 // The arithmetic of one integer LSTM cell, as docs/numerics.md defines it. lstm.cl decides who computes what.
 //
 // From the host: a multiplier for each gate in INPUT_MULTIPLIERS, RECURRENT_MULTIPLIERS, PEEPHOLE_MULTIPLIERS and
-// NORM_MULTIPLIERS; VARIANCE_FLOORS; HIDDEN_MULTIPLIER, PROJECTION_MULTIPLIER, CELL_SHIFT, the clips and the zero points.
+// NORM_MULTIPLIERS; VARIANCE_FLOORS; HIDDEN_MULTIPLIER, PROJECTION_MULTIPLIER, CELL_SHIFT, the clips and the zero
+// points.
 
 #define CELL_TYPE short
 #define HOISTED_TYPE short

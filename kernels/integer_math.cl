@@ -41,13 +41,15 @@ INLINE ints shrink(const ints x, const ints mantissa, const ints right) {
     const long8 pairs = as_long8(x), factors = as_long8(mantissa);
     const long8 even = ((pairs << 32 >> 32) * (factors << 32 >> 32) + (1 << 30)) << 1;
     const long8 odd = ((pairs >> 32) * (factors >> 32) + (1 << 30)) << 1;
-    const ints first = __builtin_shufflevector(as_int16(even), as_int16(odd), 1, 17, 3, 19, 5, 21, 7, 23, 9, 25, 11, 27, 13, 29, 15, 31);
+    const ints first = __builtin_shufflevector(as_int16(even), as_int16(odd), 1, 17, 3, 19, 5, 21, 7, 23, 9, 25, 11, 27,
+                                               13, 29, 15, 31);
     // `first` is the first rounding. The second adds a half, less one for a negative x, without overflow.
     const ints lowered = first + (x >> 31);
     return (lowered >> right) + ((lowered >> (right - 1)) & 1);
 #else
     const longs nudge = ((longs)1 << CONVERT(long, right + 30)) + (1 << 30);
-    const longs product = CONVERT(long, x) * CONVERT(long, mantissa) + (nudge - CONVERT(long, JOIN(as_, VECTOR(uint))(x) & 0x80000000u));
+    const longs product =
+        CONVERT(long, x) * CONVERT(long, mantissa) + (nudge - CONVERT(long, JOIN(as_, VECTOR(uint))(x) & 0x80000000u));
     return CONVERT(int, product >> 32) >> (right - 1);
 #endif
 }

@@ -26,7 +26,8 @@ INLINE member_weights find_weights(global const weight *weights, SHARED uchar *a
 INLINE void start_sums(sums total[PLANES][SLOTS], global const NUMBER *channels, const int biases, const int tile) {
     sums bias[PLANES] = {0};
     if (!FLOATING) LOAD_CHANNELS(bias, biases, tile);
-    EACH(plane, PLANES) EACH(slot, SLOTS) total[plane][slot] = bias[plane];
+    EACH(plane, PLANES)
+        EACH(slot, SLOTS) total[plane][slot] = bias[plane];
 }
 
 INLINE void finish_sums(sums total[PLANES][SLOTS], global const NUMBER *channels, const int biases, const int tile) {
@@ -34,7 +35,8 @@ INLINE void finish_sums(sums total[PLANES][SLOTS], global const NUMBER *channels
     sums bias[PLANES], scale[PLANES] = {1, 1, 1, 1};
     LOAD_CHANNELS(bias, biases, tile);
     if (SCALES) LOAD_PLANES(scale, NUMBER, NUMBER, channels + SCALES + biases * CHANNELS + tile * TILE_CHANNELS);
-    EACH(plane, PLANES) EACH(slot, SLOTS) total[plane][slot] = total[plane][slot] * scale[plane] + bias[plane];
+    EACH(plane, PLANES)
+        EACH(slot, SLOTS) total[plane][slot] = total[plane][slot] * scale[plane] + bias[plane];
 }
 
 INLINE void gate_product(sums total[PLANES][SLOTS], global const NUMBER *channels, const int biases, const int tile,
@@ -50,15 +52,16 @@ INLINE void add_peepholes(global const NUMBER *channels, sums gates[SLOTS][PLANE
     if (!PEEPHOLE) return;
     sums peephole[PLANES];
     LOAD_CHANNELS(peephole, PEEPHOLE_WEIGHT, UNIT_TILE(unit));
-    EACH(slot, SLOTS) EACH(gate, PLANES) {
-        if (gate >= first && gate <= last)
-            gates[slot][gate] = add_peephole_term(gate, gates[slot][gate], peephole[gate], cells[slot]);
-    }
+    EACH(slot, SLOTS)
+        EACH(gate, PLANES) {
+            if (gate >= first && gate <= last)
+                gates[slot][gate] = add_peephole_term(gate, gates[slot][gate], peephole[gate], cells[slot]);
+        }
 }
 
 // The output gate's peephole sees the new cell.
-INLINE void update_cells(global const short *tables, global const NUMBER *channels,
-                         sums gates[SLOTS][PLANES], sums cells[SLOTS], const int unit) {
+INLINE void update_cells(global const short *tables, global const NUMBER *channels, sums gates[SLOTS][PLANES],
+                         sums cells[SLOTS], const int unit) {
     EACH(slot, SLOTS) cells[slot] = next_cell(tables, gates[slot], cells[slot]);
     add_peepholes(channels, gates, cells, unit, OUTPUT_GATE, OUTPUT_GATE);
 }
@@ -89,19 +92,26 @@ INLINE void project(WEIGHT_SPACE const weight *weights, global const NUMBER *cha
                      part_depth * SPLITS == HIDDEN_DEPTH ? part_depth : min(part_depth, HIDDEN_DEPTH - start), 0);
         }
 #if SPLITS > 1
-#define PART(split, plane, slot) parts[((((split) - 1) * units + unit) * PLANES * SLOTS + (plane) * SLOTS + (slot)) * WARP_SIZE + LANE]
-        if (busy && split > 0) EACH(plane, PLANES) EACH(slot, SLOTS) PART(split, plane, slot) = total[plane][slot];
+#define PART(split, plane, slot) \
+    parts[((((split) - 1) * units + unit) * PLANES * SLOTS + (plane) * SLOTS + (slot)) * WARP_SIZE + LANE]
+        if (busy && split > 0)
+            EACH(plane, PLANES)
+                EACH(slot, SLOTS) PART(split, plane, slot) = total[plane][slot];
         SYNC();
         if (busy && split == 0) {
-            EACH(other, SPLITS - 1) EACH(plane, PLANES) EACH(slot, SLOTS) total[plane][slot] += PART(other + 1, plane, slot);
+            EACH(other, SPLITS - 1)
+                EACH(plane, PLANES)
+                    EACH(slot, SLOTS) total[plane][slot] += PART(other + 1, plane, slot);
         }
 #endif
         if (busy && split == 0) {
             finish_sums(total, channels, PROJECTION_BIAS, tile);
-            EACH(slot, SLOTS) EACH(plane, PLANES) {
-                SHARED operand *row = state + (first_place + SLOT_SESSION(slot)) * STATE_STRIDE;
-                store_operands(row + tile * TILE_CHANNELS + TILE_CHANNEL(plane), projected_state(total[plane][slot]));
-            }
+            EACH(slot, SLOTS)
+                EACH(plane, PLANES) {
+                    SHARED operand *row = state + (first_place + SLOT_SESSION(slot)) * STATE_STRIDE;
+                    store_operands(row + tile * TILE_CHANNELS + TILE_CHANNEL(plane),
+                                   projected_state(total[plane][slot]));
+                }
         }
     }
 }
@@ -123,10 +133,10 @@ INLINE bool store_state(global signal *to, SHARED const operand *state, const in
 // The unit's cells in a vector of a session's state.
 #define UNIT_STATE(row, offset, unit) ((global CELL_TYPE *)((row) + (offset)) + UNIT_CELL(unit))
 
-#define LOAD_CELLS(unit)                                                                         \
-    EACH(slot, SLOTS) {                                                                          \
-        global uchar *row = SOURCE_STATE(SESSION(UNIT_SESSION(unit, slot)));                     \
-        cells[KEPT(unit)][slot] = CONVERT(NUMBER, LOAD(UNIT_STATE(row, CELL_OFFSET, unit)));     \
+#define LOAD_CELLS(unit)                                                                     \
+    EACH(slot, SLOTS) {                                                                      \
+        global uchar *row = SOURCE_STATE(SESSION(UNIT_SESSION(unit, slot)));                 \
+        cells[KEPT(unit)][slot] = CONVERT(NUMBER, LOAD(UNIT_STATE(row, CELL_OFFSET, unit))); \
     }
 
 #define STORE_CELLS(unit)                                                                                         \
@@ -139,12 +149,13 @@ INLINE bool store_state(global signal *to, SHARED const operand *state, const in
 
 // For debugging, the state may have four more vectors, GATE_BYTES apart, that take the last step's gate values.
 #ifdef GATES_OFFSET
-#define TRACE_GATES(unit, values)                                                                      \
-    EACH(slot, SLOTS) EACH(gate, PLANES) {                                                             \
-        if (!IN_BATCH(UNIT_SESSION(unit, slot))) continue;                                             \
-        global uchar *row = TARGET_STATE(first_session + UNIT_SESSION(unit, slot));                    \
-        STORE(gate_value(gate, (values)[slot]), UNIT_STATE(row, GATES_OFFSET + gate * GATE_BYTES, unit)); \
-    }
+#define TRACE_GATES(unit, values)                                                                             \
+    EACH(slot, SLOTS)                                                                                         \
+        EACH(gate, PLANES) {                                                                                  \
+            if (!IN_BATCH(UNIT_SESSION(unit, slot))) continue;                                                \
+            global uchar *row = TARGET_STATE(first_session + UNIT_SESSION(unit, slot));                       \
+            STORE(gate_value(gate, (values)[slot]), UNIT_STATE(row, GATES_OFFSET + gate * GATE_BYTES, unit)); \
+        }
 #else
 #define TRACE_GATES(unit, values)
 #endif
@@ -163,7 +174,8 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
     const int first_session = TEAM_INDEX * GROUP_SESSIONS, steps = SEQUENCE ? batch.steps : 1;
     team_link team = {team_memory, FLAGS, batch.last_tag, min(GROUP_SESSIONS, (int)batch.sessions - first_session)};
     const int stored_places = found_stall(team_memory, FLAGS) ? 0 : team.places;
-    sums cells[KEEPS_UNITS ? UNITS : 1][SLOTS], gates[LAYER_NORM ? UNITS : 1][SLOTS][PLANES] __attribute__((aligned(16 * LANES)));
+    sums cells[KEEPS_UNITS ? UNITS : 1][SLOTS],
+        gates[LAYER_NORM ? UNITS : 1][SLOTS][PLANES] __attribute__((aligned(16 * LANES)));
 
     const member_weights own = find_weights(weights, workspace + WEIGHT_AREA);
     if (!SEQUENCE) {
@@ -175,7 +187,8 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
     EACH_PLACE(place) {
         for (int k = CELLS + LANE; k < HIDDEN_DEPTH; k += WARP_SIZE) hidden[place * HIDDEN_STRIDE + k] = 0;
     }
-    if (KEEPS_UNITS) EACH_UNIT(unit) LOAD_CELLS(unit);
+    if (KEEPS_UNITS)
+        EACH_UNIT(unit) LOAD_CELLS(unit);
 #if RESIDENT
     finish_weight_copies();
 #endif
@@ -184,7 +197,7 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
     for (int step = 0; step < steps; ++step) {
         EACH_UNIT_OF_STEP(unit, step) {
             const int tile = UNIT_TILE(unit), block_start = UNIT_BLOCK(unit) * BLOCK;
-            private sums(*mine)[PLANES] = gates[LAYER_NORM ? unit : 0];
+            __private sums(*mine)[PLANES] = gates[LAYER_NORM ? unit : 0];
             sums total[PLANES][SLOTS];
             if (!KEEPS_UNITS) LOAD_CELLS(unit);
             if (SEQUENCE) {
@@ -195,15 +208,17 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
                 }
             } else {
                 gate_product(total, channels, INPUT_BIAS, tile, own.input + (size_t)UNIT_TURN(unit) * INPUT_TILE,
-                               input + block_start * INPUT_STRIDE,
-                               INPUT_STRIDE, INPUT_DEPTH);
-                EACH(slot, SLOTS) EACH(gate, PLANES) mine[slot][gate] = input_term(gate, total[gate][slot]);
+                             input + block_start * INPUT_STRIDE, INPUT_STRIDE, INPUT_DEPTH);
+                EACH(slot, SLOTS)
+                    EACH(gate, PLANES) mine[slot][gate] = input_term(gate, total[gate][slot]);
             }
-            gate_product(total, channels, RECURRENT_BIAS, tile, own.recurrent + (size_t)UNIT_TURN(unit) * RECURRENT_TILE,
-                           state + block_start * STATE_STRIDE, STATE_STRIDE, STATE_DEPTH);
-            EACH(slot, SLOTS) EACH(gate, PLANES) {
-                mine[slot][gate] = add_recurrent_term(gate, mine[slot][gate], total[gate][slot]);
-            }
+            gate_product(total, channels, RECURRENT_BIAS, tile,
+                         own.recurrent + (size_t)UNIT_TURN(unit) * RECURRENT_TILE, state + block_start * STATE_STRIDE,
+                         STATE_STRIDE, STATE_DEPTH);
+            EACH(slot, SLOTS)
+                EACH(gate, PLANES) {
+                    mine[slot][gate] = add_recurrent_term(gate, mine[slot][gate], total[gate][slot]);
+                }
             add_peepholes(channels, mine, cells[KEPT(unit)], unit, CIFG, FORGET_GATE);
             if (!LAYER_NORM) {
                 update_cells(tables, channels, mine, cells[KEPT(unit)], unit);
@@ -254,8 +269,10 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
         }
     }
 
-    if (KEEPS_UNITS) EACH_UNIT(unit) STORE_CELLS(unit);
+    if (KEEPS_UNITS)
+        EACH_UNIT(unit) STORE_CELLS(unit);
     EACH_PLACE(place) {
-        if (IN_BATCH(place)) store_state((global signal *)(TARGET_STATE(first_session + place) + STATE_OFFSET), state, place);
+        if (IN_BATCH(place))
+            store_state((global signal *)(TARGET_STATE(first_session + place) + STATE_OFFSET), state, place);
     }
 }

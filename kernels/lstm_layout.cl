@@ -28,7 +28,7 @@ enum { INPUT_BIAS, RECURRENT_BIAS, PEEPHOLE_WEIGHT, NORM_WEIGHT, NORM_BIAS, PROJ
 // Each member of a team has a run of tiles. A unit is one tile times one block, and warps take units in turn.
 #define MEMBER_TILES DIVIDE_UP(TILES, TEAM)
 #define MEMBER_PROJECTION_TILES DIVIDE_UP(PROJECTION_TILES, TEAM)
-#define UNITS DIVIDE_UP(MEMBER_TILES * BLOCKS, WARPS)
+#define UNITS DIVIDE_UP(MEMBER_TILES *BLOCKS, WARPS)
 #define UNIT_TURN(unit) (((unit) * WARPS + WARP) / BLOCKS)
 #define UNIT_TILE(unit) (MEMBER * MEMBER_TILES + UNIT_TURN(unit))
 #define UNIT_BLOCK(unit) (((unit) * WARPS + WARP) % BLOCKS)
@@ -46,7 +46,9 @@ enum { INPUT_BIAS, RECURRENT_BIAS, PEEPHOLE_WEIGHT, NORM_WEIGHT, NORM_BIAS, PROJ
 #define KEEPS_UNITS (SEQUENCE || LAYER_NORM || UNITS == 1)
 #define KEPT(unit) (KEEPS_UNITS ? (unit) : 0)
 #if KEEPS_UNITS && UNITS * SLOTS <= 8 && LANES == 1
-#define EACH_UNIT(unit) EACH(unit, UNITS) if (UNIT_EXISTS(unit))
+#define EACH_UNIT(unit) \
+    EACH(unit, UNITS)   \
+        if (UNIT_EXISTS(unit))
 #define EACH_UNIT_LOOSELY EACH_UNIT
 #else
 // For a loop with so little in it that several units' loads should be in flight.

@@ -9,10 +9,9 @@
 #define MEMBER_WORDS (PLANES * 2 * (int)sizeof(moment) / 4)
 
 // Shares every session's gates from `first` to `last` among the work-items.
-#define EACH_GATE_OF_SESSION(session, gate)                                                                        \
-    for (int index = get_local_id(0), session, gate; session = index / PLANES, gate = index % PLANES, session < GROUP_SESSIONS; \
-         index += GROUP_SIZE)                                                                                      \
-        if (gate >= first && gate <= last)
+#define EACH_GATE_OF_SESSION(index)                                                         \
+    for (int index = get_local_id(0); index < GROUP_SESSIONS * PLANES; index += GROUP_SIZE) \
+        if (index % PLANES >= first && index % PLANES <= last)
 
 typedef struct {
     statistics of[GROUP_SESSIONS][PLANES];
@@ -21,23 +20,30 @@ typedef struct {
 } norm_workspace;
 
 // Leaves the statistics of gates `first` to `last` in `norm->of`. Every work-item of the group must call it.
-INLINE void measure_gates(private team_link *team, SHARED norm_workspace *norm, sums gates[UNITS][SLOTS][PLANES],
+INLINE void measure_gates(__private team_link *team, SHARED norm_workspace *norm, sums gates[UNITS][SLOTS][PLANES],
                           const int first, const int last) {
     EACH(pass, NORM_PASSES) {
         for (int block = WARP % BLOCK_STEP; block < BLOCKS; block += BLOCK_STEP) {
             EACH(slot, SLOTS) {
                 const int session = block * BLOCK + SLOT_SESSION(slot);
                 moments sum[PLANES] = {0}, squares[PLANES] = {0};
-                EACH_UNIT_LOOSELY(unit) EACH(gate, PLANES) {
-                    if (gate < first || gate > last || UNIT_BLOCK(unit) != block) continue;
-                    const moments value = moment_of(gates[unit][slot][gate], &norm->of[session][gate], pass,
-                                                    UNIT_CELL(unit) + LANE_INDEX < CELLS);
-                    sum[gate] += value;
-                    squares[gate] += square(value);
-                }
+                EACH_UNIT_LOOSELY(unit)
+                    EACH(gate, PLANES) {
+                        if (gate < first || gate > last || UNIT_BLOCK(unit) != block) continue;
+                        const moments value = moment_of(gates[unit][slot][gate], &norm->of[session][gate], pass,
+                                                        UNIT_CELL(unit) + LANE_INDEX < CELLS);
+                        sum[gate] += value;
+                        squares[gate] += square(value);
+                    }
                 EACH(gate, PLANES) {
                     if (gate < first || gate > last) continue;
+#if !FLOATING && LANES == 1 && UNITS <= 16
+                    // A warp's sum then fits 24 bits and its squares 38, so one word carries both between work-items.
+                    const long both = sum_tile_rows((squares[gate] << 24) + sum[gate]);
+                    const long tile_sum = both << 40 >> 40, tile_squares = (both - tile_sum) >> 24;
+#else
                     const moment tile_sum = sum_tile_rows(sum[gate]), tile_squares = sum_tile_rows(squares[gate]);
+#endif
                     if (TILE_ROW < ROW_PARTS) {
                         norm->parts[WARP / BLOCK_STEP * ROW_PARTS + TILE_ROW][session][gate][0] = tile_sum;
                         norm->parts[WARP / BLOCK_STEP * ROW_PARTS + TILE_ROW][session][gate][1] = tile_squares;
@@ -46,7 +52,8 @@ INLINE void measure_gates(private team_link *team, SHARED norm_workspace *norm, 
             }
         }
         SYNC();
-        EACH_GATE_OF_SESSION(session, gate) {
+        EACH_GATE_OF_SESSION(index) {
+            const int session = index / PLANES, gate = index % PLANES;
             moment sum = 0, squares = 0;
             for (int part = 0; part < PARTS; ++part) {
                 sum += norm->parts[part][session][gate][0];
@@ -59,7 +66,8 @@ INLINE void measure_gates(private team_link *team, SHARED norm_workspace *norm, 
         SYNC();
         exchange(team, norm->members, TEAM * MEMBER_WORDS, MEMBER_WORDS, TEAM * MEMBER_WORDS);
 #endif
-        EACH_GATE_OF_SESSION(session, gate) {
+        EACH_GATE_OF_SESSION(index) {
+            const int session = index / PLANES, gate = index % PLANES;
             moment sum = 0, squares = 0;
             for (int member = 0; member < TEAM; ++member) {
                 sum += norm->members[session][member][gate][0];
@@ -71,16 +79,17 @@ INLINE void measure_gates(private team_link *team, SHARED norm_workspace *norm, 
     }
 }
 
-INLINE void normalise_gates(SHARED const norm_workspace *norm, global const NUMBER *channels,
-                            sums gates[SLOTS][PLANES], const int unit, const int first, const int last) {
+INLINE void normalise_gates(SHARED const norm_workspace *norm, global const NUMBER *channels, sums gates[SLOTS][PLANES],
+                            const int unit, const int first, const int last) {
     sums scale[PLANES], bias[PLANES];
     LOAD_CHANNELS(scale, NORM_WEIGHT, UNIT_TILE(unit));
     LOAD_CHANNELS(bias, NORM_BIAS, UNIT_TILE(unit));
-    EACH(slot, SLOTS) EACH(gate, PLANES) {
-        if (gate < first || gate > last) continue;
-        SHARED const statistics *of = &norm->of[UNIT_SESSION(unit, slot)][gate];
-        gates[slot][gate] = normalise(gate, gates[slot][gate], of, scale[gate], bias[gate]);
-    }
+    EACH(slot, SLOTS)
+        EACH(gate, PLANES) {
+            if (gate < first || gate > last) continue;
+            SHARED const statistics *of = &norm->of[UNIT_SESSION(unit, slot)][gate];
+            gates[slot][gate] = normalise(gate, gates[slot][gate], of, scale[gate], bias[gate]);
+        }
 }
 
 #endif

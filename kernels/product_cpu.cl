@@ -9,7 +9,7 @@
 
 #define CHUNK (4 / (int)sizeof(operand))  // the depth of one turn of the loop
 #define SETS (SLOTS == 1 && LANES == 16 ? 2 : 1)
-#define ROW_PARTS 1                       // sum_tile_rows leaves one sum a warp
+#define ROW_PARTS 1  // sum_tile_rows leaves one sum a warp
 
 #if FLOATING
 
@@ -58,22 +58,26 @@ INLINE void multiply(sums total[PLANES][SLOTS], global const weight *tile, SHARE
                      const int stride, const int depth, const int first_plane) {
     // Each addition waits for the last one to the same sum, so one session alone needs a second set of sums.
     sums sets[SETS][PLANES][SLOTS];
-    EACH(set, SETS) EACH(plane, PLANES) EACH(slot, SLOTS) sets[set][plane][slot] = set == 0 ? total[plane][slot] : (sums)0;
+    EACH(set, SETS)
+        EACH(plane, PLANES)
+            EACH(slot, SLOTS) sets[set][plane][slot] = set == 0 ? total[plane][slot] : (sums)0;
 #pragma unroll 2
-    for (int start = 0; start < depth; start += SETS * CHUNK) EACH(set, SETS) {
-        const int k = start + set * CHUNK;
-        chunk a[PLANES];
-        EACH(plane, PLANES) a[plane] = load_weights(tile + k * TILE_CHANNELS + plane * TILE_ROWS * CHUNK);
-        EACH(slot, SLOTS) {
-            const chunk b = load_operands(block + slot * stride + k);
-            EACH(plane, PLANES) {
-                if (plane >= first_plane) sets[set][plane][slot] = add_chunk(sets[set][plane][slot], a[plane], b);
+    for (int start = 0; start < depth; start += SETS * CHUNK)
+        EACH(set, SETS) {
+            const int k = start + set * CHUNK;
+            chunk a[PLANES];
+            EACH(plane, PLANES) a[plane] = load_weights(tile + k * TILE_CHANNELS + plane * TILE_ROWS * CHUNK);
+            EACH(slot, SLOTS) {
+                const chunk b = load_operands(block + slot * stride + k);
+                EACH(plane, PLANES) {
+                    if (plane >= first_plane) sets[set][plane][slot] = add_chunk(sets[set][plane][slot], a[plane], b);
+                }
             }
         }
-    }
-    EACH(plane, PLANES) EACH(slot, SLOTS) {
-        total[plane][slot] = SETS == 1 ? sets[0][plane][slot] : sets[0][plane][slot] + sets[SETS - 1][plane][slot];
-    }
+    EACH(plane, PLANES)
+        EACH(slot, SLOTS) {
+            total[plane][slot] = SETS == 1 ? sets[0][plane][slot] : sets[0][plane][slot] + sets[SETS - 1][plane][slot];
+        }
 }
 
 INLINE TOTAL sum_tile_rows(const VECTOR(TOTAL) values) {

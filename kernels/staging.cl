@@ -10,25 +10,28 @@
 #define WEIGHT_SPACE global
 #endif
 
-// Fills `places` rows of `depth` operands. PRESENT and SOURCE are expressions in `place` and `k`: whether the piece at k
-// exists, and its address. The others become zeros. `piece` must divide `depth` and the alignment of every row.
+// Fills `places` rows of `depth` operands. PRESENT and SOURCE are expressions in `place` and `k`: whether the piece at
+// k exists, and its address. The others become zeros. `piece` must divide `depth` and the alignment of every row.
 #if GROUP_SIZE == 1
 #define STAGE_ROWS(to, stride, places, depth, piece, PRESENT, SOURCE) \
     for (int place = 0; place < (places); ++place)                    \
         for (int k = 0; k < (depth); k += (piece))                    \
-            store_piece((to) + place * (stride) + k, (PRESENT) ? load_piece(SOURCE, piece) : (piece_value)0, piece)
+    store_piece((to) + place * (stride) + k, (PRESENT) ? load_piece(SOURCE, piece) : (piece_value)0, piece)
 #else
 // A work-item starts several loads before it waits for the first.
 #define STAGING_BURST 4
 #define STAGE_ROWS(to, stride, places, depth, piece, PRESENT, SOURCE)                                          \
-    for (int burst = 0; burst < (places) * ((depth) / (piece)); burst += STAGING_BURST * GROUP_SIZE) { \
+    for (int burst = 0; burst < (places) * ((depth) / (piece)); burst += STAGING_BURST * GROUP_SIZE) {         \
         piece_value loaded[STAGING_BURST];                                                                     \
-        EACH(storing, 2) EACH(turn, STAGING_BURST) {                                                           \
-            const uint index = burst + turn * GROUP_SIZE + get_local_id(0);                                    \
-            const int place = index / ((depth) / (piece)), k = index % ((depth) / (piece)) * (piece);          \
-            if (!storing) loaded[turn] = place < (places) && (PRESENT) ? load_piece(SOURCE, piece) : (piece_value)0; \
-            else if (place < (places)) store_piece((to) + place * (stride) + k, loaded[turn], piece);          \
-        }                                                                                                      \
+        EACH(storing, 2)                                                                                       \
+            EACH(turn, STAGING_BURST) {                                                                        \
+                const uint index = burst + turn * GROUP_SIZE + get_local_id(0);                                \
+                const int place = index / ((depth) / (piece)), k = index % ((depth) / (piece)) * (piece);      \
+                if (!storing)                                                                                  \
+                    loaded[turn] = place < (places) && (PRESENT) ? load_piece(SOURCE, piece) : (piece_value)0; \
+                else if (place < (places))                                                                     \
+                    store_piece((to) + place * (stride) + k, loaded[turn], piece);                             \
+            }                                                                                                  \
     }
 #endif
 

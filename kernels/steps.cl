@@ -6,7 +6,7 @@
 #define STEP_OUTPUT(step) (BATCH_OUTPUT(OUTPUT_TYPE) + (size_t)(step) * OUTPUTS)
 
 // Stores a float that was computed, and so might not be finite.
-#define STORE_RESULT(step, k, value)                                                     \
-    do {                                                                                 \
+#define STORE_RESULT(step, k, value)                                                       \
+    do {                                                                                   \
         if (!isfinite(STEP_OUTPUT(step)[k] = (value))) REPORT_FAULT((step) / batch.steps); \
     } while (0)

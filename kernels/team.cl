@@ -31,7 +31,7 @@ typedef struct {
 
 // Each session has a row of `words` in every member's `rows`, of which a member has computed its own `share`.
 // Afterwards every member has whole rows. Every work-item must call it, after a barrier.
-INLINE void exchange(private team_link *link, SHARED void *rows, const int stride, const int share, const int words) {
+INLINE void exchange(__private team_link *link, SHARED void *rows, const int stride, const int share, const int words) {
 #if MAILBOX_WORDS > 0
     SHARED uint *all = (SHARED uint *)rows;
     const uint tag = ++link->tag;

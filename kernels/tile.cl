@@ -33,9 +33,9 @@
 #define LOAD(pointer) (*(pointer))
 #define STORE(value, pointer) (*(pointer) = (value))
 // A work-item's planes are neighbours, so one access moves all four.
-#define LOAD_PLANES(values, type, from_type, tile)                              \
-    do {                                                                        \
-        const JOIN(from_type, 4) four = ((global const JOIN(from_type, 4) *)(tile))[TILE_ROW]; \
+#define LOAD_PLANES(values, type, from_type, tile)                                              \
+    do {                                                                                        \
+        const JOIN(from_type, 4) four = ((global const JOIN(from_type, 4) *)(tile))[TILE_ROW];  \
         (values)[0] = four.x, (values)[1] = four.y, (values)[2] = four.z, (values)[3] = four.w; \
     } while (0)
 
