@@ -16,16 +16,16 @@ RUN apt-get update \
 FROM system AS build
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends python3-venv \
-    && python3 -m venv /opt/qlstm
+    && python3 -m venv /venv
 WORKDIR /source
 COPY requirements/run.txt requirements/
-RUN /opt/qlstm/bin/pip install --no-cache-dir --requirement requirements/run.txt
+RUN /venv/bin/pip install --no-cache-dir --requirement requirements/run.txt
 COPY . .
-RUN /opt/qlstm/bin/pip install --no-cache-dir --no-deps --no-build-isolation .
+RUN /venv/bin/pip install --no-cache-dir --no-deps --no-build-isolation .
 
 FROM system
-COPY --from=build /opt/qlstm /opt/qlstm
-ENV PATH=/opt/qlstm/bin:$PATH \
+COPY --from=build /venv /venv
+ENV PATH=/venv/bin:$PATH \
     QLSTM_HOST=0.0.0.0 \
     QLSTM_PORT=8000 \
     QLSTM_DIR=/models \
