@@ -13,7 +13,7 @@ run: $(VENV)/.opencl
 	$(BIN)/qlstm serve --demo $(ARGS)
 
 test: $(VENV)/.dev $(VENV)/.opencl
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

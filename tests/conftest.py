@@ -4,6 +4,12 @@ from pathlib import Path
 
 import pytest
 
+# These build many kernels or restart servers. They start first, so that no worker is left alone with one at the end.
+SLOW = {
+    *("test_engine", "test_float_engine", "test_gemm", "test_litert_agreement", "test_oclgrind", "test_vectors"),
+    *("test_console", "test_crash", "test_docs", "test_dtln_served", "test_durability", "test_replicas"),
+}
+
 
 @pytest.fixture(scope="session")
 def shared():
@@ -38,6 +44,11 @@ def device():
 def each_device(request):
     """The best device with its own kernels (tensor cores or CPU vectors), then with the portable ones."""
     return _open(None if request.param == "native" else "portable")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.stem not in SLOW)
 
 
 @pytest.hookimpl(wrapper=True)
