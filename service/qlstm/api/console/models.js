@@ -38,8 +38,8 @@ function card(model, checked, choose) {
     element("span", { className: "muted" }, "Version ", element("code", {}, model.version)),
   );
   const summary = `${counted(model.layers.length, "layer")} · ${counted(model.state_bytes, "byte")} of state`;
-  const layers = element("div", {}, layerTable(model.layers));
-  const details = element("details", { open: checked }, element("summary", {}, summary), layers);
+  const open = checked && matchMedia("(min-width: 901px)").matches; // On a phone it would push the trial out of sight.
+  const details = element("details", { open }, element("summary", {}, summary), layerTable(model.layers));
   return element("div", { className: "model" }, label, details);
 }
 

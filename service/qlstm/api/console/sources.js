@@ -17,7 +17,7 @@ export async function fileSource(model, file) {
     const steps = await readCsv(model, file);
     return inPieces(model, steps.length, (start, end) => steps.slice(start, end));
   }
-  if (!model.sample_rate) throw new Error("this model takes no audio or other files; expected a name that ends in .csv");
+  if (!model.sample_rate) throw new Error("this model takes no audio; expected a name that ends in .csv");
   const samples = await readAudio(file, model.sample_rate);
   const { size } = model.input;
   return inPieces(model, Math.ceil(samples.length / size), (start, end) => asSteps(samples, size, start, end));

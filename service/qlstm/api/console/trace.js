@@ -54,7 +54,7 @@ export class Trace {
     const name = (index) => (this.lineCount === 1 ? "Output" : `Output ${index}`);
     const entries = Array.from({ length: this.lineCount }, (_, index) => entry(name(index), `series-${index}`));
     if (isAudio) entries.unshift(entry("Input", "wave"));
-    if (!this.givesAudio && size > MAX_LINES) entries.push(entry(`${size - MAX_LINES} more in the saved output`, "card"));
+    if (!this.givesAudio && size > MAX_LINES) entries.push(entry(`${size - MAX_LINES} more not drawn`, "card"));
     return entries;
   }
 
@@ -69,7 +69,7 @@ export class Trace {
   #drawPlot() {
     const { context, width, height } = surface(byId("plot"));
     const wave = this.#pieces.flatMap((piece) => piece.wave);
-    const lines = Array.from({ length: this.lineCount }, (_, index) => this.#pieces.flatMap((piece) => piece.lines[index]));
+    const lines = this.#pieces[0].lines.map((_, index) => this.#pieces.flatMap((piece) => piece.lines[index]));
     const loudest = wave.reduce((most, [, value]) => Math.max(most, Math.abs(value)), 0.05);
     let [low, high] = range(lines.flat().map(([, value]) => value));
     if (this.givesAudio) [low, high] = [Math.min(low, -loudest), Math.max(high, loudest)];

@@ -21,7 +21,8 @@ export function offerTrial(chosen) {
   setText("trial-title", `Try ${model.name}`);
   setText("choose", isAudio ? "Choose WAV" : "Choose CSV");
   setText("drop-title", isAudio ? "Drop a WAV file here, or use the microphone" : "Drop a CSV file here");
-  setText("drop-hint", isAudio ? "The output is drawn over the waveform as it streams." : `One row for each step, with ${row}.`);
+  const hint = isAudio ? "The output is drawn over the waveform as it streams." : `One row for each step, with ${row}.`;
+  setText("drop-hint", hint);
   byId("file").accept = isAudio ? ".wav,audio/*,.csv,.tsv" : ".csv,.tsv,.txt";
 }
 
@@ -103,7 +104,7 @@ function saveOutput() {
 
 byId("microphone").addEventListener("click", () => start("Microphone", microphoneSource));
 byId("choose").addEventListener("click", () => byId("file").click());
-byId("stop").addEventListener("click", () => current.controller.abort());
+byId("stop").addEventListener("click", () => (current.trace ? current.controller.abort() : clear()));
 byId("download").addEventListener("click", saveOutput);
 byId("file").addEventListener("change", ({ target }) => {
   startFile(target.files[0]);
