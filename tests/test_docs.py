@@ -1,5 +1,6 @@
 """The manual's examples run, and its links lead somewhere. A page is one program: a block may use an earlier one's."""
 
+import json
 import os
 import re
 import shlex
@@ -92,6 +93,12 @@ def test_python_examples_run(page, tmp_path, request):
     if ADDRESS.search(program):
         program = aimed_at(request.getfixturevalue("demo"), program)
     run_python(program, tmp_path)
+
+
+def test_the_first_request_gets_the_answer_shown(demo, tmp_path):
+    program = program_of(ROOT / "README.md")
+    shown = json.loads(re.search(r"# about (\[.*\])", program)[1])
+    assert json.loads(run_python(aimed_at(demo, program), tmp_path)) == pytest.approx(shown, abs=0.005)
 
 
 @pytest.mark.skipif(shutil.which("curl") is None, reason="curl is not installed")

@@ -1,11 +1,6 @@
 """`qlstm pull` and `serve --demo`. The makers' wheel comes through pip, so PIP_FIND_LINKS serves without a network."""
 
-import json
-import re
-import shutil
-import subprocess
 import zipfile
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -61,16 +56,6 @@ def test_it_decides_as_onnx_runtime_on_speech_kept_out_of_calibration(shared, de
     for output in (from_file, served):
         same = (output.ravel() > 0.5) == (expected > 0.5)
         assert same[len(same) // 2 :].mean() >= 0.995
-
-
-@pytest.mark.skipif(not shutil.which("curl"), reason="curl is absent")
-def test_the_readmes_first_request_gets_the_answer_shown(demo):
-    readme = (Path(__file__).parents[1] / "README.md").read_text(encoding="utf-8")
-    commands, answer = re.search(r"## A first request.*?```sh\n(.*?)```.*?```json\n(.*?)```", readme, re.S).groups()
-    commands = commands.replace("localhost:8000", demo[0].url).replace("curl ", "curl --noproxy '*' -w '\\n' ")
-    replies = subprocess.run(["sh", "-ec", commands], capture_output=True, text=True, check=True, timeout=60).stdout
-    shown = json.loads(answer)
-    assert json.loads(replies.splitlines()[-1]) == shown | {"output": pytest.approx(shown["output"], rel=0.02)}
 
 
 def test_the_demo_pulls_only_once(only_source, tmp_path):
