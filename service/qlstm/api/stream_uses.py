@@ -4,7 +4,6 @@ An operation queues its work and returns a function that awaits the reply, so th
 """
 
 import asyncio
-import re
 import uuid
 from collections import Counter
 from collections.abc import Awaitable, Callable
@@ -16,7 +15,7 @@ from numpy.typing import NDArray
 
 from qlstm.api import stream_frames as frames
 from qlstm.api.endpoint import Service, error_fields
-from qlstm.api.schemas import SESSION_ID_PATTERN, check_fields
+from qlstm.api.schemas import SESSION_ID, check_fields
 from qlstm.api.stream_progress import Progress
 from qlstm.errors import InvalidInput
 from qlstm.model import Array
@@ -37,7 +36,6 @@ PROTOCOL = 1
 MAX_IN_FLIGHT = 64
 _QUEUE_RETRY_SECONDS = 0.005
 _ROW_BYTES = 33  # A row's status, steps, offset and count in a reply
-_SESSION_ID = re.compile(SESSION_ID_PATTERN)
 
 
 class Pending(NamedTuple):
@@ -246,7 +244,7 @@ class Packed(Use):
         frames.check_rows(len(ids), self._limits.max_rows)
         uses = Counter(ids)
         status = np.where([uses[each] > 1 for each in ids], Status.DUPLICATE, Status.OK).astype(np.uint8)
-        status[[not _SESSION_ID.fullmatch(each) for each in ids]] = Status.INVALID_ID
+        status[[not SESSION_ID.fullmatch(each) for each in ids]] = Status.INVALID_ID
         valid = np.flatnonzero(status == Status.OK)
         keys = [Key(self._owner, ids[row]) for row in valid.tolist()]
 
