@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from qlstm import wire
 
 COMMAND = [sys.executable, "-c", "import sys; from qlstm.cli import main; sys.exit(main())", "serve"]
-START_SECONDS = 180
+START_SECONDS = 600  # Building every kernel of a large model on a busy machine
 
 
 class Server:
