@@ -21,7 +21,10 @@ def with_teams(device):
         return device
     teamed = Device(device.info, "portable")
     # A processor looks at a mailbox far faster than a GPU does, and its threads may have to wait for a core.
-    teamed.family = replace(teamed.family, teams_can_wait=True, defines={**teamed.family.defines, "PATIENCE": 1 << 26})
+    defines = {**teamed.family.defines, "PATIENCE": 1 << 26}
+    # PoCL 3.1's optimiser loses a projection that only some of a member's warps take part in. It is never asked to run
+    # teams outside this test.
+    teamed.family = replace(teamed.family, teams_can_wait=True, defines=defines, build_options=("-cl-opt-disable",))
     return teamed
 
 
