@@ -59,6 +59,9 @@ def _runs_inline(device: cl.Device) -> bool:
 
 def _platforms() -> list[cl.Platform]:
     os.environ.setdefault("POCL_DEVICES", "pthread basic")  # PoCL lists the second only when asked
+    # Linux tends to wake all of PoCL's threads on one core. PoCL pins thread n to core n, so every core must be ours.
+    if hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) == os.cpu_count():
+        os.environ.setdefault("POCL_AFFINITY", "1")
     try:
         return list(cl.get_platforms())
     except cl.Error:
