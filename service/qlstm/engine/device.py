@@ -33,6 +33,7 @@ def device_errors(doing: str) -> Iterator[None]:
 class Device:
     def __init__(self, info: DeviceInfo, kernels: str | None = None) -> None:
         self.info = info
+        self.team_stalls = 0  # how often a team of groups gave up waiting, over all models
         with device_errors(f"opening {info.name}"):
             self.family = choose_family(info, kernels)
             self.context = cl.Context([info.handle, *filter(None, [info.inline_handle])])

@@ -124,6 +124,7 @@ class Runner:
             self.device.info.name,
         )
         self.queue.finish()
+        self.device.team_stalls += 1
         self.teams_may_wait = False
         self._batch.cache_clear()
         self._zero_team_memory(0)
