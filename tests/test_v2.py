@@ -3,8 +3,12 @@
 import gzip
 import itertools
 import json
+import os
+import subprocess
+import sys
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -110,10 +114,55 @@ def test_without_an_id_each_row_of_a_large_batch_starts_fresh(client, binary):
 
 @pytest.mark.parametrize("none", [0, ""])
 def test_an_empty_id_is_none(server, client, none):
-    reply = server.http.post(
-        INFER, content=body({"sequence_id": none, "sequence_start": True}, data=[CODES[0].tolist()])
-    )
+    unflagged = {"sequence_id": none, "sequence_start": False, "sequence_end": False}
+    reply = server.http.post(INFER, content=body(unflagged, data=[CODES[0].tolist()]))
     assert reply.json()["outputs"][0]["data"] == EXPECTED[0].tolist()
+
+
+@pytest.mark.parametrize("none", [{}, {"sequence_id": 0}, {"sequence_id": ""}, {"sequence_id": None}])
+@pytest.mark.parametrize("flag", [{"sequence_start": True}, {"sequence_end": True}, {"step": 4}])
+def test_part_of_a_sequence_without_its_id_is_refused(server, client, none, flag):
+    assert "expected a sequence_id" in error_of(server.http.post(INFER, content=body(none | flag)), 400)["error"]
+
+
+TENSOR = json.loads(body())["inputs"][0]
+OPEN = {"content_type": "np", "a number": 1.5, "a flag": True, "headers": None}
+CONFORMING = {
+    "KServe's": {"id": "8c1f", "model_name": "small"},
+    "a gateway's names": {"model_name": "alias", "model_version": "3"},
+    "nulls": {"id": None, "parameters": None, "outputs": None, "inputs": [TENSOR | {"parameters": None}]},
+    "null parameters": {"parameters": dict.fromkeys(["sequence_id", "sequence_start", "binary_data_output"])},
+    "empty": {"id": "", "parameters": {}, "outputs": [], "inputs": [TENSOR | {"parameters": {}}]},
+    "request parameters": {"parameters": OPEN},
+    "input parameters": {"inputs": [TENSOR | {"parameters": OPEN}]},
+    "output parameters": {"outputs": [{"name": "output", "parameters": OPEN | {"classification": 0}}]},
+}
+
+
+@pytest.mark.parametrize("case", CONFORMING)
+def test_what_the_protocol_leaves_open_is_ignored(server, client, case):
+    reply = server.http.post(INFER, json={"inputs": [TENSOR]} | CONFORMING[case]).json()
+    assert reply["outputs"][0]["data"] == EXPECTED[0].tolist()
+    assert (reply["model_name"], reply.get("id")) == ("small", CONFORMING[case].get("id"))
+
+
+def test_a_sequence_in_the_bodies_of_kserves_client(server, client):
+    for step, flag in enumerate([{"sequence_start": True}, {}, {"sequence_end": True}]):
+        tensor = {"name": "input", "shape": [1, 6], "datatype": "INT8", "parameters": {"binary_data_size": 6}}
+        fields = {"id": "8c1f", "model_name": "small", "inputs": [tensor], "parameters": {"sequence_id": 8} | flag}
+        head = json.dumps(fields).encode()
+        headers = {LENGTH: str(len(head)), "content-type": "application/octet-stream"}
+        reply = server.http.post(INFER, content=head + CODES[step].tobytes(), headers=headers)
+        assert reply.json()["outputs"][0]["data"] == EXPECTED[step].tolist()
+
+
+def test_kserves_own_client(server, client):
+    python = os.environ.get("QLSTM_TEST_KSERVE")
+    if not python:
+        pytest.importorskip("kserve")
+    command = [python or sys.executable, Path(__file__).with_name("kserve_run.py"), server.url, "small"]
+    done = subprocess.run(command, input=json.dumps(CODES[:4].tolist()), stdout=subprocess.PIPE, text=True, check=True)
+    assert json.loads(done.stdout) == [EXPECTED[:4].tolist()] * 8
 
 
 def test_the_datatype_decides_between_codes_and_real_values(server, client):
@@ -197,6 +246,7 @@ def test_compressed_requests(client, algorithm):
 RESTART = {"sequence_id": 3, "sequence_start": True}
 BINARY_HEAD = body(RESTART, data=None, parameters={"binary_data_size": 6})
 LENGTH = "inference-header-content-length"
+CLASSES = json.dumps({"inputs": [TENSOR], "outputs": [{"name": "output", "parameters": {"classification": 2}}]})
 BAD_REQUESTS = {
     "web page": (403, "Origin", body(RESTART), {"origin": "https://example.com", "content-type": "text/plain"}),
     "no JSON": (400, "not valid JSON", b"", {}),
@@ -214,6 +264,9 @@ BAD_REQUESTS = {
     "id": (400, "sequence_id", body({"sequence_id": -1}), {}),
     "step": (400, "parameters.step", body(RESTART | {"step": "2"}), {}),
     "shared memory": (400, "not supported", BINARY_HEAD.replace(b"binary_data_size", b"shared_memory_region"), {}),
+    "classes": (400, "classification is not", CLASSES, {}),
+    "id on a tensor": (400, "request's own parameters", body(parameters=RESTART), {}),
+    "id outside parameters": (400, "sequence_id is not supported", json.dumps({"inputs": [TENSOR]} | RESTART), {}),
     "short tensor": (400, "5 bytes follow", BINARY_HEAD + bytes(5), {LENGTH: str(len(BINARY_HEAD))}),
     "long header": (400, "Inference-Header", BINARY_HEAD + bytes(6), {LENGTH: "9999"}),
     "bomb": (413, "inflates", gzip.compress(bytes(10 * MAX_BODY)), {"content-encoding": "gzip"}),

@@ -15,7 +15,7 @@ from pydantic_core import to_json
 from qlstm import wire
 from qlstm.api.codec import INLINE_JSON_BYTES, INLINE_VALUES, Raw
 from qlstm.api.endpoint import BINARY, SMALL_BYTES, Call, UnsupportedMediaType
-from qlstm.api.v2.schemas import DATATYPE_NAMES, DATATYPES, V2InferRequest, V2Input
+from qlstm.api.v2.schemas import DATATYPE_NAMES, DATATYPES, UNSERVED, V2InferRequest, V2Input
 from qlstm.errors import InvalidInput
 from qlstm.model import Array
 from qlstm.sessions.errors import OverLimit
@@ -157,8 +157,10 @@ def _from_lists(tensor: V2Input) -> Array:
 def _invalid_field(error: ValidationError) -> InvalidInput:
     problem = error.errors(include_url=False)[0]
     place = ".".join(str(part)[:40] for part in problem["loc"])
-    if "sequence_id" in problem["loc"]:
+    if problem["loc"][:2] == ("parameters", "sequence_id"):
         message = "parameters.sequence_id is invalid; expected a number from 0 to 2^64 - 1, or up to 128 characters"
+    elif problem["type"] == UNSERVED:
+        message = f"{place}.{problem['msg']}"
     elif problem["type"] == "extra_forbidden":
         message = f"{place} is not supported; expected only the fields that /openapi.json lists"
     else:

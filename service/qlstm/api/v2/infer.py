@@ -61,6 +61,9 @@ async def _infer(call: Call) -> Reply:
             "step": step,
             "session": key.id,
         }
+    elif parameters.sequence_start or parameters.sequence_end or parameters.step:
+        message = "the request has sequence_start, sequence_end or a step, but no sequence to keep its state"
+        raise InvalidInput(f'{message}; expected a sequence_id other than 0 and ""', code="invalid_field")
     else:
         served = find_model(call)
         inputs = await _encode(call, served, values, binary)

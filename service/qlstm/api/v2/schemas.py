@@ -2,7 +2,8 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
+from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema, model_validator
+from pydantic_core import PydanticCustomError
 
 from qlstm.api.schemas import Request, StartStep
 from qlstm.wire import DTYPES, MAX_AXES
@@ -13,8 +14,39 @@ DATATYPE_NAMES = {dtype: name for name, dtype in DATATYPES.items()}
 Data = Annotated[Any, WithJsonSchema({"type": "array", "description": "Numbers in row-major order, flat or nested"})]
 SequenceId = Annotated[int, Field(ge=0, lt=2**64)] | Annotated[str, Field(max_length=128)]
 
+UNSERVED = "unserved_parameter"
+_REFUSED_ON_A_TENSOR = {
+    "shared_memory_region": "expected the tensor in the body",
+    "classification": "expected 0, for the output itself",
+    **dict.fromkeys(("sequence_id", "sequence_start", "sequence_end"), "expected it in the request's own parameters"),
+}
 
-class V2InputParameters(Request):
+
+class OpenParameters(Request):
+    """The protocol lets a client send any parameter. Only those that would change the answer are refused."""
+
+    model_config = ConfigDict(extra="ignore", frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: object) -> object:
+        """Generated clients write null for what is not set."""
+        if not isinstance(given, dict):
+            return {} if given is None else given
+        return {name: value for name, value in given.items() if value is not None}
+
+
+class TensorParameters(OpenParameters):
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unserved(cls, given: object) -> object:
+        for name, remedy in _REFUSED_ON_A_TENSOR.items():
+            if isinstance(given, dict) and given.get(name):
+                raise PydanticCustomError(UNSERVED, f"{name} is not supported; {remedy}")
+        return given
+
+
+class V2InputParameters(TensorParameters):
     binary_data_size: int | None = Field(None, ge=0, description="The bytes that follow the JSON, in place of `data`")
 
 
@@ -26,7 +58,7 @@ class V2Input(Request):
     data: Data = None
 
 
-class V2OutputParameters(Request):
+class V2OutputParameters(TensorParameters):
     binary_data: bool | None = None
 
 
@@ -35,10 +67,7 @@ class V2RequestedOutput(Request):
     parameters: V2OutputParameters | None = None
 
 
-class V2Parameters(Request):
-    # The protocol leaves parameters open, and Triton's client adds `priority` and `timeout`.
-    model_config = ConfigDict(extra="ignore", frozen=True)
-
+class V2Parameters(OpenParameters):
     sequence_id: SequenceId = Field(default=0, description='0 and "" mean none: the input runs from a fresh state')
     sequence_start: bool = False
     sequence_end: bool = False
@@ -48,6 +77,8 @@ class V2Parameters(Request):
 
 class V2InferRequest(Request):
     id: str | None = Field(None, max_length=1024, description="Repeated in the reply")
+    model_name: str | None = Field(None, description="KServe's client sends it. The path decides")
+    model_version: str | None = Field(None, description="The path decides")
     parameters: V2Parameters = V2Parameters()
     inputs: list[V2Input] = Field(min_length=1, max_length=1)
     outputs: list[V2RequestedOutput] | None = Field(None, max_length=1)
