@@ -34,22 +34,27 @@ class Progress:
         self._saving = asyncio.Lock()
         loop, events = asyncio.get_running_loop(), (self._due, self._heard)
         self.holder = Holder(lambda: [loop.call_soon_threadsafe(event.set) for event in events])
-        # By slot, which is a handle's remainder: the handle last given, and the last frame that advanced it.
-        self._slots = 1 if single else sessions.limits.slots
-        self._granted, self._last_frame = np.full(1, NO_HANDLE, np.int64), np.zeros(1, np.int64)
+        # A slot is a handle's remainder. For each that this connection has used, in rising order: the handle last
+        # given, and the last frame that advanced it. The first entry matches no handle, so every search finds one.
+        self._all_slots = 1 if single else sessions.limits.slots
+        self._slots, self._granted = np.full((2, 1), NO_HANDLE, np.int64)
+        self._last_frame = np.zeros(1, np.int64)
 
     def grant(self, handles: Integers) -> None:
-        places = handles % self._slots
-        if (missing := int(places.max(initial=0)) + 1 - len(self._granted)) > 0:
-            self._granted = np.pad(self._granted, (0, missing), constant_values=NO_HANDLE)
-            self._last_frame = np.pad(self._last_frame, (0, missing))
+        slots = handles % self._all_slots
+        if len(new := np.unique(slots[self._slots[self._places(handles)] != slots])):
+            before = self._slots.searchsorted(new)
+            self._slots = np.insert(self._slots, before, new)
+            self._granted = np.insert(self._granted, before, NO_HANDLE)
+            self._last_frame = np.insert(self._last_frame, before, 0)
+        places = self._places(handles)
         self._last_frame[places[self._granted[places] != handles]] = 0
         self._granted[places] = handles
 
     def advance(self, handles: Integers) -> Integers:
         """Notes that the frame being taken changes these sessions. Handles that were not granted become NO_HANDLE."""
-        places = handles % self._slots
-        own = self._granted.take(places, mode="clip") == handles
+        places = self._places(handles)
+        own = self._granted[places] == handles
         self._last_frame[places[own & (handles != NO_HANDLE)]] = self.taken
         if not self._due.is_set():
             self._due.set()
@@ -58,9 +63,9 @@ class Progress:
 
     def closable(self, handles: Integers) -> tuple[Integers, NDArray[np.bool_]]:
         """The handles that may be closed, NO_HANDLE for the others, and which of those have outputs on their way."""
-        places = handles % self._slots
-        own = (self._granted.take(places, mode="clip") == handles) & (handles != NO_HANDLE)
-        early = own & (self._last_frame.take(places, mode="clip") > self.acked) & self.acknowledges
+        places = self._places(handles)
+        own = (self._granted[places] == handles) & (handles != NO_HANDLE)
+        early = own & (self._last_frame[places] > self.acked) & self.acknowledges
         return np.where(own & ~early, handles, NO_HANDLE), early
 
     def acknowledge(self, ack: object) -> None:
@@ -108,14 +113,18 @@ class Progress:
         unheard = (self._last_frame > self.acked) & self.acknowledges
         self._checkpoints.end(self._served, self.holder, self._granted[unheard])
 
+    def _places(self, handles: Integers) -> NDArray[np.intp]:
+        """Where each handle's slot is, if it is here. A grant moves them."""
+        return self._slots.searchsorted(handles % self._all_slots, "right") - 1
+
     async def _checkpoint(self) -> None:
         unsaved_since = self._checkpoints.unsaved_since
         async with self._saving:
             covered, started = self.answered, time.monotonic()
-            places = np.flatnonzero(self._last_frame > self.durable)
-            copies = await self._checkpoints.copy(self._served, self._granted[places])
+            handles = self._granted[self._last_frame > self.durable]
+            copies = await self._checkpoints.copy(self._served, handles)
             # Frames taken during the copy may be in it.
-            newest = self._last_frame[places].max(initial=0)
+            newest = self._last_frame[self._places(handles)].max(initial=0)
             if self.acked < newest:
                 since = unsaved_since.pop(self.holder, started)  # A silent client is no fault of the server's.
                 paused = time.monotonic()
