@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from qlstm.engine import open_device
+from qlstm.engine import discovery, open_device
 from qlstm.errors import DeviceError
 
 
@@ -31,3 +31,16 @@ def test_without_opencl_the_message_names_the_fix(tmp_path):
 def test_importing_the_package_loads_no_opencl():
     script = "import sys, qlstm; print('pyopencl' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.strip() == "False"
+
+
+@pytest.mark.parametrize("cuda", [False, True])
+def test_pocls_drivers_are_named_only_where_that_hides_no_gpu(cuda, monkeypatch, device):
+    def load(name):
+        assert name == "libcuda.so.1"
+        if not cuda:
+            raise OSError(name)
+
+    monkeypatch.setattr(discovery.ctypes, "CDLL", load)
+    monkeypatch.setattr(os, "environ", {})
+    discovery.list_devices()
+    assert ("POCL_DEVICES" in os.environ) != cuda

@@ -1,5 +1,6 @@
 """Finding the OpenCL devices, and saying what to do where none works."""
 
+import ctypes
 import os
 import shutil
 from dataclasses import dataclass, field
@@ -58,7 +59,10 @@ def _runs_inline(device: cl.Device) -> bool:
 
 
 def _platforms() -> list[cl.Platform]:
-    os.environ.setdefault("POCL_DEVICES", "pthread basic")  # PoCL lists the second only when asked
+    # PoCL lists its one-thread driver, "basic", only when asked. Asking hides every driver that is not named, and
+    # naming "cuda" aborts the process where there is no GPU.
+    if not _has_cuda():
+        os.environ.setdefault("POCL_DEVICES", "pthread basic")
     # Linux tends to wake all of PoCL's threads on one core. PoCL pins thread n to core n, so every core must be ours.
     if hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) == os.cpu_count():
         os.environ.setdefault("POCL_AFFINITY", "1")
@@ -66,6 +70,14 @@ def _platforms() -> list[cl.Platform]:
         return list(cl.get_platforms())
     except cl.Error:
         return []
+
+
+def _has_cuda() -> bool:
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
 
 
 def _kind(device: cl.Device) -> str:

@@ -7,6 +7,7 @@ from typing import cast
 import numpy as np
 import pyopencl as cl
 
+from qlstm.engine import local_memory
 from qlstm.engine.discovery import DeviceInfo
 from qlstm.engine.source import Defines
 from qlstm.errors import DeviceError
@@ -109,7 +110,7 @@ def _pad(values: Array, axis: int, size: int) -> Array:
 def choose_family(info: DeviceInfo, name: str | None) -> Family:
     handle = info.handle
     major = 0
-    if info.platform == "NVIDIA CUDA":
+    if info.platform == local_memory.NVIDIA:
         major = cast(int, handle.get_info(cl.device_info.COMPUTE_CAPABILITY_MAJOR_NV))
     runnable = ["tensor-core"] * (major >= 8) + ["cpu"] * (info.kind == "cpu") + ["portable"]
     name = runnable[0] if name in (None, "auto") else name
@@ -118,15 +119,16 @@ def choose_family(info: DeviceInfo, name: str | None) -> Family:
             f"{info.name} cannot run {name!r} kernels; expected {' or '.join(runnable)}", code="no_device"
         )
 
+    local_bytes = local_memory.reported_bytes(info)
     if name == "tensor-core":
-        # Hopper reports 48 KB, and runs a static array of nearly all its 228 KB.
-        local_bytes = 224 << 10 if major == 9 else handle.local_mem_size
+        if major == 9:
+            local_bytes = local_memory.probed_bytes(info, local_memory.HOPPER_BYTES)
         return Family(name, 1, 64, 16, (1, 2, 4, 8), local_bytes, {"ASYNC_COPIES": True}, teams_can_wait=True)
     if name == "cpu":
         flags = _processor_flags()
         # The sums of a tile must fit the vector registers: 32 with AVX-512, else 16.
         lanes, slots = (16, 4) if "avx512bw" in flags else (8, 2)
-        return Family(name, lanes, 4, 1, (1, slots), handle.local_mem_size, {"VNNI": "avx512_vnni" in flags})
+        return Family(name, lanes, 4, 1, (1, slots), local_bytes, {"VNNI": "avx512_vnni" in flags})
     if handle.max_work_group_size < 32:
         raise DeviceError(f"{info.name} runs groups of {handle.max_work_group_size} work-items; expected 32 or more")
     extensions = handle.extensions.split()
@@ -137,8 +139,7 @@ def choose_family(info: DeviceInfo, name: str | None) -> Family:
     warps = min(4, handle.max_work_group_size // 32)
     # The compiler defines the Khronos extension's feature macros only for OpenCL C 3.0.
     standard = ("-cl-std=CL3.0",) * dot_products["KHRONOS_DOT"]
-    local_bytes = min(handle.local_mem_size, 48 << 10)
-    return Family("portable", 1, 16, warps, (1, 4), local_bytes, dot_products, build_options=standard)
+    return Family("portable", 1, 16, warps, (1, 4), min(local_bytes, 48 << 10), dot_products, build_options=standard)
 
 
 def _processor_flags() -> set[str]:

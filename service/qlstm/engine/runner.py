@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
+from time import monotonic
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,8 @@ _MAX_STAGING_BYTES = 48 << 20
 _CPU_SCRATCH_BYTES = 16 << 20
 _INLINE_BYTES = 16 << 20  # of weights read; the calling thread keeps the GIL for about 0.2 ms
 _MAILBOX_START = 256  # kernels/common.cl's
+# Seconds without teams after a stall, which costs about a tenth of one. They double while stalls keep coming.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 64.0
 
 
 class Port(NamedTuple):
@@ -62,6 +65,7 @@ class Runner:
         self._team_memory = device.buffer(queue, _MAILBOX_START + max(v.mail_bytes for v in self._variants))
         self._next_tag = 0
         self.teams_may_wait = True
+        self._pause, self._pause_ends = 0.0, 0.0
         self.in_flight: list[Batch] = []
         self.upload_queue = device.queue()
         self.inline_queue = device.queue(inline=True) if device.info.inline_handle and device.family.is_cpu else None
@@ -82,6 +86,8 @@ class Runner:
             raise ValueError(
                 f"asked for {sessions} x {steps}; expected up to {self.max_sessions} sessions and {self.max_work} steps"
             )
+        if not self.teams_may_wait and monotonic() >= self._pause_ends:
+            self._allow_teams(True)
         for slot in self._slots:
             if not slot.taken:
                 batch = self._batch(slot, sessions, steps, pcm)
@@ -118,15 +124,17 @@ class Runner:
 
     def repeat_without_waiting(self) -> None:
         """A team gave up. No kernel has stored state since, so the sources of those batches are whole."""
+        self.device.team_stalls += 1
+        recurs = monotonic() < self._pause_ends + _LONGEST_PAUSE
+        self._pause = min(max(2 * self._pause * recurs, _SHORTEST_PAUSE), _LONGEST_PAUSE)
         log.warning(
             "%s did not run a kernel's groups together, perhaps because another program is using it; "
-            "this model goes on with slower kernels that do not need that",
+            "for %g s this model uses slower kernels that do not need that",
             self.device.info.name,
+            self._pause,
         )
         self.queue.finish()
-        self.device.team_stalls += 1
-        self.teams_may_wait = False
-        self._batch.cache_clear()
+        self._allow_teams(False)
         self._zero_team_memory(0)
         for batch in [batch for batch in self.in_flight if batch.stalled]:
             self.in_flight.remove(batch)
@@ -134,6 +142,11 @@ class Runner:
             batch.plan()
             batch.launch()
         self.queue.finish()
+        self._pause_ends = monotonic() + self._pause
+
+    def _allow_teams(self, allowed: bool) -> None:
+        self.teams_may_wait = allowed
+        self._batch.cache_clear()  # they hold their launches
 
     def precompile(self) -> None:
         """Build every variant and run it once, because some drivers finish compiling at the first launch."""
