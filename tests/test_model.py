@@ -1,8 +1,10 @@
 """Bundles, and the messages that a wrong layer, bundle or input gets."""
 
 import dataclasses
+import hashlib
 import json
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -25,6 +27,7 @@ from qlstm.model import (
     read_bundle,
     write_bundle,
 )
+from qlstm.model.bundle import pack_bundle
 from random_models import random_codes, random_integer_dense, random_integer_lstm
 
 
@@ -150,13 +153,14 @@ def edited_bundle(model, edit):
     header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
     manifest = json.loads(header["__metadata__"]["qlstm"])
     edit(manifest, arrays)
-    return safetensors.numpy.save(arrays, {"qlstm": json.dumps(manifest)})
+    return pack_bundle(manifest, arrays)
 
 
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda manifest, arrays: manifest.update(format=2), "has format 2; expected 1"),
+        (lambda manifest, arrays: manifest.update(format=3), "has format 3; expected 1 to 2"),
+        (lambda manifest, arrays: manifest.update(format=1), "does not match its checksum"),
         (lambda manifest, arrays: manifest.update(layers=7), "the manifest is malformed"),
         (lambda manifest, arrays: manifest["layers"][1].update(kind="gru"), "layer 1: found a layer of kind 'gru'"),
         (lambda manifest, arrays: manifest["layers"][2]["params"].update(dropout=1), "dropout"),
@@ -173,6 +177,23 @@ def test_a_wrong_bundle_is_named(model, edit, message):
 
 def test_a_copy_that_has_its_size_but_not_yet_its_weights_is_refused(model):
     data = bundle_bytes(model)
+    with refused("checksum"):
+        parse_bundle("half", data[:-8] + bytes(8))
+
+
+def test_a_bundle_with_any_one_bit_flipped_is_refused():
+    rng = np.random.default_rng(2)
+    data = bundle_bytes(Model([random_integer_dense(rng, Signal(3, "int8", 0.0123, 5), 2)], sample_rate=8000))
+    for bit in range(8 * len(data)):
+        damaged = bytearray(data)
+        damaged[bit // 8] ^= 1 << bit % 8
+        with pytest.raises(InvalidModel):
+            parse_bundle("damaged", bytes(damaged))
+
+
+def test_format_1_keeps_its_version_and_its_check_of_the_tensors():
+    data = (Path(__file__).parent / "fixtures/stored/1/models/small.safetensors").read_bytes()
+    assert parse_bundle("old", data).version == hashlib.sha256(data).hexdigest()[:16]
     with refused("checksum"):
         parse_bundle("half", data[:-8] + bytes(8))
 

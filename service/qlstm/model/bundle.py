@@ -31,7 +31,7 @@ from qlstm.model.model import Model
 from qlstm.model.moving_layers import Context, Dequantize, Pad, Quantize, Transpose
 from qlstm.model.signal import Array, Signal, Tensor
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SUFFIX = ".safetensors"
 LAYER_CLASSES: tuple[type[Layer], ...] = (
     *(IntegerLstm, IntegerDense, IntegerActivation, IntegerSoftmax),
@@ -40,6 +40,7 @@ LAYER_CLASSES: tuple[type[Layer], ...] = (
 )
 
 _MANIFEST_KEY = "qlstm"
+_BLANK_CHECKSUM = "0" * 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,16 +63,23 @@ def bundle_bytes(model: Model) -> bytes:
             {"kind": layer.kind, "input": asdict(layer.input), "output": asdict(layer.output), "params": layer.params}
         )
     manifest = {"format": FORMAT_VERSION, "layers": entries, "sample_rate": model.sample_rate}
-    manifest["checksum"] = _checksum(arrays)
-    return safetensors.numpy.save(arrays, {_MANIFEST_KEY: json.dumps(manifest, sort_keys=True)})
+    return pack_bundle(manifest, arrays)
 
 
-def _checksum(arrays: dict[str, Array]) -> str:
-    """A file can have its full size before a copy has filled it, and any bytes would pass for weights."""
-    digest = hashlib.sha256()
-    for key in sorted(arrays):
-        digest.update(arrays[key].tobytes())
-    return digest.hexdigest()
+def pack_bundle(manifest: dict[str, Any], arrays: dict[str, Array]) -> bytes:
+    """The file of a manifest and its tensors, with its checksum filled in."""
+    text = json.dumps(manifest | {"checksum": _BLANK_CHECKSUM}, sort_keys=True)
+    blank = safetensors.numpy.save(arrays, {_MANIFEST_KEY: text})
+    return blank.replace(_BLANK_CHECKSUM.encode(), hashlib.sha256(blank).hexdigest().encode(), 1)
+
+
+def _checksum(manifest: Any, arrays: dict[str, Array], data: bytes) -> str:
+    """Any bytes would pass for weights, and any digits for a scale. Format 1 covered only the tensors."""
+    if manifest["format"] == 1:
+        covered = b"".join(arrays[key].tobytes() for key in sorted(arrays))
+    else:
+        covered = data.replace(manifest["checksum"].encode(), _BLANK_CHECKSUM.encode(), 1)
+    return hashlib.sha256(covered).hexdigest()
 
 
 def write_bundle(model: Model, path: str | os.PathLike[str]) -> Bundle:
@@ -103,9 +111,9 @@ def parse_bundle(name: str, data: bytes) -> Bundle:
         raise InvalidModel(f"not a whole safetensors file ({error}); expected a bundle from `qlstm convert`") from None
     try:
         manifest = _manifest(data)
-        model = _build_model(manifest, dict(arrays))
-        if manifest["checksum"] != _checksum(arrays):
-            raise InvalidModel("the tensors do not match the manifest's checksum; expected a whole, unchanged bundle")
+        if manifest["checksum"] != _checksum(manifest, arrays, data):
+            raise InvalidModel("the file does not match its checksum; expected a whole, unchanged bundle")
+        model = _build_model(manifest, arrays)
     except InvalidModel:
         raise
     except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
@@ -120,9 +128,9 @@ def _manifest(data: bytes) -> Any:
     if text is None:
         raise InvalidModel("a safetensors file with no qlstm manifest; expected a bundle from `qlstm convert`")
     manifest = json.loads(text)
-    if manifest["format"] != FORMAT_VERSION:
+    if manifest["format"] not in range(1, FORMAT_VERSION + 1):
         raise InvalidModel(
-            f"the bundle has format {manifest['format']!r}; expected {FORMAT_VERSION}. A newer qlstm may read it"
+            f"the bundle has format {manifest['format']!r}; expected 1 to {FORMAT_VERSION}. A newer qlstm may read it"
         )
     return manifest
 
