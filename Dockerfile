@@ -33,6 +33,8 @@ ENV PATH=/venv/bin:$PATH \
     HOME=/cache \
     XDG_CACHE_HOME=/cache \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts NVIDIA's driver here, and leaves it to the image to look.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 # A number, so that Kubernetes can tell that it is not root.
 USER 10001:10001
 VOLUME /models /state /cache

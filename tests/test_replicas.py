@@ -4,19 +4,15 @@ QLSTM_FULL_CRASH_TESTS=1 asks for 20 kills, 20 new replicas, 5 freezes, and Sile
 """
 # ruff: noqa: F811
 
-import os
-import re
 import shutil
 import signal
-import subprocess
 import time
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-import qlstm
+from haproxy_server import haproxy
 from redis_server import RedisServer
 from serving import reserved_port, serve, wait_until
 from traffic import FULL, Traffic, subject  # noqa: F401
@@ -25,25 +21,6 @@ pytestmark = pytest.mark.skipif(
     not (shutil.which("haproxy") and shutil.which("redis-server")), reason="haproxy or redis-server is absent"
 )
 CLIENT_TIMEOUT = 4
-
-
-@contextmanager
-def haproxy(folder, replica_ports):
-    """The shipped configuration, with fixed addresses in place of its DNS name. Gives its URL."""
-    shipped = (Path(__file__).parents[1] / "deploy/haproxy.cfg").read_text()
-    servers = "\n".join(f"    server replica{port} 127.0.0.1:{port}" for port in replica_ports)
-    config, replaced = re.subn(r"(?m)^ +server-template .*$", servers, shipped)
-    assert replaced == 1
-    (folder / "haproxy.cfg").write_text(config)
-    with reserved_port() as port:
-        env = os.environ | {"QLSTM_BIND": f"127.0.0.1:{port}"}
-        with subprocess.Popen(["haproxy", "-db", "-f", folder / "haproxy.cfg"], env=env) as process:
-            try:
-                with qlstm.Client(url := f"http://127.0.0.1:{port}") as client:
-                    client.models()
-                yield url
-            finally:
-                process.kill()
 
 
 @contextmanager

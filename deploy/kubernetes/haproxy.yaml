@@ -32,11 +32,16 @@ spec:
           resources:
             requests: { cpu: 500m, memory: 256Mi }
             limits: { memory: 1Gi }
-          # Passes through to a replica.
-          readinessProbe:
+          # Passes through to a replica, so a new pod gets no client until it has found one.
+          startupProbe:
             httpGet: { path: /healthz, port: http }
             periodSeconds: 2
             timeoutSeconds: 3
+            failureThreshold: 600
+          # This one does not: while the store is down no replica is ready, and clients should get a 503.
+          readinessProbe:
+            tcpSocket: { port: http }
+            periodSeconds: 2
           livenessProbe:
             tcpSocket: { port: http }
           lifecycle:

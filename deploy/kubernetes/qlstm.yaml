@@ -58,6 +58,7 @@ spec:
             httpGet: { path: /readyz, port: http }
             periodSeconds: 2
             timeoutSeconds: 3
+          # Not /readyz, which fails while the store does: a restart would mend nothing, and lose unsaved steps.
           livenessProbe:
             httpGet: { path: /healthz, port: http }
             timeoutSeconds: 5
@@ -92,5 +93,7 @@ metadata:
   name: qlstm
 spec:
   maxUnavailable: 1
+  # Or no node could be drained while the store is down, when no replica is ready.
+  unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels: { app: qlstm }
