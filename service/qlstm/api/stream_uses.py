@@ -51,6 +51,7 @@ class Use:
     """What both uses share: the operations on arrays of sessions of one model version."""
 
     operations: dict[str, Callable[[Any, Fields], Awaitable[Pending]]]
+    make_room: Callable[[int], Awaitable[None]] | None = None  # Waits until a reply of this size may be made
 
     def __init__(self, service: Service, served: ServedModel, progress: Progress) -> None:
         self.progress = progress
@@ -91,6 +92,8 @@ class Use:
         if size > (limit := self._limits.max_body_bytes):
             message = f"the reply would take {size} bytes and the limit is {limit} (--max-body-bytes)"
             raise OverLimit(f"{message}; send the input in several frames")
+        if self.make_room is not None:
+            await self.make_room(size)
         inputs, faults = (values, None) if is_ready(model, values) else await self._encode(values)
         handles = self.progress.advance(handles)
         submit = self._sessions.advance_many if values.ndim == 3 else self._sessions.feed_many
