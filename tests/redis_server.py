@@ -24,7 +24,7 @@ class RedisServer:
         self.url = f"redis://127.0.0.1:{self.port}"
         self.admin = redis.Redis("127.0.0.1", self.port, retry=None)
         self._command = [program, "--bind", "127.0.0.1", "--port", str(self.port), "--dir", str(folder)]
-        self._command += ["--save", "", "--appendonly", "yes", *map(str, options)]
+        self._command += ["--save", "", "--appendonly", "yes", "--appendfsync", "always", *map(str, options)]
         self.start()
 
     def start(self):

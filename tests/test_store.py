@@ -11,11 +11,13 @@ from contextlib import contextmanager
 import pytest
 
 from qlstm.sessions.store import Counts, MissingBundle, Record, StoreUnavailable, Write, open_store
+from qlstm.sessions.store.checksums import version_of
 from qlstm.sessions.store.interface import BUNDLE_SECONDS, CLAIM_SECONDS, NO_VERSION, SWEEP_KEYS, TOMBSTONE_SECONDS
 from redis_server import RedisServer
 
 NOW = 1_000_000
 LATER = 4e9
+V1, V2, V3 = map(version_of, (b"one", b"\0two", b"three"))
 
 
 @pytest.fixture(params=["sqlite", "redis"])
@@ -35,13 +37,13 @@ def location(server, tmp_path):
 @pytest.fixture
 def store(location):
     with open_store(location) as store:
-        store.put_bundle("v1", b"one", NOW)
+        store.put_bundle(V1, b"one", NOW)
         yield store
 
 
 def create(store, keys, data=b"state", expires_at=LATER):
     claims = store.claim(keys, NOW)
-    writes = [Write(key, claim.epoch, "v1", expires_at, data) for key, claim in zip(keys, claims, strict=True)]
+    writes = [Write(key, claim.epoch, V1, expires_at, data) for key, claim in zip(keys, claims, strict=True)]
     assert store.commit(writes) == set()
     return writes
 
@@ -60,7 +62,7 @@ def test_keys_and_records_are_opaque(store):
     data = [b"", b"\0", b"\0\0a", bytes(range(256)), b"\xff\xfe", b"", b"1", b"\xef\xbb\xbf", b"x" * 300_000, b"\0"]
     writes = [write._replace(data=value) for write, value in zip(create(store, keys), data, strict=True)]
     assert store.commit(writes) == set()
-    assert [claim.record for claim in store.claim(keys, NOW)] == [Record("v1", LATER, value) for value in data]
+    assert [claim.record for claim in store.claim(keys, NOW)] == [Record(V1, LATER, value) for value in data]
     assert store.commit(writes) == set(keys)
 
 
@@ -73,8 +75,8 @@ def test_a_later_claim_fences_out_writes_deletes_and_checks(store):
 
 def test_of_two_creators_the_later_wins(store):
     first, second = (store.claim(["a"], NOW)[0] for _ in range(2))
-    assert store.commit([Write("a", second.epoch, "v1", LATER, b"second")]) == set()
-    assert store.commit([Write("a", first.epoch, "v1", LATER, b"first")]) == {"a"}
+    assert store.commit([Write("a", second.epoch, V1, LATER, b"second")]) == set()
+    assert store.commit([Write("a", first.epoch, V1, LATER, b"first")]) == {"a"}
     assert stored(store, ["a"]) == [b"second"]
 
 
@@ -85,20 +87,20 @@ def test_epochs_go_on_after_a_delete_and_a_restart(store, location):
     store.close()
     with open_store(location) as again:
         (claim,) = again.claim(["a"], NOW)
-        assert claim.epoch > old.epoch and claim[1:] == (None, False)
-        assert again.get_bundle("v1") == b"one"
+        assert claim.epoch > old.epoch and claim[1:] == (None, False, False)
+        assert again.get_bundle(V1) == b"one"
 
 
 def test_an_expired_session_says_so_for_a_time(store):
     a, _, c = create(store, list("abc"), expires_at=NOW + 10)
     store.commit([c._replace(expires_at=LATER)])
-    assert store.claim(["b"], NOW + 10)[0][1:] == (None, True)
+    assert store.claim(["b"], NOW + 10)[0][1:] == (None, True, False)
     assert store.sweep(NOW + 10).expired == ["a"]
     assert store.commit([a]) == {"a"}
-    assert store.counts() == Counts(sessions=1, expired=2, bundles=1)
+    assert store.counts() == Counts(sessions=1, expired=2, bundles=1, owners={"c": 1})
     assert store.claim(["a"], NOW + 20)[0].expired
     store.sweep(NOW + 10 + TOMBSTONE_SECONDS)
-    assert store.counts() == Counts(sessions=1, expired=0, bundles=1)
+    assert store.counts() == Counts(sessions=1, expired=0, bundles=1, owners={"c": 1})
     assert not store.claim(["a"], NOW + 10 + TOMBSTONE_SECONDS)[0].expired
 
 
@@ -107,7 +109,7 @@ def test_a_record_without_a_version_is_no_session(store):
     assert store.commit([Write("a", claim.epoch, NO_VERSION, NOW + 10, b"note")]) == set()
     assert (stored(store, ["a"]), store.counts()[:2]) == ([b"note"], (0, 0))
     assert store.sweep(NOW + 10).expired == []
-    assert (store.claim(["a"], NOW + 10)[0][1:], store.counts()[:2]) == ((None, False), (0, 0))
+    assert (store.claim(["a"], NOW + 10)[0][1:], store.counts()[:2]) == ((None, False, False), (0, 0))
 
 
 def test_a_record_without_a_version_needs_no_bundle_and_outlives_a_restart(store, location):
@@ -117,27 +119,27 @@ def test_a_record_without_a_version_needs_no_bundle_and_outlives_a_restart(store
     store.close()
     with open_store(location) as again:
         (claim,) = again.claim(["a"], NOW + BUNDLE_SECONDS)
-        assert (claim.record, again.counts()) == (Record(NO_VERSION, LATER, b"note"), (0, 0, 0))
-        again.put_bundle("v1", b"one", NOW)
+        assert (claim.record, again.counts()) == (Record(NO_VERSION, LATER, b"note"), (0, 0, 0, {}))
+        again.put_bundle(V1, b"one", NOW)
         assert again.commit([session._replace(epoch=claim.epoch)]) == set()
-        assert (stored(again, ["a"]), again.counts()) == ([b"state"], (1, 0, 1))
+        assert (stored(again, ["a"]), again.counts()) == ([b"state"], (1, 0, 1, {"a": 1}))
 
 
 def test_a_bundle_stays_while_it_is_used_or_kept(store):
     (write,) = create(store, ["a"])
-    store.put_bundle("kept", b"\0two", NOW)
-    store.put_bundle("unused", b"three", NOW)
+    store.put_bundle(V2, b"\0two", NOW)
+    store.put_bundle(V3, b"three", NOW)
     store.sweep(NOW + BUNDLE_SECONDS - 1)
     assert store.counts().bundles == 3
-    store.sweep(NOW + BUNDLE_SECONDS, keep=["kept", "absent"])
-    assert [store.get_bundle(version) for version in ("v1", "kept", "unused")] == [b"one", b"\0two", None]
-    with pytest.raises(MissingBundle, match="unused"):
-        store.commit([write._replace(data=b"new"), write._replace(key="b", version="unused")], [write[:2]])
+    store.sweep(NOW + BUNDLE_SECONDS, keep=[V2, "absent"])
+    assert [store.get_bundle(version) for version in (V1, V2, V3)] == [b"one", b"\0two", None]
+    with pytest.raises(MissingBundle, match=V3):
+        store.commit([write._replace(data=b"new"), write._replace(key="b", version=V3)], [write[:2]])
     (claim,) = store.claim(["a"], NOW)
     assert claim.record.data == b"state"
     store.commit(deletes=[("a", claim.epoch)])
     store.sweep(NOW + 2 * BUNDLE_SECONDS)
-    assert store.counts() == (0, 0, 0)
+    assert store.counts() == (0, 0, 0, {})
 
 
 def test_ten_thousand_sessions_in_a_call(store):
@@ -154,17 +156,15 @@ def test_ten_thousand_sessions_in_a_call(store):
 @pytest.mark.parametrize("seed", range(2))
 def test_random_calls_agree_with_a_dictionary(store, seed):
     chance, now = random.Random(seed), NOW
-    epochs, seen, records, due, expired = {}, {key: [-1] for key in "abcdef"}, {}, {}, set()
+    epochs, seen, records, unused, expired = {}, {key: [-1] for key in "abcdef"}, {}, {}, {}
+
+    def forget(key, *tables):
+        for table in tables:
+            table.pop(key, None)
 
     def expire(key):
-        del records[key]
-        expired.add(key)
-        due[key] = now + TOMBSTONE_SECONDS
-
-    def forget(key):
-        for table in (epochs, records, due):
-            table.pop(key, None)
-        expired.discard(key)
+        forget(key, records, epochs)
+        expired[key] = now + TOMBSTONE_SECONDS
 
     def some():
         return [(key, chance.choice(seen[key][-2:])) for key in chance.choices("abcdef", k=chance.randrange(4))]
@@ -175,33 +175,38 @@ def test_random_calls_agree_with_a_dictionary(store, seed):
         if action == "claim":
             keys = [key for key, _ in some()]
             for key, claim in dict(zip(keys, store.claim(keys, now), strict=True)).items():
-                if key in records and due[key] <= now:
+                if key in records and records[key].expires_at <= now:
                     expire(key)
-                elif key not in records:
-                    due[key] = max(due.get(key, 0), now + CLAIM_SECONDS)
-                assert claim.epoch > seen[key][-1] and claim[1:] == (records.get(key), key in expired)
+                if key not in records:
+                    unused[key] = now + CLAIM_SECONDS
+                assert claim.epoch > seen[key][-1] and claim[1:] == (records.get(key), key in expired, False)
                 epochs[key] = claim.epoch
                 seen[key].append(claim.epoch)
         elif action == "commit":
-            version = chance.choice(["v1", "v2"])
-            store.put_bundle(version, b"bundle", now)
-            writes = [Write(*pair, version, now + chance.choice([5, 900]), chance.randbytes(3)) for pair in some()]
+            version = chance.choice([V1, V2])
+            store.put_bundle(version, b"one" if version == V1 else b"\0two", now)
+            writes = [
+                Write(*pair, version, now + chance.choice([5, 900]), chance.randbytes(3), chance.randbytes(size))
+                for pair, size in zip(some(), chance.choices([0, 5], k=4), strict=False)
+            ]
             deletes, checks = some()[:1], some()
             fenced = {key for key, epoch, *_ in writes + deletes + checks if epochs.get(key) != epoch}
             assert store.commit(writes, deletes, checks) == fenced
             for write in writes:
                 if epochs.get(write.key) == write.epoch:
-                    records[write.key], due[write.key] = Record(*write[2:]), write.expires_at
-                    expired.discard(write.key)
+                    records[write.key] = Record(*write[2:])
+                    forget(write.key, unused, expired)
             for key, epoch in deletes:
                 if epochs.get(key) == epoch:
-                    forget(key)
+                    forget(key, epochs, records, unused, expired)
         else:
-            overdue = {key for key in due if due[key] <= now}
-            assert sorted(store.sweep(now).expired) == sorted(overdue & records.keys())
+            overdue = sorted(key for key, record in records.items() if record.expires_at <= now)
+            assert sorted(store.sweep(now).expired) == overdue
+            for key in [key for key, until in unused.items() if until <= now]:
+                forget(key, unused, epochs)
+            expired = {key: until for key, until in expired.items() if until > now}
             for key in overdue:
-                epochs.pop(key, None)
-                (expire if key in records else forget)(key)
+                expire(key)
             assert all(store.get_bundle(record.version) for record in records.values())
         assert store.counts()[:2] == (len(records), len(expired))
 
@@ -211,7 +216,7 @@ def test_threads_that_fight_over_a_session_lose_no_update(store):
 
     def add(_):
         (claim,) = store.claim(["a"], NOW)
-        return not store.commit([Write("a", claim.epoch, "v1", LATER, b"%d" % (int(claim.record.data) + 1))])
+        return not store.commit([Write("a", claim.epoch, V1, LATER, b"%d" % (int(claim.record.data) + 1))])
 
     with ThreadPoolExecutor(4) as pool:
         added = sum(pool.map(add, range(300)))
@@ -222,20 +227,18 @@ WRITER = """
 import itertools, sys
 from qlstm.sessions.store import open_store
 store = open_store(sys.argv[1])
-store.put_bundle("v1", b"one")
+store.put_bundle(sys.argv[2], b"one")
 keys = [str(number) for number in range(1500)]
 claims = store.claim(keys)
 for turn in itertools.count():
-    store.commit([(key, claim.epoch, "v1", 4e9, b"%500d" % turn) for key, claim in zip(keys, claims)])
+    store.commit([(key, claim.epoch, sys.argv[2], 4e9, b"%500d" % turn) for key, claim in zip(keys, claims)])
     print(turn, flush=True)
 """
 
 
 def test_a_kill_keeps_each_acknowledged_commit_whole(server, location):
     for pause in (0, 0.013, 0.047):
-        if server:
-            server.admin.config_set("appendfsync", "always")
-        with subprocess.Popen([sys.executable, "-c", WRITER, location], stdout=subprocess.PIPE) as writer:
+        with subprocess.Popen([sys.executable, "-c", WRITER, location, V1], stdout=subprocess.PIPE) as writer:
             first = writer.stdout.readline()
             time.sleep(pause)
             writer.kill()
@@ -265,19 +268,30 @@ def full_disk(server):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
-def test_a_full_disk_applies_nothing_and_passes(store, server):
+def test_a_full_disk_applies_nothing_and_passes(location, server):
+    if server:
+        # A Redis that syncs each write exits when its disk is full.
+        server.admin.config_set("appendfsync", "everysec")
+        location += "?persistence=unsynced"
+    with open_store(location) as store:
+        store.put_bundle(V1, b"one")
+        check_a_full_disk(store, server)
+
+
+def check_a_full_disk(store, server):
     keys = [str(number) for number in range(1500)]
     writes = [write._replace(data=b"new") for write in create(store, keys)]
     with full_disk(server):
         for call in (
             lambda: store.commit(writes[:1]),
             lambda: store.commit(writes, [writes[0][:2]]),
-            lambda: store.claim(keys),
-            lambda: store.put_bundle("v2", b"two"),
+            store.probe,
+            lambda: store.put_bundle(V2, b"\0two"),
         ):
             with pytest.raises(StoreUnavailable) as caught:
                 call()
             assert caught.value.status == 503
-    assert store.counts() == (1500, 0, 1)
+    assert store.counts()[:3] == (1500, 0, 1)
+    store.probe()
     assert store.commit(writes[1:2]) == set()
     assert stored(store, keys) == [b"state", b"new"] + [b"state"] * 1498

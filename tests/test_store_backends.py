@@ -7,17 +7,21 @@ import subprocess
 import sys
 import traceback
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
 from qlstm.errors import QlstmError
 from qlstm.sessions.store import StoreUnavailable, UnusableStore, Write, open_store
+from qlstm.sessions.store.checksums import version_of
 from redis_server import RedisServer, free_port
+
+V1 = version_of(b"one")
 
 
 def create(store, key="a", expires_at=4e9):
-    store.put_bundle("v1", b"one")
-    write = Write(key, store.claim([key])[0].epoch, "v1", expires_at, b"state")
+    store.put_bundle(V1, b"one")
+    write = Write(key, store.claim([key])[0].epoch, V1, expires_at, b"state")
     assert store.commit([write]) == set()
     return write
 
@@ -37,11 +41,11 @@ def server(tmp_path):
 def test_the_default_file_is_its_owners_alone(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     for _ in range(2):
-        with open_store() as store:
+        with open_store(folder=tmp_path) as store:
             create(store)
-            modes = {path.name: path.stat().st_mode & 0o777 for path in tmp_path.rglob("*")}
-        assert modes == {"qlstm": 0o700, "state.db": 0o600, "state.db-wal": 0o600}
-        (tmp_path / "qlstm/state.db").chmod(0o644)
+            modes = [path.stat().st_mode & 0o777 for path in (tmp_path / "qlstm").iterdir()]
+        assert ((tmp_path / "qlstm").stat().st_mode & 0o777, modes) == (0o700, [0o600] * 4)
+        Path(store.location).chmod(0o644)
 
 
 @pytest.mark.parametrize("new", [True, False])
@@ -81,10 +85,10 @@ def test_a_place_that_cannot_hold_a_file(tmp_path):
 def test_a_newer_format_is_refused(tmp_path, server):
     for location in (tmp_path / "state.db", server.url):
         open_store(location).close()
-    change(tmp_path / "state.db", "PRAGMA user_version = 2")
-    assert server.admin.incr("qlstm:format") == 2
+    change(tmp_path / "state.db", "PRAGMA user_version = 3")
+    assert server.admin.incr("qlstm:format") == 3
     for location in (tmp_path / "state.db", server.url):
-        with pytest.raises(UnusableStore, match="has format 2, but this qlstm reads format 1"):
+        with pytest.raises(UnusableStore, match="has format 3, but this qlstm reads formats up to 2"):
             open_store(location)
 
 
@@ -114,7 +118,6 @@ def test_a_server_out_of_memory_applies_nothing_but_can_be_swept(server):
 
 def test_a_server_that_dies_or_freezes_is_unavailable_until_it_is_back(server):
     with open_store(f"{server.url}?socket_timeout=0.5") as store:
-        server.admin.config_set("appendfsync", "always")
         write = create(store)
         server.kill()
         with pytest.raises(StoreUnavailable):

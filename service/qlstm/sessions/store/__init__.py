@@ -3,11 +3,13 @@
 import re
 from pathlib import Path
 
-from platformdirs import user_state_path
-
+from qlstm.sessions.limits import Limits
+from qlstm.sessions.store.default_file import default_file
 from qlstm.sessions.store.interface import (
+    Bounds,
     Claim,
     Counts,
+    Listed,
     MissingBundle,
     Record,
     Store,
@@ -20,6 +22,7 @@ from qlstm.sessions.store.interface import (
 __all__ = [
     "Claim",
     "Counts",
+    "Listed",
     "MissingBundle",
     "Record",
     "Store",
@@ -27,23 +30,25 @@ __all__ = [
     "Swept",
     "UnusableStore",
     "Write",
-    "default_location",
     "open_store",
 ]
 
 
-def default_location() -> Path:
-    return user_state_path("qlstm", appauthor=False) / "state.db"
-
-
-def open_store(location: str | Path | None = None) -> Store:
-    """Opens a redis:// or rediss:// URL, or an SQLite file: by default the one in the user's state directory."""
+def open_store(
+    location: str | Path | None = None,
+    *,
+    folder: Path | None = None,
+    max_answer_bytes: int = Limits.max_answer_bytes,
+    max_expired: int = Limits.max_sessions,
+) -> Store:
+    """Opens a redis:// or rediss:// URL, or an SQLite file: by default the one that belongs to the model `folder`."""
+    bounds = Bounds(max_answer_bytes, max_expired)
     if isinstance(location, str) and "://" in location:
         from qlstm.sessions.store.redis import RedisStore
 
-        return RedisStore(location)
+        return RedisStore(location, bounds)
     if isinstance(location, str) and re.fullmatch(r"rediss?:.*|[^/\\]+:\d+(/\d+)?", location):
         raise UnusableStore("--state looks like an address, but is no URL; expected redis://HOST:PORT, or a file")
     from qlstm.sessions.store.sqlite import SqliteStore
 
-    return SqliteStore(Path(location).expanduser() if location else default_location())
+    return SqliteStore(Path(location).expanduser() if location else default_file(folder or Path.cwd()), bounds)

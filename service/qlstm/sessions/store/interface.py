@@ -1,4 +1,4 @@
-"""What every state store offers. Keys and records are opaque here, and times are Unix seconds."""
+"""What every state store offers. A key is OWNER/ID, records are opaque here, and times are Unix seconds."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
@@ -16,6 +16,8 @@ BUNDLE_SECONDS = 3600
 SWEEP_KEYS = 5000
 # The version of a record that is no session: it needs no bundle, is not counted, and leaves no tombstone.
 NO_VERSION = ""
+# How much of a record's data a listing gives.
+LISTED_BYTES = 512
 
 
 class StoreUnavailable(QlstmError):
@@ -39,18 +41,35 @@ class UnusableStore(QlstmError):
     code = "unusable_store"
 
 
+class Bounds(NamedTuple):
+    """Past these, the store drops its oldest answers and forgets the keys that expired first."""
+
+    answer_bytes: int
+    expired: int
+
+
 class Record(NamedTuple):
+    """`answer` is the kept output of a request of several steps. It is empty once the store has dropped it."""
+
     version: str
     expires_at: float
     data: bytes
+    answer: bytes = b""
 
 
 class Claim(NamedTuple):
-    """A key's new epoch, and its session if it has one. Without one, `expired` tells whether it had."""
+    """A key's new epoch, and its session if it has one. Without one, `expired` tells whether it had.
+
+    A damaged session has no record. It still counts as a session, and the epoch can delete or overwrite it.
+    """
 
     epoch: int
     record: Record | None
     expired: bool
+    damaged: bool = False
+
+    def __iter__(self):  # type: ignore[no-untyped-def]  # Until residency.py reads `damaged`
+        return iter(self[:3])
 
 
 class Write(NamedTuple):
@@ -59,6 +78,14 @@ class Write(NamedTuple):
     version: str
     expires_at: float
     data: bytes
+    answer: bytes = b""
+
+
+class Listed(NamedTuple):
+    """The record is None for a damaged session. Otherwise it has LISTED_BYTES of data at most, and no answer."""
+
+    key: str
+    record: Record | None
 
 
 class Swept(NamedTuple):
@@ -72,6 +99,16 @@ class Counts(NamedTuple):
     sessions: int
     expired: int
     bundles: int
+    owners: dict[str, int]  # The sessions of each owner that has any
+
+
+def owner_of(key: str) -> str:
+    return key.partition("/")[0]
+
+
+def as_writes(writes: Sequence[Write]) -> Sequence[Write]:
+    """Gives an empty answer to the plain tuples that end with their data."""
+    return [write if len(write) == len(Write._fields) else Write(*write) for write in writes]
 
 
 class Store(ABC):
@@ -101,14 +138,20 @@ class Store(ABC):
         Deletes and checks are (key, epoch). Every epoch is compared before anything changes; then the writes apply in
         order, and then the deletes. A delete and an expiry both end the epoch, so the key must be claimed again.
         Plain tuples do as writes. Each write's bundle must be in the store, or MissingBundle is raised.
+        A write replaces its key's answer too. What applied is synced to disk when this returns.
         """
 
     @abstractmethod
     def put_bundle(self, version: str, data: bytes, now: float | None = None) -> None:
-        """Keeps a bundle while a session uses it, and for BUNDLE_SECONDS at least."""
+        """Keeps a bundle while a session uses it, and for BUNDLE_SECONDS at least. Synced when this returns."""
 
     @abstractmethod
-    def get_bundle(self, version: str) -> bytes | None: ...
+    def get_bundle(self, version: str) -> bytes | None:
+        """A bundle that does not hash to its version is dropped, so that the next write asks for it again."""
+
+    @abstractmethod
+    def list_sessions(self, owner: str, after: str, limit: int, now: float | None = None) -> list[Listed]:
+        """An owner's unexpired sessions whose ids follow the id `after`, in order. It claims none."""
 
     @abstractmethod
     def sweep(self, now: float | None = None, keep: Collection[str] = ()) -> Swept:
@@ -119,7 +162,11 @@ class Store(ABC):
 
     @abstractmethod
     def counts(self) -> Counts:
-        """Quick at any size, so it also serves as a probe."""
+        """Quick at any size."""
+
+    @abstractmethod
+    def probe(self) -> None:
+        """Raises StoreUnavailable unless a small write commits."""
 
     @abstractmethod
     def close(self) -> None: ...

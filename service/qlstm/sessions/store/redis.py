@@ -1,74 +1,64 @@
 """The store that replicas share: one Redis or Valkey server. redis.lua holds the operations."""
 
-import re
+import logging
 import time
 from collections.abc import Collection, Sequence
-from importlib.resources import files
+from contextlib import suppress
 from operator import itemgetter
 from typing import Any
-from urllib.parse import parse_qs, urlsplit
 
-import msgpack
-from redis import ConnectionPool, Redis, RedisError
-from redis.backoff import NoBackoff
-from redis.connection import parse_url
-from redis.retry import Retry
-
+from qlstm.sessions.store.checksums import checksum, seal, unseal, version_of
 from qlstm.sessions.store.interface import (
     BUNDLE_SECONDS,
     CLAIM_SECONDS,
+    LISTED_BYTES,
     SWEEP_KEYS,
     TOMBSTONE_SECONDS,
+    Bounds,
     Claim,
     Counts,
+    Listed,
     MissingBundle,
     Record,
     Store,
-    StoreUnavailable,
     Swept,
     UnusableStore,
     Write,
+    as_writes,
 )
+from qlstm.sessions.store.redis_link import OtherFormat, RedisLink, UnsafeServer
 
-FORMAT = 1
-FORMAT_KEY = "qlstm:format"
-_TIMEOUT_SECONDS = 5
-_URL_OPTIONS = (
-    "socket_timeout",
-    "socket_connect_timeout",
-    "ssl_ca_certs",
-    "ssl_certfile",
-    "ssl_keyfile",
-    "persistence",
-)
+log = logging.getLogger(__name__)
+
+FORMAT = 2
+# Redis does nothing else while a script runs, so long work goes in parts.
+_LIST_KEYS = 128
+_UPGRADE_KEYS = 1000
+_UPGRADE_BYTES = 16 << 20
 
 
 class RedisStore(Store):
     shared = True
 
-    def __init__(self, url: str) -> None:
-        options = _options(url)
-        needs_log = options.pop("persistence", None) != "optional"
-        address = f"{options.get('host', 'localhost')}:{options.get('port', 6379)}/{options.get('db', 0)}"
-        self.location = f"{url.partition('://')[0].lower()}://{address}"
-        self._password = options.get("password")
-        # No retries: a call that timed out may yet apply, and only its caller knows what to do about that.
-        self._redis = Redis.from_pool(ConnectionPool(**options, protocol=2, retry=Retry(NoBackoff(), 0)))
-        self._script = self._redis.register_script((files(__package__) / "redis.lua").read_text())
+    def __init__(self, url: str, bounds: Bounds) -> None:
+        self._link, self._bounds = RedisLink(url), bounds
+        self.location = self._link.location
         try:
-            self._check_server(needs_log)
-        except BaseException:
+            self._upgrade()
+        except BaseException as error:
             self.close()
+            if isinstance(error, UnsafeServer | OtherFormat):
+                raise UnusableStore(str(error)) from None
             raise
 
     def claim(self, keys: Sequence[str], now: float | None = None) -> list[Claim]:
         now = time.time() if now is None else now
         epoch, slots = self._call("claim", list(keys), now, now + CLAIM_SECONDS, now + TOMBSTONE_SECONDS)
         return [
-            Claim(epoch, Record(slot[0].decode(), float(slot[1]), slot[2]), False)
+            Claim(epoch, record := _record(key, *slot), False, record is None)
             if isinstance(slot, list)
-            else Claim(epoch, None, slot == b"expired")
-            for slot in slots
+            else Claim(epoch, None, slot == b"expired", slot == b"damaged")
+            for key, slot in zip(keys, slots, strict=True)
         ]
 
     def commit(
@@ -77,8 +67,13 @@ class RedisStore(Store):
         deletes: Sequence[tuple[str, int]] = (),
         checks: Sequence[tuple[str, int]] = (),
     ) -> set[str]:
-        versions = sorted(set(map(itemgetter(2), writes)))
-        reply = self._call("commit", versions, list(writes), list(deletes), list(checks))
+        versions, most = sorted(set(map(itemgetter(2), writes))), self._bounds.answer_bytes
+        entries = []
+        for key, epoch, version, expires_at, data, answer in as_writes(writes):
+            head = _head(key, version, expires_at, data)
+            entries.append((key, epoch, head, data, seal(answer, checksum(head)) if 0 < len(answer) <= most else b""))
+        changes = bool(writes or deletes)
+        reply = self._call("commit", versions, entries, list(deletes), list(checks), most, replicated=changes)
         if isinstance(reply, bytes):
             raise MissingBundle(reply.decode())
         return {key.decode() for key in reply}
@@ -88,78 +83,77 @@ class RedisStore(Store):
 
     def get_bundle(self, version: str) -> bytes | None:
         data: bytes | None = self._call("get_bundle", version)
-        return data
+        if data is None or version_of(data) == version:
+            return data
+        log.error("The state store's copy of model version %s is damaged", version)
+        self._call("drop_bundle", version)
+        return None
+
+    def list_sessions(self, owner: str, after: str, limit: int, now: float | None = None) -> list[Listed]:
+        now, last = time.time() if now is None else now, f"{owner}/{after}".encode()
+        listed: list[Listed] = []
+        while last and len(listed) < limit:
+            last, slots = self._call("list", owner, last, min(limit - len(listed), _LIST_KEYS), now)
+            for name, head, data in slots:
+                record = _record(key := name.decode(errors="replace"), head, data)
+                listed.append(Listed(key, record._replace(data=data[:LISTED_BYTES]) if record else None))
+        return listed
 
     def sweep(self, now: float | None = None, keep: Collection[str] = ()) -> Swept:
         now = time.time() if now is None else now
-        expired, seen = self._call("sweep", now, SWEEP_KEYS, now + TOMBSTONE_SECONDS, list(keep), now + BUNDLE_SECONDS)
-        return Swept([key.decode() for key in expired], seen == SWEEP_KEYS)
+        arguments = now, SWEEP_KEYS, now + TOMBSTONE_SECONDS, list(keep), now + BUNDLE_SECONDS, *self._bounds
+        expired, more = self._call("sweep", *arguments)
+        return Swept([key.decode(errors="replace") for key in expired], bool(more))
 
     def counts(self) -> Counts:
-        return Counts(*self._call("counts"))
+        expired, bundles, pairs = self._call("counts")
+        owners = {owner.decode(errors="replace"): sessions for owner, sessions in pairs}
+        return Counts(sum(owners.values()), expired, bundles, owners)
+
+    def probe(self) -> None:
+        self._call("probe", replicated=True, inspect=True)
 
     def close(self) -> None:
-        self._redis.close()
+        self._link.close()
 
-    def _call(self, operation: str, *arguments: object) -> Any:
-        # One packed argument costs far less than thousands. Lua's msgpack has strings, but no binary type.
-        packed = msgpack.packb(arguments, use_bin_type=False)
-        try:
-            return self._script(args=(operation, packed))
-        except RedisError as error:
-            raise StoreUnavailable(f"the state store failed: {self._describe(error)}") from None
+    def _call(self, operation: str, *arguments: object, **options: bool) -> Any:
+        with suppress(OtherFormat):
+            return self._link.call(operation, *arguments, **options)
+        self._upgrade()  # The server was emptied, or restored from an earlier release's backup.
+        return self._link.call(operation, *arguments, **options)
 
-    def _check_server(self, needs_log: bool) -> None:
-        try:
-            if problem := _unsafe_setting(self._redis.info(), needs_log):
-                raise UnusableStore(f"the state store {self.location} {problem}")
-            found = self._redis.get(FORMAT_KEY) or self._redis.set(FORMAT_KEY, FORMAT, nx=True, get=True)
-        except RedisError as error:
-            raise StoreUnavailable(f"cannot use the state store {self.location}: {self._describe(error)}") from None
-        if isinstance(found, bytes) and found != b"%d" % FORMAT:
-            raise UnusableStore(
+    def _upgrade(self) -> None:
+        """Brings an empty database, or one of format 1, to our format. Whoever comes next goes on after a crash."""
+        if (found := self._link.call("begin_upgrade")) != b"%d" % FORMAT:
+            raise OtherFormat(
                 f"the state store {self.location} has format {found[:20].decode(errors='replace')}, but this qlstm "
-                f"reads format {FORMAT}; run the release that wrote it, or give --state another database"
+                f"reads formats up to {FORMAT}; run the release that wrote it, or give --state another database"
+            )
+        moved = 0
+        while slots := self._link.call("read_old_slots", _UPGRADE_KEYS, _UPGRADE_BYTES):
+            moves = [
+                (key, kind, due, _head(key.decode(), version.decode(), float(due), data) if kind == b"session" else b"")
+                for key, kind, due, version, data in slots
+            ]
+            self._link.call("move_old_slots", moves)
+            moved += len(moves)
+        if moved:
+            log.info(
+                "Upgraded the state store %s to format %d, which earlier releases cannot use", self.location, FORMAT
             )
 
-    def _describe(self, error: RedisError) -> str:
-        # A server that does not know a command quotes its arguments.
-        return str(error).replace(self._password, "***") if self._password else str(error)
+
+def _head(key: str, version: str, expires_at: float, data: bytes) -> bytes:
+    fields = b"%r %b" % (float(expires_at), version.encode())
+    return b"%08x %b" % (checksum(data, checksum(fields + key.encode())), fields)
 
 
-def _options(url: str) -> dict[str, Any]:
-    """Never quotes the URL: a password with an unescaped / ? or # ends up in any part of it."""
-    problem = UnusableStore(
-        "the state store's URL is malformed; expected redis://[[USER]:PASSWORD@]HOST[:PORT][/DATABASE], or rediss:// "
-        f"for TLS, with the password percent-encoded and no options but {', '.join(_URL_OPTIONS)}"
-    )
-    try:
-        parts = urlsplit(url)
-        options: dict[str, Any] = parse_url(url)  # type: ignore[no-untyped-call]
-    except ValueError:
-        raise problem from None
-    allowed = {name for name in _URL_OPTIONS if parts.scheme == "rediss" or not name.startswith("ssl_")}
-    if (
-        parts.scheme not in ("redis", "rediss")
-        or not re.fullmatch(r"/?\d*", parts.path + parts.fragment)
-        or "@" in parts.query
-        or not parse_qs(parts.query).keys() <= allowed
-    ):
-        raise problem
-    return {"socket_timeout": _TIMEOUT_SECONDS, "socket_connect_timeout": _TIMEOUT_SECONDS} | options
-
-
-def _unsafe_setting(info: Any, needs_log: bool) -> str | None:
-    """What about a server would lose sessions in silence, or keep it from holding them."""
-    if int(str(info["redis_version"]).split(".")[0]) < 7:
-        return f"is Redis {info['redis_version']}; expected Redis 7 or later, or Valkey"
-    if info.get("cluster_enabled") or info["role"] != "master":
-        return "is a replica or part of a cluster; expected a single primary"
-    if info["maxmemory_policy"].startswith("allkeys"):
-        return f"would evict sessions under its maxmemory-policy {info['maxmemory_policy']}; set that to noeviction"
-    if needs_log and not info.get("aof_enabled"):
-        return (
-            "keeps no append-only file, so its restart would lose sessions or set them back; start it with "
-            "`--appendonly yes`, or accept that by adding ?persistence=optional to the URL"
-        )
+def _record(key: str, head: bytes | None, data: bytes | None, answer: bytes | None = None) -> Record | None:
+    """None if it is damaged. A damaged answer is as good as a dropped one."""
+    if head is None or data is None:
+        return None
+    with suppress(ValueError):
+        _, expiry, version = head.decode().split(" ", 2)
+        if _head(key, version, float(expiry), data) == head:
+            return Record(version, float(expiry), data, (answer and unseal(answer, checksum(head))) or b"")
     return None
