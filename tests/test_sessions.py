@@ -86,7 +86,7 @@ def play(catalog, store):
                     await asyncio.gather(sessions.delete(each), return_exceptions=True)
             table = sessions._table
             assert (bench.served.rows_used, table.slots, table.open_sessions, table.answers.bytes) == (0, {}, 0, 0)
-            assert (sessions._pending, sessions._pending_bytes) == ({}, 0)
+            assert (sessions._pending, sessions._admission.bytes.used) == ({}, 0)
 
         asyncio.run(asyncio.wait_for(main(), 120))
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from qlstm.engine import FRESH_ROW
 from qlstm.errors import InvalidInput, QlstmError
 from qlstm.sessions.catalog import ServedModel
-from qlstm.sessions.errors import Conflict, SessionExpired, StepConflict, UnknownSession
+from qlstm.sessions.errors import Conflict, DamagedSession, SessionExpired, StepConflict, UnknownSession
 from qlstm.sessions.fingerprint import fingerprint_steps
 from qlstm.sessions.jobs import NO_SLOTS, OK, Finished, Infer, Many, Outcome, Status, Step
 from qlstm.sessions.run import Run
@@ -23,9 +23,8 @@ def start_each(table: SessionTable, jobs: Sequence[Step]) -> Run | Finished:
     named_steps = np.array([job.named_step for job in jobs])
     operations = np.array([job.operation for job in jobs], np.uint8)
     inputs = jobs[0].input[None] if len(jobs) == 1 else np.array([job.input for job in jobs])
-    status = np.where(table.runs(slots, model), OK, Status.UNKNOWN_SESSION).astype(np.uint8)
-    if status.any():
-        status[table.expired[slots]] = Status.SESSION_EXPIRED
+    found = table.runs(slots, model) & table.fits(slots, np.array([job.token for job in jobs], np.int64))
+    status = np.zeros(len(jobs), np.uint8) if found.all() else np.where(found, np.uint8(OK), absences(table, slots))
 
     def reply(outcome: Outcome, change: Change | None) -> Finished:
         rows = zip(jobs, outcome.status.tolist(), outcome.step.tolist(), outcome.output, strict=True)
@@ -52,6 +51,14 @@ def start_many(
     return _start(table, job.model, slots, status, named_steps, operations, inputs, job.answer, faults)
 
 
+def absences(table: SessionTable, slots: Slots) -> NDArray[np.uint8]:
+    """The status of each row, should it not find its session."""
+    status = np.full(len(slots), Status.UNKNOWN_SESSION, np.uint8)
+    status[table.expired[slots]] = Status.SESSION_EXPIRED
+    status[table.damaged[slots]] = Status.DAMAGED_SESSION
+    return status
+
+
 def positions(
     table: SessionTable, slots: Slots, status: NDArray[np.uint8], faults: NDArray[np.uint8] | None = None
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
@@ -70,7 +77,7 @@ def refuse_blind(table: SessionTable, slots: Slots, status: NDArray[np.uint8], n
 
 def start_infer(job: Infer) -> Run:
     def finish(run: Run) -> Finished:
-        job.model.pool.release(run.rows)
+        run.discard()
         return Finished([job], [run.output if run.finite.all() else not_finite()], NO_SLOTS)
 
     return Run(job.model, np.full(len(job.input), FRESH_ROW, np.int32), job.input, finish)
@@ -112,7 +119,7 @@ def _start(
         applied, rows, answers, fingerprints = chosen, run.rows, run.output, run.fingerprint
         if not run.finite.all():
             status[chosen[~run.finite]] = Status.NOT_FINITE
-            model.pool.release(rows[~run.finite])
+            run.discard(~run.finite)
             answers[~run.finite] = 0
             applied, rows = chosen[run.finite], rows[run.finite]
             answers, fingerprints = answers[run.finite], fingerprints[run.finite]
@@ -149,6 +156,8 @@ def refusal(session_id: str, status: int, named_step: int, step: int) -> QlstmEr
         return UnknownSession.named(session_id)
     if status == Status.SESSION_EXPIRED:
         return SessionExpired.named(session_id)
+    if status == Status.DAMAGED_SESSION:
+        return DamagedSession.named(session_id)
     if status == Status.STEPS_LOST:
         return StepConflict.steps_lost(step)
     if status == Status.UNACKNOWLEDGED:

@@ -7,11 +7,11 @@ from qlstm.engine import FRESH_ROW
 from qlstm.errors import QlstmError
 from qlstm.sessions import records
 from qlstm.sessions.advance import not_finite, recall, refusal
-from qlstm.sessions.errors import Conflict, Overloaded, SessionExpired, StepConflict, UnknownSession
+from qlstm.sessions.errors import Conflict, Overloaded, StepConflict
 from qlstm.sessions.fingerprint import fingerprint_steps
 from qlstm.sessions.jobs import Finished, Status, Step
 from qlstm.sessions.run import Run
-from qlstm.sessions.table import UNNUMBERED, Change, Operation, SessionTable
+from qlstm.sessions.table import ANY_TOKEN, UNNUMBERED, Change, Operation, SessionTable
 
 STARTING = frozenset({Operation.START, Operation.START_AND_END})
 ENDING = frozenset({Operation.END, Operation.START_AND_END})
@@ -22,7 +22,8 @@ def start(table: SessionTable, job: Step) -> Run | Finished:
     """A start opens the session or, if it is open, resets it. That reset counts as a step, like any other."""
     model, slots = job.model, np.array([job.slot])
     starts, ends = job.operation in STARTING, job.operation in ENDING
-    is_open = table.model[job.slot] is not None
+    is_open = table.has_session(job.slot, job.token)
+    starts = starts and (is_open or table.may_open(job.slot, job.token))
     if is_open and table.model[job.slot] is not model:
         raise Conflict(f"session {job.key.id!r} exists with another model or version", code="model_mismatch")
     step = table.step.item(job.slot) if is_open else 0
@@ -34,13 +35,13 @@ def start(table: SessionTable, job: Step) -> Run | Finished:
         raise StepConflict.steps_lost(step)
     opens = not is_open and not ends
     if opens:
-        table.check_room(1)
+        table.check_room(job.slot)
     reached = step + (starts and is_open) + len(job.input)
 
     def finish(run: Run) -> Finished:
-        error = _obstacle(table, run, opens)
+        error = _obstacle(table, run, job.slot if opens else None)
         if error or ends:
-            model.pool.release(run.rows)
+            run.discard()
         if error:
             return Finished([job], [error], slots)
         change = Change(
@@ -66,11 +67,13 @@ def _repeat(table: SessionTable, job: Step, is_open: bool, step: int) -> object:
     if not is_open:
         record = table.endings.get(job.slot) if job.operation in ENDING else None
         ending = None if record is None else records.ending(record, job.model)
-        if ending and ending.request == request:
+        if ending and ending.request == request and job.token in (ANY_TOKEN, ending.token):
+            if ending.output is None:
+                return refusal(job.key.id, Status.ANSWER_DROPPED, job.named_step, ending.step)
             return ending.output, ending.step
-        if job.operation in STARTING:
+        if job.operation in STARTING and table.may_open(job.slot, job.token):
             return StepConflict.between(job.named_step, 0)
-        return (SessionExpired if table.expired[job.slot] else UnknownSession).named(job.key.id)
+        return table.absence(job.slot)
     if request != table.last_request(job.slot):
         return StepConflict.between(job.named_step, step)
     status, output = recall(table, job.model, np.array([job.slot]), len(job.input))
@@ -79,11 +82,12 @@ def _repeat(table: SessionTable, job: Step, is_open: bool, step: int) -> object:
     return refusal(job.key.id, Status.ANSWER_DROPPED, job.named_step, step)
 
 
-def _obstacle(table: SessionTable, run: Run, opens: bool) -> QlstmError | None:
+def _obstacle(table: SessionTable, run: Run, opening: int | None) -> QlstmError | None:
     if not run.finite.all():
         return not_finite()
     try:
-        table.check_room(int(opens))  # Others may have taken the room while this one ran.
+        if opening is not None:
+            table.check_room(opening)  # Others may have taken the room while this one ran.
     except Overloaded as error:
         return error
     return None

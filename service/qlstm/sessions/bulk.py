@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qlstm.engine import FRESH_ROW
-from qlstm.sessions.advance import positions
+from qlstm.sessions.advance import absences, positions
 from qlstm.sessions.catalog import ServedModel
 from qlstm.sessions.jobs import Finished, Many, Outcome, Status
-from qlstm.sessions.table import UNNUMBERED, Change, Operation, SessionTable, Slots
+from qlstm.sessions.table import ANY_TOKEN, UNNUMBERED, Change, Operation, SessionTable, Slots
 
 NO_HANDLE = -1
 
@@ -20,26 +20,32 @@ class Opened(NamedTuple):
     step: NDArray[np.int64]
     buffered: NDArray[np.int64]
     unsure: NDArray[np.bool_]
+    tokens: NDArray[np.int64]  # 0 in the rows without a handle
 
 
 def open_all(
-    table: SessionTable, slots: Slots, *, model: ServedModel, create: bool, ttl: int | None
+    table: SessionTable, slots: Slots, *, model: ServedModel, create: bool, ttl: int | None, tokens: NDArray[np.int64]
 ) -> tuple[Opened, Change | None]:
-    found = table.runs(slots, model)
-    status = np.where(found, Status.REPEATED, Status.MODEL_MISMATCH).astype(np.uint8)
-    missing = np.flatnonzero(table.runs(slots, None))
-    status[missing] = Status.TOO_MANY_SESSIONS if create else Status.UNKNOWN_SESSION
-    if not create:
-        status[missing[table.expired[slots[missing]]]] = Status.SESSION_EXPIRED
-    new = missing[: max(table.max_sessions - table.open_sessions, 0) if create else 0]
-    status[new] = Status.OK
-    handles = np.where(status <= Status.REPEATED, table.handles(slots), NO_HANDLE)
+    vacant = table.runs(slots, None)
+    meant = ~vacant & table.fits(slots, tokens)
+    found = meant & table.runs(slots, model)
+    status = absences(table, slots)
+    status[meant], status[found] = Status.MODEL_MISMATCH, Status.REPEATED
+    wanted = np.flatnonzero(vacant & ~table.damaged[slots] & (tokens == ANY_TOKEN) & create)
+    new = wanted[: table.room(slots.item(0))] if len(wanted) else wanted
+    status[wanted], status[new] = Status.TOO_MANY_SESSIONS, Status.OK
     change = Change(
         model=model, slots=slots[new], rows=_fresh(new), steps=0, operation=Operation.CREATE, opens=True, ttl=ttl
     )
     opened = Opened(
-        status, handles, table.step[slots] * found, table.buffered[slots] * found, table.unsure[slots] & found
+        status,
+        np.where(status <= Status.REPEATED, table.handles(slots), NO_HANDLE),
+        table.step[slots] * found,
+        table.buffered[slots] * found,
+        table.unsure[slots] & found,
+        table.token[slots] * found,
     )
+    opened.tokens[new] = change.tokens
     return opened, change if len(new) else None
 
 
@@ -70,6 +76,13 @@ def close_all(table: SessionTable, job: Many, slots: Slots, status: NDArray[np.u
     ended = slots[np.flatnonzero(status == Status.OK)]
     change = Change(model=job.model, slots=ended, rows=_fresh(ended), steps=0, operation=Operation.DELETE, closes=True)
     return job.answer(Outcome(status, steps, np.empty(0), buffered), change)
+
+
+def expire_all(table: SessionTable, job: Many, slots: Slots, status: NDArray[np.uint8]) -> Finished:
+    """Ends those that are still overdue, now that it is their turn."""
+    due = slots[(status == Status.OK) & table.are_overdue(slots)]
+    change = Change(model=job.model, slots=due, rows=_fresh(due), steps=0, operation=Operation.EXPIRE, closes=True)
+    return Finished([job], [None], job.slots, change if len(due) else None)
 
 
 def _fresh(sessions: Slots) -> NDArray[np.int32]:

@@ -76,13 +76,6 @@ class Catalog:
         """Loads a stored bundle without making it current. Builds kernels; it stays while the caller holds it."""
         return self._build(parse_bundle(name, data))
 
-    def restore_once(self, name: str, version: str, data: bytes) -> ServedModel | None:
-        """As `restore`, unless this version is loaded under another name."""
-        with self._building:
-            if self.loaded(name, version) is None and version in self.loaded_versions:
-                return None
-            return self.restore(name, data)
-
     def loaded(self, name: str, version: str) -> ServedModel | None:
         return self._versions.get((name, version))
 
@@ -118,6 +111,10 @@ class Catalog:
         if version is not None:
             raise version_mismatch(served, version)
         return served
+
+    def check_served(self, model: ServedModel) -> None:
+        """A model that was removed takes no new sessions, though its versions stay loaded for those that it has."""
+        self.find(model.name)
 
     def close(self) -> None:
         self.unload_unused()

@@ -1,10 +1,9 @@
-"""Copies streams' sessions on the worker and saves the copies on another thread, both in small slices."""
+"""Copies streams' sessions on the worker and has the copies saved, both in small slices."""
 
 import asyncio
 import time
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -14,8 +13,7 @@ from numpy.typing import NDArray
 from qlstm.sessions import records
 from qlstm.sessions.catalog import ServedModel
 from qlstm.sessions.errors import SessionMoved
-from qlstm.sessions.jobs import Control, Finished, Job, Many
-from qlstm.sessions.keeper import Checkpoint, Keeper
+from qlstm.sessions.jobs import Checkpoint, Control, Finished, Job, Many, Save
 from qlstm.sessions.store import StoreUnavailable
 from qlstm.sessions.table import Holder, SessionTable, Slots
 
@@ -25,9 +23,9 @@ Handles = NDArray[np.int64]
 
 SLICE_SESSIONS = 512  # Few enough that steps hardly notice a copy or a save
 _RETRY_SECONDS = 0.5
-# A copy waits for the worker's next turn. Each such span of that wait adds a slice to the next copy, so that long
-# batches on a slow device do not stretch a checkpoint.
-_SECONDS_PER_SLICE = 0.008
+# A copy waits for the worker's next turn, and a save for the disk. Each such span of that wait adds a slice to the next
+# call, so that a slow device or disk does not stretch a checkpoint.
+_SECONDS_PER_SLICE, _MOST_SLICES = 0.008, 8
 # A burst of slices would hold steps back, so they pause: for this long each, and for this long in all at most.
 _PAUSE_SECONDS, _PAUSES_SECONDS = 0.015, 0.35
 
@@ -41,17 +39,20 @@ class _Wanted(NamedTuple):
 class Checkpoints:
     """Use it from the event loop. The slices of small streams are joined, so each costs little."""
 
-    def __init__(self, table: SessionTable, keeper: Keeper, enqueue: Callable[[Job], Awaitable[Any]]) -> None:
-        self._table, self._keeper, self._enqueue = table, keeper, enqueue
-        self._thread = ThreadPoolExecutor(1, "qlstm-checkpoints")
-        self._copies = _Joiner[_Wanted, Checkpoint](
-            lambda wanted: self._on_worker(partial(_copy, table, wanted)), most_slices=8
-        )
-        self._saves = _Joiner[Checkpoint, bool](
-            lambda parts: asyncio.wrap_future(self._thread.submit(keeper.save, parts))
-        )
+    def __init__(
+        self,
+        table: SessionTable,
+        enqueue: Callable[[Job], Awaitable[Any]],
+        *,
+        shared: bool,
+        is_stopping: Callable[[], bool],
+    ) -> None:
+        self._table, self._enqueue, self._shared, self._is_stopping = table, enqueue, shared, is_stopping
+        self._copies = _Joiner[_Wanted, Checkpoint](lambda wanted: self._on_worker(partial(_copy, table, wanted)))
+        self._saves = _Joiner[Checkpoint, bool](lambda parts: enqueue(Save(parts)))
         self._endings: set[asyncio.Task[None]] = set()
-        self._stopping = False
+        self._closing = False
+        self.loss: StoreUnavailable | None = None  # Why the server's stop lost steps that it had answered
         self.unsaved_since: dict[Holder, float] = {}  # Monotonic time, of streams that have something to save
 
     @property
@@ -68,9 +69,15 @@ class Checkpoints:
         return [await parts[0]] if len(parts) == 1 else await asyncio.gather(*parts)
 
     async def save(self, checkpoints: Sequence[Checkpoint]) -> None:
-        for checkpoint in checkpoints:
-            if not await self._saves.add(checkpoint, len(checkpoint.slots)):
-                raise SessionMoved.error()
+        try:
+            kept = await asyncio.gather(*(self._saves.add(each, len(each.slots)) for each in checkpoints))
+        except StoreUnavailable as error:
+            if self._shared:  # Its copies are dropped, so there is no second try.
+                for each in checkpoints:
+                    self._note_loss(each.slots, error)
+            raise
+        if not all(kept):
+            raise SessionMoved.error()
 
     def end(self, model: ServedModel, holder: Holder, withheld: Handles) -> None:
         """Lets go of a stream's sessions once its frames have applied, and saves all but those `withheld`."""
@@ -78,12 +85,11 @@ class Checkpoints:
         task = asyncio.create_task(self._end(model, holder, withheld))
         self._endings.add(task)
         task.add_done_callback(self._endings.discard)
-        task.add_done_callback(lambda task: task.cancelled() or task.exception())  # The keeper has logged it.
+        task.add_done_callback(lambda task: task.cancelled() or task.exception())  # It was logged where it arose.
 
     async def close(self) -> None:
-        self._stopping = True
+        self._closing = True
         await asyncio.gather(*self._endings, return_exceptions=True)
-        await asyncio.to_thread(self._thread.shutdown)
 
     async def _end(self, model: ServedModel, holder: Holder, withheld: Handles) -> None:
         table = self._table
@@ -95,19 +101,28 @@ class Checkpoints:
         try:
             handles = await self._on_worker(lambda: table.handles(np.fromiter(holder.slots, np.int64)))
             await self._enqueue(Many(model, handles, let_go, needs_state=False))
-            for part in _slices(np.setdiff1d(handles, withheld)):
-                checkpoint = await self._copies.add(_Wanted(model, part, True), len(part))
-                while not await self._save_last(checkpoint):
-                    await asyncio.sleep(_RETRY_SECONDS)
+            handles = np.setdiff1d(handles, withheld)
+            for part in _slices(handles):
+                await self._save_last(await self._copies.add(_Wanted(model, part, True), len(part)))
+        except StoreUnavailable as error:
+            self._note_loss(handles % table.size, error)
         finally:
             self.unsaved_since.pop(holder, None)
 
-    async def _save_last(self, checkpoint: Checkpoint) -> bool:
-        try:
-            await self._saves.add(checkpoint, len(checkpoint.slots))
-        except StoreUnavailable:
-            return self._stopping
-        return True
+    async def _save_last(self, checkpoint: Checkpoint) -> None:
+        while True:
+            is_last_try = self._closing
+            try:
+                await self._saves.add(checkpoint, len(checkpoint.slots))
+                return
+            except StoreUnavailable:
+                if is_last_try or (self._shared and self._is_stopping()):
+                    raise
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    def _note_loss(self, slots: Slots, error: StoreUnavailable) -> None:
+        if self._is_stopping() and (self._table.saved[slots] < self._table.revision[slots]).any():
+            self.loss = StoreUnavailable(f"the last steps of streams were answered but could not be saved: {error}")
 
     def _on_worker(self, call: Callable[[], R]) -> Awaitable[R]:
         return self._enqueue(Control.chore(call))
@@ -128,7 +143,8 @@ def _copy(table: SessionTable, wanted: Sequence[_Wanted]) -> list[Checkpoint]:
         slots = slots[is_open]
         unsure = table.unsure[slots] | (table.held[slots] > 0) if is_last else True
         columns = (table.epoch[slots], table.generation[slots], table.revision[slots], table.step[slots])
-        whole = Checkpoint(model, slots, *columns, records.of_sessions(table, model, slots, unsure))
+        writes = records.of_sessions(table, model, slots, unsure)
+        whole = Checkpoint(model, table.latest_revision, slots, *columns, writes)
         stops = np.cumsum(is_open)[np.cumsum([len(wanted[index].handles) for index in members]) - 1].tolist()
         for index, start, stop in zip(members, [0, *stops], stops, strict=False):
             parts[index] = whole.part(start, stop)
@@ -138,8 +154,8 @@ def _copy(table: SessionTable, wanted: Sequence[_Wanted]) -> list[Checkpoint]:
 class _Joiner(Generic[A, R]):
     """Runs one call at a time, with as many of the waiting items as make a slice."""
 
-    def __init__(self, call: Callable[[list[A]], Awaitable[list[R]]], most_slices: int = 1) -> None:
-        self._call, self._most_slices = call, most_slices
+    def __init__(self, call: Callable[[list[A]], Awaitable[list[R]]]) -> None:
+        self._call = call
         self._waiting: deque[tuple[A, int, asyncio.Future[R]]] = deque()
         self._sessions = 0  # Of the waiting items
         self._task: asyncio.Task[None] | None = None
@@ -170,7 +186,7 @@ class _Joiner(Generic[A, R]):
                 for future in futures:
                     if not future.done():
                         future.set_exception(error)
-            slices = min(max(int((time.monotonic() - started) / _SECONDS_PER_SLICE), 1), self._most_slices)
+            slices = min(max(int((time.monotonic() - started) / _SECONDS_PER_SLICE), 1), _MOST_SLICES)
             if self._waiting and room <= 0:
                 await asyncio.sleep(min(_PAUSE_SECONDS, _PAUSES_SECONDS * SLICE_SESSIONS / max(most_waiting, 1)))
         self._task = None

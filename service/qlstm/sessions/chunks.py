@@ -7,7 +7,6 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from qlstm.errors import PoolFull
 from qlstm.sessions.advance import positions, recall, refuse_blind
 from qlstm.sessions.catalog import ServedModel
 from qlstm.sessions.fingerprint import fingerprint_chunks
@@ -53,9 +52,6 @@ def start(
     chosen = np.flatnonzero(status == Status.OK)
     counts[chosen] = (buffered[chosen] + length) // size
     groups = [members for count in (width - 1, width) if count and len(members := chosen[counts[chosen] == count])]
-    needed = int(np.minimum(counts[chosen], 2).sum())
-    if needed > model.pool.free:  # Checked for both groups at once, so that neither takes rows in vain
-        raise PoolFull(f"the state pool has {model.pool.free} rows free; {needed} are needed")
     cutter = _Cutter(model, slots, buffered, inputs)
     rows = table.row[slots]
 
@@ -86,14 +82,19 @@ def start(
         if not run.finite.all():
             failed = members[~run.finite]
             status[failed], counts[failed], output[failed] = Status.NOT_FINITE, 0, 0
-            model.pool.release(rows[failed])
+            run.discard(~run.finite)
         unfinished -= 1
         return None if unfinished else answer()
 
-    runs = [
-        Run(model, rows[each], cutter.steps(each, counts[each[0]]), partial(finish, each), fingerprinted=False)
-        for each in groups
-    ]
+    runs: list[Run] = []
+    try:
+        for each in groups:
+            whole_steps = cutter.steps(each, counts[each[0]])
+            runs.append(Run(model, rows[each], whole_steps, partial(finish, each), fingerprinted=False))
+    except Exception:
+        for run in runs:
+            run.abandon()
+        raise
     return runs or answer()
 
 

@@ -1,6 +1,20 @@
 """Errors about sessions, served models and load."""
 
-from qlstm.errors import QlstmError
+import logging
+
+from qlstm.errors import DeviceError, QlstmError
+
+log = logging.getLogger(__name__)
+
+
+def as_job_error(error: Exception) -> QlstmError:
+    """What a job that met this error is told. Only a device fault concerns all jobs, so that one is raised."""
+    if isinstance(error, DeviceError):
+        raise error
+    if isinstance(error, QlstmError):
+        return error
+    log.error("A request failed in a way that it never should", exc_info=error)
+    return QlstmError("the server failed on this request; its log has the cause")
 
 
 class UnknownModel(QlstmError):
@@ -34,6 +48,17 @@ class SessionExpired(QlstmError):
         return cls(
             f"session {session_id!r} went unused for too long and has expired; create it anew, with a longer ttl"
         )
+
+
+class DamagedSession(QlstmError):
+    """A stored session that cannot be read. It stays so until it is deleted or expires."""
+
+    status = 500
+    code = "damaged_session"
+
+    @classmethod
+    def named(cls, session_id: str) -> "DamagedSession":
+        return cls(f"session {session_id!r} is damaged in the state store and cannot go on; delete it, and start anew")
 
 
 class Conflict(QlstmError):

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qlstm.sessions.catalog import ServedModel
-from qlstm.sessions.table import Change, Holder, Key, Operation, SessionTable, Slots
+from qlstm.sessions.table import ANY_TOKEN, Change, Holder, Key, Operation, SessionTable, Slots
 
 if TYPE_CHECKING:
     from qlstm.sessions.run import Started
@@ -35,6 +35,7 @@ class Status(IntEnum):
     STEPS_LOST = 12  # An unnumbered request for a session that may have lost steps
     UNACKNOWLEDGED = 13
     SESSION_EXPIRED = 14
+    DAMAGED_SESSION = 15
 
 
 OK = Status.OK.value  # For the step path: NumPy takes five times as long over a member of an enum.
@@ -57,6 +58,7 @@ class Step:
     named_step: int
     operation: Operation
     input: NDArray[Any]
+    token: int = ANY_TOKEN
     slot: int = field(init=False)
 
 
@@ -84,6 +86,7 @@ class Infer:
 
     model: ServedModel
     input: NDArray[Any]
+    cancelled: bool = False  # Its caller has gone
 
 
 @dataclass(slots=True, eq=False)
@@ -96,7 +99,9 @@ class Control:
     keys: Sequence[Key]
     perform: Callable[[SessionTable, Slots], tuple[object, Change | None]]
     holder: Holder | None = None  # The stream that gets the handles in its result
-    rewinds: bool = False  # It starts from the sessions' resume points
+    rewinds: NDArray[np.int64] | None = None  # Tokens. The sessions that have them start from their resume points.
+    erases: bool = False  # It removes the records of damaged sessions
+    verified: bool = False  # The store has confirmed that no other replica took its sessions
     slots: Slots = field(init=False)
 
     @classmethod
@@ -105,7 +110,38 @@ class Control:
         return cls([], lambda table, slots: (call(), None))
 
 
-Job = Step | Many | Infer | Control
+class Checkpoint(NamedTuple):
+    """Copies of some sessions, which may become their resume points."""
+
+    model: ServedModel
+    taken_at: int  # The table's latest revision
+    slots: Slots
+    epochs: NDArray[np.int64]
+    generations: NDArray[np.int64]
+    revisions: NDArray[np.int64]
+    steps: NDArray[np.int64]
+    writes: list[Any]
+
+    def part(self, start: int, stop: int) -> "Checkpoint":
+        columns = (column[start:stop] for column in self[2:])
+        return Checkpoint(self.model, self.taken_at, *columns)  # type: ignore[arg-type]
+
+
+@dataclass(slots=True, eq=False)
+class Save:
+    """Makes checkpoints the resume points, in no session's turn. Tells for each whether its sessions are still ours."""
+
+    checkpoints: Sequence[Checkpoint]
+
+
+Job = Step | Many | Infer | Control | Save
+
+
+def slots_of(job: Job) -> Slots:
+    """The sessions whose turn a job takes."""
+    if isinstance(job, Step):
+        return np.array([job.slot])
+    return job.slots if isinstance(job, Many | Control) else NO_SLOTS
 
 
 class Finished(NamedTuple):
@@ -116,3 +152,8 @@ class Finished(NamedTuple):
     slots: Slots  # Sessions whose turn these jobs hold
     change: Change | None = None
     held: Slots | None = None  # Sessions that the job's holder takes
+    erases: bool = False  # Its sessions are damaged, and their records go
+
+    @classmethod
+    def failed(cls, jobs: Sequence[Job], error: Exception) -> "Finished":
+        return cls(jobs, [error] * len(jobs), np.concatenate([slots_of(job) for job in jobs]))

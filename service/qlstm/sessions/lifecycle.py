@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 from qlstm.engine import FRESH_ROW
 from qlstm.errors import InvalidInput
 from qlstm.sessions.catalog import Catalog, ServedModel, version_mismatch
-from qlstm.sessions.errors import Conflict, InvalidSnapshot, SessionExpired, StepConflict, UnknownSession
+from qlstm.sessions.errors import Conflict, InvalidSnapshot, StepConflict
 from qlstm.sessions.fingerprint import fingerprint_bytes
 from qlstm.sessions.snapshot import Snapshot
-from qlstm.sessions.table import UNNUMBERED, Change, Key, Operation, SessionTable, Slots
+from qlstm.sessions.table import ANY_TOKEN, UNNUMBERED, Change, Key, Operation, SessionTable, Slots
 
 
 class SessionInfo(NamedTuple):
@@ -20,22 +20,23 @@ class SessionInfo(NamedTuple):
     step: int
     handle: int  # Names the session in `Sessions.advance_many`
     buffered: int
+    token: int
     unsure: bool = False  # It may have lost steps
 
 
 Result = tuple[SessionInfo, Change | None]
 
 
-def describe(table: SessionTable, slots: Slots) -> Result:
-    return _info(table, slots), None
+def describe(table: SessionTable, slots: Slots, *, token: int) -> Result:
+    return _info(table, slots, token), None
 
 
 def create(
     table: SessionTable, slots: Slots, *, catalog: Catalog, name: str, version: str | None, ttl: int | None
 ) -> Result:
-    if table.model[slots[0]] is None:
+    if table.may_open(slots[0], ANY_TOKEN):
         model = catalog.find(name, version)
-        table.check_room(1)
+        table.check_room(slots[0])
         change = Change(
             model=model, slots=slots, rows=_fresh(), steps=0, operation=Operation.CREATE, opens=True, ttl=ttl
         )
@@ -49,14 +50,16 @@ def create(
     return session, None
 
 
-def delete(table: SessionTable, slots: Slots) -> Result:
-    session = _info(table, slots)
+def delete(table: SessionTable, slots: Slots, *, token: int) -> tuple[SessionInfo | None, Change | None]:
+    if table.damaged[slots[0]]:  # Its token went with the rest, so any will do.
+        return None, None
+    session = _info(table, slots, token)
     change = Change(model=session.model, slots=slots, rows=_fresh(), steps=0, operation=Operation.DELETE, closes=True)
     return session, change
 
 
-def reset(table: SessionTable, slots: Slots, *, named_step: int) -> Result:
-    session = _info(table, slots)
+def reset(table: SessionTable, slots: Slots, *, named_step: int, token: int) -> Result:
+    session = _info(table, slots, token)
     if _repeats(table, slots, Operation.RESET, named_step, 0):
         return session, None
     _check_step(named_step, session.step)
@@ -71,9 +74,11 @@ def reset(table: SessionTable, slots: Slots, *, named_step: int) -> Result:
     return _after(table, change)
 
 
-def fork(table: SessionTable, slots: Slots, *, named_step: int) -> Result:
+def fork(table: SessionTable, slots: Slots, *, named_step: int, token: int) -> Result:
     """Copies the session in the first slot, with its step, to the second."""
-    parent, child = _info(table, slots[:1]), slots[1:]
+    parent, child = _info(table, slots[:1], token), slots[1:]
+    if table.damaged[child[0]]:
+        raise table.absence(child[0])
     fingerprint = fingerprint_bytes(parent.key.id.encode())
     if table.model[child[0]] is not None:
         if _repeats(table, child, Operation.FORK, named_step, fingerprint):
@@ -82,7 +87,7 @@ def fork(table: SessionTable, slots: Slots, *, named_step: int) -> Result:
     _check_step(named_step, parent.step)
     if parent.unsure and named_step == UNNUMBERED:
         raise StepConflict.steps_lost(parent.step)
-    table.check_room(1)
+    table.check_room(child[0])
     rows = table.row[slots[:1]]
     if rows[0] != FRESH_ROW:
         rows = _store(parent.model, parent.model.pool.read(rows))
@@ -102,21 +107,34 @@ def fork(table: SessionTable, slots: Slots, *, named_step: int) -> Result:
     return _after(table, change)
 
 
-def export_state(table: SessionTable, slots: Slots) -> tuple[Snapshot, None]:
-    session = _info(table, slots)
+def export_state(table: SessionTable, slots: Slots, *, token: int) -> tuple[Snapshot, None]:
+    session = _info(table, slots, token)
     model, tail = session.model, session.model.tails[slots[0]]
     state, buffered = model.pool.read(table.row[slots]), tail[len(tail) - session.buffered :]
     return Snapshot(model.name, model.version, state.tobytes(), buffered.tobytes()), None
 
 
-def import_state(table: SessionTable, slots: Slots, *, catalog: Catalog, snapshot: Snapshot, named_step: int) -> Result:
+def import_state(
+    table: SessionTable,
+    slots: Slots,
+    *,
+    catalog: Catalog,
+    snapshot: Snapshot,
+    named_step: int,
+    token: int,
+    only_new: bool,
+) -> Result:
     """Replaces a session's state. Where there is no session, it acts as if one had just been created."""
-    opens = table.model[slots[0]] is None
+    fingerprint = fingerprint_bytes(snapshot.state + snapshot.buffered)
+    opens = table.may_open(slots[0], token)
     if opens:
         model, step = catalog.find(snapshot.model, snapshot.version), 0
-        table.check_room(1)
+        table.check_room(slots[0])
     else:
-        session = _info(table, slots)
+        session = _info(table, slots, token)
+        repeats = _repeats(table, slots, Operation.IMPORT, named_step, fingerprint)
+        if only_new and not repeats:
+            raise Conflict(f"session {session.key.id!r} exists already; expected a new id", code="session_exists")
         model, step = session.model, session.step
         if snapshot.version != model.version:
             raise Conflict(
@@ -124,12 +142,11 @@ def import_state(table: SessionTable, slots: Slots, *, catalog: Catalog, snapsho
                 f"but the session runs {model.name!r} version {model.version}",
                 code="version_mismatch",
             )
+        if repeats:
+            return session, None
     if len(snapshot.state) != model.model.state_bytes:
         found, expected = len(snapshot.state), model.model.state_bytes
         raise InvalidSnapshot(f"the snapshot holds {found} bytes of state; expected {expected}")
-    fingerprint = fingerprint_bytes(snapshot.state + snapshot.buffered)
-    if _repeats(table, slots, Operation.IMPORT, named_step, fingerprint):
-        return _info(table, slots), None
     _check_step(named_step, step)
     state = np.frombuffer(snapshot.state, np.uint8)[None]
     try:
@@ -156,10 +173,10 @@ def session_exists(key: Key) -> Conflict:
     return Conflict(f"session {key.id!r} exists already; a fork needs a new id", code="session_exists")
 
 
-def _info(table: SessionTable, slots: Slots) -> SessionInfo:
+def _info(table: SessionTable, slots: Slots, token: int = ANY_TOKEN) -> SessionInfo:
     slot = slots[0]
-    if table.model[slot] is None:
-        raise (SessionExpired if table.expired[slot] else UnknownSession).named(table.key[slot].id)
+    if not table.has_session(slot, token):
+        raise table.absence(slot)
     handle = table.handles(slots).item()
     return SessionInfo(
         table.key[slot],
@@ -167,13 +184,15 @@ def _info(table: SessionTable, slots: Slots) -> SessionInfo:
         table.step.item(slot),
         handle,
         table.buffered.item(slot),
+        table.token.item(slot),
         table.unsure.item(slot),
     )
 
 
 def _after(table: SessionTable, change: Change) -> Result:
     key, handle = table.key[change.slots[0]], table.handles(change.slots).item()
-    return SessionInfo(key, change.model, int(change.steps), handle, int(change.buffered)), change
+    token = (change.tokens if change.opens else table.token[change.slots]).item()
+    return SessionInfo(key, change.model, int(change.steps), handle, int(change.buffered), token), change
 
 
 def _repeats(table: SessionTable, slots: Slots, operation: Operation, named_step: int, fingerprint: int) -> bool:
@@ -202,5 +221,9 @@ def _fresh() -> NDArray[np.int32]:
 
 def _store(model: ServedModel, state: NDArray[np.uint8]) -> NDArray[np.int32]:
     rows = model.pool.allocate(1)
-    model.pool.write(rows, state)
+    try:
+        model.pool.write(rows, state)
+    except Exception:
+        model.pool.release(rows)
+        raise
     return rows

@@ -37,6 +37,11 @@ class Limits:
         return rows if self.resident == self.max_sessions else min(rows, self.resident)
 
     @property
+    def queued_ids(self) -> int:
+        """Session ids in the requests that wait. Any owner's share of them fits the widest request."""
+        return 2 * (self.max_queue + self.max_rows)
+
+    @property
     def slots(self) -> int:
         """Sessions that are open, or that waiting requests name."""
-        return self.max_sessions + 2 * self.max_queue + self.max_rows
+        return self.max_sessions + self.queued_ids

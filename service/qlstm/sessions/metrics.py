@@ -24,6 +24,10 @@ class Metrics:
         )
         self.busy_seconds = Counter("qlstm_device_busy_seconds", "Time with a batch on the device", registry=registry)
         self._busy_until = 0.0
+        self._team_stalls = Counter(
+            "qlstm_team_stalls", "Times that a team of work-groups gave up and its batches ran again", registry=registry
+        )
+        self._stalls_counted = 0
         self.versions = Gauge("qlstm_model_versions", "Model versions on the device", registry=registry)
         self.broken = Gauge("qlstm_models_broken", "Bundles in the folder that did not load", registry=registry)
         self.rows_used = Gauge("qlstm_pool_rows_used", "Rows in use in the state pool", ["model"], registry=registry)
@@ -45,6 +49,10 @@ class Metrics:
         self.store_seconds = Histogram(
             "qlstm_store_seconds", "Calls to the state store", ["call"], buckets=SECONDS, registry=registry
         )
+
+    def note_team_stalls(self, total: int) -> None:
+        self._team_stalls.inc(total - self._stalls_counted)
+        self._stalls_counted = total
 
     def count_batch(self, model: str, sessions: int, steps: int, started: float, seconds: float) -> None:
         self.steps.labels(model).inc(sessions * steps)

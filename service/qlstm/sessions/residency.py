@@ -1,23 +1,15 @@
-"""Moves sessions between the store, the host's memory and the device. Only the worker thread calls it."""
-
-import time
-from collections import defaultdict
+"""Moves sessions between the device and the host's memory, and drops them from both. Only the worker calls it."""
 
 import numpy as np
+from numpy.typing import NDArray
 
-from qlstm.errors import QlstmError
 from qlstm.sessions import records
-from qlstm.sessions.catalog import Catalog, ServedModel
-from qlstm.sessions.errors import Unavailable
+from qlstm.sessions.catalog import ServedModel
 from qlstm.sessions.jobs import NO_SLOTS, Job
-from qlstm.sessions.keeper import Keeper
 from qlstm.sessions.limits import Limits
-from qlstm.sessions.store import StoreUnavailable
-from qlstm.sessions.store.interface import NO_VERSION
 from qlstm.sessions.table import DOUBTED, PARKED, SessionTable, Slots
 from qlstm.sessions.turns import Turns
 
-Version = tuple[str, str]  # A model's name and version
 _MOST_AT_ONCE = 4096  # Sessions that one round of tidying drops, so that steps never wait long behind it
 
 
@@ -28,52 +20,8 @@ class Residency:
     the store lacks their latest steps.
     """
 
-    def __init__(
-        self, table: SessionTable, turns: Turns[Job], keeper: Keeper, catalog: Catalog, limits: Limits
-    ) -> None:
-        self._table, self._turns, self._keeper, self._catalog, self._limits = table, turns, keeper, catalog, limits
-
-    def load(self, slots: Slots) -> dict[int, Version | QlstmError]:
-        """Claims sessions, in their turn, and parks those found. Gives what stands in the way of the others."""
-        table = self._table
-        table.forget(slots[table.epoch[slots] == DOUBTED])
-        try:
-            claims = self._keeper.claim(slots)
-        except StoreUnavailable as error:
-            return dict.fromkeys(slots.tolist(), error)
-        obstacles: dict[int, Version | QlstmError] = {}
-        found: dict[ServedModel, list[int]] = defaultdict(list)
-        for slot, (epoch, record, expired) in zip(slots.tolist(), claims, strict=True):
-            table.endings.pop(slot, None)
-            if record is not None:
-                try:
-                    version = records.label(record.data), record.version
-                except QlstmError as error:
-                    obstacles[slot] = error
-                    continue
-                if record.version == NO_VERSION:
-                    table.endings[slot] = record.data
-                elif (model := self._catalog.loaded(*version)) is None:
-                    obstacles[slot] = version
-                    continue
-                else:
-                    table.parked[slot] = record.data
-                    found[model].append(slot)
-            table.epoch[slot], table.expired[slot] = epoch, expired
-        for model, members in found.items():
-            places, headers = np.array(members), records.headers_in([table.parked[slot] for slot in members])
-            for name in records.COLUMNS:
-                getattr(table, name)[places] = headers[name]
-            table.set_model(places, model)
-            table.row[places] = PARKED
-            table.note_saved(places)
-        return obstacles
-
-    def fetch_model(self, name: str, version: str) -> ServedModel:
-        """Builds a version from the store's bundle. This one call is for another thread."""
-        if (data := self._keeper.store.get_bundle(version)) is None:
-            raise Unavailable(f"this session runs {name!r} version {version}, whose bundle the store no longer has")
-        return self._catalog.restore(name, data)
+    def __init__(self, table: SessionTable, turns: Turns[Job], limits: Limits) -> None:
+        self._table, self._turns, self._limits = table, turns, limits
 
     def wake(self, slots: Slots) -> None:
         """Gives parked sessions a row. Raises PoolFull."""
@@ -82,7 +30,11 @@ class Residency:
         for model in set(table.model[parked].tolist()):
             members = parked[table.runs(parked, model)]
             rows = model.pool.allocate(len(members))
-            records.restore(table, model, members, rows)
+            try:
+                records.restore(table, model, members, rows)
+            except Exception:
+                model.pool.release(rows)
+                raise
             table.row[members] = rows
             table.count_rows(model, len(rows))
             for slot in members.tolist():
@@ -105,22 +57,22 @@ class Residency:
                 made = True
         return made
 
-    def tidy(self) -> None:
-        """Expires sessions, and drops the copies that are stale or that the store can give back."""
+    def tidy(self) -> dict[ServedModel, NDArray[np.int64]]:
+        """Drops the copies that are stale or that the store can give back. Gives the handles of overdue sessions.
+
+        It runs every second, so it looks at whole columns, which is far quicker than picking out the open sessions.
+        """
         table = self._table
-        known = self._turns.idle(np.flatnonzero(table.epoch))
-        self._drop(known[table.epoch[known] == DOUBTED])
-        known = known[table.epoch[known] > 0]
-        spare = known[table.is_spare(known)]
+        self._drop(self._turns.idle(np.flatnonzero(table.epoch == DOUBTED)))
+        known = table.epoch > 0
+        spare = known & (table.saved == table.revision) & (table.held == 0)
         # Sessions that other replicas have ended would fill the slots in the end.
-        crowd = max(len(known) - self._limits.max_sessions, 0)
-        self._drop(self._oldest(spare, crowd) if crowd else spare[table.row[spare] == PARKED][:_MOST_AT_ONCE])
-        due = known[(table.last_use[known] + table.ttl[known] < time.time()) & (table.epoch[known] > 0)]
-        if len(due := due[:_MOST_AT_ONCE]):
-            self._keeper.expire(due)
-            table.expired_generation[due] = table.generation[due] + 1
-            table.let_go(due)
-            self._drop(due)
+        if (crowd := int(np.count_nonzero(known)) - self._limits.max_sessions) > 0:
+            self._drop(self._oldest(self._turns.idle(np.flatnonzero(spare)), crowd))
+        else:
+            self._drop(self._turns.idle(np.flatnonzero(spare & (table.row == PARKED)))[:_MOST_AT_ONCE])
+        due = self._turns.idle(np.flatnonzero(known & table.are_overdue(slice(None))))[:_MOST_AT_ONCE]
+        return {model: table.handles(due[table.runs(due, model)]) for model in set(table.model[due].tolist()) - {None}}
 
     def _with_rows(self, model: ServedModel) -> Slots:
         slots = np.flatnonzero(self._table.row > 0)
@@ -136,10 +88,8 @@ class Residency:
         idle = self._turns.idle(slots)
         self._drop(idle[table.is_spare(idle)])
         slots = slots[table.row[slots] > 0]
-        data = [write[-1] for write in records.of_sessions(table, model, slots, True)]
-        table.parked.update(zip(slots.tolist(), data, strict=True))
-        table.answer_steps[slots] = records.headers_in(data)["answer_steps"]
-        table.answers.forget(slots)
+        copies = [data for *_, data, _ in records.of_sessions(table, model, slots, True)]
+        table.parked.update(zip(slots.tolist(), copies, strict=True))
         model.pool.release(table.row[slots])
         table.row[slots] = PARKED
         table.count_rows(model, -len(slots))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from qlstm.engine import FRESH_ROW
 from qlstm.sessions.catalog import ServedModel
 from qlstm.sessions.fingerprint import fingerprint_steps
 from qlstm.sessions.inputs import copy_input
@@ -17,8 +18,8 @@ from qlstm.sessions.scheduler import Plan
 class Run:
     """Runs `inputs[B,T,I]` from the `source` rows, which it never writes. Raises PoolFull without spare rows.
 
-    `finish` is called when all is done. `rows` then hold the final state, and it must keep or release them.
-    Of the runs of one job, only the last to finish gives a result.
+    `finish` is called when all is done. `rows` then hold the final state, and it must keep or `discard` them.
+    Of the runs of one job, only the last gives a result.
     """
 
     def __init__(
@@ -31,30 +32,43 @@ class Run:
         fingerprinted: bool = True,
     ) -> None:
         sessions, steps, _ = inputs.shape
-        spare = model.pool.allocate(sessions if steps == 1 else 2 * sessions)
         self.model = model
         self.inputs = inputs
         self.source = source
-        # A batch may not write a row that it reads, so the pieces of a sequence alternate between two.
-        self.rows, self.next_rows = spare[:sessions], spare[sessions:]
         self.output = np.empty((sessions, steps, model.last_output.shape[1]), model.last_output.dtype)
         self.finite = np.ones(sessions, bool)
         self.fingerprint = np.zeros(sessions, np.uint64)
         self.fingerprinted = fingerprinted
         self.work_left = sessions * steps
+        self.error: Exception | None = None  # What went wrong on the host
         self._finish = finish
+        # A batch may not write a row that it reads, so the pieces of a sequence alternate between two.
+        self._spare = model.pool.allocate(sessions if steps == 1 else 2 * sessions)
+        self.rows, self.next_rows = self._spare[:sessions], self._spare[sessions:]
 
     def finish(self) -> Finished | None:
         if len(self.next_rows):
-            self.model.pool.release(self.next_rows)
+            self._release(self.next_rows, slice(None))
         return self._finish(self)
+
+    def discard(self, sessions: NDArray[np.bool_] | slice = slice(None)) -> None:
+        """Gives back the rows of sessions that will not have them."""
+        self._release(self.rows, sessions)
+
+    def abandon(self) -> None:
+        """Gives back every row that it still has. None may be on the device."""
+        self._release(self._spare, slice(None))
+
+    def _release(self, rows: NDArray[np.int32], chosen: NDArray[np.bool_] | slice) -> None:
+        self.model.pool.release(rows[chosen])
+        rows[chosen] = FRESH_ROW
 
 
 Started = Run | list[Run] | Finished
 
 
 class Flight:
-    """One batch on the device."""
+    """One batch on the device. An error in one run's part is noted in that run, and spares the others."""
 
     def __init__(self, plan: Plan[Run]) -> None:
         self.plan = plan
@@ -76,24 +90,26 @@ class Flight:
                 run.rows[sessions] = run.next_rows[sessions]
                 run.next_rows[sessions] = batch.source[place]
             batch.target[place] = run.rows[sessions]
-            copy_input(batch.input[place], run.inputs[sessions, steps])
+            try:
+                copy_input(batch.input[place], run.inputs[sessions, steps])
+            except Exception as error:
+                run.error, batch.input[place] = error, 0
             self._parts.append((run, place, sessions, steps))
             offset = place.stop
         batch.launch()
 
-    def land(self) -> list[Run]:
-        """Waits for the batch, hands its results to its runs, and returns those that are now complete."""
+    def land(self) -> None:
+        """Waits for the batch, and hands its results to its runs."""
         for run, _, sessions, steps in self._parts:  # While the device works
-            if run.fingerprinted:
-                run.fingerprint[sessions] += fingerprint_steps(run.inputs[sessions, steps], steps.start)
+            try:
+                if run.fingerprinted:
+                    run.fingerprint[sessions] += fingerprint_steps(run.inputs[sessions, steps], steps.start)
+            except Exception as error:
+                run.error = error
         batch = self._batch
         batch.wait()
-        complete = []
         for run, place, sessions, steps in self._parts:
             run.output[sessions, steps] = batch.output[place]
             run.finite[sessions] &= batch.finite[place]
             run.work_left -= (place.stop - place.start) * self.plan.steps
-            if not run.work_left:
-                complete.append(run)
         batch.release()
-        return complete

@@ -1,7 +1,7 @@
 """Chooses what goes into the next batch. It knows no device and no session, only amounts of work."""
 
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
@@ -55,6 +55,11 @@ class Scheduler(Generic[T]):
         width = min(budget)
         for first in range(0, sessions, width):
             queue.append(Strip(run, lane, budget, first, min(width, sessions - first), steps))
+
+    def remove(self, runs: Container[T]) -> None:
+        """Plans no more for these runs. A strip of theirs that is in flight comes back with `done`."""
+        self._singles = deque(strip for strip in self._singles if strip.run not in runs)
+        self._sequences = deque(strip for strip in self._sequences if strip.run not in runs)
 
     def next(self) -> Plan[T] | None:
         may_cut = bool(self._sequences) and not self._piece_in_flight

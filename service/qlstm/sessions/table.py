@@ -1,9 +1,12 @@
 """The committed state of every session, as columns indexed by slot.
 
-Only the worker thread writes to it, but for what the keeper notes about the store under its lock.
+Only the worker thread writes to it.
 """
 
-from collections.abc import Callable
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -12,20 +15,31 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qlstm.engine import FRESH_ROW
+from qlstm.errors import QlstmError
 from qlstm.sessions.answers import KeptAnswers
 from qlstm.sessions.catalog import ServedModel
-from qlstm.sessions.errors import Overloaded
+from qlstm.sessions.errors import DamagedSession, Overloaded, SessionExpired, UnknownSession
 from qlstm.sessions.limits import Limits
+from qlstm.sessions.shares import Shares
+from qlstm.sessions.store import Record
 
 Slots = NDArray[np.int64]
 UNNUMBERED = -1  # In place of the step that a request starts from
 PARKED = -1  # In place of a row
 DOUBTED = -1  # In place of an epoch: the store may hold something else than the copy here
+# A token tells a session from every other that had or will have its id.
+ANY_TOKEN = 0  # Of a request that names none
+UNRECORDED_TOKEN = 1  # Of a session whose record has none: it is of format 1, or damaged
+_TOKENS_END = 2**53  # JavaScript's numbers are exact below it.
 
 
 class Key(NamedTuple):
     owner: str
     id: str
+
+    @property
+    def stored_name(self) -> str:
+        return f"{self.owner}/{self.id}"
 
 
 class Operation(IntEnum):
@@ -37,6 +51,7 @@ class Operation(IntEnum):
     FORK = 5
     DELETE = 6
     CHUNK = 7  # Numbered by offset
+    EXPIRE = 8
     # Steps that also open or reset the session, close it, or both
     START = 16
     END = 17
@@ -63,6 +78,12 @@ class Change:
     opens: bool = False
     closes: bool = False
     ttl: int | None = None  # Of the sessions that it opens, unless they get the server's
+    tokens: NDArray[np.int64] = field(init=False)  # Of the sessions that it opens
+
+    def __post_init__(self) -> None:
+        if self.opens:
+            drawn = np.frombuffer(os.urandom(8 * len(self.slots)), np.int64)
+            self.tokens = drawn % (_TOKENS_END - UNRECORDED_TOKEN - 1) + UNRECORDED_TOKEN + 1
 
 
 @dataclass(slots=True, eq=False)
@@ -78,12 +99,11 @@ class Holder:
 class SessionTable:
     """A key has a slot while its session is here or a request names it. `model` is None unless it is open and here."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, owners: Collection[str] = ()) -> None:
         self.size = size = limits.slots
-        self.max_sessions = limits.max_sessions
         self.default_ttl, self._max_answer_bytes = limits.session_ttl, limits.max_answer_bytes
-        self.stored = 0  # Sessions in the store, here or not
-        self._opening = 0
+        self._sessions = Shares(limits.max_sessions, owners)  # Those in the store, here or not, and those opening
+        self._opening: Counter[str] = Counter()
         self.slots: dict[Key, int] = {}
         self._free = list(range(size - 1, -1, -1))
         self.key = np.full(size, None, object)
@@ -91,6 +111,7 @@ class SessionTable:
         self.model = np.full(size, None, object)
         self._model_id = np.zeros(size, np.uint64)  # Comparing numbers is many times quicker than comparing objects.
         self.generation = np.zeros(size, np.int64)  # Sessions that have left this slot
+        self.token = np.zeros(size, np.int64)
         self.row = np.full(size, FRESH_ROW, np.int32)
         self.step = np.zeros(size, np.int64)
         self.buffered = np.zeros(size, np.int64)  # Input values that await the rest of their step
@@ -108,10 +129,11 @@ class SessionTable:
         self.revision = np.zeros(size, np.int64)  # Rises with each change
         self.saved = np.zeros(size, np.int64)  # The revision of the resume point
         self.durable_step = np.zeros(size, np.int64)
-        self._revisions = 0
+        self.latest_revision = 0
         self.expired = np.zeros(size, bool)  # Of a key without a session
+        self.damaged = np.zeros(size, bool)  # Of a key whose record cannot be read
         self.expired_generation = np.full(size, -1, np.int64)  # The one that the slot's last expiry began
-        self.endings: dict[int, bytes] = {}  # Records of keys whose sequence has ended
+        self.endings: dict[int, Record] = {}  # Records of keys whose sequence has ended
         self.parked: dict[int, bytes] = {}  # Records of sessions without a row
         self.resident: dict[ServedModel, int] = {}  # Rows that sessions own
         self.held = np.zeros(size, np.int32)
@@ -120,7 +142,11 @@ class SessionTable:
     @property
     def open_sessions(self) -> int:
         """Includes those whose opening is not yet committed."""
-        return self.stored + self._opening
+        return self._sessions.used
+
+    def recount(self, stored: Mapping[str, int]) -> None:
+        """Takes the store's count of each owner's sessions."""
+        self._sessions.reset(Counter(stored) + self._opening)
 
     def slot_of(self, key: Key) -> int:
         slot = self.slots.get(key)
@@ -128,7 +154,7 @@ class SessionTable:
             if not self._free:
                 raise Overloaded("too many sessions are being opened at once; try again shortly")
             slot = self.slots[key] = self._free.pop()
-            self.key[slot], self.name[slot] = key, f"{key.owner}/{key.id}"
+            self.key[slot], self.name[slot] = key, key.stored_name
         return slot
 
     def free_vacant(self, slots: Slots) -> None:
@@ -156,6 +182,26 @@ class SessionTable:
         found: NDArray[np.bool_] = self._model_id[slots] == _identity(model)
         return found
 
+    def epochs(self, slots: Slots) -> list[tuple[str, int]]:
+        return list(zip(self.name[slots].tolist(), self.epoch[slots].tolist(), strict=True))
+
+    def fits(self, slots: Slots, tokens: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """Which of these sessions are those that the tokens mean."""
+        fitting: NDArray[np.bool_] = (tokens == ANY_TOKEN) | (tokens == self.token[slots])
+        return fitting
+
+    def has_session(self, slot: int, token: int) -> bool:
+        return self.model[slot] is not None and token in (ANY_TOKEN, self.token.item(slot))
+
+    def may_open(self, slot: int, token: int) -> bool:
+        """A request with a token is for a session that exists, and a damaged one must be deleted first."""
+        return self.model[slot] is None and token == ANY_TOKEN and not self.damaged[slot]
+
+    def absence(self, slot: int) -> QlstmError:
+        """The error of a request that did not find its session."""
+        kind = DamagedSession if self.damaged[slot] else SessionExpired if self.expired[slot] else UnknownSession
+        return kind.named(self.key[slot].id)
+
     def set_model(self, slots: Slots, model: ServedModel | None) -> None:
         self.model[slots], self._model_id[slots] = model, _identity(model)
 
@@ -163,20 +209,27 @@ class SessionTable:
         """The operation, named step and fingerprint by which a repeat is known."""
         return self.operation.item(slot), self.named_step.item(slot), self.fingerprint.item(slot)
 
-    def check_room(self, sessions: int) -> None:
-        if self.open_sessions + sessions > self.max_sessions:
-            message = f"the limit of {self.max_sessions} sessions is reached; delete some or raise --max-sessions"
-            raise Overloaded(message, code="too_many_sessions")
+    def room(self, slot: int) -> int:
+        """How many more sessions the owner of this slot may open."""
+        return self._sessions.room(self.key[slot].owner)
+
+    def check_room(self, slot: int) -> None:
+        if not self.room(slot):
+            limit = f"the limit of {self._sessions.limit} sessions"
+            reached = limit if self.open_sessions >= self._sessions.limit else f"your share of {limit}"
+            raise Overloaded(f"{reached} is reached; delete some or raise --max-sessions", code="too_many_sessions")
 
     def stage(self, change: Change) -> None:
         """Counts a change that will be applied or abandoned."""
         if change.opens:
-            self._opening += len(change.slots)
+            self._opening += self._owners(change.slots)
+            self._count(change.slots, 1)
 
     def abandon(self, change: Change) -> None:
         change.model.pool.release(change.rows[change.rows != self.row[change.slots]])
         if change.opens:
-            self._opening -= len(change.slots)
+            self._opening -= self._owners(change.slots)
+            self._count(change.slots, -1)
 
     def keeps_answer(self, change: Change) -> bool:
         """Whether the output of several steps may be asked for again, and is small enough to keep."""
@@ -216,16 +269,25 @@ class SessionTable:
             self.set_model(slots, change.model)
             self.ttl[slots] = change.ttl or self.default_ttl
             self.expired[slots] = False
-            self._opening -= len(slots)
-            self.stored += len(slots)
+            self.token[slots] = change.tokens
+            self._opening -= self._owners(slots)
+        if change.operation is Operation.EXPIRE:
+            self.expired_generation[slots] = self.generation[slots] + 1
         if change.closes:
-            self.stored -= len(slots)
-            self.let_go(slots)
-            self._vacate(slots)
+            self.close(slots)
+
+    def close(self, slots: Slots) -> None:
+        """Notes that the store no longer has these sessions, which own no row."""
+        self._count(slots, -1)
+        self.let_go(slots)
+        self._vacate(slots)
 
     def note_saved(self, slots: Slots) -> None:
         """The store has these sessions as they are, and no checkpoint from before may replace that."""
         self.saved[slots], self.durable_step[slots] = self._revise(slots), self.step[slots]
+
+    def are_overdue(self, slots: Slots | slice) -> NDArray[np.bool_]:
+        return self.last_use[slots] + self.ttl[slots] < time.time()
 
     def is_spare(self, slots: Slots) -> NDArray[np.bool_]:
         """Which of these copies could be dropped at no loss."""
@@ -286,15 +348,23 @@ class SessionTable:
             holder.revoked = True
             holder.notify()
 
+    def _owners(self, slots: Slots) -> Counter[str]:
+        return Counter(key.owner for key in self.key[slots].tolist())
+
+    def _count(self, slots: Slots, sign: int) -> None:
+        for owner, sessions in self._owners(slots).items():
+            self._sessions.add(owner, sign * sessions)
+
     def _revise(self, slots: Slots) -> int:
-        self._revisions += 1
-        self.revision[slots] = self._revisions
-        return self._revisions
+        self.latest_revision += 1
+        self.revision[slots] = self.latest_revision
+        return self.latest_revision
 
     def _vacate(self, slots: Slots) -> None:
         self.generation[slots] += 1
         self.set_model(slots, None)
-        self.epoch[slots], self.unsure[slots], self.expired[slots] = 0, False, False
+        self.epoch[slots] = 0
+        self.unsure[slots] = self.expired[slots] = self.damaged[slots] = False
 
 
 def _identity(model: ServedModel | None) -> int:

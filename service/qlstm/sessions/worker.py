@@ -4,27 +4,28 @@ import logging
 import queue
 import threading
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
 
 from qlstm.errors import DeviceError, PoolFull, QlstmError
 from qlstm.sessions import advance, boundary
+from qlstm.sessions.batches import Batches
 from qlstm.sessions.bulk import NO_HANDLE, Opened
 from qlstm.sessions.catalog import Catalog, ServedModel
-from qlstm.sessions.errors import SessionMoved, Unavailable
-from qlstm.sessions.jobs import NO_SLOTS, OK, Control, Finished, Infer, Job, Many, Status, Step
-from qlstm.sessions.keeper import Keeper
+from qlstm.sessions.claims import Claimer, restore_model
+from qlstm.sessions.commits import Committer
+from qlstm.sessions.errors import SessionMoved, Unavailable, UnknownModel, as_job_error
+from qlstm.sessions.jobs import NO_SLOTS, OK, Control, Finished, Infer, Job, Many, Save, Status, Step, slots_of
 from qlstm.sessions.limits import Limits
 from qlstm.sessions.metrics import Metrics
-from qlstm.sessions.residency import Residency, Version
-from qlstm.sessions.run import Flight, Run, Started
-from qlstm.sessions.scheduler import Budget, Scheduler
-from qlstm.sessions.store import StoreUnavailable
-from qlstm.sessions.table import DOUBTED, SessionTable, Slots
+from qlstm.sessions.residency import Residency
+from qlstm.sessions.run import Started
+from qlstm.sessions.store import Store, StoreUnavailable
+from qlstm.sessions.store_thread import StoreThread
+from qlstm.sessions.table import SessionTable, Slots
 from qlstm.sessions.turns import Turns
 
 log = logging.getLogger(__name__)
@@ -33,105 +34,117 @@ _MOST_ATTEMPTS = 8  # Of a request whose session other replicas keep taking
 
 
 class Worker:
-    """A job waits for its sessions' turn, runs, is committed and is answered, in that order.
+    """A job waits for its sessions' turn, for their claim, for the device and for its commit, and is then answered.
 
-    `deliver` gets the answers after each commit, and `fail` the error that stopped the thread. Both run on it.
+    The thread itself waits only for the device. `deliver` gets the answers, and `fail` the error that stopped the
+    thread; both run on it. Once `is_overdue` says so, only the jobs that save sessions go on.
     """
 
     def __init__(
         self,
         table: SessionTable,
-        keeper: Keeper,
+        store: Store,
         catalog: Catalog,
         limits: Limits,
         metrics: Metrics,
+        *,
         deliver: Callable[[list[Finished]], object],
         fail: Callable[[QlstmError], object],
+        is_overdue: Callable[[], bool],
     ) -> None:
-        self._table, self._metrics = table, metrics
-        self._deliver, self._fail, self._keeper = deliver, fail, keeper
-        self._inbox: queue.SimpleQueue[list[Job] | Callable[[], None] | None] = queue.SimpleQueue()
+        self._table, self._catalog = table, catalog
+        self._deliver, self._fail, self._is_overdue = deliver, fail, is_overdue
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._turns: Turns[Job] = Turns(table.size)
-        self.residency = Residency(table, self._turns, keeper, catalog, limits)
-        self._builder = ThreadPoolExecutor(1, "qlstm-builder")
-        self._short_of_model: dict[Version, list[Job]] = {}
-        self._built: list[ServedModel] = []  # Kept loaded until their sessions refer to them
-        self._attempts: Counter[Job] = Counter()
-        self._stopping = False
-        self._submitted_at: deque[float] = deque()  # Of each list of jobs in the inbox
-        self._waiting_since = 0.0  # Of the oldest job that came after the last launch
-        self._last_row = np.zeros(table.size, np.int64)
-        self._scheduler: Scheduler[Run] = Scheduler()
         self._ready: list[Job] = []
         self._short_of_rows: list[Job] = []
-        self._runs = 0
-        self._flights: deque[Flight] = deque()
-        self._finished: list[Finished] = []
+        self._answers: list[Finished] = []
+        self._unanswered = 0
+        self._attempts: Counter[Job] = Counter()
+        self._stopping = False
+        self._last_row = np.zeros(table.size, np.int64)
+        post, answer, restore = self._inbox.put, self._answers.append, partial(restore_model, catalog, store)
+        self.store_thread = StoreThread(store, metrics, post)
+        self.residency = Residency(table, self._turns, limits)
+        self._claimer = Claimer(table, self.store_thread, restore, catalog, post, self._ready.append, answer)
+        self._committer = Committer(table, self.store_thread, metrics, answer, self._repeat)
+        self._batches = Batches(metrics, self._commit, answer)
         self._thread = threading.Thread(target=self._work, name="qlstm-worker", daemon=True)
         self._thread.start()
 
     def submit(self, jobs: list[Job]) -> None:
-        self._submitted_at.append(time.perf_counter())
-        self._inbox.put(jobs)
+        self._inbox.put(partial(self._take, jobs, time.perf_counter()))
+
+    def cancel(self, job: Infer) -> None:
+        job.cancelled = True
+        self._inbox.put(partial(self._batches.drop, _cancelled(), job))
+
+    def retry_checkpoints(self) -> Save | None:
+        """The job that finds out whether checkpoints, which failed, can be saved again."""
+        failed = self._committer.failed_checkpoints
+        return Save(failed) if failed else None
 
     def stop(self) -> None:
         """Blocks until every job submitted so far is answered."""
-        self._inbox.put(None)
+        self._inbox.put(partial(setattr, self, "_stopping", True))
         self._thread.join()
-        self._builder.shutdown()
+        self._claimer.close()
+        self.store_thread.close()
 
     def _work(self) -> None:
         try:
-            while not self._stopping or self._ready or self._runs or self._short_of_model:
+            while not self._stopping or self._unanswered:
                 self._read_inbox()
+                self._reply()
+                if self._is_overdue():
+                    self._drop_unfinished()
                 self._start_ready()
-                self._launch()
-                if self._flights:
-                    self._land()
-                if self._finished:
-                    self._commit()
+                self._claimer.send()
+                self._committer.send()
+                self._batches.advance()
+                self._committer.send()
+                self._reply()
         except Exception as error:
             # After a fault the device's state cannot be trusted, so nothing more is answered from it.
             log.exception("The device worker stopped; restart the server")
             self._fail(DeviceError(f"the device worker stopped and the server must be restarted: {error}"))
 
     def _read_inbox(self) -> None:
-        wait = not (self._ready or self._runs)
-        while wait or not self._inbox.empty():
-            message, wait = self._inbox.get(), False
-            if message is None:
-                self._stopping = True
-            elif callable(message):
-                message()
-            else:
-                submitted_at = self._submitted_at.popleft()
-                self._waiting_since = self._waiting_since or submitted_at
-                for job in message:
-                    self._admit(job)
+        if not (self._ready or self._batches.busy):
+            self._inbox.get()()
+        for _ in range(self._inbox.qsize()):
+            self._inbox.get()()
+
+    def _take(self, jobs: list[Job], submitted_at: float) -> None:
+        self._batches.waiting_since = self._batches.waiting_since or submitted_at
+        self._unanswered += len(jobs)
+        for job in jobs:
+            try:
+                self._admit(job)
+            except Exception as error:
+                self._answers.append(Finished([job], [as_job_error(error)], NO_SLOTS))
 
     def _admit(self, job: Job) -> None:
         """Puts a job in line behind the earlier jobs of its sessions."""
-        try:
-            if isinstance(job, Step):
-                job.slot = self._table.slot_of(job.key)
-                may_start = self._turns.join_one(job, job.slot)
-            elif isinstance(job, Infer):
-                may_start = True
-            else:
-                job.slots = self._screen(job) if isinstance(job, Many) else self._reserve(job)
-                may_start = self._turns.join(job, job.slots)
-        except QlstmError as error:
-            self._finished.append(Finished([job], [error], NO_SLOTS))
+        if isinstance(job, Step):
+            job.slot = self._table.slot_of(job.key)
+            may_start = self._turns.join_one(job, job.slot)
+        elif isinstance(job, Save):
+            return self._committer.save(job)
+        elif isinstance(job, Infer):
+            may_start = True
         else:
-            if may_start:
-                self._ready.append(job)
+            job.slots = self._screen(job) if isinstance(job, Many) else self._reserve(job)
+            may_start = self._turns.join(job, job.slots)
+        if may_start:
+            self._ready.append(job)
 
     def _reserve(self, job: Control) -> Slots:
         slots: list[int] = []
         try:
             for key in job.keys:
                 slots.append(self._table.slot_of(key))
-        except QlstmError:
+        except Exception:
             self._table.free_vacant(self._turns.idle(np.array(slots, np.int64)))
             raise
         return np.array(slots, np.int64)
@@ -149,9 +162,16 @@ class Worker:
                 job.refusals[is_open & np.isin(slots, twice)] = Status.DUPLICATE
         return slots[np.equal(job.refusals, OK)]
 
+    def _drop_unfinished(self) -> None:
+        error = Unavailable("the server is shutting down and dropped this request; nothing was applied")
+        self._batches.drop(error)
+        self._claimer.drop_waiting(error)
+        self._answers += [Finished.failed([job], error) for job in self._ready if not _helps_saving(job)]
+        self._ready[:] = filter(_helps_saving, self._ready)
+
     def _start_ready(self) -> None:
-        ready, self._ready = self._bring_sessions(self._ready), []
-        self._built = []
+        ready = self._claimer.screen(self._ready)
+        self._ready.clear()
         single_steps: dict[ServedModel, list[Job]] = {}
         for job in ready:
             if isinstance(job, Step) and len(job.input) == 1 and job.operation not in boundary.OPERATIONS:
@@ -161,91 +181,43 @@ class Worker:
         for jobs in single_steps.values():
             self._start(jobs)
 
-    def _bring_sessions(self, jobs: list[Job]) -> list[Job]:
-        """Claims, in one call, the sessions of these jobs that are not here. Gives the jobs that can start."""
-        table = self._table
-        named = [job.slot for job in jobs if isinstance(job, Step)]
-        obstacles: dict[int, Version | QlstmError] = {}
-        for job in jobs:
-            if isinstance(job, Many):  # A handle never claims its session: that may have been resumed elsewhere.
-                if (doubted := table.epoch[job.slots] == DOUBTED).any():
-                    table.forget(job.slots[doubted])
-            elif isinstance(job, Control) and len(job.slots):
-                try:
-                    self._discard_stale(job)
-                    named += job.slots.tolist()
-                except StoreUnavailable as error:
-                    obstacles[job.slots.item(0)] = error
-        if named and len(absent := (slots := np.array(named))[table.epoch[slots] <= 0]):
-            obstacles |= self.residency.load(absent)
-        return [job for job in jobs if self._is_clear(job, obstacles)] if obstacles else jobs
-
-    def _discard_stale(self, job: Control) -> None:
-        table = self._table
-        if job.rewinds:
-            job.rewinds = False
-            if job.holder is not None:
-                table.release(job.holder, job.slots)
-            table.forget(job.slots)
-        elif len(job.slots) > 1 and self._keeper.store.shared:
-            # The store fences each key for itself, so a fork could copy a stale parent.
-            self._keeper.verify(job.slots[table.epoch[job.slots] > 0])
-
-    def _is_clear(self, job: Job, obstacles: dict[int, Version | QlstmError]) -> bool:
-        slots = _slots_of(job)
-        obstacle = next((obstacles[slot] for slot in slots.tolist() if slot in obstacles), None)
-        if isinstance(obstacle, QlstmError):
-            self._finished.append(Finished([job], [obstacle], slots))
-        elif obstacle is not None:
-            if obstacle not in self._short_of_model:
-                building = self._builder.submit(self.residency.fetch_model, *obstacle)
-                building.add_done_callback(lambda done: self._inbox.put(partial(self._take_model, obstacle, done)))
-            self._short_of_model.setdefault(obstacle, []).append(job)
-        return obstacle is None
-
-    def _take_model(self, version: Version, built: Future[ServedModel]) -> None:
-        jobs = self._short_of_model.pop(version)
-        if (error := built.exception()) is None:
-            self._built.append(built.result())
-            self._ready += jobs
-            return
-        log.error("Cannot load %s, version %s, from the store: %s", *version, error)
-        refusal = Unavailable(f"this session runs {version[0]!r} version {version[1]}, which did not load: {error}")
-        self._finished += [Finished([job], [refusal], _slots_of(job)) for job in jobs]
-
     def _start(self, jobs: list[Job]) -> None:
         """Starts one job, or several single steps as one."""
         try:
-            started = self._begin(jobs)
+            started = self._begin_with_room(jobs)
         except DeviceError:
             raise
-        except QlstmError as error:
+        except Exception as error:
             if len(jobs) > 1:
                 self._start(jobs[: len(jobs) // 2])
                 self._start(jobs[len(jobs) // 2 :])
-            elif isinstance(error, PoolFull) and (self._runs or self._finished):
+            elif isinstance(error, PoolFull) and self._rows_will_return():
                 self._short_of_rows += jobs
-            elif isinstance(error, PoolFull) and self.residency.make_room(_slots_of(jobs[0])):
-                self._start(jobs)
-            else:
-                self._finished.append(Finished(jobs, [error], _slots_of(jobs[0])))
+            else:  # A stale copy may be the cause, which the committer finds out.
+                self._committer.add(Finished.failed(jobs, as_job_error(error)))
             return
         if isinstance(started, Finished):
-            self._stage(started)
-            return
-        for run in started if isinstance(started, list) else [started]:
-            pipeline = run.model.pipeline
-            sessions, steps, _ = run.inputs.shape
-            lane = id(run.model)  # The scheduler remembers lanes, and must not keep a version loaded.
-            self._scheduler.add(run, lane, Budget(pipeline.max_sessions, pipeline.max_work), sessions, steps)
-            self._runs += 1
+            self._commit(started)
+        else:
+            self._batches.add(jobs, started if isinstance(started, list) else [started])
+
+    def _rows_will_return(self) -> bool:
+        return self._batches.busy or self._committer.has_changes or bool(self._answers)
+
+    def _begin_with_room(self, jobs: list[Job]) -> Started:
+        while True:
+            try:
+                return self._begin(jobs)
+            except PoolFull:
+                if len(jobs) > 1 or self._rows_will_return() or not self.residency.make_room(slots_of(jobs[0])):
+                    raise
 
     def _begin(self, jobs: list[Job]) -> Started:
         job = jobs[0]
-        if isinstance(job, Many) and job.needs_state and self._keeper.failure is not None:
-            raise StoreUnavailable(self._keeper.failure)
+        if isinstance(job, Many) and job.needs_state and self._committer.checkpoint_failure is not None:
+            raise StoreUnavailable(self._committer.checkpoint_failure)
         if self._table.parked and (not isinstance(job, Many) or job.needs_state):
-            self.residency.wake(np.concatenate([_slots_of(each) for each in jobs]))
+            self.residency.wake(np.concatenate([slots_of(each) for each in jobs]))
         if isinstance(job, Many):
             slots, still_open = self._table.resolve(job.handles, job.model)
             status = job.refusals.copy()
@@ -255,68 +227,64 @@ class Worker:
                 status[~still_open & expired & (job.handles != NO_HANDLE)] = Status.SESSION_EXPIRED
             return job.begin(self._table, job, slots, status)
         if isinstance(job, Infer):
+            if job.cancelled:
+                raise _cancelled()
             return advance.start_infer(job)
         if isinstance(job, Control):
             result, change = job.perform(self._table, job.slots)
             held = job.slots[result.handles != NO_HANDLE] if isinstance(result, Opened) else job.slots
-            return Finished(jobs, [result], job.slots, change, None if job.holder is None else held)
+            erases = job.erases and bool(self._table.damaged[job.slots].all())
+            return Finished(jobs, [result], job.slots, change, None if job.holder is None else held, erases)
+        assert isinstance(job, Step)
         if job.operation in boundary.OPERATIONS:
             return boundary.start(self._table, job)
         return advance.start_each(self._table, [job for job in jobs if isinstance(job, Step)])
 
-    def _launch(self) -> None:
-        while not self._flights or len(self._flights) < self._flights[0].model.pipeline.depth:
-            plan = self._scheduler.next()
-            if plan is None:
-                if not self._flights:
-                    self._waiting_since = 0.0  # Those jobs needed no batch.
-                return
-            self._flights.append(flight := Flight(plan))
-            if self._waiting_since:
-                self._metrics.queue_seconds.observe(flight.started - self._waiting_since)
-                self._waiting_since = 0.0
+    def _commit(self, finished: Finished) -> None:
+        if (change := finished.change) is not None and change.opens:
+            try:
+                self._catalog.check_served(change.model)
+            except UnknownModel as error:
+                change.model.pool.release(change.rows)
+                finished = Finished.failed(finished.jobs, error)
+        self._committer.add(finished)
 
-    def _land(self) -> None:
-        flight = self._flights.popleft()
-        complete = flight.land()
-        plan, seconds = flight.plan, time.perf_counter() - flight.started
-        self._scheduler.done(plan, seconds)
-        for run in complete:
-            self._runs -= 1
-            if (finished := run.finish()) is not None:
-                self._stage(finished)
-        self._metrics.count_batch(flight.model.name, plan.sessions, plan.steps, flight.started, seconds)
+    def _repeat(self, job: Job) -> None:
+        """Runs a job again that met a stale copy. It keeps its turn."""
+        self._attempts[job] += 1
+        if self._attempts[job] >= _MOST_ATTEMPTS:
+            return self._answers.append(Finished.failed([job], SessionMoved.error()))
+        if isinstance(job, Control):
+            job.verified = False
+        self._ready.append(job)
+        self._ready += self._short_of_rows  # Its rows are back.
+        self._short_of_rows = []
 
-    def _stage(self, finished: Finished) -> None:
-        if finished.change is not None:
-            self._table.stage(finished.change)
-        self._finished.append(finished)
-
-    def _commit(self) -> None:
-        """The one place where sessions change: spare rows become theirs, and only then do answers go out."""
-        finished, again = self._keeper.commit(self._finished)
-        self._finished = []
-        for job in again:  # They keep their turn.
-            self._attempts[job] += 1
-            if self._attempts[job] < _MOST_ATTEMPTS:
-                self._ready.append(job)
-            else:
-                finished.append(Finished([job], [SessionMoved.error()], _slots_of(job)))
-        if self._attempts:
-            for each in finished:
-                for job in each.jobs:
-                    self._attempts.pop(job, None)
+    def _reply(self) -> None:
+        """Passes the turns of answered jobs on, and lets their answers go out."""
+        if not self._answers:
+            return
+        answers = self._answers.copy()
+        self._answers.clear()
         self._ready += self._short_of_rows
         self._short_of_rows = []
-        for each in finished:
+        for each in answers:
+            self._unanswered -= len(each.jobs)
+            for job in each.jobs if self._attempts else ():
+                self._attempts.pop(job, None)
             self._ready += self._turns.leave(each.slots)
             if len(vacant := each.slots[self._table.runs(each.slots, None)]):
                 self._table.free_vacant(self._turns.idle(vacant))
-        self.residency.trim()
-        self._deliver(finished)
+        try:
+            self.residency.trim()
+        except Exception as error:
+            as_job_error(error)  # No job's fault, and the sessions merely stay on the device.
+        self._deliver(answers)
 
 
-def _slots_of(job: Job) -> Slots:
-    if isinstance(job, Step):
-        return np.array([job.slot])
-    return NO_SLOTS if isinstance(job, Infer) else job.slots
+def _helps_saving(job: Job) -> bool:
+    return (isinstance(job, Control) and not job.keys) or (isinstance(job, Many) and not job.needs_state)
+
+
+def _cancelled() -> Unavailable:
+    return Unavailable("the request was cancelled")

@@ -68,9 +68,6 @@ class Claim(NamedTuple):
     expired: bool
     damaged: bool = False
 
-    def __iter__(self):  # type: ignore[no-untyped-def]  # Until residency.py reads `damaged`
-        return iter(self[:3])
-
 
 class Write(NamedTuple):
     key: str

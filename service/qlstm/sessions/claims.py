@@ -1,0 +1,199 @@
+"""Brings the sessions that jobs name from the store, and the model versions that those sessions run."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+
+from qlstm.errors import QlstmError
+from qlstm.sessions import records
+from qlstm.sessions.catalog import Catalog, ServedModel
+from qlstm.sessions.errors import Unavailable, as_job_error
+from qlstm.sessions.jobs import NO_SLOTS, Control, Finished, Job, Many, Step, slots_of
+from qlstm.sessions.store import Claim, Record, Store, StoreUnavailable
+from qlstm.sessions.store.interface import NO_VERSION
+from qlstm.sessions.store_thread import StoreThread
+from qlstm.sessions.table import DOUBTED, PARKED, SessionTable, Slots
+
+log = logging.getLogger(__name__)
+
+Version = tuple[str, str]  # A model's name and version
+Built = dict[Version, ServedModel | None]  # None where the store has no whole bundle
+
+
+class Claimer:
+    """Jobs wait here in their turn. One claim is with the store at a time. For the worker only.
+
+    A job leaves through `resume`, to be screened again, or with an error through `answer`.
+    """
+
+    def __init__(
+        self,
+        table: SessionTable,
+        store: StoreThread,
+        restore: Callable[[str, str], ServedModel | None],
+        catalog: Catalog,
+        post: Callable[[Callable[[], None]], None],
+        resume: Callable[[Job], None],
+        answer: Callable[[Finished], None],
+    ) -> None:
+        self._table, self._store, self._restore, self._catalog = table, store, restore, catalog
+        self._post, self._resume, self._answer = post, resume, answer
+        self._builder = ThreadPoolExecutor(1, "qlstm-builder")
+        self._waiting: list[Job] = []
+        self._sent = False
+        self._short_of_model: dict[Version, list[Job]] = {}
+        self._built: Built = {}  # For the waiting jobs. It keeps versions loaded until their sessions refer to them.
+
+    def screen(self, jobs: list[Job]) -> list[Job]:
+        """Gives the jobs whose sessions are here, and keeps the others."""
+        table = self._table
+        clear: list[Job] = []
+        for job in jobs:
+            waits = False
+            if isinstance(job, Step):
+                waits = table.epoch.item(job.slot) <= 0
+            elif isinstance(job, Many):  # A handle never claims its session: that may have been resumed elsewhere.
+                if (doubted := table.epoch[job.slots] == DOUBTED).any():
+                    table.forget(job.slots[doubted])
+            elif isinstance(job, Control) and len(job.slots):
+                self._rewind(job)
+                waits = self._needs_verifying(job) or bool((table.epoch[job.slots] <= 0).any())
+            (self._waiting if waits else clear).append(job)
+        return clear
+
+    def send(self) -> None:
+        """Asks the store for the sessions of all waiting jobs, unless it has such a call already."""
+        if self._sent or not self._waiting:
+            return
+        table, store, jobs, built = self._table, self._store, self._waiting, self._built
+        self._sent, self._waiting, self._built = True, [], {}
+        slots = np.concatenate([slots_of(job) for job in jobs])
+        table.forget(slots[table.epoch[slots] == DOUBTED])
+        absent = slots[table.epoch[slots] == 0]
+        unverified = [job for job in jobs if isinstance(job, Control) and self._needs_verifying(job)]
+        checked = np.concatenate([NO_SLOTS, *(job.slots[table.epoch[job.slots] > 0] for job in unverified)])
+        for job in unverified:
+            job.verified = True
+        names, checks = table.name[absent].tolist(), table.epochs(checked)
+        store.ask(
+            lambda: (store.commit([], [], checks), store.claim(names) if names else []),
+            partial(self._conclude, jobs, absent, checked, built),
+        )
+
+    def drop_waiting(self, error: QlstmError) -> None:
+        for jobs in (self._waiting, *self._short_of_model.values()):
+            for job in jobs:
+                self._answer(Finished.failed([job], error))
+            jobs.clear()
+
+    def close(self) -> None:
+        self._builder.shutdown(cancel_futures=True)
+
+    def _rewind(self, job: Control) -> None:
+        if job.rewinds is not None:
+            table, slots, job.rewinds = self._table, job.slots[self._table.fits(job.slots, job.rewinds)], None
+            if job.holder is not None:
+                table.release(job.holder, slots)
+            table.forget(slots)
+
+    def _needs_verifying(self, job: Control) -> bool:
+        """The store fences each key for itself, so a fork could copy a stale parent."""
+        return self._store.shared and len(job.slots) > 1 and not job.verified
+
+    def _conclude(
+        self,
+        jobs: list[Job],
+        absent: Slots,
+        checked: Slots,
+        built: Built,
+        result: tuple[set[str], list[Claim]] | StoreUnavailable,
+    ) -> None:
+        self._sent = False
+        try:
+            if isinstance(result, StoreUnavailable):
+                raise result
+            fenced, claims = result
+            if fenced:
+                self._table.epoch[checked[[name in fenced for name in self._table.name[checked]]]] = DOUBTED
+            lacking = self._take(absent, claims, built)
+        except Exception as error:
+            refusal = as_job_error(error)
+            self._table.epoch[absent] = DOUBTED
+            for job in jobs:
+                self._answer(Finished.failed([job], refusal))
+            return
+        for job in jobs:
+            versions = (lacking[slot] for slot in slots_of(job).tolist() if slot in lacking)
+            if lacking and (version := next(versions, None)):
+                self._wait_for_model(job, version)
+            else:
+                self._resume(job)
+
+    def _take(self, slots: Slots, claims: list[Claim], built: Built) -> dict[int, Version]:
+        """Parks the sessions that were found. Gives those whose version must be built first, which stay unclaimed."""
+        table = self._table
+        lacking: dict[int, Version] = {}
+        found: dict[ServedModel, dict[int, Record]] = defaultdict(dict)
+        for slot, (epoch, record, expired, damaged) in zip(slots.tolist(), claims, strict=True):
+            table.endings.pop(slot, None)
+            cause: object = "its checksum is wrong"
+            try:
+                if record is not None:
+                    version = records.label(record.data), record.version
+                    if record.version == NO_VERSION:
+                        table.endings[slot] = record
+                    elif (model := self._catalog.loaded(*version)) is not None:
+                        found[model][slot] = records.read_session(record, model)
+                    elif version in built:
+                        raise records.Unreadable(f"the store has no whole bundle of its version, {record.version!r}")
+                    else:
+                        lacking[slot] = version
+                        continue
+            except records.Unreadable as error:
+                damaged, cause = True, error
+            if damaged:
+                log.error("Session %r is damaged, and can only be deleted: %s", table.name[slot], cause)
+            table.epoch[slot], table.expired[slot], table.damaged[slot] = epoch, expired, damaged
+        for model, members in found.items():
+            self._park(model, members)
+        return lacking
+
+    def _park(self, model: ServedModel, members: dict[int, Record]) -> None:
+        table, slots = self._table, np.array(list(members))
+        headers = records.headers_in([record.data for record in members.values()])
+        for name in records.COLUMNS:
+            getattr(table, name)[slots] = headers[name]
+        for slot, record in members.items():
+            table.parked[slot] = record.data
+            if record.answer:
+                table.answers.keep(np.array([slot]), records.answer_of(record.answer, model))
+        table.set_model(slots, model)
+        table.row[slots] = PARKED
+        table.note_saved(slots)
+
+    def _wait_for_model(self, job: Job, version: Version) -> None:
+        if version not in self._short_of_model:
+            building = self._builder.submit(self._restore, *version)
+            building.add_done_callback(lambda done: self._post(partial(self._take_model, version, done)))
+        self._short_of_model.setdefault(version, []).append(job)
+
+    def _take_model(self, version: Version, building: Future[ServedModel | None]) -> None:
+        jobs = self._short_of_model.pop(version)
+        if (error := building.exception()) is None:
+            self._built[version] = building.result()
+            self._waiting += jobs
+            return
+        log.error("Cannot load %s, version %s, from the store: %s", *version, error)
+        refusal = Unavailable(f"this session runs {version[0]!r} version {version[1]}, which did not load: {error}")
+        for job in jobs:
+            self._answer(Finished.failed([job], refusal))
+
+
+def restore_model(catalog: Catalog, store: Store, name: str, version: str) -> ServedModel | None:
+    """Builds a version from the store's bundle, under a name that it had. None if that is gone or damaged. Blocks."""
+    data = store.get_bundle(version)
+    return None if data is None else catalog.restore(name, data)
