@@ -4,8 +4,11 @@ import os
 import shutil
 import socket
 import subprocess
+import threading
 import time
+from contextlib import suppress
 
+import msgpack
 import pytest
 import redis
 
@@ -15,11 +18,43 @@ def free_port():
         return listener.getsockname()[1]
 
 
+class Proxy:
+    """One address for whichever server `port` names, as a DNS name is. Open connections stay where they lead."""
+
+    def __init__(self, port):
+        self.port = port
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.url = f"redis://127.0.0.1:{self._listener.getsockname()[1]}"
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                near, far = self._listener.accept()[0], socket.create_connection(("127.0.0.1", self.port))
+                for ends in ((near, far), (far, near)):
+                    threading.Thread(target=self._pass_on, args=ends, daemon=True).start()
+
+    @staticmethod
+    def _pass_on(source, target):
+        with source, suppress(OSError):
+            while data := source.recv(65536):
+                target.sendall(data)
+            target.shutdown(socket.SHUT_RDWR)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        with self._listener, suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+
+
 class RedisServer:
     def __init__(self, folder, *options):
         program = os.environ.get("QLSTM_TEST_REDIS") or shutil.which("redis-server")
         if not program:
             pytest.skip("redis-server is absent")
+        os.makedirs(folder, exist_ok=True)
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
         self.admin = redis.Redis("127.0.0.1", self.port, retry=None)
@@ -41,6 +76,11 @@ class RedisServer:
                 time.sleep(0.02)
         self.kill()
         raise RuntimeError(f"{self._command} did not start")
+
+    def load(self, path):
+        """Runs the commands in a file that stored_files.py wrote."""
+        for command in msgpack.unpackb(path.read_bytes()):
+            self.admin.execute_command(*command)
 
     def kill(self):
         self.process.kill()

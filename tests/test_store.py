@@ -142,6 +142,64 @@ def test_a_bundle_stays_while_it_is_used_or_kept(store):
     assert store.counts() == (0, 0, 0, {})
 
 
+def answers(store, keys):
+    return [claim.record.answer for claim in store.claim(list(keys), NOW)]
+
+
+def test_the_oldest_answers_go_past_their_bound(location):
+    with open_store(location, max_answer_bytes=30) as store:
+        store.put_bundle(V1, b"one")
+        a, b, c, d, e = (write._replace(answer=write.key.encode() * 10) for write in create(store, list("abcde")))
+        for writes in ([c], [b, a], [c], [e._replace(answer=b"e" * 31)], [d]):
+            store.commit(writes)
+    with open_store(location, max_answer_bytes=20) as store:
+        assert answers(store, "abcde") == [a.answer, b"", c.answer, d.answer, b""]
+        store.sweep(NOW)
+        assert answers(store, "abcde") == [b"", b"", c.answer, d.answer, b""]
+        assert stored(store, list("abcde")) == [b"state"] * 5
+        # A delete and a write without an answer both make room.
+        epoch = store.claim(list("abcde"), NOW)[0].epoch
+        store.commit([c._replace(epoch=epoch, answer=b"")], [("d", epoch)])
+        store.commit([a._replace(epoch=epoch), b._replace(epoch=epoch)])
+        assert answers(store, "abc") == [a.answer, b.answer, b""]
+        epoch = store.claim(list("abce"), NOW)[0].epoch
+        store.commit([write._replace(epoch=epoch) for write in (e, b, c)])
+        assert answers(store, "abce") == [b"", b.answer, c.answer, b""]
+
+
+def test_the_keys_that_expired_first_are_forgotten_past_their_bound(location):
+    with open_store(location, max_expired=3) as store:
+        store.put_bundle(V1, b"one")
+        for turn, key in enumerate("edcba"):
+            create(store, [key], expires_at=NOW + turn)
+            store.sweep(NOW + turn)
+    with open_store(location) as store:
+        assert [claim.expired for claim in store.claim(list("edcba"), NOW)] == [False, False, True, True, True]
+
+
+def test_sessions_are_counted_and_listed_by_owner_without_a_claim(store):
+    ids = sorted(f"{number}é/x" for number in range(300))
+    writes = create(store, [f"ann/{each}" for each in reversed(ids)] + ["/a", "anna/a"], bytes(range(256)) * 3)
+    ending, overdue, deleted = create(store, ["ann/ending", "ann/1", "bob/a"], expires_at=NOW + 1)
+    store.commit([writes[0]._replace(answer=b"kept"), ending._replace(version=NO_VERSION)], [deleted[:2]])
+    assert store.counts() == (303, 0, 1, {"ann": 301, "": 1, "anna": 1})
+    record = Record(V1, LATER, bytes(range(256)) * 2)
+    assert store.list_sessions("ann", "", 1000) == [(f"ann/{each}", record) for each in ids]
+    assert [each.key for each in store.list_sessions("ann", ids[0], 200)] == [f"ann/{each}" for each in ids[1:201]]
+    assert (store.list_sessions("", "", 5), store.list_sessions("bob", "", 5)) == ([("/a", record)], [])
+    assert store.commit(checks=[write[:2] for write in [*writes, overdue]]) == set()
+
+
+def test_a_bundle_that_is_not_its_version_is_asked_for_again(store):
+    (write,) = create(store, ["a"])
+    store.put_bundle(V1, b"onf")
+    assert store.get_bundle(V1) is None
+    with pytest.raises(MissingBundle):
+        store.commit([write])
+    store.put_bundle(V1, b"one")
+    assert (store.commit([write]), store.get_bundle(V1)) == (set(), b"one")
+
+
 def test_ten_thousand_sessions_in_a_call(store):
     keys = [f"owner/{number}" for number in range(10_001)]
     chance = random.Random(0)

@@ -1,10 +1,13 @@
 """What is particular to the SQLite file, and to a Redis server."""
 
+import os
+import re
 import shutil
 import signal
 import sqlite3
 import subprocess
 import sys
+import tempfile
 import traceback
 from contextlib import closing
 from pathlib import Path
@@ -14,7 +17,8 @@ import pytest
 from qlstm.errors import QlstmError
 from qlstm.sessions.store import StoreUnavailable, UnusableStore, Write, open_store
 from qlstm.sessions.store.checksums import version_of
-from redis_server import RedisServer, free_port
+from redis_server import Proxy, RedisServer, free_port
+from serving import wait_until
 
 V1 = version_of(b"one")
 
@@ -82,6 +86,74 @@ def test_a_place_that_cannot_hold_a_file(tmp_path):
         open_store(tmp_path / "file/state.db")
 
 
+AS_ANOTHER_USER = """
+import os, sys
+import qlstm.sessions.store.sqlite
+os.setgid(12345), os.setuid(12345)
+qlstm.sessions.store.open_store(sys.argv[1]).probe()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux" or os.geteuid(), reason="only root can be two users")
+def test_another_users_file_opens_through_its_group():
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "state.db")
+        open_store(path).close()
+        for each, mode in ((path.parent, 0o770), (path, 0o660)):
+            os.chown(each, 0, 12345)
+            each.chmod(mode)
+        subprocess.run([sys.executable, "-c", AS_ANOTHER_USER, path], check=True)
+        assert (path.stat().st_uid, path.stat().st_mode & 0o777) == (0, 0o660)
+
+
+EACH_CALL = """
+import os, sys
+from qlstm.sessions.store import open_store
+def done(name): os.write(1, f"after {name}".encode())
+store = open_store(sys.argv[1]); done("open")
+store.put_bundle("v", b""); done("put_bundle")
+epoch = store.claim(["a"])[0].epoch; done("claim")
+store.commit([("a", epoch, "v", 4e9, b"state")]); done("write")
+store.sweep(); done("sweep")
+store.commit(deletes=[("a", epoch)]); done("delete")
+store.probe(); done("probe")
+"""
+
+
+@pytest.mark.skipif(not shutil.which("strace"), reason="strace is absent")
+def test_what_changes_the_file_is_synced_and_nothing_else_waits_for_the_disk(tmp_path):
+    path, trace = tmp_path / "new/state.db", tmp_path / "trace"
+    command = ["strace", "-y", "-e", "trace=fsync,fdatasync,write", "-o", trace, sys.executable, "-c", EACH_CALL, path]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    parts = re.split(r'"after (\w+)"', trace.read_text())
+    synced = {
+        name: set(re.findall(r"sync\(\d+<(.*)>", calls)) for calls, name in zip(parts[::2], parts[1::2], strict=False)
+    }
+    assert synced.pop("open") >= {str(tmp_path), str(path.parent), str(path)}
+    log = {f"{path}-wal"}
+    assert log <= synced.pop("put_bundle")
+    assert synced == {"claim": set(), "write": log, "sweep": set(), "delete": log, "probe": log}
+
+
+@pytest.mark.parametrize("upgraded", [False, True])
+def test_the_file_stays_within_its_bounds_and_gives_space_back(tmp_path, upgraded):
+    path = tmp_path / "state.db"
+    if upgraded:
+        shutil.copy(Path(__file__).parent / "fixtures/stored/1/state.db", path)
+
+    def megabytes():
+        return sum(file.stat().st_size for file in tmp_path.iterdir()) / 1e6
+
+    with open_store(path, max_answer_bytes=10**7) as store:
+        writes = [create(store, str(number))._replace(answer=bytes(10**6)) for number in range(40)]
+        for write in writes:
+            store.commit([write])
+        assert 10 < path.stat().st_size / 1e6 < 12
+        store.commit(deletes=[write[:2] for write in writes])
+        store.sweep()
+        assert megabytes() < 0.2
+
+
 def test_a_newer_format_is_refused(tmp_path, server):
     for location in (tmp_path / "state.db", server.url):
         open_store(location).close()
@@ -103,6 +175,68 @@ def test_settings_that_would_lose_sessions_are_refused(server):
     with open_store(f"{server.url}/3?persistence=optional") as store:
         create(store)
     assert server.admin.info("keyspace")["db3"]["expires"] == 0
+
+
+@pytest.mark.parametrize(
+    ("command", "advice"),
+    [
+        ("CONFIG SET appendfsync everysec", "set that to always"),
+        ("CONFIG SET no-appendfsync-on-rewrite yes", "set that to no"),
+        ("ACL SETUSER default -config", "allow this user CONFIG GET"),
+    ],
+)
+def test_a_server_that_may_answer_before_it_syncs_needs_consent(server, command, advice):
+    with open_store(server.url) as running:
+        server.admin.execute_command(*command.split())
+        for call in (running.probe, lambda: create(running)):
+            with pytest.raises(StoreUnavailable, match=advice):
+                call()
+    with pytest.raises(UnusableStore, match=f"{advice}.*persistence=unsynced"):
+        open_store(server.url)
+    with pytest.raises(UnusableStore, match="persistence is one of"):
+        open_store(f"{server.url}?persistence=unsinced")
+    with open_store(f"{server.url}?persistence=unsynced") as store:
+        create(store)
+
+
+@pytest.fixture
+def replica(server, tmp_path):
+    server.admin.config_set("repl-diskless-sync", "no")
+    with RedisServer(tmp_path / "replica", "--replicaof", "127.0.0.1", server.port) as replica:
+        wait_until(lambda: server.admin.info().get("slave0", {}).get("state") == "online")
+        yield replica
+
+
+def test_the_new_primary_is_found_and_checked_after_a_failover(server, replica):
+    with Proxy(server.port) as name, open_store(name.url) as early, open_store(name.url) as late:
+        write = create(early)
+        replica.admin.replicaof("NO", "ONE")
+        server.admin.replicaof("127.0.0.1", replica.port)
+        for call in (lambda: early.commit(checks=[write[:2]]), early.probe):
+            with pytest.raises(StoreUnavailable, match="is a replica"):
+                call()
+        server.admin.replicaof("127.0.0.1", server.port)  # Which never completes, so it takes no part from here on.
+        name.port = replica.port
+        # This one still has its connection to the former primary, and does not even fail once.
+        assert late.commit([write._replace(data=b"new")]) == set()
+        replica.admin.config_set("appendfsync", "no")
+        with pytest.raises(StoreUnavailable, match="appendfsync no"):
+            early.claim(["a"])
+        replica.admin.config_set("appendfsync", "always")
+        assert early.claim(["a"])[0].record.data == b"new"
+        early.probe()
+
+
+def test_a_commit_counts_only_once_a_replica_has_it(server, replica):
+    with open_store(f"{server.url}?socket_timeout=2") as store, open_store(f"{server.url}?replicas=0") as careless:
+        write = create(careless)
+        replica.process.send_signal(signal.SIGSTOP)
+        with pytest.raises(StoreUnavailable, match="reached 0 of its replicas"):
+            store.commit([write])
+        assert careless.commit([write]) == set()
+        replica.kill()
+        wait_until(lambda: not server.admin.info()["connected_slaves"])
+        assert store.commit([write]) == set()
 
 
 def test_a_server_out_of_memory_applies_nothing_but_can_be_swept(server):

@@ -3,7 +3,6 @@
 import shutil
 from contextlib import ExitStack
 
-import msgpack
 import numpy as np
 import pytest
 
@@ -45,8 +44,7 @@ def test_stored_sessions_and_a_snapshot_go_on_bit_for_bit(folder, kind, tmp_path
     with ExitStack() as stack:
         if kind == "redis":
             redis = stack.enter_context(RedisServer(tmp_path))
-            for command in msgpack.unpackb((folder / "redis.msgpack").read_bytes()):
-                redis.admin.execute_command(*command)
+            redis.load(folder / "redis.msgpack")
             state = redis.url
         else:
             state = shutil.copy(folder / "state.db", tmp_path)

@@ -9,6 +9,7 @@ import os
 import re
 import secrets
 import sqlite3
+import time
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -61,7 +62,7 @@ def _own_file(folder: Path, known: dict[str, _Folder], directory: Path) -> str |
     if marked in known:
         # A move to another file system keeps the time but not the inode, and leaves nothing behind.
         last = known[marked]
-        if last.modified // 10**9 == here.modified // 10**9 and _marked(_path(last)) != marked:
+        if last.modified == here.modified and _marked(_path(last)) != marked:
             return marked
     elif marked and marked != _EARLIER_FILE and (directory / marked).exists():
         return marked  # The register was lost.
@@ -110,3 +111,5 @@ def _mark(folder: Path, file: str) -> None:
         for path, text in ((marker.with_name(".gitignore"), "*"), (marker, file)):
             path.unlink(missing_ok=True)  # It may be a link to another folder's.
             path.write_text(text + "\n")
+        # A whole minute in the past, which every file system can keep and no fresh copy has.
+        os.utime(marker, (time.time() // 60 * 60 - 60,) * 2)

@@ -297,6 +297,7 @@ function upgrades.begin_upgrade()
   if found and found ~= '1' then
     return found
   end
+  touch()
   call('SET', FORMAT_KEY, FORMAT)
   if call('TYPE', OLD_SCHEDULE).ok == 'zset' then
     call('RENAME', OLD_SCHEDULE, UPGRADING)

@@ -71,7 +71,7 @@ class RedisLink:
         self._pool.disconnect()
 
     def _run(self, operation: str, packed: bytes, replicated: bool, inspect: bool) -> Any:
-        connection = self._pool.get_connection()
+        connection: Any = self._pool.get_connection()
         try:
             if inspect:
                 self._inspect(connection)

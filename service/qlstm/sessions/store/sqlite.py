@@ -101,7 +101,8 @@ class SqliteStore(Store):
             contents, epochs = self._contents, self._epochs
             if missing := set(map(itemgetter(2), writes)) - contents.bundles.keys() - {NO_VERSION}:
                 raise MissingBundle(min(missing))
-            fenced = {each[0] for each in chain(writes, deletes, checks) if epochs.get(each[0]) != each[1]}
+            compared = chain((write[:2] for write in writes), deletes, checks)
+            fenced = {key for key, epoch in compared if epochs.get(key) != epoch}
             doomed = {key for key, epoch in deletes if epochs.get(key) == epoch}
             taken = {
                 write[0]: write
@@ -191,7 +192,7 @@ class SqliteStore(Store):
                 advice = "; restart the server, which mends what it can" if is_damage(error) else ""
                 raise StoreUnavailable(f"the state store failed: {error}{advice}") from error
 
-    def _save(self, changes: list[Change], added_heads: int = 0) -> None:
+    def _save(self, changes: Sequence[Change], added_heads: int = 0) -> None:
         if not changes:
             return
         progress = Progress(self._contents.commits + 1, len(self._contents.heads) + added_heads)

@@ -89,8 +89,13 @@ def read_contents(tables: Tables) -> Contents:
     for key in [key for key in contents.answers if contents.heads[key].row not in answered]:
         contents.drop_answer(key)
 
-    kept = (contents.heads, contents.heads, contents.heads, contents.answers, contents.expired, contents.bundles)
-    contents.sound &= all(len(numbers[table]) == len(each) for table, each in zip(Table, kept, strict=False))
+    kept = dict.fromkeys((Table.HEADS, Table.RECORDS, Table.NAMES), len(contents.heads))
+    kept |= {
+        Table.ANSWERS: len(contents.answers),
+        Table.EXPIRED: len(contents.expired),
+        Table.BUNDLES: len(contents.bundles),
+    }
+    contents.sound &= all(len(numbers[table]) == count for table, count in kept.items())
     return contents
 
 

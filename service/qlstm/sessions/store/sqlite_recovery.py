@@ -1,6 +1,7 @@
 """Makes the SQLite file fit for use: upgrades an earlier format, and mends or refuses a damaged file."""
 
 import logging
+import shutil
 import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
@@ -28,6 +29,8 @@ class Witness:
     def __init__(self, store: Path) -> None:
         self.path = beside(store, "latest")
         create_private(self.path)
+        with suppress(PermissionError):
+            shutil.copymode(store, self.path)
         self._file = self.path.open("r+b", buffering=0)
         self.commits = int.from_bytes(unseal(self._file.read(64)) or b"", "little")
 
@@ -57,9 +60,11 @@ def recover(connection: sqlite3.Connection, path: Path, found_format: int, witne
                 f"damaged or missing, or it is an older copy; to go on with older sessions, delete {witness.path}"
             )
         if not (contents.sound and tables.is_sound()):
+            with closing(_new_database(copy := beside(path, "damaged"))) as original:
+                connection.backup(original)
             _replace(connection, path, _readable_rows(tables, contents))
             contents = read_contents(tables)
-            log.warning("The state file %s was damaged, and is rebuilt from what could be read; check its disk", path)
+            log.warning("Rebuilt the damaged state file %s, and kept the original as %s; check its disk", path, copy)
     except LostContents as lost:
         raise damaged(path, lost) from None
     # A server that was killed may have left a commit that is not synced yet, and a retry could be answered from it.
@@ -72,10 +77,8 @@ def recover(connection: sqlite3.Connection, path: Path, found_format: int, witne
 def _replace(connection: sqlite3.Connection, path: Path, changes: Iterable[Change]) -> None:
     """Builds a new file, and copies it over the store in one transaction. A crash leaves the old store or the new."""
     draft = beside(path, "draft")
-    draft.unlink(missing_ok=True)
-    create_private(draft)
     try:
-        with closing(sqlite3.connect(draft, isolation_level=None)) as new:
+        with closing(_new_database(draft)) as new:
             (page_size,) = connection.execute("PRAGMA page_size").fetchone()
             new.executescript(f"PRAGMA page_size = {page_size}; PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")
             new.executescript(f"PRAGMA temp_store = MEMORY; {SCHEMA}")
@@ -84,7 +87,13 @@ def _replace(connection: sqlite3.Connection, path: Path, changes: Iterable[Chang
                 tables.apply(batch)
             new.backup(connection)
     finally:
-        draft.unlink()
+        draft.unlink(missing_ok=True)
+
+
+def _new_database(path: Path) -> sqlite3.Connection:
+    path.unlink(missing_ok=True)
+    create_private(path)
+    return sqlite3.connect(path, isolation_level=None)
 
 
 def _rows_of_format_1(old: sqlite3.Connection) -> Iterator[Change]:

@@ -39,6 +39,7 @@ Change = tuple[int, int, bytes | None]
 _DEFINITIONS = [f"CREATE TABLE {table.name.lower()} (id INTEGER PRIMARY KEY, value BLOB)" for table in Table]
 SCHEMA = f"""
 PRAGMA auto_vacuum = INCREMENTAL;
+VACUUM;
 BEGIN;
 PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {FORMAT};
