@@ -76,6 +76,9 @@ def _silero(device: Device) -> Iterator[tuple[str, str]]:
         for rows in groups[1:]:
             step(np.array(FRESH_ROW), rows, 0)
         elapsed = [step(rows, groups[index], 1) for index, rows in enumerate(groups[1:])]
+        # A lost step would hardly show in the probability. The last group still holds the state after one step.
+        states = pipeline.pool.read(groups[:, 0])
+        assert (states[:-1] == states[0]).all() and (states[-1] != states[0]).any()
         live = (len(groups) - 1) * width
         yield f"Whole Silero in batches of {width:,}, one at a time", f"{width / np.median(elapsed):,.0f} steps/s"
         yield f"State pool with {live:,} live Silero sessions", f"{pipeline.pool.buffer.size / 1e6:,.0f} MB"

@@ -8,6 +8,7 @@ import pytest
 SLOW = {
     *("test_engine", "test_float_engine", "test_gemm", "test_litert_agreement", "test_oclgrind", "test_vectors"),
     *("test_console", "test_crash", "test_docs", "test_dtln_served", "test_durability", "test_replicas"),
+    "test_acknowledged",
 }
 
 

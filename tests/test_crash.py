@@ -1,24 +1,30 @@
-"""`kill -9` under load changes no output. QLSTM_FULL_CRASH_TESTS=1 asks for 20 kills and 1,000 Silero sessions."""
+"""Through our client, `kill -9` and power loss under load change no output.
+
+QLSTM_FULL_CRASH_TESTS=1 asks for 20 kills and 1,000 Silero sessions.
+"""
 # ruff: noqa: F811
 
 import time
 from contextlib import ExitStack
 
 import numpy as np
+import pytest
 
+from power_loss import Disk
 from serving import reserved_port, serve
-from traffic import FULL, Traffic, subject  # noqa: F401
+from traffic import FULL, Life, Traffic, subject  # noqa: F401
 
 STREAMS = 4
 
 
 def test_kills_at_random_moments_change_no_output(subject, tmp_path):
     kills = 20 if FULL else 1 if subject.tolerance else 3
-    rng = np.random.default_rng(5)
+    rng, disk = np.random.default_rng(5), Disk(tmp_path)
     with reserved_port() as port, ExitStack() as servers:
 
         def start():
-            return servers.enter_context(serve(subject.folder, "--state", tmp_path / "state.db", port=port))
+            state = disk.folder / "state.db"
+            return servers.enter_context(serve(subject.folder, "--state", state, env=disk.env, port=port))
 
         server = start()
         with Traffic(server.url, subject, timeout=60) as traffic:
@@ -30,6 +36,8 @@ def test_kills_at_random_moments_change_no_output(subject, tmp_path):
                 server.process.kill()
                 server.process.wait()
                 assert "Traceback" not in server.log
+                if kill % 2 == 0:
+                    disk.lose_power()
                 server = start()
             traffic.wait_for_progress()
         assert "Traceback" not in server.log
@@ -39,3 +47,16 @@ def test_kills_at_random_moments_change_no_output(subject, tmp_path):
     assert retried >= kills
     assert reconnects >= STREAMS * (kills - kills // 5)
     assert replayed >= reconnects
+
+
+@pytest.mark.parametrize("fault", ["dropped", "doubled"])
+def test_the_check_notices_one_step_at_once(subject, fault):
+    """In each of 60 trials, only the last output comes from a state that lacks a step or has one twice."""
+    steps = {"dropped": [*range(10), 11], "doubled": [*range(11), 10, 11]}[fault]
+    starts = np.random.default_rng(9).integers(len(subject.tape), size=60)
+    inputs = np.stack([subject.read(start, 12 * subject.size).reshape(12, -1) for start in starts])
+    right, wrong = subject.oracle(inputs), subject.oracle(inputs[:, steps])
+    subject.check([Life(start, 12 * subject.size, [outputs]) for start, outputs in zip(starts, right, strict=True)])
+    for start, outputs, last in zip(starts, right, wrong[:, -1:], strict=True):
+        with pytest.raises(AssertionError, match="an output is wrong"):
+            subject.check([Life(start, 12 * subject.size, [outputs[:-1], last])])

@@ -20,14 +20,14 @@ import qlstm
 from client_models import MODEL
 from either_client import either_client
 from qlstm import reference
-from qlstm.cli import main
 from qlstm.client.plans import Pause
-from qlstm.model import write_bundle
+from qlstm.convert.recipe import PullFailed, Recipe
+from qlstm.model import Model, write_bundle
 from random_models import random_codes
 from serving import serve, wait_until
 
 FULL = bool(os.environ.get("QLSTM_FULL_CRASH_TESTS"))
-SILERO_TOLERANCE = 0.02  # docs/client.md states it.
+SILERO_TOLERANCE = 1e-4  # float32 sums may come in another order
 PATIENCE = 180
 HTTP_THREADS = 4
 FRAMES_AHEAD = 3
@@ -52,6 +52,28 @@ class Subject:
     tolerance: float
     sessions: int
 
+    def read(self, start, count):
+        return self.tape.take(np.arange(start, start + count), mode="wrap")
+
+    def check(self, lives):
+        """Compares every output with the oracle's, and returns their number and the largest difference."""
+        steps, largest, spread = 0, 0.0, 0.0
+        assert all(sum(map(len, life.outputs)) == life.values // self.size for life in lives)
+        lives = sorted((life for life in lives if life.values >= self.size), key=lambda life: -life.values)
+        while lives:
+            length = lives[0].values // self.size
+            batch = lives[: max(1, min(256, 10_000 // length))]
+            del lives[: len(batch)]
+            inputs = np.stack([self.read(life.start, length * self.size) for life in batch])
+            for life, expected in zip(batch, self.oracle(inputs.reshape(len(batch), length, -1)), strict=True):
+                found = np.concatenate(life.outputs).astype(float)
+                largest = np.maximum(largest, np.abs(found - expected[: len(found)]).max())
+                spread = max(spread, np.ptp(found))
+                steps += len(found)
+        assert largest <= self.tolerance, "an output is wrong"
+        assert spread > 0.5, "outputs that hardly vary would hide a lost step"
+        return steps, largest
+
 
 @contextmanager
 def integer_subject(folder):
@@ -62,8 +84,14 @@ def integer_subject(folder):
 
 @contextmanager
 def silero_subject(folder, shared):
-    if main(["pull", "silero-vad", "-o", str(folder)]):
+    """Silero in float32, up to its LSTM. Its probability is often so near 0 or 1 that a lost step would not show."""
+    recipe = Recipe.named("silero-vad")
+    try:
+        whole = recipe.float_model(recipe.download())
+    except PullFailed:
         pytest.skip("Silero's wheel cannot be had")
+    end = [layer.kind for layer in whole.layers].index("lstm") + 1
+    write_bundle(Model(whole.layers[:end], whole.sample_rate), folder / "silero-vad.safetensors")
     tape = soundfile.read(shared / "models/speech/speech_16k.wav", dtype="int16")[0]
     with serve(folder) as untouched, qlstm.Client(untouched.url, timeout=PATIENCE) as client:
 
@@ -73,10 +101,9 @@ def silero_subject(folder, shared):
         yield Subject(folder, "silero-vad", 512, tape, oracle, SILERO_TOLERANCE, 1000 if FULL else 100)
 
 
-@pytest.fixture(params=["integer", "silero"])
-def subject(request, tmp_path):
-    folder = tmp_path / "models"
-    folder.mkdir()
+@pytest.fixture(scope="module", params=["integer", "silero"])
+def subject(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
     silero = request.param == "silero"
     with silero_subject(folder, request.getfixturevalue("shared")) if silero else integer_subject(folder) as subject:
         yield subject
@@ -139,26 +166,7 @@ class Traffic:
         return sum(getattr(each, attribute, 0) for each in list(self._seen.values()))
 
     def check(self):
-        """Compares every output with the oracle's, and returns their number and the largest difference."""
-        subject, steps, largest, spread = self._subject, 0, 0.0, 0.0
-        assert all(sum(map(len, life.outputs)) == life.values // subject.size for life in self._lives)
-        lives = sorted((life for life in self._lives if life.values >= subject.size), key=lambda life: -life.values)
-        while lives:
-            length = lives[0].values // subject.size
-            batch = lives[: max(1, min(256, 10_000 // length))]
-            del lives[: len(batch)]
-            inputs = np.stack([self._read(life.start, length * subject.size) for life in batch])
-            for life, expected in zip(batch, subject.oracle(inputs.reshape(len(batch), length, -1)), strict=True):
-                found = np.concatenate(life.outputs).astype(float)
-                largest = max(largest, np.abs(found - expected[: len(found)]).max())
-                spread = max(spread, np.ptp(found))
-                steps += len(found)
-        assert largest <= subject.tolerance
-        assert spread > 0.5, "outputs that hardly vary would hide a lost step"
-        return steps, largest
-
-    def _read(self, start, count):
-        return self._subject.tape.take(np.arange(start, start + count), mode="wrap")
+        return self._subject.check(self._lives)
 
     def _begin(self, rng):
         self._lives.append(life := Life(int(rng.integers(len(self._subject.tape)))))
@@ -166,7 +174,7 @@ class Traffic:
 
     def _take(self, life, count):
         life.values += count
-        return self._read(life.start + life.values - count, count)
+        return self._subject.read(life.start + life.values - count, count)
 
     def _input(self, life, count, chunks):
         values = self._take(life, count)
