@@ -3,6 +3,7 @@
 import os
 import re
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -18,13 +19,16 @@ from qlstm import wire
 
 COMMAND = [sys.executable, "-c", "import sys; from qlstm.cli import main; sys.exit(main())", "serve"]
 START_SECONDS = 600  # Building every kernel of a large model on a busy machine
+_NO_CA = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 class Server:
-    def __init__(self, process, url, log_path):
+    def __init__(self, process, url, log_path, trust=None):
         self.process, self.url, self._log_path = process, url, log_path
         self.address = ("127.0.0.1", httpx.URL(url).port)
-        self.http = httpx.Client(base_url=url, timeout=120, trust_env=False, limits=httpx.Limits())
+        self.http = httpx.Client(
+            base_url=url, timeout=120, trust_env=False, limits=httpx.Limits(), verify=trust or _NO_CA
+        )
 
     @property
     def log(self):
@@ -79,19 +83,22 @@ def reserved_port():
 
 
 @contextmanager
-def serve(folder, *options, env=None, port=0):
+def serve(folder, *options, env=None, port=0, prelude="", trust=None):
     """A running Server for the bundles in `folder`. `env` adds to the environment.
 
-    Its state is in a temporary file, unless `options` or `env` name another.
+    Its state is in a temporary file, unless `options` or `env` name another. `prelude` is Python code that its
+    process runs first, and `trust` an SSLContext that accepts its certificate.
     """
     with tempfile.TemporaryDirectory() as scratch:
         log_path = Path(scratch) / "server.log"
         env = os.environ | {"QLSTM_STATE": str(Path(scratch) / "state.db")} | (env or {})
         with log_path.open("w") as log:
             command = [*COMMAND, str(folder), "--host", "127.0.0.1", "--port", str(port), *map(str, options)]
+            if prelude:
+                command[2] = f"{prelude}\n{command[2]}"
             process = subprocess.Popen(command, stdout=log, stderr=log, env=env)
         try:
-            server = Server(process, _wait_for_url(process, log_path), log_path)
+            server = Server(process, _wait_for_url(process, log_path), log_path, trust)
             with server.http:
                 assert server.http.get("/readyz").status_code == 200
                 yield server
@@ -106,7 +113,7 @@ def serve(folder, *options, env=None, port=0):
 def _wait_for_url(process, log_path):
     deadline = time.monotonic() + START_SECONDS
     while process.poll() is None and time.monotonic() < deadline:
-        if found := re.search(r"Listening on (http://\S+:\d+)\D", log_path.read_text()):
+        if found := re.search(r"Listening on (https?://\S+:\d+)\D", log_path.read_text()):
             return found[1]
         time.sleep(0.05)
     raise RuntimeError(f"the server did not start:\n{log_path.read_text()}")

@@ -206,10 +206,12 @@ def test_an_endless_head_is_ended(keyless):
 
 def test_beyond_the_connection_limit_only_probes_answer(keyless):
     wait_until(lambda: keyless.metric("qlstm_connections") == 1)
+    assert keyless.http.get("/v1/models").status_code == 200
     with ExitStack() as stack:
         for _ in range(MAX_CONNECTIONS - 1):
-            stack.enter_context(stream_of(keyless))
-        assert error_of(httpx.get(f"{keyless.url}/v1/models", trust_env=False), 429)["code"] == "too_many_connections"
+            exchange(stack.enter_context(stream_of(keyless)), op="hello", model="small")
+        refusal = httpx.get(f"{keyless.url}/v1/models", trust_env=False)
+        assert error_of(refusal, 429)["code"] == "too_many_connections" and refusal.headers["connection"] == "close"
         assert httpx.get(f"{keyless.url}/healthz", trust_env=False).status_code == 200
         with pytest.raises(InvalidStatus, match="429"):
             stream_of(keyless)

@@ -14,7 +14,7 @@ from qlstm.errors import InvalidInput, QlstmError
 log = logging.getLogger(__name__)
 
 ANONYMOUS = ""  # The owner of every session on a server without keys
-OWNER = "qlstm.owner"  # In the ASGI scope of a request or stream that has been let in
+OWNER = "qlstm.owner"  # In the ASGI scope of a request that has been let in
 ADVISED_KEY_LENGTH = 16
 _ENTRY = re.compile(r"(?:(?P<owner>[A-Za-z0-9_.-]{1,64}):)?(?P<key>[A-Za-z0-9_.~+/=-]{1,512})")
 

@@ -33,7 +33,7 @@ def create_app(service: Service) -> FastAPI:
     async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Service]]:
         with closing(service.codec):
             async with service.sessions:
-                yield {"service": service}  # For connections.py
+                yield {"service": service}  # For transport/protocols.py
 
     async def serve_description(call: Call) -> Reply:
         return Raw(wire.encode_body(description(), wire.JSON), wire.JSON)

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
+from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -43,6 +44,7 @@ class Codec:
         # One of each, which also bounds the temporary memory.
         self._thread = ThreadPoolExecutor(1, "qlstm-codec")
         self._process: ProcessPoolExecutor | None = None
+        self._helpers: set[BaseProcess] = set()
 
     async def decode(self, schema: type[R], body: bytes, media_type: str) -> R:
         if media_type == wire.MSGPACK or len(body) <= INLINE_JSON_BYTES:
@@ -66,14 +68,20 @@ class Codec:
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, array, *arguments)
 
     def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
+        """Waits for nothing: what is still being decoded or encoded has no request any more."""
+        self._thread.shutdown(wait=False, cancel_futures=True)
+        for helper in self._helpers:
+            helper.kill()
         if self._process is not None:
-            self._process.shutdown(cancel_futures=True)
+            self._process.shutdown(wait=False, cancel_futures=True)
 
     async def in_process(self, function: Callable[..., T], *arguments: object) -> T:
         if self._process is None:
+            others = set(multiprocessing.active_children())
             # Spawned: a fork would copy the OpenCL driver's threads and locks.
             self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start_helper)
+            self._process.submit(int)  # The first call starts the process.
+            self._helpers = set(multiprocessing.active_children()) - others
         process = self._process
         try:
             return await asyncio.get_running_loop().run_in_executor(process, function, *arguments)

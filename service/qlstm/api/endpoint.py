@@ -5,11 +5,12 @@ Handlers bypass FastAPI's dependency and response machinery, which costs more th
 
 import asyncio
 import logging
+import ssl
 import time
 import traceback
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import parse_qsl
 
 from prometheus_client import Counter, Gauge, Histogram
@@ -20,18 +21,20 @@ from qlstm import wire
 from qlstm.api.access import ANONYMOUS, OWNER, Access, Unauthorized
 from qlstm.api.codec import Codec, Raw
 from qlstm.api.schemas import R, Request
+from qlstm.api.transport.memory import SMALL_BYTES, Account, Budget
+from qlstm.api.transport.peers import PEER, Peer, Peers, TooManyConnections
 from qlstm.errors import InvalidInput, QlstmError
-from qlstm.sessions.errors import OverLimit, Overloaded, StepConflict
-from qlstm.sessions.limits import Limits
+from qlstm.sessions.errors import OverLimit, Overloaded, StepConflict, Unavailable
 from qlstm.sessions.metrics import SECONDS
 from qlstm.sessions.service import Sessions
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 BINARY = "application/octet-stream"
-CROWDED = "qlstm.crowded"  # In the ASGI scope of a request on a connection beyond the limit
-CHUNK_BYTES = 1 << 20
-SMALL_BYTES = 1 << 16
+CHUNK_BYTES = 1 << 18
+_INLINE_JOIN_BYTES = 1 << 20
 _ALERTING_CODES = ("internal_error", "device_error", "store_unavailable", "queue_full", "too_many_connections")
 _MEDIA_TYPES = {
     b"application/json": wire.JSON,
@@ -51,9 +54,11 @@ class MethodNotAllowed(QlstmError):
     code = "method_not_allowed"
 
 
-def too_many_connections(limits: Limits) -> Overloaded:
-    message = f"the limit of {limits.max_connections} connections is reached (--max-connections); try again shortly"
-    return Overloaded(message, code="too_many_connections")
+class Abandoned(QlstmError):
+    """Nobody receives it, but the metrics count it."""
+
+    status = 400
+    code = "abandoned"
 
 
 Reply = dict[str, Any] | Raw
@@ -74,15 +79,25 @@ class Action:
 class Service:
     """What all requests share."""
 
-    def __init__(self, sessions: Sessions, access: Access) -> None:
-        self.sessions, self.access = sessions, access
+    def __init__(self, sessions: Sessions, access: Access, tls: ssl.SSLContext | None = None) -> None:
+        self.sessions, self.access, self.tls = sessions, access, tls
         self.draining = False  # Told to stop: not ready, though it still serves
-        self.codec = Codec(sessions.limits.max_body_bytes)
-        self.body_bytes = 0  # Of the requests now being read or served, and of their replies
+        limits, owners = sessions.limits, access.owners
+        self.codec = Codec(limits.max_body_bytes)
+        self.peers = Peers(limits.max_connections, owners)
+        self.bodies = Budget(limits.max_queue_bytes, owners)  # Of requests being read or served, and their replies
+        self.frames, self.replies = (Budget(limits.max_queue_bytes // 2, owners) for _ in range(2))  # Of streams
         registry = sessions.metrics.registry
-        held = Gauge("qlstm_body_bytes", "Bodies and replies in transit", registry=registry)
-        held.set_function(lambda: self.body_bytes)
-        self.connections = Gauge("qlstm_connections", "Open connections, streams included", registry=registry)
+        Gauge("qlstm_body_bytes", "Bodies and replies in transit", registry=registry).set_function(
+            lambda: self.bodies.held
+        )
+        Gauge("qlstm_stream_bytes", "Frames and replies in transit", registry=registry).set_function(
+            lambda: self.frames.held + self.replies.held
+        )
+        Gauge("qlstm_connections", "Open connections, streams included", registry=registry).set_function(
+            lambda: len(self.peers)
+        )
+        self.repeats = Counter("qlstm_repeated_heads", "Requests that needed no parsing or routing", registry=registry)
         self.errors = Counter("qlstm_errors", "Requests refused or failed", ["code"], registry=registry)
         for code in _ALERTING_CODES:  # Prometheus sees no increase in a series that starts above zero.
             self.errors.labels(code)
@@ -104,7 +119,7 @@ class Service:
 class Call:
     """One HTTP request."""
 
-    __slots__ = ("_receive", "headers", "held_bytes", "media_type", "owner", "path", "scope", "service", "sessions")
+    __slots__ = ("_memory", "_receive", "headers", "media_type", "owner", "path", "scope", "service", "sessions")
 
     def __init__(self, service: Service, scope: Scope, receive: Receive) -> None:
         self.service, self.sessions = service, service.sessions
@@ -112,7 +127,7 @@ class Call:
         self.path: dict[str, str] = scope.get("path_params", {})
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.owner = ANONYMOUS
-        self.held_bytes = 0
+        self._memory: Account | None = None
         content_type = self.headers.get(b"content-type", b"")
         self.media_type = _MEDIA_TYPES.get(content_type.partition(b";")[0].strip().lower())
 
@@ -125,10 +140,23 @@ class Call:
         """The verdict depends on the head alone, so it stays in the scope, which repeats of that head share."""
         scope = self.scope
         if OWNER not in scope:
-            if CROWDED in scope:
-                raise too_many_connections(self.sessions.limits)
             scope[OWNER] = self.service.access.admit(self.headers)
         self.owner = scope[OWNER]
+        self.service.peers.admit(scope[PEER], self.owner)
+
+    async def while_connected(self, work: Awaitable[T]) -> T:
+        """Awaits work that changes nothing, and cancels it if the client goes."""
+        peer: Peer = self.scope[PEER]
+        try:
+            async with asyncio.timeout(0 if peer.gone else None) as patience:
+                peer.on_gone = lambda: patience.reschedule(0)
+                return await work
+        except TimeoutError:
+            if not patience.expired():
+                raise
+            raise Abandoned("the connection closed before the reply") from None
+        finally:
+            peer.on_gone = None
 
     def query(self, name: str) -> str | None:
         """The value of the only query parameter that the route takes."""
@@ -167,19 +195,25 @@ class Call:
         while more:
             chunk, more = await self._read()
             chunks.append(chunk)
-        return b"".join(chunks) if self.held_bytes < CHUNK_BYTES else await asyncio.to_thread(b"".join, chunks)
+        return b"".join(chunks) if self.held_bytes < _INLINE_JOIN_BYTES else await asyncio.to_thread(b"".join, chunks)
 
     def hold(self, size: int) -> None:
         """Counts memory that this request takes until its reply has been sent."""
-        self.held_bytes += size
-        self.service.body_bytes += size
-        limit = self.sessions.limits.max_queue_bytes
-        if self.held_bytes > limit:
+        memory = self._memory = self._memory or Account(self.service.bodies, self.owner)
+        if memory.held + size > (limit := self.service.bodies.shares.most(self.owner)):
             message = f"this request and its reply take more than the limit of {limit} bytes (--max-queue-bytes)"
             raise OverLimit(f"{message}; send the input in parts")
-        # Small requests pass, so that stalled transfers cannot stop other sessions' steps.
-        if self.service.body_bytes > limit and self.held_bytes > SMALL_BYTES:
+        if not memory.has_room(size):
             raise Overloaded("the server holds too many large bodies; nothing was applied, so try again shortly")
+        memory.add(size)
+
+    @property
+    def held_bytes(self) -> int:
+        return self._memory.held if self._memory else 0
+
+    def release(self) -> None:
+        if self._memory is not None:
+            self._memory.close()
 
     async def _read(self) -> tuple[bytes, bool]:
         message = await self._receive()
@@ -211,13 +245,18 @@ class Endpoint:
         call = Call(self._service, scope, receive)
         try:
             reply = await self._reply(call)
+        except asyncio.CancelledError:
+            if not self._service.draining:
+                raise
+            # The stop's time is up. uvicorn would answer 500, which no client retries.
+            await send_error(call, send, Unavailable("the server stopped before it could answer"), [])
         except Exception as error:
             allow = [(b"allow", ", ".join(self._handlers).encode())] if isinstance(error, MethodNotAllowed) else []
             await send_error(call, send, error, allow)
         else:
             await _send(send, 200, reply, [])
         finally:
-            self._service.body_bytes -= call.held_bytes
+            call.release()
         self._seconds.observe(time.perf_counter() - started)
 
     async def _reply(self, call: Call) -> Raw:
@@ -242,6 +281,8 @@ def error_fields(error: QlstmError) -> dict[str, Any]:
 async def send_error(call: Call, send: Send, error: Exception, headers: list[tuple[bytes, bytes]]) -> None:
     error = call.service.report(error)
     fields = error_fields(error)
+    if isinstance(error, TooManyConnections):
+        headers = [*headers, (b"connection", b"close")]
     if error.status in (429, 503):
         headers = [*headers, (b"retry-after", b"1")]
     elif isinstance(error, Unauthorized):
@@ -253,11 +294,11 @@ async def _send(send: Send, status: int, reply: Raw, headers: list[tuple[bytes, 
     size = len(reply.body) + len(reply.tail)
     headers += [(b"content-type", reply.media_type.encode()), (b"content-length", b"%d" % size), *reply.headers]
     await send({"type": "http.response.start", "status": status, "headers": headers})
-    if not reply.tail and size <= CHUNK_BYTES:
-        return await send({"type": "http.response.body", "body": reply.body})
+    if size <= SMALL_BYTES:
+        return await send({"type": "http.response.body", "body": b"".join((reply.body, reply.tail))})
     # In chunks, so that a slow reader holds its request back and fills no buffer.
     for part in (reply.body, reply.tail):
         for start in range(0, len(part), CHUNK_BYTES):
             chunk = bytes(part[start : start + CHUNK_BYTES])
-            size -= len(chunk)
-            await send({"type": "http.response.body", "body": chunk, "more_body": size > 0})
+            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+    await send({"type": "http.response.body", "body": b""})  # It waits until the last chunk has left.

@@ -1,11 +1,13 @@
 """Starts a server: the socket, the device, the models, then uvicorn."""
 
+import asyncio
 import ctypes
 import gc
 import ipaddress
 import logging
 import platform
 import socket
+import ssl
 import sys
 import time
 from contextlib import closing, suppress
@@ -15,10 +17,12 @@ from types import FrameType
 
 import uvicorn
 
+from qlstm.api import stopping
 from qlstm.api.access import Access
 from qlstm.api.app import create_app
-from qlstm.api.connections import SPARE_CONNECTIONS, LimitedHttp, LimitedStream
 from qlstm.api.endpoint import Service
+from qlstm.api.transport.peers import SPARE_CONNECTIONS
+from qlstm.api.transport.protocols import HttpProtocol, StreamProtocol
 from qlstm.engine import Device, open_device
 from qlstm.errors import DeviceError, InvalidInput, QlstmError
 from qlstm.sessions.catalog import Catalog
@@ -30,7 +34,6 @@ from qlstm.sessions.watcher import FolderWatcher
 log = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 75  # Longer than most clients and proxies keep a connection, so that they close it first
-DRAIN_SECONDS = 30
 FAULT_SECONDS = 3  # From a device fault to the exit, so that probes and clients learn the cause
 _OTHER_FILES = 128  # Open beside the connections
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3  # glibc's malloc.h
@@ -49,17 +52,23 @@ class Settings:
     access: Access
     allow_anonymous: bool
     drain_delay: int
+    tls: ssl.SSLContext | None = None
 
 
 def serve(settings: Settings) -> None:
-    """Serves until SIGINT or SIGTERM. After a device fault it raises DeviceError."""
+    """Serves until SIGINT or SIGTERM. It raises DeviceError after a fault, and Unsaved if answered steps are lost."""
     limits = settings.limits
     # Bound first: a port in use should not cost the seconds that building kernels takes.
     with _bind(settings.host, settings.port) as listener:
         _check_exposure(listener, settings)
         _allow_open_files(limits.max_connections + SPARE_CONNECTIONS + _OTHER_FILES)
         with (
-            open_store(settings.state) as store,
+            open_store(
+                settings.state,
+                folder=settings.folder,
+                max_answer_bytes=limits.max_answer_bytes,
+                max_expired=limits.max_sessions,
+            ) as store,
             closing(Catalog(open_device(settings.device, settings.kernels), limits)) as catalog,
         ):
             log.info("Keeping sessions in %s", store.location)
@@ -68,7 +77,8 @@ def serve(settings: Settings) -> None:
             if not catalog.current:
                 advice = "`qlstm convert` makes bundles, and --demo pulls one"
                 log.warning("No model to serve in %s; %s", settings.folder, advice)
-            server = _Server(Service(Sessions(catalog, limits, store), settings.access), settings.drain_delay)
+            sessions = Sessions(catalog, limits, store, settings.access.owners)
+            server = _Server(Service(sessions, settings.access, settings.tls), settings.drain_delay)
             gc.collect()
             gc.freeze()  # Or each full collection would stall all requests while it walks every imported module.
             gc.set_threshold(GC_OBJECTS)
@@ -78,6 +88,8 @@ def serve(settings: Settings) -> None:
                 server.run([listener])
             if server.fault is not None:
                 raise server.fault
+            if sessions.unsaved is not None:
+                raise stopping.Unsaved(f"some answered steps of streams could not be saved: {sessions.unsaved}")
     log.info("Stopped")
 
 
@@ -91,19 +103,19 @@ class _Server(uvicorn.Server):
             proxy_headers=False,
             server_header=False,
             lifespan="on",
-            http=LimitedHttp,
-            ws=LimitedStream,
+            http=HttpProtocol,
+            ws=StreamProtocol,
             ws_max_size=service.sessions.limits.max_body_bytes,
             ws_per_message_deflate=False,  # It would cost many times what the steps do.
             ws_ping_timeout=None,  # A client that is held back cannot get its pong through.
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_lame_duck=drain_delay,
-            timeout_graceful_shutdown=DRAIN_SECONDS,
+            timeout_graceful_shutdown=stopping.FINISH_SECONDS,
         )
         super().__init__(config)
         self._service = service
         self._exit_at: float | None = None
-        service.connections.set_function(lambda: len(self.server_state.connections))
+        self._clock = stopping.StopClock()
 
     @property
     def fault(self) -> DeviceError | None:
@@ -112,15 +124,13 @@ class _Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
+        self._check_progress()
+        scheme = "https" if self._service.tls else "http"
         for listener in sockets or ():
             address, port = listener.getsockname()[:2]
-            log.info("Listening on http://%s:%d", f"[{address}]" if ":" in address else address, port)
+            log.info("Listening on %s://%s:%d", scheme, f"[{address}]" if ":" in address else address, port)
 
     async def on_tick(self, counter: int) -> bool:
-        if counter % 10 == 0:
-            for connection in list(self.server_state.connections):
-                if isinstance(connection, LimitedHttp):
-                    connection.check_progress()
         if self.fault is not None:
             self._exit_at = self._exit_at or time.monotonic() + FAULT_SECONDS
             self.config.timeout_lame_duck = 0
@@ -129,17 +139,32 @@ class _Server(uvicorn.Server):
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's, it never skips saving the sessions, and does not raise the signal again at the end."""
-        self.should_exit = self._service.draining = True
+        self.should_exit = True
+        self._begin_stop()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         log.info("Stopping: no longer ready, and finishing accepted work")
+        self._begin_stop()
         await super().shutdown(sockets)
+        self._clock.saved = self.fault is None and self._service.sessions.unsaved is None
+
+    def _begin_stop(self) -> None:
+        if not self._service.draining:
+            self._service.draining = True
+            self._service.sessions.stop_deadline = self._clock.start(self.config.timeout_lame_duck)
+
+    def _check_progress(self) -> None:
+        """Not in `on_tick`, which ends when the stop begins."""
+        asyncio.get_running_loop().call_later(1, self._check_progress)
+        self._service.peers.check_progress(time.monotonic())
 
 
 def _check_exposure(listener: socket.socket, settings: Settings) -> None:
     address = listener.getsockname()[0]
     if settings.access.needs_key:
         log.info("Requests need an API key; the owners are %s", ", ".join(settings.access.owners))
+        if settings.tls is None and not ipaddress.ip_address(address).is_loopback:
+            log.info("Keys arrive unencrypted; give --tls-cert and --tls-key, unless a proxy in front does TLS")
     elif not ipaddress.ip_address(address).is_loopback:
         risk = f"whoever can reach {address} can use and read every session"
         if not settings.allow_anonymous:

@@ -9,14 +9,14 @@ from starlette.types import Message, Receive, Scope, Send
 
 from qlstm import wire
 from qlstm.api import stream_frames
-from qlstm.api.access import OWNER, Forbidden
+from qlstm.api.access import Forbidden
 from qlstm.api.endpoint import Service, error_fields
 from qlstm.api.stream_progress import Progress
 from qlstm.api.stream_uses import FIRST_OPERATIONS, MAX_IN_FLIGHT, Fields, Pending, Use
+from qlstm.api.transport.link import LINK, SIZE, STOPPING, Link
+from qlstm.api.transport.peers import PEER, TooManyConnections
 from qlstm.errors import InvalidInput, QlstmError
 
-STALL_SECONDS = 60  # A peer that takes no reply, or sends no first frame, must not hold memory for ever.
-STOPPING = "qlstm.stopping"  # The type of the message by which the server says that it shuts down
 _POLICY_VIOLATION = 1008
 _RESTARTING = 1012
 _TRY_AGAIN = 1013
@@ -27,11 +27,8 @@ class StreamEndpoint:
 
     def __init__(self, service: Service) -> None:
         self.service = service
-        self.held_bytes = 0  # Of all connections
         registry = service.sessions.metrics.registry
         self._connections = Gauge("qlstm_stream_connections", "Open stream connections", registry=registry)
-        held = Gauge("qlstm_stream_bytes", "Frames taken and not yet answered, and their replies", registry=registry)
-        held.set_function(lambda: self.held_bytes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await receive()
@@ -40,26 +37,29 @@ class StreamEndpoint:
         except Forbidden as error:
             self.service.report(error)
             return await send({"type": "websocket.close"})
-        # Sending raises an OSError once the peer has gone, and a stall raises TimeoutError, which is one too.
+        # Sending raises an OSError once the peer has gone. The transport ends a peer that stalls.
         with self._connections.track_inprogress(), suppress(OSError):
             await send({"type": "websocket.accept"})
-            await _Connection(self, scope, receive, send).serve()
+            await _Connection(self.service, scope, receive, send).serve()
 
 
 class _Taken(NamedTuple):
     """A frame that awaits its reply."""
 
     answer: Pending | QlstmError
-    size: int
+    frame_bytes: int
+    reply_bytes: int
 
 
 class _Connection:
-    def __init__(self, endpoint: StreamEndpoint, scope: Scope, receive: Receive, send: Send) -> None:
-        self._endpoint, self._service = endpoint, endpoint.service
+    def __init__(self, service: Service, scope: Scope, receive: Receive, send: Send) -> None:
+        self._service = service
         self._receive, self._send = receive, send
         self._scope = scope
         self._taken: asyncio.Queue[_Taken] = asyncio.Queue()
-        self._in_flight = self._held_bytes = 0
+        self._link: Link = scope[LINK]
+        self._in_flight = self._taken_bytes = 0
+        self._reply_bytes = 0  # Of the frame being taken
         self._answered = asyncio.Event()
         self._stopping = False
 
@@ -67,7 +67,7 @@ class _Connection:
         use = await self._greet()
         if use is None:
             return
-        progress = use.progress
+        progress, use.make_room = use.progress, self._make_room
         tasks = [asyncio.create_task(each) for each in (self._read(use), self._write(progress), progress.keep_saving())]
         reason = None
         try:
@@ -81,33 +81,32 @@ class _Connection:
                 task.cancel()
             progress.end()
             await asyncio.gather(*tasks, return_exceptions=True)
-            self._endpoint.held_bytes -= self._held_bytes
             while not self._taken.empty():
                 if isinstance(answer := self._taken.get_nowait().answer, Pending):
                     _discard(answer)
         if reason is not None or self._stopping:
             code = _RESTARTING if self._stopping else _TRY_AGAIN
-            async with asyncio.timeout(STALL_SECONDS):
-                await self._send({"type": "websocket.close", "code": code, "reason": reason or ""})
+            await self._send({"type": "websocket.close", "code": code, "reason": reason or ""})
 
     async def _greet(self) -> Use | None:
-        async with asyncio.timeout(STALL_SECONDS):
-            message = await self._receive()
+        message = await self._receive()
         if message["type"] != "websocket.receive":
             return None
         try:
             operation, fields = stream_frames.decode(message, FIRST_OPERATIONS)
             owner = self._service.access.admit(dict(self._scope["headers"]), fields.pop("key", None))
-            self._scope[OWNER] = owner
+            self._service.peers.admit(self._scope[PEER], owner)
+            self._link.open(owner)
             if (ack := fields.pop("ack", None)) is not None and (type(ack) is not int or ack):
                 raise InvalidInput("the first frame's ack is not 0; expected 0, or none", code="invalid_field")
             use = await FIRST_OPERATIONS[operation](self._service, owner, fields, ack is not None)
         except Exception as error:
-            await self._reply(error_fields(self._service.report(error)))
-            await self._send({"type": "websocket.close", "code": _POLICY_VIOLATION})
+            await self._send(_message(error_fields(self._service.report(error))))
+            code = _TRY_AGAIN if isinstance(error, TooManyConnections) else _POLICY_VIOLATION
+            await self._send({"type": "websocket.close", "code": code})
             return None
         try:
-            await self._reply(use.greeting() | {"durable": 0})
+            await self._send(_message(use.greeting() | {"durable": 0}))
         except BaseException:
             use.progress.end()
             raise
@@ -126,7 +125,7 @@ class _Connection:
                 self._answered.clear()
                 await self._answered.wait()
             return False
-        size = len(message.get("bytes") or b"")
+        self._reply_bytes = 0
         answer: Pending | QlstmError
         use.progress.taken += 1
         try:
@@ -134,22 +133,34 @@ class _Connection:
             if (ack := fields.pop("ack", None)) is not None:
                 use.progress.acknowledge(ack)
             answer = await use.operations[operation](use, fields)
-            size += answer.reply_bytes
         except Exception as error:
             answer = self._service.report(error)
-        self._hold(1, size)
-        self._taken.put_nowait(_Taken(answer, size))
+        self._in_flight += 1
+        self._taken_bytes += message[SIZE]
+        self._taken.put_nowait(_Taken(answer, message[SIZE], self._reply_bytes))
         while isinstance(answer, Pending) and answer.alone and self._in_flight:
             self._answered.clear()
             await self._answered.wait()
         return True
 
+    async def _make_room(self, reply_bytes: int) -> None:
+        if (wait := self._link.replies.take(reply_bytes)) is not None:
+            await wait
+        self._reply_bytes += reply_bytes
+
     async def _write(self, progress: Progress) -> None:
         while True:
-            await self._answer(await self._taken.get(), progress)
+            answer, frame_bytes, reply_bytes = await self._taken.get()
+            message = _message(await self._finish(answer, progress))
+            del answer  # Or a peer that does not read would keep the outputs here too
+            self._link.frames.add(-frame_bytes)
+            self._taken_bytes -= frame_bytes
+            await self._send(message)
+            self._link.replies.add(-reply_bytes)
+            self._in_flight -= 1
+            self._answered.set()
 
-    async def _answer(self, taken: _Taken, progress: Progress) -> None:
-        answer: Pending | Fields | QlstmError = taken.answer
+    async def _finish(self, answer: Pending | Fields | QlstmError, progress: Progress) -> Fields:
         if isinstance(answer, Pending):
             try:
                 answer = await answer.reply(await answer.work)
@@ -162,27 +173,20 @@ class _Connection:
             answer = error_fields(answer)
         answer["durable"] = progress.durable
         progress.note_answered()
-        await self._reply(answer)
-        self._hold(-1, -taken.size)
-        self._answered.set()
-
-    async def _reply(self, fields: Fields) -> None:
-        async with asyncio.timeout(STALL_SECONDS):
-            await self._send({"type": "websocket.send", "bytes": wire.encode_body(fields, wire.MSGPACK)})
+        return answer
 
     def _has_room(self) -> bool:
-        """One frame always has room, so that stalled connections cannot stop the others."""
-        limits = self._service.sessions.limits
+        """With nothing in flight there is, so that stalled connections cannot stop the others."""
+        frames, replies = self._link.frames, self._link.replies
         return not self._in_flight or (
             self._in_flight < MAX_IN_FLIGHT
-            and self._held_bytes < limits.max_body_bytes
-            and self._endpoint.held_bytes < limits.max_queue_bytes
+            and self._taken_bytes + replies.held < self._service.sessions.limits.max_body_bytes
+            and frames.has_room(1)
         )
 
-    def _hold(self, frames: int, size: int) -> None:
-        self._in_flight += frames
-        self._held_bytes += size
-        self._endpoint.held_bytes += size
+
+def _message(fields: Fields) -> Message:
+    return {"type": "websocket.send", "bytes": wire.encode_body(fields, wire.MSGPACK)}
 
 
 def _discard(pending: Pending) -> None:

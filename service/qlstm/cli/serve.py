@@ -43,6 +43,9 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
     keys = "KEY or OWNER:KEY; repeat it, or use commas (QLSTM_API_KEY, which other users cannot list)"
     group.add_argument("--api-key", action="append", metavar="KEY", help=keys)
     _setting(group, "--api-key-file", str, "", "a file with a key on each line", metavar="FILE")
+    certificate = "serve HTTPS with this PEM certificate, followed by its chain"
+    _setting(group, "--tls-cert", str, "", certificate, metavar="FILE")
+    _setting(group, "--tls-key", str, "", "the certificate's private key, as unencrypted PEM", metavar="FILE")
     anonymous = "listen beyond loopback even without a key (QLSTM_ALLOW_ANONYMOUS=1)"
     group.add_argument("--allow-anonymous", action="store_true", help=anonymous)
     hosts = "without a key: more names to accept in Host and Origin, with commas"
@@ -58,12 +61,17 @@ def run(arguments: argparse.Namespace) -> int:
     from qlstm.api.access import Access, read_keys
     from qlstm.api.logs import start_logging
     from qlstm.api.server import Settings, serve
+    from qlstm.api.stopping import Unsaved
+    from qlstm.api.transport.tls import load_certificate
 
     start_logging(arguments.log_format)
     keys = _split(",".join(arguments.api_key or [os.environ.get("QLSTM_API_KEY", "")]))
     if arguments.api_key and not keys:
         raise InvalidInput("--api-key is empty; expected KEY or OWNER:KEY")
     keys += read_keys(Path(arguments.api_key_file)) if arguments.api_key_file else []
+    certificate, key = arguments.tls_cert, arguments.tls_key
+    if bool(certificate) != bool(key):
+        raise InvalidInput(f"--tls-{'key' if certificate else 'cert'} is missing; TLS needs --tls-cert and --tls-key")
     settings = Settings(
         folder=arguments.dir,
         host=arguments.host,
@@ -75,12 +83,13 @@ def run(arguments: argparse.Namespace) -> int:
         access=Access(keys, arguments.allowed_hosts),
         allow_anonymous=arguments.allow_anonymous or _switch("QLSTM_ALLOW_ANONYMOUS"),
         drain_delay=arguments.drain_delay,
+        tls=load_certificate(Path(certificate), Path(key)) if certificate else None,
     )
     if (arguments.demo or _switch("QLSTM_DEMO")) and not bundle_path(DEMO_MODEL, arguments.dir).exists():
         pull(DEMO_MODEL, arguments.dir)
     try:
         serve(settings)
-    except DeviceError as error:
+    except (DeviceError, Unsaved) as error:
         log.critical("Exiting: %s", error, extra={"code": error.code})
         return 1
     return 0

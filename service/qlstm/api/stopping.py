@@ -1,0 +1,45 @@
+"""How long a stop may take, whatever clients, the device or the store do."""
+
+import logging
+import os
+import threading
+import time
+
+from qlstm.errors import QlstmError
+
+log = logging.getLogger(__name__)
+
+FINISH_SECONDS = 30  # For accepted work to be answered
+SAVE_SECONDS = 10  # After that, for saving the sessions
+
+
+class Unsaved(QlstmError):
+    code = "unsaved"
+
+
+class StopClock:
+    """Ends the process when the time is up. Nothing else could end a call that hangs in a driver or on a disk."""
+
+    def __init__(self) -> None:
+        self.saved = False
+
+    def start(self, delay: float) -> float:
+        """Gives the monotonic time from which only saving remains."""
+        timer = threading.Timer(delay + FINISH_SECONDS + SAVE_SECONDS, self._exit)
+        timer.daemon = True
+        timer.start()
+        return time.monotonic() + delay + FINISH_SECONDS
+
+    def _exit(self) -> None:
+        # On a thread of its own, since writing to the log can hang too.
+        farewell = threading.Thread(target=self._say_why, daemon=True)
+        farewell.start()
+        farewell.join(0.5)
+        os._exit(0 if self.saved else 1)
+
+    def _say_why(self) -> None:
+        if self.saved:
+            log.warning("Stopped: the sessions are saved, and there is no time left to tidy up")
+        else:
+            message = "Exiting: the sessions were not saved in time; the store or the device does not answer"
+            log.critical(message, extra={"code": Unsaved.code})

@@ -1,0 +1,108 @@
+"""The open sockets: whose they are, how many each owner may have, and which must go to make room."""
+
+import asyncio
+from collections.abc import Callable, Collection
+from typing import Protocol
+
+from qlstm.sessions.errors import Overloaded
+from qlstm.sessions.shares import Shares
+
+PEER = "qlstm.peer"  # In the ASGI scope of every request and stream
+SPARE_CONNECTIONS = 64  # Beyond the limit, for sockets that have shown no key: probes, and clients that just came
+
+
+class TooManyConnections(Overloaded):
+    code = "too_many_connections"
+
+
+class Speaker(Protocol):
+    """What speaks on a socket now: the TLS handshake, HTTP or a stream."""
+
+    def check_progress(self, now: float) -> None:
+        """Ends the connection if it has waited too long for its peer."""
+
+    def evict(self) -> None:
+        """Ends the connection at once."""
+
+
+class Peer:
+    """One socket, from its accept to its end."""
+
+    def __init__(self, socket: asyncio.Transport, speaker: Speaker) -> None:
+        self.socket = socket  # Below TLS, if there is any
+        self.speaker = speaker
+        self.owner: str | None = None  # Of its latest request that was let in
+        self.gone = False
+        self.on_gone: Callable[[], object] | None = None
+
+
+class Peers:
+    """A socket counts for an owner once a request on it is let in. Until then it is a stranger, and gives way."""
+
+    def __init__(self, limit: int, owners: Collection[str]) -> None:
+        self._shares = Shares(limit, owners)
+        self._all: set[Peer] = set()
+        self._strangers: dict[Peer, None] = {}  # The oldest first
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    def add(self, peer: Peer) -> None:
+        self._all.add(peer)
+        self._strangers[peer] = None
+        if len(self._all) > self._shares.limit + SPARE_CONNECTIONS:
+            oldest = next(iter(self._strangers))
+            self.remove(oldest)
+            oldest.speaker.evict()
+
+    def admit(self, peer: Peer, owner: str) -> None:
+        """A proxy's connection carries several owners' requests in turn, and counts for the latest."""
+        if peer.owner == owner or peer.gone:
+            return
+        self._make_stranger(peer)
+        if not self._shares.room(owner):
+            raise self.refusal()
+        self._shares.add(owner, 1)
+        peer.owner = owner
+        del self._strangers[peer]
+
+    def remove(self, peer: Peer) -> None:
+        if not peer.gone:
+            self._make_stranger(peer)
+            del self._strangers[peer]
+            self._all.remove(peer)
+            peer.gone = True
+            if peer.on_gone is not None:
+                peer.on_gone()
+
+    def refusal(self) -> TooManyConnections:
+        limit = self._shares.limit
+        share = "the limit" if self._shares.used >= limit else "your share of the limit"
+        return TooManyConnections(f"{share} of {limit} connections is reached (--max-connections); try again shortly")
+
+    def check_progress(self, now: float) -> None:
+        """Call it about once a second. So a connection needs no timer, and a request costs nothing more."""
+        for peer in list(self._all):
+            peer.speaker.check_progress(now)
+
+    def _make_stranger(self, peer: Peer) -> None:
+        if peer.owner is not None:
+            self._shares.add(peer.owner, -1)
+            peer.owner = None
+            self._strangers[peer] = None
+
+
+class Stall:
+    """Measures for how long a connection has waited for the same thing."""
+
+    __slots__ = ("_awaited", "_since")
+
+    def __init__(self) -> None:
+        self._awaited: object = None
+        self._since = 0.0
+
+    def seconds(self, now: float, awaited: object) -> float:
+        """`awaited` is None while the connection waits for nothing."""
+        if awaited is None or awaited != self._awaited:
+            self._awaited, self._since = awaited, now
+        return now - self._since

@@ -1,0 +1,471 @@
+"""HTTP and WebSocket connections. This is the only file that uses private parts of uvicorn."""
+
+import asyncio
+from functools import lru_cache
+from http import HTTPStatus
+from typing import Any, ClassVar, NamedTuple
+
+import httptools
+from starlette.types import Message, Scope
+from uvicorn.protocols.http.flow_control import FlowControl
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
+from websockets.protocol import State
+
+from qlstm import wire
+from qlstm.api.access import Forbidden, Unauthorized
+from qlstm.api.endpoint import CHUNK_BYTES, Service, error_fields
+from qlstm.api.shortcuts import ENDPOINT
+from qlstm.api.transport.link import LINK, SIZE, SLICE_BYTES, STOPPING, Link
+from qlstm.api.transport.memory import SMALL_BYTES
+from qlstm.api.transport.peers import PEER, Peer, Stall, TooManyConnections
+from qlstm.api.transport.tls import Handshake
+from qlstm.errors import QlstmError
+from qlstm.sessions.errors import OverLimit
+
+HEAD_BYTES = 1 << 16
+KNOWN_HEADS = 4096
+KNOWN_HEAD_BYTES = 1024
+PRESSED_SECONDS = 5  # How long a stream may stall while others wait for its memory
+_FAREWELL_SECONDS = 0.05  # For a refusal to leave
+
+
+class RequestTimeout(QlstmError):
+    status = 408
+    code = "request_timeout"
+
+
+class HeadTooLarge(OverLimit):
+    status = 431
+
+
+class _Head(NamedTuple):
+    scope: Any
+    request_bytes: int
+
+
+@lru_cache(256)
+def _reply_head(status: int, *headers: tuple[bytes, bytes]) -> bytes:
+    lines = b"".join(b"%b: %b\r\n" % header for header in headers)
+    return b"HTTP/1.1 %d %b\r\n%b\r\n" % (status, HTTPStatus(status).phrase.encode(), lines)
+
+
+def _unsent(transport: asyncio.Transport, peer: Peer) -> int:
+    below = peer.socket.get_write_buffer_size()
+    return below if transport is peer.socket or transport.is_closing() else below + transport.get_write_buffer_size()
+
+
+class _Flow(FlowControl):
+    backlog = b""  # Received while earlier requests are served
+
+    def resume_reading(self) -> None:
+        if not self.backlog:
+            super().resume_reading()
+
+    def keep(self, data: bytes) -> None:
+        self.backlog += data
+        self.pause_reading()
+
+    def take_backlog(self) -> bytes:
+        backlog, self.backlog = self.backlog, b""
+        return backlog
+
+
+class _LimitedHttp(HttpToolsProtocol):
+    """Bounds the time and memory that requests take before the application sees them."""
+
+    _parsing = False  # The parser is inside a request
+    _messages = 0
+    _head_bytes: int | None = None  # None outside a head
+    _plain_head = b""  # Of a request whose Upgrade is declined
+    flow: _Flow
+    _running: RequestResponseCycle | None = None
+    _drains = 0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        self._service: Service = self.app_state["service"]
+        service, self._stall = self._service, Stall()
+        if service.tls is None:
+            self._peer = Peer(transport, self)
+            self._begin(transport)
+            service.peers.add(self._peer)
+        else:
+            handshake = Handshake(transport, service.peers, service.sessions.limits.max_request_seconds)
+            self._peer = handshake.peer
+            handshake.start(service.tls, self._begin)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._running is not None:  # uvicorn tells only the last of pipelined requests.
+            self._running.disconnected = True
+        super().connection_lost(exc)
+        self._service.peers.remove(self._peer)
+
+    def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        at = 0
+        while at < len(data) and self._peer.speaker is self and not self.transport.is_closing():
+            if self.pipeline or self.flow.backlog:
+                return self.flow.keep(data[at:])
+            self._parse(data[at : at + SLICE_BYTES])
+            at += SLICE_BYTES
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._parsing, self._head_bytes = True, 0
+        self.scope[PEER] = self._peer  # type: ignore[literal-required]
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes, parser = None, self.parser
+        if parser.should_upgrade() and not self._should_upgrade() and b"upgrade" in dict(self.headers):
+            # The parser would skip the body, so it gets the request again without that header.
+            line = b"%b %b HTTP/%b\r\n" % (parser.get_method(), self.url, parser.get_http_version().encode())
+            headers = (b"%b: %b\r\n" % header for header in self.headers if header[0] != b"upgrade")
+            self._plain_head = b"".join((line, *headers, b"\r\n"))
+        else:
+            super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        if not self._plain_head:
+            self._parsing = False
+            self._messages += 1
+            super().on_message_complete()
+            if not self.pipeline:
+                self.flow.resume_reading()  # Only reading shows that the peer has gone.
+
+    def on_response_complete(self) -> None:
+        backlog = self.flow.take_backlog()
+        super().on_response_complete()
+        if backlog:
+            self.data_received(backlog)
+
+    def resume_writing(self) -> None:
+        self._drains += 1
+        super().resume_writing()
+
+    def handle_websocket_upgrade(self) -> None:
+        if self._is_answering():
+            return self._peer.socket.abort()
+        try:
+            self._service.peers.admit(self._peer, self._service.access.admit(dict(self.headers)))
+        except TooManyConnections as error:
+            return self._refuse(error)
+        except (Unauthorized, Forbidden):
+            pass  # The stream decides, since its first frame may bring a key.
+        super().handle_websocket_upgrade()
+        stream = self.transport.get_protocol()
+        assert isinstance(stream, StreamProtocol)
+        stream.adopt(self._peer)
+
+    def check_progress(self, now: float) -> None:
+        unsent, reading = _unsent(self.transport, self._peer), self._parsing and not self.pipeline
+        silent = self.timeout_keep_alive_task is None and not self._is_answering()
+        waits = reading or unsent or silent or self.transport.is_closing()
+        seconds = self._service.sessions.limits.max_request_seconds
+        if self._stall.seconds(now, (self._messages, reading, unsent, self._drains) if waits else None) < seconds:
+            return
+        if reading and not unsent and (self._head_bytes is not None or not self.cycle.response_started):
+            self._refuse(RequestTimeout(f"the request did not arrive whole within {seconds} s (--max-request-seconds)"))
+            self._parsing = False
+        else:
+            self._peer.socket.abort()
+
+    def evict(self) -> None:
+        if self._is_answering():
+            return self._peer.socket.abort()
+        self._refuse(self._service.peers.refusal())
+        self.loop.call_later(_FAREWELL_SECONDS, self._peer.socket.abort)
+
+    def _begin(self, transport: asyncio.Transport) -> asyncio.Protocol:
+        self._peer.speaker = self
+        super().connection_made(transport)
+        self.flow = _Flow(transport)
+        return self
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._running = cycle
+        super()._start_asgi_task(cycle, app)
+
+    def _parse(self, data: bytes) -> None:
+        while data:
+            try:
+                self.parser.feed_data(data)
+                break
+            except httptools.HttpParserError:
+                return self.send_400_response("Invalid HTTP request received.")
+            except httptools.HttpParserUpgrade as upgrade:
+                if not self._plain_head:
+                    return self.handle_websocket_upgrade() if self._should_upgrade() else None
+                data, self._plain_head = self._plain_head + data[upgrade.args[0] :], b""
+                self.parser = httptools.HttpRequestParser(self)
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn's own
+        if self._head_bytes is not None:
+            # The first part is left out, since it may also hold the body of the request before.
+            self._head_bytes += len(data) if self._head_bytes else 1
+            if self._head_bytes > HEAD_BYTES:
+                self._refuse(HeadTooLarge(f"the request line and headers have more than {HEAD_BYTES} bytes"))
+
+    def _is_answering(self) -> bool:
+        return self.cycle is not None and not self.cycle.response_complete
+
+    def _refuse(self, error: QlstmError) -> None:
+        if self.transport.is_closing():
+            return
+        body = wire.encode_body(error_fields(self._service.report(error)), wire.JSON)
+        kind, length = (b"content-type", wire.JSON.encode()), (b"content-length", b"%d" % len(body))
+        self.transport.write(_reply_head(error.status, (b"connection", b"close"), kind, length) + body)
+        self.transport.close()
+
+
+class HttpProtocol(_LimitedHttp):
+    """Steps repeat their request line and headers byte for byte, so those are parsed and routed only once.
+
+    A small POST that arrives whole, on an idle connection, with a head that uvicorn has accepted before, takes a short
+    way: straight to the same Endpoint, which checks it like any other.
+    """
+
+    _heads: ClassVar[dict[bytes, _Head]] = {}
+    _body: bytes | None = None  # Of the request now on the short way
+    _reply_head = b""
+    _used = False  # Since the keep-alive timer was set
+    _closing = False  # After the request on the short way
+
+    def data_received(self, data: bytes) -> None:
+        if self._body is not None:
+            return self.flow.keep(data)
+        idle = not (self._parsing or self.flow.backlog) and (self.cycle is None or self.cycle.response_complete)
+        head = data[: data.find(b"\r\n\r\n", 0, KNOWN_HEAD_BYTES) + 4]
+        known = self._heads.get(head)
+        if idle and known and known.request_bytes == len(data) and ENDPOINT in known.scope and self._messages:
+            self._body, self._used = data[len(head) :], True
+            self._service.repeats.inc()
+            self._task = self.loop.create_task(self._serve({**known.scope, "client": self.client, PEER: self._peer}))
+            return self.tasks.add(self._task)
+        messages = self._messages
+        super().data_received(data)
+        if idle and not (self._parsing or self.flow.backlog) and self._messages == messages + 1:
+            self._learn(head, len(data))
+
+    def timeout_keep_alive_handler(self) -> None:
+        if self._used or self._body is not None:
+            self._used = False
+            self.timeout_keep_alive_task = self.loop.call_later(
+                self.timeout_keep_alive, self.timeout_keep_alive_handler
+            )
+        else:
+            super().timeout_keep_alive_handler()
+
+    def shutdown(self) -> None:
+        self._closing = True
+        if self._body is None:
+            super().shutdown()
+
+    def _is_answering(self) -> bool:
+        return self._body is not None or super()._is_answering()
+
+    def _learn(self, head: bytes, request_bytes: int) -> None:
+        cycle, headers, body_bytes = self.cycle, dict(self.headers), request_bytes - len(head)
+        if (
+            cycle is not None
+            and cycle.scope is self.scope
+            and cycle.keep_alive
+            and head.startswith(b"POST ")
+            and head.endswith(b"\r\n\r\n")
+            and body_bytes <= SMALL_BYTES
+            and headers.get(b"content-length") == b"%d" % body_bytes
+            and headers.keys().isdisjoint((b"transfer-encoding", b"expect", b"upgrade"))
+        ):
+            if len(self._heads) >= KNOWN_HEADS:
+                self._heads.clear()
+            self._heads.setdefault(head, _Head(self.scope, request_bytes))
+
+    async def _serve(self, scope: Scope) -> None:
+        try:
+            await scope[ENDPOINT](scope, self._receive, self._send)
+        except BaseException:
+            self.transport.close()
+            raise
+        finally:
+            self.tasks.discard(self._task)
+        self._body = None
+        if self._closing:
+            self.transport.close()
+        elif self.flow.backlog and not self.transport.is_closing():
+            backlog = self.flow.take_backlog()
+            self.flow.resume_reading()
+            self.data_received(backlog)
+
+    async def _receive(self) -> Message:
+        return {"type": "http.request", "body": self._body}
+
+    async def _send(self, message: Message) -> None:
+        if "status" in message:
+            headers, close = message["headers"], (b"connection", b"close")
+            if message["status"] != 200 and close in headers:
+                self._closing = True
+            elif self._closing or self._service.draining:
+                self._closing, headers = True, [*headers, close]
+            # Held until the body comes: two writes would be two packets and two wake-ups.
+            self._reply_head = _reply_head(message["status"], *self.server_state.default_headers, *headers)
+            return
+        if self.flow.write_paused and not self.transport.is_closing():
+            await self.flow.drain()
+        if not self.transport.is_closing():
+            self.transport.write(self._reply_head + message["body"])
+        self._reply_head = b""
+
+
+class StreamProtocol(WebSocketsSansIOProtocol):
+    """Parses only while no message waits, and the next has memory. A send returns once its bytes have left."""
+
+    _link: Link | None = None  # None during the handshake
+    _backlog = b""  # Received and not yet parsed
+    _reading = True
+    _received = _drains = 0
+    _serving = _skipping = False
+    _pong = b""
+
+    def adopt(self, peer: Peer) -> None:
+        """Takes over from HTTP, before the application has run."""
+        self._service: Service = self.app_state["service"]
+        service, self._peer, peer.speaker = self._service, peer, self
+        self._link = Link(service.frames, service.replies, self.config.ws_max_size, self._parse_backlog)
+        self._arrival, self._silence, self._departure = Stall(), Stall(), Stall()
+        self._unsent = 0
+        if hasattr(self, "scope"):
+            self.scope.update({PEER: peer, LINK: self._link})  # type: ignore[typeddict-item]
+
+    def data_received(self, data: bytes) -> None:
+        if self._link is None:
+            return super().data_received(data)
+        self._received += len(data)
+        self._backlog += data
+        self._parse_backlog()
+
+    def send_receive_event_to_app(self) -> None:
+        assert self._link is not None
+        parts, self.frames = self.frames, []
+        if self.close_sent:
+            return
+        data = parts[0] if len(parts) == 1 else b"".join(parts)
+        # The application refuses text whatever it says, so it is not decoded.
+        content = {"bytes": data} if self.curr_msg_data_type == "bytes" else {"text": ""}
+        message: Any = {"type": "websocket.receive", SIZE: self._link.count_message(len(data)), **content}
+        self.queue.put_nowait(message)
+
+    def handle_ping(self) -> None:
+        if self.writable.is_set():
+            return super().handle_ping()
+        # Pongs would pile up for a peer that does not read. It gets the latest, as RFC 6455 allows.
+        self._pong = b"".join(self.conn.data_to_send()[-1:]) or self._pong
+
+    def resume_writing(self) -> None:
+        self._drains += 1
+        super().resume_writing()
+        if self._pong and not self.close_sent and not self.transport.is_closing():
+            pong, self._pong = self._pong, b""
+            self.transport.write(pong)
+
+    async def receive(self) -> Any:
+        if self.queue.empty() and self._backlog:
+            self._parse_backlog()
+        return await self.queue.get()
+
+    async def send(self, message: Any) -> None:
+        data = message.get("bytes")
+        if data is not None and len(data) > CHUNK_BYTES and self.scheme == "wss":
+            await self._send_in_fragments(memoryview(data))
+        else:
+            await super().send(message)
+        if data is not None:
+            del data, message["bytes"]  # The transport has a copy.
+            await self.writable.wait()
+        elif self.close_sent:
+            self._parse_backlog()
+
+    async def run_asgi(self) -> None:
+        self._serving = True
+        try:
+            await super().run_asgi()
+        finally:
+            self._serving = False
+            self._release()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        # The parser is part of a cycle, which could keep a half-sent frame until the next full collection.
+        self.conn.reader.discard()
+        self.frames, self._backlog = [], b""
+        self._service.peers.remove(self._peer)
+        self._release()
+
+    def shutdown(self) -> None:
+        """uvicorn would close at once, and so lose the replies to frames that have applied."""
+        if self.close_sent or self._link is None or not self._link.is_open:
+            return super().shutdown()
+        self.queue.put_nowait({"type": STOPPING})  # type: ignore[arg-type, misc]
+
+    def check_progress(self, now: float) -> None:
+        assert self._link is not None
+        meter, unsent = self._link.meter, _unsent(self.transport, self._peer)
+        if unsent < self._unsent:  # Not any change, since the server's own pings add to it
+            self._drains += 1
+        self._unsent = unsent
+        awaits_frame = not self._backlog and not (meter.messages and meter.is_between_messages)
+        arrival = self._arrival.seconds(now, meter.messages if awaits_frame else None)
+        silence = self._silence.seconds(now, self._received if awaits_frame else None)
+        departure = self._departure.seconds(now, self._drains if unsent or self.transport.is_closing() else None)
+        if max(arrival, departure) >= self._service.sessions.limits.max_request_seconds or (
+            max(silence, departure) >= PRESSED_SECONDS and self._link.holds_others_up
+        ):
+            self._service.report(RequestTimeout("a stream stalled"))
+            self.evict()
+
+    def evict(self) -> None:
+        self._peer.socket.abort()
+
+    def _parse_backlog(self) -> None:
+        link, at, data = self._link, 0, self._backlog
+        assert link is not None
+        while not self.transport.is_closing():
+            if self.close_sent:  # Only the peer's own close matters now.
+                allowed = SLICE_BYTES
+            elif not self.queue.empty():
+                allowed = 0
+            elif link.is_oversized:
+                return self.evict()
+            else:
+                allowed = link.allowance()
+            if not allowed or at >= len(data):
+                break
+            part = data[at : at + allowed]
+            at += len(part)
+            link.meter.feed(part)
+            # A large frame after the close has no memory. From there on, only the meter looks for the peer's close.
+            self._skipping |= self.close_sent and link.meter.size > SMALL_BYTES
+            if not self._skipping:
+                super().data_received(part)
+            elif link.meter.saw_close:
+                self.transport.close()
+        else:
+            return
+        self._backlog = data[at:]
+        self._set_reading(not self._backlog)
+
+    def _set_reading(self, reading: bool) -> None:
+        if reading != self._reading:
+            self._reading = reading
+            (self.transport.resume_reading if reading else self.transport.pause_reading)()
+
+    async def _send_in_fragments(self, data: memoryview) -> None:
+        """TLS would encrypt it all at once, and then hold it where no flow control sees it."""
+        for start in range(0, len(data), CHUNK_BYTES):
+            await self.writable.wait()
+            if self.transport.is_closing() or self.conn.state is not State.OPEN:
+                raise ConnectionResetError
+            send = self.conn.send_continuation if start else self.conn.send_binary
+            send(data[start : start + CHUNK_BYTES], fin=start + CHUNK_BYTES >= len(data))
+            self.transport.write(b"".join(self.conn.data_to_send()))
+
+    def _release(self) -> None:
+        if self._link is not None and self.disconnected and not self._serving:
+            self._link.close()
