@@ -55,6 +55,12 @@ def _unsent(transport: asyncio.Transport, peer: Peer) -> int:
     return below if transport is peer.socket or transport.is_closing() else below + transport.get_write_buffer_size()
 
 
+def _finish_closing(transport: asyncio.Transport, peer: Peer) -> None:
+    """TLS would wait for the peer's own farewell, which an idle client does not send."""
+    if transport.is_closing() and not _unsent(transport, peer):
+        peer.socket.close()
+
+
 class _Flow(FlowControl):
     backlog = b""  # Received while earlier requests are served
 
@@ -157,9 +163,10 @@ class _LimitedHttp(HttpToolsProtocol):
         stream.adopt(self._peer)
 
     def check_progress(self, now: float) -> None:
+        _finish_closing(self.transport, self._peer)
         unsent, reading = _unsent(self.transport, self._peer), self._parsing and not self.pipeline
         silent = self.timeout_keep_alive_task is None and not self._is_answering()
-        waits = reading or unsent or silent or self.transport.is_closing()
+        waits = reading or unsent or silent
         seconds = self._service.sessions.limits.max_request_seconds
         if self._stall.seconds(now, (self._messages, reading, unsent, self._drains) if waits else None) < seconds:
             return
@@ -332,7 +339,7 @@ class StreamProtocol(WebSocketsSansIOProtocol):
         self._arrival, self._silence, self._departure = Stall(), Stall(), Stall()
         self._unsent = 0
         if hasattr(self, "scope"):
-            self.scope.update({PEER: peer, LINK: self._link})  # type: ignore[typeddict-item]
+            self.scope.update({PEER: peer, LINK: self._link})  # type: ignore[misc]
 
     def data_received(self, data: bytes) -> None:
         if self._link is None:
@@ -406,6 +413,7 @@ class StreamProtocol(WebSocketsSansIOProtocol):
 
     def check_progress(self, now: float) -> None:
         assert self._link is not None
+        _finish_closing(self.transport, self._peer)
         meter, unsent = self._link.meter, _unsent(self.transport, self._peer)
         if unsent < self._unsent:  # Not any change, since the server's own pings add to it
             self._drains += 1
@@ -413,7 +421,7 @@ class StreamProtocol(WebSocketsSansIOProtocol):
         awaits_frame = not self._backlog and not (meter.messages and meter.is_between_messages)
         arrival = self._arrival.seconds(now, meter.messages if awaits_frame else None)
         silence = self._silence.seconds(now, self._received if awaits_frame else None)
-        departure = self._departure.seconds(now, self._drains if unsent or self.transport.is_closing() else None)
+        departure = self._departure.seconds(now, self._drains if unsent else None)
         if max(arrival, departure) >= self._service.sessions.limits.max_request_seconds or (
             max(silence, departure) >= PRESSED_SECONDS and self._link.holds_others_up
         ):
