@@ -1,10 +1,11 @@
 """Writes one file of each format that users store: `python tests/stored_files.py NUMBER`.
 
 They go to fixtures/stored/NUMBER, and test_stored_files.py opens every such folder. When a released format changes,
-add a folder with the next number, and leave the earlier ones as they are.
+add a folder with the next number, and leave the earlier ones as they are. With `--same-bundles` it gets no bundles of
+its own, and its stores hold those of the latest folder that has some.
 """
 
-import shutil
+import argparse
 import sys
 import tempfile
 from contextlib import contextmanager
@@ -43,6 +44,11 @@ time.time = lambda: now() + 200 * 365 * 86400
 from qlstm.cli import main
 sys.exit(main())
 """
+
+
+def bundles_of(folder):
+    """The folder with the bundles that this one's stores hold, and with their expected outputs."""
+    return folder if (folder / "models").exists() else bundles_of(FOLDER / str(int(folder.name) - 1))
 
 
 @contextmanager
@@ -130,22 +136,34 @@ def redis_commands(admin):
                 yield ["SET", key, admin.get(key)]
             case b"hash":
                 yield from (["HSET", key, *field] for field in admin.hgetall(key).items())
+            case b"set":
+                yield ["SADD", key, *sorted(admin.smembers(key))]
             case b"zset":
                 yield from (["ZADD", key, score, name] for name, score in admin.zrange(key, 0, -1, withscores=True))
             case other:
                 raise NotImplementedError(other)
 
 
-def write(folder):
-    shutil.rmtree(folder, ignore_errors=True)
+def write_bundles(folder):
     model = write_bundle(every_layer(), folder / "every_layer.safetensors").model
     np.savez(folder / "expected.npz", codes=CODES[0], outputs=EXPECTED[0], **trace(model))
     write_bundle(MODEL, folder / "models/small.safetensors")
+
+
+def write_stores(folder):
+    models = bundles_of(folder) / "models"
     with tempfile.TemporaryDirectory() as scratch, RedisServer(scratch) as redis:
-        (folder / "snapshot.bin").write_bytes(leave_sessions(folder / "models", folder / "state.db"))
-        leave_sessions(folder / "models", redis.url)
+        (folder / "snapshot.bin").write_bytes(leave_sessions(models, folder / "state.db"))
+        leave_sessions(models, redis.url)
         (folder / "redis.msgpack").write_bytes(msgpack.packb(list(redis_commands(redis.admin))))
 
 
 if __name__ == "__main__":
-    write(FOLDER / str(int(sys.argv[1])))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("number", type=int)
+    parser.add_argument("--same-bundles", action="store_true")
+    options = parser.parse_args()
+    (target := FOLDER / str(options.number)).mkdir()
+    if not options.same_bundles:
+        write_bundles(target)
+    write_stores(target)

@@ -11,20 +11,19 @@ from qlstm.model import read_bundle
 from qlstm.model.bundle import LAYER_CLASSES
 from qlstm.sessions.store import open_store
 from redis_server import RedisServer
-from stored_files import BUFFERED, FOLDER, STEPS, serve_with_key, triton
+from stored_files import BUFFERED, FOLDER, STEPS, bundles_of, serve_with_key, triton
 from test_stream import stream_to
 
 FOLDERS = sorted(FOLDER.iterdir(), key=lambda folder: int(folder.name))
-each_folder = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 same = np.testing.assert_array_equal
 
 
 def test_the_newest_bundle_has_every_kind_of_layer():
-    model = read_bundle(FOLDERS[-1] / "every_layer.safetensors").model
+    model = read_bundle(bundles_of(FOLDERS[-1]) / "every_layer.safetensors").model
     assert {type(layer) for layer in model.layers} == set(LAYER_CLASSES)
 
 
-@each_folder
+@pytest.mark.parametrize("folder", sorted(set(map(bundles_of, FOLDERS))), ids=lambda folder: folder.name)
 def test_each_layer_computes_what_it_did_from_a_fresh_and_a_stored_state(folder):
     model, stored = read_bundle(folder / "every_layer.safetensors").model, dict(np.load(folder / "expected.npz"))
     for index, (layer, state) in enumerate(zip(model.layers, model.split_state(stored["state"][None]), strict=True)):
@@ -36,10 +35,11 @@ def test_each_layer_computes_what_it_did_from_a_fresh_and_a_stored_state(folder)
         np.testing.assert_allclose(resumed, outputs[:, STEPS:], **tolerance)
 
 
-@each_folder
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 @pytest.mark.parametrize("kind", ["sqlite", "redis"])
 def test_stored_sessions_and_a_snapshot_go_on_bit_for_bit(folder, kind, tmp_path):
-    stored, bundle = dict(np.load(folder / "expected.npz")), read_bundle(folder / "models/small.safetensors")
+    models = bundles_of(folder) / "models"
+    stored, bundle = dict(np.load(models.parent / "expected.npz")), read_bundle(models / "small.safetensors")
     codes, outputs = stored["codes"], stored["outputs"]
     with ExitStack() as stack:
         if kind == "redis":
@@ -50,7 +50,7 @@ def test_stored_sessions_and_a_snapshot_go_on_bit_for_bit(folder, kind, tmp_path
             state = shutil.copy(folder / "state.db", tmp_path)
         with open_store(state) as store:
             assert (store.counts().sessions, store.get_bundle(bundle.version)) == (3, bundle.data)
-        server = stack.enter_context(serve_with_key(folder / "models", state))
+        server = stack.enter_context(serve_with_key(models, state))
 
         # The last request of each is repeated first, which only its stored answer can serve.
         for start, end in ((0, STEPS), (STEPS, len(codes))):
