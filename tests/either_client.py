@@ -2,7 +2,9 @@
 
 import asyncio
 import inspect
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+
+import pytest
 
 import qlstm
 
@@ -37,3 +39,14 @@ def either_client(kind, url, **options):
     else:
         with asyncio.Runner() as runner, Waiting(qlstm.AsyncClient(url, **options), runner) as client:
             yield client
+
+
+@pytest.fixture(params=["blocking", "asyncio"])
+def connect(request):
+    with ExitStack() as clients:
+        yield lambda url, **options: clients.enter_context(either_client(request.param, url, **options))
+
+
+@pytest.fixture
+def client(connect, server):
+    return connect(server.url)

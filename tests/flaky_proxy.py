@@ -7,6 +7,8 @@ import threading
 from collections import deque
 from contextlib import contextmanager, suppress
 
+import pytest
+
 PASS, DROP, CUT, BAD_GATEWAY = "pass", "drop", "cut", "bad gateway"
 
 
@@ -46,3 +48,10 @@ def flaky_proxy(target):
             yield proxy
         finally:
             proxy.shutdown()
+
+
+@pytest.fixture
+def proxy(server):
+    with flaky_proxy(server.address) as proxy:
+        yield proxy
+        assert not proxy.fates

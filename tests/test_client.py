@@ -5,38 +5,19 @@ import asyncio
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 import numpy as np
 import pytest
 
 import qlstm
 from client_models import CODES, EXPECTED, MAX_SESSIONS, MODEL, server, started  # noqa: F401
-from either_client import either_client
-from flaky_proxy import BAD_GATEWAY, CUT, DROP, PASS, flaky_proxy
+from either_client import client, connect  # noqa: F401
+from flaky_proxy import BAD_GATEWAY, CUT, DROP, PASS, proxy  # noqa: F401
 from qlstm import client as errors
 from qlstm.client import Status
 
 X, Y = CODES[0], EXPECTED[0]
 same = np.testing.assert_array_equal
-
-
-@pytest.fixture(params=["blocking", "asyncio"])
-def connect(request):
-    with ExitStack() as clients:
-        yield lambda url, **options: clients.enter_context(either_client(request.param, url, **options))
-
-
-@pytest.fixture
-def client(connect, server):
-    return connect(server.url)
-
-
-@pytest.fixture
-def proxy(server):
-    with flaky_proxy(server.address) as proxy:
-        yield proxy
-        assert not proxy.fates
 
 
 def test_importing_the_clients_loads_nothing_of_the_server():

@@ -14,7 +14,8 @@ from websockets.sync.client import connect as connect_socket
 
 import qlstm
 from client_models import CODES, EXPECTED, MODEL, server, started  # noqa: F401
-from flaky_proxy import CUT, DROP, PASS
+from either_client import client, connect  # noqa: F401
+from flaky_proxy import CUT, DROP, PASS, proxy  # noqa: F401
 from qlstm import client as errors
 from qlstm import reference
 from qlstm.bench import Load, measure
@@ -22,8 +23,9 @@ from qlstm.client import Status
 from qlstm.model import write_bundle
 from random_models import random_codes
 from serving import reserved_port, serve, wait_until
-from test_client import X, Y, client, connect, proxy, same  # noqa: F401
 
+X, Y = CODES[0], EXPECTED[0]
+same = np.testing.assert_array_equal
 RESUME_PACKED = [PASS] * 3  # The handshake, the greeting and a packed stream's `open`
 
 

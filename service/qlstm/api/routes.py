@@ -1,7 +1,6 @@
 """The `/v1` routes, the probes and the metrics."""
 
 import asyncio
-import re
 import uuid
 from typing import Any
 
@@ -9,14 +8,15 @@ import numpy as np
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from qlstm import wire
-from qlstm.api import schemas
+from qlstm.api import owned, schemas
 from qlstm.api.codec import Raw
 from qlstm.api.endpoint import BINARY, Action, Call, Reply
+from qlstm.api.query import Query
 from qlstm.errors import DeviceError, InvalidInput
 from qlstm.files import checked_steps, parse_csv
 from qlstm.model import Array
 from qlstm.sessions.catalog import ServedModel
-from qlstm.sessions.errors import OverLimit, Unavailable, UnknownSession
+from qlstm.sessions.errors import Conflict, OverLimit, Unavailable, UnknownSession
 from qlstm.sessions.lifecycle import SessionInfo
 from qlstm.sessions.snapshot import Snapshot
 from qlstm.sessions.table import Key, Operation
@@ -24,6 +24,9 @@ from qlstm.sessions.table import Key, Operation
 _JSON_NUMBER_BYTES = 24
 _MAX_CSV_BYTES = 1 << 20
 _VERSION_QUERY = {"version": {"type": "string"}}
+_TOKEN_QUERY = {"token": {"type": "integer", "minimum": 0, "maximum": schemas.MAX_TOKEN}}
+_IMPORT_QUERY = {"step": {"type": "integer", "minimum": 0}, **_TOKEN_QUERY}
+_PAGE_QUERY = {"after": {"type": "string"}, "limit": {"type": "integer", "minimum": 1, "maximum": schemas.PAGE}}
 
 
 async def step(call: Call) -> Reply:
@@ -45,7 +48,7 @@ async def infer(call: Call) -> Reply:
     values = request.input
     shapes = "[steps, {0}] or [sequences, steps, {0}]"
     inputs = await encode_input(call, served, values, (2, 3), shapes, as_json=call.media_type == wire.JSON)
-    output = await call.sessions.infer(served, inputs if inputs.ndim == 3 else inputs[None])
+    output = await call.sessions.infer(served, inputs if inputs.ndim == 3 else inputs[None], owner=call.owner)
     output = await call.service.codec.convert(served.model.decode, output, served.model.is_real(values))
     return {"output": output if inputs.ndim == 3 else output[0]}
 
@@ -64,45 +67,52 @@ async def put_session(call: Call) -> Reply:
 
 async def get_session(call: Call) -> Reply:
     """Describe a session, after the requests that came before"""
-    return _session(await call.sessions.describe(_key(call)))
+    return _session(await call.sessions.describe(_key(call), token=_token(call)))
 
 
 async def delete_session(call: Call) -> Reply:
     """Close a session and free its state"""
-    return _session(await call.sessions.delete(_key(call)))
+    key = _key(call)
+    deleted = await call.sessions.delete(key, token=_token(call))
+    return {"id": key.id, "damaged": True} if deleted is None else _session(deleted)
 
 
 async def reset(call: Call) -> Reply:
     """Give a session a fresh state. Counts as one step"""
     request = await call.fields(schemas.ResetRequest)
-    return _session(await call.sessions.reset(_key(call), request.step))
+    return _session(await call.sessions.reset(_key(call), request.step, token=request.token or 0))
 
 
 async def fork(call: Call) -> Reply:
     """Open a new session with this one's state and step"""
     request = await call.fields(schemas.ForkRequest)
     child = _new_key(call) if request.id is None else Key(call.owner, request.id)
-    return _session(await call.sessions.fork(_key(call), child, request.step))
+    return _session(await call.sessions.fork(_key(call), child, request.step, token=request.token or 0))
 
 
 async def export_state(call: Call) -> Reply:
     """Export a session's state as a snapshot"""
-    snapshot = await call.sessions.export_state(_key(call))
+    snapshot = await call.sessions.export_state(_key(call), token=_token(call))
     return Raw(snapshot.to_bytes(), BINARY)
 
 
 async def import_state(call: Call) -> Reply:
     """Replace a session's state with a snapshot, opening the session if need be. Counts as one step"""
-    body, named = await call.body(), call.query("step")
-    if named is not None and not re.fullmatch(r"[0-9]{1,18}", named):
-        raise InvalidInput(f"step is {named[:40]!r}; expected a whole number from 0", code="invalid_field")
+    body, query = await call.body(), Query(call, *_IMPORT_QUERY)
+    named, token = query.number("step", 0, schemas.MAX_STEP), query.number("token", 0, schemas.MAX_TOKEN) or 0
+    only_new = call.headers.get(b"if-none-match") == b"*"
     snapshot = await asyncio.to_thread(Snapshot.parse, body)
-    return _session(await call.sessions.import_state(_key(call), snapshot, None if named is None else int(named)))
+    try:
+        return _session(await call.sessions.import_state(_key(call), snapshot, named, token=token, only_new=only_new))
+    except Conflict as error:
+        if error.code == "session_exists":
+            error.status = 412  # What HTTP gives to a failed If-None-Match
+        raise
 
 
 async def get_cells(call: Call) -> Reply:
     """The cell state of each of a session's LSTM layers, as real values"""
-    snapshot = await call.sessions.export_state(_key(call))
+    snapshot = await call.sessions.export_state(_key(call), token=_token(call))
     model = call.sessions.catalog.find(snapshot.model, snapshot.version).model
     states = model.cell_states(np.frombuffer(snapshot.state, np.uint8))
     return {"layers": [{"layer": index, "cell_state": cells.tolist()} for index, cells in states.items()]}
@@ -110,7 +120,10 @@ async def get_cells(call: Call) -> Reply:
 
 async def read_csv(call: Call) -> Reply:
     """Read a CSV file as a model's input [T,I], by the rules of `qlstm run`. Runs nothing"""
-    model, codec = call.sessions.catalog.find(call.path["name"], call.query("version")).model, call.service.codec
+    model, codec = (
+        call.sessions.catalog.find(call.path["name"], Query(call, "version").text("version")).model,
+        call.service.codec,
+    )
     body = await call.body()
     if len(body) > _MAX_CSV_BYTES:
         raise OverLimit(f"the file has {len(body)} bytes; expected {_MAX_CSV_BYTES} at most. `qlstm run` reads more")
@@ -131,7 +144,7 @@ async def list_models(call: Call) -> Reply:
 
 async def get_model(call: Call) -> Reply:
     """Describe a model: sizes, types, scales, layers and version"""
-    return _model(call.sessions.catalog.find(call.path["name"], call.query("version")))
+    return _model(call.sessions.catalog.find(call.path["name"], Query(call, "version").text("version")))
 
 
 async def health(call: Call) -> Reply:
@@ -144,7 +157,7 @@ async def health(call: Call) -> Reply:
 
 async def readiness(call: Call) -> Reply:
     """200 while the server accepts work, and 503 otherwise"""
-    call.sessions.check_accepting()
+    call.sessions.check_ready()
     if call.service.draining:
         raise Unavailable("the server is shutting down")
     return await health(call)
@@ -159,15 +172,18 @@ async def metrics(call: Call) -> Reply:
 async def _advance(call: Call, operation: Operation, axes: int, expected: str) -> tuple[Array, int]:
     request = await call.fields(schemas.AdvanceRequest)
     key, values, as_json = _key(call), request.input, call.media_type == wire.JSON
+    token = request.token or 0
     served = await call.sessions.model_of(key)
     while True:
         try:
             inputs = await encode_input(call, served, values, (axes,), expected, as_json=as_json)
             inputs = inputs.reshape(-1, values.shape[-1])
-            output, reached = await call.sessions.advance(key, served, operation, inputs, request.step)
+            output, reached = await call.sessions.advance(key, served, operation, inputs, request.step, token=token)
         except (InvalidInput, UnknownSession):
-            # Another replica may have made the session anew, with another model.
-            if not call.sessions.store.shared or (actual := (await call.sessions.describe(key)).model) is served:
+            # The session may have been made anew with another model: by another replica, or since this token.
+            if not (token or call.sessions.store.shared):
+                raise
+            if (actual := (await call.sessions.describe(key, token=token)).model) is served:
                 raise
             served = actual
         else:
@@ -201,12 +217,17 @@ def _key(call: Call) -> Key:
     return Key(call.owner, session_id)
 
 
+def _token(call: Call) -> int:
+    return Query(call, *_TOKEN_QUERY).number("token", 0, schemas.MAX_TOKEN) or 0
+
+
 def _new_key(call: Call) -> Key:
     return Key(call.owner, uuid.uuid4().hex)
 
 
 def _session(info: SessionInfo) -> dict[str, Any]:
     session = {"id": info.key.id, "model": info.model.name, "version": info.model.version, "step": info.step}
+    session["token"] = info.token
     return session | {"steps_lost": True} if info.unsure else session
 
 
@@ -219,19 +240,23 @@ ROUTES: dict[str, dict[str, Action]] = {
     "/v1/sessions/{id}/step": {"POST": Action(step, schemas.AdvanceReply, schemas.AdvanceRequest)},
     "/v1/sessions/{id}/sequence": {"POST": Action(sequence, schemas.AdvanceReply, schemas.AdvanceRequest)},
     "/v1/models/{name}/infer": {"POST": Action(infer, schemas.InferReply, schemas.InferRequest)},
-    "/v1/sessions": {"POST": Action(create_session, schemas.SessionReply, schemas.CreateRequest)},
+    "/v1/sessions": {
+        "POST": Action(create_session, schemas.SessionReply, schemas.CreateRequest),
+        "GET": Action(owned.list_sessions, schemas.SessionsReply, query=_PAGE_QUERY),
+    },
     "/v1/sessions/{id}": {
         "PUT": Action(put_session, schemas.SessionReply, schemas.CreateRequest),
-        "GET": Action(get_session, schemas.SessionReply),
-        "DELETE": Action(delete_session, schemas.SessionReply),
+        "GET": Action(get_session, schemas.SessionReply, query=_TOKEN_QUERY),
+        "DELETE": Action(delete_session, schemas.ClosedReply, query=_TOKEN_QUERY),
     },
+    "/v1/sessions:delete": {"POST": Action(owned.delete_sessions, schemas.DeleteReply, schemas.DeleteRequest)},
     "/v1/sessions/{id}/reset": {"POST": Action(reset, schemas.SessionReply, schemas.ResetRequest)},
     "/v1/sessions/{id}/fork": {"POST": Action(fork, schemas.SessionReply, schemas.ForkRequest)},
     "/v1/sessions/{id}/state": {
-        "GET": Action(export_state, BINARY),
-        "PUT": Action(import_state, schemas.SessionReply, BINARY, {"step": {"type": "integer", "minimum": 0}}),
+        "GET": Action(export_state, BINARY, query=_TOKEN_QUERY),
+        "PUT": Action(import_state, schemas.SessionReply, BINARY, _IMPORT_QUERY),
     },
-    "/v1/sessions/{id}/cells": {"GET": Action(get_cells, schemas.CellsReply)},
+    "/v1/sessions/{id}/cells": {"GET": Action(get_cells, schemas.CellsReply, query=_TOKEN_QUERY)},
     "/v1/models/{name}/csv": {"POST": Action(read_csv, schemas.CsvReply, "text/csv", _VERSION_QUERY)},
     "/v1/models": {"GET": Action(list_models, schemas.ModelsReply)},
     "/v1/models/{name}": {"GET": Action(get_model, schemas.ModelReply, query=_VERSION_QUERY)},

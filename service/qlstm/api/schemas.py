@@ -1,9 +1,9 @@
 """The fields of requests and replies. Requests are checked against these, and OpenAPI is made from them."""
 
 import re
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, WithJsonSchema
+from pydantic import BaseModel, ConfigDict, Field, RootModel, ValidationError, WithJsonSchema
 
 from qlstm.errors import InvalidInput
 from qlstm.sessions.limits import MAX_TTL
@@ -13,6 +13,8 @@ SESSION_ID_PATTERN = r"^[A-Za-z0-9_-][A-Za-z0-9_.:@+=~-]{0,127}$"
 SESSION_ID = re.compile(SESSION_ID_PATTERN)
 SESSION_ID_RULE = "1 to 128 letters, digits or _-.:@+=~, starting with a letter, a digit, _ or -"
 MAX_STEP = 2**62
+MAX_TOKEN = 2**53 - 1  # JavaScript's numbers hold it exactly
+PAGE = 1000  # Sessions that one request lists or deletes
 
 
 def _tensor_schema() -> dict[str, Any]:
@@ -41,6 +43,9 @@ SessionId = Annotated[str, Field(pattern=SESSION_ID_PATTERN, description=SESSION
 StartStep = Annotated[
     int | None, Field(ge=0, le=MAX_STEP, description="The step that the request starts from. Makes it safe to repeat.")
 ]
+Token = Annotated[
+    int, Field(ge=0, le=MAX_TOKEN, description="From the session's opening. With another, it is unknown. 0 is none.")
+]
 Ttl = Annotated[
     int | None, Field(ge=1, le=MAX_TTL, description="Seconds without a change after which a new session expires")
 ]
@@ -64,15 +69,23 @@ class InferRequest(Request):
 class AdvanceRequest(Request):
     input: Tensor
     step: StartStep = None
+    token: Token | None = None
 
 
 class ResetRequest(Request):
     step: StartStep = None
+    token: Token | None = None
 
 
 class ForkRequest(Request):
     id: SessionId | None = Field(None, description="The child's id. By default the server chooses one.")
     step: StartStep = None
+    token: Token | None = None
+
+
+class DeleteRequest(Request):
+    ids: list[SessionId] = Field(max_length=PAGE)
+    tokens: list[Token] | None = Field(None, max_length=PAGE, description="One for each id")
 
 
 class SessionReply(BaseModel):
@@ -80,7 +93,36 @@ class SessionReply(BaseModel):
     model: str
     version: str
     step: int
+    token: int = Field(description="Tells this session from earlier and later ones with its id")
     steps_lost: bool = Field(False, description="Present if a stream may have seen steps that the session lacks")
+
+
+class DamagedReply(BaseModel):
+    id: str
+    damaged: Literal[True]
+
+
+class ClosedReply(RootModel[SessionReply | DamagedReply]):
+    pass
+
+
+class ListedSession(BaseModel):
+    id: str
+    model: str | None
+    version: str | None
+    step: int | None = Field(description="As last saved")
+    token: int
+    expires_at: float | None = Field(description="In seconds since 1970, unless it changes before then")
+    damaged: bool = Field(description="If so, it can only be deleted, and the fields that it lacks are null")
+
+
+class SessionsReply(BaseModel):
+    sessions: list[ListedSession]
+    next: str | None = Field(description="The `after` of the next page, or null at the end")
+
+
+class DeleteReply(BaseModel):
+    deleted: list[str]
 
 
 class InferReply(BaseModel):

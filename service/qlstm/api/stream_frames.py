@@ -7,15 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qlstm import wire
-from qlstm.api.schemas import AdvanceRequest, Request, ResetRequest, SessionId, StartStep, Tensor, Ttl
+from qlstm.api.schemas import MAX_TOKEN, Request, SessionId, StartStep, Tensor, Token, Ttl
 from qlstm.errors import InvalidInput
 from qlstm.sessions.errors import OverLimit
 from qlstm.sessions.table import UNNUMBERED
 
 MAX_VALUES = 16384  # Outside binary tensors. The event loop makes an object of each.
 
-Step = AdvanceRequest
-Reset = ResetRequest
 Close = Sync = Request
 
 
@@ -30,6 +28,15 @@ class Attach(Request):
     version: str | None = None
     ttl: Ttl = None
     resume: bool | None = None
+    token: Token | None = None
+
+
+class Reset(Request):
+    step: StartStep = None
+
+
+class Step(Reset):
+    input: Tensor
 
 
 class Chunk(Request):
@@ -42,6 +49,7 @@ class Open(Request):
     create: bool | None = None
     ttl: Ttl = None
     resume: bool | None = None
+    tokens: Tensor = None
 
 
 class CloseRows(Request):
@@ -87,6 +95,17 @@ def integers(value: object, name: str) -> NDArray[np.int64]:
 def starts(value: object, name: str, rows: int) -> NDArray[np.int64]:
     """The steps or offsets that the rows of a frame start from."""
     return np.full(rows, UNNUMBERED, np.int64) if value is None else integers(value, name)
+
+
+def tokens(value: object, rows: int) -> NDArray[np.int64]:
+    given = np.zeros(rows, np.int64) if value is None else integers(value, "tokens")
+    if len(given) != rows:
+        raise InvalidInput(f"tokens has {len(given)} rows; expected {rows}, as ids has", code="wrong_shape")
+    if ((given < 0) | (given > MAX_TOKEN)).any():
+        raise InvalidInput(
+            f"tokens holds what is no token; expected numbers from 0 to {MAX_TOKEN}", code="out_of_range"
+        )
+    return given
 
 
 def check_rows(rows: int, limit: int) -> None:

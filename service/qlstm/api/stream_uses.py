@@ -53,8 +53,8 @@ class Use:
     operations: dict[str, Callable[[Any, Fields], Awaitable[Pending]]]
     make_room: Callable[[int], Awaitable[None]] | None = None  # Waits until a reply of this size may be made
 
-    def __init__(self, service: Service, served: ServedModel, progress: Progress) -> None:
-        self.progress = progress
+    def __init__(self, service: Service, owner: str, served: ServedModel, progress: Progress) -> None:
+        self.progress, self._owner = progress, owner
         self._sessions, self._codec, self._limits = service.sessions, service.codec, service.sessions.limits
         self._served, self._model = served, served.model
 
@@ -103,14 +103,15 @@ class Use:
                 outcome = outcome._replace(output=await self._codec.convert(model.decode, outcome.output, real))
             return self._with_durable(reply(outcome), handles, outcome)
 
-        return Pending(await _queued(partial(submit, self._served, handles, starts, inputs, faults)), decoded, size)
+        work = await queued(partial(submit, self._served, handles, starts, inputs, faults, owner=self._owner))
+        return Pending(work, decoded, size)
 
     async def _encode(self, values: Array) -> tuple[Array, NDArray[np.uint8] | None]:
         return await self._codec.convert(encode_rows, values, self._model)
 
     async def _reset(self, handles: Integers, steps: Integers, reply: Callable[[Outcome], Fields]) -> Pending:
         handles = self.progress.advance(handles)
-        submit = partial(self._sessions.reset_many, self._served, handles, steps)
+        submit = partial(self._sessions.reset_many, self._served, handles, steps, owner=self._owner)
         return await _pending(submit, lambda outcome: self._with_durable(reply(outcome), handles, outcome))
 
     async def _close(self, handles: Integers, reply: Callable[[Outcome], Fields]) -> Pending:
@@ -120,7 +121,7 @@ class Use:
             outcome.status[early] = Status.UNACKNOWLEDGED
             return reply(outcome)
 
-        return await _pending(partial(self._sessions.close_many, self._served, handles), marked)
+        return await _pending(partial(self._sessions.close_many, self._served, handles, owner=self._owner), marked)
 
     def _with_durable(self, reply: Fields, handles: Integers, outcome: Outcome) -> Fields:
         # The minimum also hides the slots that refused handles point to.
@@ -139,7 +140,7 @@ class Simple(Use):
     """One session. A bad row is the frame's error."""
 
     def __init__(self, service: Service, key: Key, served: ServedModel, progress: Progress, opened: Opened) -> None:
-        super().__init__(service, served, progress)
+        super().__init__(service, key.owner, served, progress)
         self._service, self._key, self._opened = service, key, opened
         self._handles = opened.handles
         progress.grant(opened.handles)
@@ -147,28 +148,33 @@ class Simple(Use):
     @classmethod
     async def attach(cls, service: Service, owner: str, fields: Fields, acknowledges: bool) -> "Simple":
         frame, sessions = check_fields(frames.Attach, fields), service.sessions
-        if frame.id is None and (frame.model is None or frame.resume):
-            missing = "resume but no id" if frame.resume else "neither id nor model"
+        if frame.id is None and (frame.model is None or frame.resume or frame.token):
+            missing = "neither id nor model" if frame.model is None else "resume or a token but no id"
             raise InvalidInput(f"attach has {missing}; expected an id, a model or both", code="invalid_field")
         key = Key(owner, frame.id or uuid.uuid4().hex)
-        find = partial(sessions.describe, key)
-        if frame.model is not None and not frame.resume:
+        find = partial(sessions.describe, key, token=frame.token or 0)
+        if frame.model is not None and not (frame.resume or frame.token):
             find = partial(sessions.create, key, frame.model, frame.version, frame.ttl)
-        served = (await (await _queued(find))).model
+        found = await (await queued(find))
+        served, tokens = found.model, np.array([found.token], np.int64)
         if frame.model not in (None, served.name):
             raise Conflict(f"session {key.id!r} exists with model {served.name!r}", code="model_mismatch")
         if frame.version not in (None, served.version):
             raise version_mismatch(served, str(frame.version))
         progress = Progress(sessions, served, acknowledges, single=True)
-        take = partial(sessions.open_many, served, [key], False, None, progress.holder, bool(frame.resume))
-        opened = await (await _queued(take))
+        take = partial(
+            sessions.open_many, served, [key], False, None, progress.holder, bool(frame.resume), tokens=tokens
+        )
+        opened = await (await queued(take))
         if (status := opened.status.item()) != Status.REPEATED:
-            raise refusal(key.id, status if status == Status.SESSION_EXPIRED else Status.UNKNOWN_SESSION, 0, 0)
+            explains = status in (Status.SESSION_EXPIRED, Status.DAMAGED_SESSION)
+            raise refusal(key.id, status if explains else Status.UNKNOWN_SESSION, 0, 0)
         return cls(service, key, served, progress, opened)
 
     def greeting(self) -> Fields:
         opened = self._opened
-        return {**super().greeting(), "id": self._key.id, **self._position(opened), "steps_lost": opened.unsure.item()}
+        session = {"id": self._key.id, "token": opened.tokens.item(), "steps_lost": opened.unsure.item()}
+        return super().greeting() | session | self._position(opened)
 
     async def step(self, fields: Fields) -> Pending:
         frame = check_fields(frames.Step, fields)
@@ -230,14 +236,14 @@ class Packed(Use):
     """Any number of sessions, each with its own status."""
 
     def __init__(self, service: Service, owner: str, served: ServedModel, acknowledges: bool) -> None:
-        super().__init__(service, served, Progress(service.sessions, served, acknowledges, single=False))
-        self._owner = owner
+        super().__init__(service, owner, served, Progress(service.sessions, served, acknowledges, single=False))
 
     @classmethod
     async def hello(cls, service: Service, owner: str, fields: Fields, acknowledges: bool) -> "Packed":
         frame = check_fields(frames.Hello, fields)
         service.sessions.check_accepting()
-        return cls(service, owner, await service.sessions.find_model(frame.model, frame.version), acknowledges)
+        served = await service.sessions.find_model(frame.model, frame.version, owner)
+        return cls(service, owner, served, acknowledges)
 
     async def open(self, fields: Fields) -> Pending:
         frame = check_fields(frames.Open, fields)
@@ -245,7 +251,7 @@ class Packed(Use):
         if not ids:
             raise InvalidInput("ids is empty; expected at least one session id", code="invalid_field")
         frames.check_rows(len(ids), self._limits.max_rows)
-        uses = Counter(ids)
+        named_tokens, uses = frames.tokens(frame.tokens, len(ids)), Counter(ids)
         status = np.where([uses[each] > 1 for each in ids], Status.DUPLICATE, Status.OK).astype(np.uint8)
         status[[not SESSION_ID.fullmatch(each) for each in ids]] = Status.INVALID_ID
         valid = np.flatnonzero(status == Status.OK)
@@ -256,12 +262,14 @@ class Packed(Use):
             handles, (steps, offsets) = np.full(len(status), NO_HANDLE, np.int64), np.zeros((2, len(status)), np.int64)
             status[valid], handles[valid] = opened.status, opened.handles
             steps[valid], offsets[valid] = opened.step, self._offsets(opened)
-            lost = np.zeros_like(status)
-            lost[valid] = opened.unsure
-            return {"status": status, "handles": handles, "steps": steps, "offsets": offsets, "steps_lost": lost}
+            lost, tokens = np.zeros_like(status), np.zeros_like(handles)
+            lost[valid], tokens[valid] = opened.unsure, opened.tokens
+            positions = {"steps": steps, "offsets": offsets, "steps_lost": lost}
+            return {"status": status, "handles": handles, "tokens": tokens, **positions}
 
         options = (frame.create is not False, frame.ttl, self.progress.holder, bool(frame.resume))
-        return await _pending(partial(self._sessions.open_many, self._served, keys, *options), reply)
+        submit = partial(self._sessions.open_many, self._served, keys, *options, tokens=named_tokens[valid])
+        return await _pending(submit, reply)
 
     async def step(self, fields: Fields) -> Pending:
         frame = check_fields(frames.StepRows, fields)
@@ -315,7 +323,7 @@ FIRST_OPERATIONS: dict[str, Callable[[Service, str, Fields, bool], Awaitable[Use
 }
 
 
-async def _queued(submit: Callable[[], asyncio.Future[T]]) -> asyncio.Future[T]:
+async def queued(submit: Callable[[], asyncio.Future[T]]) -> asyncio.Future[T]:
     """Waits for room in the queue. A refusal would make every numbered frame behind this one fail too."""
     while True:
         try:
@@ -328,7 +336,7 @@ async def _pending(submit: Callable[[], asyncio.Future[T]], reply: Callable[[T],
     async def answer(result: T) -> Fields:
         return reply(result)
 
-    return Pending(await _queued(submit), answer)
+    return Pending(await queued(submit), answer)
 
 
 def _start(number: int | None) -> Integers:

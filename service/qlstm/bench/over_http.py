@@ -1,7 +1,6 @@
 """A request for each step. A general HTTP client costs more a request than the server does, so this one is bare."""
 
 import asyncio
-import ssl
 import time
 from collections import deque
 from typing import Any
@@ -57,7 +56,7 @@ class Connection(asyncio.Protocol):
 class Pool:
     def __init__(self, settings: Settings, size: int) -> None:
         self._url = httpx.URL(settings.url)
-        self._tls = ssl.create_default_context() if self._url.scheme == "https" else None
+        self._tls = settings.tls
         headers = {"host": self._url.netloc.decode(), "content-type": wire.MSGPACK, **settings.headers}
         self._headers = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         self._turns = asyncio.Semaphore(size)

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from qlstm.cli import bench, convert, devices, inspect, pull, run, serve
+from qlstm.cli import bench, convert, devices, inspect, pull, run, serve, sessions
 from qlstm.errors import QlstmError
 
-_COMMANDS = (serve, convert, pull, run, inspect, devices, bench)
+_COMMANDS = (serve, convert, pull, run, inspect, devices, sessions, bench)
 _INTERRUPTED = 130
 
 

@@ -1,7 +1,8 @@
 """The asyncio client. Its methods are those of the blocking one, which documents them."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Generator, Sequence
+import ssl
+from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
 from typing import Any, Generic, Self, TypeVar
 
 import httpx
@@ -9,7 +10,7 @@ from numpy.typing import ArrayLike
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import WebSocketException
 
-from qlstm.client import calls, plans
+from qlstm.client import calls, owned, plans
 from qlstm.client.calls import Array, Fields, SessionCore
 from qlstm.client.plans import (
     DEFAULT_URL,
@@ -72,9 +73,10 @@ class AsyncClient(_Closing):
         retries: int | None = None,
         patience: float = plans.PATIENCE,
         replay_bytes: int = plans.REPLAY_BYTES,
+        ssl_context: ssl.SSLContext | None = None,
     ) -> None:
-        self._settings = Settings(url, api_key, timeout, retries, patience, replay_bytes)
-        self._http = httpx.AsyncClient(timeout=timeout)
+        self._settings = Settings(url, api_key, timeout, retries, patience, replay_bytes, ssl_context)
+        self._http = httpx.AsyncClient(timeout=timeout, verify=self._settings.tls or True)
 
     async def models(self) -> list[Fields]:
         return await self._run(calls.list_models(self._settings))
@@ -96,8 +98,14 @@ class AsyncClient(_Closing):
     ) -> "Opening[AsyncSession]":
         return self._session(calls.open_session(self._settings, model, id, version, ttl, accept_lost_steps))
 
+    async def sessions(self) -> list[Fields]:
+        return await self._run(owned.list_sessions(self._settings))
+
+    async def delete_sessions(self, sessions: Iterable[str | Fields]) -> list[str]:
+        return await self._run(owned.delete_sessions(self._settings, sessions))
+
     def restore(self, snapshot: bytes, id: str | None = None) -> "Opening[AsyncSession]":
-        return self._session(calls.import_state(self._settings, snapshot, id, 0))
+        return self._session(calls.restore(self._settings, snapshot, id))
 
     def stream(
         self,

@@ -1,9 +1,10 @@
 """The blocking client."""
 
 import socket
+import ssl
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, Self
 
@@ -12,7 +13,7 @@ from numpy.typing import ArrayLike
 from websockets.exceptions import WebSocketException
 from websockets.sync.client import connect
 
-from qlstm.client import calls, plans
+from qlstm.client import calls, owned, plans
 from qlstm.client.calls import Array, Fields, SessionCore
 from qlstm.client.plans import (
     DEFAULT_URL,
@@ -56,9 +57,10 @@ class Client(_Closing):
         retries: int | None = None,
         patience: float = plans.PATIENCE,
         replay_bytes: int = plans.REPLAY_BYTES,
+        ssl_context: ssl.SSLContext | None = None,
     ) -> None:
-        self._settings = Settings(url, api_key, timeout, retries, patience, replay_bytes)
-        self._http = httpx.Client(timeout=timeout)
+        self._settings = Settings(url, api_key, timeout, retries, patience, replay_bytes, ssl_context)
+        self._http = httpx.Client(timeout=timeout, verify=self._settings.tls or True)
 
     def models(self) -> list[Fields]:
         return self._run(calls.list_models(self._settings))
@@ -83,9 +85,17 @@ class Client(_Closing):
         """Open a session, or go on with the one that has this id."""
         return self._session(calls.open_session(self._settings, model, id, version, ttl, accept_lost_steps))
 
+    def sessions(self) -> list[Fields]:
+        """This key's sessions, in the order of their ids."""
+        return self._run(owned.list_sessions(self._settings))
+
+    def delete_sessions(self, sessions: Iterable[str | Fields]) -> list[str]:
+        """Delete sessions, given by id or as `sessions` lists them. Gives the ids, less those not found."""
+        return self._run(owned.delete_sessions(self._settings, sessions))
+
     def restore(self, snapshot: bytes, id: str | None = None) -> "Session":
         """Open a new session with an exported state."""
-        return self._session(calls.import_state(self._settings, snapshot, id, 0))
+        return self._session(calls.restore(self._settings, snapshot, id))
 
     def stream(
         self,

@@ -3,6 +3,7 @@
 import uuid
 from contextlib import suppress
 from typing import Any
+from urllib.parse import urlencode
 
 import httpx
 import msgpack
@@ -54,8 +55,10 @@ def socket_failure(settings: Settings, error: Exception) -> QlstmError:
     return refusal(response.status_code, response.headers.get("content-type", ""), bytes(response.body))
 
 
-def exchange(settings: Settings, method: str, path: str, body: bytes | None, media_type: str) -> Plan[httpx.Response]:
-    headers = {**settings.headers, "accept": wire.MSGPACK, "content-type": media_type}
+def exchange(
+    settings: Settings, method: str, path: str, body: bytes | None, media_type: str, condition: Fields | None = None
+) -> Plan[httpx.Response]:
+    headers = {**settings.headers, **(condition or {}), "accept": wire.MSGPACK, "content-type": media_type}
     attempts = Attempts(settings)
     while True:
         try:
@@ -104,13 +107,15 @@ def open_session(
     return session
 
 
-def find_session(settings: Settings, session_id: str) -> Plan[Fields]:
-    return call(settings, "GET", session_path(session_id))
+def restore(settings: Settings, snapshot: bytes, session_id: str | None) -> Plan[Fields]:
+    path = f"{session_path(new_id() if session_id is None else session_id)}/state?step=0"
+    # There is no token yet, so this is what keeps a late attempt from overwriting a later session.
+    return _fields((yield from exchange(settings, "PUT", path, snapshot, _BINARY, {"if-none-match": "*"})))
 
 
-def import_state(settings: Settings, snapshot: bytes, session_id: str | None, step: int) -> Plan[Fields]:
-    path = f"{session_path(new_id() if session_id is None else session_id)}/state?step={step}"
-    return _fields((yield from exchange(settings, "PUT", path, snapshot, _BINARY)))
+def with_query(path: str, **parameters: object) -> str:
+    query = urlencode({name: value for name, value in parameters.items() if value is not None})
+    return f"{path}?{query}" if query else path
 
 
 def session_path(session_id: str) -> str:
@@ -136,6 +141,7 @@ class SessionCore:
         self.model: str = fields["model"]
         self.version: str = fields["version"]
         self.next_step: int = fields["step"]
+        self.token: int | None = fields.get("token") or None  # A server that gives none would refuse one.
         self._settings, self._path = settings, session_path(self.id)
 
     def __repr__(self) -> str:
@@ -149,24 +155,30 @@ class SessionCore:
             raise
 
     def _change(self, route: str, **fields: Any) -> Plan[Fields]:
-        reply = yield from call(self._settings, "POST", f"{self._path}/{route}", step=self.next_step, **fields)
+        reply = yield from self._post(route, **fields)
         self.next_step = reply["step"]
         return reply
 
     def _fork(self, child: str | None) -> Plan[Fields]:
-        child = new_id() if child is None else child
-        return (yield from call(self._settings, "POST", f"{self._path}/fork", step=self.next_step, id=child))
+        return (yield from self._post("fork", id=new_id() if child is None else child))
+
+    def _post(self, route: str, **fields: Any) -> Plan[Fields]:
+        return call(self._settings, "POST", f"{self._path}/{route}", step=self.next_step, token=self.token, **fields)
+
+    def _path_with_token(self, route: str = "", **parameters: object) -> str:
+        return with_query(self._path + route, **parameters, token=self.token)
 
     def _export(self) -> Plan[bytes]:
-        return (yield from exchange(self._settings, "GET", f"{self._path}/state", None, wire.MSGPACK)).content
+        return (yield from exchange(self._settings, "GET", self._path_with_token("/state"), None, wire.MSGPACK)).content
 
     def _import(self, snapshot: bytes) -> Plan[None]:
-        self.next_step = (yield from import_state(self._settings, snapshot, self.id, self.next_step))["step"]
+        path = self._path_with_token("/state", step=self.next_step)
+        self.next_step = _fields((yield from exchange(self._settings, "PUT", path, snapshot, _BINARY)))["step"]
 
     def _refresh(self) -> Plan[int]:
-        self.next_step = int((yield from find_session(self._settings, self.id))["step"])
+        self.next_step = int((yield from call(self._settings, "GET", self._path_with_token()))["step"])
         return self.next_step
 
     def _close(self) -> Plan[None]:
         with suppress(UnknownSession):  # An attempt whose reply was lost may have closed it.
-            yield from call(self._settings, "DELETE", self._path)
+            yield from call(self._settings, "DELETE", self._path_with_token())

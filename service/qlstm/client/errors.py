@@ -21,6 +21,10 @@ class SessionExpired(UnknownSession):
     """The session went unused for its `ttl`."""
 
 
+class DamagedSession(QlstmError):
+    """The store's copy of the session fails its checksum. It can only be deleted."""
+
+
 class Conflict(QlstmError):
     """A request that contradicts what the server holds."""
 
@@ -72,6 +76,8 @@ _BY_CODE: dict[str, type[QlstmError]] = {
     "answer_dropped": AnswerDropped,
     "session_expired": SessionExpired,
     "steps_lost": StepsLost,
+    "damaged_session": DamagedSession,
+    "session_exists": Conflict,
 }
 _BY_STATUS: dict[int, type[QlstmError]] = {
     400: InvalidInput,
@@ -97,7 +103,7 @@ _STREAM_STATUS = {
         410: "session_expired",
         413: "too_large too_many_steps too_many_values",
         429: "queue_full too_many_sessions too_many_connections",
-        500: "internal_error",
+        500: "internal_error damaged_session",
         503: "device_error pool_full unavailable store_unavailable session_moved",
     }.items()
     for code in codes.split()

@@ -4,9 +4,11 @@ A shell does it, blocking or not, and sends the result back or throws its error 
 """
 
 import random
+import ssl
 import time
 from collections.abc import Awaitable, Callable, Generator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
@@ -72,6 +74,7 @@ class Settings:
     retries: int | None = None
     patience: float = PATIENCE
     replay_bytes: int = REPLAY_BYTES
+    ssl_context: ssl.SSLContext | None = None
     reached: bool = field(default=False, init=False)  # Whether the server has ever answered
 
     def __post_init__(self) -> None:
@@ -88,17 +91,29 @@ class Settings:
         for name in ("retries", "patience", "replay_bytes"):
             if (value := getattr(self, name)) is not None and not value >= 0:
                 raise InvalidInput(f"{name} is {value}; expected 0 or more")
+        if self.ssl_context is not None and url.scheme != "https":
+            raise InvalidInput(f"there is an ssl_context, but the URL is {self.url!r}; expected one with https")
         self.url = str(url).rstrip("/")
 
     @property
     def headers(self) -> dict[str, str]:
         return {} if self.api_key is None else {"authorization": f"Bearer {self.api_key}"}
 
+    @cached_property
+    def tls(self) -> ssl.SSLContext | None:
+        """One for requests and streams, whose libraries would each trust other authorities."""
+        if self.ssl_context is not None or not self.url.startswith("https"):
+            return self.ssl_context
+        context = httpx.create_ssl_context()
+        context.load_default_certs()
+        return context
+
     @property
     def socket_options(self) -> dict[str, Any]:
         return {
             "uri": f"ws{self.url.removeprefix('http')}/v1/stream",
             "additional_headers": self.headers,
+            "ssl": self.tls,
             "compression": None,
             "open_timeout": self.timeout,
             "ping_timeout": self.timeout,

@@ -32,6 +32,7 @@ class Positions:
         self._handles, self._remote = np.array([NO_HANDLE]), np.array([NO_HANDLE])
         self._next, self._confirmed, self._epochs, self._resumed = (np.zeros(1, np.int64) for _ in range(4))
         self._ids: dict[int, str] = {}
+        self._tokens: dict[int, int] = {}  # 0 where the server gave none
         self._by_id: dict[str, int] = {}
         self._issued = 0
 
@@ -48,6 +49,9 @@ class Positions:
     def ids(self, handles: Array) -> list[str]:
         return [self._ids[handle] for handle in handles.tolist()]
 
+    def tokens(self, handles: Array) -> Array:
+        return np.array([self._tokens.get(handle, 0) for handle in handles.tolist()], np.int64)
+
     def handles_of(self, ids: Sequence[str]) -> Array:
         return np.array([self._by_id.get(each, NO_HANDLE) for each in ids], np.int64)
 
@@ -59,7 +63,7 @@ class Positions:
         offsets: Array = self._confirmed[self._rows(handles)]
         return offsets
 
-    def add(self, ids: Sequence[str], remote: Array, offsets: Array) -> Array:
+    def add(self, ids: Sequence[str], remote: Array, offsets: Array, tokens: Array) -> Array:
         """The handles of sessions that were just opened, or attached to at these offsets."""
         handles = np.where(remote == NO_HANDLE, NO_HANDLE, self.handles_of(ids))
         new = np.flatnonzero(remote != self._remote[self._rows(handles)])
@@ -68,6 +72,7 @@ class Positions:
         self._issued += len(new)
         for row, handle in zip(new.tolist(), handles[new].tolist(), strict=True):
             self._ids[handle], self._by_id[ids[row]] = ids[row], handle
+            self._tokens[handle] = tokens.item(row)
         self._handles, self._remote = np.append(self._handles, handles[new]), np.append(self._remote, remote[new])
         self._next, self._confirmed, self._epochs, self._resumed = (
             np.pad(column, (0, len(new))) for column in (self._next, self._confirmed, self._epochs, self._resumed)
@@ -81,7 +86,7 @@ class Positions:
         kept = ~np.isin(self._handles, handles)
         kept[0] = True
         for handle in self._handles[~kept].tolist():
-            del self._by_id[self._ids.pop(handle)]
+            del self._by_id[self._ids.pop(handle)], self._tokens[handle]
         columns = self._handles, self._remote, self._next, self._confirmed, self._epochs, self._resumed
         self._handles, self._remote, self._next, self._confirmed, self._epochs, self._resumed = (
             column[kept] for column in columns

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from qlstm import wire
 from qlstm.client.calls import Array, Fields, as_tensor, new_id
-from qlstm.client.errors import UnknownSession, error_from, steps_lost
+from qlstm.client.errors import Conflict, Unavailable, UnknownSession, error_from, steps_lost
 from qlstm.client.plans import Plan, Settings
 from qlstm.client.positions import NO_HANDLE
 from qlstm.client.replay import Frame, Link, Result, StreamCore
@@ -36,6 +36,7 @@ class Status(IntEnum):
     STEPS_LOST = 12
     UNACKNOWLEDGED = 13
     SESSION_EXPIRED = 14
+    DAMAGED_SESSION = 15
 
 
 @dataclass(frozen=True)
@@ -98,13 +99,15 @@ class SimpleCore(_Numbering[Array]):
     def _begin(self, link: Link) -> Plan[None]:
         remote = np.array([0])
         if self._greeting:
-            greeting = yield from self._greet(link, op="attach", id=self.id, version=self.version, resume=True)
+            named = {"token": token} if (token := self._positions.tokens(self._handle).item()) else {}
+            greeting = yield from self._greet(link, op="attach", id=self.id, version=self.version, resume=True, **named)
             self._positions.resume(self._handle, remote, np.array([greeting["offset"]]))
             return
         greeting = yield from self._greet(link, op="attach", id=self.id, **self._first)
         if greeting["steps_lost"] and not (self._accept_lost or (self._loss and not greeting["offset"])):
             raise steps_lost(self.id, greeting["step"])
-        self._handle = self._positions.add([self.id], remote, np.array([greeting["offset"]]))
+        offsets, tokens = np.array([greeting["offset"]]), np.array([greeting.get("token", 0)])
+        self._handle = self._positions.add([self.id], remote, offsets, tokens)
 
     def _explain(self, frame: Frame[Any], refusal: Fields) -> QlstmError:
         if refusal["code"] == "step_mismatch" and refusal["offset"] < self._positions.confirmed(self._handle)[0]:
@@ -138,9 +141,8 @@ class SimpleCore(_Numbering[Array]):
 class PackedCore(_Numbering[Rows]):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self._expired = np.empty(
-            0, np.int64
-        )  # Found so on resuming, which leaves them no handle for the server to know
+        # The handles found so on resuming. The server gave them none of its own, so it calls them unknown.
+        self._unresumed = dict.fromkeys((Status.SESSION_EXPIRED, Status.DAMAGED_SESSION), np.empty(0, np.int64))
 
     @property
     def max_rows(self) -> int:
@@ -148,21 +150,35 @@ class PackedCore(_Numbering[Rows]):
 
     def _hello(self, model: str, version: str | None) -> Plan[None]:
         self._greeting_asked = {"model": model, "version": version}
+        self._takes_any_version = version is None
         return self._connect()
 
     def _begin(self, link: Link) -> Plan[None]:
-        greeting = yield from self._greet(link, op="hello", **self._greeting_asked)
+        try:
+            greeting = yield from self._greet(link, op="hello", **self._greeting_asked)
+        except Conflict as error:
+            if not self._takes_any_version or self._needs_its_version():
+                raise
+            # A replaced version is kept only for its sessions, so go on with the current one.
+            self._greeting_asked["version"] = None
+            raise Unavailable(str(error), code=error.code) from None
         self._greeting_asked["version"] = greeting["version"]
         live = self._positions.live
         for start in range(0, len(live), self.max_rows):
             part = live[start : start + self.max_rows]
-            reply = yield from self._exchange(link, op="open", ids=self._positions.ids(part), resume=True)
+            named = {"tokens": tokens} if (tokens := self._positions.tokens(part)).any() else {}
+            reply = yield from self._exchange(link, op="open", ids=self._positions.ids(part), resume=True, **named)
             status = _array(reply, "status")
             if (status == Status.TOO_MANY_SESSIONS).any():
                 raise error_from(503, {"error": "the server has no room to resume", "code": "too_many_sessions"})
             self._positions.resume(part, _array(reply, "handles"), _array(reply, "offsets"))
-            expired = np.append(self._expired, part[status == Status.SESSION_EXPIRED])
-            self._expired = np.intersect1d(expired, self._positions.handles)
+            for why, earlier in self._unresumed.items():
+                self._unresumed[why] = np.intersect1d(np.append(earlier, part[status == why]), self._positions.handles)
+
+    def _needs_its_version(self) -> bool:
+        """Whether the stream has a session that it is not closing."""
+        closing = [frame.rows.handles for frame in self._backlog if frame.barrier and frame.rows is not None]
+        return not np.isin(self._positions.live, np.concatenate([[NO_HANDLE], *closing])).all()
 
     def _open(self, sessions: int | Sequence[str], create: bool, ttl: int | None, accept_lost: bool) -> Plan[Rows]:
         if isinstance(sessions, str):
@@ -172,12 +188,13 @@ class PackedCore(_Numbering[Rows]):
             def read(reply: Fields) -> Rows:
                 names = ("status", "handles", "steps", "offsets", "steps_lost")
                 status, remote, steps, offsets, lost = (_array(reply, name) for name in names)
+                tokens = _array(reply, "tokens") if "tokens" in reply else np.zeros_like(remote)
                 known = self._positions.handles_of(ids)
                 # No steps are lost if the session is where this stream left it, or is new from a lost attempt.
                 whole = (offsets == self._positions.confirmed(known)) & ((known != NO_HANDLE) | (frame.sends > 1))
                 refused = (lost > 0) & ~whole & (not accept_lost)
                 status[refused], remote[refused] = Status.STEPS_LOST, NO_HANDLE
-                handles = self._positions.add(ids, remote, offsets)
+                handles = self._positions.add(ids, remote, offsets, tokens)
                 self._forget(handles[(handles == known) & (known != NO_HANDLE)])
                 return Rows(handles, status, steps)
 
@@ -210,7 +227,8 @@ class PackedCore(_Numbering[Rows]):
                 if "offsets" in reply:
                     behind = reached < self._positions.confirmed(rows.handles)
                 result.status[(result.status == Status.STEP_MISMATCH) & behind] = Status.STEPS_LOST
-                result.status[np.isin(rows.handles, self._expired)] = Status.SESSION_EXPIRED
+                for why, unresumed in self._unresumed.items():
+                    result.status[np.isin(rows.handles, unresumed)] = why
             self._positions.settle(rows, applied, reached)
             frame.reached = reached * applied
             return result
@@ -226,6 +244,7 @@ class PackedCore(_Numbering[Rows]):
                 if frame.sends > 1:  # An attempt whose reply was lost has closed these.
                     closed = (status == Status.UNKNOWN_SESSION) & (rows.remote != NO_HANDLE)
                     status[closed], steps[closed] = Status.OK, rows.offsets[closed] // self._input_size
+                status[np.isin(part, self._unresumed[Status.DAMAGED_SESSION])] = Status.DAMAGED_SESSION
                 self._positions.remove(part[(status <= Status.UNKNOWN_SESSION) | (status == Status.SESSION_EXPIRED)])
                 return Rows(part, status, steps)
 

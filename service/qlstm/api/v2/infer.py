@@ -67,7 +67,7 @@ async def _infer(call: Call) -> Reply:
     else:
         served = find_model(call)
         inputs = await _encode(call, served, values, binary)
-        output = await call.sessions.infer(served, inputs[(None,) * (3 - inputs.ndim)])
+        output = await call.sessions.infer(served, inputs[(None,) * (3 - inputs.ndim)], owner=call.owner)
     output = await call.service.codec.convert(served.model.decode, output, served.model.is_real(values))
     fields["model_name"], fields["model_version"] = served.name, served.version
     return await write_reply(call, fields, output.reshape(*values.shape[:-1], -1), binary)
@@ -83,7 +83,7 @@ async def _advance_on_its_version(
         return tried, *await _advance(call, key, tried, parameters, values, binary)
     except EndedOnOtherVersion as ended:
         with suppress(Conflict, UnknownModel):
-            served = await call.sessions.find_model(call.path["name"], ended.version)
+            served = await call.sessions.stored_model(call.path["name"], ended.version)
             return served, *await _advance(call, key, served, parameters, values, binary)
         raise
     except (InvalidInput, UnknownModel, UnknownSession, Conflict):

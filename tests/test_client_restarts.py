@@ -1,0 +1,78 @@
+"""What the clients do when a server comes back with a damaged session or another model version."""
+# ruff: noqa: F811
+
+import sqlite3
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from client_models import CODES, EXPECTED, LSTM, MODEL
+from either_client import connect  # noqa: F401
+from qlstm import client as errors
+from qlstm import reference
+from qlstm.cli import main
+from qlstm.client import Status
+from qlstm.model import Model, write_bundle
+from serving import reserved_port, serve
+
+X, Y = CODES[0], EXPECTED[0]
+same = np.testing.assert_array_equal
+
+
+@pytest.fixture
+def port():
+    with reserved_port() as port:
+        yield port
+
+
+@pytest.fixture
+def start(tmp_path, port):
+    write_bundle(MODEL, tmp_path / "small.safetensors")
+    return lambda: serve(tmp_path, "--state", tmp_path / "state.db", "--max-sessions", 48, port=port)
+
+
+def test_damaged_sessions_are_named_at_once_and_can_be_deleted(connect, start, port, tmp_path, capsys):
+    client = connect(f"http://127.0.0.1:{port}")
+    with start():
+        session, stream, packed = client.session("small", "bad-1"), client.stream("small", "bad-2"), client.packed("small")
+        handles = packed.open(["bad-3", "good"]).check().handles
+    with closing(sqlite3.connect(tmp_path / "state.db")) as store, store:
+        assert store.execute("UPDATE sessions SET record = substr(record, 2) WHERE id LIKE 'bad-%'").rowcount == 3
+    with start() as server:
+        for step in (session.step, stream.step):
+            with pytest.raises(errors.DamagedSession, match="bad-"):
+                step(X[0])
+        assert server.metric("qlstm_errors_total", code="damaged_session") == 2
+        rows = packed.step(handles, X[[0, 0]])
+        assert rows.status.tolist() == [Status.DAMAGED_SESSION, Status.OK]
+        same(rows.output[1], Y[0])
+        with pytest.raises(errors.DamagedSession):
+            rows.check()
+
+        session.close()
+        listed = client.sessions()
+        assert [(each["id"], each["damaged"]) for each in listed] == [("bad-2", True), ("bad-3", True), ("good", False)]
+        assert main(["sessions", server.url]) == 0 and capsys.readouterr().out.count("(damaged)") == 2
+        assert client.delete_sessions(["bad-2", listed[1]]) == ["bad-2", "bad-3"]
+        with client.session("small", "bad-3") as new:
+            client.delete_sessions(listed[:2])
+            same(new.sequence(X), Y)
+        packed.close()
+        assert client.sessions() == []
+
+
+def test_a_packed_stream_keeps_a_replaced_version_only_for_its_sessions(connect, start, port, tmp_path):
+    client = connect(f"http://127.0.0.1:{port}")
+    with start():
+        busy, idle = client.packed("small"), client.packed("small")
+        pinned = client.packed("small", version=busy.version)
+        handles = busy.open(1).handles
+    write_bundle(newer := Model([LSTM]), tmp_path / "small.safetensors")
+    with start(), busy:
+        same(busy.step(handles, X[:1]).check().output, Y[:1])
+    with start(), idle:
+        same(idle.step(idle.open(1).handles, CODES[:1]).check().output, reference.run(newer, CODES[:1]))
+        assert idle.version != busy.version
+        with pytest.raises(errors.Conflict):
+            pinned.open(1)
