@@ -35,10 +35,15 @@ def start(tmp_path, port):
 def test_damaged_sessions_are_named_at_once_and_can_be_deleted(connect, start, port, tmp_path, capsys):
     client = connect(f"http://127.0.0.1:{port}")
     with start():
-        session, stream, packed = client.session("small", "bad-1"), client.stream("small", "bad-2"), client.packed("small")
+        session, stream, packed = (
+            client.session("small", "bad-1"),
+            client.stream("small", "bad-2"),
+            client.packed("small"),
+        )
         handles = packed.open(["bad-3", "good"]).check().handles
     with closing(sqlite3.connect(tmp_path / "state.db")) as store, store:
-        assert store.execute("UPDATE sessions SET record = substr(record, 2) WHERE id LIKE 'bad-%'").rowcount == 3
+        named_bad = "id IN (SELECT id FROM names WHERE instr(value, CAST('bad-' AS BLOB)))"
+        assert store.execute(f"UPDATE records SET value = substr(value, 2) WHERE {named_bad}").rowcount == 3
     with start() as server:
         for step in (session.step, stream.step):
             with pytest.raises(errors.DamagedSession, match="bad-"):

@@ -26,7 +26,10 @@ _MAX_CSV_BYTES = 1 << 20
 _VERSION_QUERY = {"version": {"type": "string"}}
 _TOKEN_QUERY = {"token": {"type": "integer", "minimum": 0, "maximum": schemas.MAX_TOKEN}}
 _IMPORT_QUERY = {"step": {"type": "integer", "minimum": 0}, **_TOKEN_QUERY}
-_PAGE_QUERY = {"after": {"type": "string"}, "limit": {"type": "integer", "minimum": 1, "maximum": schemas.PAGE}}
+_PAGE_QUERY: dict[str, dict[str, Any]] = {
+    "after": {"type": "string"},
+    "limit": {"type": "integer", "minimum": 1, "maximum": schemas.PAGE},
+}
 
 
 async def step(call: Call) -> Reply:
