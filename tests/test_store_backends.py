@@ -186,9 +186,9 @@ def test_settings_that_would_lose_sessions_are_refused(server):
     ],
 )
 def test_a_server_that_may_answer_before_it_syncs_needs_consent(server, command, advice):
-    with open_store(server.url) as running:
+    with open_store(server.url) as idle, open_store(server.url) as busy:
         server.admin.execute_command(*command.split())
-        for call in (running.probe, lambda: create(running)):
+        for call in (idle.probe, busy.sweep, lambda: create(busy)):
             with pytest.raises(StoreUnavailable, match=advice):
                 call()
     with pytest.raises(UnusableStore, match=f"{advice}.*persistence=unsynced"):
@@ -215,7 +215,6 @@ def test_the_new_primary_is_found_and_checked_after_a_failover(server, replica):
         for call in (lambda: early.commit(checks=[write[:2]]), early.probe):
             with pytest.raises(StoreUnavailable, match="is a replica"):
                 call()
-        server.admin.replicaof("127.0.0.1", server.port)  # Which never completes, so it takes no part from here on.
         name.port = replica.port
         # This one still has its connection to the former primary, and does not even fail once.
         assert late.commit([write._replace(data=b"new")]) == set()

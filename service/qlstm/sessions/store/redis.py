@@ -102,7 +102,8 @@ class RedisStore(Store):
     def sweep(self, now: float | None = None, keep: Collection[str] = ()) -> Swept:
         now = time.time() if now is None else now
         arguments = now, SWEEP_KEYS, now + TOMBSTONE_SECONDS, list(keep), now + BUNDLE_SECONDS, *self._bounds
-        expired, more = self._call("sweep", *arguments)
+        # A busy server sweeps but need not probe, and must still learn of a new replica or a changed setting.
+        expired, more = self._call("sweep", *arguments, inspect=True)
         return Swept([key.decode(errors="replace") for key in expired], bool(more))
 
     def counts(self) -> Counts:

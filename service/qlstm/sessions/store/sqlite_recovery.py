@@ -18,6 +18,10 @@ from qlstm.sessions.store.sqlite_tables import SCHEMA, Change, Table, Tables, ba
 
 log = logging.getLogger(__name__)
 
+_SESSIONS_OF_FORMAT_1 = """
+SELECT CAST(key AS TEXT), CAST(version AS TEXT), CAST(due AS REAL), CAST(data AS BLOB) FROM slots WHERE kind = 'session'
+"""
+
 
 class Witness:
     """A small file beside the store with the number of its latest synced commit, which is there until a clean stop.
@@ -47,6 +51,7 @@ class Witness:
 
 def recover(connection: sqlite3.Connection, path: Path, found_format: int, witness: Witness) -> Contents:
     tables = Tables(connection)
+    beside(path, "draft").unlink(missing_ok=True)  # That a crash left
     if found_format == 1:
         if connection.execute("PRAGMA quick_check(1)").fetchall() != [("ok",)]:
             raise damaged(path, "SQLite's own check fails, and format 1 has no checksums to mend it by")
@@ -98,7 +103,7 @@ def _new_database(path: Path) -> sqlite3.Connection:
 
 def _rows_of_format_1(old: sqlite3.Connection) -> Iterator[Change]:
     numbers, heads = count(1), 0
-    for key, version, due, data in old.execute("SELECT key, version, due, data FROM slots WHERE kind = 'session'"):
+    for key, version, due, data in old.execute(_SESSIONS_OF_FORMAT_1):
         head = Head(next(numbers), version, due, len(data), checksum(data))
         yield from (rows.put_head(key, head), rows.put_name(key, head.row), (Table.RECORDS, head.row, data))
         heads += 1
