@@ -35,9 +35,9 @@ class _Folder(NamedTuple):
 
 
 def default_file(folder: Path) -> Path:
-    directory, folder = user_state_path("qlstm", appauthor=False), folder.resolve()
     if not folder.is_dir():
-        raise UnusableStore(f"the model folder {folder} is not a directory")
+        raise UnusableStore(f"{folder} is not a folder; name the folder that holds your bundles")
+    directory, folder = user_state_path("qlstm", appauthor=False), folder.resolve()
     register = directory / "folders.db"
     try:
         create_private(register)
