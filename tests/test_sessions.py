@@ -1,13 +1,12 @@
 """Sessions on a real device, without HTTP."""
+# ruff: noqa: F811
 
 import asyncio
 from contextlib import closing
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from qlstm import reference
 from qlstm.errors import DeviceError, InvalidInput, QlstmError
 from qlstm.model import Model, bundle_bytes, parse_bundle
 from qlstm.sessions.catalog import Catalog
@@ -15,82 +14,10 @@ from qlstm.sessions.errors import Conflict, Overloaded, StepConflict, UnknownSes
 from qlstm.sessions.jobs import Status
 from qlstm.sessions.limits import Limits
 from qlstm.sessions.service import Sessions
-from qlstm.sessions.store import StoreUnavailable, open_store
-from qlstm.sessions.table import UNNUMBERED, Key, Operation
-from random_models import random_codes, random_integer_lstm
-
-INPUTS = 12
-LIMITS = Limits(max_sessions=6000)
-
-
-@pytest.fixture(scope="module")
-def bundle():
-    return parse_bundle("small", bundle_bytes(Model([random_integer_lstm(np.random.default_rng(1), INPUTS, 10)])))
-
-
-@pytest.fixture(scope="module")
-def catalog(device, bundle):
-    with closing(Catalog(device, LIMITS)) as catalog:
-        catalog.load(bundle)
-        yield catalog
-
-
-class Bench:
-    """Sessions of the one model, named by their id alone."""
-
-    def __init__(self, sessions):
-        self.sessions, self.served = sessions, sessions.catalog.find("small")
-        self.rng = np.random.default_rng(2)
-
-    def codes(self, *shape):
-        return random_codes(self.rng, (*shape, INPUTS))
-
-    def expected(self, inputs):
-        if inputs.ndim == 2:
-            return self.expected(inputs[None])[0]
-        return reference.run(self.served.model, inputs)
-
-    def create(self, name):
-        return self.sessions.create(key(name), "small")
-
-    async def handles(self, count):
-        return np.array([info.handle for info in await asyncio.gather(*map(self.create, range(count)))])
-
-    def advance(self, name, inputs, step=None):
-        return self.sessions.advance(key(name), self.served, Operation.SEQUENCE, inputs, step)
-
-    def many(self, handles, steps, inputs):
-        return self.sessions.advance_many(self.served, handles, np.broadcast_to(steps, len(handles)), inputs)
-
-
-def key(name):
-    return Key("", str(name))
-
-
-@pytest.fixture
-def store(tmp_path):
-    with open_store(tmp_path / "state.db") as store:
-        yield store
-
-
-@pytest.fixture
-def play(catalog, store):
-    """Runs a scenario, then deletes its sessions and checks that no row, slot or byte has leaked."""
-
-    def play(scenario, catalog=catalog, **limits):
-        async def main():
-            async with Sessions(catalog, replace(LIMITS, **limits), store) as sessions:
-                bench = Bench(sessions)
-                await scenario(bench)
-                for each in list(sessions._table.slots):
-                    await asyncio.gather(sessions.delete(each), return_exceptions=True)
-            table = sessions._table
-            assert (bench.served.rows_used, table.slots, table.open_sessions, table.answers.bytes) == (0, {}, 0, 0)
-            assert (sessions._pending, sessions._admission.bytes.used) == ({}, 0)
-
-        asyncio.run(asyncio.wait_for(main(), 120))
-
-    return play
+from qlstm.sessions.store import StoreUnavailable
+from qlstm.sessions.table import UNNUMBERED, Key
+from random_models import random_integer_lstm
+from session_bench import INPUTS, Bench, bundle, catalog, key, play, store  # noqa: F401
 
 
 @pytest.mark.exactness
@@ -239,7 +166,7 @@ def test_work_waits_for_spare_rows_in_a_small_pool(play, device, bundle):
     async def scenario(bench):
         await bench.handles(8)
         inputs = bench.codes(100, 20)
-        calls = [bench.sessions.infer(bench.served, inputs) for _ in range(6)]
+        calls = [bench.infer(inputs) for _ in range(6)]
         results = await asyncio.gather(*calls, *(bench.advance(name, inputs[name]) for name in range(8)))
         expected = bench.expected(inputs)
         np.testing.assert_array_equal(results[:6], [expected] * 6)

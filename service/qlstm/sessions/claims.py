@@ -50,19 +50,12 @@ class Claimer:
 
     def screen(self, jobs: list[Job]) -> list[Job]:
         """Gives the jobs whose sessions are here, and keeps the others."""
-        table = self._table
         clear: list[Job] = []
         for job in jobs:
-            waits = False
-            if isinstance(job, Step):
-                waits = table.epoch.item(job.slot) <= 0
-            elif isinstance(job, Many):  # A handle never claims its session: that may have been resumed elsewhere.
-                if (doubted := table.epoch[job.slots] == DOUBTED).any():
-                    table.forget(job.slots[doubted])
-            elif isinstance(job, Control) and len(job.slots):
-                self._rewind(job)
-                waits = self._needs_verifying(job) or bool((table.epoch[job.slots] <= 0).any())
-            (self._waiting if waits else clear).append(job)
+            try:
+                (self._waiting if self._must_wait(job) else clear).append(job)
+            except Exception as error:
+                self._answer(Finished.failed([job], as_job_error(error)))
         return clear
 
     def send(self) -> None:
@@ -92,6 +85,18 @@ class Claimer:
 
     def close(self) -> None:
         self._builder.shutdown(cancel_futures=True)
+
+    def _must_wait(self, job: Job) -> bool:
+        table = self._table
+        if isinstance(job, Step):
+            return table.epoch.item(job.slot) <= 0
+        if isinstance(job, Control) and len(job.slots):
+            self._rewind(job)
+            return self._needs_verifying(job) or bool((table.epoch[job.slots] <= 0).any())
+        # A handle never claims its session: that may have been resumed elsewhere.
+        if isinstance(job, Many) and (doubted := table.epoch[job.slots] == DOUBTED).any():
+            table.forget(job.slots[doubted])
+        return False
 
     def _rewind(self, job: Control) -> None:
         if job.rewinds is not None:

@@ -46,6 +46,7 @@ class Metrics:
             "qlstm_checkpoint_age_seconds", "The longest that a stream's steps have awaited saving", registry=registry
         )
         self.store_errors = Counter("qlstm_store_errors", "Calls to the state store that failed", registry=registry)
+        self.store_failing = Gauge("qlstm_store_failing", "1 while the state store fails or hangs", registry=registry)
         self.store_seconds = Histogram(
             "qlstm_store_seconds", "Calls to the state store", ["call"], buckets=SECONDS, registry=registry
         )

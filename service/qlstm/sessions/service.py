@@ -143,7 +143,7 @@ class Sessions:
         """The model to encode a session's input for. The worker checks that it still is, so a look is enough."""
         return self.peek_model(key) or (await self.describe(key)).model
 
-    async def find_model(self, name: str, version: str | None, owner: str = "") -> ServedModel:
+    async def find_model(self, name: str, version: str | None, owner: str) -> ServedModel:
         """As `Catalog.find`, but an owner may also name a version that only the store has, to resume its sessions."""
         if version is not None and self.catalog.loaded(name, version) is None:
             async with self._searches.setdefault(owner, asyncio.Lock()):  # So that no owner takes all the threads
@@ -184,7 +184,8 @@ class Sessions:
         steps: NDArray[np.int64],
         inputs: NDArray[Any],
         faults: NDArray[np.uint8] | None = None,
-        owner: str = "",
+        *,
+        owner: str,
     ) -> asyncio.Future[Outcome]:
         """Advances sessions by `inputs[B,T,I]`, each from the step named (or UNNUMBERED) and with its own status.
 
@@ -202,7 +203,8 @@ class Sessions:
         offsets: NDArray[np.int64],
         inputs: NDArray[Any],
         faults: NDArray[np.uint8] | None = None,
-        owner: str = "",
+        *,
+        owner: str,
     ) -> asyncio.Future[Outcome]:
         """Adds `inputs[B,N]` to what the sessions have buffered, and runs the steps that this completes."""
         rows, length = inputs.shape
@@ -231,15 +233,15 @@ class Sessions:
         return self._submit(Control(keys, perform, holder, tokens if resume else None), _cost(keys))
 
     def reset_many(
-        self, model: ServedModel, handles: NDArray[np.int64], steps: NDArray[np.int64], owner: str = ""
+        self, model: ServedModel, handles: NDArray[np.int64], steps: NDArray[np.int64], owner: str
     ) -> asyncio.Future[Outcome]:
         _check_rows(handles, steps, len(handles))
         return self._submit(Many(model, handles, partial(bulk.reset_all, named_steps=steps)), Cost(owner))
 
-    def close_many(self, model: ServedModel, handles: NDArray[np.int64], owner: str = "") -> asyncio.Future[Outcome]:
+    def close_many(self, model: ServedModel, handles: NDArray[np.int64], owner: str) -> asyncio.Future[Outcome]:
         return self._submit(Many(model, handles, bulk.close_all), Cost(owner))
 
-    async def infer(self, model: ServedModel, inputs: NDArray[Any], owner: str = "") -> NDArray[Any]:
+    async def infer(self, model: ServedModel, inputs: NDArray[Any], owner: str) -> NDArray[Any]:
         """Runs each sequence of `inputs[B,T,I]` from a fresh state. Cancelling it ends its work on the device."""
         self.catalog.check_served(model)
         self._admission.check_size(owner, self._measure(model, inputs, 3))
@@ -272,6 +274,7 @@ class Sessions:
         metrics.sessions.set(sessions)
         metrics.resident.set(resident)
         metrics.parked.set(max(sessions - resident, 0))
+        metrics.store_failing.set(self._worker.store_thread.failure is not None)
         metrics.checkpoint_age.set(self.checkpoints.age)
         metrics.queue.set(self._admission.requests.used)
         metrics.queue_bytes.set(self._admission.bytes.used)

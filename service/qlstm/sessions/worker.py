@@ -62,6 +62,7 @@ class Worker:
         self._unanswered = 0
         self._attempts: Counter[Job] = Counter()
         self._stopping = False
+        self._rows_for_sessions = limits.spare_rows // 8  # Which long stateless work leaves free
         self._last_row = np.zeros(table.size, np.int64)
         post, answer, restore = self._inbox.put, self._answers.append, partial(restore_model, catalog, store)
         self.store_thread = StoreThread(store, metrics, post)
@@ -229,6 +230,8 @@ class Worker:
         if isinstance(job, Infer):
             if job.cancelled:
                 raise _cancelled()
+            if self._batches.busy and job.model.pool.free - 2 * len(job.input) < self._rows_for_sessions:
+                raise PoolFull("the state pool's last rows are kept for sessions")
             return advance.start_infer(job)
         if isinstance(job, Control):
             result, change = job.perform(self._table, job.slots)
@@ -257,7 +260,11 @@ class Worker:
         if isinstance(job, Control):
             job.verified = False
         self._ready.append(job)
-        self._ready += self._short_of_rows  # Its rows are back.
+        self._retry_short_of_rows()
+
+    def _retry_short_of_rows(self) -> None:
+        """The narrowest go first, or one client's wide requests would take every row that comes back."""
+        self._ready += sorted(self._short_of_rows, key=_width)
         self._short_of_rows = []
 
     def _reply(self) -> None:
@@ -266,8 +273,7 @@ class Worker:
             return
         answers = self._answers.copy()
         self._answers.clear()
-        self._ready += self._short_of_rows
-        self._short_of_rows = []
+        self._retry_short_of_rows()
         for each in answers:
             self._unanswered -= len(each.jobs)
             for job in each.jobs if self._attempts else ():
@@ -280,6 +286,10 @@ class Worker:
         except Exception as error:
             as_job_error(error)  # No job's fault, and the sessions merely stay on the device.
         self._deliver(answers)
+
+
+def _width(job: Job) -> int:
+    return len(job.input) if isinstance(job, Infer) else len(slots_of(job))
 
 
 def _helps_saving(job: Job) -> bool:
