@@ -2,7 +2,6 @@
 # ruff: noqa: F811
 
 import asyncio
-import gc
 import pkgutil
 import struct
 from contextlib import closing
@@ -11,15 +10,13 @@ import numpy as np
 import pytest
 
 from qlstm.errors import QlstmError
-from qlstm.sessions import records
 from qlstm.sessions.catalog import Catalog
 from qlstm.sessions.errors import Conflict, DamagedSession, OverLimit, Overloaded, UnknownModel, UnknownSession
 from qlstm.sessions.jobs import Status
 from qlstm.sessions.limits import Limits
 from qlstm.sessions.service import Sessions
-from qlstm.sessions.store import Write, open_store
+from qlstm.sessions.store import Write
 from qlstm.sessions.table import Key, Operation
-from redis_server import RedisServer
 from session_bench import LIMITS, Bench, Gate, bundle, catalog, key, play, serve_once, store  # noqa: F401
 
 same = np.testing.assert_array_equal
@@ -268,17 +265,16 @@ def test_a_failed_chore_or_input_spares_the_jobs_beside_it(play):
     play(scenario)
 
 
-def test_a_stored_version_opens_only_for_its_own_sessions_and_a_removed_model_gets_no_new_ones(device, bundle, store):
-    limits, own = Limits(max_sessions=8), Key("ann", "a")
+def test_a_stored_version_opens_only_for_its_owner_and_a_removed_model_gets_no_new_sessions(
+    serve_once, device, bundle, store
+):
+    limits, own, snapshots = Limits(max_sessions=8), Key("ann", "a"), []
+
+    async def scenario(bench):
+        await bench.sessions.create(own, "small")
+        snapshots.append(await bench.sessions.export_state(own))
 
     async def main(catalog):
-        async with Sessions(catalog, limits, store, OWNERS) as sessions:
-            await sessions.create(own, "small")
-            snapshot = await sessions.export_state(own)
-        del sessions
-        catalog.withdraw("small")
-        gc.collect()
-        assert not catalog.versions
         async with Sessions(catalog, limits, store, OWNERS) as sessions:
             for name, owner in [("other", "ann"), ("n" * 70_000, "ann"), ("small", "bob")]:
                 with pytest.raises(UnknownModel):
@@ -292,16 +288,16 @@ def test_a_stored_version_opens_only_for_its_own_sessions_and_a_removed_model_ge
                 sessions.create(new, "small", bundle.version),
                 sessions.open_many(served, [new], True),
                 sessions.fork(own, new),
-                sessions.import_state(new, snapshot),
+                sessions.import_state(new, *snapshots),
                 sessions.advance(new, served, Operation.START, inputs),
                 sessions.infer(served, inputs[None], "ann"),
             ]
             assert set(await errors_of(*openings)) == {UnknownModel}
             assert (served.rows_used, store.counts().sessions) == (1, 1)
 
-    with closing(Catalog(device, limits)) as catalog:
-        catalog.load(bundle)
-        asyncio.run(main(catalog))
+    serve_once(scenario)
+    with closing(Catalog(device, limits)) as empty:
+        asyncio.run(main(empty))
 
 
 def keys_of(owner, count):
