@@ -51,7 +51,8 @@ async def infer(call: Call) -> Reply:
     values = request.input
     shapes = "[steps, {0}] or [sequences, steps, {0}]"
     inputs = await encode_input(call, served, values, (2, 3), shapes, as_json=call.media_type == wire.JSON)
-    output = await call.sessions.infer(served, inputs if inputs.ndim == 3 else inputs[None], owner=call.owner)
+    batch = inputs if inputs.ndim == 3 else inputs[None]
+    output = await call.while_connected(call.sessions.infer(served, batch, owner=call.owner))
     output = await call.service.codec.convert(served.model.decode, output, served.model.is_real(values))
     return {"output": output if inputs.ndim == 3 else output[0]}
 

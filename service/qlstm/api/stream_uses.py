@@ -43,7 +43,6 @@ class Pending(NamedTuple):
 
     work: asyncio.Future[Any]
     reply: Callable[[Any], Awaitable[Fields]]  # Takes the result of `work`
-    reply_bytes: int = 0
     alone: bool = False  # No later frame is taken until it is answered
 
 
@@ -51,7 +50,7 @@ class Use:
     """What both uses share: the operations on arrays of sessions of one model version."""
 
     operations: dict[str, Callable[[Any, Fields], Awaitable[Pending]]]
-    make_room: Callable[[int], Awaitable[None]] | None = None  # Waits until a reply of this size may be made
+    make_room: Callable[[int], Awaitable[None]]  # Waits until a reply of this size may be made. The stream sets it.
 
     def __init__(self, service: Service, owner: str, served: ServedModel, progress: Progress) -> None:
         self.progress, self._owner = progress, owner
@@ -92,8 +91,7 @@ class Use:
         if size > (limit := self._limits.max_body_bytes):
             message = f"the reply would take {size} bytes and the limit is {limit} (--max-body-bytes)"
             raise OverLimit(f"{message}; send the input in several frames")
-        if self.make_room is not None:
-            await self.make_room(size)
+        await self.make_room(size)
         inputs, faults = (values, None) if is_ready(model, values) else await self._encode(values)
         handles = self.progress.advance(handles)
         submit = self._sessions.advance_many if values.ndim == 3 else self._sessions.feed_many
@@ -104,7 +102,7 @@ class Use:
             return self._with_durable(reply(outcome), handles, outcome)
 
         work = await queued(partial(submit, self._served, handles, starts, inputs, faults, owner=self._owner))
-        return Pending(work, decoded, size)
+        return Pending(work, decoded)
 
     async def _encode(self, values: Array) -> tuple[Array, NDArray[np.uint8] | None]:
         return await self._codec.convert(encode_rows, values, self._model)

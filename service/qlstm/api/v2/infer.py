@@ -67,7 +67,8 @@ async def _infer(call: Call) -> Reply:
     else:
         served = find_model(call)
         inputs = await _encode(call, served, values, binary)
-        output = await call.sessions.infer(served, inputs[(None,) * (3 - inputs.ndim)], owner=call.owner)
+        batch = inputs[(None,) * (3 - inputs.ndim)]
+        output = await call.while_connected(call.sessions.infer(served, batch, owner=call.owner))
     output = await call.service.codec.convert(served.model.decode, output, served.model.is_real(values))
     fields["model_name"], fields["model_version"] = served.name, served.version
     return await write_reply(call, fields, output.reshape(*values.shape[:-1], -1), binary)
