@@ -7,6 +7,7 @@ import copy
 import hashlib
 import json
 import random
+import re
 import resource
 import struct
 import sys
@@ -143,7 +144,9 @@ def damaged_bundle(rng, data):
             manifest = json.loads(header["__metadata__"]["qlstm"])
             header["__metadata__"]["qlstm"] = json.dumps(damage_tree(rng, manifest))
     text = json.dumps(header).encode()
-    return struct.pack("<Q", len(text)) + text + tensors
+    # With a right checksum, so that the reader looks further.
+    blank = struct.pack("<Q", len(text)) + re.sub(rb"[0-9a-f]{64}", b"0" * 64, text, count=1) + tensors
+    return blank.replace(b"0" * 64, hashlib.sha256(blank).hexdigest().encode(), 1)
 
 
 def damaged_snapshot(rng, data):
