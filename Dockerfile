@@ -39,7 +39,8 @@ ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 10001:10001
 VOLUME /models /state /cache
 EXPOSE 8000
+# A certificate does not name the loopback address, so the check does not verify it.
 HEALTHCHECK --interval=10s --timeout=5s --start-period=5m \
-    CMD curl --fail --silent --show-error --noproxy '*' "http://127.0.0.1:$QLSTM_PORT/healthz"
+    CMD curl --fail --silent --show-error --noproxy '*' --insecure "http${QLSTM_TLS_CERT:+s}://127.0.0.1:$QLSTM_PORT/healthz"
 ENTRYPOINT ["qlstm"]
 CMD ["serve"]

@@ -82,3 +82,11 @@ def test_a_failing_store_restarts_no_replica_and_leaves_the_proxies_in_their_ser
     assert {container("qlstm")[probe]["httpGet"]["path"] for probe in ("startupProbe", "livenessProbe")} == {"/healthz"}
     # Any request to a proxy needs a ready replica.
     assert all("tcpSocket" in container("haproxy")[probe] for probe in ("readinessProbe", "livenessProbe"))
+
+
+@pytest.mark.parametrize(("certificate", "scheme"), [("", "http"), ("/tls/cert.pem", "https")])
+def test_the_images_health_check_speaks_tls_when_the_server_does(certificate, scheme):
+    (arguments,) = re.findall(r"CMD curl (.*)", (ROOT / "Dockerfile").read_text())
+    env = {"QLSTM_PORT": "8000", "QLSTM_TLS_CERT": certificate}
+    words = subprocess.run(f"echo {arguments}", shell=True, env=env, capture_output=True, text=True).stdout.split()
+    assert words[-1] == f"{scheme}://127.0.0.1:8000/healthz" and "--insecure" in words

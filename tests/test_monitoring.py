@@ -85,7 +85,8 @@ def test_prometheus_takes_the_configuration_and_the_dashboards_queries(tmp_path)
 def test_each_alert_fires_on_its_trouble_alone(tmp_path):
     assert TROUBLE.keys() == RULES.keys()
     cases = []
-    for alert, (series, values) in TROUBLE.items():
+    hanging_store = "QlstmStoreFailing", ("qlstm_store_failing", "1x20")
+    for alert, (series, values) in [*TROUBLE.items(), hanging_store]:
         inputs = {'up{job="qlstm"}': "1x20", series: values}
         if 'le="1.0"' in series:
             inputs[series.replace("1.0", "+Inf")] = values

@@ -16,7 +16,7 @@ spec:
       # Or the service `qlstm` would set QLSTM_PORT to a URL.
       enableServiceLinks: false
       automountServiceAccountToken: false
-      # The drain delay, 30 seconds for accepted work, and time to save.
+      # The drain delay, 30 seconds for accepted work, and 10 to save.
       terminationGracePeriodSeconds: 70
       securityContext:
         runAsNonRoot: true

@@ -15,11 +15,11 @@ groups:
           summary: A server keeps restarting. Look for a device fault in its log, or for too little memory.
 
       - alert: QlstmStoreFailing
-        expr: increase(qlstm_store_errors_total[2m]) > 0
+        expr: qlstm_store_failing > 0 or increase(qlstm_store_errors_total[2m]) > 0
         for: 3m
         labels: { severity: critical }
         annotations:
-          summary: The state store fails, so requests get 503. Check its disk and its network.
+          summary: The state store fails or hangs, so the server is not ready and requests get 503. Check its disk and its network.
 
       - alert: QlstmCheckpointsLate
         expr: qlstm_checkpoint_age_seconds > 30
