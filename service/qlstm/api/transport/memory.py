@@ -17,7 +17,7 @@ class _Wait(NamedTuple):
 
 
 class Budget:
-    """Limits what its accounts hold beyond SMALL_BYTES each."""
+    """Limits what its accounts hold together, leaving out those that hold no more than SMALL_BYTES."""
 
     def __init__(self, limit: int, owners: Collection[str]) -> None:
         self.shares = Shares(limit, owners)
@@ -41,16 +41,16 @@ class Account:
         self.held = 0
 
     def has_room(self, size: int) -> bool:
-        return self.held + size <= SMALL_BYTES or self._excess(size) <= self._budget.shares.room(self._owner)
+        return self.held + size <= SMALL_BYTES or self._charge(size) <= self._budget.shares.room(self._owner)
 
     def add(self, size: int) -> None:
         """Counts bytes or, if negative, gives them back. It checks nothing."""
-        budget, excess = self._budget, self._excess(size)
+        budget, charge = self._budget, self._charge(size)
         self.held += size
         budget.held += size
-        if excess:
-            budget.shares.add(self._owner, excess)
-        if excess < 0:
+        if charge:
+            budget.shares.add(self._owner, charge)
+        if charge < 0:
             budget.grant_waits()
         if size < 0:
             self.grant_wait()
@@ -93,8 +93,10 @@ class Account:
         shares = self._budget.shares
         return self.has_room(size) or 2 * shares.room(self._owner) > shares.most(self._owner)
 
-    def _excess(self, size: int) -> int:
-        return max(self.held + size, SMALL_BYTES) - max(self.held, SMALL_BYTES)
+    def _charge(self, size: int) -> int:
+        """What `size` more bytes add to the owner's share."""
+        before, after = self.held, self.held + size
+        return (after if after > SMALL_BYTES else 0) - (before if before > SMALL_BYTES else 0)
 
     def _end_wait(self, wait: _Wait) -> None:
         self._wait, waits = None, self._budget.waits[self._owner]
