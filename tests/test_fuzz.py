@@ -122,6 +122,7 @@ def simple_frames(stream, name):
 def packed_frames(stream, name):
     exchange(stream, {"op": "hello", "model": "small"})
     opening = {"op": "open", "ids": [f"{name}-{row}" for row in range(3)], "create": True}
+    opening["tokens"] = np.zeros(3, np.int64)
     opened = exchange(stream, opening)
     handles, steps = wire.unpack_tensor(opened["handles"]), opened["steps"]
     return [

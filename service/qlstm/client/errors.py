@@ -22,7 +22,7 @@ class SessionExpired(UnknownSession):
 
 
 class DamagedSession(QlstmError):
-    """The store's copy of the session fails its checksum. It can only be deleted."""
+    """The store's copy of the session is damaged. It can only be deleted."""
 
 
 class Conflict(QlstmError):
