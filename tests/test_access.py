@@ -120,10 +120,10 @@ def test_a_stream_gives_its_key_in_the_header_or_the_first_message(keyed):
 
 
 def test_a_stream_that_is_not_let_in_cannot_send_a_large_frame(keyed):
-    with stream_of(keyed) as stream, pytest.raises(ConnectionClosed) as ended:
-        stream.send(bytes(8 << 20))
-        stream.recv(60)
-    assert ended.value.rcvd is None
+    with stream_of(keyed) as stream:
+        assert exchange(stream, op="hello", model="x" * (8 << 20))["code"] == "too_large"
+        with pytest.raises(ConnectionClosed, match="1008"):
+            stream.recv(60)
 
 
 @pytest.mark.parametrize(

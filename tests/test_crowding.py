@@ -36,7 +36,7 @@ def folder(tmp_path_factory):
 def patient(folder):
     """Ends no stalled peer."""
     options = ("--max-connections", CONNECTIONS, "--max-request-seconds", 3600, "--api-key", f"ann:{ANN},bob:{BOB}")
-    prelude = "from qlstm.api.transport import protocols; protocols.PRESSED_SECONDS = 3600"
+    prelude = "from qlstm.api.transport import link; link.PRESSED_SECONDS = 3600"
     with serve(folder, *LIMITS, *options, prelude=prelude) as server:
         yield server
         assert "Traceback" not in server.log
@@ -108,12 +108,19 @@ def test_a_fragmented_message_counts_and_arrives_whole(patient, dial):
     wait_until(lambda: patient.metric("qlstm_stream_bytes") == 0)
 
 
+def test_endless_empty_fragments_end_the_stream(dial):
+    peer = attached(dial(), ANN)
+    first, more = (Frame(kind, b"", fin=False).serialize(mask=True) for kind in (Opcode.BINARY, Opcode.CONT))
+    peer.send(first + more * 530_000)
+    assert peer.incoming.read(13).endswith(b"too_large")
+
+
 def test_stalled_uploads_leave_another_owner_its_share(patient, dial):
     head = f"POST /v1/models/small/infer HTTP/1.1\r\nAuthorization: Bearer {ANN}\r\nContent-Length: {16 * MB}\r\n\r\n"
     for _ in range(8):
         dial().send(head.encode() + bytes(16 * MB - 1))
     wait_until(lambda: patient.metric("qlstm_errors_total", code="queue_full") == 2)
-    assert patient.metric("qlstm_body_bytes") < ANNS_BODIES + MB
+    assert patient.metric("qlstm_body_bytes") <= ANNS_BODIES
     assert infer(dial(), ANN, np.tile(LONG, (10, 1)))[0] == 429
     assert infer(dial(), ANN, CODES[0])[0] == infer(dial(), BOB, LONG)[0] == 200
 
@@ -138,6 +145,18 @@ def test_sockets_without_a_key_give_way_the_oldest_first(patient, dial):
     assert patient.metric("qlstm_connections") == CONNECTIONS + SPARE_CONNECTIONS
 
 
+def test_pongs_do_not_pile_up_for_a_peer_that_does_not_read(patient, dial):
+    peer = attached(dial(), ANN, "wide")
+    peer.send(frame("step", input=LARGE_REPLY))
+    peer.incoming.peek(1)
+    before = patient.metric("qlstm_steps_total")
+    peer.send(b"".join(Frame(Opcode.PING, b"%d" % count).serialize(mask=True) for count in range(1000)))
+    peer.send(frame("step", input=LARGE_REPLY[0]))
+    wait_until(lambda: patient.metric("qlstm_steps_total") > before)
+    assert peer.message()["step"] == 1000
+    assert peer.incoming.read(5) == Frame(Opcode.PONG, b"999").serialize(mask=False)
+
+
 def test_a_stalled_stream_is_ended_and_an_idle_one_is_not(folder):
     with serve(folder, *LIMITS, "--max-request-seconds", 2) as server, ExitStack() as stack:
 
@@ -157,7 +176,7 @@ def test_a_stalled_stream_is_ended_and_an_idle_one_is_not(folder):
 
 
 def test_a_stalled_stream_gives_way_sooner_to_one_that_waits_for_its_memory(folder):
-    prelude = "from qlstm.api.transport import protocols; protocols.PRESSED_SECONDS = 1"
+    prelude = "from qlstm.api.transport import link; link.PRESSED_SECONDS = 1"
     with serve(folder, *LIMITS, "--max-request-seconds", 3600, prelude=prelude) as server, ExitStack() as stack:
         for _ in range(4):
             begin_frame(attached(stack.enter_context(raw_socket(server))), 16 * MB)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from qlstm import reference, wire
+from qlstm import reference
 from qlstm.model import Model, write_bundle
 from random_models import random_codes, random_integer_lstm
 from raw_sockets import raw_socket, request

@@ -7,7 +7,7 @@ import pytest
 
 from client_models import CODES, MODEL
 from qlstm.model import write_bundle
-from raw_sockets import raw_socket, request
+from raw_sockets import frame, raw_socket, request
 from serving import serve, wait_until
 
 SMALL = ("--max-sessions", 48)
@@ -75,6 +75,22 @@ def test_stateless_work_is_dropped_when_its_client_goes_and_other_work_at_the_de
             assert server.process.wait(60) == 0
             assert peer.reply()[0] == stalled.reply()[0] == 503
         assert "Traceback" not in server.log
+
+
+def test_peers_that_do_not_read_do_not_hold_up_a_stop(folder):
+    values = np.zeros((1000, 600, 6), np.float32)  # 12 MB come back.
+    with (
+        serve(folder, *SMALL, prelude=HURRIED.format(3600)) as server,
+        raw_socket(server) as peer,
+        raw_socket(server) as stream,
+    ):
+        peer.send(request("/v1/models/small/infer", input=values))
+        stream.upgrade().call("hello", model="small")
+        handles = stream.call("open", ids=[f"s{row}" for row in range(30)])["handles"]
+        stream.send(frame("step", handles=handles, input=values.reshape(30, -1, 6)))
+        assert peer.incoming.peek(1) and stream.incoming.peek(1)
+        server.process.terminate()
+        assert server.process.wait(60) == 0 and "Traceback" not in server.log
 
 
 def test_a_hung_helper_process_does_not_hold_up_a_stop(folder):

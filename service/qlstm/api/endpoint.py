@@ -11,7 +11,6 @@ import traceback
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
-from urllib.parse import parse_qsl
 
 from prometheus_client import Counter, Gauge, Histogram
 from pydantic import BaseModel
@@ -157,14 +156,6 @@ class Call:
             raise Abandoned("the connection closed before the reply") from None
         finally:
             peer.on_gone = None
-
-    def query(self, name: str) -> str | None:
-        """The value of the only query parameter that the route takes."""
-        found = dict(parse_qsl(self.scope["query_string"].decode("latin-1"), keep_blank_values=True))
-        if unknown := found.keys() - {name}:
-            message = f"the query has an unknown parameter {min(unknown)[:40]!r}; expected only {name}"
-            raise InvalidInput(message, code="invalid_field")
-        return found.get(name)
 
     async def fields(self, schema: type[R]) -> R:
         if self.scope["query_string"]:

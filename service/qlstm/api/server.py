@@ -145,6 +145,8 @@ class _Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         log.info("Stopping: no longer ready, and finishing accepted work")
         self._begin_stop()
+        seconds = self.config.timeout_lame_duck + stopping.FINISH_SECONDS
+        asyncio.get_running_loop().call_later(seconds, self._service.peers.drop_slow_readers)
         await super().shutdown(sockets)
         self._clock.saved = self.fault is None and self._service.sessions.unsaved is None
 

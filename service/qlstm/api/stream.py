@@ -13,9 +13,11 @@ from qlstm.api.access import Forbidden
 from qlstm.api.endpoint import Service, error_fields
 from qlstm.api.stream_progress import Progress
 from qlstm.api.stream_uses import FIRST_OPERATIONS, MAX_IN_FLIGHT, Fields, Pending, Use
-from qlstm.api.transport.link import LINK, SIZE, STOPPING, Link
+from qlstm.api.transport.link import LINK, OVERSIZED, SIZE, STOPPING, Link
+from qlstm.api.transport.memory import SMALL_BYTES
 from qlstm.api.transport.peers import PEER, TooManyConnections
 from qlstm.errors import InvalidInput, QlstmError
+from qlstm.sessions.errors import OverLimit
 
 _POLICY_VIOLATION = 1008
 _RESTARTING = 1012
@@ -90,9 +92,11 @@ class _Connection:
 
     async def _greet(self) -> Use | None:
         message = await self._receive()
-        if message["type"] != "websocket.receive":
+        if message["type"] not in ("websocket.receive", OVERSIZED):
             return None
         try:
+            if message["type"] == OVERSIZED:
+                raise OverLimit(f"the first frame has more than {SMALL_BYTES} bytes; expected only attach or hello")
             operation, fields = stream_frames.decode(message, FIRST_OPERATIONS)
             owner = self._service.access.admit(dict(self._scope["headers"]), fields.pop("key", None))
             self._service.peers.admit(self._scope[PEER], owner)
@@ -119,6 +123,8 @@ class _Connection:
                 await self._answered.wait()
 
     async def _take(self, use: Use, message: Message) -> bool:
+        if message["type"] == OVERSIZED:
+            raise OverLimit("the message has too many fragments")
         if message["type"] != "websocket.receive":
             self._stopping = message["type"] == STOPPING
             while self._stopping and self._in_flight:

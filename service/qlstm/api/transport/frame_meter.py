@@ -12,6 +12,7 @@ class FrameMeter:
     """It checks nothing: the WebSocket library parses the same bytes."""
 
     def __init__(self) -> None:
+        self.received = 0
         self.messages = 0  # That have arrived whole
         self.size = 0  # Of the unfinished message, as far as its headers have told
         self.is_exact = True  # No further fragment will add to `size`
@@ -25,6 +26,7 @@ class FrameMeter:
         return not (self.size or self.missing or self._header)
 
     def feed(self, data: bytes) -> None:
+        self.received += len(data)
         at = 0
         while at < len(data):
             if not self.missing:

@@ -5,15 +5,18 @@ from collections.abc import Callable
 
 from qlstm.api.transport.frame_meter import FrameMeter
 from qlstm.api.transport.memory import SMALL_BYTES, Account, Budget
+from qlstm.api.transport.peers import Stall
 
 LINK = "qlstm.link"  # In the ASGI scope of a stream
 SIZE = "qlstm.size"  # In an ASGI message: the bytes to give back to `Link.frames` once it is answered
 STOPPING = "qlstm.stopping"  # The type of the ASGI message by which the server says that it shuts down
+OVERSIZED = "qlstm.oversized"  # The type of the one that stands for a frame that is refused unread
 SLICE_BYTES = 1 << 13  # Parsed at once: each few bytes can become a message or request that takes far more
+PRESSED_SECONDS = 5  # How long a stream may stall while others wait for its memory
 
 
 class Link:
-    """The memory of one stream, which its socket and the application share.
+    """The memory and time that one stream takes. Its socket and the application share it.
 
     A frame keeps its memory while it waits for its reply's. So they have a budget each, or all could wait for ever.
     """
@@ -25,6 +28,9 @@ class Link:
         self._budgets, self._largest, self._resume = (frames, replies), largest, resume
         self.meter = FrameMeter()
         self.is_open = False
+        self.drains = 0  # Times that the peer was seen to take bytes
+        self._unsent = 0
+        self._arrival, self._silence, self._departure = Stall(), Stall(), Stall()
         self._reserved = 0  # For the unfinished message
         self._wait: asyncio.Future[None] | None = None
 
@@ -43,9 +49,19 @@ class Link:
         """A first frame must be small. Later the library refuses large ones, but not endless tiny fragments."""
         return self.meter.size > (2 * self._largest + SMALL_BYTES if self.is_open else SMALL_BYTES)
 
-    @property
-    def holds_others_up(self) -> bool:
-        return self.is_open and (self.frames.holds_others_up or self.replies.holds_others_up)
+    def has_stalled(self, now: float, seconds: int, unsent: int, *, reading: bool) -> bool:
+        """Whether a frame has taken `seconds` to arrive, or the peer has taken nothing for as long."""
+        meter = self.meter
+        self.drains += unsent < self._unsent  # Not any change, since the server's own pings add to it
+        self._unsent = unsent
+        awaits_frame = reading and not (meter.messages and meter.is_between_messages)
+        arrival = self._arrival.seconds(now, meter.messages if awaits_frame else None)
+        silence = self._silence.seconds(now, meter.received if awaits_frame else None)
+        departure = self._departure.seconds(now, self.drains if unsent else None)
+        if max(arrival, departure) >= seconds:
+            return True
+        pressed = self.is_open and max(silence, departure) >= PRESSED_SECONDS
+        return pressed and (self.frames.holds_others_up or self.replies.holds_others_up)
 
     def allowance(self) -> int:
         """How many bytes may be parsed next. After 0, `resume` is called once there is room."""

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Collection
 from typing import Protocol
 
+from qlstm.errors import QlstmError
 from qlstm.sessions.errors import Overloaded
 from qlstm.sessions.shares import Shares
 
@@ -13,6 +14,11 @@ SPARE_CONNECTIONS = 64  # Beyond the limit, for sockets that have shown no key: 
 
 class TooManyConnections(Overloaded):
     code = "too_many_connections"
+
+
+class RequestTimeout(QlstmError):
+    status = 408
+    code = "request_timeout"
 
 
 class Speaker(Protocol):
@@ -30,10 +36,16 @@ class Peer:
 
     def __init__(self, socket: asyncio.Transport, speaker: Speaker) -> None:
         self.socket = socket  # Below TLS, if there is any
+        self.transport = socket  # Above it
         self.speaker = speaker
         self.owner: str | None = None  # Of its latest request that was let in
         self.gone = False
         self.on_gone: Callable[[], object] | None = None
+
+    @property
+    def unsent(self) -> int:
+        is_wrapped = self.transport is not self.socket and not self.transport.is_closing()
+        return self.socket.get_write_buffer_size() + (self.transport.get_write_buffer_size() if is_wrapped else 0)
 
 
 class Peers:
@@ -83,7 +95,14 @@ class Peers:
     def check_progress(self, now: float) -> None:
         """Call it about once a second. So a connection needs no timer, and a request costs nothing more."""
         for peer in list(self._all):
+            if peer.transport.is_closing() and not peer.unsent:
+                peer.socket.close()  # TLS would wait for the peer's own farewell, which an idle client does not send.
             peer.speaker.check_progress(now)
+
+    def drop_slow_readers(self) -> None:
+        for peer in list(self._all):
+            if peer.unsent:
+                peer.socket.abort()
 
     def _make_stranger(self, peer: Peer) -> None:
         if peer.owner is not None:

@@ -16,9 +16,9 @@ from qlstm import wire
 from qlstm.api.access import Forbidden, Unauthorized
 from qlstm.api.endpoint import CHUNK_BYTES, Service, error_fields
 from qlstm.api.shortcuts import ENDPOINT
-from qlstm.api.transport.link import LINK, SIZE, SLICE_BYTES, STOPPING, Link
+from qlstm.api.transport.link import LINK, OVERSIZED, SIZE, SLICE_BYTES, STOPPING, Link
 from qlstm.api.transport.memory import SMALL_BYTES
-from qlstm.api.transport.peers import PEER, Peer, Stall, TooManyConnections
+from qlstm.api.transport.peers import PEER, Peer, RequestTimeout, Stall, TooManyConnections
 from qlstm.api.transport.tls import Handshake
 from qlstm.errors import QlstmError
 from qlstm.sessions.errors import OverLimit
@@ -26,13 +26,7 @@ from qlstm.sessions.errors import OverLimit
 HEAD_BYTES = 1 << 16
 KNOWN_HEADS = 4096
 KNOWN_HEAD_BYTES = 1024
-PRESSED_SECONDS = 5  # How long a stream may stall while others wait for its memory
 _FAREWELL_SECONDS = 0.05  # For a refusal to leave
-
-
-class RequestTimeout(QlstmError):
-    status = 408
-    code = "request_timeout"
 
 
 class HeadTooLarge(OverLimit):
@@ -48,17 +42,6 @@ class _Head(NamedTuple):
 def _reply_head(status: int, *headers: tuple[bytes, bytes]) -> bytes:
     lines = b"".join(b"%b: %b\r\n" % header for header in headers)
     return b"HTTP/1.1 %d %b\r\n%b\r\n" % (status, HTTPStatus(status).phrase.encode(), lines)
-
-
-def _unsent(transport: asyncio.Transport, peer: Peer) -> int:
-    below = peer.socket.get_write_buffer_size()
-    return below if transport is peer.socket or transport.is_closing() else below + transport.get_write_buffer_size()
-
-
-def _finish_closing(transport: asyncio.Transport, peer: Peer) -> None:
-    """TLS would wait for the peer's own farewell, which an idle client does not send."""
-    if transport.is_closing() and not _unsent(transport, peer):
-        peer.socket.close()
 
 
 class _Flow(FlowControl):
@@ -163,8 +146,7 @@ class _LimitedHttp(HttpToolsProtocol):
         stream.adopt(self._peer)
 
     def check_progress(self, now: float) -> None:
-        _finish_closing(self.transport, self._peer)
-        unsent, reading = _unsent(self.transport, self._peer), self._parsing and not self.pipeline
+        unsent, reading = self._peer.unsent, self._parsing and not self.pipeline
         silent = self.timeout_keep_alive_task is None and not self._is_answering()
         waits = reading or unsent or silent
         seconds = self._service.sessions.limits.max_request_seconds
@@ -327,7 +309,6 @@ class StreamProtocol(WebSocketsSansIOProtocol):
     _link: Link | None = None  # None during the handshake
     _backlog = b""  # Received and not yet parsed
     _reading = True
-    _received = _drains = 0
     _serving = _skipping = False
     _pong = b""
 
@@ -336,15 +317,12 @@ class StreamProtocol(WebSocketsSansIOProtocol):
         self._service: Service = self.app_state["service"]
         service, self._peer, peer.speaker = self._service, peer, self
         self._link = Link(service.frames, service.replies, self.config.ws_max_size, self._parse_backlog)
-        self._arrival, self._silence, self._departure = Stall(), Stall(), Stall()
-        self._unsent = 0
         if hasattr(self, "scope"):
             self.scope.update({PEER: peer, LINK: self._link})  # type: ignore[misc]
 
     def data_received(self, data: bytes) -> None:
         if self._link is None:
             return super().data_received(data)
-        self._received += len(data)
         self._backlog += data
         self._parse_backlog()
 
@@ -366,7 +344,8 @@ class StreamProtocol(WebSocketsSansIOProtocol):
         self._pong = b"".join(self.conn.data_to_send()[-1:]) or self._pong
 
     def resume_writing(self) -> None:
-        self._drains += 1
+        if self._link is not None:
+            self._link.drains += 1
         super().resume_writing()
         if self._pong and not self.close_sent and not self.transport.is_closing():
             pong, self._pong = self._pong, b""
@@ -413,18 +392,8 @@ class StreamProtocol(WebSocketsSansIOProtocol):
 
     def check_progress(self, now: float) -> None:
         assert self._link is not None
-        _finish_closing(self.transport, self._peer)
-        meter, unsent = self._link.meter, _unsent(self.transport, self._peer)
-        if unsent < self._unsent:  # Not any change, since the server's own pings add to it
-            self._drains += 1
-        self._unsent = unsent
-        awaits_frame = not self._backlog and not (meter.messages and meter.is_between_messages)
-        arrival = self._arrival.seconds(now, meter.messages if awaits_frame else None)
-        silence = self._silence.seconds(now, self._received if awaits_frame else None)
-        departure = self._departure.seconds(now, self._drains if unsent else None)
-        if max(arrival, departure) >= self._service.sessions.limits.max_request_seconds or (
-            max(silence, departure) >= PRESSED_SECONDS and self._link.holds_others_up
-        ):
+        seconds = self._service.sessions.limits.max_request_seconds
+        if self._link.has_stalled(now, seconds, self._peer.unsent, reading=not self._backlog):
             self._service.report(RequestTimeout("a stream stalled"))
             self.evict()
 
@@ -440,7 +409,8 @@ class StreamProtocol(WebSocketsSansIOProtocol):
             elif not self.queue.empty():
                 allowed = 0
             elif link.is_oversized:
-                return self.evict()
+                self.queue.put_nowait({"type": OVERSIZED})  # type: ignore[arg-type, misc]
+                allowed = 0
             else:
                 allowed = link.allowance()
             if not allowed or at >= len(data):

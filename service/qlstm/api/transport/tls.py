@@ -75,6 +75,7 @@ class Handshake(asyncio.Protocol):
         )
         if transport is not None and not self._lost and not self.peer.socket.is_closing():
             transport.set_write_buffer_limits(SMALL_BYTES)
+            self.peer.transport = transport
             protocol = then(transport)
             transport.set_protocol(protocol)
             if self._early:
