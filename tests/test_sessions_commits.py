@@ -2,15 +2,19 @@
 # ruff: noqa: F811
 
 import asyncio
+import random
 import threading
 import time
+from contextlib import closing, suppress
 
 import numpy as np
 import pytest
 
 from qlstm.sessions import store_thread
+from qlstm.sessions.catalog import Catalog
 from qlstm.sessions.errors import SessionExpired, Unavailable
 from qlstm.sessions.jobs import Status
+from qlstm.sessions.limits import Limits
 from qlstm.sessions.store import StoreUnavailable
 from qlstm.sessions.table import Key
 from session_bench import Gate, bundle, catalog, key, play, serve_once, store, until  # noqa: F401
@@ -267,3 +271,54 @@ def test_stateless_work_ends_when_its_caller_has_gone(play):
         assert sessions.metrics.registry.get_sample_value("qlstm_steps_total", {"model": "small"}) < 10**6
 
     play(scenario)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_requests_frames_and_checkpoints_on_a_flaky_store_lose_nothing_that_was_saved(
+    serve_once, store, device, bundle, seed
+):
+    chance, gate, limits = random.Random(seed), Gate(store, "commit"), {"max_sessions": 50, "max_resident": 4}
+    inputs, promised = np.random.default_rng(seed).integers(-128, 128, (12, 200, 12), np.int8), [0] * 12
+
+    async def use(bench, name, handle):
+        step, expected, checkpoints, savings = 0, bench.expected(inputs[name]), bench.sessions.checkpoints, []
+
+        async def save(copies, step):
+            await asyncio.sleep(chance.random() / 100)
+            with suppress(StoreUnavailable):
+                await checkpoints.save(copies)
+                promised[name] = max(promised[name], step)
+
+        while step < 60:
+            span = slice(step, step + chance.choice([1, 1, 3]))
+            try:
+                if chance.random() < 0.4:
+                    output, promised[name] = await bench.advance(name, inputs[name, span], step)
+                else:
+                    (output,) = (await bench.many(handle, step, inputs[None, name, span])).output
+                    savings.append(asyncio.create_task(save(await checkpoints.copy(bench.served, handle), span.stop)))
+            except StoreUnavailable:
+                continue
+            same(output, expected[span])
+            step = span.stop
+            least = promised[name]
+            assert (await stored_steps(bench.sessions))[str(name)] >= least
+        await asyncio.gather(*savings)
+
+    async def scenario(bench):
+        handles = [(await bench.stream(name))[1].handles for name in range(12)]
+        gate.refuses = lambda *_: FULL if chance.random() < 0.2 else None
+        await asyncio.gather(*(use(bench, name, handle) for name, handle in enumerate(handles)))
+        gate.refuses = lambda *_: None
+
+    async def afterwards(bench):
+        for name in range(12):
+            step = (await bench.sessions.describe(key(name))).step
+            assert step >= promised[name] > 0
+            same((await bench.advance(name, inputs[name, step:], step))[0], bench.expected(inputs[name])[step:])
+
+    with closing(Catalog(device, Limits(**limits))) as small:
+        small.load(bundle)
+        serve_once(scenario, catalog=small, **limits)
+        serve_once(afterwards, catalog=small, **limits)
+        assert small.find("small").rows_used == 0
