@@ -13,20 +13,27 @@ from qlstm.model.float_layers import (
 )
 from qlstm.model.float_lstm import FloatLstm
 from qlstm.model.gemm import FixedPointStage, FloatStage, GemmSpec, IntegerStage, OutputStage
+from qlstm.model.graph import Graph, Value
+from qlstm.model.graph_layers import Conv2d, Fourier, Map, OverlapAdd, Reduce, State
 from qlstm.model.integer_layers import IntegerActivation, IntegerDense, IntegerSoftmax
 from qlstm.model.integer_lstm import IntegerLstm
 from qlstm.model.layer import Layer
 from qlstm.model.lstm import GATES, Lstm, gate_names
 from qlstm.model.model import Model
 from qlstm.model.moving_layers import Context, Dequantize, Pad, Quantize, Transpose
+from qlstm.model.operators import OPERATORS
+from qlstm.model.rnn import Rnn
 from qlstm.model.signal import Array, Signal, Tensor
+from qlstm.model.wiring import Port
 
 __all__ = [
     "GATES",
+    "OPERATORS",
     "Array",
     "Bundle",
     "Context",
     "Conv1d",
+    "Conv2d",
     "Dequantize",
     "Embedding",
     "FixedPointStage",
@@ -35,7 +42,9 @@ __all__ = [
     "FloatLstm",
     "FloatSoftmax",
     "FloatStage",
+    "Fourier",
     "GemmSpec",
+    "Graph",
     "IntegerActivation",
     "IntegerDense",
     "IntegerLstm",
@@ -45,14 +54,21 @@ __all__ = [
     "LayerNorm",
     "Lstm",
     "Magnitude",
+    "Map",
     "Model",
     "OutputStage",
+    "OverlapAdd",
     "Pad",
+    "Port",
     "Quantize",
+    "Reduce",
+    "Rnn",
     "Scale",
     "Signal",
+    "State",
     "Tensor",
     "Transpose",
+    "Value",
     "bundle_bytes",
     "gate_names",
     "parse_bundle",

@@ -13,3 +13,8 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
     "tanh": np.tanh,
 }
+
+
+def gate_function(slope: float) -> Callable[[Array], Array]:
+    """A recurrent gate: the sigmoid or, with a slope, the hard sigmoid."""
+    return (lambda x: np.clip(np.float32(slope) * x + 0.5, 0, 1)) if slope else ACTIVATIONS["sigmoid"]

@@ -24,18 +24,22 @@ from qlstm.model.float_layers import (
     Scale,
 )
 from qlstm.model.float_lstm import FloatLstm
+from qlstm.model.graph_layers import Conv2d, Fourier, Map, OverlapAdd, Reduce, State
 from qlstm.model.integer_layers import IntegerActivation, IntegerDense, IntegerSoftmax
 from qlstm.model.integer_lstm import IntegerLstm
 from qlstm.model.layer import Layer
 from qlstm.model.model import Model
 from qlstm.model.moving_layers import Context, Dequantize, Pad, Quantize, Transpose
-from qlstm.model.signal import Array, Signal, Tensor
+from qlstm.model.rnn import Rnn
+from qlstm.model.signal import Array, Signal, Tensor, checked_integer
+from qlstm.model.wiring import INPUT, Port, Wire, Wiring
 
 FORMAT_VERSION = 2
 SUFFIX = ".safetensors"
 LAYER_CLASSES: tuple[type[Layer], ...] = (
     *(IntegerLstm, IntegerDense, IntegerActivation, IntegerSoftmax),
     *(FloatLstm, FloatDense, FloatActivation, FloatSoftmax, Conv1d, Embedding, LayerNorm, Magnitude, Scale),
+    *(Rnn, Conv2d, Map, Reduce, Fourier, OverlapAdd, State),
     *(Context, Pad, Transpose, Quantize, Dequantize),
 )
 
@@ -53,16 +57,31 @@ class Bundle:
 
 def bundle_bytes(model: Model) -> bytes:
     arrays: dict[str, Array] = {}
+
+    def stored(wire: Wire, name: str) -> int | None:
+        """The source of a run. Any other wire becomes a tensor."""
+        if wire.run is None:
+            arrays[f"wires.{name}"] = wire.labels
+        return wire.run
+
     entries = []
-    for index, layer in enumerate(model.layers):
+    for index, (layer, wire) in enumerate(zip(model.layers, model.wiring.reads, strict=True)):
         for name, tensor in layer.tensors.items():
             arrays[f"{index}.{name}"] = tensor.values
             if tensor.scale is not None:
                 arrays[f"{index}.{name}.scale"] = tensor.scales
-        entries.append(
-            {"kind": layer.kind, "input": asdict(layer.input), "output": asdict(layer.output), "params": layer.params}
-        )
-    manifest = {"format": FORMAT_VERSION, "layers": entries, "sample_rate": model.sample_rate}
+        signals = {"input": asdict(layer.input), "output": asdict(layer.output)}
+        entries.append({"kind": layer.kind, **signals, "params": layer.params, "reads": stored(wire, str(index))})
+    manifest = {
+        "format": FORMAT_VERSION,
+        "input": asdict(model.input),
+        "inputs": [port.describe() for port in model.inputs],
+        "layers": entries,
+        "result": stored(model.wiring.result, "result"),
+        "outputs": [port.describe() for port in model.outputs],
+        "sample_rate": model.sample_rate,
+        "lag": model.lag,
+    }
     return pack_bundle(manifest, arrays)
 
 
@@ -142,9 +161,29 @@ def _build_model(manifest: Any, arrays: dict[str, Array]) -> Model:
             layers.append(_build_layer(entry, _take_tensors(arrays, f"{index}.")))
         except InvalidModel as error:
             raise InvalidModel(f"layer {index}: {error}") from None
+    wiring = None if manifest["format"] == 1 else _build_wiring(manifest, layers, arrays)  # Format 1 is a chain.
     if arrays:
         raise InvalidModel(f"found a tensor {min(arrays)!r}; expected only those of the manifest's layers")
-    return Model(layers, manifest.get("sample_rate"))
+    return Model(layers, manifest.get("sample_rate"), wiring=wiring, lag=manifest.get("lag", 0))
+
+
+def _build_wiring(manifest: Any, layers: list[Layer], arrays: dict[str, Array]) -> Wiring:
+    def wire(run: object, name: str, size: int) -> Wire:
+        if run is not None:
+            return Wire.of(checked_integer(f"the source of wire {name}", run, INPUT, INPUT + len(layers)), size)
+        if (labels := arrays.pop(f"wires.{name}")).dtype != np.int64:
+            raise InvalidModel(f"wires.{name} is {labels.dtype}; expected int64")
+        return Wire(labels)
+
+    inputs, outputs = (tuple(Port(**port) for port in manifest[side]) for side in ("inputs", "outputs"))
+    entries = enumerate(zip(manifest["layers"], layers, strict=True))
+    return Wiring(
+        input=Signal(**manifest["input"]),
+        inputs=inputs,
+        reads=tuple(wire(entry["reads"], str(index), layer.input.size) for index, (entry, layer) in entries),
+        result=wire(manifest["result"], "result", sum(port.size for port in outputs)),
+        outputs=outputs,
+    )
 
 
 def _take_tensors(arrays: dict[str, Array], prefix: str) -> dict[str, Tensor]:

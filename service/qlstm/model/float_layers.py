@@ -1,13 +1,12 @@
 """The float layers. Their signals are float32; a weight matrix may be stored as float16 or int8."""
 
-import math
 from dataclasses import dataclass
 from typing import ClassVar
 
 from qlstm.errors import InvalidModel
 from qlstm.model.activations import ACTIVATIONS
 from qlstm.model.layer import Layer
-from qlstm.model.signal import MAX_SIGNAL_SIZE, Tensor, as_float32, checked_choice, checked_integer, checked_scale
+from qlstm.model.signal import MAX_SIGNAL_SIZE, Tensor, checked_choice, checked_flag, checked_integer, checked_scale
 
 _PRECISIONS = {"float32": "fp32", "float16": "fp16", "int8": "int8-weights"}
 FUSED_ACTIVATIONS = ("none", "relu", "relu6", "sigmoid", "tanh")
@@ -47,11 +46,6 @@ class FloatLayer(Layer):
         if "bias" in self.tensors:
             self._expect("bias", "float32", shape[:1])
 
-    def _check_epsilon(self, epsilon: float) -> None:
-        if not 0 <= as_float32(epsilon) < math.inf:
-            raise InvalidModel(f"epsilon is {epsilon!r}; expected a finite number, 0 or more")
-        self._set("epsilon", as_float32(epsilon))
-
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class FloatDense(FloatLayer):
@@ -64,6 +58,13 @@ class FloatDense(FloatLayer):
     def _validate(self) -> None:
         checked_choice("activation", self.activation, FUSED_ACTIVATIONS)
         self._expect_weights_and_bias((self.output.size, self.input.size))
+
+    def for_rows(self, count: int) -> Layer:
+        if count == 1:
+            return self
+        weights = self.tensors["weights"]
+        tensors = {**self.tensors, "weights": Tensor(weights.values[:, None], weights.scale)}
+        return Conv1d(input=self.input, output=self.output, tensors=tensors, activation=self.activation).for_rows(count)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -97,10 +98,10 @@ class Conv1d(FloatLayer):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Embedding(FloatLayer):
-    """Each token id of a step becomes its row of `weights`, [vocabulary, width]."""
+    """Each token id of a step becomes its row of `weights`, [vocabulary, width]. A real that is no id gives NaN."""
 
     kind: ClassVar = "embedding"
-    input_types: ClassVar = ("int32",)
+    input_types: ClassVar = ("int32", "float32")
 
     @property
     def vocabulary(self) -> int:
@@ -124,7 +125,7 @@ class Magnitude(FloatLayer):
 
     def _validate(self) -> None:
         self._set("channels", checked_integer("channels", self.channels, 1, MAX_SIGNAL_SIZE))
-        self._check_epsilon(self.epsilon)
+        self._check_not_negative("epsilon")
         self._expect_only([])
         self._expect_whole_positions(2 * self.channels)
         self._expect_output_size(self.input.size // 2)
@@ -139,7 +140,7 @@ class LayerNorm(FloatLayer):
     epsilon: float = 1e-5
 
     def _validate(self) -> None:
-        self._check_epsilon(self.epsilon)
+        self._check_not_negative("epsilon")
         self._expect_only(["weights", "bias"])
         self._expect("weights", "float32", (self.input.size,))
         self._expect("bias", "float32", (self.input.size,))
@@ -181,7 +182,6 @@ class FloatSoftmax(FloatLayer):
 
     def _validate(self) -> None:
         self._set("beta", checked_scale("beta", self.beta))
-        if not isinstance(self.log, bool):
-            raise InvalidModel(f"log is {self.log!r}; expected true or false")
+        checked_flag("log", self.log)
         self._expect_only([])
         self._expect_output_size(self.input.size)

@@ -17,8 +17,9 @@ class FloatLstm(Lstm, FloatLayer):
     leading_matrix: ClassVar = "input_to_forget_weights"
 
     activation: str = "tanh"
+    gate_slope: float = 0.0  # of hard sigmoids for the gates; 0 leaves them sigmoids
 
-    def fresh_state(self) -> dict[str, Array]:
+    def _zero_state(self) -> dict[str, Array]:
         return {"cell_state": np.zeros(self.cells, np.float32), "output_state": np.zeros(self.output.size, np.float32)}
 
     def _validate_tensor(self, name: str, role: str, shape: tuple[int, ...]) -> None:
@@ -29,4 +30,5 @@ class FloatLstm(Lstm, FloatLayer):
 
     def _validate(self) -> None:
         checked_choice("activation", self.activation, ("tanh", "relu", "relu6", "sigmoid"))
+        self._check_not_negative("gate_slope")
         super()._validate()

@@ -54,7 +54,7 @@ class IntegerLstm(Lstm):
     cell_intermediate_scale: float | None = None
     output_intermediate_scale: float | None = None
 
-    def fresh_state(self) -> dict[str, Array]:
+    def _zero_state(self) -> dict[str, Array]:
         return {
             "cell_state": np.zeros(self.cells, np.int16),
             "output_state": np.full(self.output.size, self.output.zero_point, np.int8),

@@ -1,21 +1,22 @@
 """What every layer has, and the checks that layers share."""
 
+import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from types import MappingProxyType
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 
 from qlstm.errors import InvalidModel
-from qlstm.model.signal import Array, Signal, Tensor, checked_scale
+from qlstm.model.signal import Array, Signal, Tensor, as_float32, checked_scale
 
 ScaleRule = Literal["none", "tensor", "rows"]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Layer:
-    """Maps one step's vector to the next layer's. A subclass adds its parameters as fields."""
+    """Maps one vector to another at each step. A subclass adds its parameters as fields."""
 
     kind: ClassVar[str]
     # The signal types that it takes. With `kind`, they say which class a bundle's entry is.
@@ -55,6 +56,11 @@ class Layer:
         """The vectors that a session carries from step to step, as they are before the first."""
         return {}
 
+    def for_rows(self, count: int) -> "Layer":
+        """The layer that does this one's work on each of `count` such inputs, one after another."""
+        input, output = (replace(signal, size=count * signal.size) for signal in (self.input, self.output))
+        return self if count == 1 else replace(self, input=input, output=output)
+
     def values(self, name: str) -> Array | None:
         return self.tensors[name].values if name in self.tensors else None
 
@@ -87,6 +93,22 @@ class Layer:
             raise InvalidModel(f"{name} has {len(scales)} scales; expected {expected}")
         for value in scales:
             checked_scale(f"the scale of {name}", value)
+
+    def _expect_if_present(self, name: str, dtype: str, shape: tuple[int, ...]) -> None:
+        if name in self.tensors:
+            self._expect(name, dtype, shape)
+
+    def _fresh(self, name: str, default: Array) -> Array:
+        return self.tensors[name].values if name in self.tensors else default
+
+    def _check_not_negative(self, name: str) -> None:
+        if not 0 <= (value := as_float32(getattr(self, name))) < math.inf:
+            raise InvalidModel(f"{name} is {getattr(self, name)!r}; expected a finite number, 0 or more")
+        self._set(name, value)
+
+    def _expect_rows(self, reads: int, gives: int) -> None:
+        self._expect_whole_positions(reads)
+        self._expect_output_size(self.input.size // reads * gives)
 
     def _expect_output_size(self, size: int) -> None:
         if self.output.size != size:

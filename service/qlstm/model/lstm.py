@@ -63,6 +63,12 @@ class Lstm(Layer):
     def projection(self) -> bool:
         return "projection_weights" in self.tensors
 
+    def fresh_state(self) -> dict[str, Array]:
+        return {name: self._fresh(f"fresh_{name}", zeros) for name, zeros in self._zero_state().items()}
+
+    def _zero_state(self) -> dict[str, Array]:
+        raise NotImplementedError
+
     def real_cells(self, cell_state: Array) -> Array:
         """A session's `cell_state` as float32 real values."""
         return cell_state
@@ -88,7 +94,10 @@ class Lstm(Layer):
                 f"expected one for each of the {self.cells} cells"
             )
         expected = self._expected_tensors()
-        self._expect_only(expected)
+        zeros = self._zero_state()
+        self._expect_only([*expected, *(f"fresh_{name}" for name in zeros)])
+        for name, vector in zeros.items():
+            self._expect_if_present(f"fresh_{name}", vector.dtype.name, vector.shape)
         for name, (role, shape) in expected.items():
             self._validate_tensor(name, role, shape)
 

@@ -1,7 +1,7 @@
-"""A model: a chain of layers, the state that a session carries, and the values that users may send."""
+"""A model: the layers of one step, the state that a session carries, and the values that users may send."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import pairwise
 from typing import Any
 
@@ -9,34 +9,51 @@ import numpy as np
 
 from qlstm.errors import InvalidInput, InvalidModel
 from qlstm.model.float_layers import Embedding
+from qlstm.model.graph_layers import State
 from qlstm.model.layer import Layer
 from qlstm.model.lstm import Lstm
 from qlstm.model.signal import Array, Signal, checked_integer
+from qlstm.model.wiring import CONSTANT, FIRST_LAYER, INPUT, Port, Wire, Wiring, constant_of, port_slices
 
-MAX_LAYERS = 256
+MAX_LAYERS = 2048
+MAX_PORTS = 64
 MAX_STATE_BYTES = 32 << 20  # a context layer's state costs a bundle no bytes
 MAX_SAMPLE = 8  # real audio beyond this is PCM that was not scaled
 
 
 class Model:
-    """A `sample_rate` marks an audio model, whose input is that many samples a second, between -1 and 1."""
+    """Without a `wiring`, the layers are a chain from one input to one output.
 
-    def __init__(self, layers: Sequence[Layer], sample_rate: int | None = None) -> None:
+    A `sample_rate` marks an audio model, whose input is that many samples a second, between -1 and 1. If it gives
+    audio, `lag` is how many samples that is behind.
+    """
+
+    def __init__(
+        self, layers: Sequence[Layer], sample_rate: int | None = None, *, wiring: Wiring | None = None, lag: int = 0
+    ) -> None:
         self.layers = tuple(layers)
-        if not 1 <= len(self.layers) <= MAX_LAYERS:
+        if not (wiring is None) <= len(self.layers) <= MAX_LAYERS:
             raise InvalidModel(f"the model has {len(self.layers)} layers; expected 1 to {MAX_LAYERS}")
-        for index, (before, after) in enumerate(pairwise(self.layers), start=1):
-            if after.input != before.output:
-                raise InvalidModel(
-                    f"layer {index} ({after.kind}) takes {after.input}; "
-                    f"expected the output of layer {index - 1} ({before.kind}), {before.output}"
-                )
-        self.input: Signal = self.layers[0].input
-        self.output: Signal = self.layers[-1].output
+        self.wiring = wiring = wiring or _chain(self.layers)
+        self.input, self.inputs, self.outputs = wiring.input, wiring.inputs, wiring.outputs
+        # By source. Constants are real.
+        self.signals = (Signal(1), self.input, *(layer.output for layer in self.layers))
+        self._check_reads()
+        self.output = self._signal_of(wiring.result, "the output", len(self.signals))
+        self.input_slices = _checked_ports("input", self.inputs, self.input)
+        self.output_slices = _checked_ports("output", self.outputs, self.output)
+        # A loop through a state makes each step wait for the whole of the step before.
+        self.feeds_back = any(wire.sources[-1] >= FIRST_LAYER + index for index, wire in enumerate(wiring.reads))
+
         self.sample_rate = None if sample_rate is None else checked_integer("sample_rate", sample_rate, 1, 10**6)
-        self.vocabulary = self.layers[0].vocabulary if isinstance(self.layers[0], Embedding) else None
-        if self.sample_rate and self.vocabulary:
-            raise InvalidModel("a model that takes token ids has a sample rate; expected none")
+        self.gives_audio = bool(self.sample_rate) and all(port.size == self.inputs[0].size for port in self.outputs)
+        self.lag = checked_integer("lag", lag, 0, 10**8 * self.gives_audio)
+        self.vocabulary = self.inputs[0].vocabulary if len(self.inputs) == 1 else None
+        self._token_ports = [port for port in self.inputs if port.vocabulary]
+        if self._token_ports and (self.sample_rate or self.input.quantized):
+            raise InvalidModel("a model that takes token ids has a sample rate or takes codes; expected neither")
+        if self.input.dtype == "int32" and not self.vocabulary:
+            raise InvalidModel("the input is int32; expected that only for a single port of token ids")
         self._fresh: list[dict[str, Array]] = []
         self.state_bytes = 0
         for layer in self.layers:
@@ -46,6 +63,44 @@ class Model:
                 raise InvalidModel(
                     f"a session has {self.state_bytes} bytes of state or more; expected {MAX_STATE_BYTES} at most"
                 )
+
+    def _check_reads(self) -> None:
+        if len(self.wiring.reads) != len(self.layers):
+            raise InvalidModel(f"there are {len(self.wiring.reads)} wires; expected one for each layer")
+        for index, (layer, wire) in enumerate(zip(self.layers, self.wiring.reads, strict=True)):
+            name = f"layer {index} ({layer.kind})"
+            found = self._signal_of(wire, name, len(self.signals) if isinstance(layer, State) else FIRST_LAYER + index)
+            if found != layer.input and (layer.input.dtype, wire.sources) != ("int32", (INPUT,)):
+                raise InvalidModel(f"{name} takes {layer.input}; expected what its wire brings, {found}")
+            if layer.input.dtype == "int32" and layer.input != replace(self.input, size=wire.size):
+                raise InvalidModel(f"{name} takes {layer.input}; expected the model's input to be token ids")
+
+    def _signal_of(self, wire: Wire, reader: str, sources: int) -> Signal:
+        """What a wire brings from the first `sources` sources. Token ids arrive as real values."""
+        if not wire.size or wire.sources[0] < CONSTANT or wire.sources[-1] >= sources:
+            raise InvalidModel(f"{reader} reads nothing, or a later layer; expected the input or earlier layers")
+        ends = {wire.run: wire.size} if wire.run else {part.source: part.elements.max() + 1 for part in wire.parts}
+        if any(end > self.signals[source].size for source, end in ends.items() if source != CONSTANT):
+            raise InvalidModel(f"{reader} reads past the end of a value; expected only its elements")
+        if CONSTANT in ends and np.isnan(constant_of(wire.parts[0].elements)).any():
+            raise InvalidModel(f"{reader} reads a constant NaN; expected numbers")
+        signals = [self.signals[source] for source in wire.sources]
+        types = {replace(signal, size=wire.size) if signal.quantized else Signal(wire.size) for signal in signals}
+        if len(types) > 1:
+            raise InvalidModel(f"{reader} reads {' and '.join(sorted(map(str, types)))}; expected values of one type")
+        return types.pop()
+
+    def with_audio(self, sample_rate: int | None, lag: int = 0) -> "Model":
+        return Model(self.layers, sample_rate, wiring=self.wiring, lag=lag)
+
+    def whole_source(self, wire: Wire) -> int | None:
+        """The source whose whole vector the wire is, if there is one."""
+        return wire.run if wire.run and self.signals[wire.run].size == wire.size else None
+
+    def split_output(self, output: Array) -> dict[str, Array]:
+        """From [..., outputs] to each port's [..., *shape]."""
+        places, steps = self.output_slices, output.shape[:-1]
+        return {port.name: output[..., places[port.name]].reshape(*steps, *port.shape) for port in self.outputs}
 
     def fresh_state(self) -> Array:
         """A new session's state: every layer's vectors in order, little-endian, with no padding."""
@@ -77,17 +132,19 @@ class Model:
                     raise InvalidInput(f"{name} of layer {index} holds NaN or infinity; expected finite values")
 
     def encode(self, values: Array) -> Array:
-        """Turn a user's [..., inputs] array into what the first layer takes. Floats are real values, integers codes."""
+        """Turn a user's [..., inputs] array into what the model takes. Floats are real values, integers codes."""
         if values.ndim == 0 or values.shape[-1] != self.input.size:
             raise InvalidInput(
                 f"input has shape {list(values.shape)}; expected {self.input.size} values for each step",
                 code="wrong_shape",
             )
         if self.vocabulary and values.dtype.kind in "fiu":
-            return self._encode_tokens(values, self.vocabulary)
+            return self._checked_tokens(values, self.vocabulary).astype(self.input.dtype)
         if self.sample_rate and values.dtype == np.int16:
             return self._from_real(values * np.float32(1 / 32768))
         if values.dtype.kind == "f":
+            for port in self._token_ports:
+                self._checked_tokens(values[..., self.input_slices[port.name]], port.vocabulary or 0)
             return self._from_real(self._checked_real(values))
         if self.input.quantized and values.dtype == self.input.dtype:
             return values
@@ -112,36 +169,68 @@ class Model:
         return self.input.quantize(real) if self.input.quantized else real
 
     @staticmethod
-    def _encode_tokens(values: Array, vocabulary: int) -> Array:
+    def _checked_tokens(values: Array, vocabulary: int) -> Array:
         valid = (values >= 0) & (values < vocabulary) & (values == np.floor(values))
         if not valid.all():
             raise InvalidInput(
                 f"input holds {values[~valid][0]}; expected whole token ids from 0 to {vocabulary - 1}",
                 code="out_of_range",
             )
-        return values.astype(np.int32)
+        return values
 
     def is_real(self, values: Array) -> bool:
         """Whether input of this type is answered in float32. Only codes are answered in codes."""
         return not (self.input.quantized and values.dtype == self.input.dtype)
 
     def decode(self, output: Array, real: bool) -> Array:
-        """The last layer's output as the user gets it: float32 where the input was real."""
+        """The model's output as the user gets it: float32 where the input was real."""
         return self.output.dequantize(output) if real and self.output.quantized else output
 
     def describe(self) -> dict[str, Any]:
         return {
             "input": asdict(self.input),
             "output": asdict(self.output),
+            "inputs": [port.describe() for port in self.inputs],
+            "outputs": [port.describe() for port in self.outputs],
             "sample_rate": self.sample_rate,
+            "gives_audio": self.gives_audio,
+            "lag": self.lag,
             "vocabulary": self.vocabulary,
             "state_bytes": self.state_bytes,
-            "layers": [_describe_layer(layer) for layer in self.layers],
+            "layers": [_describe_layer(*each) for each in zip(self.layers, self.wiring.reads, strict=True)],
         }
 
 
-def _describe_layer(layer: Layer) -> dict[str, Any]:
+def _chain(layers: Sequence[Layer]) -> Wiring:
+    for index, (before, after) in enumerate(pairwise(layers), start=1):
+        if after.input != before.output:
+            raise InvalidModel(
+                f"layer {index} ({after.kind}) takes {after.input}; "
+                f"expected the output of layer {index - 1} ({before.kind}), {before.output}"
+            )
+    first, last = layers[0], layers[-1]
+    return Wiring(
+        input=first.input,
+        inputs=(Port("input", (first.input.size,), first.vocabulary if isinstance(first, Embedding) else None),),
+        reads=tuple(Wire.of(INPUT + index, layer.input.size) for index, layer in enumerate(layers)),
+        result=Wire.of(INPUT + len(layers), last.output.size),
+        outputs=(Port("output", (last.output.size,)),),
+    )
+
+
+def _checked_ports(side: str, ports: Sequence[Port], signal: Signal) -> dict[str, slice]:
+    slices, size = port_slices(ports), sum(port.size for port in ports)
+    if len(slices) != len(ports) or len(ports) > MAX_PORTS or size != signal.size:
+        raise InvalidModel(
+            f"the {side} ports {[port.name for port in ports][:8]} hold {size} values; "
+            f"expected up to {MAX_PORTS} with different names, and {signal.size} values"
+        )
+    return slices
+
+
+def _describe_layer(layer: Layer, wire: Wire) -> dict[str, Any]:
     params = {name: value for name, value in layer.params.items() if value is not None}
+    params = {name: list(value) if isinstance(value, tuple) else value for name, value in params.items()}
     if isinstance(layer, Lstm):
         options = ("cells", "cifg", "peephole", "layer_norm", "projection")
         params = {name: getattr(layer, name) for name in options} | params
@@ -152,4 +241,6 @@ def _describe_layer(layer: Layer) -> dict[str, Any]:
         "output": asdict(layer.output),
         "parameters": sum(tensor.values.size for tensor in layer.tensors.values()),
         "params": params,
+        # The layers that it reads, with -1 for the model's input
+        "reads": [source - FIRST_LAYER for source in wire.sources if source != CONSTANT],
     }

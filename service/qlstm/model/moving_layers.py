@@ -14,30 +14,33 @@ from qlstm.model.signal import CODE_TYPES, MAX_SIGNAL_SIZE, Array, checked_choic
 class _MovingLayer(Layer):
     input_types: ClassVar = (*CODE_TYPES, "float32")
     output_types: ClassVar = (*CODE_TYPES, "float32")
+    optional_tensors: ClassVar[tuple[str, ...]] = ()
 
     def _validate(self) -> None:
-        self._expect_only([])
+        self._expect_only(self.optional_tensors)
         if self.output != (expected := replace(self.input, size=self.output.size)):
             raise InvalidModel(f"the output is {self.output}; expected the input's type, {expected}")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Context(_MovingLayer):
-    """Puts the last `output.size - input.size` values of its input, real zeros at first, in front of the new ones."""
+    """Puts the last `output.size - input.size` values of its input, at first `fresh` or 0, before the new ones."""
 
     kind: ClassVar = "context"
+    optional_tensors: ClassVar = ("fresh",)
 
     @property
     def kept(self) -> int:
         return self.output.size - self.input.size
 
     def fresh_state(self) -> dict[str, Array]:
-        return {"context": np.full(self.kept, self.input.zero_point, self.input.dtype)}
+        return {"context": self._fresh("fresh", np.full(self.kept, self.input.zero_point, self.input.dtype))}
 
     def _validate(self) -> None:
         super()._validate()
         if self.kept < 1:
             raise InvalidModel(f"the output has {self.output.size} values; expected more than {self.input.size}")
+        self._expect_if_present("fresh", self.input.dtype, (self.kept,))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

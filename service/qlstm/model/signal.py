@@ -47,6 +47,12 @@ def checked_choice(name: str, value: object, choices: tuple[str, ...]) -> str:
     return value
 
 
+def checked_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise InvalidModel(f"{name} is {value!r}; expected true or false")
+    return value
+
+
 def round_half_away(values: Array) -> Array:
     # In float64, so that adding a half to a float32 cannot itself round up.
     wide = np.asarray(values, np.float64)

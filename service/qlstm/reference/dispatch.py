@@ -1,6 +1,6 @@
 """Runs layers and models. Each class of layer registers its arithmetic with `compute`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import singledispatch
 
 import numpy as np
@@ -23,7 +23,7 @@ def run_layer(layer: Layer, input: Array, state: Mapping[str, Array] | None = No
         raise InvalidInput(
             f"input is {input.dtype} {list(input.shape)}; expected {layer.input.dtype} [B, T, {layer.input.size}]"
         )
-    fresh = {name: np.tile(vector, (len(input), 1)) for name, vector in layer.fresh_state().items()}
+    fresh = _fresh(layer, len(input))
     if state is None:
         return compute(layer, input, fresh)
     if _describe(state) != _describe(fresh):
@@ -32,11 +32,43 @@ def run_layer(layer: Layer, input: Array, state: Mapping[str, Array] | None = No
 
 
 def run(model: Model, input: Array) -> Array:
-    """Take `input` [B, T, I] (codes or real values) from a fresh state to the last layer's output [B, T, O]."""
-    values = model.encode(input)
-    for layer in model.layers:
-        values, _ = run_layer(layer, values)
+    """Take `input` [B, T, I] (codes or real values) from a fresh state to the model's output [B, T, O]."""
+    values, _ = advance(model, model.encode(input))
+    return model.wiring.result.read(values, model.output.dtype)
+
+
+def advance(model: Model, input: Array, states: Sequence[State] | None = None) -> tuple[list[Array], list[State]]:
+    """Take encoded `input` [B, T, I] from each layer's state (None is fresh) to every source's values and new states.
+
+    The model's wires read their values from that list.
+    """
+    if input.ndim != 3:
+        raise InvalidInput(f"input has shape {list(input.shape)}; expected [B, T, {model.input.size}]")
+    current = list(states or (_fresh(layer, len(input)) for layer in model.layers))
+    if not model.feeds_back or input.shape[1] < 2:
+        return _sweep(model, input, current), current
+    steps = [_sweep(model, input[:, step : step + 1], current) for step in range(input.shape[1])]
+    return [np.concatenate(source, axis=1) for source in zip(*steps, strict=True)], current
+
+
+def _sweep(model: Model, input: Array, states: list[State]) -> list[Array]:
+    """Runs each layer once, and replaces its state. A model that feeds back must get at most one step."""
+    values, loops = [input[..., :0], input], []
+    for index, (layer, wire) in enumerate(zip(model.layers, model.wiring.reads, strict=True)):
+        if wire.sources[-1] >= len(values):
+            loops.append(index)
+            output = states[index]["value"][:, None][:, : input.shape[1]]
+        else:
+            output, states[index] = compute(layer, wire.read(values, layer.input.dtype), states[index])
+        values.append(output)
+    for index in loops:
+        following = model.wiring.reads[index].read(values, "float32")
+        _, states[index] = compute(model.layers[index], following, states[index])
     return values
+
+
+def _fresh(layer: Layer, streams: int) -> State:
+    return {name: np.tile(vector, (streams, 1)) for name, vector in layer.fresh_state().items()}
 
 
 def _describe(state: Mapping[str, Array]) -> str:

@@ -45,7 +45,10 @@ def _conv1d(layer: Conv1d, input: Array, state: State) -> tuple[Array, State]:
 
 @compute.register
 def _embedding(layer: Embedding, input: Array, state: State) -> tuple[Array, State]:
-    return layer.tensors["weights"].real()[input].reshape(*input.shape[:2], layer.output.size), state
+    is_id = (input >= 0) & (input < layer.vocabulary) & (input == np.floor(input))
+    rows = layer.tensors["weights"].real()[np.where(is_id, input, 0).astype(np.int32)]
+    rows[~is_id] = np.nan
+    return rows.reshape(*input.shape[:2], layer.output.size), state
 
 
 @compute.register

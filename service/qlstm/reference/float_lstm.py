@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qlstm.model import Array, FloatLstm, gate_names
-from qlstm.model.activations import ACTIVATIONS
+from qlstm.model.activations import ACTIVATIONS, gate_function
 from qlstm.reference.dispatch import State, compute
 from qlstm.reference.float_layers import apply_matrix, normalize
 
@@ -40,7 +40,7 @@ class _Gate:
         self._peephole = layer.values(names.peephole)
         self._norm_weights = layer.values(names.layer_norm)
         self._bias = layer.tensors[names.bias].values
-        self._activation = ACTIVATIONS[layer.activation if gate == "cell" else "sigmoid"]
+        self._activation = ACTIVATIONS[layer.activation] if gate == "cell" else gate_function(layer.gate_slope)
 
     def __call__(self, step: int, output: Array, cell: Array) -> GateValues:
         terms: tuple[Array, ...] = (self._from_input[:, step], output @ self._recurrent)
