@@ -1,0 +1,55 @@
+"""From a parsed file to a checked model."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from onnx import TensorProto
+
+from qlstm.convert.core.check import check_reading
+from qlstm.convert.core.reading import Reader
+from qlstm.convert.core.source import Options, Source
+from qlstm.errors import InvalidModel
+from qlstm.model import Context, Layer, Map, Model, Port, Tensor
+from qlstm.model.draft import Draft
+
+
+class Imported(NamedTuple):
+    model: Model
+    notes: list[str]  # what the user should know about the reading
+
+
+def import_source(source: Source, options: Options) -> Imported:
+    reading = Reader(source, options).read()
+    model = reading.model
+    halves = any(tensor.data_type == TensorProto.FLOAT16 for tensor in source.proto.graph.initializer)
+    rounds = any(isinstance(layer, Map) and layer.function == "RoundToHalf" for layer in model.layers)
+    check_reading(source, reading, halves or rounds)
+    if halves:
+        model = Model([_in_half(layer) for layer in model.layers], wiring=model.wiring)
+    return Imported(_with_hop(model, options.hop) if options.hop else model, reading.states.notes)
+
+
+def _in_half(layer: Layer) -> Layer:
+    """Stores matrices as float16 where that loses nothing."""
+    matrices = {name: tensor.values for name, tensor in layer.tensors.items() if tensor.values.ndim > 1}
+    if layer.precision != "fp32":
+        return layer
+    with np.errstate(over="ignore"):
+        halves = {name: Tensor(values.astype(np.float16)) for name, values in matrices.items()}
+    exact = all(np.array_equal(halves[name].values, values) for name, values in matrices.items())
+    return replace(layer, tensors={**layer.tensors, **halves}) if exact else layer
+
+
+def _with_hop(model: Model, hop: int) -> Model:
+    """Every input of the first one's size takes `hop` new values a step, and keeps the rest from the steps before."""
+    draft, size = Draft.of(model), model.inputs[0].size
+    if hop > size or (hop < size and any(port.vocabulary for port in model.inputs)):
+        raise InvalidModel(f"--hop is {hop}; expected at most the {size} values of a step, and real ones")
+    for port, labels in list(draft.inputs.items()):
+        del draft.inputs[port]
+        if port.size == size and hop < size:
+            draft.substitute(labels, draft.add(Context, draft.add_input(Port(port.name, (hop,))), size))
+        else:
+            draft.inputs[port] = labels
+    return draft.model()

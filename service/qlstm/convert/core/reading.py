@@ -1,0 +1,156 @@
+"""Reads a source as the model of one step, by trying each way that its axes could be meant."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from qlstm.convert.core.cells import recognise_cells
+from qlstm.convert.core.layout import Input, Layout, declared_inputs, layouts, output_places, port_shape
+from qlstm.convert.core.roll import Roll
+from qlstm.convert.core.simplify import simplify
+from qlstm.convert.core.source import Options, Source
+from qlstm.convert.core.states import States, close_states
+from qlstm.convert.core.tape import Misfit, NotStreamable, Tape, Traced
+from qlstm.convert.core.walk import walk
+from qlstm.errors import InvalidModel
+from qlstm.model import Array, Model, Port, Rnn, bundle_bytes
+from qlstm.model.draft import Draft
+from qlstm.model.wiring import constant_labels
+
+_SHORTEST, _LONGEST = 7, 1 << 14  # lengths at which an open time axis is traced
+
+
+@dataclass(frozen=True)
+class Reading:
+    model: Model
+    layout: Layout
+    length: int
+    constants: dict[str, Array]
+    places: dict[str, Array]  # of each of the file's outputs, as `output_places` gives them
+    states: States
+    recurs: bool  # along the time axis
+
+    @property
+    def has_long_cells(self) -> bool:
+        return any(isinstance(layer, Rnn) and layer.length > 1 for layer in self.model.layers)
+
+
+class Reader:
+    def __init__(self, source: Source, options: Options) -> None:
+        self._source, self._options = source, options
+        self._inputs, self._constants = declared_inputs(source, options)
+        self._failures: list[tuple[int, InvalidModel]] = []  # each with how far it came
+        # Failures after which no other reading would be the one that the model's maker meant
+        self._decisive: list[InvalidModel] = []
+
+    def read(self) -> Reading:
+        if not self._inputs:
+            raise InvalidModel("has no input that varies; expected at least one")
+        axes = [(each, axis) for each in self._inputs for axis in range(len(each.sizes))]
+        if self._source.time_axis is not None:
+            axes = [(self._inputs[0], self._source.time_axis)]
+        open_axes = [(each, axis) for each, axis in axes if isinstance(each.sizes[axis], str)]
+        for each, axis in open_axes:
+            if found := self._try(each, axis):
+                return found
+        if self._decisive:
+            raise self._refusal(self._decisive[0], open_axes)
+        whole = self._try(self._inputs[0], None)
+        if whole and (self._options.hop or _is_one_step(whole)):
+            return whole
+        for each, axis in axes:
+            if (each, axis) not in open_axes and each.sizes[axis] != 1 and (found := self._try(each, axis)):
+                return found
+        if whole and (whole.model.state_bytes or not self._decisive):
+            return whole
+        furthest = max(self._failures, key=lambda failure: failure[0])[1]
+        raise self._refusal(self._decisive[0] if self._decisive else furthest, open_axes)
+
+    def _refusal(self, error: InvalidModel, open_axes: list[tuple[Input, int]]) -> InvalidModel:
+        first = open_axes[0][0] if open_axes else self._inputs[0]
+        shape = f"--shape {first.name}=" + ",".join(str(size) if isinstance(size, int) else "N" for size in first.sizes)
+        if isinstance(error, NotStreamable):
+            how = f"fix the length with {shape}, and add" if open_axes else "add"
+            return InvalidModel(
+                f"{error}. So it cannot run one step at a time. To run it whole on the latest values, "
+                f"{how} --hop with the number of new values that each step brings"
+            )
+        if isinstance(error, Misfit) and open_axes:
+            return InvalidModel(f"{error}. The file leaves sizes open; give them with {shape}")
+        return error
+
+    def _try(self, leader: Input, axis: int | None) -> Reading | None:
+        """The first reading in which that axis is time. None if all fail, or if the file makes no use of time there."""
+        for layout in layouts(self._inputs, leader, axis):
+            length = layout.size(layout.time)
+            tape = Tape(_SHORTEST if isinstance(length, str) else length)
+            try:
+                tapes = [tape]
+                found = self._read_open(layout, tapes) if isinstance(length, str) else self._read(layout, tape)
+            except InvalidModel as error:
+                tape = tapes[-1]
+                self._failures.append(((not layout.batch) * (1 + len(tape.calls)) * (2 - bool(layout.time)), error))
+                if ((tape.recurs and layout.time) or isinstance(length, str)) and not isinstance(error, Misfit):
+                    self._decisive += [error] * (not layout.batch)
+            else:
+                if found and (not layout.batch or found.model.state_bytes):
+                    return found
+        return None
+
+    def _read_open(self, layout: Layout, tapes: list[Tape]) -> Reading | None:
+        """Traces at a length beyond the reach of every operator, and again at another, which must change nothing."""
+        while True:
+            tape, found = tapes[-1], None
+            try:
+                found = self._read(layout, tape)
+            except InvalidModel:
+                if 2 * tape.reach <= tape.length:
+                    raise
+            if 2 * tape.reach <= tape.length:
+                break
+            if 2 * tape.reach > _LONGEST:
+                raise NotStreamable(f"spans {tape.reach} steps; expected at most {_LONGEST // 2}")
+            tapes.append(Tape(2 * tape.reach + _SHORTEST))
+        longer = found and self._read(layout, Tape(tape.length + 4))
+        if found and not (longer and bundle_bytes(longer.model) == bundle_bytes(found.model)):
+            raise NotStreamable("depends on the length of the stream, as a mean or a softmax across all steps does")
+        return found
+
+    def _read(self, layout: Layout, tape: Tape) -> Reading | None:
+        draft, values, ports = Draft(), {}, {}
+        draft.input_type = self._source.codes or draft.input_type
+        for each in self._inputs:
+            times, streams, shape = layout.grid(each, tape.length)
+            values[each.name] = Traced(tape.input(times, streams), each.dtype)
+            ports[int(values[each.name].labels.flat[0])] = draft.add_input(Port(each.name, shape)).ravel()
+        outputs = {
+            name: value.labels if isinstance(value, Traced) else constant_labels(value)
+            for name, value in walk(self._source, tape, {**values, **self._constants}).items()
+        }
+        if empty := [name for name, labels in outputs.items() if not labels.size]:
+            raise Misfit(f"the output {empty[0]!r} is empty; expected values")
+        count = int(layout.size(layout.batch))
+        places = {name: output_places(tape, name, labels, count) for name, labels in outputs.items()}
+        roll = Roll(tape, draft, ports)
+        last = {name: labels.ravel()[places[name][0, -1]] for name, labels in outputs.items()}
+        roll.step({name: np.reshape(labels, port_shape(labels.shape)) for name, labels in last.items()})
+        each_step = {name for name, where in places.items() if where.shape[1] > 1}
+        if layout.time and not self._uses_time(layout, roll, [where.shape[1] for where in places.values()]):
+            return None
+        recognise_cells(draft)
+        states = close_states(draft, roll.starts, each_step, self._options, one_step=not layout.time)
+        simplify(draft)
+        return Reading(draft.model(), layout, tape.length, self._constants, places, states, roll.recurs)
+
+    def _uses_time(self, layout: Layout, roll: Roll, lengths: list[int]) -> bool:
+        """Any axis of a fixed size can be cut into steps, so it takes more than that to show that one is time."""
+        length, ranks = layout.size(layout.time), [len(each.sizes) for each in self._inputs if each.name in layout.time]
+        if roll.recurs or self._source.time_axis is not None:
+            return True
+        return roll.looks_back and (isinstance(length, str) or (set(lengths) == {length} and ranks[0] > 2))
+
+
+def _is_one_step(whole: Reading) -> bool:
+    """Whether the file keeps state from call to call, with no sign of several steps in a call."""
+    carried = [layer for layer in whole.model.layers if isinstance(layer, Rnn) and layer.carried and layer.length > 1]
+    return bool(whole.model.state_bytes) and not (whole.has_long_cells if whole.states.assumed else carried)

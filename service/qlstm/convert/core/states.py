@@ -1,0 +1,146 @@
+"""Finds the inputs and outputs through which a file passes its state, and makes that the session's."""
+
+import re
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from qlstm.convert.core.source import Options
+from qlstm.errors import InvalidModel
+from qlstm.model import Array, Port, Rnn, Signal, State, Tensor
+from qlstm.model.draft import Draft
+from qlstm.model.wiring import CONSTANT, INPUT, constant_of, element_of, labels_of, source_of
+
+_STATE_WORDS = re.compile(r"state|cache|hidden|buffer|memory|past|(^|[^a-z])[hc]([^a-z]|$)", re.IGNORECASE)
+
+
+@dataclass
+class States:
+    pairs: dict[str, str | None] = field(default_factory=dict)  # each state input, and the output that returns it
+    assumed: bool = False  # The file starts its cells afresh at each call, and the model carries them on.
+    notes: list[str] = field(default_factory=list)
+
+
+def close_states(draft: Draft, starts: dict[int, int], each_step: set[str], options: Options, one_step: bool) -> States:
+    """`starts` is `Roll`'s, `each_step` names the outputs with a time axis, and `one_step` says there is none."""
+    found, starts = States(), dict(starts)
+    cells = {source: layer for source, layer in draft.layers.items() if isinstance(layer, Rnn) and not layer.carried}
+    for source, layer in cells.items():
+        initial, final = _ends(draft, source, layer)
+        if one_step and (given := source_of(initial) == INPUT).any():
+            starts |= zip(initial[given].tolist(), final[given].tolist(), strict=True)
+    read = np.concatenate(
+        [np.fromiter(starts, np.int64), *draft.reads.values(), *map(np.ravel, draft.outputs.values())]
+    )
+    read = np.unique(read[source_of(read) == INPUT])
+    # Outputs that return a state go first, so that they explain no other input.
+    for returned in (True, False):
+        for port, labels in list(draft.inputs.items()):
+            used = labels[np.isin(labels, read)]
+            wired = np.array([starts.get(label, -1) for label in used.tolist()], np.int64)
+            name = options.states.get(port.name) or _returning(draft, port, wired, each_step)
+            if port.name in options.states:
+                if name not in draft.outputs or draft.outputs[name].size != (port.size if one_step else len(wired)):
+                    raise InvalidModel(f"--state names the output {name!r}; expected one of the size of {port.name!r}")
+                if not one_step and not np.array_equal(draft.outputs[name].ravel(), wired):
+                    raise InvalidModel(
+                        f"{port.name!r} holds no single earlier step; expected --shape to fix the length"
+                    )
+                used, wired = labels if one_step else used, draft.outputs[name].ravel()
+            elif not (name if returned else (wired >= 0).all() and not (len(used) and _look_alikes(draft, port))):
+                continue
+            del draft.inputs[port]
+            found.pairs[port.name] = name
+            if len(used):
+                draft.substitute(used, draft.add(State, wired, len(wired)))
+    returning = [name for name in draft.outputs if name in found.pairs.values()]
+    paired = [draft.outputs[name].ravel() for name in returning]
+    for name in returning[len(returning) == len(draft.outputs) :]:  # A bare cell's first state is its answer too.
+        del draft.outputs[name]
+    found.notes = _check_ports(draft, options)
+    found.assumed = one_step and not any(isinstance(layer, State) for layer in draft.layers.values())
+    finals = [_carry(draft, source, layer, found.assumed) for source, layer in cells.items()]
+    found.assumed &= any(len(final) for final in finals)
+    _drop_final_states(draft, np.concatenate([read[:0], *finals]), np.concatenate([read[:0], *paired]), each_step)
+    return found
+
+
+def _ends(draft: Draft, source: int, layer: Rnn) -> tuple[Array, Array]:
+    """The labels of the state that a recurrence is given, and of that in which it ends."""
+    initial = draft.reads[source].reshape(layer.rows, -1)[:, -layer.state_size :]
+    return initial.ravel(), labels_of(source, layer.output.size)[layer.final_state].ravel()
+
+
+def _returning(draft: Draft, port: Port, wired: Array, each_step: set[str]) -> str | None:
+    """The output that gives back, in their order, the values that a state input starts."""
+    outputs = {name: labels.ravel() for name, labels in draft.outputs.items() if name not in each_step}
+    holders = [name for name, labels in outputs.items() if np.array_equal(np.sort(labels), np.sort(wired))]
+    exact = [name for name in holders if np.array_equal(outputs[name], wired)]
+    if holders and not exact:
+        raise InvalidModel(
+            f"the state input {port.name!r} comes back in another order; expected an output to feed back as it is. "
+            f"If that is meant, add --state {port.name}={holders[-1]}"
+        )
+    # Of two that hold the same values, the other is the model's answer.
+    return exact[-1] if exact else None
+
+
+def _look_alikes(draft: Draft, port: Port) -> list[str]:
+    """The outputs that could be this input's next value. The first is taken for the model's answer."""
+    kept = [draft.reads[source] for source, layer in draft.layers.items() if isinstance(layer, State)]
+
+    def depends(labels: Array) -> bool:
+        reads = [labels.ravel(), *(draft.reads[source] for source in draft.needs(labels.ravel()))]
+        return bool(np.isin(draft.inputs[port], np.concatenate(reads)).any())
+
+    return [
+        name
+        for name, labels in list(draft.outputs.items())[1:]
+        if labels.size == port.size and depends(labels) and not any(np.array_equal(labels.ravel(), k) for k in kept)
+    ]
+
+
+def _check_ports(draft: Draft, options: Options) -> list[str]:
+    """Refuses inputs that look much like state, and gives a note on those that only might be."""
+    pairs: dict[str, str] = {}
+    likely = False
+    for port in [] if options.other_inputs_are_ports else list(draft.inputs)[1:]:
+        if names := [name for name in _look_alikes(draft, port) if name not in pairs.values()]:
+            pairs[port.name] = name = min(names, key=lambda name: port.name not in name)
+            copied = np.isin(draft.outputs[name], draft.inputs[port]).any()
+            likely |= bool(copied or port.name in name or _STATE_WORDS.search(port.name))
+    flags = " ".join(f"--state {input}={output}" for input, output in pairs.items())
+    if likely:
+        raise InvalidModel(
+            f"the inputs {list(pairs)} look like state, but their wiring does not show it. If they are, add {flags}. "
+            "If a client is to send them at each step, add --state none"
+        )
+    return [f"Clients send {', '.join(pairs)} at each step. If that is state, convert again with {flags}"] * bool(pairs)
+
+
+def _carry(draft: Draft, source: int, layer: Rnn, assumed: bool) -> Array:
+    """Lets a recurrence keep its own state, if that is all that it starts from. Gives that state's labels, if so."""
+    initial, final = _ends(draft, source, layer)
+    fresh = constant_of(initial)
+    for origin in np.unique(source_of(initial)).tolist():
+        chosen, state = source_of(initial) == origin, draft.layers.get(origin)
+        if isinstance(state, State) and np.array_equal(draft.reads[origin][element_of(initial[chosen])], final[chosen]):
+            fresh[chosen] = state.fresh_state()["value"][element_of(initial[chosen])]
+        elif not (origin == CONSTANT and assumed and layer.length == 1):
+            return final[:0]
+    draft.reads[source] = reads = draft.reads[source].reshape(layer.rows, -1)[:, : -layer.state_size].ravel()
+    tensors = {**layer.tensors, **({"fresh": Tensor(fresh)} if fresh.any() else {})}
+    draft.layers[source] = replace(layer, input=Signal(len(reads)), carried=True, tensors=tensors)
+    return final
+
+
+def _drop_final_states(draft: Draft, finals: Array, returned: Array, each_step: set[str]) -> None:
+    """Outputs that only show the last state are the session's too. If no other is left, the last cell's h is served."""
+    shown = {
+        name: labels
+        for name, labels in draft.outputs.items()
+        if name not in each_step and np.isin(labels, finals).all() and not np.isin(labels, returned).any()
+    }
+    if len(shown) == len(draft.outputs) and shown:
+        del shown[max(shown, key=lambda name: (source_of(shown[name]).min(), -shown[name].min()))]
+    draft.outputs = {name: labels for name, labels in draft.outputs.items() if name not in shown}

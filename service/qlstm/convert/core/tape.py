@@ -1,0 +1,165 @@
+"""Records one call of a file, over all its steps, as rows of layers.
+
+A tensor that depends on the input is an array of labels, as in model/wiring.py. Operators that only move data run on
+the labels, so those that reach an operator which computes say exactly what it reads, whatever glue the exporter put in
+between. Every value has a time, which is that of the latest input that it depends on.
+"""
+
+import hashlib
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from qlstm import reference
+from qlstm.errors import InvalidModel
+from qlstm.model import Array, Layer, Rnn, Signal
+from qlstm.model.wiring import constant_labels, constant_of
+
+MAX_VALUES = 1 << 25  # in one tensor
+_MAX_RECORDED = 1 << 27
+_FIRST_LABEL = 1 << 32  # those below are constants
+# In place of a time
+CONSTANT, TIMELESS = -2, -1
+NO_STREAM = -1
+
+
+class Misfit(InvalidModel):
+    """Operands whose shapes do not fit their operator, as when an open axis was given the wrong size."""
+
+
+class NotStreamable(InvalidModel):
+    """The file cannot be run step by step along the axis that is being tried as time."""
+
+
+def check_size(count: int, limit: int = MAX_VALUES) -> None:
+    if count > limit:
+        raise InvalidModel(
+            f"makes {count} values; expected at most {limit}. "
+            "Export with a smaller example batch and length, which do not bind the served model"
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Traced:
+    """`dtype` is the file's. Whatever it is, a served value is a float32 or a code."""
+
+    labels: Array
+    dtype: np.dtype[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    layer: Layer | None  # of one row; None for an input
+    reads: Array  # [rows, the layer's inputs]
+    gives: Array  # [rows, the layer's outputs]
+
+    @cached_property
+    def key(self) -> bytes:
+        """The same for calls of equal layers."""
+        if self.layer is None:
+            return self.gives[:1].tobytes()
+        digest = hashlib.blake2b(repr((type(self.layer), self.layer.output, self.layer.params)).encode())
+        for tensor in self.layer.tensors.values():
+            digest.update(tensor.values.data)
+        return digest.digest()
+
+
+class Tape:
+    def __init__(self, length: int) -> None:
+        self.length = length
+        self.calls: list[Call] = []
+        self.recurs = False  # a recurrent operator met the time axis
+        self.reach = 0  # the most steps that an operator spans, which a trace must exceed to show it
+        self.size = 1  # The first place stands for every constant.
+        self._notes = np.array([[CONSTANT], [NO_STREAM]], np.int32)
+
+    def index(self, labels: Array) -> Array:
+        index: Array = np.maximum(labels - _FIRST_LABEL, 0)
+        return index
+
+    def times(self, labels: Array) -> Array:
+        return np.asarray(self._notes[0][self.index(labels)])
+
+    def streams(self, labels: Array) -> Array:
+        return np.asarray(self._notes[1][self.index(labels)])
+
+    def input(self, times: Array, streams: Array) -> Array:
+        """Labels an input whose values have these times and streams."""
+        gives = self._label(times.size, 1)
+        self._record(Call(None, gives[:, :0], gives), times.ravel(), streams.ravel())
+        return gives.reshape(times.shape)
+
+    def along_time(self, labels: Array, axis: int) -> bool:
+        times = np.moveaxis(self.times(labels), axis, 0)
+        latest = times.reshape(len(times), -1).max(axis=1, initial=CONSTANT) if times.size else times
+        return len(np.unique(latest[latest >= 0])) > 1
+
+    def spans(self, labels: Array, axis: int, steps: int) -> None:
+        """Notes that an operator pads, cuts or looks this far along an axis. Call it before anything can fail."""
+        if steps > self.reach and self.along_time(labels, axis):
+            self.reach = steps
+
+    def add(self, kind: type[Layer], reads: Array, outputs: int, /, **fields: Any) -> Array:
+        """Applies a float layer without state to the rows `reads` [..., inputs]. Gives [..., outputs]."""
+        return self.apply(kind(input=Signal(reads.shape[-1]), output=Signal(outputs), **fields), reads)
+
+    def apply(self, layer: Layer, reads: Array) -> Array:
+        """As `add`, for a layer of one row that is made already. One with state takes [streams, steps, inputs]."""
+        rows = reads.reshape(-1, layer.input.size)
+        gives, times = self._label(len(rows), layer.output.size), self.times(rows).max(axis=1)
+        if layer.fresh_state():
+            self._check_in_order(times.reshape(reads.shape[:2]), forward=True)
+        self._record(Call(layer, rows, gives), times, self._stream_of(rows))
+        if (known := times == CONSTANT).any():
+            values, _ = reference.run_layer(layer, constant_of(rows[known, None]).astype(layer.input.dtype))
+            gives = gives.copy()
+            gives[known] = constant_labels(values[:, 0])
+        return gives.reshape(*reads.shape[:-1], layer.output.size)
+
+    def recur(self, x: Array, state: Array, **fields: Any) -> tuple[Array, Array]:
+        """An `Rnn` over `x` [rows, length, inputs] from `state` [rows, S]. Gives each h, and the last state."""
+        (rows, length, inputs), size = x.shape, state.shape[1]
+        cell = Rnn(input=Signal(inputs + size), output=Signal(size), carried=False, **fields)
+        if not self.along_time(x, 1):
+            whole = Signal(length * inputs + size), Signal((length - 1) * cell.cells + size)
+            layer = replace(cell, input=whole[0], output=whole[1], length=length)
+            gives = self.apply(layer, np.concatenate([x.reshape(rows, -1), state], axis=1))
+            return gives[:, : length * cell.cells].reshape(rows, length, -1), gives[:, layer.final_state[0]]
+        times = self.times(x).max(axis=2)
+        self._check_in_order(times, forward=not cell.reverse)
+        gives = self._label(rows * length, size).reshape(rows, length, size)
+        reads = np.concatenate([x, np.concatenate([state[:, None], gives[:, :-1]], axis=1)], axis=2)
+        streams = np.repeat(self._stream_of(x.reshape(rows, -1)), length)
+        self._record(Call(cell, reads.reshape(rows * length, -1), gives.reshape(-1, size)), times.ravel(), streams)
+        return gives[..., : cell.cells], gives[:, -1]
+
+    def _check_in_order(self, times: Array, forward: bool) -> None:
+        self.recurs = True
+        if not forward or (times[:, 0] > times[:, -1]).any():
+            raise NotStreamable("reads its steps backwards, which needs the end of a stream before its start")
+        if times.shape[1] != self.length or (times != np.arange(self.length)).any():
+            raise NotStreamable(
+                "does not take one position for each step of the input, as after a convolution or pooling across "
+                "time that is not causal, or that has a stride"
+            )
+
+    def _stream_of(self, rows: Array) -> Array:
+        streams = self.streams(rows)
+        stream: Array = streams.max(axis=1)
+        if ((streams != stream[:, None]) & (streams != NO_STREAM)).any():
+            raise Misfit("mixes the rows of a batch")
+        return stream
+
+    def _label(self, rows: int, width: int) -> Array:
+        check_size(rows * width)
+        check_size(self.size + rows * width, _MAX_RECORDED)
+        self.size += rows * width
+        return _FIRST_LABEL + np.arange(self.size - rows * width, self.size).reshape(rows, width)
+
+    def _record(self, call: Call, times: Array, streams: Array) -> None:
+        if self.size > self._notes.shape[1]:
+            self._notes = np.pad(self._notes, ((0, 0), (0, self.size)))
+        self._notes[:, self.size - call.gives.size : self.size] = np.repeat([times, streams], call.gives.shape[1], 1)
+        self.calls.append(call)
