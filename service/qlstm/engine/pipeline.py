@@ -48,6 +48,7 @@ class Pipeline:
             if precompile:
                 self._runner.precompile()
         self.max_sessions, self.max_work = self._runner.max_sessions, self._runner.max_work
+        self.max_steps = 1 if model.feeds_back else self.max_work  # of one session in a batch
 
     def batch(self, sessions: int, steps: int, pcm: bool = False) -> Batch:
         """Take a staging slot. Targets must be distinct, and none may be a source in the same batch.
@@ -88,7 +89,7 @@ class Pipeline:
             if states is not None:
                 source = rows[1]
                 self.pool.write(source, states)
-            length = self.max_work // sessions
+            length = min(self.max_steps, self.max_work // sessions)
             for turn, start in enumerate(range(0, steps, length)):
                 piece = np.s_[:, start : start + length]
                 output[piece], finite = self.run(source, rows[turn % 2], inputs[piece])
