@@ -5,10 +5,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from qlstm.convert import routes
+from qlstm.convert.core.options import Options
 from qlstm.errors import InvalidModel, MissingExtra
 from qlstm.model import Model
 
-__all__ = ["convert_file"]
+__all__ = ["Options", "convert_file"]
 
 
 def _read_tflite(path: Path) -> Model:

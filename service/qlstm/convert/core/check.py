@@ -37,7 +37,8 @@ def check_reading(source: Source, reading: Reading, half: bool) -> None:
 def _run_both(source: Source, reading: Reading, lowest: float) -> dict[str, tuple[Array, Array]]:
     """For each output, the file's values and the model's."""
     model, layout, length, pairs = reading.model, reading.layout, reading.length, reading.states.pairs
-    repeats = not layout.time and not reading.states.assumed and all(pairs.values()) and not source.layers
+    keeps_own_state = any(layer.fresh_state() for layer in source.layers)
+    repeats = not layout.time and not reading.states.assumed and all(pairs.values()) and not keeps_own_state
     calls, streams, random = _CALLS if repeats else 1, int(layout.size(layout.batch)), np.random.default_rng(0)
     grids = {each.name: (*layout.grid(each, length)[:2], each.dtype) for each in layout.inputs}
     inputs = {}
@@ -46,7 +47,10 @@ def _run_both(source: Source, reading: Reading, lowest: float) -> dict[str, tupl
         shape = (streams if port.name in layout.batch else 1, 1 if times.max() < 0 else calls * length, port.size)
         values = _random(random, port, dtype, shape, lowest, codes=model.input.quantized)
         inputs[port.name] = np.broadcast_to(values, (streams, calls * length, port.size))
-    feeds = reading.constants | {name: np.zeros(times.shape, dtype) for name, (times, _, dtype) in grids.items()}
+    feeds = reading.constants | {
+        name: np.resize(source.fresh.get(name, 0), times.shape).astype(dtype)
+        for name, (times, _, dtype) in grids.items()
+    }
     run, answers = evaluator(source), []
     for call in range(calls):
         for name, values in inputs.items():

@@ -7,8 +7,9 @@ import numpy as np
 from onnx import TensorProto
 
 from qlstm.convert.core.check import check_reading
+from qlstm.convert.core.options import Options
 from qlstm.convert.core.reading import Reader
-from qlstm.convert.core.source import Options, Source
+from qlstm.convert.core.source import Source
 from qlstm.errors import InvalidModel
 from qlstm.model import Context, Layer, Map, Model, Port, Tensor
 from qlstm.model.draft import Draft
@@ -20,7 +21,7 @@ class Imported(NamedTuple):
 
 
 def import_source(source: Source, options: Options) -> Imported:
-    reading = Reader(source, options).read()
+    reading = Reader(source, replace(options, states={**source.states, **options.states})).read()
     model = reading.model
     halves = any(tensor.data_type == TensorProto.FLOAT16 for tensor in source.proto.graph.initializer)
     rounds = any(isinstance(layer, Map) and layer.function == "RoundToHalf" for layer in model.layers)

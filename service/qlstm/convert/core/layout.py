@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
-from qlstm.convert.core.source import Options, Source
+from qlstm.convert.core.options import Options
+from qlstm.convert.core.source import Source
 from qlstm.convert.core.tape import CONSTANT, NO_STREAM, TIMELESS, NotStreamable, Tape, check_size
 from qlstm.errors import InvalidModel
 from qlstm.model import Array

@@ -6,9 +6,10 @@ import numpy as np
 
 from qlstm.convert.core.cells import recognise_cells
 from qlstm.convert.core.layout import Input, Layout, declared_inputs, layouts, output_places, port_shape
+from qlstm.convert.core.options import Options
 from qlstm.convert.core.roll import Roll
 from qlstm.convert.core.simplify import simplify
-from qlstm.convert.core.source import Options, Source
+from qlstm.convert.core.source import Source
 from qlstm.convert.core.states import States, close_states
 from qlstm.convert.core.tape import Misfit, NotStreamable, Tape, Traced
 from qlstm.convert.core.walk import walk
@@ -138,7 +139,7 @@ class Reader:
         if layout.time and not self._uses_time(layout, roll, [where.shape[1] for where in places.values()]):
             return None
         recognise_cells(draft)
-        states = close_states(draft, roll.starts, each_step, self._options, one_step=not layout.time)
+        states = close_states(draft, roll.starts, each_step, self._options, self._source.fresh, not layout.time)
         simplify(draft)
         return Reading(draft.model(), layout, tape.length, self._constants, places, states, roll.recurs)
 

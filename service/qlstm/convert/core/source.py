@@ -1,12 +1,11 @@
-"""What a format's parser hands to the importer, and what a user can say about a file."""
+"""What a format's parser hands to the importer."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from numpy.typing import ArrayLike
 from onnx import ModelProto
 
-from qlstm.model import Layer, Signal
+from qlstm.model import Array, Layer, Signal
 
 # The operator `Layer` of this domain runs `Source.layers[index]` on the last axis. One with state takes [batch, steps,
 # inputs]. It carries what ONNX cannot say, such as an integer LSTM.
@@ -19,14 +18,7 @@ class Source:
     layers: Sequence[Layer] = ()
     codes: Signal | None = None  # the type of the inputs, if they are quantized
     time_axis: int | None = None  # of the first input, if the format has a rule for that
-
-
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    """The options of `qlstm convert` that say how to read the file."""
-
-    constants: Mapping[str, ArrayLike] = field(default_factory=dict)  # --set
-    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)  # --shape
-    states: Mapping[str, str] = field(default_factory=dict)  # --state INPUT=OUTPUT
-    other_inputs_are_ports: bool = False  # --state none
-    hop: int | None = None
+    # State that the format itself declares, as inputs and outputs that the parser made: each input's output
+    states: Mapping[str, str] = field(default_factory=dict)
+    fresh: Mapping[str, Array] = field(default_factory=dict)  # of those inputs, unless it is zeros
+    stateful: bool = False  # Its makers meant its cells to carry on from call to call.

@@ -1,11 +1,12 @@
 """Finds the inputs and outputs through which a file passes its state, and makes that the session's."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from qlstm.convert.core.source import Options
+from qlstm.convert.core.options import Options
 from qlstm.errors import InvalidModel
 from qlstm.model import Array, Port, Rnn, Signal, State, Tensor
 from qlstm.model.draft import Draft
@@ -21,7 +22,14 @@ class States:
     notes: list[str] = field(default_factory=list)
 
 
-def close_states(draft: Draft, starts: dict[int, int], each_step: set[str], options: Options, one_step: bool) -> States:
+def close_states(
+    draft: Draft,
+    starts: dict[int, int],
+    each_step: set[str],
+    options: Options,
+    fresh: Mapping[str, Array],
+    one_step: bool,
+) -> States:
     """`starts` is `Roll`'s, `each_step` names the outputs with a time axis, and `one_step` says there is none."""
     found, starts = States(), dict(starts)
     cells = {source: layer for source, layer in draft.layers.items() if isinstance(layer, Rnn) and not layer.carried}
@@ -52,7 +60,9 @@ def close_states(draft: Draft, starts: dict[int, int], each_step: set[str], opti
             del draft.inputs[port]
             found.pairs[port.name] = name
             if len(used):
-                draft.substitute(used, draft.add(State, wired, len(wired)))
+                first = np.resize(fresh.get(port.name, 0), port.size)[used - labels[0]].astype(np.float32)
+                tensors = {"fresh": Tensor(first)} if first.any() else {}
+                draft.substitute(used, draft.add(State, wired, len(wired), tensors=tensors))
     returning = [name for name in draft.outputs if name in found.pairs.values()]
     paired = [draft.outputs[name].ravel() for name in returning]
     for name in returning[len(returning) == len(draft.outputs) :]:  # A bare cell's first state is its answer too.
