@@ -1,5 +1,5 @@
-// The arithmetic of one float LSTM cell, as docs/numerics.md defines it. lstm.cl decides who computes what.
-// From the host: ACTIVATION, CELL_CLIP and PROJECTION_CLIP.
+// The arithmetic of one float cell, as docs/numerics.md defines it. lstm.cl decides who computes what.
+// From the host: ACTIVATION, CELL_CLIP and PROJECTION_CLIP, and GATE_SLOPE if the gates are hard sigmoids.
 
 #define CELL_TYPE float
 #define HOISTED_TYPE float
@@ -12,15 +12,26 @@ typedef struct {
 } statistics;
 
 INLINE floats input_term(const int gate, const floats sum) { return sum; }
-INLINE floats add_recurrent_term(const int gate, const floats a, const floats sum) { return a + sum; }
+
+INLINE floats add_recurrent_term(const int gate, const floats a, const floats sum) {
+    return CELL_KIND == GRU_CELL && gate == CANDIDATE_INPUT ? a : a + sum;
+}
 
 INLINE floats add_peephole_term(const int gate, const floats a, const floats peephole, const floats cell) {
     return a + peephole * cell;
 }
 
+#ifdef GATE_SLOPE
+#define GATE_CURVE(x) clip(GATE_SLOPE * (x) + 0.5f, 0.0f, 1.0f)
+#else
+#define GATE_CURVE(x) activate(SIGMOID, x)
+#endif
+
+#if CELL_KIND == LSTM_CELL
+
 INLINE floats gate_value(const int gate, const floats gates[PLANES]) {
-    if (gate == INPUT_GATE && CIFG) return 1.0f - activate(SIGMOID, gates[FORGET_GATE]);
-    return activate(gate == CELL_GATE ? ACTIVATION : SIGMOID, gates[gate]);
+    if (gate == INPUT_GATE && CIFG) return 1.0f - GATE_CURVE(gates[FORGET_GATE]);
+    return gate == CELL_GATE ? activate(ACTIVATION, gates[gate]) : GATE_CURVE(gates[gate]);
 }
 
 INLINE floats next_cell(global const short *tables, const floats gates[PLANES], const floats cell) {
@@ -30,8 +41,22 @@ INLINE floats next_cell(global const short *tables, const floats gates[PLANES], 
 }
 
 INLINE floats hidden_state(global const short *tables, const floats output_gate, const floats cell) {
-    return activate(SIGMOID, output_gate) * activate(ACTIVATION, cell);
+    return GATE_CURVE(output_gate) * activate(ACTIVATION, cell);
 }
+
+#else
+
+// These cells have h alone. It is kept as an LSTM's cell is, so it stays float32 whatever the operands' type.
+INLINE floats next_cell(global const short *tables, const floats gates[PLANES], const floats h) {
+    if (CELL_KIND == PLAIN_CELL) return activate(ACTIVATION, gates[PLAIN_SUM]);
+    const floats keep = GATE_CURVE(gates[UPDATE_GATE]);
+    const floats sum = gates[CANDIDATE_INPUT] + GATE_CURVE(gates[RESET_GATE]) * gates[CANDIDATE_RECURRENT];
+    return keep * h + (1.0f - keep) * activate(ACTIVATION, sum);
+}
+
+INLINE floats hidden_state(global const short *tables, const floats output_gate, const floats h) { return h; }
+
+#endif
 
 INLINE floats projected_state(const floats sum) {
     return PROJECTION_CLIP > 0 ? clip(sum, -PROJECTION_CLIP, PROJECTION_CLIP) : sum;

@@ -1,4 +1,5 @@
 // A whole LSTM layer in one launch, with every option. A team of groups, often of one, owns GROUP_SESSIONS sessions.
+// CELL_KIND makes it a GRU or a plain RNN instead.
 
 // With RESIDENT this starts to copy the member's tiles to `area`.
 INLINE member_weights find_weights(global const weight *weights, SHARED uchar *area) {
@@ -43,7 +44,7 @@ INLINE void gate_product(sums total[PLANES][SLOTS], global const NUMBER *channel
                          WEIGHT_SPACE const weight *tile_weights, SHARED const operand *block, const int stride,
                          const int depth) {
     start_sums(total, channels, biases, tile);
-    multiply(total, tile_weights, block, stride, depth, CIFG);
+    multiply(total, tile_weights, block, stride, depth, FIRST_PLANE);
     finish_sums(total, channels, biases, tile);
 }
 
@@ -219,6 +220,9 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
                 EACH(gate, PLANES) {
                     mine[slot][gate] = add_recurrent_term(gate, mine[slot][gate], total[gate][slot]);
                 }
+#if CELL_KIND == GRU_CELL
+            EACH(slot, SLOTS) mine[slot][CANDIDATE_RECURRENT] = total[CANDIDATE_INPUT][slot];
+#endif
             add_peepholes(channels, mine, cells[KEPT(unit)], unit, CIFG, FORGET_GATE);
             if (!LAYER_NORM) {
                 update_cells(tables, channels, mine, cells[KEPT(unit)], unit);
@@ -271,8 +275,10 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
 
     if (KEEPS_UNITS)
         EACH_UNIT(unit) STORE_CELLS(unit);
+#if CELL_KIND == LSTM_CELL  // the others' cells are their state
     EACH_PLACE(place) {
         if (IN_BATCH(place))
             store_state((global signal *)(TARGET_STATE(first_session + place) + STATE_OFFSET), state, place);
     }
+#endif
 }

@@ -16,7 +16,19 @@
 #define SCALES 0  // if set, each bias in `channels` has the scale of its row of weights this far behind it
 #endif
 
+#define LSTM_CELL 0
+#define GRU_CELL 1
+#define PLAIN_CELL 2
+#ifndef CELL_KIND
+#define CELL_KIND LSTM_CELL
+#endif
+
+// What each plane of a tile holds. A GRU resets only its candidate's recurrent sum, so that moves to the free plane.
 enum { INPUT_GATE, FORGET_GATE, CELL_GATE, OUTPUT_GATE };
+enum { CANDIDATE_RECURRENT, UPDATE_GATE, CANDIDATE_INPUT, RESET_GATE };
+enum { PLAIN_SUM = 3 };
+// The planes before it have no weights.
+#define FIRST_PLANE (CELL_KIND == PLAIN_CELL ? PLAIN_SUM : CELL_KIND == GRU_CELL ? UPDATE_GATE : CIFG)
 // The arrays in `channels`, each with one value for every gate of every cell. The projection's biases follow.
 enum { INPUT_BIAS, RECURRENT_BIAS, PEEPHOLE_WEIGHT, NORM_WEIGHT, NORM_BIAS, PROJECTION_BIAS };
 

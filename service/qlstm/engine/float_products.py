@@ -100,6 +100,8 @@ def float_arithmetic(device: Device, layer: FloatLstm, place: StatePlace) -> Lst
         CELL_CLIP=layer.cell_clip,
         PROJECTION_CLIP=layer.projection_clip,
     )
+    if layer.gate_slope:
+        defines["GATE_SLOPE"] = float(layer.gate_slope)
     if layer.matrix_dtype == "int8":
         defines["SCALES"] = sum(len(family.pad_channels(values)) for values in arrays)
         arrays += scale_arrays

@@ -39,7 +39,7 @@ class RowLayout:
 
 class StatePool:
     def __init__(self, device: Device, queue: cl.CommandQueue, model: Model, capacity: int) -> None:
-        self.capacity = capacity
+        self.capacity = self.rows = capacity
         self.layout = RowLayout(model)
         self._device, self._queue, self._state_bytes = device, queue, model.state_bytes
         row_bytes = self.layout.row_bytes
