@@ -15,8 +15,9 @@ from qlstm.sessions.errors import Conflict, DamagedSession, OverLimit, Overloade
 from qlstm.sessions.jobs import Status
 from qlstm.sessions.limits import Limits
 from qlstm.sessions.service import Sessions
-from qlstm.sessions.store import Write
+from qlstm.sessions.store import Write, open_store
 from qlstm.sessions.table import Key, Operation
+from redis_server import RedisServer
 from session_bench import LIMITS, Bench, Gate, bundle, catalog, key, play, serve_once, store  # noqa: F401
 
 same = np.testing.assert_array_equal
@@ -69,6 +70,31 @@ def test_the_token_of_a_deleted_session_touches_nothing(play, reopened):
             assert (resumed.step, resumed.tokens, holder.revoked) == (0, opened.tokens, True)
 
     play(scenario)
+
+
+def test_a_late_request_to_one_replica_leaves_the_new_sessions_stream_on_another_alone(catalog, tmp_path):
+    async def main(store):
+        async with Sessions(catalog, LIMITS, store) as first, Sessions(catalog, LIMITS, store) as second:
+            here, there = Bench(first), Bench(second)
+            old = (await here.create("a")).token
+            snapshot = await first.export_state(key("a"))
+            await second.delete(key("a"), old)
+            holder, opened = await there.stream("a")
+            await there.many(opened.handles, 0, there.codes(1, 3))
+
+            late = [first.delete(key("a"), old), *requests_with(here, "a", old, snapshot)]
+            assert set(await errors_of(*late)) == {UnknownSession}
+            _, resumed = await here.stream("a", "absent", resume=True, tokens=np.array([old, 0]))
+            assert resumed.status.tolist() == [Status.UNKNOWN_SESSION] * 2
+
+            await second.checkpoints.save(await second.checkpoints.copy(there.served, opened.handles))
+            assert not holder.revoked
+            refused, found = first.describe(key("a"), old), first.delete(key("a"), opened.tokens.item())
+            assert await errors_of(refused) == [UnknownSession] and (await found).step == 3
+            assert await errors_of(second.describe(key("a"))) == [UnknownSession]
+
+    with RedisServer(tmp_path) as redis, open_store(redis.url) as shared:
+        asyncio.run(main(shared))
 
 
 def test_each_opening_gets_its_own_token_which_outlives_changes_and_a_restart(serve_once):

@@ -177,6 +177,13 @@ def test_the_keys_that_expired_first_are_forgotten_past_their_bound(location):
         assert [claim.expired for claim in store.claim(list("edcba"), NOW)] == [False, False, True, True, True]
 
 
+def test_a_peek_reads_unexpired_records_and_claims_none(store):
+    writes = create(store, ["a/kept"], b"x" * 600) + create(store, ["a/due"], expires_at=NOW + 1)
+    absent, kept, due = store.peek(["a/absent", "a/kept", "a/due"], NOW + 1)
+    assert (absent, kept.data, due) == (None, b"x" * 512, None)
+    assert store.commit(writes) == set()
+
+
 def test_sessions_are_counted_and_listed_by_owner_without_a_claim(store):
     ids = sorted(f"{number}é/x" for number in range(300))
     writes = create(store, [f"ann/{each}" for each in reversed(ids)] + ["/a", "anna/a"], bytes(range(256)) * 3)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,13 +16,18 @@ from qlstm.sessions.errors import Unavailable, as_job_error
 from qlstm.sessions.jobs import NO_SLOTS, Control, Finished, Job, Many, Step, slots_of
 from qlstm.sessions.store import Claim, Record, Store, StoreUnavailable
 from qlstm.sessions.store.interface import NO_VERSION
-from qlstm.sessions.store_thread import StoreThread
-from qlstm.sessions.table import DOUBTED, PARKED, SessionTable, Slots
+from qlstm.sessions.store_thread import Epochs, StoreThread
+from qlstm.sessions.table import ANY_TOKEN, DOUBTED, PARKED, SessionTable, Slots
 
 log = logging.getLogger(__name__)
 
 Version = tuple[str, str]  # A model's name and version
 Built = dict[Version, ServedModel | None]  # None where the store has no whole bundle
+
+
+class _Fetched(NamedTuple):
+    fenced: set[str]  # Of the keys that were checked
+    claims: dict[int, Claim]  # By slot
 
 
 class Claimer:
@@ -45,6 +51,8 @@ class Claimer:
         self._builder = ThreadPoolExecutor(1, "qlstm-builder")
         self._waiting: list[Job] = []
         self._sent = False
+        # Of jobs that are back from the store: the slots whose stored session is not the one that their token means
+        self._not_meant: dict[Job, Slots] = {}
         self._short_of_model: dict[Version, list[Job]] = {}
         self._built: Built = {}  # For the waiting jobs. It keeps versions loaded until their sessions refer to them.
 
@@ -71,11 +79,11 @@ class Claimer:
         checked = np.concatenate([NO_SLOTS, *(job.slots[table.epoch[job.slots] > 0] for job in unverified)])
         for job in unverified:
             job.verified = True
-        names, checks = table.name[absent].tolist(), table.epochs(checked)
-        store.ask(
-            lambda: (store.commit([], [], checks), store.claim(names) if names else []),
-            partial(self._conclude, jobs, absent, checked, built),
-        )
+        names = dict(zip(absent.tolist(), table.name[absent].tolist(), strict=True))
+        named = (pair for job in jobs for pair in _tokens_of(job)) if store.shared else ()
+        tokens = {slot: token for slot, token in named if token != ANY_TOKEN and slot in names}
+        fetch = partial(_fetch, store, table.epochs(checked), names, tokens)
+        store.ask(fetch, partial(self._conclude, jobs, absent, checked, built))
 
     def drop_waiting(self, error: QlstmError) -> None:
         for jobs in (self._waiting, *self._short_of_model.values()):
@@ -87,20 +95,22 @@ class Claimer:
         self._builder.shutdown(cancel_futures=True)
 
     def _must_wait(self, job: Job) -> bool:
-        table = self._table
+        table, not_meant = self._table, self._not_meant.pop(job, None)
         if isinstance(job, Step):
-            return table.epoch.item(job.slot) <= 0
+            return table.epoch.item(job.slot) <= 0 and not_meant is None
         if isinstance(job, Control) and len(job.slots):
             self._rewind(job)
-            return self._needs_verifying(job) or bool((table.epoch[job.slots] <= 0).any())
+            needed = job.slots if not_meant is None else np.setdiff1d(job.slots, not_meant)
+            return self._needs_verifying(job) or bool((table.epoch[needed] <= 0).any())
         # A handle never claims its session: that may have been resumed elsewhere.
         if isinstance(job, Many) and (doubted := table.epoch[job.slots] == DOUBTED).any():
             table.forget(job.slots[doubted])
         return False
 
     def _rewind(self, job: Control) -> None:
-        if job.rewinds is not None:
-            table, slots, job.rewinds = self._table, job.slots[self._table.fits(job.slots, job.rewinds)], None
+        if job.rewinds:
+            table, job.rewinds = self._table, False
+            slots = job.slots if job.tokens is None else job.slots[table.fits(job.slots, job.tokens)]
             if job.holder is not None:
                 table.release(job.holder, slots)
             table.forget(slots)
@@ -110,12 +120,7 @@ class Claimer:
         return self._store.shared and len(job.slots) > 1 and not job.verified
 
     def _conclude(
-        self,
-        jobs: list[Job],
-        absent: Slots,
-        checked: Slots,
-        built: Built,
-        result: tuple[set[str], list[Claim]] | StoreUnavailable,
+        self, jobs: list[Job], absent: Slots, checked: Slots, built: Built, result: _Fetched | StoreUnavailable
     ) -> None:
         self._sent = False
         try:
@@ -124,26 +129,30 @@ class Claimer:
             fenced, claims = result
             if fenced:
                 self._table.epoch[checked[[name in fenced for name in self._table.name[checked]]]] = DOUBTED
-            lacking = self._take(absent, claims, built)
+            lacking = self._take(claims, built)
         except Exception as error:
             refusal = as_job_error(error)
             self._table.epoch[absent] = DOUBTED
             for job in jobs:
                 self._answer(Finished.failed([job], refusal))
             return
+        unclaimed = np.setdiff1d(absent, list(claims)) if len(claims) < len(absent) else NO_SLOTS
+        self._table.note_unknown(unclaimed)
         for job in jobs:
             versions = (lacking[slot] for slot in slots_of(job).tolist() if slot in lacking)
             if lacking and (version := next(versions, None)):
                 self._wait_for_model(job, version)
-            else:
-                self._resume(job)
+                continue
+            if len(unclaimed) and len(own := np.intersect1d(slots_of(job), unclaimed)):
+                self._not_meant[job] = own
+            self._resume(job)
 
-    def _take(self, slots: Slots, claims: list[Claim], built: Built) -> dict[int, Version]:
+    def _take(self, claims: dict[int, Claim], built: Built) -> dict[int, Version]:
         """Parks the sessions that were found. Gives those whose version must be built first, which stay unclaimed."""
         table = self._table
         lacking: dict[int, Version] = {}
         found: dict[ServedModel, dict[int, Record]] = defaultdict(dict)
-        for slot, (epoch, record, expired, damaged) in zip(slots.tolist(), claims, strict=True):
+        for slot, (epoch, record, expired, damaged) in claims.items():
             table.endings.pop(slot, None)
             cause: object = "its checksum is wrong"
             try:
@@ -196,6 +205,24 @@ class Claimer:
         refusal = Unavailable(f"this session runs {version[0]!r} version {version[1]}, which did not load: {error}")
         for job in jobs:
             self._answer(Finished.failed([job], refusal))
+
+
+def _tokens_of(job: Job) -> list[tuple[int, int]]:
+    """The slots for which a job names a token, with that token."""
+    if isinstance(job, Step):
+        return [(job.slot, job.token)]
+    if isinstance(job, Control) and job.tokens is not None:
+        return list(zip(job.slots.tolist(), job.tokens.tolist(), strict=True))
+    return []
+
+
+def _fetch(store: StoreThread, checks: Epochs, names: dict[int, str], tokens: dict[int, int]) -> _Fetched:
+    """On the store's thread. A claim cuts off a session's stream on another replica, so tokens are checked first."""
+    fenced = store.commit([], [], checks)
+    found = map(records.token_in, store.peek([names[slot] for slot in tokens]))
+    others = {slot for (slot, token), stored in zip(tokens.items(), found, strict=True) if stored not in (None, token)}
+    wanted = [slot for slot in names if slot not in others]
+    return _Fetched(fenced, dict(zip(wanted, store.claim([names[slot] for slot in wanted]), strict=True)))
 
 
 def restore_model(catalog: Catalog, store: Store, name: str, version: str) -> ServedModel | None:

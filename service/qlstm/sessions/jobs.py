@@ -99,7 +99,8 @@ class Control:
     keys: Sequence[Key]
     perform: Callable[[SessionTable, Slots], tuple[object, Change | None]]
     holder: Holder | None = None  # The stream that gets the handles in its result
-    rewinds: NDArray[np.int64] | None = None  # Tokens. The sessions that have them start from their resume points.
+    tokens: NDArray[np.int64] | None = None  # Those that it names, one for each key
+    rewinds: bool = False  # The sessions that have these tokens start from their resume points
     erases: bool = False  # It removes the records of damaged sessions
     verified: bool = False  # The store has confirmed that no other replica took its sessions
     slots: Slots = field(init=False)

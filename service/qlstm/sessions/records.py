@@ -120,6 +120,16 @@ def label(data: bytes) -> str:
         raise Unreadable("its name is no text") from None
 
 
+def token_in(record: Record | None) -> int | None:
+    """None if there is no record, or it cannot be read."""
+    try:
+        if record is not None and label(record.data):
+            return int(headers_in([record.data])["token"][0])
+    except Unreadable:
+        pass
+    return None
+
+
 def headers_in(data: Sequence[bytes]) -> NDArray[Any]:
     """Of records whose `label` could be read."""
     return np.frombuffer(b"".join(map(_header, data)), HEADER)

@@ -96,43 +96,38 @@ class Sessions:
         )
 
     def describe(self, key: Key, token: int = ANY_TOKEN) -> asyncio.Future[SessionInfo]:
-        return self.control([key], partial(lifecycle.describe, token=token))
+        return self._with_token([key], token, lifecycle.describe)
 
     def delete(self, key: Key, token: int = ANY_TOKEN) -> asyncio.Future[SessionInfo | None]:
         """Gives the session as it was, or None if it was damaged."""
-        return self._submit(Control([key], partial(lifecycle.delete, token=token), erases=True), _cost([key]))
+        return self._with_token([key], token, lifecycle.delete, erases=True)
 
     def reset(self, key: Key, step: int | None = None, token: int = ANY_TOKEN) -> asyncio.Future[SessionInfo]:
-        return self.control([key], partial(lifecycle.reset, named_step=_named(step), token=token))
+        return self._with_token([key], token, partial(lifecycle.reset, named_step=_named(step)))
 
     def fork(
         self, parent: Key, child: Key, step: int | None = None, token: int = ANY_TOKEN
     ) -> asyncio.Future[SessionInfo]:
         if parent == child:
             raise lifecycle.session_exists(child)
-        return self.control([parent, child], partial(lifecycle.fork, named_step=_named(step), token=token))
+        return self._with_token([parent, child], token, partial(lifecycle.fork, named_step=_named(step)))
 
     def export_state(self, key: Key, token: int = ANY_TOKEN) -> asyncio.Future[Snapshot]:
-        return self.control([key], partial(lifecycle.export_state, token=token))
+        return self._with_token([key], token, lifecycle.export_state)
 
     def import_state(
         self, key: Key, snapshot: Snapshot, step: int | None = None, token: int = ANY_TOKEN, only_new: bool = False
     ) -> asyncio.Future[SessionInfo]:
         perform = partial(
-            lifecycle.import_state,
-            catalog=self.catalog,
-            snapshot=snapshot,
-            named_step=_named(step),
-            token=token,
-            only_new=only_new,
+            lifecycle.import_state, catalog=self.catalog, snapshot=snapshot, named_step=_named(step), only_new=only_new
         )
-        return self.control([key], perform, len(snapshot.state))
+        return self._with_token([key], token, perform, len(snapshot.state))
 
     def control(
-        self, keys: Sequence[Key], perform: Callable[[SessionTable, Slots], tuple[T, Change | None]], size: int = 0
+        self, keys: Sequence[Key], perform: Callable[[SessionTable, Slots], tuple[T, Change | None]]
     ) -> asyncio.Future[T]:
         """Runs `perform` on the worker, in the turn of distinct sessions, and commits the change that it returns."""
-        return self._submit(Control(keys, perform), _cost(keys, size))
+        return self._submit(Control(keys, perform), _cost(keys))
 
     async def list_sessions(self, owner: str, after: str = "", limit: int = 1000) -> list[listing.ListedSession]:
         """The owner's sessions whose ids follow `after`, in order. Fewer than `limit` means that there are no more."""
@@ -230,7 +225,7 @@ class Sessions:
         """
         tokens = np.full(len(keys), ANY_TOKEN, np.int64) if tokens is None else tokens
         perform = partial(bulk.open_all, model=model, create=create and not resume, ttl=ttl, tokens=tokens)
-        return self._submit(Control(keys, perform, holder, tokens if resume else None), _cost(keys))
+        return self._submit(Control(keys, perform, holder, tokens, resume), _cost(keys))
 
     def reset_many(
         self, model: ServedModel, handles: NDArray[np.int64], steps: NDArray[np.int64], owner: str
@@ -329,6 +324,20 @@ class Sessions:
             message = f"the input has {steps} steps and the limit is {self.limits.max_steps} (--max-steps)"
             raise OverLimit(f"{message}; send it in parts", code="too_many_steps")
         return input_bytes + steps * model.output_bytes
+
+    def _with_token(
+        self,
+        keys: Sequence[Key],
+        token: int,
+        perform: Callable[..., tuple[T, Change | None]],
+        size: int = 0,
+        erases: bool = False,
+    ) -> asyncio.Future[T]:
+        """As `control`, for a request that may name the token of its first session."""
+        tokens = np.array([token] + [ANY_TOKEN] * (len(keys) - 1), np.int64)
+        return self._submit(
+            Control(keys, partial(perform, token=token), None, tokens, erases=erases), _cost(keys, size)
+        )
 
     def _submit(self, job: Job, cost: Cost) -> asyncio.Future[Any]:
         self.check_accepting()

@@ -12,7 +12,7 @@ from typing import TypeVar
 from qlstm.sessions import records
 from qlstm.sessions.catalog import ServedModel
 from qlstm.sessions.metrics import Metrics
-from qlstm.sessions.store import Claim, MissingBundle, Store, StoreUnavailable, Write
+from qlstm.sessions.store import Claim, MissingBundle, Record, Store, StoreUnavailable, Write
 from qlstm.sessions.store.interface import NO_VERSION
 
 log = logging.getLogger(__name__)
@@ -69,7 +69,10 @@ class StoreThread:
     # The rest is for `ask` to call.
 
     def claim(self, names: Sequence[str]) -> list[Claim]:
-        return self._write("claim", partial(self._store.claim, names), [])
+        return self._write("claim", partial(self._store.claim, names), []) if names else []
+
+    def peek(self, names: Sequence[str]) -> list[Record | None]:
+        return self._call("peek", partial(self._store.peek, names)) if names else []
 
     def commit(
         self, writes: records.Writes, deletes: Epochs, checks: Epochs, models: Collection[ServedModel] = ()

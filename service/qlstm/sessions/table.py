@@ -282,6 +282,12 @@ class SessionTable:
         self.let_go(slots)
         self._vacate(slots)
 
+    def note_unknown(self, slots: Slots) -> None:
+        """These keys are not claimed, and the requests that name them are to find nothing."""
+        self.expired[slots] = self.damaged[slots] = False
+        for slot in slots.tolist():
+            self.endings.pop(slot, None)
+
     def note_saved(self, slots: Slots) -> None:
         """The store has these sessions as they are, and no checkpoint from before may replace that."""
         self.saved[slots], self.durable_step[slots] = self._revise(slots), self.step[slots]

@@ -151,6 +151,10 @@ class Store(ABC):
         """An owner's unexpired sessions whose ids follow the id `after`, in order. It claims none."""
 
     @abstractmethod
+    def peek(self, keys: Sequence[str], now: float | None = None) -> list[Record | None]:
+        """Each key's record as a listing gives it, or None where it has no whole, unexpired one. It claims none."""
+
+    @abstractmethod
     def sweep(self, now: float | None = None, keep: Collection[str] = ()) -> Swept:
         """Expires sessions, and drops old tombstones, unused claims and unused bundles.
 

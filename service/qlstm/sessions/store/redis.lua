@@ -233,6 +233,16 @@ function operations.list(owner, after, most, now)
   return { keys[#keys] or false, found }
 end
 
+function operations.peek(keys, now)
+  touch()
+  local found = {}
+  for index, key in ipairs(keys) do
+    local kind, expiry = look(key)
+    found[index] = kind == 'record' and expiry > now and call('HMGET', SLOT .. key, 'head', 'data')
+  end
+  return found
+end
+
 function operations.sweep(now, most, expired_until, keep, kept_until, most_answer_bytes, most_expired)
   touch()
   local expired, more = {}, false

@@ -99,6 +99,11 @@ class RedisStore(Store):
                 listed.append(Listed(key, record._replace(data=data[:LISTED_BYTES]) if record else None))
         return listed
 
+    def peek(self, keys: Sequence[str], now: float | None = None) -> list[Record | None]:
+        slots = self._call("peek", list(keys), time.time() if now is None else now)
+        found = (_record(key, *slot) if slot else None for key, slot in zip(keys, slots, strict=True))
+        return [record._replace(data=record.data[:LISTED_BYTES]) if record else None for record in found]
+
     def sweep(self, now: float | None = None, keep: Collection[str] = ()) -> Swept:
         now = time.time() if now is None else now
         arguments = now, SWEEP_KEYS, now + TOMBSTONE_SECONDS, list(keep), now + BUNDLE_SECONDS, *self._bounds

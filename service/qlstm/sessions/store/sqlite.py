@@ -145,6 +145,14 @@ class SqliteStore(Store):
                 listed += [Listed(key, cut.get(key)) for key in batch]
         return listed
 
+    def peek(self, keys: Sequence[str], now: float | None = None) -> list[Record | None]:
+        now = time.time() if now is None else now
+        with self._turn():
+            heads = self._contents.heads
+            live = {key: heads[key] for key in keys if key in heads and heads[key].expires_at > now}
+            found = map(self._read(live, with_answers=False).get, keys)
+        return [record._replace(data=record.data[:LISTED_BYTES]) if record else None for record in found]
+
     def sweep(self, now: float | None = None, keep: Collection[str] = ()) -> Swept:
         now = time.time() if now is None else now
         with self._turn():
