@@ -11,7 +11,7 @@ from qlstm.convert.core.options import Options
 from qlstm.convert.core.reading import Reader
 from qlstm.convert.core.source import Source
 from qlstm.errors import InvalidModel
-from qlstm.model import Context, Layer, Map, Model, Port, Tensor
+from qlstm.model import Context, Layer, Model, Port, Quantize, Tensor
 from qlstm.model.draft import Draft
 
 
@@ -24,7 +24,7 @@ def import_source(source: Source, options: Options) -> Imported:
     reading = Reader(source, replace(options, states={**source.states, **options.states})).read()
     model = reading.model
     halves = any(tensor.data_type == TensorProto.FLOAT16 for tensor in source.proto.graph.initializer)
-    rounds = any(isinstance(layer, Map) and layer.function == "RoundToHalf" for layer in model.layers)
+    rounds = any(isinstance(each, Quantize) or each.params.get("function") == "RoundToHalf" for each in model.layers)
     check_reading(source, reading, halves or rounds)
     if halves:
         model = Model([_in_half(layer) for layer in model.layers], wiring=model.wiring)

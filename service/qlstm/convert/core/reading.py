@@ -47,7 +47,8 @@ class Reader:
     def read(self) -> Reading:
         if not self._inputs:
             raise InvalidModel("has no input that varies; expected at least one")
-        axes = [(each, axis) for each in self._inputs for axis in range(len(each.sizes))]
+        leaders = [each for each in self._inputs if each.name not in self._options.states]
+        axes = [(each, axis) for each in leaders for axis in range(len(each.sizes))]
         if self._source.time_axis is not None:
             axes = [(self._inputs[0], self._source.time_axis)]
         open_axes = [(each, axis) for each, axis in axes if isinstance(each.sizes[axis], str)]
