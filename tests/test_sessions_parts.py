@@ -16,8 +16,8 @@ from qlstm.sessions.turns import Turns
 @pytest.mark.parametrize("seed", range(10))
 def test_the_scheduler_runs_every_step_once_in_order_and_within_budget(seed):
     rng, scheduler = np.random.default_rng(seed), Scheduler()
-    budgets = {"a": Budget(16, 100), "b": Budget(50, 20)}
-    runs = [(rng.choice(["a", "b"]), int(rng.integers(1, 60)), int(rng.choice([1, 1, 2, 90]))) for _ in range(30)]
+    budgets = {"a": Budget(16, 100), "b": Budget(50, 20), "c": Budget(40, 100, 1), "d": Budget(8, 100, 3)}
+    runs = [(rng.choice(list(budgets)), int(rng.integers(1, 60)), int(rng.choice([1, 1, 2, 90]))) for _ in range(30)]
     done = [np.zeros(sessions, int) for _, sessions, _ in runs]
     for index, (lane, sessions, steps) in enumerate(runs):
         scheduler.add(index, lane, budgets[lane], sessions, steps)
@@ -25,7 +25,7 @@ def test_the_scheduler_runs_every_step_once_in_order_and_within_budget(seed):
         for plan in plans:
             (lane,) = {strip.lane for strip in plan.strips}
             assert plan.sessions == sum(strip.sessions for strip in plan.strips) <= budgets[lane].sessions
-            assert 0 < plan.sessions * plan.steps <= budgets[lane].work
+            assert 0 < plan.sessions * plan.steps <= budgets[lane].work and plan.steps <= budgets[lane].steps
             for strip in plan.strips:
                 progress = done[strip.run][strip.first : strip.first + strip.sessions]
                 assert set(progress) == {strip.position}
@@ -42,6 +42,17 @@ def test_pieces_fit_the_pace_of_the_device(pace, piece):
         plan = scheduler.next()
         scheduler.done(plan, plan.steps * pace)
     assert plan.steps == pytest.approx(piece, abs=1)
+
+
+def test_a_slow_model_that_feeds_back_runs_chunks_and_sequences_in_the_same_full_batches():
+    scheduler, budget, sizes = Scheduler(), Budget(512, 512, 1), []
+    scheduler.add("long", "model", budget, 1, 3)
+    for chunk in range(200):
+        scheduler.add(chunk, "model", budget, 1, 1 + chunk % 2)
+    while plan := scheduler.next():
+        sizes.append((plan.sessions, plan.steps))
+        scheduler.done(plan, 10 * PIECE_SECONDS)
+    assert sizes == [(201, 1), (101, 1), (1, 1)]
 
 
 def test_single_steps_and_sequences_both_get_their_turn():

@@ -44,7 +44,8 @@ class Batches:
             pipeline = run.model.pipeline
             sessions, steps, _ = run.inputs.shape
             lane = id(run.model)  # The scheduler remembers lanes, and must not keep a version loaded.
-            self._scheduler.add(run, lane, Budget(pipeline.max_sessions, pipeline.max_work), sessions, steps)
+            budget = Budget(pipeline.max_sessions, pipeline.max_work, pipeline.max_steps)
+            self._scheduler.add(run, lane, budget, sessions, steps)
             self._work[run] = work
 
     def drop(self, error: QlstmError, job: Job | None = None) -> None:

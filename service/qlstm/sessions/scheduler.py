@@ -17,6 +17,11 @@ class Budget(NamedTuple):
 
     sessions: int
     work: int  # sessions x steps
+    steps: int = PIECE_STEPS  # 1 for a model that feeds back
+
+    @property
+    def width(self) -> int:
+        return min(self.sessions, self.work)
 
 
 @dataclass(slots=True, eq=False)
@@ -31,6 +36,10 @@ class Strip(Generic[T]):
     steps: int
     position: int = 0
 
+    @property
+    def goes_singly(self) -> bool:
+        return self.steps == 1 or self.budget.steps == 1
+
 
 class Plan(NamedTuple, Generic[T]):
     """One batch: the next `steps` steps of each strip."""
@@ -41,7 +50,11 @@ class Plan(NamedTuple, Generic[T]):
 
 
 class Scheduler(Generic[T]):
-    """Single steps go first and fill the device's queue. Sequences take turns, one short piece in flight at a time."""
+    """Single steps go first and fill the device's queue. Sequences take turns, one short piece in flight at a time.
+
+    Where a batch holds only one step, each step of a sequence lines up anew among the single steps, and shares their
+    batches. Pieces would not do: such a batch may take longer than a piece should, however few its sessions.
+    """
 
     def __init__(self) -> None:
         self._singles: deque[Strip[T]] = deque()
@@ -51,10 +64,9 @@ class Scheduler(Generic[T]):
         self._piece_work: dict[Hashable, int] = {}
 
     def add(self, run: T, lane: Hashable, budget: Budget, sessions: int, steps: int) -> None:
-        queue = self._singles if steps == 1 else self._sequences
-        width = min(budget)
+        width = budget.width
         for first in range(0, sessions, width):
-            queue.append(Strip(run, lane, budget, first, min(width, sessions - first), steps))
+            self._line_up(Strip(run, lane, budget, first, min(width, sessions - first), steps))
 
     def remove(self, runs: Container[T]) -> None:
         """Plans no more for these runs. A strip of theirs that is in flight comes back with `done`."""
@@ -65,30 +77,33 @@ class Scheduler(Generic[T]):
         may_cut = bool(self._sequences) and not self._piece_in_flight
         if self._singles and not (may_cut and self._piece_is_due):
             self._piece_is_due = True  # Steady single steps must not starve the sequences.
-            return Plan(*self._take(self._singles, min(self._singles[0].budget)), steps=1)
+            return Plan(*self._take(self._singles, self._singles[0].budget.width), steps=1)
         if not may_cut:
             return None
         self._piece_in_flight, self._piece_is_due = True, False
         head = self._sequences[0]
         work = min(self._piece_work.get(head.lane, MIN_PIECE_WORK), head.budget.work)
         strips, sessions = self._take(self._sequences, min(work, head.budget.sessions))
-        steps = min(max(work // sessions, 1), PIECE_STEPS, *(strip.steps - strip.position for strip in strips))
-        return Plan(strips, sessions, steps)
+        left = min(strip.steps - strip.position for strip in strips)
+        return Plan(strips, sessions, min(max(work // sessions, 1), PIECE_STEPS, head.budget.steps, left))
 
     def done(self, plan: Plan[T], seconds: float) -> None:
         """Moves the strips of a finished batch on, and sizes the next piece by the time that this one took."""
         for strip in plan.strips:
             strip.position += plan.steps
             if strip.position < strip.steps:
-                self._sequences.append(strip)
+                self._line_up(strip)
         head = plan.strips[0]
-        if head.steps > 1:
+        if not head.goes_singly:
             self._piece_in_flight = False
             before = self._piece_work.get(head.lane, MIN_PIECE_WORK)
             fitting = int(plan.sessions * plan.steps * PIECE_SECONDS / max(seconds, 1e-6))
             # A quick piece that was short for lack of work is no reason to shrink.
             work = fitting if seconds > PIECE_SECONDS else max(before, min(fitting, 2 * before))
             self._piece_work[head.lane] = max(work, MIN_PIECE_WORK)
+
+    def _line_up(self, strip: Strip[T]) -> None:
+        (self._singles if strip.goes_singly else self._sequences).append(strip)
 
     @staticmethod
     def _take(queue: deque[Strip[T]], room: int) -> tuple[list[Strip[T]], int]:
