@@ -1,6 +1,8 @@
 """The state pool: one device buffer for a model, in which a session is a row."""
 
 import threading
+from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 import pyopencl as cl
@@ -15,6 +17,7 @@ from qlstm.model import Array, Model
 
 # Holds the fresh state for ever. A new session names it as its source, so no row ever needs clearing.
 FRESH_ROW = 0
+_FIRST_BYTES = 64 << 10
 _TRANSFER_BYTES = 4 << 20
 
 
@@ -37,41 +40,91 @@ class RowLayout:
         self.places = [StatePlace(self.row_bytes, layer_offsets) for layer_offsets in offsets]
 
 
+class _Transfer(NamedTuple):
+    """What rows pass through between the pool and the host."""
+
+    host: Array
+    dense: cl.Buffer
+    row_numbers: cl.Buffer
+
+    @property
+    def is_full_size(self) -> bool:
+        return self.host.nbytes + len(self.host[0]) > _TRANSFER_BYTES
+
+
 class StatePool:
+    """It starts small and grows as rows are taken, up to `capacity` or the device's largest buffer.
+
+    Growing replaces `buffer`, behind the batches launched so far. `rows` is the highest row that it holds now.
+    """
+
     def __init__(self, device: Device, queue: cl.CommandQueue, model: Model, capacity: int) -> None:
-        self.capacity = self.rows = capacity
         self.layout = RowLayout(model)
         self._device, self._queue, self._state_bytes = device, queue, model.state_bytes
         row_bytes = self.layout.row_bytes
-        if (capacity + 1) * row_bytes > device.largest_buffer:
+        self.capacity = self._ceiling = min(capacity, device.largest_buffer // row_bytes - 1)
+        if self.capacity < min(capacity, 2):
             raise DeviceError(
-                f"{capacity} rows of {row_bytes} bytes do not fit {device.info.name}; "
-                f"expected at most {device.largest_buffer // row_bytes - 1}"
+                f"a session's state of {row_bytes} bytes does not fit {device.info.name}; "
+                f"expected at most {device.largest_buffer // 3}"
             )
-        self.buffer = device.buffer(queue, (capacity + 1) * row_bytes)
+        self.rows = self.capacity
+        self.used = 0
+        self.buffer = device.buffer(queue, (self.rows + 1) * row_bytes)
+        self._transfer = self._transfer_for(self.rows)
 
         self._lock = threading.Lock()
-        self._free_rows = np.arange(capacity, 0, -1, dtype=np.int32)  # a stack; the first `free` are free
-        self._taken = np.zeros(capacity + 1, bool)
-        self.free = capacity
+        self._free_rows = np.arange(self.rows, 0, -1, dtype=np.int32)  # a stack; the first `rows - used` are free
+        self._taken = np.zeros(self.rows + 1, bool)
 
-        rows_at_once = max(1, min(capacity, _TRANSFER_BYTES // row_bytes))
-        self._host_rows = host_memory.allocate(queue, rows_at_once * row_bytes).bytes.reshape(-1, row_bytes)
-        self._dense_rows = device.buffer(queue, self._host_rows.nbytes)
-        self._row_numbers = device.buffer(queue, 4 * rows_at_once)
         self._group_size = item_group_size(device, 1)
         source = program_source(["pool"], {"GROUP_SIZE": self._group_size})
         self._move_rows = cl.Kernel(device.program(source), "move_rows")
         self.write(np.array([FRESH_ROW]), model.fresh_state()[None])
 
+    @property
+    def free(self) -> int:
+        """Counts the rows that it has yet to grow by, unless the device refused its last growth."""
+        return self._ceiling - self.used
+
     def allocate(self, count: int) -> Array:
         with self._lock:
-            if count > self.free:
-                raise PoolFull(f"the state pool has {self.free} of {self.capacity} rows free; {count} are needed")
-            self.free -= count
-            rows = self._free_rows[self.free : self.free + count].copy()
+            if self.used + count > self.rows:
+                self._grow(self.used + count)
+            self.used += count
+            rows = self._free_rows[self.rows - self.used :][:count].copy()
             self._taken[rows] = True
         return rows
+
+    def _grow(self, needed: int) -> None:
+        if needed <= self.capacity:
+            # A device that cannot double the pool may still have room for a little more.
+            for rows in (2 * self.rows, self.rows + self.rows // 8):
+                with suppress(cl.Error, DeviceError, MemoryError):
+                    self._resize(min(max(rows, needed), self.capacity))
+                    self._ceiling = self.capacity
+                    return
+            self._ceiling = self.rows
+        cause = "" if needed > self.capacity else f", and {self._device.info.name} has no memory for more"
+        raise PoolFull(
+            f"the state pool has {self.free} of {self._ceiling} rows free; {needed - self.used} are needed{cause}"
+        )
+
+    def _resize(self, rows: int) -> None:
+        """Changes nothing if it raises."""
+        buffer = self._device.buffer(self._queue, (rows + 1) * self.layout.row_bytes)
+        transfer = self._transfer if self._transfer.is_full_size else self._transfer_for(rows)
+        free_rows = np.concatenate([np.arange(rows, self.rows, -1, dtype=np.int32), self._free_rows])
+        taken = np.pad(self._taken, (0, rows - self.rows))
+        # The wait shows a lazy driver's refusal, and keeps a batch on another queue from overtaking the copy.
+        cl.enqueue_copy(self._queue, buffer, self.buffer, byte_count=self.buffer.size).wait()
+        self.buffer, self.rows, self._transfer, self._free_rows, self._taken = buffer, rows, transfer, free_rows, taken
+
+    def _transfer_for(self, rows: int) -> _Transfer:
+        row_bytes, queue = self.layout.row_bytes, self._queue
+        count = max(1, min(rows, _TRANSFER_BYTES // row_bytes))
+        host = host_memory.allocate(queue, count * row_bytes).bytes.reshape(count, row_bytes)
+        return _Transfer(host, self._device.buffer(queue, host.nbytes), self._device.buffer(queue, 4 * count))
 
     def release(self, rows: Array) -> None:
         """Give rows back. FRESH_ROW among them is passed over."""
@@ -82,23 +135,23 @@ class StatePool:
             if not self._taken[rows].all():
                 raise RuntimeError("a row was released that is not allocated")
             self._taken[rows] = False
-            self._free_rows[self.free : self.free + len(rows)] = rows
-            self.free += len(rows)
+            self._free_rows[self.rows - self.used :][: len(rows)] = rows
+            self.used -= len(rows)
 
     def check(self, rows: Array) -> None:
         """One access outside the pool would end every session on the device."""
-        if rows.size and rows.view(np.uint32).max() > self.capacity:
-            raise IndexError(f"rows run from {rows.min()} to {rows.max()}; expected 0 to {self.capacity}")
+        if rows.size and rows.view(np.uint32).max() > self.rows:
+            raise IndexError(f"rows run from {rows.min()} to {rows.max()}; expected 0 to {self.rows}")
 
     def read(self, rows: Array) -> Array:
         """The rows' states as uint8 [rows, state_bytes], once the batches launched so far have run."""
         states = np.empty((len(rows), self._state_bytes), np.uint8)
         with device_errors("reading state"):
-            for start in range(0, len(rows), len(self._host_rows)):
-                part = states[start : start + len(self._host_rows)]
-                host = self._host_rows[: len(part)]
+            for start in range(0, len(rows), len(self._transfer.host)):
+                part = states[start : start + len(self._transfer.host)]
+                host = self._transfer.host[: len(part)]
                 self._move(rows[start : start + len(part)], into_pool=False)
-                cl.enqueue_copy(self._queue, host, self._dense_rows)
+                cl.enqueue_copy(self._queue, host, self._transfer.dense)
                 for padded, packed in self.layout.spans:
                     part[:, packed] = host[:, padded]
         return states
@@ -107,21 +160,21 @@ class StatePool:
         if states.shape != (len(rows), self._state_bytes):
             raise ValueError(f"states have shape {states.shape}; expected {(len(rows), self._state_bytes)}")
         with device_errors("writing state"):
-            for start in range(0, len(rows), len(self._host_rows)):
-                part = states[start : start + len(self._host_rows)]
-                host = self._host_rows[: len(part)]
+            for start in range(0, len(rows), len(self._transfer.host)):
+                part = states[start : start + len(self._transfer.host)]
+                host = self._transfer.host[: len(part)]
                 host[:] = 0
                 for padded, packed in self.layout.spans:
                     host[:, padded] = part[:, packed]
-                cl.enqueue_copy(self._queue, self._dense_rows, host)
+                cl.enqueue_copy(self._queue, self._transfer.dense, host)
                 self._move(rows[start : start + len(part)], into_pool=True).wait()
 
     def _move(self, rows: Array, into_pool: bool) -> cl.Event:
         rows = np.ascontiguousarray(rows, np.int32)
         self.check(rows)
-        cl.enqueue_copy(self._queue, self._row_numbers, rows)
+        cl.enqueue_copy(self._queue, self._transfer.row_numbers, rows)
         pieces, size = self.layout.row_bytes // 16, self._group_size
         groups = item_groups(self._device, len(rows), 4 * pieces)
         scalars = np.array([len(rows), pieces, into_pool], np.uint32)
-        buffers = (self.buffer, self._dense_rows, self._row_numbers)
+        buffers = (self.buffer, self._transfer.dense, self._transfer.row_numbers)
         return self._move_rows(self._queue, (groups * size,), (size,), *buffers, *scalars)

@@ -24,7 +24,14 @@ class Opened(NamedTuple):
 
 
 def open_all(
-    table: SessionTable, slots: Slots, *, model: ServedModel, create: bool, ttl: int | None, tokens: NDArray[np.int64]
+    table: SessionTable,
+    slots: Slots,
+    *,
+    model: ServedModel,
+    create: bool,
+    ttl: int | None,
+    tokens: NDArray[np.int64],
+    most_held: int,
 ) -> tuple[Opened, Change | None]:
     vacant = table.runs(slots, None)
     meant = ~vacant & table.fits(slots, tokens)
@@ -33,6 +40,7 @@ def open_all(
     status[meant], status[found] = Status.MODEL_MISMATCH, Status.REPEATED
     wanted = np.flatnonzero(vacant & ~table.damaged[slots] & (tokens == ANY_TOKEN) & create)
     new = wanted[: table.room(slots.item(0))] if len(wanted) else wanted
+    table.check_held(model, len(new) + np.count_nonzero(found & (table.held[slots] == 0)), most_held)
     status[wanted], status[new] = Status.TOO_MANY_SESSIONS, Status.OK
     change = Change(
         model=model, slots=slots[new], rows=_fresh(new), steps=0, operation=Operation.CREATE, opens=True, ttl=ttl

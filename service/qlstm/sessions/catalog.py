@@ -4,14 +4,17 @@ import logging
 import queue
 import threading
 import weakref
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from qlstm.engine import Device, Pipeline
+from qlstm.engine.pool import RowLayout
+from qlstm.errors import PoolFull
 from qlstm.model import Bundle, parse_bundle
 from qlstm.sessions.errors import Conflict, UnknownModel
-from qlstm.sessions.limits import Limits
+from qlstm.sessions.limits import Footprint, Limits
 
 log = logging.getLogger(__name__)
 
@@ -26,17 +29,51 @@ class ServedModel:
         self.version = bundle.version
         self.bundle = bundle
         self.model = bundle.model
-        self.pipeline = Pipeline(device, bundle.model, rows=limits.resident + limits.spare_rows)
+        self.output_bytes = self.model.output.nbytes
+        self.footprint = Footprint(
+            row=RowLayout(self.model).row_bytes + self.output_bytes,
+            record=self.model.state_bytes + self.output_bytes + self.model.input.nbytes,
+            device_memory=device.info.memory_bytes,
+            largest_buffer=device.largest_buffer,
+        )
+        quota = limits.quota(self.footprint)
+        self.max_rows = quota.max_rows
+        self.pipeline = Pipeline(device, bundle.model, rows=quota.resident + quota.spare_rows)
         self.pool = self.pipeline.pool
         # The output of the single step that wrote each row: the answer to a repeat of that step.
-        self.last_output = np.zeros((self.pool.capacity + 1, self.model.output.size), self.model.output.dtype)
+        self.last_output = np.zeros((self.pool.rows + 1, self.model.output.size), self.model.output.dtype)
         # The last input values of the session in each slot. Those that it has buffered are at the end.
-        self.tails = np.zeros((limits.slots, self.model.input.size), self.model.input.dtype)
-        self.output_bytes = self.model.output.nbytes
+        self.tails = np.zeros((1, self.model.input.size), self.model.input.dtype)
 
     @property
     def rows_used(self) -> int:
-        return self.pool.capacity - self.pool.free
+        return self.pool.used
+
+    def allocate(self, count: int) -> NDArray[np.int32]:
+        """Rows of the pool, each with a place in `last_output`. Raises PoolFull. For the worker only."""
+        rows = self.pool.allocate(count)
+        try:
+            self.last_output = _with_rows(self.last_output, self.pool.rows + 1)
+        except PoolFull:
+            self.pool.release(rows)
+            raise
+        return rows
+
+    def tails_for(self, slots: NDArray[np.int64]) -> NDArray[Any]:
+        """`tails`, grown to have these slots. Raises PoolFull. For the worker only."""
+        self.tails = _with_rows(self.tails, 1 << int(slots.max(initial=0)).bit_length())
+        return self.tails
+
+
+def _with_rows(values: NDArray[Any], count: int) -> NDArray[Any]:
+    if count <= len(values):
+        return values
+    try:
+        grown = np.zeros((count, values.shape[1]), values.dtype)
+    except MemoryError:
+        raise PoolFull("the host has no memory for more sessions of this model") from None
+    grown[: len(values)] = values
+    return grown
 
 
 class Catalog:
@@ -63,6 +100,12 @@ class Catalog:
     @property
     def loaded_versions(self) -> set[str]:
         return {served.version for each in self._versions.valuerefs() if (served := each()) is not None}
+
+    @property
+    def largest_record(self) -> int:
+        """The bytes to expect of a session that is not known yet."""
+        loaded = (each() for each in self._versions.valuerefs())
+        return max((served.footprint.record for served in loaded if served is not None), default=1)
 
     def load(self, bundle: Bundle) -> ServedModel:
         """Makes a bundle the current version of its name. Builds kernels, so keep it off the event loop."""

@@ -22,6 +22,7 @@ R = TypeVar("R")
 Handles = NDArray[np.int64]
 
 SLICE_SESSIONS = 512  # Few enough that steps hardly notice a copy or a save
+_SESSION_BYTES = 8 << 10  # A larger session counts as several
 _RETRY_SECONDS = 0.5
 # A copy waits for the worker's next turn, and a save for the disk. Each such span of that wait adds a slice to the next
 # call, so that a slow device or disk does not stretch a checkpoint.
@@ -48,8 +49,13 @@ class Checkpoints:
         is_stopping: Callable[[], bool],
     ) -> None:
         self._table, self._enqueue, self._shared, self._is_stopping = table, enqueue, shared, is_stopping
-        self._copies = _Joiner[_Wanted, Checkpoint](lambda wanted: self._on_worker(partial(_copy, table, wanted)))
-        self._saves = _Joiner[Checkpoint, bool](lambda parts: enqueue(Save(parts)))
+        self._copies = _Joiner[_Wanted, Checkpoint](
+            lambda wanted: self._on_worker(partial(_copy, table, wanted)),
+            lambda wanted: len(wanted.handles) * _weight(wanted.model),
+        )
+        self._saves = _Joiner[Checkpoint, bool](
+            lambda parts: enqueue(Save(parts)), lambda part: len(part.slots) * _weight(part.model)
+        )
         self._endings: set[asyncio.Task[None]] = set()
         self._closing = False
         self.loss: StoreUnavailable | None = None  # Why the server's stop lost steps that it had answered
@@ -65,12 +71,12 @@ class Checkpoints:
 
     async def copy(self, model: ServedModel, handles: Handles) -> list[Checkpoint]:
         """The sessions as they are committed now. It waits for no job of theirs, and delays none."""
-        parts = [self._copies.add(_Wanted(model, part, False), len(part)) for part in _slices(handles)]
+        parts = [self._copies.add(_Wanted(model, part, False)) for part in _slices(model, handles)]
         return [await parts[0]] if len(parts) == 1 else await asyncio.gather(*parts)
 
     async def save(self, checkpoints: Sequence[Checkpoint]) -> None:
         try:
-            kept = await asyncio.gather(*(self._saves.add(each, len(each.slots)) for each in checkpoints))
+            kept = await asyncio.gather(*(self._saves.add(each) for each in checkpoints))
         except StoreUnavailable as error:
             if self._shared:  # Its copies are dropped, so there is no second try.
                 for each in checkpoints:
@@ -102,8 +108,8 @@ class Checkpoints:
             handles = await self._on_worker(lambda: table.handles(np.fromiter(holder.slots, np.int64)))
             await self._enqueue(Many(model, handles, let_go, needs_state=False))
             handles = np.setdiff1d(handles, withheld)
-            for part in _slices(handles):
-                await self._save_last(await self._copies.add(_Wanted(model, part, True), len(part)))
+            for part in _slices(model, handles):
+                await self._save_last(await self._copies.add(_Wanted(model, part, True)))
         except StoreUnavailable as error:
             self._note_loss(handles % table.size, error)
         finally:
@@ -113,7 +119,7 @@ class Checkpoints:
         while True:
             is_last_try = self._closing
             try:
-                await self._saves.add(checkpoint, len(checkpoint.slots))
+                await self._saves.add(checkpoint)
                 return
             except StoreUnavailable:
                 if is_last_try or (self._shared and self._is_stopping()):
@@ -128,8 +134,13 @@ class Checkpoints:
         return self._enqueue(Control.chore(call))
 
 
-def _slices(handles: Handles) -> list[Handles]:
-    return [handles[start : start + SLICE_SESSIONS] for start in range(0, len(handles), SLICE_SESSIONS)]
+def _weight(model: ServedModel) -> int:
+    return -(-model.footprint.record // _SESSION_BYTES)
+
+
+def _slices(model: ServedModel, handles: Handles) -> list[Handles]:
+    width = max(SLICE_SESSIONS // _weight(model), 1)
+    return [handles[start : start + width] for start in range(0, len(handles), width)]
 
 
 def _copy(table: SessionTable, wanted: Sequence[_Wanted]) -> list[Checkpoint]:
@@ -154,13 +165,14 @@ def _copy(table: SessionTable, wanted: Sequence[_Wanted]) -> list[Checkpoint]:
 class _Joiner(Generic[A, R]):
     """Runs one call at a time, with as many of the waiting items as make a slice."""
 
-    def __init__(self, call: Callable[[list[A]], Awaitable[list[R]]]) -> None:
-        self._call = call
+    def __init__(self, call: Callable[[list[A]], Awaitable[list[R]]], count_sessions: Callable[[A], int]) -> None:
+        self._call, self._count_sessions = call, count_sessions
         self._waiting: deque[tuple[A, int, asyncio.Future[R]]] = deque()
         self._sessions = 0  # Of the waiting items
         self._task: asyncio.Task[None] | None = None
 
-    def add(self, item: A, sessions: int) -> asyncio.Future[R]:
+    def add(self, item: A) -> asyncio.Future[R]:
+        sessions = self._count_sessions(item)
         future: asyncio.Future[R] = asyncio.get_running_loop().create_future()
         self._waiting.append((item, sessions, future))
         self._sessions += sessions

@@ -109,7 +109,7 @@ class _Cutter:
             return
         kept = int(buffered.max())
         self._values = np.empty((len(chunks), size + chunks.shape[1]), model.tails.dtype)
-        self._values[:, size - kept : size] = model.tails[slots, size - kept :]
+        self._values[:, size - kept : size] = model.tails_for(slots)[slots, size - kept :]
         copy_input(self._values[:, size:], chunks)
         self._starts = size - buffered
         # Only what stays buffered is worth a copy.

@@ -14,12 +14,15 @@ from qlstm.sessions import records
 from qlstm.sessions.catalog import Catalog, ServedModel
 from qlstm.sessions.errors import Unavailable, as_job_error
 from qlstm.sessions.jobs import NO_SLOTS, Control, Finished, Job, Many, Step, slots_of
+from qlstm.sessions.limits import MIB
 from qlstm.sessions.store import Claim, Record, Store, StoreUnavailable
 from qlstm.sessions.store.interface import NO_VERSION
 from qlstm.sessions.store_thread import Epochs, StoreThread
 from qlstm.sessions.table import ANY_TOKEN, DOUBTED, PARKED, SessionTable, Slots
 
 log = logging.getLogger(__name__)
+
+_CLAIM_BYTES = 64 * MIB  # What one claim may bring, unless a single job names more
 
 Version = tuple[str, str]  # A model's name and version
 Built = dict[Version, ServedModel | None]  # None where the store has no whole bundle
@@ -67,12 +70,16 @@ class Claimer:
         return clear
 
     def send(self) -> None:
-        """Asks the store for the sessions of all waiting jobs, unless it has such a call already."""
+        """Asks the store for the sessions of the first waiting jobs, unless it has such a call already."""
         if self._sent or not self._waiting:
             return
-        table, store, jobs, built = self._table, self._store, self._waiting, self._built
-        self._sent, self._waiting, self._built = True, [], {}
-        slots = np.concatenate([slots_of(job) for job in jobs])
+        table, store, built = self._table, self._store, self._built
+        named_slots = [slots_of(job) for job in self._waiting]
+        totals = np.cumsum([len(each) for each in named_slots])
+        count = max(int(np.searchsorted(totals, _CLAIM_BYTES // self._catalog.largest_record, "right")), 1)
+        jobs, self._waiting = self._waiting[:count], self._waiting[count:]
+        self._sent, self._built = True, built if self._waiting else {}
+        slots = np.concatenate(named_slots[:count])
         table.forget(slots[table.epoch[slots] == DOUBTED])
         absent = slots[table.epoch[slots] == 0]
         unverified = [job for job in jobs if isinstance(job, Control) and self._needs_verifying(job)]
@@ -183,6 +190,7 @@ class Claimer:
             getattr(table, name)[slots] = headers[name]
         for slot, record in members.items():
             table.parked[slot] = record.data
+            table.claimed_bytes += len(record.data)
             if record.answer:
                 table.answers.keep(np.array([slot]), records.answer_of(record.answer, model))
         table.set_model(slots, model)

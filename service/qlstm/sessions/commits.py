@@ -19,7 +19,7 @@ from qlstm.sessions.store import StoreUnavailable
 from qlstm.sessions.store_thread import Epochs, StoreThread
 from qlstm.sessions.table import DOUBTED, UNNUMBERED, Operation, SessionTable, Slots
 
-_GROUP_OUTPUT_BYTES = 64 * MIB  # A group takes no more requests once their outputs come to this.
+_GROUP_BYTES = 64 * MIB  # A group takes no more requests once their states and outputs come to this.
 
 
 @dataclass(slots=True)
@@ -86,15 +86,14 @@ class Committer:
         checkpoints = [each for job in group.saves for each in job.checkpoints]
         for checkpoint in sorted(checkpoints, key=lambda each: each.taken_at):
             self._plan_checkpoint(group, checkpoint)
-        output_bytes = 0
-        while self._finished and output_bytes < _GROUP_OUTPUT_BYTES:
-            finished = self._finished.popleft()
+        size = 0
+        while self._finished and size < _GROUP_BYTES:
+            finished, planned = self._finished.popleft(), len(group.writes)
             try:
                 self._plan(group, finished)
             except Exception as error:
                 self._abandon(finished, as_job_error(error))
-            if finished.change is not None and finished.change.output is not None:
-                output_bytes += finished.change.output.nbytes
+            size += sum(len(data) + len(answer) for _, _, _, _, data, answer in group.writes[planned:])
         commit = partial(self._store.commit, group.writes, group.deletes, group.checks, group.models)
         self._store.ask(commit, partial(self._conclude, group))
 

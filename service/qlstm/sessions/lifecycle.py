@@ -109,9 +109,9 @@ def fork(table: SessionTable, slots: Slots, *, named_step: int, token: int) -> R
 
 def export_state(table: SessionTable, slots: Slots, *, token: int) -> tuple[Snapshot, None]:
     session = _info(table, slots, token)
-    model, tail = session.model, session.model.tails[slots[0]]
-    state, buffered = model.pool.read(table.row[slots]), tail[len(tail) - session.buffered :]
-    return Snapshot(model.name, model.version, state.tobytes(), buffered.tobytes()), None
+    model = session.model
+    buffered = model.tails[slots[0], -session.buffered :].tobytes() if session.buffered else b""
+    return Snapshot(model.name, model.version, model.pool.read(table.row[slots]).tobytes(), buffered), None
 
 
 def import_state(
@@ -220,7 +220,7 @@ def _fresh() -> NDArray[np.int32]:
 
 
 def _store(model: ServedModel, state: NDArray[np.uint8]) -> NDArray[np.int32]:
-    rows = model.pool.allocate(1)
+    rows = model.allocate(1)
     try:
         model.pool.write(rows, state)
     except Exception:

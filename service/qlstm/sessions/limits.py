@@ -1,15 +1,43 @@
 """What bounds the memory of a server. Each field is a setting of `qlstm serve`."""
 
 from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import NamedTuple
 
 MIB = 1 << 20
 MAX_TTL = 10**9
+_DEVICE_SHARE = 8  # A pool may take one such part of the device's memory. While it grows, it is there twice.
+_FRAME_BYTES = 256 * MIB  # Of the sessions that one request names
+_FEWEST_ROWS = 6  # A fork's or a sequence's sessions, with their spare rows
+
+
+class Footprint(NamedTuple):
+    """The bytes that one session of a model takes, and those that its device has."""
+
+    row: int  # While it is resident
+    record: int  # While it is parked or being saved, at most
+    device_memory: int
+    largest_buffer: int
+
+
+_WEIGHTLESS = Footprint(1, 1, 1 << 62, 1 << 62)  # So that only the limits on counts bind
+
+
+class Quota(NamedTuple):
+    """What the limits come to for one model version, in sessions."""
+
+    resident: int
+    spare_rows: int  # Of its pool, beyond one for each resident session. Work in progress writes to them.
+    max_rows: int  # That one request may name. A sequence takes two spare rows for each.
+    held: int  # That streams may have handles of. Those that are not resident are in the host's memory.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
     max_sessions: int = field(default=131072, metadata={"help": "open sessions, over all models", "most": 1 << 24})
     max_resident: int = field(default=32768, metadata={"help": "sessions of a model on the device", "most": 1 << 24})
+    max_resident_bytes: int | None = field(default=None, metadata={"help": "a model's state pool on the device"})
+    max_parked_bytes: int = field(default=4096 * MIB, metadata={"help": "a model's parked sessions in host memory"})
     session_ttl: int = field(
         default=86400, metadata={"help": "seconds until an unused session expires", "most": MAX_TTL}
     )
@@ -21,20 +49,13 @@ class Limits:
     max_connections: int = field(default=8192, metadata={"help": "open connections, streams too", "most": 1 << 20})
     max_request_seconds: int = field(default=60, metadata={"help": "time for a request to arrive whole"})
 
-    @property
-    def resident(self) -> int:
-        return min(self.max_resident, self.max_sessions)
-
-    @property
-    def spare_rows(self) -> int:
-        """Rows of each pool beyond one per resident session. Work in progress writes to them."""
-        return min(max(2 * self.resident, 64), 16384)
+    def quota(self, footprint: Footprint) -> Quota:
+        return _quota(self, footprint)
 
     @property
     def max_rows(self) -> int:
-        """Sessions that one request may name. A sequence takes two spare rows for each."""
-        rows = self.spare_rows // 2
-        return rows if self.resident == self.max_sessions else min(rows, self.resident)
+        """Sessions that one request may name, however small they are."""
+        return self.quota(_WEIGHTLESS).max_rows
 
     @property
     def queued_ids(self) -> int:
@@ -45,3 +66,14 @@ class Limits:
     def slots(self) -> int:
         """Sessions that are open, or that waiting requests name."""
         return self.max_sessions + self.queued_ids
+
+
+@lru_cache(maxsize=1024)
+def _quota(limits: Limits, footprint: Footprint) -> Quota:
+    budget = min(limits.max_resident_bytes or footprint.device_memory // _DEVICE_SHARE, footprint.largest_buffer)
+    rows = max(budget // footprint.row - 1, _FEWEST_ROWS)  # One holds the fresh state.
+    resident = min(limits.max_resident, limits.max_sessions)
+    spare = min(max(2 * resident, 64), 16384, max(min(rows // 3, 2 * _FRAME_BYTES // footprint.record), 4))
+    resident = min(resident, rows - spare)
+    max_rows = spare // 2 if resident == limits.max_sessions else min(spare // 2, resident)
+    return Quota(resident, spare, max_rows, resident + limits.max_parked_bytes // footprint.record)

@@ -173,7 +173,8 @@ def restore(table: SessionTable, model: ServedModel, slots: Slots, rows: NDArray
     end = start + model.model.state_bytes
     states = np.frombuffer(b"".join(each[start:end] for each in data), np.uint8)
     model.pool.write(rows, states.reshape(len(data), end - start))
-    outputs, tails, headers = model.last_output, model.tails, headers_in(data)
+    headers = headers_in(data)
+    outputs, tails = model.last_output, model.tails_for(slots[headers["buffered"] > 0])
     counts = zip(headers["answer_steps"].tolist(), headers["buffered"].tolist(), strict=True)
     for index, (steps, buffered) in enumerate(counts):
         if steps == 1:

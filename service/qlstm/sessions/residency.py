@@ -6,11 +6,12 @@ from numpy.typing import NDArray
 from qlstm.sessions import records
 from qlstm.sessions.catalog import ServedModel
 from qlstm.sessions.jobs import NO_SLOTS, Job
-from qlstm.sessions.limits import Limits
+from qlstm.sessions.limits import MIB, Limits
 from qlstm.sessions.table import DOUBTED, PARKED, SessionTable, Slots
 from qlstm.sessions.turns import Turns
 
 _MOST_AT_ONCE = 4096  # Sessions that one round of tidying drops, so that steps never wait long behind it
+_MOST_CLAIMED_BYTES = 256 * MIB
 
 
 class Residency:
@@ -29,7 +30,7 @@ class Residency:
         parked = slots[table.row[slots] == PARKED]
         for model in set(table.model[parked].tolist()):
             members = parked[table.runs(parked, model)]
-            rows = model.pool.allocate(len(members))
+            rows = model.allocate(len(members))
             try:
                 records.restore(table, model, members, rows)
             except Exception:
@@ -42,17 +43,23 @@ class Residency:
 
     def trim(self) -> None:
         """Parks the longest unused sessions of each pool that is past its limit, and some more to make it last."""
-        most = self._limits.resident
-        for model, rows in list(self._table.resident.items()):
-            if rows > most:
+        table = self._table
+        for model, rows in list(table.resident.items()):
+            if rows > (most := self._limits.quota(model.footprint).resident):
                 self._park(model, self._turns.idle(self._with_rows(model)), rows - most + min(most // 16, 1024))
+        # Sessions that were only looked at could fill the host's memory before the next tidying.
+        if table.claimed_bytes > min(_MOST_CLAIMED_BYTES, self._limits.max_parked_bytes):
+            idle = self._turns.idle(np.flatnonzero(table.row == PARKED))
+            self._drop(idle[table.is_spare(idle)])
+            table.claimed_bytes = 0
 
     def make_room(self, needed: Slots) -> bool:
         """For a job that lacks rows while nothing runs: parks others, even those with jobs in line."""
         made = False
         for model in list(self._table.resident):
             others = np.setdiff1d(self._with_rows(model), needed, assume_unique=True)
-            if len(others) and (short := 3 * self._limits.max_rows - model.pool.free) > 0:
+            short = 3 * self._limits.quota(model.footprint).max_rows - model.pool.free
+            if len(others) and short > 0:
                 self._park(model, others, short)
                 made = True
         return made

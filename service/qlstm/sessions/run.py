@@ -43,7 +43,7 @@ class Run:
         self.error: Exception | None = None  # What went wrong on the host
         self._finish = finish
         # A batch may not write a row that it reads, so the pieces of a sequence alternate between two.
-        self._spare = model.pool.allocate(sessions if steps == 1 else 2 * sessions)
+        self._spare = model.allocate(sessions if steps == 1 else 2 * sessions)
         self.rows, self.next_rows = self._spare[:sessions], self._spare[sessions:]
 
     def finish(self) -> Finished | None:

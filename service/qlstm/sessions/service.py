@@ -224,7 +224,10 @@ class Sessions:
         Without a `holder`, a handle ends when its session is parked.
         """
         tokens = np.full(len(keys), ANY_TOKEN, np.int64) if tokens is None else tokens
-        perform = partial(bulk.open_all, model=model, create=create and not resume, ttl=ttl, tokens=tokens)
+        most_held = self.limits.max_sessions if holder is None else self.limits.quota(model.footprint).held
+        perform = partial(
+            bulk.open_all, model=model, create=create and not resume, ttl=ttl, tokens=tokens, most_held=most_held
+        )
         return self._submit(Control(keys, perform, holder, tokens, resume), _cost(keys))
 
     def reset_many(
@@ -240,7 +243,7 @@ class Sessions:
         """Runs each sequence of `inputs[B,T,I]` from a fresh state. Cancelling it ends its work on the device."""
         self.catalog.check_served(model)
         self._admission.check_size(owner, self._measure(model, inputs, 3))
-        width = self.limits.spare_rows // 4  # Two rows a sequence, and half are left to the sessions
+        width = self.limits.quota(model.footprint).spare_rows // 4  # Two rows a sequence, and half for the sessions
         parts: list[NDArray[Any]] = []
         for first in range(0, len(inputs), width):
             job = Infer(model, inputs[first : first + width])

@@ -104,6 +104,7 @@ class SessionTable:
         self.default_ttl, self._max_answer_bytes = limits.session_ttl, limits.max_answer_bytes
         self._sessions = Shares(limits.max_sessions, owners)  # Those in the store, here or not, and those opening
         self._opening: Counter[str] = Counter()
+        self._opening_of: Counter[int] = Counter()  # By model
         self.slots: dict[Key, int] = {}
         self._free = list(range(size - 1, -1, -1))
         self.key = np.full(size, None, object)
@@ -135,6 +136,7 @@ class SessionTable:
         self.expired_generation = np.full(size, -1, np.int64)  # The one that the slot's last expiry began
         self.endings: dict[int, Record] = {}  # Records of keys whose sequence has ended
         self.parked: dict[int, bytes] = {}  # Records of sessions without a row
+        self.claimed_bytes = 0  # Of records from the store, since those that can be dropped last were
         self.resident: dict[ServedModel, int] = {}  # Rows that sessions own
         self.held = np.zeros(size, np.int32)
         self._holders: dict[int, list[Holder]] = {}
@@ -219,16 +221,28 @@ class SessionTable:
             reached = limit if self.open_sessions >= self._sessions.limit else f"your share of {limit}"
             raise Overloaded(f"{reached} is reached; delete some or raise --max-sessions", code="too_many_sessions")
 
+    def check_held(self, model: ServedModel, more: int, most: int) -> None:
+        """Streams' sessions stay in the host's memory when they are parked, so their number is what bounds that."""
+        if not more or most >= min(self._sessions.limit, self.open_sessions + more):
+            return
+        held = np.count_nonzero(self.runs(np.flatnonzero(self.held), model)) + self._opening_of[_identity(model)]
+        if held + more > most:
+            raise Overloaded(
+                f"streams may hold {most} sessions of {model.name!r}, and this would make {held + more}; "
+                "close some or raise --max-parked-bytes",
+                code="too_many_sessions",
+            )
+
     def stage(self, change: Change) -> None:
         """Counts a change that will be applied or abandoned."""
         if change.opens:
-            self._opening += self._owners(change.slots)
+            self._count_opening(change, 1)
             self._count(change.slots, 1)
 
     def abandon(self, change: Change) -> None:
         change.model.pool.release(change.rows[change.rows != self.row[change.slots]])
         if change.opens:
-            self._opening -= self._owners(change.slots)
+            self._count_opening(change, -1)
             self._count(change.slots, -1)
 
     def keeps_answer(self, change: Change) -> bool:
@@ -249,7 +263,7 @@ class SessionTable:
         self.step[slots] = change.steps
         self.buffered[slots] = change.buffered
         if change.tails is not None:
-            change.model.tails[slots, -change.tails.shape[1] :] = change.tails
+            change.model.tails_for(slots)[slots, -change.tails.shape[1] :] = change.tails
         self.operation[slots] = change.operation
         self.named_step[slots] = change.named_step
         self.fingerprint[slots] = change.fingerprint
@@ -270,7 +284,7 @@ class SessionTable:
             self.ttl[slots] = change.ttl or self.default_ttl
             self.expired[slots] = False
             self.token[slots] = change.tokens
-            self._opening -= self._owners(slots)
+            self._count_opening(change, -1)
         if change.operation is Operation.EXPIRE:
             self.expired_generation[slots] = self.generation[slots] + 1
         if change.closes:
@@ -356,6 +370,10 @@ class SessionTable:
 
     def _owners(self, slots: Slots) -> Counter[str]:
         return Counter(key.owner for key in self.key[slots].tolist())
+
+    def _count_opening(self, change: Change, sign: int) -> None:
+        self._opening += Counter({owner: sign * count for owner, count in self._owners(change.slots).items()})
+        self._opening_of += Counter({_identity(change.model): sign * len(change.slots)})
 
     def _count(self, slots: Slots, sign: int) -> None:
         for owner, sessions in self._owners(slots).items():

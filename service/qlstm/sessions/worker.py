@@ -52,7 +52,7 @@ class Worker:
         fail: Callable[[QlstmError], object],
         is_overdue: Callable[[], bool],
     ) -> None:
-        self._table, self._catalog = table, catalog
+        self._table, self._catalog, self._limits = table, catalog, limits
         self._deliver, self._fail, self._is_overdue = deliver, fail, is_overdue
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._turns: Turns[Job] = Turns(table.size)
@@ -62,7 +62,6 @@ class Worker:
         self._unanswered = 0
         self._attempts: Counter[Job] = Counter()
         self._stopping = False
-        self._rows_for_sessions = limits.spare_rows // 8  # Which long stateless work leaves free
         self._last_row = np.zeros(table.size, np.int64)
         post, answer, restore = self._inbox.put, self._answers.append, partial(restore_model, catalog, store)
         self.store_thread = StoreThread(store, metrics, post)
@@ -230,7 +229,8 @@ class Worker:
         if isinstance(job, Infer):
             if job.cancelled:
                 raise _cancelled()
-            if self._batches.busy and job.model.pool.free - 2 * len(job.input) < self._rows_for_sessions:
+            kept = self._limits.quota(job.model.footprint).spare_rows // 8  # Long stateless work leaves them free.
+            if self._batches.busy and job.model.pool.free - 2 * len(job.input) < kept:
                 raise PoolFull("the state pool's last rows are kept for sessions")
             return advance.start_infer(job)
         if isinstance(job, Control):
