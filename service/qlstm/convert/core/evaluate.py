@@ -1,0 +1,90 @@
+"""Runs a parsed file in ONNX Runtime, which shares no code with the importer, for the self-check."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
+
+from qlstm import reference
+from qlstm.convert.core.source import DOMAIN, Source
+from qlstm.errors import InvalidModel
+from qlstm.model import Array
+
+_IR_VERSION = 10  # The runtime refuses a later one than it knows, whatever the file holds.
+
+
+def graphs(graph: GraphProto) -> Iterator[GraphProto]:
+    yield graph
+    for attribute in (each for node in graph.node for each in node.attribute if each.HasField("g")):
+        yield from graphs(attribute.g)
+
+
+def evaluator(source: Source) -> Callable[[Mapping[str, Array]], dict[str, Array]]:
+    """The runtime gets each stretch of nodes between those that are layers already."""
+    graph = GraphProto()
+    graph.CopyFrom(source.proto.graph)
+    for each in reversed(list(graphs(graph))):
+        nodes = [new for node in each.node for new in _time_first(node)]
+        each.CopyFrom(helper.make_graph(nodes, "check", each.input, each.output, each.initializer))
+    stretches = [list(nodes) for _, nodes in itertools.groupby(graph.node, lambda node: node.domain == DOMAIN)]
+    results, sessions = [info.name for info in graph.output], dict[int, Any]()
+    weights = {tensor.name: tensor for tensor in graph.initializer}
+
+    def start(number: int, feeds: Mapping[str, Array]) -> Any:
+        nodes, later = stretches[number], {*results, *_reads(itertools.chain(*stretches[number + 1 :]))}
+        inputs = [
+            helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(v.dtype), None) for n, v in feeds.items()
+        ]
+        outputs = [ValueInfoProto(name=name) for node in nodes for name in node.output if name in later]
+        part = helper.make_graph(nodes, "check", inputs, outputs, [weights[n] for n in _reads(nodes) & set(weights)])
+        model = ModelProto(ir_version=_IR_VERSION, graph=part, opset_import=source.proto.opset_import)
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.log_severity_level, options.intra_op_num_threads = 4, 1
+        return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+
+    def run(feeds: Mapping[str, Array]) -> dict[str, Array]:
+        values = {name: numpy_helper.to_array(weights[name]) for name in results if name in weights} | {**feeds}
+        for number, nodes in enumerate(stretches):
+            if nodes[0].domain == DOMAIN:
+                for node in nodes:
+                    layer, x = source.layers[node.attribute[0].i], values[node.input[0]]
+                    rows = x.reshape(x.shape if layer.fresh_state() else (1, -1, x.shape[-1])).astype(layer.input.dtype)
+                    values[node.output[0]] = reference.run_layer(layer, rows)[0].reshape(*x.shape[:-1], -1)
+                continue
+            given = {name: np.asarray(values[name]) for name in _reads(nodes) if name in values and name not in weights}
+            try:
+                session = sessions[number] = sessions.get(number) or start(number, given)
+                values |= zip([each.name for each in session.get_outputs()], session.run(None, given), strict=True)
+            except Exception as error:  # The runtime's errors have no base of their own.
+                raise InvalidModel(f"cannot be checked, as ONNX Runtime does not run it: {error}") from None
+        return {name: values[name] for name in results}
+
+    onnxruntime.disable_telemetry_events()
+    return run
+
+
+def _reads(nodes: Iterable[NodeProto]) -> set[str]:
+    return {name for graph in graphs(GraphProto(node=nodes)) for node in graph.node for name in node.input if name}
+
+
+def _time_first(node: NodeProto) -> list[NodeProto]:
+    """The runtime has no recurrence whose batch comes first, so such a one gets transposes around it."""
+    layout = next((each for each in node.attribute if each.name == "layout" and each.i), None)
+    if layout is None:
+        return [node]
+    layout.i, before, after, tag = 0, [], [], next(filter(None, node.output))
+    for place, name in enumerate(node.input):
+        if name and place in (0, 5, 6):
+            node.input[place] = f"{tag}/input {place}"
+            before.append(helper.make_node("Transpose", [name], [node.input[place]], perm=[1, 0, 2]))
+    for place, name in enumerate(node.output):
+        if name:
+            node.output[place] = f"{tag}/output {place}"
+            after.append(
+                helper.make_node("Transpose", [node.output[place]], [name], perm=[1, 0, 2] if place else [2, 0, 1, 3])
+            )
+    return [*before, node, *after]
