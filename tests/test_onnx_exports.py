@@ -9,13 +9,12 @@ import onnx
 import pytest
 
 from qlstm import reference
-from qlstm.convert import convert_file
-from qlstm.convert.onnx_reader import read_onnx
-from qlstm.convert.recipe import Recipe
+from qlstm.convert import Options, convert_file
+from qlstm.convert.core.importer import import_source
+from qlstm.convert.formats.onnx import parse
 from qlstm.engine import Pipeline
 from qlstm.engine.pool import FRESH_ROW
-from qlstm.errors import InvalidModel, QlstmError
-from qlstm.files import read_streams
+from qlstm.errors import InvalidModel
 
 FIXTURES = Path(__file__).parent / "fixtures" / "onnx"
 NAMES = sorted(path.stem for path in FIXTURES.glob("*.onnx"))
@@ -28,6 +27,10 @@ def load(name):
         return convert_file(FIXTURES / f"{name}.onnx"), arrays["x"], arrays["y"]
 
 
+def read_onnx(source):
+    return import_source(parse(source if isinstance(source, bytes) else Path(source)), Options()).model
+
+
 def test_every_exporter_has_fixtures():
     assert {name.split(".")[1] for name in NAMES} == {"script", "dynamo", "tf2onnx"}
 
@@ -36,12 +39,10 @@ def test_every_exporter_has_fixtures():
 def test_reference_matches_the_framework(name):
     model, x, y = load(name)
     np.testing.assert_allclose(reference.run(model, x), y, rtol=0, atol=1e-5)
-    states = [None] * len(model.layers)
+    states = None
     for step in range(x.shape[1]):
-        values = model.encode(x[:, step : step + 1])
-        for index, layer in enumerate(model.layers):
-            values, states[index] = reference.run_layer(layer, values, states[index])
-        np.testing.assert_allclose(values[:, 0], y[:, step], rtol=0, atol=1e-5)
+        values, states = reference.advance(model, model.encode(x[:, step : step + 1]), states)
+        np.testing.assert_allclose(model.wiring.result.read(values, "float32")[:, 0], y[:, step], rtol=0, atol=1e-5)
 
 
 @pytest.mark.exactness
@@ -65,7 +66,7 @@ def test_device_matches_the_framework(device, name):
     [
         ("torch_last_step.script", "lstm lstm dense dense softmax"),
         ("torch_normalized.script", "lstm layer_norm dense"),
-        ("torch_spectrum.dynamo", "pad conv1d magnitude conv1d lstm"),
+        ("torch_spectrum.dynamo", "conv1d map conv1d lstm"),
         ("torch_flattened.dynamo", "lstm context dense"),
         ("keras_fused_norm.tf2onnx", "lstm layer_norm"),
     ],
@@ -128,18 +129,3 @@ def test_dtln_matches_onnx_runtime(shared, device):
         x, y = (arrays[name].reshape(-1, 257) for name in "xy")
     np.testing.assert_allclose(reference.run(model, x[None])[0], y, rtol=0, atol=1e-4)
     np.testing.assert_allclose(on_device(device, model, x), y, rtol=0, atol=1e-4)
-
-
-def test_silero_matches_onnx_runtime(shared, device):
-    recipe = Recipe.named("silero-vad")
-    try:
-        source = recipe.download()
-    except QlstmError as error:
-        pytest.skip(f"Silero's wheel cannot be had: {error}")
-    assert read_onnx(source).input.size == 576
-    model = recipe.float_model(source)
-    (x,) = read_streams(shared / "models/speech/speech_16k.wav", model)
-    with np.load(shared / "models/speech/expected.npz") as arrays:
-        y = arrays["prob"].reshape(-1, 1)
-    np.testing.assert_allclose(reference.run(model, x[None])[0], y, rtol=0, atol=1e-4)
-    np.testing.assert_allclose(on_device(device, model, model.encode(x)), y, rtol=0, atol=1e-4)

@@ -1,9 +1,11 @@
-"""`qlstm convert`: an .onnx, .keras or .tflite file to a bundle, which `qlstm serve` loads."""
+"""`qlstm convert`: an .onnx, .keras, .h5 or .tflite file to a bundle, which `qlstm serve` loads."""
 
 from __future__ import annotations
 
 import argparse
 import math
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,8 +19,8 @@ DEFAULT_MIN_SNR = 20.0
 
 
 def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    parser = subparsers.add_parser("convert", help="turn an .onnx, .keras or .tflite file into a bundle")
-    parser.add_argument("source", type=Path, metavar="SOURCE", help="an .onnx, .keras or .tflite file")
+    parser = subparsers.add_parser("convert", help="turn an .onnx, .keras, .h5 or .tflite file into a bundle")
+    parser.add_argument("source", type=Path, metavar="SOURCE", help="an .onnx, .keras, .h5 or .tflite file")
     parser.add_argument(
         "-o",
         "--output",
@@ -61,12 +63,44 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
         metavar="HZ",
         help="mark the input as audio samples at this rate, so that the model takes .wav files and int16 PCM",
     )
+    group = parser.add_argument_group("how to read the file")
+    for flag, parse, form, text in (
+        ("--set", _assignment(float), "NAME=VALUE", "make an input a constant"),
+        ("--shape", _assignment(_size), "NAME=A,B,...", "fix the sizes that an input leaves open"),
+        ("--state", _state, "INPUT=OUTPUT", "an input that is this output of the step before; none: there is no more"),
+    ):
+        group.add_argument(flag, type=parse, action="append", default=[], metavar=form, help=f"{text}; repeatable")
+    hop = "a step brings N new values; the rest of the input is the values before them"
+    group.add_argument("--hop", type=_size, metavar="N", help=hop)
     parser.set_defaults(run=run)
 
 
+def _size(text: str) -> int:
+    if not text.strip().isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"found {text!r}; expected a whole number from 1")
+    return int(text)
+
+
+def _assignment(parse: Callable[[str], float]) -> Callable[[str], tuple[str, list[float]]]:
+    def assignment(text: str) -> tuple[str, list[float]]:
+        name, _, values = text.rpartition("=")
+        with suppress(ValueError):
+            if name:
+                return name, [parse(value) for value in values.split(",")]
+        raise argparse.ArgumentTypeError(f"found {text!r}; expected an input's name, = and numbers with commas")
+
+    return assignment
+
+
+def _state(text: str) -> tuple[str, str] | None:
+    input, _, output = text.partition("=")
+    if not (input and output) and text.lower() != "none":
+        raise argparse.ArgumentTypeError(f"found {text!r}; expected INPUT=OUTPUT, or none")
+    return (input, output) if output else None
+
+
 def run(arguments: argparse.Namespace) -> None:
-    from qlstm.convert import convert_file
-    from qlstm.model import Model
+    from qlstm.convert import Options, convert_with_notes
     from qlstm.model.bundle import SUFFIX, write_bundle
 
     if arguments.output.suffix != SUFFIX:
@@ -75,9 +109,18 @@ def run(arguments: argparse.Namespace) -> None:
         raise InvalidInput("found --calibrate without --precision; expected --precision int8, int8-weights or fp16")
     if math.isnan(arguments.min_snr):
         raise InvalidInput("--min-snr is nan; expected a number of dB")
-    model = convert_file(arguments.source)
+    options = Options(
+        constants=dict(arguments.set),
+        shapes=dict(arguments.shape),
+        states=dict(filter(None, arguments.state)),
+        other_inputs_are_ports=None in arguments.state,
+        hop=arguments.hop,
+    )
+    model, notes = convert_with_notes(arguments.source, options)
+    for note in notes:
+        print(f"{note}\n")
     if arguments.sample_rate is not None:
-        model = Model(model.layers, arguments.sample_rate)
+        model = model.with_audio(arguments.sample_rate)
     if arguments.precision:
         model = _change_precision(model, arguments)
     bundle = write_bundle(model, arguments.output)

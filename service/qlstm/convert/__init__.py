@@ -1,50 +1,45 @@
-"""Turns other frameworks' files into models. A reader refuses by name whatever it cannot carry over."""
+"""Turns other frameworks' files into models. A file is read right, or refused with its cause."""
 
 import os
-from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
+from typing import NamedTuple
 
-from qlstm.convert import routes
 from qlstm.convert.core.options import Options
 from qlstm.errors import InvalidModel, MissingExtra
 from qlstm.model import Model
 
-__all__ = ["Options", "convert_file"]
+__all__ = ["Converted", "Options", "convert_file", "convert_with_notes"]
+
+# Each parser is imported when it is needed, because serving needs none of their libraries.
+_FORMATS = {".keras": "keras", ".h5": "keras", ".hdf5": "keras", ".onnx": "onnx", ".tflite": "tflite"}
+_PICKLE = (
+    "PyTorch's files are pickles, which are never loaded; export the model with "
+    "torch.onnx.export(model.eval(), (example_input,), 'model.onnx')"
+)
 
 
-def _read_tflite(path: Path) -> Model:
-    from qlstm.convert.tflite_chain import build_model
-    from qlstm.convert.tflite_file import parse_graph
-
-    return build_model(parse_graph(path.read_bytes()))
+class Converted(NamedTuple):
+    model: Model
+    notes: list[str]  # what its user should know about how the file was read
 
 
-def _read_keras(path: Path) -> Model:
-    from qlstm.convert.keras_chain import read_keras
-
-    return read_keras(path)
+def convert_file(path: str | os.PathLike[str], options: Options | None = None) -> Model:
+    return convert_with_notes(path, options).model
 
 
-def _read_onnx(path: Path) -> Model:
-    from qlstm.convert.onnx_reader import read_onnx
-
-    return read_onnx(path)
-
-
-# By suffix. Each imports its format's library when called, because serving needs none of them.
-_READERS: dict[str, Callable[[Path], Model]] = {".keras": _read_keras, ".onnx": _read_onnx, ".tflite": _read_tflite}
-
-
-def convert_file(path: str | os.PathLike[str]) -> Model:
+def convert_with_notes(path: str | os.PathLike[str], options: Options | None = None) -> Converted:
     path = Path(path)
     suffix = path.suffix.lower()
-    reader = _READERS.get(suffix)
-    if reader is None:
+    if suffix not in _FORMATS:
         found = f"a {path.suffix} file" if path.suffix else "a name with no suffix"
-        route = f". {routes.BY_SUFFIX[suffix]}" if suffix in routes.BY_SUFFIX else ""
-        raise InvalidModel(f"{path.name}: found {found}; expected {' or '.join(_READERS)}{route}")
+        advice = f". {_PICKLE}" if suffix in (".pt", ".pth", ".pkl") else ""
+        raise InvalidModel(f"{path.name}: found {found}; expected .keras, .h5, .onnx or .tflite{advice}")
     try:
-        return reader(path)
+        from qlstm.convert.core.importer import import_source
+
+        source = import_module(f"qlstm.convert.formats.{_FORMATS[suffix]}").parse(path)
+        return Converted(*import_source(source, options or Options()))
     except ModuleNotFoundError as error:
         raise MissingExtra(f"reading {path.suffix} files", error.name) from error
     except InvalidModel as error:
