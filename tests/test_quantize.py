@@ -11,10 +11,10 @@ import soundfile
 from qlstm import reference
 from qlstm.convert import convert_file
 from qlstm.convert.accuracy import convert_precision
-from qlstm.convert.histogram import Histogram
 from qlstm.convert.quantize import Ranges, calibrate, quantize
-from qlstm.convert.rounding import compensated_codes, input_matrices
-from qlstm.convert.streams import hold_out
+from qlstm.convert.quantize.histogram import Histogram
+from qlstm.convert.quantize.rounding import compensated_codes, input_matrices
+from qlstm.convert.quantize.streams import hold_out
 from qlstm.errors import InvalidInput, InvalidModel
 from qlstm.model import (
     Context,

@@ -7,16 +7,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from qlstm import reference
-from qlstm.convert.calibration import MIN_STEPS, calibrate, check_variety, has_integer_layers
-from qlstm.convert.quantize import check_source, joined, quantize_layers
-from qlstm.convert.rounding import Moments, equalized, input_matrices, measure_moments
-from qlstm.convert.streams import count_steps, encode_streams, hold_out, is_constant, noise, pieces
+from qlstm.convert.quantize.calibration import MIN_STEPS, calibrate, check_variety, has_integer_layers
+from qlstm.convert.quantize.precisions import check_source, has_matrices, in_precisions
+from qlstm.convert.quantize.rebuild import Rebuilt, rebuild
+from qlstm.convert.quantize.rounding import Moments, equalized, input_matrices, measure_moments
+from qlstm.convert.quantize.streams import count_steps, encode_streams, hold_out, is_constant, noise, pieces
 from qlstm.errors import InvalidInput
-from qlstm.model import Array, Layer, Model
+from qlstm.model import Array, Model, Signal
+from qlstm.model.wiring import FIRST_LAYER
 
 # With a fifth held out, this leaves calibration its own minimum.
 _MIN_STEPS_TO_SPLIT = MIN_STEPS * 3 // 2
 _MIN_SCALE_GAIN = 2.0  # dB; for less, a model that takes codes is worth more
+_MAX_ROWS = 24  # a longer report shows only the layers that have matrices
 
 
 @dataclass
@@ -25,6 +28,7 @@ class LayerError:
 
     kind: str
     precision: str
+    shown: bool = True
     signal_energy: float = 0.0
     error_energy: float = 0.0
     largest: float = 0.0
@@ -48,21 +52,26 @@ class LayerError:
 class Report:
     data: str  # what the errors were measured on, in words
     layers: Sequence[LayerError]
+    output: LayerError
     scale_gain: float | None = None  # in dB on the calibration data, where a `scale` layer was added
 
     @property
     def snr(self) -> float:
         """At the output, in dB."""
-        return self.layers[-1].snr
+        return self.output.snr
 
     def __str__(self) -> str:
         def row(label: str, error: LayerError) -> str:
             snr = "exact" if error.snr == math.inf else f"{error.snr:.1f} dB"
             return f"{label:<30}{snr:>10}{error.largest:>15.3g}"
 
-        rows = [row(f"{i:>2}  {error.kind:<12}{error.precision}", error) for i, error in enumerate(self.layers)]
+        rows = [
+            row(f"{i:>2}  {error.kind:<12}{error.precision}", error)
+            for i, error in enumerate(self.layers)
+            if error.shown
+        ]
         heading = f"{'    source layer':<30}{'SNR':>10}{'largest error':>15}"
-        lines = [f"Error against the source, on {self.data}", heading, *rows, row("    output", self.layers[-1])]
+        lines = [f"Error against the source, on {self.data}", heading, *rows, row("    output", self.output)]
         if self.scale_gain is not None:
             lines += [
                 f"A float `scale` layer was added, which gains {self.scale_gain:.1f} dB on the calibration data.",
@@ -80,18 +89,18 @@ def convert_precision(
     """
     check_source(model, precision)
     if precision != "int8" or has_integer_layers(model):
-        groups = quantize_layers(model, precision)
-        if precision == "fp32" or [group[0] for group in groups] == list(model.layers):
+        rebuilt = None if has_integer_layers(model) else in_precisions(model, [precision] * len(model.layers))
+        if rebuilt is None or precision == "fp32" or rebuilt.model.layers == model.layers:
             if streams:
                 raise InvalidInput(f"found --calibrate, but this model loses nothing in {precision}; leave it out")
-            return joined(model, groups), None
+            return rebuilt.model if rebuilt else model, None
         if precision == "fp16" or not streams:
             streams, data = _test_data(model, encode_streams(model, streams))
-            return joined(model, groups), Report(data, _measure(model, groups, streams, progress))
+            return rebuilt.model, Report(data, *_measure(model, rebuilt, streams, progress))
     kept, held = _split(encode_streams(model, streams))
-    groups, gain = _fitted(model, precision, kept, progress, channel_scales)
+    rebuilt, gain = _fitted(model, [precision] * len(model.layers), kept, progress, channel_scales)
     data = f"{count_steps(held):,} steps kept out of calibration ({count_steps(kept):,} were used for it)"
-    return joined(model, groups), Report(data, _measure(model, groups, held, progress), gain)
+    return rebuilt.model, Report(data, *_measure(model, rebuilt, held, progress), gain)
 
 
 def _split(streams: list[Array]) -> tuple[list[Array], list[Array]]:
@@ -116,23 +125,23 @@ def _split(streams: list[Array]) -> tuple[list[Array], list[Array]]:
 
 
 def _fitted(
-    model: Model, precision: str, streams: list[Array], progress: bool, channel_scales: bool
-) -> tuple[list[list[Layer]], float | None]:
-    """The layers in `precision` and, if a `scale` layer was added, the dB that it gains on `streams`."""
+    model: Model, precisions: list[str], streams: list[Array], progress: bool, channel_scales: bool
+) -> tuple[Rebuilt, float | None]:
+    """Each layer in its precision and, if a `scale` layer was added, the dB that it gains on `streams`."""
 
-    def rounded(source: Model, moments: Sequence[Moments]) -> list[list[Layer]]:
-        ranges = calibrate(source, streams, progress) if precision == "int8" else None
-        return quantize_layers(source, precision, ranges, moments=moments)
+    def rounded(source: Model, precisions: list[str], moments: Sequence[Moments]) -> Rebuilt:
+        ranges = calibrate(source, streams, progress) if "int8" in precisions else None
+        return in_precisions(source, precisions, ranges, moments)
 
     moments = measure_moments(model, streams, progress)
-    plain = rounded(model, moments)
+    plain = rounded(model, precisions, moments)
     index = next((index for index, layer in enumerate(model.layers) if input_matrices(layer)), 0)
     if not channel_scales or not (pair := equalized(model.layers[index], moments[index])):
         return plain, None
-    even = Model([*model.layers[:index], *pair, *model.layers[index + 1 :]], model.sample_rate)
-    scaled = rounded(even, measure_moments(even, streams, progress))
-    scaled[index : index + 2] = [scaled[index] + scaled[index + 1]]
-    before, after = (_measure(model, groups, streams, progress)[-1].snr for groups in (plain, scaled))
+    even, places = rebuild(model, lambda each, _: pair if each == index else [model.layers[each]])
+    scaled = rounded(even, precisions[: index + 1] + precisions[index:], measure_moments(even, streams, progress))
+    scaled = Rebuilt(scaled.model, [scaled.ends[place] for place in places])
+    before, after = (_measure(model, each, streams, progress)[1].snr for each in (plain, scaled))
     return (scaled, after - before) if after - before >= _MIN_SCALE_GAIN else (plain, None)
 
 
@@ -149,26 +158,25 @@ def _test_data(model: Model, streams: list[Array]) -> tuple[list[Array], str]:
 
 
 def _measure(
-    model: Model, groups: Sequence[Sequence[Layer]], streams: Sequence[Array], progress: bool
-) -> list[LayerError]:
-    errors = [LayerError(layer.kind, group[-1].precision) for layer, group in zip(model.layers, groups, strict=True)]
-    converted = joined(model, groups)
-    # A layer that did not change is in both models, with a state in each.
-    states: dict[tuple[str, int, int], reference.State] = {}
+    model: Model, rebuilt: Rebuilt, streams: Sequence[Array], progress: bool
+) -> tuple[list[LayerError], LayerError]:
+    """The error of each layer, and of the output."""
+    converted, ends = rebuilt
+    errors = [
+        LayerError(layer.kind, converted.layers[end].precision, len(ends) <= _MAX_ROWS or has_matrices(layer))
+        for layer, end in zip(model.layers, ends, strict=True)
+    ]
+    output, states, new_states = LayerError("output", ""), None, None
+    for fresh, batch in pieces(model, streams, "Measuring" if progress else None):
+        with np.errstate(all="ignore"):
+            expected, states = reference.advance(model, batch, None if fresh else states)
+            found, new_states = reference.advance(converted, converted.encode(batch), None if fresh else new_states)
+            for error, values, end in zip(errors, expected[FIRST_LAYER:], ends, strict=True):
+                error.add(values, _real(found[FIRST_LAYER + end], converted.layers[end].output))
+            result = converted.wiring.result.read(found, converted.output.dtype)
+            output.add(model.wiring.result.read(expected, "float32"), _real(result, converted.output))
+    return errors, output
 
-    def run(side: str, index: int, layers: Sequence[Layer], values: Array) -> Array:
-        for place, layer in enumerate(layers):
-            values, states[side, index, place] = reference.run_layer(layer, values, states.get((side, index, place)))
-        return values
 
-    for fresh, expected in pieces(model, streams, "Measuring" if progress else None):
-        if fresh:
-            states.clear()
-        found = converted.encode(expected)
-        for index, group in enumerate(groups):
-            with np.errstate(all="ignore"):
-                expected = run("source", index, [model.layers[index]], expected)
-                found = run("converted", index, group, found)
-                signal = group[-1].output
-                errors[index].add(expected, signal.dequantize(found) if signal.quantized else found)
-    return errors
+def _real(values: Array, signal: Signal) -> Array:
+    return signal.dequantize(values) if signal.quantized else values

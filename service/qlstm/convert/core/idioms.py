@@ -157,7 +157,7 @@ def rows_of(tensor: Tensor, rows: Array) -> Tensor:
 
 
 def lstm_tensors(stacked: dict[str, Tensor], cells: int) -> dict[str, Tensor]:
-    """An `Lstm`'s tensors for each gate, from an `Rnn`'s. There are none for an input gate that mirrors the forget gate."""
+    """An `Lstm`'s tensors, from an `Rnn`'s. There are none for an input gate that mirrors the forget gate."""
     stacked = {"bias": Tensor(np.zeros(4 * cells, np.float32)), **stacked}
     blocks, tensors = np.arange(4 * cells).reshape(4, -1), {}
     mirrors = all(np.array_equal(each.real()[blocks[0]], -each.real()[blocks[1]]) for each in stacked.values())

@@ -9,13 +9,13 @@ from typing import Any, Self
 import numpy as np
 
 from qlstm import reference
-from qlstm.convert.histogram import Histogram, Range
-from qlstm.convert.lstm_trials import Excerpts, cell_range, input_range
-from qlstm.convert.rounding import check_finite
-from qlstm.convert.streams import count_steps, encode_streams, is_constant, pieces
+from qlstm.convert.quantize.histogram import Histogram, Range
+from qlstm.convert.quantize.integer_forms import has_integer_form
+from qlstm.convert.quantize.lstm_trials import Excerpts, cell_range, input_range
+from qlstm.convert.quantize.streams import check_finite, count_steps, encode_streams, is_constant, sweeps
 from qlstm.errors import InvalidInput, InvalidModel
 from qlstm.model import Array, FloatDense, FloatLstm, Layer, Model
-from qlstm.model.activations import ACTIVATIONS
+from qlstm.model.wiring import FIRST_LAYER
 
 FORMAT_VERSION = 1
 MIN_STEPS = 64
@@ -67,22 +67,23 @@ def calibrate(model: Model, streams: Sequence[Array], progress: bool = False) ->
     if has_integer_layers(model):
         raise InvalidModel("the model already has int8 layers; expected a float model to calibrate")
     check_variety(streams)
-    seen: list[_Histograms] = [defaultdict(Histogram) for _ in model.layers]
-    excerpts = [Excerpts() for _ in model.layers]
-    states: dict[int, reference.State] = {}
-    for fresh, values in pieces(model, streams, "Calibrating" if progress else None):
-        if fresh:
-            states.clear()
-        for index, layer in enumerate(model.layers):
-            seen[index]["input"].add(values)
-            if isinstance(layer, FloatLstm):
-                excerpts[index].add(values)
+    layers = {index: layer for index, layer in enumerate(model.layers) if has_integer_form(layer)}
+    seen: dict[int, _Histograms] = {index: defaultdict(Histogram) for index in layers}
+    excerpts = {index: Excerpts(model, index) for index, layer in layers.items() if isinstance(layer, FloatLstm)}
+    for values, states in sweeps(model, streams, "Calibrating" if progress else None):
+        for index, layer in layers.items():
+            input = model.wiring.reads[index].read(values, "float32")
+            check_finite(input, f"layer {index} ({layer.kind}) reads")
+            seen[index]["input"].add(input)
+            seen[index]["output"].add(values[FIRST_LAYER + index])
             with np.errstate(all="ignore"):
-                values, states[index] = _observe(layer, values, states.get(index), seen[index])
-            check_finite(values, index, layer)
-            seen[index]["output"].add(values)
-    picked = tuple(_pick(model, index, seen[index], excerpts[index]) for index in range(len(model.layers)))
-    return Ranges(tuple(layer.kind for layer in model.layers), picked)
+                _observe(layer, input, states[index], seen[index])
+        for each in excerpts.values():
+            each.add(values)
+    picked = {index: _pick(model, index, seen[index], excerpts.get(index)) for index in layers}
+    return Ranges(
+        tuple(layer.kind for layer in model.layers), tuple(picked.get(n, {}) for n in range(len(model.layers)))
+    )
 
 
 def check_variety(streams: Sequence[Array]) -> None:
@@ -97,21 +98,15 @@ def check_variety(streams: Sequence[Array]) -> None:
         )
 
 
-def _observe(
-    layer: Layer, input: Array, state: reference.State | None, seen: _Histograms
-) -> tuple[Array, reference.State]:
+def _observe(layer: Layer, input: Array, state: reference.State | None, seen: _Histograms) -> None:
+    """Notes the values inside a layer."""
     if isinstance(layer, FloatLstm):
-        return _observe_lstm(layer, input, state, seen)
-    if isinstance(layer, FloatDense) and layer.activation in ("sigmoid", "tanh"):
-        sums, state = reference.run_layer(replace(layer, activation="none"), input)
-        seen["sum"].add(sums)
-        return ACTIVATIONS[layer.activation](sums), state
-    return reference.run_layer(layer, input, state)
+        _observe_lstm(layer, input, state, seen)
+    elif isinstance(layer, FloatDense) and layer.activation in ("sigmoid", "tanh"):
+        seen["sum"].add(reference.run_layer(replace(layer, activation="none"), input)[0])
 
 
-def _observe_lstm(
-    layer: FloatLstm, input: Array, state: reference.State | None, seen: _Histograms
-) -> tuple[Array, reference.State]:
+def _observe_lstm(layer: FloatLstm, input: Array, state: reference.State | None, seen: _Histograms) -> None:
     steps = list(reference.lstm_steps(layer, input, state))
     seen["cell"].add(np.stack([step.cell for step in steps]))
     if layer.projection:
@@ -119,19 +114,17 @@ def _observe_lstm(
     for gate in layer.gates if layer.layer_norm else ():
         # The integer gate saturates after each term, so every partial sum must fit.
         seen[f"{gate}_sum"].add(np.cumsum([step.gates[gate].terms for step in steps], axis=1))
-    state = {"cell_state": steps[-1].cell, "output_state": steps[-1].output}
-    return np.stack([step.output for step in steps], axis=1), state
 
 
-def _pick(model: Model, index: int, seen: _Histograms, excerpts: Excerpts) -> dict[str, Range]:
+def _pick(model: Model, index: int, seen: _Histograms, excerpts: Excerpts | None) -> dict[str, Range]:
     layer = model.layers[index]
     ranges = {name: histogram.extremes for name, histogram in seen.items()}
-    if isinstance(layer, FloatDense):
+    if not isinstance(layer, FloatLstm) or excerpts is None:
         return ranges | {"input": seen["input"].least_error_range()}
-    if not isinstance(layer, FloatLstm):
-        return {}
     ranges |= {name: seen[name].least_error_range() for name in ("hidden", "output") if name in seen}
     ranges["cell"] = cell_range(layer, excerpts, ranges["cell"], ranges["output"])
-    if index == 0 or not isinstance(model.layers[index - 1], FloatLstm):  # which would hand over codes of its own
-        ranges["input"] = input_range(model.layers[index:], excerpts, ranges["input"])
+    sources = model.wiring.reads[index].sources
+    before = model.layers[sources[0] - FIRST_LAYER] if len(sources) == 1 and sources[0] >= FIRST_LAYER else None
+    if not (isinstance(before, FloatLstm) and has_integer_form(before)):  # which would hand over codes of its own
+        ranges["input"] = input_range(excerpts, ranges["input"])
     return ranges

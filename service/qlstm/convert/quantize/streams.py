@@ -6,10 +6,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from tqdm import tqdm
 
+from qlstm import reference
 from qlstm.errors import InvalidInput
-from qlstm.model import Array, Model
+from qlstm.model import Array, Map, Model, Reduce
+from qlstm.model.wiring import FIRST_LAYER
 
 _PIECE_VALUES = 1 << 19  # in the widest signal of one piece
+_MAX_VALUES = 1 << 24  # in all the signals of one run together
 _HOLD_OUT_EVERY = 5
 _NOISE_SHAPE = (8, 64)  # streams, steps
 _AUDIO_NOISE = 0.1
@@ -48,7 +51,16 @@ def noise(model: Model) -> tuple[list[Array], str]:
     if model.vocabulary:
         return list(rng.integers(model.vocabulary, size=shape, dtype=np.int32)), "random token ids"
     deviation = _AUDIO_NOISE if model.sample_rate else 1
-    return list(rng.normal(0, deviation, shape).astype(np.float32)), f"Gaussian noise (standard deviation {deviation})"
+    values = rng.normal(0, deviation, shape).astype(np.float32)
+    for port in model.inputs:
+        if port.vocabulary:
+            values[..., model.input_slices[port.name]] = rng.integers(port.vocabulary, size=(*_NOISE_SHAPE, port.size))
+    return list(values), f"Gaussian noise (standard deviation {deviation})"
+
+
+def affordable_steps(model: Model) -> int:
+    """How many steps, of all streams together, one call of `reference.advance` should run. It keeps every value."""
+    return max(1, _MAX_VALUES // sum(signal.size for signal in model.signals))
 
 
 def pieces(model: Model, streams: Sequence[Array], progress: str | None) -> Iterator[tuple[bool, Array]]:
@@ -56,7 +68,8 @@ def pieces(model: Model, streams: Sequence[Array], progress: str | None) -> Iter
 
     `progress` labels a progress bar; None shows none.
     """
-    budget = max(1, _PIECE_VALUES // max(model.input.size, *(layer.output.size for layer in model.layers), 512))
+    widest = max(*(signal.size for signal in model.signals), 512)
+    budget = min(max(1, _PIECE_VALUES // widest), affordable_steps(model))
     by_length = defaultdict(list)
     for stream in streams:
         by_length[len(stream)].append(stream)
@@ -69,3 +82,26 @@ def pieces(model: Model, streams: Sequence[Array], progress: str | None) -> Iter
                     batch = np.stack([stream[start : start + steps] for stream in group[first : first + width]])
                     yield start == 0, batch
                     bar.update(batch.shape[0] * batch.shape[1])
+
+
+def sweeps(
+    model: Model, streams: Sequence[Array], progress: str | None
+) -> Iterator[tuple[list[Array], Sequence[reference.State | None]]]:
+    """Runs a float model on each piece. Gives every source's values, and the state that each layer started from."""
+    states = None
+    for fresh, batch in pieces(model, streams, progress):
+        before = None if fresh else states
+        with np.errstate(all="ignore"):
+            values, states = reference.advance(model, batch, before)
+        for index, layer in enumerate(model.layers):
+            if not isinstance(layer, Map | Reduce):  # whose infinities a later layer may well take
+                check_finite(values[FIRST_LAYER + index], f"layer {index} ({layer.kind}) gives")
+        check_finite(model.wiring.result.read(values, "float32"), "the model gives")
+        yield values, before or [None] * len(model.layers)
+
+
+def check_finite(values: Array, subject: str) -> None:
+    if not np.isfinite(values).all():
+        raise InvalidInput(
+            f"{subject} NaN or infinity on the calibration data; expected data like that which the model was trained on"
+        )

@@ -1,26 +1,25 @@
-"""Changes a model's precision. docs/quantize.md says what each precision does to each layer."""
+"""Gives each layer of a model its form in a precision."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from qlstm.convert.calibration import Ranges, calibrate, has_integer_layers
-from qlstm.convert.histogram import Range
-from qlstm.convert.integer_forms import (
+from qlstm.convert.quantize.calibration import Ranges, has_integer_layers
+from qlstm.convert.quantize.histogram import Range
+from qlstm.convert.quantize.integer_forms import (
     BOUNDED_OUTPUTS,
+    has_integer_form,
     int8_signal,
     integer_dense,
     integer_lstm,
     symmetric,
 )
-from qlstm.convert.rounding import Moments
+from qlstm.convert.quantize.rebuild import Rebuilt, readers, rebuild, same_values
+from qlstm.convert.quantize.rounding import Moments
 from qlstm.errors import InvalidInput, InvalidModel
 from qlstm.model import (
     Context,
-    Conv1d,
-    Dequantize,
-    Embedding,
     FloatActivation,
     FloatDense,
     FloatLstm,
@@ -30,50 +29,46 @@ from qlstm.model import (
     Layer,
     Model,
     Pad,
-    Quantize,
     Signal,
     Tensor,
     Transpose,
 )
 from qlstm.model.bundle import LAYER_CLASSES
-
-__all__ = ["PRECISIONS", "Ranges", "calibrate", "check_source", "joined", "quantize", "quantize_layers"]
+from qlstm.model.wiring import FIRST_LAYER
 
 PRECISIONS = ("int8", "int8-weights", "fp16", "fp32")
 
 # With more classes, typical probabilities fall below a few codes of 1/256.
 _MAX_INTEGER_SOFTMAX = 32
-_MATRIX_LAYERS = (FloatLstm, FloatDense, Conv1d, Embedding)
 
 
 def quantize(model: Model, precision: str, ranges: Ranges | None = None, only: Collection[str] | None = None) -> Model:
     """`model` in `precision`. int8 needs `ranges` from `calibrate`. `only` names the kinds of layer to change."""
-    return joined(model, quantize_layers(model, precision, ranges, only))
-
-
-def joined(model: Model, groups: Sequence[Sequence[Layer]]) -> Model:
-    """`model` with each layer replaced by its group."""
-    return Model([layer for group in groups for layer in group], model.sample_rate)
-
-
-def quantize_layers(
-    model: Model,
-    precision: str,
-    ranges: Ranges | None = None,
-    only: Collection[str] | None = None,
-    moments: Sequence[Moments] = (),
-) -> list[list[Layer]]:
-    """For each layer of `model`, the layers that take its place. Without `moments`, weights round to the nearest."""
-    moments = moments or [{} for _ in model.layers]
     check_source(model, precision, only)
     if has_integer_layers(model):
-        return [[layer] for layer in model.layers]
-    if precision == "int8":
-        return _integer_layers(model, _checked_ranges(model, ranges), only, moments)
-    return [
-        [_with_matrices(layer, precision, index, moments[index]) if _chosen(layer, only) else layer]
-        for index, layer in enumerate(model.layers)
-    ]
+        return model
+    return in_precisions(model, [precision if _chosen(layer, only) else None for layer in model.layers], ranges).model
+
+
+def in_precisions(
+    model: Model, precisions: Sequence[str | None], ranges: Ranges | None = None, moments: Sequence[Moments] = ()
+) -> Rebuilt:
+    """A float model with each layer in its own precision, or as it is for None.
+
+    Without `moments`, weights round to the nearest code.
+    """
+    seen = _shared_ranges(model, precisions, ranges) if "int8" in precisions else []
+
+    def form(index: int, signal: Signal) -> list[Layer]:
+        layer, precision, guide = model.layers[index], precisions[index], moments[index] if moments else {}
+        if precision != "int8":
+            return [_with_matrices(layer, precision, index, guide) if precision else layer]
+        try:
+            return _integer_form(layer, signal, seen[index], guide) or [layer]
+        except KeyError as error:
+            raise InvalidInput(f"layer {index} ({layer.kind}) has no range {error}; calibrate this model") from None
+
+    return rebuild(model, form)
 
 
 def check_source(model: Model, precision: str, only: Collection[str] | None = None) -> None:
@@ -95,22 +90,29 @@ def check_source(model: Model, precision: str, only: Collection[str] | None = No
                 "Convert the float original, or leave out --precision to keep this one as it is"
             )
     elif precision == "int8":
-        if not convertible:
-            raise InvalidModel("found no lstm or dense layer to make int8; expected at least one")
         for index, layer in convertible:
             if isinstance(layer, FloatLstm) and layer.activation != "tanh":
                 raise InvalidModel(
                     f"layer {index} (lstm) has the activation {layer.activation}; expected tanh, the only one that "
                     "the int8 LSTM has. --precision int8-weights and fp16 keep any activation"
                 )
+        if not any(has_integer_form(layer) for _, layer in convertible):
+            raise InvalidModel(
+                "found no lstm or dense layer to make int8; expected at least one. An LSTM with hard sigmoids has no "
+                "int8 form, nor has a GRU or a convolution. --precision int8-weights and fp16 take them all"
+            )
 
 
 def _chosen(layer: Layer, only: Collection[str] | None) -> bool:
     return only is None or layer.kind in only
 
 
+def has_matrices(layer: Layer) -> bool:
+    return any(tensor.values.ndim > 1 for tensor in layer.tensors.values())
+
+
 def _with_matrices(layer: Layer, precision: str, index: int, moments: Moments) -> Layer:
-    if not isinstance(layer, _MATRIX_LAYERS) or layer.precision == precision:
+    if layer.precision == precision or not has_matrices(layer):
         return layer
     tensors = dict(layer.tensors)
     for name, real in ((name, tensor.real()) for name, tensor in layer.tensors.items() if tensor.values.ndim > 1):
@@ -123,40 +125,29 @@ def _with_matrices(layer: Layer, precision: str, index: int, moments: Moments) -
     return replace(layer, tensors=tensors)
 
 
-def _checked_ranges(model: Model, ranges: Ranges | None) -> Ranges:
+def _shared_ranges(model: Model, precisions: Sequence[str | None], ranges: Ranges | None) -> list[dict[str, Range]]:
+    """Each layer's ranges, made to agree so that no value is rounded twice."""
     if ranges is None:
         raise InvalidInput("int8 was asked for without ranges; expected those that `calibrate` returns")
     if ranges.kinds != (kinds := tuple(layer.kind for layer in model.layers)):
         raise InvalidInput(f"the ranges are for the layers {', '.join(ranges.kinds)}; expected {', '.join(kinds)}")
-    return ranges
-
-
-def _integer_layers(
-    model: Model, ranges: Ranges, only: Collection[str] | None, moments: Sequence[Moments]
-) -> list[list[Layer]]:
-    groups: list[list[Layer]] = []
-    signal = model.input
-    for index, (layer, seen) in enumerate(zip(model.layers, ranges.layers, strict=True)):
-        following = model.layers[index + 1 : index + 2]
-        try:
-            if isinstance(layer, FloatDense) and following and isinstance(following[0], FloatLstm):
-                seen = {**seen, "output": ranges.layers[index + 1]["input"]}
-            group = _integer_form(layer, signal, seen, moments[index]) if _chosen(layer, only) else None
-        except KeyError as error:
-            raise InvalidInput(f"layer {index} ({layer.kind}) has no range {error}; calibrate this model") from None
-        group = group or [layer]
-        # The model's own input needs no conversion: it takes real values or codes.
-        if groups and group[0].input != signal:
-            conversion = Dequantize if signal.quantized else Quantize
-            group.insert(0, conversion(input=signal, output=group[0].input))
-        groups.append(group)
-        signal = group[-1].output
-    return groups
+    seen, wires = [dict(each) for each in ranges.layers], model.wiring.reads
+    takers = [index for index, precision in enumerate(precisions) if precision == "int8" and "input" in seen[index]]
+    for index in takers:
+        lows, highs = zip(*(seen[n]["input"] for n in takers if same_values(wires[n], wires[index])), strict=True)
+        seen[index]["input"] = min(lows), max(highs)
+    for index, layer in enumerate(model.layers):
+        first, *others = readers(model, FIRST_LAYER + index) or [len(wires)]
+        if isinstance(layer, FloatDense) and not others and first in takers:
+            following = model.layers[first]
+            if isinstance(following, FloatLstm) and has_integer_form(following) and len(wires[first].sources) == 1:
+                seen[index]["output"] = seen[first]["input"]
+    return seen
 
 
 def _integer_form(layer: Layer, signal: Signal, seen: Mapping[str, Range], moments: Moments) -> list[Layer] | None:
     """Integer layers that do the work of `layer`, whose input arrives as `signal`. None leaves it float."""
-    if isinstance(layer, FloatLstm | FloatDense):
+    if isinstance(layer, FloatLstm | FloatDense) and has_integer_form(layer):
         source = signal if signal.quantized else int8_signal(signal.size, seen["input"])
         if isinstance(layer, FloatLstm):
             return [integer_lstm(layer, source, seen, moments)]
@@ -173,5 +164,6 @@ def _integer_form(layer: Layer, signal: Signal, seen: Mapping[str, Range], momen
         result = int8_signal(signal.size, BOUNDED_OUTPUTS["softmax"])
         return [IntegerSoftmax(input=signal, output=result, beta=layer.beta)]
     if isinstance(layer, Context | Pad | Transpose):
-        return [replace(layer, input=signal, output=replace(signal, size=layer.output.size))]
+        fresh = {name: Tensor(signal.quantize(tensor.values)) for name, tensor in layer.tensors.items()}
+        return [replace(layer, input=signal, output=replace(signal, size=layer.output.size), tensors=fresh)]
     return None

@@ -6,9 +6,23 @@ from dataclasses import replace
 import numpy as np
 
 from qlstm import reference
-from qlstm.convert.streams import pieces
-from qlstm.errors import InvalidInput
-from qlstm.model import Array, FloatDense, FloatLstm, Layer, Model, Scale, Tensor, gate_names
+from qlstm.convert.quantize.streams import check_finite, sweeps
+from qlstm.model import (
+    Array,
+    Conv1d,
+    Conv2d,
+    FloatDense,
+    FloatLstm,
+    Layer,
+    Model,
+    Rnn,
+    Scale,
+    Signal,
+    Tensor,
+    gate_names,
+)
+from qlstm.model.signal import MAX_SIGNAL_SIZE
+from qlstm.model.wiring import FIRST_LAYER
 
 # For one layer: by the name of a matrix, the sum of x x^T over the vectors x that it multiplied.
 Moments = Mapping[str, Array]
@@ -29,30 +43,37 @@ def input_matrices(layer: Layer) -> list[str]:
 def measure_moments(model: Model, streams: Sequence[Array], progress: bool = False) -> list[Moments]:
     """For each layer of a float model, on encoded `streams`."""
     sums: list[dict[tuple[str, ...], Array]] = [{} for _ in model.layers]
-    states: dict[int, reference.State] = {}
-    for fresh, values in pieces(model, streams, "Weighing channels" if progress else None):
-        if fresh:
-            states.clear()
-        for index, layer in enumerate(model.layers):
-            operands = {tuple(input_matrices(layer)): values}
-            with np.errstate(all="ignore"):
-                values, states[index] = reference.run_layer(layer, values, states.get(index))
-            check_finite(values, index, layer)
-            if isinstance(layer, FloatLstm):
-                operands[tuple(gate_names(gate).recurrent_weights for gate in layer.gates)] = values
-            for names, operand in operands.items():
-                if names and operand.shape[-1] <= _MAX_COLUMNS:
+    for values, _ in sweeps(model, streams, "Weighing channels" if progress else None):
+        for index, (layer, wire) in enumerate(zip(model.layers, model.wiring.reads, strict=True)):
+            for names, operand in _operands(layer, wire.read(values, "float32"), values[FIRST_LAYER + index]).items():
+                if operand.shape[-1] <= _MAX_COLUMNS:
+                    check_finite(operand, f"layer {index} ({layer.kind}) reads")
                     rows = operand.reshape(-1, operand.shape[-1]).astype(np.float64)
                     sums[index][names] = sums[index].get(names, 0) + rows.T @ rows
     return [{name: total for names, total in layer.items() for name in names} for layer in sums]
 
 
-def check_finite(output: Array, index: int, layer: Layer) -> None:
-    if not np.isfinite(output).all():
-        raise InvalidInput(
-            f"layer {index} ({layer.kind}) gives NaN or infinity on the calibration data; "
-            "expected data like that which the model was trained on"
-        )
+def _operands(layer: Layer, input: Array, output: Array) -> dict[tuple[str, ...], Array]:
+    """The vectors [..., columns] that a layer's matrices multiply, by the names of those matrices."""
+    if isinstance(layer, FloatLstm):
+        recurrent = tuple(gate_names(gate).recurrent_weights for gate in layer.gates)
+        return {tuple(input_matrices(layer)): input, recurrent: output}
+    if isinstance(layer, Rnn):
+        x = input.reshape(-1, layer.row_input)[:, : layer.length * (layer.inputs + layer.masked)]
+        h = output.reshape(-1, layer.row_output)[:, : layer.length * layer.cells]
+        return {
+            ("input_weights",): x.reshape(-1, layer.inputs + layer.masked)[:, : layer.inputs],
+            ("recurrent_weights",): h.reshape(-1, layer.cells),
+        }
+    if isinstance(layer, Conv1d) or (isinstance(layer, Conv2d) and layer.groups == 1):
+        weights = layer.tensors["weights"].values
+        columns = weights[0].size
+        if columns <= _MAX_COLUMNS and (size := layer.output.size // len(weights) * columns) <= MAX_SIGNAL_SIZE:
+            # With the identity for weights, a convolution gives its windows.
+            identity = Tensor(np.eye(columns, dtype=np.float32).reshape(columns, *weights.shape[1:]))
+            windows = replace(layer, output=Signal(size), tensors={"weights": identity}, activation="none")
+            return {("weights",): reference.run_layer(windows, input)[0].reshape(-1, columns)}
+    return {("weights",): input} if isinstance(layer, FloatDense) else {}
 
 
 def compensated_codes(steps: Array, moment: Array, limit: int) -> Array:

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from qlstm.convert.histogram import Range, peak
-from qlstm.convert.rounding import Moments, compensated_codes
+from qlstm.convert.quantize.histogram import Range, peak
+from qlstm.convert.quantize.rounding import Moments, compensated_codes
 from qlstm.model import (
     Array,
     FloatDense,
@@ -30,6 +30,11 @@ _SUM_HEADROOM = 2
 _SMALLEST_SCALE = 1e-20
 
 
+def has_integer_form(layer: Layer) -> bool:
+    """Whether int8 takes this layer even if its input is float."""
+    return isinstance(layer, FloatDense) or (isinstance(layer, FloatLstm) and not layer.gate_slope)
+
+
 def int8_signal(size: int, bounds: Range) -> Signal:
     low, high = bounds
     scale = max((high - low) / 255, _SMALLEST_SCALE) if high > low else 1 / 128
@@ -46,8 +51,8 @@ def symmetric(
     peaks = np.where(peaks > 0, peaks, 2.0**-7)
     scales = np.maximum(np.maximum(peaks / limit, least_scale), _SMALLEST_SCALE).astype(np.float32)
     steps = real / scales.reshape(-1, *[1] * (real.ndim - 1))
-    codes = np.rint(steps) if moment is None else compensated_codes(steps, moment, limit)
-    return Tensor(np.clip(codes, -limit, limit).astype(dtype), scales if rows else float(scales[0]))
+    codes = np.rint(steps) if moment is None else compensated_codes(steps.reshape(len(real), -1), moment, limit)
+    return Tensor(np.clip(codes, -limit, limit).astype(dtype).reshape(real.shape), scales if rows else float(scales[0]))
 
 
 def _with_bias(
@@ -80,6 +85,10 @@ def integer_dense(layer: FloatDense, source: Signal, ranges: Mapping[str, Range]
     ]
 
 
+def _holding(bounds: Range, values: Array) -> Range:
+    return min(bounds[0], float(values.min())), max(bounds[1], float(values.max()))
+
+
 def integer_lstm(layer: FloatLstm, source: Signal, ranges: Mapping[str, Range], moments: Moments) -> IntegerLstm:
     real = {name: tensor.real() for name, tensor in layer.tensors.items()}
     tensors: dict[str, Tensor] = {}
@@ -99,21 +108,29 @@ def integer_lstm(layer: FloatLstm, source: Signal, ranges: Mapping[str, Range], 
             pair = _with_bias(real[names.input_weights], "int8", real[names.bias], float(source.step), moment=moment)
             tensors[names.input_weights], tensors[names.bias] = pair
 
-    result = hidden = int8_signal(layer.output.size, ranges["output"])
+    fresh = layer.fresh_state()
+    outputs, cells = _holding(ranges["output"], fresh["output_state"]), _holding(ranges["cell"], fresh["cell_state"])
+    result = hidden = int8_signal(layer.output.size, outputs)
     if layer.projection:
         hidden = int8_signal(layer.cells, ranges["hidden"])
         bias = real.get("projection_bias", np.zeros(layer.output.size))
         pair = _with_bias(real["projection_weights"], "int8", bias, float(hidden.step))
         tensors["projection_weights"], tensors["projection_bias"] = pair
         if layer.projection_clip:  # the integer clip is symmetric about code 0
-            result = Signal(result.size, "int8", (peak(ranges["output"]) or 1) / 127)
+            result = Signal(result.size, "int8", (peak(outputs) or 1) / 127)
+    cell_scale = 2.0 ** (math.ceil(math.log2(min(max(peak(cells), 1), 64))) - 15)
+    if "fresh_output_state" in real:
+        tensors["fresh_output_state"] = Tensor(result.quantize(fresh["output_state"]))
+    if "fresh_cell_state" in real:
+        codes = np.clip(np.rint(fresh["cell_state"] / cell_scale), -32768, 32767)
+        tensors["fresh_cell_state"] = Tensor(codes.astype(np.int16))
     return IntegerLstm(
         input=source,
         output=result,
         tensors=tensors,
         cell_clip=layer.cell_clip,
         projection_clip=layer.projection_clip,
-        cell_scale=2.0 ** (math.ceil(math.log2(min(max(peak(ranges["cell"]), 1), 64))) - 15),
+        cell_scale=cell_scale,
         hidden_state_scale=hidden.scale,
         hidden_state_zero_point=hidden.zero_point,
         input_intermediate_scale=fields.get("input_intermediate_scale"),
