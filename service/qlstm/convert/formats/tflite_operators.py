@@ -42,7 +42,7 @@ class Nodes:
     def several(self, kind: str, outputs: int, /, *inputs: Any, **attributes: Any) -> list[str]:
         reads = [value if isinstance(value, str) else self.constant(value) for value in inputs]
         names = [self.name() for _ in range(outputs)]
-        self.nodes.append(helper.make_node(kind, reads, names, self.place, **attributes))
+        self.nodes.append(helper.make_node(kind, reads, names, f"{names[0]} of {self.place}", **attributes))
         return names
 
     def __getattr__(self, kind: str) -> Callable[..., str]:
