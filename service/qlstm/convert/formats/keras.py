@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +75,9 @@ class _Parser(Builder):
         while value.name in self.reshaped and self.uses[value.name] == 1 and None not in value.shape:
             value = self.reshaped[value.name]
         sizes = [size or ("steps" if axis == 1 else f"{name}_{axis}") for axis, size in enumerate(value.shape)]
-        return helper.make_tensor_value_info(name, TensorProto.INT32 if name in self.tokens else TensorProto.FLOAT, sizes)
+        return helper.make_tensor_value_info(
+            name, TensorProto.INT32 if name in self.tokens else TensorProto.FLOAT, sizes
+        )
 
     def _model(self, model: Any, variables: Variables, inputs: list[Value]) -> dict[str, Value]:
         entries, places, seen = _entries(model), [], Counter[str]()
@@ -150,6 +153,8 @@ class _Parser(Builder):
             arguments = {option: value for option, value in arguments.items() if value is not None}
             if isinstance(mask := arguments.get("mask"), Value):
                 operands = [operands[0].masked(mask), *operands[1:]]
+            elif mask and isinstance(operands[0], list):
+                operands = [[x.masked(own or x.mask) for x, own in zip_longest(operands[0], mask)], *operands[1:]]
             if kind in _MODELS:
                 return list(self.build(_Parser._nested, [entry, operands], arguments).values())
             results = listed(self._layer(entry, operands, entry["config"] | arguments))
@@ -203,7 +208,10 @@ class _Parser(Builder):
         given, variables, outputs, states = given or initial_state or [], self.variables, [], []
         sequences, half = layer["config"]["return_sequences"], len(given) // 2
         turned = layer | {"config": layer["config"] | {"go_backwards": not layer["config"]["go_backwards"]}}
-        for side, entry, start in (("forward", layer, given[:half]), ("backward", backward_layer or turned, given[half:])):
+        for side, entry, start in (
+            ("forward", layer, given[:half]),
+            ("backward", backward_layer or turned, given[half:]),
+        ):
             arguments = {"initial_state": start, "zero_output_for_mask": sequences, "whole": True}
             y, *last = self._apply(entry, variables.part(f"{side}_layer"), [x], arguments)
             outputs.append(self.cut(y, 1, None, None, -1) if side == "backward" and sequences else y.masked(None))

@@ -48,11 +48,15 @@ class Variables:
             names = list(np.char.decode(np.asarray(group.attrs["weight_names"], "S"))) if group else []
             return replace(self, path=f"{self.path}/{name}", names=names, unread=list(names))
         if self.names is None:
-            members = "layers" if self._find(f"{self.path}/layers") else "_layer_checkpoint_dependencies"
+            members = "layers" if self.part("layers").exists else "_layer_checkpoint_dependencies"
             return self.part(f"{members}/{place}")
         self.unread.clear()
         names = [each for each in self.names if name in each.split("/")[:-1]]
         return replace(self, names=names, unread=list(names))
+
+    @property
+    def exists(self) -> bool:
+        return self._find(self.path) is not None
 
     def part(self, attribute: str) -> "Variables":
         return replace(self, path=f"{self.path}/{attribute}") if self.names is None else self

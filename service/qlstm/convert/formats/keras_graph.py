@@ -102,7 +102,7 @@ class Builder:
         """Adds an operator. An operand is a `Value`, a constant, or None to leave it out."""
         values = [each if each is None or isinstance(each, Value) else self.constant(each) for each in operands]
         names, results = [each.name if each else "" for each in values], [self.value(()).name for _ in range(count)]
-        node = helper.make_node(kind, names, results, self.layer_name, **attributes)
+        node = helper.make_node(kind, names, results, results[0], **attributes)
         self.nodes.append(node)
         self.uses.update(names)
         sizes = {name: each for name in names if (each := self.constants.get(name)) and each.data_type == each.INT64}
@@ -113,9 +113,7 @@ class Builder:
 
     def layer(self, layer: Layer, x: Value) -> Value:
         y = self.value((*x.shape[:-1], layer.output.size))
-        self.nodes.append(
-            helper.make_node("Layer", [x.name], [y.name], self.layer_name, domain=DOMAIN, index=len(self.layers))
-        )
+        self.nodes.append(helper.make_node("Layer", [x.name], [y.name], y.name, domain=DOMAIN, index=len(self.layers)))
         self.layers.append(layer)
         return y
 

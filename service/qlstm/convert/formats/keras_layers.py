@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
+from qlstm.convert.formats.keras_attention import attention, multi_head
 from qlstm.convert.formats.keras_graph import Builder, Value, expect, ints, listed
 from qlstm.convert.formats.keras_operations import ACTIVATIONS, Function, activate, relu
 from qlstm.convert.formats.keras_recurrent import CELLS, bare_cell, recurrent, rnn
@@ -67,7 +68,13 @@ def _conv(g: Builder, x: Value, filters: int, groups: int = 1, use_bias: bool = 
 
 
 def _separable(
-    g: Builder, x: Value, depth_multiplier: int, filters: Any = None, groups: int = 1, use_bias: bool = True, **rest: Any
+    g: Builder,
+    x: Value,
+    depth_multiplier: int,
+    filters: Any = None,
+    groups: int = 1,
+    use_bias: bool = True,
+    **rest: Any,
 ) -> Value:
     """Without `filters` it is depthwise."""
     expect("groups", groups, [1])
@@ -296,6 +303,9 @@ LAYERS: dict[str, Function] = {
     "Embedding": _embedding,
     "Masking": _masking,
     "Dot": _dot,
+    "Attention": partial(attention, False),
+    "AdditiveAttention": partial(attention, True),
+    "MultiHeadAttention": multi_head,
     "Reshape": _reshape,
     "Flatten": _flatten,
     "Permute": lambda g, x, dims: g.transpose(x, 0, *dims),

@@ -44,7 +44,9 @@ ACTIVATIONS: dict[str, Function] = {
     "hard_tanh": lambda g, x: g.op("Clip", x, -1, 1),
     "log_sigmoid": lambda g, x: g.op("Neg", g.op("Softplus", g.op("Neg", x))),
     "tanh_shrink": lambda g, x: g.op("Sub", x, g.op("Tanh", x)),
-    "softmax": lambda g, x, axis=-1: g.op("Softmax", x, axis=listed(axis)[0]) if len(listed(axis)) == 1 else _axes(axis),
+    "softmax": lambda g, x, axis=-1: (
+        g.op("Softmax", x, axis=listed(axis)[0]) if len(listed(axis)) == 1 else _axes(axis)
+    ),
     "log_softmax": lambda g, x, axis=-1: g.op("LogSoftmax", x, axis=axis),
 }
 
