@@ -77,7 +77,7 @@ class StatePool:
         self._free_rows = np.arange(self.rows, 0, -1, dtype=np.int32)  # a stack; the first `rows - used` are free
         self._taken = np.zeros(self.rows + 1, bool)
 
-        self._group_size = item_group_size(device, 1)
+        self._group_size = item_group_size(device, max(row_bytes // 64, 1))
         source = program_source(["pool"], {"GROUP_SIZE": self._group_size})
         self._move_rows = cl.Kernel(device.program(source), "move_rows")
         self.write(np.array([FRESH_ROW]), model.fresh_state()[None])

@@ -40,7 +40,7 @@ def open_all(
     status[meant], status[found] = Status.MODEL_MISMATCH, Status.REPEATED
     wanted = np.flatnonzero(vacant & ~table.damaged[slots] & (tokens == ANY_TOKEN) & create)
     new = wanted[: table.room(slots.item(0))] if len(wanted) else wanted
-    table.check_held(model, len(new) + np.count_nonzero(found & (table.held[slots] == 0)), most_held)
+    table.check_held(model, len(new) + int(np.sum(found & (table.held[slots] == 0))), most_held)
     status[wanted], status[new] = Status.TOO_MANY_SESSIONS, Status.OK
     change = Change(
         model=model, slots=slots[new], rows=_fresh(new), steps=0, operation=Operation.CREATE, opens=True, ttl=ttl
