@@ -1,1 +1,1 @@
-"""The recipes of the ready-made models, installed as `qlstm.recipes` and read by `qlstm.convert.recipe`."""
+"""The measured ranges of the ready-made models, installed as `qlstm.recipes` and read by `qlstm.convert.recipe`."""

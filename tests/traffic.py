@@ -21,7 +21,8 @@ from client_models import MODEL
 from either_client import either_client
 from qlstm import reference
 from qlstm.client.plans import Pause
-from qlstm.convert.recipe import PullFailed, Recipe
+from qlstm.convert.downloads import PullFailed
+from qlstm.convert.recipe import Recipe
 from qlstm.model import Model, write_bundle
 from random_models import random_codes
 from serving import serve, wait_until

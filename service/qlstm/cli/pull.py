@@ -15,8 +15,25 @@ if TYPE_CHECKING:
 
 
 def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    parser = subparsers.add_parser("pull", help="download a ready-made model with pip, and build its bundle")
-    parser.add_argument("name", metavar="NAME", help="silero-vad, a voice activity detector")
+    parser = subparsers.add_parser("pull", help="download a ready-made model, and build its bundle")
+    parser.add_argument(
+        "name",
+        metavar="NAME",
+        help="silero-vad or silero-vad-8k, which detect speech; dtln or gtcrn, which remove noise",
+    )
+    parser.add_argument(
+        "--from",
+        dest="makers",
+        type=Path,
+        metavar="DIR",
+        help="download nothing: this folder holds the makers' files, by their own names",
+    )
+    parser.add_argument(
+        "--precision",
+        type=str.lower,
+        choices=("int8-weights", "fp16", "fp32"),
+        help="of the matrices (default: fp32, and an int8 LSTM for silero-vad)",
+    )
     parser.add_argument(
         "-o",
         "--output",
@@ -29,7 +46,7 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
 
 
 def run(arguments: argparse.Namespace) -> None:
-    bundle = pull(arguments.name, arguments.output)
+    bundle = pull(arguments.name, arguments.output, arguments.makers, arguments.precision)
     print(f"{summary(bundle)}\n\nWrote {bundle_path(arguments.name, arguments.output)}")
 
 
@@ -39,10 +56,12 @@ def bundle_path(name: str, folder: Path) -> Path:
     return folder / f"{name}{SUFFIX}"
 
 
-def pull(name: str, folder: Path) -> Bundle:
+def pull(name: str, folder: Path, makers: Path | None = None, precision: str | None = None) -> Bundle:
     from qlstm.convert.recipe import Recipe
     from qlstm.model import write_bundle
 
     recipe = Recipe.named(name)
-    print(f"Downloading {recipe.requirement} with pip", file=sys.stderr)
-    return write_bundle(recipe.build(recipe.download()), bundle_path(name, folder))
+    if makers is None:
+        print("Downloading", " and ".join(file.origin for file in recipe.files), file=sys.stderr)
+    files = recipe.download() if makers is None else recipe.read_from(makers)
+    return write_bundle(recipe.build(files, precision), bundle_path(name, folder))

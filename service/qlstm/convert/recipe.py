@@ -1,86 +1,135 @@
-"""Ready-made models. A recipe in `qlstm.recipes` names an ONNX file in its makers' wheel, and how to serve it."""
+"""The ready-made models. Each is built from its makers' files as a user would build one: see docs/graphs.md."""
 
-import hashlib
 import json
-import subprocess
-import sys
 import tempfile
-import tomllib
-import zipfile
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from importlib import resources
-from importlib.util import find_spec
 from pathlib import Path
 
-from qlstm.errors import InvalidInput, MissingExtra, QlstmError
-from qlstm.model import Context, Model
+import numpy as np
 
-_RECIPES = "qlstm.recipes"
+from qlstm.convert import Options, convert_file
+from qlstm.convert.downloads import InWheel, MakersFile, OnGitHub
+from qlstm.convert.quantize import Ranges, quantize
+from qlstm.errors import InvalidInput
+from qlstm.model import Graph, Model
 
 
-class PullFailed(QlstmError):
-    code = "pull_failed"
+def silero_vad(folder: Path) -> Model:
+    # The file takes 576 samples, of which the first 64 repeat the end of the step before.
+    return convert_file(folder / "silero_vad_16k_sequence.onnx", Options(hop=512)).with_audio(16000)
+
+
+def silero_vad_8k(folder: Path) -> Model:
+    options = Options(constants={"sr": 8000}, shapes={"input": (1, 32 + 256)}, hop=256)
+    return convert_file(folder / "silero_vad.onnx", options).with_audio(8000)
+
+
+def dtln(folder: Path) -> Model:
+    """The first stage masks a block's spectrum, and the second cleans the block that this gives."""
+    block, hop = 512, 128
+    first = convert_file(folder / "model_1.onnx", Options(states={"input_3": "tf_op_layer_stack_2"}))
+    second = convert_file(folder / "model_2.onnx", Options(states={"input_5": "tf_op_layer_stack_5"}))
+
+    graph = Graph()
+    spectrum = graph.stft(graph.input("input", hop), block)
+    mask = graph.apply(first, graph.map("Hypot", spectrum[:, 0], spectrum[:, 1]))
+    cleaned = graph.apply(second, graph.irfft(spectrum * mask[:, None], block))
+    graph.output("output", graph.overlap_add(cleaned, hop))
+    return graph.model(sample_rate=16000, lag=block - hop)
+
+
+def gtcrn(folder: Path) -> Model:
+    """The file cleans one frame of a spectrum, and passes three caches from frame to frame."""
+    block, hop = 512, 256
+    caches = {name: f"{name}_out" for name in ("conv_cache", "tra_cache", "inter_cache")}
+    network = convert_file(folder / "gtcrn_simple.onnx", Options(states=caches))
+    window = np.sin(np.pi * np.arange(block) / block)  # the square root of a periodic Hann window
+
+    graph = Graph()
+    cleaned = graph.apply(network, graph.stft(graph.input("input", hop), block, window))
+    graph.output("output", graph.istft(cleaned, block, hop, window))
+    return graph.model(sample_rate=16000, lag=block - hop)
 
 
 @dataclass(frozen=True)
 class Recipe:
-    name: str
-    requirement: str  # the wheel, as pip names it
-    member: str  # the ONNX file in the wheel
-    sha256: str  # of that file
-    sample_rate: int
-    context: int  # how many of the file's inputs repeat the step before
-    int8_layers: list[str]
+    files: tuple[MakersFile, ...]
+    make: Callable[[Path], Model]  # from a folder that holds the files
+    ranges_file: str | None = None  # in `qlstm.recipes`. With one, the LSTMs become int8.
 
-    @classmethod
-    def named(cls, name: str) -> "Recipe":
-        files = resources.files(_RECIPES).iterdir()
-        recipes = {file.name.removesuffix(".toml"): file for file in files if file.name.endswith(".toml")}
-        if name not in recipes:
-            raise InvalidInput(f"there is no ready-made model {name!r}; expected {' or '.join(sorted(recipes))}")
-        return cls(name, **tomllib.loads(recipes[name].read_text("utf-8")))
+    @staticmethod
+    def named(name: str) -> "Recipe":
+        if name not in RECIPES:
+            raise InvalidInput(f"there is no ready-made model {name!r}; expected {', '.join(RECIPES)}")
+        return RECIPES[name]
 
-    @property
-    def ranges_file(self) -> str:
-        return f"{self.name}.ranges.json"
+    def download(self) -> dict[str, bytes]:
+        return {file.name: file.download() for file in self.files}
 
-    def download(self) -> bytes:
-        """The makers' file. pip fetches it, so the user's index settings hold; nothing is installed or run."""
-        for package in ("pip", "onnx"):
-            if find_spec(package) is None:
-                raise MissingExtra("pulling a model", package)
+    def read_from(self, folder: Path) -> dict[str, bytes]:
+        return {file.name: file.read_from(folder) for file in self.files}
+
+    def float_model(self, files: Mapping[str, bytes]) -> Model:
         with tempfile.TemporaryDirectory() as folder:
-            pip = [sys.executable, "-P", "-m", "pip", "--quiet", "--disable-pip-version-check"]
-            options = ["--no-deps", "--only-binary", ":all:", "--dest", folder]
-            # pip explains its own failures on standard error.
-            if status := subprocess.run([*pip, "download", *options, self.requirement]).returncode:
-                raise PullFailed(
-                    f"pip could not download {self.requirement} (status {status}). Without a network, put its wheel "
-                    "in a folder and set PIP_NO_INDEX=1 and PIP_FIND_LINKS to that folder"
-                )
-            (wheel,) = Path(folder).glob("*.whl")
-            return self._checked_member(wheel)
+            for name, data in files.items():
+                Path(folder, name).write_bytes(data)
+            return self.make(Path(folder))
 
-    def _checked_member(self, wheel: Path) -> bytes:
-        try:
-            with zipfile.ZipFile(wheel) as archive:
-                data = archive.read(self.member)
-        except (KeyError, zipfile.BadZipFile) as error:
-            raise PullFailed(f"{wheel.name} has no readable {self.member}; expected the makers' wheel") from error
-        if (found := hashlib.sha256(data).hexdigest()) != self.sha256:
-            raise PullFailed(f"{self.member} in {wheel.name} has the SHA-256 {found}; expected {self.sha256}")
-        return data
+    def build(self, files: Mapping[str, bytes], precision: str | None = None) -> Model:
+        """In the recipe's own precision, unless another is named."""
+        model = self.float_model(files)
+        if precision:
+            return quantize(model, precision)
+        if not self.ranges_file:
+            return model
+        measured = iter(json.loads(resources.files("qlstm.recipes").joinpath(self.ranges_file).read_text("utf-8")))
+        kinds = tuple(layer.kind for layer in model.layers)
+        layers = tuple(
+            {name: (low, high) for name, (low, high) in next(measured).items()} if kind == "lstm" else {}
+            for kind in kinds
+        )
+        return quantize(model, "int8", Ranges(kinds, layers), only={"lstm"})
 
-    def float_model(self, source: bytes) -> Model:
-        """The makers' model in its own precision, with the repeated inputs kept in the session's state."""
-        from qlstm.convert.onnx_reader import read_onnx
 
-        model = read_onnx(source)
-        context = Context(input=replace(model.input, size=model.input.size - self.context), output=model.input)
-        return Model([context, *model.layers], self.sample_rate)
+def _of_silero(name: str, sha256: str) -> MakersFile:
+    # Other releases have other weights, which the measured ranges do not fit.
+    return InWheel(requirement="silero-vad==6.3", path=f"silero_vad/data/{name}", sha256=sha256)
 
-    def build(self, source: bytes) -> Model:
-        from qlstm.convert.quantize import Ranges, quantize
 
-        ranges = Ranges.from_dict(json.loads(resources.files(_RECIPES).joinpath(self.ranges_file).read_text("utf-8")))
-        return quantize(self.float_model(source), "int8", ranges, only=set(self.int8_layers))
+def _of_dtln(name: str, sha256: str) -> MakersFile:
+    commit = "1de1f15a8b5b7e1c44905618ff2ef70ca8277fbc"
+    return OnGitHub(repository="breizhn/DTLN", commit=commit, path=f"pretrained_model/{name}", sha256=sha256)
+
+
+def _of_gtcrn(name: str, sha256: str) -> MakersFile:
+    commit = "3862c44808dca492ea5a8a145d2dc2a1028d08c8"
+    return OnGitHub(repository="Xiaobin-Rong/gtcrn", commit=commit, path=f"stream/onnx_models/{name}", sha256=sha256)
+
+
+RECIPES = {
+    "silero-vad": Recipe(
+        (
+            _of_silero(
+                "silero_vad_16k_sequence.onnx", "b8918bcf4e9e13870dd43a6eda22ab4faaa0afcb22b9c7cd6bc85900d30cffca"
+            ),
+        ),
+        silero_vad,
+        ranges_file="silero-vad.ranges.json",
+    ),
+    "silero-vad-8k": Recipe(
+        (_of_silero("silero_vad.onnx", "f6f4407b41e05e277e7f5cfd9b9ae957b1dfe763c6076a934734c0b448e09b31"),),
+        silero_vad_8k,
+    ),
+    "dtln": Recipe(
+        (
+            _of_dtln("model_1.onnx", "22b91cae3855e5a0620e66a917ca6c82c58db0e842c770f58d86751c5e8d4ae3"),
+            _of_dtln("model_2.onnx", "e20c92f9233fccf29cddf86970d0d0161a03aebccc26d6f4d5639c4d5ec2e639"),
+        ),
+        dtln,
+    ),
+    "gtcrn": Recipe(
+        (_of_gtcrn("gtcrn_simple.onnx", "b4718df6228e7bdf1a8a435cf98f838636eb2fd331acabf86ba87c5192ebcb87"),), gtcrn
+    ),
+}
