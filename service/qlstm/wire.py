@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -14,7 +15,9 @@ from qlstm.errors import InvalidInput, QlstmError
 JSON = "application/json"
 MSGPACK = "application/msgpack"
 TENSOR_FIELDS = ("input", "output")
+PORT_FIELDS = ("inputs", "outputs")  # Maps of tensors, by port name
 MAX_AXES = 3
+MAX_NAMED_AXES = 10  # Sequences, steps and a port's own
 DTYPES = {
     name: np.dtype(name).newbyteorder("<")
     for name in (
@@ -23,6 +26,8 @@ DTYPES = {
         *("uint8", "uint16", "uint32", "uint64"),
     )
 }
+# As a model's description lists them: each has a name, a shape and a vocabulary.
+Ports = Sequence[Mapping[str, Any]]
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _KIND_NAMES = {dict: "a map", list: "a list", str: "text", bytes: "bytes", bool: "a boolean", type(None): "null"}
 
@@ -68,9 +73,83 @@ def decode_body(body: bytes, media_type: str, max_values: int | None = None) -> 
     if type(fields) is not dict:
         raise InvalidInput(f"the body is {_kind(fields)}; expected a map of fields", code="invalid_field")
     for name in TENSOR_FIELDS:
-        if name in fields:
+        if name in fields and not (fields[name] is None and f"{name}s" in fields):
             fields[name] = unpack_tensor(fields[name], name)
+    for name in PORT_FIELDS:
+        if name in fields and type(fields[name]) is dict:
+            fields[name] = unpack_ports(fields[name], name)
     return fields
+
+
+def unpack_ports(tensors: Mapping[str, object], field: str) -> dict[str, NDArray[Any]]:
+    return {name: unpack_tensor(each, f"{field}[{name[:40]!r}]", MAX_NAMED_AXES) for name, each in tensors.items()}
+
+
+def join_ports(tensors: Mapping[str, NDArray[Any]], ports: Ports, audio: bool) -> NDArray[Any]:
+    """From each port's [..., *shape] to one [..., I]. Tensors of different types become real values."""
+    _check_names(tensors, ports)
+    parts: list[NDArray[Any]] = []
+    for port in ports:
+        tensor, shape = tensors[port["name"]], tuple(port["shape"])
+        steps = parts[0].shape[:-1] if parts else tensor.shape[: -len(shape)]
+        if tensor.shape != (*steps, *shape):
+            expected = (
+                f"{[*steps, *shape]}, with the steps of {ports[0]['name']!r}"
+                if parts
+                else f"one that ends in {list(shape)}"
+            )
+            message = f"input {port['name']!r} has shape {list(tensor.shape)}; expected {expected}"
+            raise InvalidInput(message, code="wrong_shape")
+        parts.append(tensor.reshape(*steps, math.prod(shape)))
+    if len(parts) == 1:
+        return parts[0]
+    if len({part.dtype for part in parts}) > 1 or any(port["vocabulary"] for port in ports):
+        parts = [_as_real(part, port, audio) for part, port in zip(parts, ports, strict=True)]
+    return np.concatenate(parts, axis=-1)
+
+
+def only_port(tensors: Mapping[str, NDArray[Any]], ports: Ports) -> NDArray[Any]:
+    """The values of a chunk that was given by name."""
+    if len(ports) > 1:
+        message = f"a chunk is one run of values, and the model has {len(ports)} inputs; expected whole steps"
+        raise InvalidInput(message, code="invalid_field")
+    _check_names(tensors, ports)
+    return tensors[ports[0]["name"]]
+
+
+def split_ports(values: NDArray[Any], ports: Ports) -> dict[str, NDArray[Any]]:
+    """From [..., O] to each port's [..., *shape]."""
+    parts = np.split(values, np.cumsum([math.prod(port["shape"]) for port in ports[:-1]], dtype=int), axis=-1)
+    return {
+        port["name"]: part.reshape(*part.shape[:-1], *port["shape"]) for port, part in zip(ports, parts, strict=True)
+    }
+
+
+def to_pcm(samples: NDArray[Any]) -> NDArray[np.int16]:
+    """Rounds to the nearest, and saturates."""
+    with np.errstate(invalid="ignore"):  # A refused row's output may hold anything.
+        pcm: NDArray[np.int16] = np.rint(samples.clip(-1, 32767 / 32768) * np.float32(32768)).astype(np.int16)
+    return pcm
+
+
+def _check_names(tensors: Mapping[str, object], ports: Ports) -> None:
+    names = [port["name"] for port in ports]
+    if tensors.keys() != set(names):
+        unknown = [str(name)[:40] for name in tensors if name not in names]
+        missing = [name for name in names if name not in tensors]
+        found = f"have an unknown name {unknown[0]!r}" if unknown else f"lack {missing[0]!r}"
+        raise InvalidInput(f"the inputs {found}; expected {', '.join(map(repr, names))}", code="invalid_field")
+
+
+def _as_real(values: NDArray[Any], port: Mapping[str, Any], audio: bool) -> NDArray[Any]:
+    if values.dtype.kind == "f":
+        return values
+    if audio and values.dtype == np.int16:
+        return values * np.float32(1 / 32768)
+    if port["vocabulary"] and values.dtype.kind in "iu":
+        return values.astype(np.float32)
+    message = f"input {port['name']!r} is {values.dtype}; expected real values (float32), or codes in every input"
+    raise InvalidInput(message, code="wrong_type")
 
 
 def pack_tensor(array: NDArray[Any]) -> dict[str, Any]:
@@ -81,10 +160,10 @@ def pack_tensor(array: NDArray[Any]) -> dict[str, Any]:
     return {"dtype": _DTYPE_NAMES[dtype], "shape": array.shape, "data": data}
 
 
-def unpack_tensor(value: object, name: str = "the tensor") -> NDArray[Any]:
+def unpack_tensor(value: object, name: str = "the tensor", max_axes: int = MAX_AXES) -> NDArray[Any]:
     """Nested lists give float32. A binary tensor gives a read-only view of its bytes."""
     if type(value) is list:
-        return _from_lists(value, name)
+        return _from_lists(value, name, max_axes)
     if type(value) is not dict or value.keys() != {"dtype", "shape", "data"} or type(value["data"]) is not bytes:
         raise InvalidInput(
             f"{name} is {_kind(value)} and no tensor; expected nested lists of numbers or, in msgpack only, "
@@ -95,8 +174,8 @@ def unpack_tensor(value: object, name: str = "the tensor") -> NDArray[Any]:
     if type(dtype_name) is not str or dtype_name not in DTYPES:
         found = repr(dtype_name[:40]) if type(dtype_name) is str else _kind(dtype_name)
         raise InvalidInput(f"the dtype of {name} is {found}; expected one of {', '.join(DTYPES)}", code="wrong_type")
-    if type(shape) is not list or len(shape) > MAX_AXES or not all(type(n) is int and n > 0 for n in shape):
-        raise InvalidInput(f"the shape of {name} must list at most {MAX_AXES} sizes above 0", code="wrong_shape")
+    if type(shape) is not list or len(shape) > max_axes or not all(type(n) is int and n > 0 for n in shape):
+        raise InvalidInput(f"the shape of {name} must list at most {max_axes} sizes above 0", code="wrong_shape")
     dtype = DTYPES[dtype_name]
     if len(data) != (expected := math.prod(shape) * dtype.itemsize):
         message = f"{name} has {len(data)} bytes of data; expected {expected} for {dtype_name} of shape {shape}"
@@ -104,12 +183,12 @@ def unpack_tensor(value: object, name: str = "the tensor") -> NDArray[Any]:
     return np.frombuffer(data, dtype).reshape(shape)
 
 
-def _from_lists(values: list[Any], name: str) -> NDArray[np.float32]:
+def _from_lists(values: list[Any], name: str, max_axes: int) -> NDArray[np.float32]:
     # Checked level by level, because NumPy would take booleans and text such as "1" for numbers.
     shape = [len(values)]
     while (kinds := set(map(type, values))) == {list}:
-        if len(shape) == MAX_AXES:
-            raise InvalidInput(f"{name} is nested too deeply; expected at most {MAX_AXES} axes", code="wrong_shape")
+        if len(shape) == max_axes:
+            raise InvalidInput(f"{name} is nested too deeply; expected at most {max_axes} axes", code="wrong_shape")
         lengths = set(map(len, values))
         if len(lengths) > 1:
             message = f"{name} has rows of {min(lengths)} and of {max(lengths)} values; expected rows of one length"

@@ -58,7 +58,10 @@ class Codec:
             return Raw(wire.encode_body(fields, media_type), media_type)
         if media_type == wire.JSON:
             return Raw(await self.in_process(wire.encode_body, fields, media_type), media_type)
-        head, data = wire.split_msgpack_body(fields, "output")
+        if "outputs" in fields:  # These are copied.
+            head, data = await self.convert(lambda _: wire.split_msgpack_body(fields, "output"), output)
+        else:
+            head, data = wire.split_msgpack_body(fields, "output")
         return Raw(head, media_type, data)
 
     async def convert(self, function: Callable[..., T], array: Array, *arguments: object) -> T:

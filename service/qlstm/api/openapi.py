@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from qlstm.api.endpoint import Action
-from qlstm.api.schemas import SESSION_ID_PATTERN, ErrorReply
+from qlstm.api.schemas import SESSION_ID_PATTERN, ErrorReply, InferRequest
 
 _REFERENCE = "#/components/schemas/{model}"
 _BEARER = {"type": "http", "scheme": "bearer"}
@@ -53,7 +53,11 @@ def _operation(path: str, action: Action) -> dict[str, Any]:
         },
     }
     if (request := action.request) is not None:
-        required = isinstance(request, str) or any(field.is_required() for field in request.model_fields.values())
+        required = (
+            isinstance(request, str)
+            or issubclass(request, InferRequest)
+            or any(field.is_required() for field in request.model_fields.values())
+        )
         operation["requestBody"] = {"required": required, "content": _content(action, request)}
     return operation
 

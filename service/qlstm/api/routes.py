@@ -11,10 +11,11 @@ from qlstm import wire
 from qlstm.api import owned, schemas
 from qlstm.api.codec import Raw
 from qlstm.api.endpoint import BINARY, Action, Call, Reply
+from qlstm.api.ports import ReplyForm, join_inputs
 from qlstm.api.query import Query
 from qlstm.errors import DeviceError, InvalidInput
-from qlstm.files import checked_steps, parse_csv
-from qlstm.model import Array
+from qlstm.files import checked_steps, parse_csv, takes_samples
+from qlstm.model import Array, Model
 from qlstm.sessions.catalog import ServedModel
 from qlstm.sessions.errors import Conflict, OverLimit, Unavailable, UnknownSession
 from qlstm.sessions.lifecycle import SessionInfo
@@ -34,27 +35,24 @@ _PAGE_QUERY: dict[str, dict[str, Any]] = {
 
 async def step(call: Call) -> Reply:
     """Advance a session by one step: input [I], output [O]"""
-    output, reached = await _advance(call, Operation.STEP, 1, "[{}]; several steps go to /sequence")
-    return {"output": output[0], "step": reached}
+    return await _advance(call, Operation.STEP, 1, "[{}]; several steps go to /sequence")
 
 
 async def sequence(call: Call) -> Reply:
     """Advance a session by several steps, all or none: input [T,I], output [T,O]"""
-    output, reached = await _advance(call, Operation.SEQUENCE, 2, "[steps, {}]")
-    return {"output": output, "step": reached}
+    return await _advance(call, Operation.SEQUENCE, 2, "[steps, {}]")
 
 
 async def infer(call: Call) -> Reply:
     """Run sequences from a fresh state: input [T,I] or [B,T,I]"""
     request = await call.fields(schemas.InferRequest)
+    schemas.check_one_input(request)
     served = call.sessions.catalog.find(call.path["name"])
-    values = request.input
-    shapes = "[steps, {0}] or [sequences, steps, {0}]"
-    inputs = await encode_input(call, served, values, (2, 3), shapes, as_json=call.media_type == wire.JSON)
+    inputs, form = await _read_input(call, served.model, request, (2, 3), "[steps, {0}] or [sequences, steps, {0}]")
     batch = inputs if inputs.ndim == 3 else inputs[None]
     output = await call.while_connected(call.sessions.infer(served, batch, owner=call.owner))
-    output = await call.service.codec.convert(served.model.decode, output, served.model.is_real(values))
-    return {"output": output if inputs.ndim == 3 else output[0]}
+    output = await call.service.codec.convert(form.decode, output)
+    return form.fields(output if inputs.ndim == 3 else output[0])
 
 
 async def create_session(call: Call) -> Reply:
@@ -131,7 +129,7 @@ async def read_csv(call: Call) -> Reply:
     body = await call.body()
     if len(body) > _MAX_CSV_BYTES:
         raise OverLimit(f"the file has {len(body)} bytes; expected {_MAX_CSV_BYTES} at most. `qlstm run` reads more")
-    values = await codec.in_process(parse_csv, body, model.input.size, bool(model.sample_rate))
+    values = await codec.in_process(parse_csv, body, model.input.size, takes_samples(model))
     steps = await codec.convert(checked_steps, values, model)
     call.hold(steps.size * _JSON_NUMBER_BYTES)
     return Raw(await codec.in_process(wire.encode_body, {"input": steps}, call.reply_type), call.reply_type)
@@ -173,15 +171,15 @@ async def metrics(call: Call) -> Reply:
     return Raw(generate_latest(call.sessions.metrics.registry), CONTENT_TYPE_LATEST)
 
 
-async def _advance(call: Call, operation: Operation, axes: int, expected: str) -> tuple[Array, int]:
+async def _advance(call: Call, operation: Operation, axes: int, expected: str) -> Reply:
     request = await call.fields(schemas.AdvanceRequest)
-    key, values, as_json = _key(call), request.input, call.media_type == wire.JSON
-    token = request.token or 0
+    schemas.check_one_input(request)
+    key, token = _key(call), request.token or 0
     served = await call.sessions.model_of(key)
     while True:
         try:
-            inputs = await encode_input(call, served, values, (axes,), expected, as_json=as_json)
-            inputs = inputs.reshape(-1, values.shape[-1])
+            inputs, form = await _read_input(call, served.model, request, (axes,), expected)
+            inputs = inputs.reshape(-1, inputs.shape[-1])
             output, reached = await call.sessions.advance(key, served, operation, inputs, request.step, token=token)
         except (InvalidInput, UnknownSession):
             # The session may have been made anew with another model: by another replica, or since this token.
@@ -191,26 +189,37 @@ async def _advance(call: Call, operation: Operation, axes: int, expected: str) -
                 raise
             served = actual
         else:
-            return await call.service.codec.convert(served.model.decode, output, served.model.is_real(values)), reached
+            if form.converts:
+                output = await call.service.codec.convert(form.decode, output)
+            reply = form.fields(output[0] if axes == 1 else output)
+            reply["step"] = reached
+            return reply
 
 
-async def encode_input(
-    call: Call, served: ServedModel, values: Array, axes: tuple[int, ...], expected: str, *, as_json: bool
-) -> Array:
-    """Checks the input, and that its reply could be sent, before anything advances."""
-    model, codec = served.model, call.service.codec
+async def _read_input(
+    call: Call, model: Model, request: schemas.InferRequest, axes: tuple[int, ...], expected: str
+) -> tuple[Array, ReplyForm]:
+    named = request.inputs
+    values = request.input if named is None else await join_inputs(call.service.codec, model, named)
+    form = ReplyForm(model, values, request.output_dtype, request.by_name, named is not None)
+    check_input(call, model, values, form, axes, expected, as_json=call.media_type == wire.JSON)
+    return await call.service.codec.convert(model.encode, values), form
+
+
+def check_input(
+    call: Call, model: Model, values: Array, form: ReplyForm, axes: tuple[int, ...], expected: str, *, as_json: bool
+) -> None:
+    """Checks the input's shape, and that its reply could be sent, before anything advances."""
     if values.ndim not in axes or values.shape[-1] != model.input.size:
         message = f"input has shape {list(values.shape)}; expected {expected.format(model.input.size)}"
         raise InvalidInput(message, code="wrong_shape")
-    outputs = values.size // model.input.size * model.output.size
-    if outputs > codec.max_values and as_json:
-        message = f"the reply would have {outputs} values and JSON carries at most {codec.max_values}"
+    outputs, limit = form.count(values.size // model.input.size), call.service.codec.max_values
+    if outputs > limit and as_json:
+        message = f"the reply would have {outputs} values and JSON carries at most {limit}"
         raise OverLimit(
             f"{message}; send the input in parts, or use msgpack or /v2 binary data", code="too_many_values"
         )
-    binary_bytes = outputs * (4 if model.is_real(values) else served.last_output.itemsize)
-    call.hold(outputs * _JSON_NUMBER_BYTES if as_json else binary_bytes)
-    return await codec.convert(model.encode, values)
+    call.hold(outputs * (_JSON_NUMBER_BYTES if as_json else form.itemsize))
 
 
 def _key(call: Call) -> Key:

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, RootModel, ValidationError, W
 
 from qlstm.errors import InvalidInput
 from qlstm.sessions.limits import MAX_TTL
-from qlstm.wire import DTYPES, MAX_AXES
+from qlstm.wire import DTYPES, MAX_AXES, MAX_NAMED_AXES
 
 SESSION_ID_PATTERN = r"^[A-Za-z0-9_-][A-Za-z0-9_.:@+=~-]{0,127}$"
 SESSION_ID = re.compile(SESSION_ID_PATTERN)
@@ -17,10 +17,10 @@ MAX_TOKEN = 2**53 - 1  # JavaScript's numbers hold it exactly
 PAGE = 1000  # Sessions that one request lists or deletes
 
 
-def _tensor_schema() -> dict[str, Any]:
+def _tensor_schema(axes: int) -> dict[str, Any]:
     forms: list[dict[str, Any]] = []
     nested: dict[str, Any] = {"type": "number"}
-    for _ in range(MAX_AXES):
+    for _ in range(axes):
         nested = {"type": "array", "items": nested}
         forms.append(nested)
     binary = {
@@ -30,7 +30,7 @@ def _tensor_schema() -> dict[str, Any]:
         "additionalProperties": False,
         "properties": {
             "dtype": {"enum": list(DTYPES)},
-            "shape": {"type": "array", "items": {"type": "integer", "minimum": 1}, "maxItems": MAX_AXES},
+            "shape": {"type": "array", "items": {"type": "integer", "minimum": 1}, "maxItems": axes},
             "data": {"type": "string", "format": "binary", "description": "Row-major and little-endian"},
         },
     }
@@ -38,7 +38,11 @@ def _tensor_schema() -> dict[str, Any]:
 
 
 # The wire format has already checked a tensor and made it an array.
-Tensor = Annotated[Any, WithJsonSchema(_tensor_schema())]
+Tensor = Annotated[Any, WithJsonSchema(_tensor_schema(MAX_AXES))]
+NamedTensors = dict[str, Annotated[Any, WithJsonSchema(_tensor_schema(MAX_NAMED_AXES))]]
+OutputType = Annotated[
+    Literal["float32", "int16"] | None, Field(description="int16 is PCM, from a model that gives audio")
+]
 SessionId = Annotated[str, Field(pattern=SESSION_ID_PATTERN, description=SESSION_ID_RULE)]
 StartStep = Annotated[
     int | None, Field(ge=0, le=MAX_STEP, description="The step that the request starts from. Makes it safe to repeat.")
@@ -63,11 +67,17 @@ class CreateRequest(Request):
 
 
 class InferRequest(Request):
-    input: Tensor
+    model_config = ConfigDict(json_schema_extra={"oneOf": [{"required": ["input"]}, {"required": ["inputs"]}]})
+
+    input: Tensor = Field(None, description="All ports, flattened, one after another")
+    inputs: NamedTensors | None = Field(None, description="By port name, in place of `input`")
+    output_dtype: OutputType = None
+    by_name: bool | None = Field(
+        None, description="Whether the reply has `outputs`. By default it has, for `inputs` or several output ports"
+    )
 
 
-class AdvanceRequest(Request):
-    input: Tensor
+class AdvanceRequest(InferRequest):
     step: StartStep = None
     token: Token | None = None
 
@@ -127,10 +137,10 @@ class DeleteReply(BaseModel):
 
 class InferReply(BaseModel):
     output: Tensor
+    outputs: NamedTensors | None = Field(None, description="The same values by port name: see `by_name`")
 
 
-class AdvanceReply(BaseModel):
-    output: Tensor
+class AdvanceReply(InferReply):
     step: int = Field(description="The step that the session has reached")
 
 
@@ -154,11 +164,21 @@ class SignalReply(BaseModel):
     zero_point: int
 
 
+class PortReply(BaseModel):
+    name: str
+    shape: list[int] = Field(description="Of one step")
+    vocabulary: int | None = Field(description="Of a port that takes token ids")
+
+
 class ModelReply(BaseModel):
     name: str
     version: str
     input: SignalReply
     output: SignalReply
+    inputs: list[PortReply]
+    outputs: list[PortReply]
+    gives_audio: bool
+    lag: int = Field(description="The samples by which audio output is behind the input")
     sample_rate: int | None = Field(description="Of an audio model, in samples a second")
     vocabulary: int | None = Field(description="Of a model that takes token ids, which run from 0 to one below it")
     state_bytes: int
@@ -188,6 +208,13 @@ class ErrorReply(BaseModel):
 
 
 R = TypeVar("R", bound=Request)
+
+
+def check_one_input(request: InferRequest) -> None:
+    if request.input is None and request.inputs is None:
+        raise InvalidInput("the body has no field 'input'; expected that or 'inputs'", code="invalid_field")
+    if request.input is not None and request.inputs is not None:
+        raise InvalidInput("the body has both 'input' and 'inputs'; expected one of them", code="invalid_field")
 
 
 def check_fields(schema: type[R], fields: dict[str, Any]) -> R:

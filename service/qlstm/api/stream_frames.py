@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qlstm import wire
-from qlstm.api.schemas import MAX_TOKEN, Request, SessionId, StartStep, Tensor, Token, Ttl
+from qlstm.api.schemas import MAX_TOKEN, InferRequest, Request, SessionId, StartStep, Tensor, Token, Ttl
 from qlstm.errors import InvalidInput
 from qlstm.sessions.errors import OverLimit
 from qlstm.sessions.table import UNNUMBERED
@@ -35,12 +35,11 @@ class Reset(Request):
     step: StartStep = None
 
 
-class Step(Reset):
-    input: Tensor
+class Step(InferRequest):
+    step: StartStep = None
 
 
-class Chunk(Request):
-    input: Tensor
+class Chunk(InferRequest):
     offset: StartStep = None
 
 
@@ -60,12 +59,11 @@ class ResetRows(CloseRows):
     steps: Tensor = None
 
 
-class StepRows(ResetRows):
-    input: Tensor
+class StepRows(ResetRows, InferRequest):
+    pass
 
 
-class ChunkRows(CloseRows):
-    input: Tensor
+class ChunkRows(CloseRows, InferRequest):
     offsets: Tensor = None
 
 

@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 from qlstm.api import stream_frames as frames
 from qlstm.api.endpoint import Service, error_fields
-from qlstm.api.schemas import SESSION_ID, check_fields
+from qlstm.api.ports import ReplyForm, join_inputs
+from qlstm.api.schemas import SESSION_ID, InferRequest, check_fields, check_one_input
 from qlstm.api.stream_progress import Progress
 from qlstm.errors import InvalidInput
 from qlstm.model import Array
@@ -64,7 +65,11 @@ class Use:
             "version": self._served.version,
             "input_size": self._model.input.size,
             "output_size": self._model.output.size,
+            "inputs": [port.describe() for port in self._model.inputs],
+            "outputs": [port.describe() for port in self._model.outputs],
             "sample_rate": self._model.sample_rate,
+            "gives_audio": self._model.gives_audio,
+            "lag": self._model.lag,
             "max_rows": self._limits.max_rows,
             "max_frame_bytes": self._limits.max_body_bytes,
             "max_in_flight": MAX_IN_FLIGHT,
@@ -81,24 +86,29 @@ class Use:
         covers_all = not self.progress.acknowledges or self.progress.acked == self.progress.taken - 1
         return Pending(asyncio.ensure_future(asyncio.sleep(0)), reply, alone=covers_all)
 
+    async def _input(self, frame: InferRequest, *, chunk: bool = False) -> tuple[Array, ReplyForm]:
+        check_one_input(frame)
+        model, named = self._model, frame.inputs
+        values = frame.input if named is None else await join_inputs(self._codec, model, named, chunk=chunk)
+        return values, ReplyForm(model, values, frame.output_dtype, frame.by_name, named is not None)
+
     async def _run(
-        self, handles: Integers, starts: Integers, values: Array, reply: Callable[[Outcome], Fields]
+        self, handles: Integers, starts: Integers, values: Array, form: ReplyForm, reply: Callable[[Outcome], Fields]
     ) -> Pending:
         """Queues steps `values[B,T,I]`, or chunks `values[B,N]`."""
-        model, real = self._model, self._model.is_real(values)
-        outputs = len(values) * most_steps(self._served, values[0].size) * model.output.size
-        size = outputs * (4 if real else self._served.last_output.itemsize) + len(values) * _ROW_BYTES
+        outputs = form.count(len(values) * most_steps(self._served, values[0].size))
+        size = outputs * form.itemsize + len(values) * _ROW_BYTES
         if size > (limit := self._limits.max_body_bytes):
             message = f"the reply would take {size} bytes and the limit is {limit} (--max-body-bytes)"
             raise OverLimit(f"{message}; send the input in several frames")
         await self.make_room(size)
-        inputs, faults = (values, None) if is_ready(model, values) else await self._encode(values)
+        inputs, faults = (values, None) if is_ready(self._model, values) else await self._encode(values)
         handles = self.progress.advance(handles)
         submit = self._sessions.advance_many if values.ndim == 3 else self._sessions.feed_many
 
         async def decoded(outcome: Outcome) -> Fields:
-            if real and model.output.quantized:
-                outcome = outcome._replace(output=await self._codec.convert(model.decode, outcome.output, real))
+            if form.converts:
+                outcome = outcome._replace(output=await self._codec.convert(form.decode, outcome.output))
             return self._with_durable(reply(outcome), handles, outcome)
 
         work = await queued(partial(submit, self._served, handles, starts, inputs, faults, owner=self._owner))
@@ -176,30 +186,31 @@ class Simple(Use):
 
     async def step(self, fields: Fields) -> Pending:
         frame = check_fields(frames.Step, fields)
-        values, size = frame.input, self._model.input.size
-        axes = values.ndim
+        values, form = await self._input(frame)
+        axes, size = values.ndim, self._model.input.size
         if axes not in (1, 2) or values.shape[-1] != size or not values.size:
             raise _wrong_shape(values, f"[{size}] or [steps, {size}]; other lengths go in a chunk")
 
         def reply(outcome: Outcome) -> Fields:
             output = outcome.output[0] if axes == 2 else outcome.output[0, 0]
-            return self._refused(outcome, step) or {"output": output, "step": outcome.step.item()}
+            return self._refused(outcome, step) or {**form.fields(output), "step": outcome.step.item()}
 
         step = frame.step
-        return await self._run(self._handles, _start(step), values.reshape(1, -1, size), reply)
+        return await self._run(self._handles, _start(step), values.reshape(1, -1, size), form, reply)
 
     async def chunk(self, fields: Fields) -> Pending:
         frame = check_fields(frames.Chunk, fields)
-        if frame.input.ndim != 1 or not frame.input.size:
-            raise _wrong_shape(frame.input, "[values]")
+        values, form = await self._input(frame, chunk=True)
+        if values.ndim != 1 or not values.size:
+            raise _wrong_shape(values, "[values]")
 
         def reply(outcome: Outcome) -> Fields:
             assert outcome.counts is not None
-            output = {"output": outcome.output[0, :count]} if (count := outcome.counts.item()) else {}
+            output = form.fields(outcome.output[0, :count]) if (count := outcome.counts.item()) else {}
             return self._refused(outcome, offset, "offset") or output | self._position(outcome)
 
         offset = frame.offset
-        return await self._run(self._handles, _start(offset), frame.input[None], reply)
+        return await self._run(self._handles, _start(offset), values[None], form, reply)
 
     async def reset(self, fields: Fields) -> Pending:
         step = check_fields(frames.Reset, fields).step
@@ -271,29 +282,31 @@ class Packed(Use):
 
     async def step(self, fields: Fields) -> Pending:
         frame = check_fields(frames.StepRows, fields)
-        handles, values, size = self._handles(frame.handles), frame.input, self._model.input.size
+        handles, size = self._handles(frame.handles), self._model.input.size
+        values, form = await self._input(frame)
         rows, axes = len(handles), values.ndim
         if axes not in (2, 3) or (len(values), values.shape[-1]) != (rows, size) or not values.size:
             raise _wrong_shape(values, f"[{rows}, {size}] or [{rows}, steps, {size}], with a row for each handle")
 
         def reply(outcome: Outcome) -> Fields:
             output = outcome.output if axes == 3 else outcome.output[:, 0]
-            return {"status": outcome.status, "steps": outcome.step, "output": output}
+            return {"status": outcome.status, "steps": outcome.step, **form.fields(output)}
 
         return await self._run(
-            handles, frames.starts(frame.steps, "steps", rows), values.reshape(rows, -1, size), reply
+            handles, frames.starts(frame.steps, "steps", rows), values.reshape(rows, -1, size), form, reply
         )
 
     async def chunk(self, fields: Fields) -> Pending:
         frame = check_fields(frames.ChunkRows, fields)
-        handles, values = self._handles(frame.handles), frame.input
+        handles = self._handles(frame.handles)
+        values, form = await self._input(frame, chunk=True)
         if values.ndim != 2 or len(values) != len(handles) or not values.size:
             raise _wrong_shape(values, f"[{len(handles)}, values], with a row for each handle")
 
         def reply(outcome: Outcome) -> Fields:
-            return {**self._positions(outcome), "counts": outcome.counts, "output": outcome.output}
+            return {**self._positions(outcome), "counts": outcome.counts, **form.fields(outcome.output)}
 
-        return await self._run(handles, frames.starts(frame.offsets, "offsets", len(handles)), values, reply)
+        return await self._run(handles, frames.starts(frame.offsets, "offsets", len(handles)), values, form, reply)
 
     async def reset(self, fields: Fields) -> Pending:
         frame = check_fields(frames.ResetRows, fields)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from qlstm import wire
 from qlstm.client.calls import Array, Fields
 from qlstm.client.plans import Settings
 
@@ -105,4 +106,12 @@ def random_inputs(described: Fields, shape: tuple[int, ...], rng: np.random.Gene
         limits = np.iinfo(signal["dtype"])
         codes: Array = rng.integers(limits.min, limits.max, full, signal["dtype"], endpoint=True)
         return codes
-    return rng.standard_normal(full, np.float32)
+    real = rng.standard_normal(full, np.float32)
+    ports = described.get("inputs", ())
+    if not any(port["vocabulary"] for port in ports):
+        return real
+    tensors = wire.split_ports(real, ports)
+    for port in ports:
+        if port["vocabulary"]:
+            tensors[port["name"]] = rng.integers(0, port["vocabulary"], tensors[port["name"]].shape)
+    return wire.join_ports(tensors, ports, audio=False)

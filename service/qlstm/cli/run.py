@@ -13,49 +13,84 @@ from qlstm.errors import InvalidInput
 
 if TYPE_CHECKING:
     from qlstm.engine import Pipeline
-    from qlstm.model import Array
+    from qlstm.model import Array, Model
 
 _STREAMS_AT_ONCE = 256
 _STEPS_AT_ONCE = 4096  # between updates of the progress bar
 
 
 def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    parser = subparsers.add_parser("run", help="run a .npy, .csv or .wav file through a bundle, with no server")
+    parser = subparsers.add_parser("run", help="run a file of steps or of audio through a bundle, with no server")
     parser.add_argument("bundle", type=Path, metavar="BUNDLE", help="a .safetensors bundle")
-    parser.add_argument("input", type=Path, metavar="INPUT", help="a .npy or .csv with a row for each step, or a .wav")
-    parser.add_argument("-o", "--output", type=Path, help="the .npy or .csv to write or replace (default: print CSV)")
+    parser.add_argument(
+        "input",
+        type=Path,
+        metavar="INPUT",
+        help="a .npy or .csv with a row for each step, a .npz by port name, or a .wav",
+    )
+    parser.add_argument(
+        "-o", "--output", type=Path, help="the .npy, .npz, .csv or .wav to write or replace (default: print CSV)"
+    )
     parser.add_argument(
         "--device",
         default=os.environ.get("QLSTM_DEVICE") or None,
         help="gpu, cpu, an index from `qlstm devices`, or part of a name (QLSTM_DEVICE; default: the best)",
+    )
+    parser.add_argument(
+        "--kernels",
+        default=os.environ.get("QLSTM_KERNELS") or None,
+        metavar="K",
+        help="tensor-core, cpu or portable (QLSTM_KERNELS; default: the device's best)",
     )
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from qlstm.engine import Pipeline, open_device
-    from qlstm.files import check_output, read_input, write_csv, write_output
+    from qlstm.files import check_output, is_wav, read_recording, write_csv, write_output, write_ports, write_wav
     from qlstm.model import read_bundle
 
     model = read_bundle(arguments.bundle).model
-    values = read_input(arguments.input, model)
-    check_output(arguments.output, values.ndim)
+    recording = read_recording(arguments.input, model)
+    check_output(arguments.output, recording.steps.ndim, model)
     if arguments.output and arguments.output.exists() and arguments.output.samefile(arguments.input):
         raise InvalidInput(f"the output {str(arguments.output)!r} is the input; expected another file")
 
+    as_audio = is_wav(arguments.output)
+    values = _past_the_lag(recording.steps, model) if as_audio else recording.steps
     streams = model.encode(values.reshape(-1, *values.shape[-2:]))
     rows = 2 * min(len(streams), _STREAMS_AT_ONCE) + 1
-    device = open_device(arguments.device)
+    device = open_device(arguments.device, arguments.kernels)
     if sys.stderr.isatty():
         print(f"Running on {device.info.name}; a model's first run builds its kernels", file=sys.stderr)
     with closing(Pipeline(device, model, rows=rows, precompile=False)) as pipeline:
-        output = model.decode(_infer(pipeline, streams), model.is_real(values)).reshape(*values.shape[:-1], -1)
+        output = model.decode(_infer(pipeline, streams), as_audio or model.is_real(values)).reshape(
+            *values.shape[:-1], -1
+        )
 
-    if arguments.output:
+    if arguments.output is None:
+        write_csv(sys.stdout, output)
+    elif as_audio:
+        write_wav(arguments.output, output, model, recording)
+        print(f"Wrote {arguments.output}: {recording.samples:,} samples at {recording.sample_rate:,} Hz")
+    elif arguments.output.suffix.lower() == ".npz":
+        write_ports(arguments.output, output, model)
+        print(f"Wrote {arguments.output}: {', '.join(model.output_slices)}")
+    else:
         write_output(arguments.output, output)
         print(f"Wrote {arguments.output}: {output.dtype} {list(output.shape)}")
-    else:
-        write_csv(sys.stdout, output)
+
+
+def _past_the_lag(steps: Array, model: Model) -> Array:
+    """Adds the silence that pushes out the end of the audio. Inputs of another size are controls, and stay as set."""
+    import numpy as np
+
+    hop = model.inputs[0].size
+    more = np.repeat(steps[-1:], -(-model.lag // hop), axis=0)
+    for port in model.inputs:
+        if port.size == hop:
+            more[:, model.input_slices[port.name]] = 0 if model.is_real(steps) else model.input.zero_point
+    return np.concatenate([steps, more])
 
 
 def _infer(pipeline: Pipeline, streams: Array) -> Array:

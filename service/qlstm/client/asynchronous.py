@@ -3,15 +3,16 @@
 import asyncio
 import ssl
 from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
+from functools import cached_property
 from typing import Any, Generic, Self, TypeVar
 
 import httpx
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import WebSocketException
 
 from qlstm.client import calls, owned, plans
-from qlstm.client.calls import Array, Fields, SessionCore
+from qlstm.client.calls import Fields, Input, Output, SessionCore
 from qlstm.client.plans import (
     DEFAULT_URL,
     Alone,
@@ -84,8 +85,8 @@ class AsyncClient(_Closing):
     async def model(self, name: str) -> Fields:
         return await self._run(calls.describe_model(self._settings, name))
 
-    async def infer(self, model: str, values: ArrayLike) -> Array:
-        return await self._run(calls.infer(self._settings, model, values))
+    async def infer(self, model: str, values: Input, *, output_dtype: DTypeLike | None = None) -> Output:
+        return await self._run(calls.infer(self._settings, model, values, output_dtype))
 
     def session(
         self,
@@ -95,8 +96,11 @@ class AsyncClient(_Closing):
         version: str | None = None,
         ttl: int | None = None,
         accept_lost_steps: bool = False,
+        output_dtype: DTypeLike | None = None,
     ) -> "Opening[AsyncSession]":
-        return self._session(calls.open_session(self._settings, model, id, version, ttl, accept_lost_steps))
+        return self._session(
+            calls.open_session(self._settings, model, id, version, ttl, accept_lost_steps), output_dtype
+        )
 
     async def sessions(self) -> list[Fields]:
         return await self._run(owned.list_sessions(self._settings))
@@ -104,8 +108,10 @@ class AsyncClient(_Closing):
     async def delete_sessions(self, sessions: Iterable[str | Fields]) -> list[str]:
         return await self._run(owned.delete_sessions(self._settings, sessions))
 
-    def restore(self, snapshot: bytes, id: str | None = None) -> "Opening[AsyncSession]":
-        return self._session(calls.restore(self._settings, snapshot, id))
+    def restore(
+        self, snapshot: bytes, id: str | None = None, *, output_dtype: DTypeLike | None = None
+    ) -> "Opening[AsyncSession]":
+        return self._session(calls.restore(self._settings, snapshot, id), output_dtype)
 
     def stream(
         self,
@@ -115,20 +121,24 @@ class AsyncClient(_Closing):
         version: str | None = None,
         ttl: int | None = None,
         accept_lost_steps: bool = False,
+        output_dtype: DTypeLike | None = None,
     ) -> "Opening[AsyncStream]":
-        stream = AsyncStream(self._settings)
+        stream = AsyncStream(self._settings, output_dtype)
         return Opening(lambda: stream._start(stream._attach(model, id, version, ttl, accept_lost_steps)))
 
-    def packed(self, model: str, *, version: str | None = None) -> "Opening[AsyncPackedStream]":
-        stream = AsyncPackedStream(self._settings)
+    def packed(
+        self, model: str, *, version: str | None = None, output_dtype: DTypeLike | None = None
+    ) -> "Opening[AsyncPackedStream]":
+        stream = AsyncPackedStream(self._settings, output_dtype)
         return Opening(lambda: stream._start(stream._hello(model, version)))
 
     async def close(self) -> None:
         await self._http.aclose()
 
-    def _session(self, plan: Plan[Fields]) -> "Opening[AsyncSession]":
+    def _session(self, plan: Plan[Fields], output_dtype: DTypeLike | None) -> "Opening[AsyncSession]":
         async def start() -> AsyncSession:
-            return AsyncSession(self, await self._run(plan))
+            dtype = calls.type_name(output_dtype)
+            return AsyncSession(self, await self._run(plan), dtype)
 
         return Opening(start)
 
@@ -148,14 +158,14 @@ class AsyncClient(_Closing):
 class AsyncSession(SessionCore, _Closing):
     """One session over HTTP. Calls from several tasks take turns."""
 
-    def __init__(self, client: AsyncClient, fields: Fields) -> None:
-        super().__init__(client._settings, fields)
+    def __init__(self, client: AsyncClient, fields: Fields, output_dtype: str | None) -> None:
+        super().__init__(client._settings, fields, output_dtype)
         self._client, self._turn = client, asyncio.Lock()
 
-    async def step(self, values: ArrayLike) -> Array:
+    async def step(self, values: Input) -> Output:
         return await self._run(self._advance("step", values))
 
-    async def sequence(self, values: ArrayLike) -> Array:
+    async def sequence(self, values: Input) -> Output:
         return await self._run(self._advance("sequence", values))
 
     async def reset(self) -> None:
@@ -163,7 +173,7 @@ class AsyncSession(SessionCore, _Closing):
 
     def fork(self, id: str | None = None) -> "Opening[AsyncSession]":
         async def start() -> AsyncSession:
-            return AsyncSession(self._client, await self._run(self._fork(id)))
+            return AsyncSession(self._client, await self._run(self._fork(id)), self._output_dtype)
 
         return Opening(start)
 
@@ -205,9 +215,9 @@ class _Socket:
 
 
 class _Connection(StreamCore[Result], _Closing):
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
-        self._alone = asyncio.Lock()
+    @cached_property
+    def _alone(self) -> asyncio.Lock:
+        return asyncio.Lock()
 
     async def close(self) -> None:
         await self._run(self._close())
@@ -252,22 +262,22 @@ class _Connection(StreamCore[Result], _Closing):
             raise calls.socket_failure(self._settings, error) from error
 
 
-class AsyncStream(SimpleCore, _Connection[Array]):
+class AsyncStream(SimpleCore, _Connection[Output]):
     """One session on a WebSocket, where one task may send while another receives."""
 
-    async def send(self, values: ArrayLike) -> None:
+    async def send(self, values: Input) -> None:
         await self._run(self._send(self._change("step", values)))
 
-    async def send_chunk(self, values: ArrayLike) -> None:
+    async def send_chunk(self, values: Input) -> None:
         await self._run(self._send(self._change("chunk", values)))
 
-    async def receive(self) -> Array:
+    async def receive(self) -> Output:
         return await self._run(self._receive())
 
-    async def step(self, values: ArrayLike) -> Array:
+    async def step(self, values: Input) -> Output:
         return await self._run(self._ask(self._change("step", values)))
 
-    async def chunk(self, values: ArrayLike) -> Array:
+    async def chunk(self, values: Input) -> Output:
         return await self._run(self._ask(self._change("chunk", values)))
 
     async def reset(self) -> None:
@@ -287,19 +297,19 @@ class AsyncPackedStream(PackedCore, _Connection[Rows]):
     ) -> Rows:
         return await self._run(self._open(sessions, create, ttl, accept_lost_steps))
 
-    async def send(self, handles: ArrayLike, values: ArrayLike) -> None:
+    async def send(self, handles: ArrayLike, values: Input) -> None:
         await self._run(self._send(self._change("step", handles, values)))
 
-    async def send_chunk(self, handles: ArrayLike, values: ArrayLike) -> None:
+    async def send_chunk(self, handles: ArrayLike, values: Input) -> None:
         await self._run(self._send(self._change("chunk", handles, values)))
 
     async def receive(self) -> Rows:
         return await self._run(self._receive())
 
-    async def step(self, handles: ArrayLike, values: ArrayLike) -> Rows:
+    async def step(self, handles: ArrayLike, values: Input) -> Rows:
         return await self._run(self._ask(self._change("step", handles, values)))
 
-    async def chunk(self, handles: ArrayLike, values: ArrayLike) -> Rows:
+    async def chunk(self, handles: ArrayLike, values: Input) -> Rows:
         return await self._run(self._ask(self._change("chunk", handles, values)))
 
     async def reset(self, handles: ArrayLike) -> Rows:

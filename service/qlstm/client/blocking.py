@@ -9,12 +9,12 @@ from contextlib import ExitStack, suppress
 from typing import Any, Self
 
 import httpx
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 from websockets.exceptions import WebSocketException
 from websockets.sync.client import connect
 
 from qlstm.client import calls, owned, plans
-from qlstm.client.calls import Array, Fields, SessionCore
+from qlstm.client.calls import Fields, Input, Output, SessionCore
 from qlstm.client.plans import (
     DEFAULT_URL,
     Alone,
@@ -69,9 +69,9 @@ class Client(_Closing):
         """A model's version, sizes, types, scales and layers."""
         return self._run(calls.describe_model(self._settings, name))
 
-    def infer(self, model: str, values: ArrayLike) -> Array:
+    def infer(self, model: str, values: Input, *, output_dtype: DTypeLike | None = None) -> Output:
         """Run [T,I] or [B,T,I] from a fresh state."""
-        return self._run(calls.infer(self._settings, model, values))
+        return self._run(calls.infer(self._settings, model, values, output_dtype))
 
     def session(
         self,
@@ -81,9 +81,12 @@ class Client(_Closing):
         version: str | None = None,
         ttl: int | None = None,
         accept_lost_steps: bool = False,
+        output_dtype: DTypeLike | None = None,
     ) -> "Session":
         """Open a session, or go on with the one that has this id."""
-        return self._session(calls.open_session(self._settings, model, id, version, ttl, accept_lost_steps))
+        return self._session(
+            calls.open_session(self._settings, model, id, version, ttl, accept_lost_steps), output_dtype
+        )
 
     def sessions(self) -> list[Fields]:
         """This key's sessions, in the order of their ids."""
@@ -93,9 +96,9 @@ class Client(_Closing):
         """Delete sessions, given by id or as `sessions` lists them. Gives the ids, less those not found."""
         return self._run(owned.delete_sessions(self._settings, sessions))
 
-    def restore(self, snapshot: bytes, id: str | None = None) -> "Session":
+    def restore(self, snapshot: bytes, id: str | None = None, *, output_dtype: DTypeLike | None = None) -> "Session":
         """Open a new session with an exported state."""
-        return self._session(calls.restore(self._settings, snapshot, id))
+        return self._session(calls.restore(self._settings, snapshot, id), output_dtype)
 
     def stream(
         self,
@@ -105,15 +108,18 @@ class Client(_Closing):
         version: str | None = None,
         ttl: int | None = None,
         accept_lost_steps: bool = False,
+        output_dtype: DTypeLike | None = None,
     ) -> "Stream":
         """As `session`, over a WebSocket of its own."""
-        stream = Stream(self._settings)
+        stream = Stream(self._settings, output_dtype)
         stream._run(stream._attach(model, id, version, ttl, accept_lost_steps))
         return stream
 
-    def packed(self, model: str, *, version: str | None = None) -> "PackedStream":
+    def packed(
+        self, model: str, *, version: str | None = None, output_dtype: DTypeLike | None = None
+    ) -> "PackedStream":
         """A WebSocket for many sessions of one model."""
-        stream = PackedStream(self._settings)
+        stream = PackedStream(self._settings, output_dtype)
         stream._run(stream._hello(model, version))
         return stream
 
@@ -121,8 +127,9 @@ class Client(_Closing):
         """End the HTTP connections. Sessions stay open."""
         self._http.close()
 
-    def _session(self, plan: Plan[Fields]) -> "Session":
-        return Session(self, self._run(plan))
+    def _session(self, plan: Plan[Fields], output_dtype: DTypeLike | None) -> "Session":
+        dtype = calls.type_name(output_dtype)
+        return Session(self, self._run(plan), dtype)
 
     def _run(self, plan: Plan[T]) -> T:
         return carry_out(plan, self._perform)
@@ -140,15 +147,15 @@ class Client(_Closing):
 class Session(SessionCore, _Closing):
     """One session over HTTP. Calls from several threads take turns."""
 
-    def __init__(self, client: Client, fields: Fields) -> None:
-        super().__init__(client._settings, fields)
+    def __init__(self, client: Client, fields: Fields, output_dtype: str | None) -> None:
+        super().__init__(client._settings, fields, output_dtype)
         self._client, self._turn = client, threading.Lock()
 
-    def step(self, values: ArrayLike) -> Array:
+    def step(self, values: Input) -> Output:
         """[I] gives [O]."""
         return self._run(self._advance("step", values))
 
-    def sequence(self, values: ArrayLike) -> Array:
+    def sequence(self, values: Input) -> Output:
         """[T,I] gives [T,O]. All steps apply, or none."""
         return self._run(self._advance("sequence", values))
 
@@ -157,7 +164,7 @@ class Session(SessionCore, _Closing):
 
     def fork(self, id: str | None = None) -> "Session":
         """A new session with this one's state."""
-        return Session(self._client, self._run(self._fork(id)))
+        return Session(self._client, self._run(self._fork(id)), self._output_dtype)
 
     def export_state(self) -> bytes:
         return self._run(self._export())
@@ -228,26 +235,26 @@ class _Connection(StreamCore[Result], _Closing):
             raise calls.socket_failure(self._settings, error) from error
 
 
-class Stream(SimpleCore, _Connection[Array]):
+class Stream(SimpleCore, _Connection[Output]):
     """One session on a WebSocket, for one thread."""
 
-    def send(self, values: ArrayLike) -> None:
+    def send(self, values: Input) -> None:
         """Send [I] or [T,I] without waiting."""
         self._run(self._send(self._change("step", values)))
 
-    def send_chunk(self, values: ArrayLike) -> None:
+    def send_chunk(self, values: Input) -> None:
         """Send any number of values without waiting. The server buffers them to whole steps."""
         self._run(self._send(self._change("chunk", values)))
 
-    def receive(self) -> Array:
+    def receive(self) -> Output:
         """The output of the oldest send: [O] or [T,O]. For a chunk, T may be 0."""
         return self._run(self._receive())
 
-    def step(self, values: ArrayLike) -> Array:
+    def step(self, values: Input) -> Output:
         """As `send`, and wait for its output."""
         return self._run(self._ask(self._change("step", values)))
 
-    def chunk(self, values: ArrayLike) -> Array:
+    def chunk(self, values: Input) -> Output:
         """As `send_chunk`, and wait for its output."""
         return self._run(self._ask(self._change("chunk", values)))
 
@@ -269,11 +276,11 @@ class PackedStream(PackedCore, _Connection[Rows]):
         """Open this many new sessions, or those with these ids. The result holds their handles."""
         return self._run(self._open(sessions, create, ttl, accept_lost_steps))
 
-    def send(self, handles: ArrayLike, values: ArrayLike) -> None:
+    def send(self, handles: ArrayLike, values: Input) -> None:
         """Send [B,I] or [B,T,I] without waiting."""
         self._run(self._send(self._change("step", handles, values)))
 
-    def send_chunk(self, handles: ArrayLike, values: ArrayLike) -> None:
+    def send_chunk(self, handles: ArrayLike, values: Input) -> None:
         """Send [B,N], for any N, without waiting."""
         self._run(self._send(self._change("chunk", handles, values)))
 
@@ -281,11 +288,11 @@ class PackedStream(PackedCore, _Connection[Rows]):
         """The reply to the oldest send."""
         return self._run(self._receive())
 
-    def step(self, handles: ArrayLike, values: ArrayLike) -> Rows:
+    def step(self, handles: ArrayLike, values: Input) -> Rows:
         """As `send`, and wait for its reply."""
         return self._run(self._ask(self._change("step", handles, values)))
 
-    def chunk(self, handles: ArrayLike, values: ArrayLike) -> Rows:
+    def chunk(self, handles: ArrayLike, values: Input) -> Rows:
         """As `send_chunk`, and wait for its reply."""
         return self._run(self._ask(self._change("chunk", handles, values)))
 

@@ -1,6 +1,7 @@
 """Plans for the HTTP routes. Every request that they make is safe to send again."""
 
 import uuid
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 from urllib.parse import urlencode
@@ -8,7 +9,7 @@ from urllib.parse import urlencode
 import httpx
 import msgpack
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 from websockets.exceptions import InvalidStatus
 
 from qlstm import wire
@@ -18,6 +19,8 @@ from qlstm.errors import InvalidInput, QlstmError
 
 Array = NDArray[Any]
 Fields = dict[str, Any]
+Input = ArrayLike | Mapping[str, ArrayLike]  # All ports in one array, or each by its name
+Output = Any  # An array for an array, and a dictionary of arrays by port name for a mapping
 
 _BINARY = "application/octet-stream"
 _PASSING = (408, 429, 502, 503, 504)
@@ -34,6 +37,22 @@ def as_tensor(values: ArrayLike) -> Array:
         return np.asarray(values, dtype)
     except (TypeError, ValueError) as error:
         raise InvalidInput(f"the input is no array of numbers: {error}", code="wrong_type") from None
+
+
+def as_tensors(values: Mapping[str, ArrayLike]) -> dict[str, Array]:
+    return {name: as_tensor(each) for name, each in values.items()}
+
+
+def input_fields(values: Input) -> Fields:
+    return {"inputs": as_tensors(values)} if isinstance(values, Mapping) else {"input": as_tensor(values)}
+
+
+def type_name(output_dtype: DTypeLike | None) -> str | None:
+    """Checked here, so that no session is opened whose every step would be refused."""
+    with suppress(TypeError):
+        if (name := None if output_dtype is None else np.dtype(output_dtype).name) in (None, "float32", "int16"):
+            return name
+    raise InvalidInput(f"output_dtype is {output_dtype!r}; expected int16 for PCM, float32 or None")
 
 
 def new_id() -> str:
@@ -90,9 +109,10 @@ def describe_model(settings: Settings, name: str) -> Plan[Fields]:
     return call(settings, "GET", f"/v1/models/{segment(name)}")
 
 
-def infer(settings: Settings, model: str, values: ArrayLike) -> Plan[Array]:
-    reply = yield from call(settings, "POST", f"/v1/models/{segment(model)}/infer", input=as_tensor(values))
-    return output_of(reply)
+def infer(settings: Settings, model: str, values: Input, output_dtype: DTypeLike | None) -> Plan[Output]:
+    path, fields = f"/v1/models/{segment(model)}/infer", input_fields(values)
+    reply = yield from call(settings, "POST", path, **fields, output_dtype=type_name(output_dtype))
+    return output_of(reply, values)
 
 
 def open_session(
@@ -122,8 +142,11 @@ def session_path(session_id: str) -> str:
     return f"/v1/sessions/{segment(session_id)}"
 
 
-def output_of(reply: Fields) -> Array:
-    return wire.unpack_tensor(reply["output"]).copy()  # The view is read-only.
+def output_of(reply: Fields, values: Input) -> Output:
+    """Copies, since the views are read-only."""
+    if isinstance(values, Mapping):
+        return {name: each.copy() for name, each in wire.unpack_ports(reply["outputs"], "outputs").items()}
+    return wire.unpack_tensor(reply["output"]).copy()
 
 
 def _fields(response: httpx.Response) -> Fields:
@@ -136,20 +159,22 @@ def _fields(response: httpx.Response) -> Fields:
 class SessionCore:
     """What the client knows of a session. `next_step` is the number that its next request names."""
 
-    def __init__(self, settings: Settings, fields: Fields) -> None:
+    def __init__(self, settings: Settings, fields: Fields, output_dtype: str | None) -> None:
         self.id: str = fields["id"]
         self.model: str = fields["model"]
         self.version: str = fields["version"]
         self.next_step: int = fields["step"]
         self.token: int | None = fields.get("token") or None  # A server that gives none would refuse one.
         self._settings, self._path = settings, session_path(self.id)
+        self._output_dtype = output_dtype
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id!r} of {self.model!r} at step {self.next_step}>"
 
-    def _advance(self, route: str, values: ArrayLike) -> Plan[Array]:
+    def _advance(self, route: str, values: Input) -> Plan[Output]:
         try:
-            return output_of((yield from self._change(route, input=as_tensor(values))))
+            reply = yield from self._change(route, **input_fields(values), output_dtype=self._output_dtype)
+            return output_of(reply, values)
         except AnswerDropped as error:
             self.next_step = error.step or self.next_step
             raise

@@ -1,16 +1,16 @@
 """Plans for the two uses of `/v1/stream`. docs/stream.md is the protocol."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from qlstm import wire
-from qlstm.client.calls import Array, Fields, as_tensor, new_id
+from qlstm.client.calls import Array, Fields, Input, Output, as_tensor, as_tensors, new_id, type_name
 from qlstm.client.errors import Conflict, Unavailable, UnknownSession, error_from, steps_lost
 from qlstm.client.plans import Plan, Settings
 from qlstm.client.positions import NO_HANDLE
@@ -48,6 +48,12 @@ class Rows:
     steps: Array
     output: Array | None = None
     counts: Array | None = None  # After a chunk: how many of each row's outputs are real
+    _ports: wire.Ports = field(default=(), repr=False)
+
+    @property
+    def outputs(self) -> dict[str, Array] | None:
+        """`output` by port name."""
+        return None if self.output is None else wire.split_ports(self.output, self._ports)
 
     @property
     def ok(self) -> Array:
@@ -65,6 +71,32 @@ class Rows:
 
 
 class _Numbering(StreamCore[Result]):
+    def __init__(self, settings: Settings, output_dtype: DTypeLike | None) -> None:
+        super().__init__(settings)
+        self._output_dtype = type_name(output_dtype)
+
+    @property
+    def lag(self) -> int:
+        """The samples by which audio output is behind the input."""
+        return int(self._greeting.get("lag", 0))
+
+    def _input_fields(self, op: str, values: Input | None) -> Fields:
+        """Ports are joined and sliced here, so a frame that is replayed has one tensor, and no output comes twice."""
+        if values is None:
+            return {}
+        greeting = self._greeting
+        if not isinstance(values, Mapping):
+            fields: Fields = {"input": as_tensor(values)}
+        elif op == "chunk":
+            fields = {"input": wire.only_port(as_tensors(values), greeting["inputs"])}
+        else:
+            fields = {"input": wire.join_ports(as_tensors(values), greeting["inputs"], bool(greeting["sample_rate"]))}
+        if len(greeting.get("outputs", ())) > 1:
+            fields["by_name"] = False
+        if self._output_dtype:
+            fields["output_dtype"] = self._output_dtype
+        return fields
+
     def _number(self, op: str, offsets: Array, values: int) -> tuple[Array, Array]:
         """The step or offset that each row names, and the offset that it will reach."""
         if op == "chunk":
@@ -75,7 +107,7 @@ class _Numbering(StreamCore[Result]):
         return steps, (steps + max(1, -(-values // size))) * size
 
 
-class SimpleCore(_Numbering[Array]):
+class SimpleCore(_Numbering[Output]):
     id: str
     _handle: Array
 
@@ -114,19 +146,20 @@ class SimpleCore(_Numbering[Array]):
             return steps_lost(self.id, refusal["step"])
         return error_from(None, refusal)
 
-    def _change(self, op: str, values: ArrayLike | None = None) -> Frame[Array]:
+    def _change(self, op: str, values: Input | None = None) -> Frame[Output]:
         row = self._positions.look_up(self._handle)
-        fields: Fields = {} if values is None else {"input": as_tensor(values)}
+        fields, by_name = self._input_fields(op, values), isinstance(values, Mapping)
         named, ends = self._number(op, row.offsets, np.size(fields.get("input", ())))
         fields["offset" if op == "chunk" else "step"] = int(named[0])
 
-        def read(reply: Fields) -> Array:
+        def read(reply: Fields) -> Output:
             frame.reached = np.array([reply.get("offset", reply["step"] * self._input_size)])
             self._positions.settle(row, np.array([True]), frame.reached)
             if reply.get("output") is not None:
-                return _array(reply, "output")
-            # The type that other outputs will have, so that joining them does not widen codes.
-            return np.empty((0, self._greeting["output_size"]), dtype)
+                output = _array(reply, "output")
+            else:  # In the type that other outputs will have, so that joining them does not widen codes
+                output = np.empty((0, self._greeting["output_size"]), self._output_dtype or dtype)
+            return wire.split_ports(output, self._greeting["outputs"]) if by_name else output
 
         dtype = fields["input"].dtype if op == "chunk" and fields["input"].itemsize == 1 else np.float32
         frame = self._frame(read, row, op=op, **fields)
@@ -139,8 +172,8 @@ class SimpleCore(_Numbering[Array]):
 
 
 class PackedCore(_Numbering[Rows]):
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
+    def __init__(self, settings: Settings, output_dtype: DTypeLike | None) -> None:
+        super().__init__(settings, output_dtype)
         # The handles found so on resuming. The server gave them none of its own, so it calls them unknown.
         self._unresumed = dict.fromkeys((Status.SESSION_EXPIRED, Status.DAMAGED_SESSION), np.empty(0, np.int64))
 
@@ -212,15 +245,16 @@ class PackedCore(_Numbering[Rows]):
             assert frame.rows is not None and frame.reached is not None
             frame.reached[np.isin(frame.rows.handles, handles)] = 0
 
-    def _change(self, op: str, handles: ArrayLike, values: ArrayLike | None = None) -> Frame[Rows]:
+    def _change(self, op: str, handles: ArrayLike, values: Input | None = None) -> Frame[Rows]:
         rows = self._positions.look_up(_as_handles(handles))
-        fields: Fields = {} if values is None else {"input": as_tensor(values)}
+        fields = self._input_fields(op, values)
         named, ends = self._number(op, rows.offsets, np.size(fields.get("input", ())) // max(1, len(rows.handles)))
         fields["offsets" if op == "chunk" else "steps"] = named
 
         def read(reply: Fields) -> Rows:
-            extras = {name: _array(reply, name) for name in ("output", "counts") if reply.get(name) is not None}
-            result = Rows(rows.handles.copy(), _array(reply, "status"), _array(reply, "steps"), **extras)
+            output, counts = (None if reply.get(name) is None else _array(reply, name) for name in ("output", "counts"))
+            ports = self._greeting.get("outputs", ())
+            result = Rows(rows.handles.copy(), _array(reply, "status"), _array(reply, "steps"), output, counts, ports)
             reached = _array(reply, "offsets") if "offsets" in reply else result.steps * self._input_size
             if not (applied := result.ok).all():
                 behind = result.steps < self._positions.confirmed(rows.handles) // self._input_size

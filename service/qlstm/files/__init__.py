@@ -1,6 +1,28 @@
 """The files of steps that `qlstm run` and calibration read, and the output that `qlstm run` writes."""
 
-from qlstm.files.inputs import checked_steps, parse_csv, read_input, read_streams
-from qlstm.files.outputs import check_output, write_csv, write_output
+from qlstm.files.inputs import (
+    Recording,
+    checked_steps,
+    parse_csv,
+    read_input,
+    read_recording,
+    read_streams,
+    takes_samples,
+)
+from qlstm.files.outputs import check_output, is_wav, write_csv, write_output, write_ports, write_wav
 
-__all__ = ["check_output", "checked_steps", "parse_csv", "read_input", "read_streams", "write_csv", "write_output"]
+__all__ = [
+    "Recording",
+    "check_output",
+    "checked_steps",
+    "is_wav",
+    "parse_csv",
+    "read_input",
+    "read_recording",
+    "read_streams",
+    "takes_samples",
+    "write_csv",
+    "write_output",
+    "write_ports",
+    "write_wav",
+]

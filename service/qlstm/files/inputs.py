@@ -1,15 +1,34 @@
-"""A .npy, .csv or .wav file to the steps of a model."""
+"""A .npy, .npz, .csv or .wav file to the steps of a model."""
 
 import io
+import zipfile
+import zlib
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from qlstm import wire
 from qlstm.errors import InvalidInput
 from qlstm.files.table import read_table
 from qlstm.model import Array, Model
 
 MAX_UPSAMPLING = 64  # a damaged header must not turn a small file into gigabytes
+_WIDE_SAMPLES = ("PCM_24", "PCM_32", "FLOAT", "DOUBLE")
+
+
+class Recording(NamedTuple):
+    """A file's steps, and what audio made from them needs to be like it."""
+
+    steps: Array
+    samples: int  # of the first input, without the silence that fills the last step
+    sample_rate: int | None  # that `samples` counts at
+    wide: bool  # whether its samples had more than 16 bits
+
+
+def takes_samples(model: Model) -> bool:
+    """Whether one run of samples can be cut into the model's steps."""
+    return bool(model.sample_rate) and len(model.inputs) == 1
 
 
 def read_streams(path: str | Path, model: Model) -> list[Array]:
@@ -19,13 +38,22 @@ def read_streams(path: str | Path, model: Model) -> list[Array]:
 
 
 def read_input(path: str | Path, model: Model) -> Array:
-    """The file as [steps, inputs], or as [streams, steps, inputs] where it is a .npy of that shape."""
+    """The file as [steps, inputs], or as [streams, steps, inputs] where it holds arrays of that shape."""
+    return read_recording(path, model).steps
+
+
+def read_recording(path: str | Path, model: Model) -> Recording:
     path = Path(path)
     try:
+        if path.suffix.lower() == ".wav":
+            return _read_wav(path, model)
         reader = _READERS.get(path.suffix.lower())
         if reader is None:
-            raise InvalidInput(f"the name ends in {path.suffix!r}; expected one of {', '.join(_READERS)}")
-        return checked_steps(reader(path, model), model)
+            raise InvalidInput(f"the name ends in {path.suffix!r}; expected one of {', '.join(_READERS)}, .wav")
+        values = reader(path, model)
+        steps = checked_steps(values, model)
+        samples = values.size // model.input.size * model.inputs[0].size if len(model.inputs) > 1 else values.size
+        return Recording(steps, samples, model.sample_rate, wide=values.dtype.kind == "f")
     except InvalidInput as error:
         raise InvalidInput(f"{path}: {error}", code=error.code) from error
 
@@ -41,7 +69,7 @@ def _as_steps(values: Array, model: Model) -> Array:
     size = model.input.size
     if values.size == 0:
         raise InvalidInput("the file holds no values; expected at least one step")
-    if values.ndim == 1 and model.sample_rate:
+    if values.ndim == 1 and takes_samples(model):
         silence = model.input.zero_point if values.dtype == model.input.dtype else 0
         return np.pad(values, (0, -len(values) % size), constant_values=silence).reshape(-1, size)
     if values.ndim == 1 and size in (1, len(values)):
@@ -63,8 +91,22 @@ def _read_npy(path: Path, model: Model) -> Array:
     return np.array(mapped, mapped.dtype.newbyteorder("="), order="C")
 
 
+def _read_npz(path: Path, model: Model) -> Array:
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            arrays = {name: np.asarray(archive[name]) for name in archive.files}
+    except (ValueError, OverflowError, MemoryError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise InvalidInput(f"{error}; expected an array for each input, as numpy.savez writes them") from error
+    ports = [port.describe() for port in model.inputs]
+    arrays = {name: each.astype(each.dtype.newbyteorder("="), copy=False) for name, each in arrays.items()}
+    for port in model.inputs:  # One value a step needs no axis of its own.
+        if port.shape == (1,) and port.name in arrays and arrays[port.name].ndim == 1:
+            arrays[port.name] = arrays[port.name][:, None]
+    return wire.join_ports(arrays, ports, bool(model.sample_rate))
+
+
 def _read_csv(path: Path, model: Model) -> Array:
-    return parse_csv(path.read_bytes(), model.input.size, bool(model.sample_rate))
+    return parse_csv(path.read_bytes(), model.input.size, takes_samples(model))
 
 
 def parse_csv(data: bytes, input_size: int, audio: bool) -> Array:
@@ -76,7 +118,7 @@ def parse_csv(data: bytes, input_size: int, audio: bool) -> Array:
     return read_table(text, {1, input_size}).ravel() if audio else read_table(text, {input_size})
 
 
-def _read_wav(path: Path, model: Model) -> Array:
+def _read_wav(path: Path, model: Model) -> Recording:
     import soundfile
     import soxr
 
@@ -86,16 +128,30 @@ def _read_wav(path: Path, model: Model) -> Array:
             "`qlstm convert --sample-rate HZ`; if it takes features, give those as .npy or .csv"
         )
     try:
-        with path.open("rb") as file:
-            channels, rate = soundfile.read(file, dtype="float32", always_2d=True)
+        with path.open("rb") as file, soundfile.SoundFile(file) as sound:
+            channels = sound.read(sound.frames, dtype="float32", always_2d=True)
+            rate, wide = sound.samplerate, sound.subtype in _WIDE_SAMPLES
     except soundfile.LibsndfileError as error:
         raise InvalidInput(f"{error.error_string.rstrip('.')}; expected a WAV file") from error
     if rate * MAX_UPSAMPLING < model.sample_rate:
         raise InvalidInput(f"the sample rate is {rate} Hz; expected at least {model.sample_rate / MAX_UPSAMPLING:g} Hz")
-    samples: Array = channels.mean(axis=1)
+    samples = channels.mean(axis=1) if takes_samples(model) else _a_channel_each(channels, model)
     if rate != model.sample_rate:
         samples = soxr.resample(samples, rate, model.sample_rate)
-    return samples
+    if samples.ndim == 2:
+        hop = model.inputs[0].size
+        blocks = np.pad(samples, ((0, -len(samples) % hop), (0, 0))).reshape(-1, hop, len(model.inputs))
+        samples = blocks.transpose(0, 2, 1).reshape(-1, model.input.size)
+    return Recording(checked_steps(samples, model), len(channels), rate, wide)
 
 
-_READERS = {".npy": _read_npy, ".csv": _read_csv, ".tsv": _read_csv, ".wav": _read_wav}
+def _a_channel_each(channels: Array, model: Model) -> Array:
+    names = ", ".join(port.name for port in model.inputs)
+    if len({port.size for port in model.inputs}) > 1:
+        raise InvalidInput(f"the model's inputs ({names}) are not all audio; expected a .npz with an array for each")
+    if channels.shape[1] != len(model.inputs):
+        raise InvalidInput(f"found {channels.shape[1]} channel(s); expected one for each of the inputs {names}")
+    return channels
+
+
+_READERS = {".npy": _read_npy, ".npz": _read_npz, ".csv": _read_csv, ".tsv": _read_csv}

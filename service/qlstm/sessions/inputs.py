@@ -43,6 +43,10 @@ def encode_rows(values: NDArray[Any], model: Model) -> tuple[NDArray[Any], NDArr
 def encode_values(values: NDArray[Any], model: Model) -> NDArray[Any]:
     """`Model.encode` for any number of values."""
     flat, size = values.reshape(-1), model.input.size
+    if values.shape[-1] % size and not model.vocabulary and any(port.vocabulary for port in model.inputs):
+        # Which of the values are token ids would depend on what each session has buffered.
+        message = f"the chunk has {values.shape[-1]} values; expected whole steps of {size}, since some are token ids"
+        raise InvalidInput(message, code="wrong_shape")
     if missing := -len(flat) % size:
         flat = np.concatenate([flat, np.zeros(missing, flat.dtype)])
     return model.encode(flat.reshape(-1, size)).reshape(-1)[: values.size].reshape(values.shape)
@@ -51,11 +55,19 @@ def encode_values(values: NDArray[Any], model: Model) -> NDArray[Any]:
 def _faults(model: Model, rows: NDArray[Any]) -> NDArray[np.uint8]:
     faults = np.zeros(len(rows), np.uint8)
     if model.vocabulary:
-        faults[~((rows >= 0) & (rows < model.vocabulary) & (rows == np.floor(rows))).all(axis=1)] = Status.OUT_OF_RANGE
+        faults[~_are_tokens(rows, model.vocabulary)] = Status.OUT_OF_RANGE
         return faults
+    for port in model.inputs:
+        if port.vocabulary:
+            ids = rows.reshape(len(rows), -1, model.input.size)[..., model.input_slices[port.name]]
+            faults[~_are_tokens(ids.reshape(len(rows), -1), port.vocabulary)] = Status.OUT_OF_RANGE
     with np.errstate(over="ignore"):
         peaks = np.abs(rows.astype(np.float32, copy=False)).max(axis=1)
     if model.sample_rate:
         faults[peaks > MAX_SAMPLE] = Status.OUT_OF_RANGE
     faults[~np.isfinite(peaks)] = Status.NOT_FINITE
     return faults
+
+
+def _are_tokens(rows: NDArray[Any], vocabulary: int) -> NDArray[np.bool_]:
+    return np.asarray(((rows >= 0) & (rows < vocabulary) & (rows == np.floor(rows))).all(axis=1))

@@ -2,6 +2,8 @@
 
 import { byId, counted, element, whole } from "./page.js";
 
+const MOST_LAYERS_SHOWN = 24;
+
 let shown = null;
 let chosenName = null;
 
@@ -38,7 +40,8 @@ function card(model, checked, choose) {
     element("span", { className: "muted" }, "Version ", element("code", {}, model.version)),
   );
   const summary = `${counted(model.layers.length, "layer")} · ${counted(model.state_bytes, "byte")} of state`;
-  const open = checked && matchMedia("(min-width: 901px)").matches; // On a phone it would push the trial out of sight.
+  // On a phone, or with many layers, it would push the rest out of sight.
+  const open = checked && model.layers.length <= MOST_LAYERS_SHOWN && matchMedia("(min-width: 901px)").matches;
   const details = element("details", { open }, element("summary", {}, summary), layerTable(model.layers));
   return element("div", { className: "model" }, label, details);
 }

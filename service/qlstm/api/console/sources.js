@@ -12,12 +12,18 @@ const MICROPHONE_PAUSE_MILLISECONDS = 40;
 
 const maxPieceSteps = (model) => Math.ceil(MAX_PIECE_VALUES / Math.max(model.input.size, model.output.size));
 
+/** A model with several inputs cannot be fed from one run of samples. */
+export const takesSamples = (model) => Boolean(model.sample_rate) && model.inputs.length === 1;
+
 export async function fileSource(model, file) {
   if (/\.(csv|tsv|txt)$/i.test(file.name)) {
     const steps = await readCsv(model, file);
     return inPieces(model, steps.length, (start, end) => steps.slice(start, end));
   }
-  if (!model.sample_rate) throw new Error("this model takes no audio; expected a name that ends in .csv");
+  if (!takesSamples(model)) {
+    const takes = model.sample_rate ? "has several inputs" : "takes no audio";
+    throw new Error(`this model ${takes}; expected a name that ends in .csv`);
+  }
   const samples = await readAudio(file, model.sample_rate);
   const { size } = model.input;
   return inPieces(model, Math.ceil(samples.length / size), (start, end) => asSteps(samples, size, start, end));

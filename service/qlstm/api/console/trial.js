@@ -2,7 +2,7 @@
 
 import { withSession } from "./api.js";
 import { byId, counted, element, onLookChange, setText } from "./page.js";
-import { fileSource, microphoneSource } from "./sources.js";
+import { fileSource, microphoneSource, takesSamples } from "./sources.js";
 import { Trace } from "./trace.js";
 
 let model;
@@ -16,7 +16,8 @@ export function offerTrial(chosen) {
   clear();
   byId("trial").hidden = !model;
   if (!model) return;
-  const { sample_rate: isAudio, vocabulary, input } = model;
+  const { vocabulary, input } = model;
+  const isAudio = takesSamples(model);
   const row = counted(input.size, vocabulary ? "token id" : "number");
   setText("trial-title", `Try ${model.name}`);
   setText("choose", isAudio ? "Choose WAV" : "Choose CSV");
@@ -39,7 +40,7 @@ function showControls() {
   const hadFocus = byId("trial").contains(document.activeElement);
   byId("stop").hidden = !running;
   byId("choose").hidden = running;
-  byId("microphone").hidden = running || !model?.sample_rate;
+  byId("microphone").hidden = running || !model || !takesSamples(model);
   byId("download").hidden = running || !current?.outputs.length;
   showResult();
   if (hadFocus) byId(running ? "stop" : "choose").focus();

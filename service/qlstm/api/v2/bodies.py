@@ -1,4 +1,4 @@
-"""Reads and writes inference bodies: JSON, optionally followed by a binary tensor, optionally compressed."""
+"""Reads and writes inference bodies: JSON, optionally followed by binary tensors, optionally compressed."""
 
 import asyncio
 import math
@@ -26,8 +26,8 @@ _CACHED_BYTES = 512
 _WINDOW_BITS = {b"gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
 
 
-async def read_request(call: Call) -> tuple[V2InferRequest, Array]:
-    """The request's fields and its input."""
+async def read_request(call: Call) -> tuple[V2InferRequest, dict[str, Array]]:
+    """The request's fields, and its inputs by name."""
     body = await (_encoded_body(call) if b"content-encoding" in call.headers else call.body())
     declared = call.headers.get(JSON_LENGTH, b"0")
     if not declared.isdigit() or len(declared) > 18 or int(declared) > len(body):
@@ -38,23 +38,34 @@ async def read_request(call: Call) -> tuple[V2InferRequest, Array]:
         request = _cached_fields(body[:length])
     else:
         request = await _fields(call, body[:length])
-    return request, _input(request.inputs[0], memoryview(body)[length:])
+    return request, _inputs(request.inputs, memoryview(body)[length:])
 
 
-async def write_reply(call: Call, fields: dict[str, Any], output: Array, binary: bool) -> Raw:
-    tensor: dict[str, Any] = {"name": "output", "datatype": DATATYPE_NAMES[output.dtype], "shape": output.shape}
-    fields["outputs"] = [tensor]
-    if not binary:
-        tensor["data"] = output.reshape(-1)
-        if output.size > INLINE_VALUES:
-            return Raw(await call.service.codec.in_process(wire.encode_body, fields, wire.JSON), wire.JSON)
-        return Raw(wire.encode_body(fields, wire.JSON), wire.JSON)
-    tensor["parameters"] = {"binary_data_size": output.nbytes}
-    head = to_json(fields)
+async def write_reply(call: Call, fields: dict[str, Any], outputs: dict[str, Array], binary: dict[str, bool]) -> Raw:
+    fields["outputs"] = tensors = []
+    attached: list[Array] = []
+    listed = size = 0
+    for name, output in outputs.items():
+        tensor: dict[str, Any] = {"name": name, "datatype": DATATYPE_NAMES[output.dtype], "shape": output.shape}
+        tensors.append(tensor)
+        if binary[name]:
+            tensor["parameters"] = {"binary_data_size": output.nbytes}
+            attached.append(output)
+            size += output.nbytes
+        else:
+            tensor["data"] = output.reshape(-1)
+            listed += output.size
+    if listed > INLINE_VALUES:
+        head = await call.service.codec.in_process(wire.encode_body, fields, wire.JSON)
+    else:
+        head = wire.encode_body(fields, wire.JSON) if listed else to_json(fields)
+    if not attached:
+        return Raw(head, wire.JSON)
     headers = ((JSON_LENGTH, b"%d" % len(head)),)
-    if output.nbytes <= SMALL_BYTES:
-        return Raw(head + output.tobytes(), BINARY, headers=headers)  # One write is cheaper than no copy.
-    return Raw(head, BINARY, wire.pack_tensor(output)["data"], headers)
+    if size <= SMALL_BYTES:  # One write is cheaper than no copy.
+        return Raw(b"".join([head, *map(np.ndarray.tobytes, attached)]), BINARY, headers=headers)
+    tail = attached[0] if len(attached) == 1 else await asyncio.to_thread(np.concatenate, attached, axis=None)
+    return Raw(head, BINARY, wire.pack_tensor(tail)["data"], headers)
 
 
 def decode_fields(text: bytes, max_values: int) -> V2InferRequest:
@@ -63,12 +74,15 @@ def decode_fields(text: bytes, max_values: int) -> V2InferRequest:
         request = V2InferRequest.model_validate(wire.decode_body(text, wire.JSON, max_values))
     except ValidationError as error:
         raise _invalid_field(error) from None
-    tensor = request.inputs[0]
-    if tensor.datatype not in DATATYPES:
-        message = f"the input's datatype is {tensor.datatype[:40]!r}; expected one of {', '.join(DATATYPES)}"
-        raise InvalidInput(message, code="wrong_type")
-    if tensor.data is not None:
-        tensor.data = _from_lists(tensor)
+    for field, tensors in (("inputs", request.inputs), ("outputs", request.outputs or ())):
+        if len(tensors) > 1 and len({tensor.name for tensor in tensors}) < len(tensors):
+            raise InvalidInput(f"{field} names a tensor twice; expected each once", code="invalid_field")
+    for tensor in request.inputs:
+        if tensor.datatype not in DATATYPES:
+            message = f"the input's datatype is {tensor.datatype[:40]!r}; expected one of {', '.join(DATATYPES)}"
+            raise InvalidInput(message, code="wrong_type")
+        if tensor.data is not None:
+            tensor.data = _from_lists(tensor)
     return request
 
 
@@ -119,21 +133,30 @@ async def _inflate(call: Call, packed: bytes, window_bits: int) -> bytes:
     return pieces[0] if len(pieces) == 1 else await asyncio.to_thread(b"".join, pieces)
 
 
-def _input(tensor: V2Input, tail: memoryview) -> Array:
-    declared = tensor.parameters.binary_data_size if tensor.parameters else None
-    if (declared is None) == (tensor.data is None):
-        found = "neither data nor" if declared is None else "both data and"
-        raise InvalidInput(f"the input has {found} binary_data_size; expected one of them", code="invalid_field")
-    if len(tail) != (declared or 0):
-        raise wire.MalformedBody(f"{len(tail)} bytes follow the JSON; expected {declared or 0} (binary_data_size)")
-    if declared is None:
-        values: Array = tensor.data
-        return values
-    dtype = DATATYPES[tensor.datatype]
+def _inputs(tensors: list[V2Input], tail: memoryview) -> dict[str, Array]:
+    """Binary tensors follow the JSON in the order in which it lists them."""
+    size = 0
+    for tensor in tensors:
+        declared = tensor.parameters.binary_data_size if tensor.parameters else None
+        if (declared is None) == (tensor.data is None):
+            found = "neither data nor" if declared is None else "both data and"
+            raise InvalidInput(f"the input has {found} binary_data_size; expected one of them", code="invalid_field")
+        size += declared or 0
+    if len(tail) != size:
+        raise wire.MalformedBody(f"{len(tail)} bytes follow the JSON; expected {size} (binary_data_size)")
+    arrays, start = {}, 0
+    for tensor in tensors:
+        arrays[tensor.name] = values = tensor.data if tensor.data is not None else _from_bytes(tensor, tail, start)
+        start += values.nbytes * (tensor.data is None)
+    return arrays
+
+
+def _from_bytes(tensor: V2Input, tail: memoryview, start: int) -> Array:
+    dtype, declared = DATATYPES[tensor.datatype], tensor.parameters and tensor.parameters.binary_data_size
     if declared != (expected := math.prod(tensor.shape) * dtype.itemsize):
         message = f"the input has {declared} bytes; expected {expected} for {tensor.datatype} of shape {tensor.shape}"
         raise InvalidInput(message, code="wrong_shape")
-    return np.ndarray(tensor.shape, dtype, tail)
+    return np.ndarray(tensor.shape, dtype, tail, start)
 
 
 def _from_lists(tensor: V2Input) -> Array:

@@ -1,19 +1,21 @@
 """Inference. A Triton sequence is a session, named after its model and its id."""
 
 import hashlib
-from collections.abc import Awaitable
+from collections.abc import Collection
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from qlstm.api.endpoint import Call, Reply
-from qlstm.api.routes import encode_input
+from qlstm.api.ports import ReplyForm, join_inputs
+from qlstm.api.routes import check_input
 from qlstm.api.schemas import SESSION_ID
 from qlstm.api.v2.bodies import read_request, write_reply
 from qlstm.api.v2.metadata import find_model, named_version
-from qlstm.api.v2.schemas import V2InferRequest, V2Parameters
+from qlstm.api.v2.schemas import V2InferRequest
+from qlstm.api.v2.tensors import check_names, means_all, wanted_outputs
 from qlstm.errors import InvalidInput, QlstmError
-from qlstm.model import Array
+from qlstm.model import Array, Model
 from qlstm.sessions.catalog import ServedModel, version_mismatch
 from qlstm.sessions.errors import Conflict, EndedOnOtherVersion, SessionExpired, UnknownModel, UnknownSession
 from qlstm.sessions.table import Key, Operation
@@ -26,8 +28,17 @@ class FromWebPage(QlstmError):
     code = "forbidden_origin"
 
 
+class _Checked(NamedTuple):
+    """A request, as one version of its model takes it."""
+
+    served: ServedModel
+    inputs: Array
+    form: ReplyForm
+    binary: dict[str, bool]  # For each tensor of the reply
+
+
 async def v2_infer(call: Call) -> Reply:
-    """Advance a sequence or, without a sequence_id, run from a fresh state. A binary tensor may follow the JSON"""
+    """Advance a sequence or, without a sequence_id, run from a fresh state. Binary tensors may follow the JSON"""
     # This route needs no Content-Type, so a page on any site could make a browser post to it, unasked.
     if b"origin" in call.headers:
         raise FromWebPage("the request has an Origin header; /v2 takes no requests from web pages, so use /v1")
@@ -48,12 +59,12 @@ def session_id(model: str, sequence_id: int | str) -> str:
 
 
 async def _infer(call: Call) -> Reply:
-    request, values = await read_request(call)
-    parameters, binary = request.parameters, _wants_binary(request)
+    request, tensors = await read_request(call)
+    parameters = request.parameters
     fields: dict[str, Any] = {} if request.id is None else {"id": request.id}
     if parameters.sequence_id:
         key = Key(call.owner, session_id(call.path["name"], parameters.sequence_id))
-        served, output, step = await _advance_on_its_version(call, key, parameters, values, binary)
+        checked, output, step = await _advance_on_its_version(call, key, request, tensors)
         fields["parameters"] = {
             "sequence_id": parameters.sequence_id,
             "sequence_start": parameters.sequence_start,
@@ -65,27 +76,36 @@ async def _infer(call: Call) -> Reply:
         message = "the request has sequence_start, sequence_end or a step, but no sequence to keep its state"
         raise InvalidInput(f'{message}; expected a sequence_id other than 0 and ""', code="invalid_field")
     else:
-        served = find_model(call)
-        inputs = await _encode(call, served, values, binary)
-        batch = inputs[(None,) * (3 - inputs.ndim)]
-        output = await call.while_connected(call.sessions.infer(served, batch, owner=call.owner))
-    output = await call.service.codec.convert(served.model.decode, output, served.model.is_real(values))
+        checked = await _check(call, find_model(call), request, tensors)
+        batch = checked.inputs[(None,) * (3 - checked.inputs.ndim)]
+        output = await call.while_connected(call.sessions.infer(checked.served, batch, owner=call.owner))
+    served, inputs, form, binary = checked
+    if form.converts:
+        output = await call.service.codec.convert(form.decode, output)
     fields["model_name"], fields["model_version"] = served.name, served.version
-    return await write_reply(call, fields, output.reshape(*values.shape[:-1], -1), binary)
+    return await write_reply(call, fields, _named(served.model, output.reshape(*inputs.shape[:-1], -1), binary), binary)
+
+
+def _named(model: Model, output: Array, names: Collection[str]) -> dict[str, Array]:
+    whole = {name: output for name in names if means_all(model, "output", name)}
+    if len(whole) == len(names):
+        return whole
+    tensors = model.split_output(output) | whole
+    return {name: tensors[name] for name in names}
 
 
 async def _advance_on_its_version(
-    call: Call, key: Key, parameters: V2Parameters, values: Array, binary: bool
-) -> tuple[ServedModel, Array, int]:
+    call: Call, key: Key, request: V2InferRequest, tensors: dict[str, Array]
+) -> tuple[_Checked, Array, int]:
     """A sequence that is not resident is tried on the current version, and on its own if that was another."""
     tried = None
     try:
         tried = _model_of(call, key)
-        return tried, *await _advance(call, key, tried, parameters, values, binary)
+        return await _advance(call, key, tried, request, tensors)
     except EndedOnOtherVersion as ended:
         with suppress(Conflict, UnknownModel):
             served = await call.sessions.stored_model(call.path["name"], ended.version)
-            return served, *await _advance(call, key, served, parameters, values, binary)
+            return await _advance(call, key, served, request, tensors)
         raise
     except (InvalidInput, UnknownModel, UnknownSession, Conflict):
         actual = None
@@ -93,21 +113,22 @@ async def _advance_on_its_version(
             actual = (await call.sessions.describe(key)).model
         if actual is None or actual is tried:
             raise
-    served = _model_of(call, key)
-    return served, *await _advance(call, key, served, parameters, values, binary)
+    return await _advance(call, key, _model_of(call, key), request, tensors)
 
 
 async def _advance(
-    call: Call, key: Key, served: ServedModel, parameters: V2Parameters, values: Array, binary: bool
-) -> tuple[Array, int]:
-    if values.ndim == 3 and len(values) != 1:
-        message = f"input has shape {list(values.shape)}; expected a batch of 1 with a sequence_id"
+    call: Call, key: Key, served: ServedModel, request: V2InferRequest, tensors: dict[str, Array]
+) -> tuple[_Checked, Array, int]:
+    checked, parameters = await _check(call, served, request, tensors), request.parameters
+    shape = checked.inputs.shape
+    if len(shape) == 3 and shape[0] != 1:
+        message = f"input has shape {list(shape)}; expected a batch of 1 with a sequence_id"
         raise InvalidInput(message, code="wrong_shape")
-    inputs = (await _encode(call, served, values, binary)).reshape(-1, values.shape[-1])
+    inputs = checked.inputs.reshape(-1, shape[-1])
     plain = Operation.STEP if len(inputs) == 1 else Operation.SEQUENCE
     operation = _BOUNDARIES.get((parameters.sequence_start, parameters.sequence_end), plain)
     try:
-        return await call.sessions.advance(key, served, operation, inputs, parameters.step)
+        return checked, *await call.sessions.advance(key, served, operation, inputs, parameters.step)
     except EndedOnOtherVersion:
         raise
     except UnknownSession:
@@ -117,9 +138,19 @@ async def _advance(
         ) from None
 
 
-def _encode(call: Call, served: ServedModel, values: Array, binary: bool) -> Awaitable[Array]:
+async def _check(call: Call, served: ServedModel, request: V2InferRequest, tensors: dict[str, Array]) -> _Checked:
+    model, codec = served.model, call.service.codec
+    if len(tensors) == 1 and means_all(model, "input", request.inputs[0].name):
+        values = tensors["input"]
+    else:
+        check_names(model, "input", list(tensors))
+        values = await join_inputs(codec, model, tensors)
+    binary = wanted_outputs(model, request)
+    twice = len(binary) > 1 and "output" in binary  # All ports, and some of them again
+    form = ReplyForm(model, values, request.parameters.output_dtype, twice, named=False)
     shapes = "[{0}], [steps, {0}] or [batch, steps, {0}]"
-    return encode_input(call, served, values, (1, 2, 3), shapes, as_json=not binary)
+    check_input(call, model, values, form, (1, 2, 3), shapes, as_json=not all(binary.values()))
+    return _Checked(served, await codec.convert(model.encode, values), form, binary)
 
 
 def _model_of(call: Call, key: Key) -> ServedModel:
@@ -132,8 +163,3 @@ def _model_of(call: Call, key: Key) -> ServedModel:
     if (version := named_version(call)) not in (None, served.version):
         raise version_mismatch(served, str(version))
     return served
-
-
-def _wants_binary(request: V2InferRequest) -> bool:
-    asked = request.outputs[0].parameters if request.outputs else None
-    return request.parameters.binary_data_output if asked is None or asked.binary_data is None else asked.binary_data

@@ -1,13 +1,15 @@
 """Health, and what the server and its models are, in the protocol's terms."""
 
 from importlib.metadata import version
+from typing import Any
 
 import numpy as np
 
 from qlstm.api.endpoint import Call, Reply
 from qlstm.api.routes import health, readiness
 from qlstm.api.v2.schemas import DATATYPE_NAMES
-from qlstm.model import Model
+from qlstm.api.v2.tensors import lists_ports
+from qlstm.model import Model, Port
 from qlstm.sessions.catalog import ServedModel
 from qlstm.sessions.errors import Conflict, UnknownModel
 
@@ -57,8 +59,8 @@ async def v2_model(call: Call) -> Reply:
     """Describe a model's tensors, in its own types"""
     served = find_model(call)
     tensors = {
-        f"{name}s": [{"name": name, "datatype": datatype, "shape": shape}]
-        for name, datatype, shape in _tensors(served.model)
+        f"{side}s": [{"name": name, "datatype": datatype, "shape": shape} for name, datatype, shape in listed]
+        for side, listed in _tensors(served.model).items()
     }
     return {"name": served.name, "versions": [served.version], "platform": PLATFORM, **tensors}
 
@@ -67,24 +69,37 @@ async def v2_config(call: Call) -> Reply:
     """Describe a model as a Triton configuration"""
     served = find_model(call)
     tensors = {
-        name: [{"name": name, "data_type": f"TYPE_{datatype}", "dims": shape}]
-        for name, datatype, shape in _tensors(served.model)
+        side: [{"name": name, "data_type": f"TYPE_{datatype}", "dims": shape} for name, datatype, shape in listed]
+        for side, listed in _tensors(served.model).items()
     }
     return {
         "name": served.name,
         "platform": PLATFORM,
         "backend": PLATFORM,
+        **({"parameters": _audio(served.model)} if served.model.gives_audio else {}),
         "max_batch_size": 0,  # To Triton, this says that `dims` has every axis.
         **tensors,
         "sequence_batching": {"oldest": {"max_candidate_sequences": call.sessions.limits.max_sessions}},
     }
 
 
-def _tensors(model: Model) -> list[tuple[str, str, list[int]]]:
-    """The input in the model's own type, and the output that this gives."""
+def _audio(model: Model) -> dict[str, dict[str, str]]:
+    return {"sample_rate": {"string_value": str(model.sample_rate)}, "lag": {"string_value": str(model.lag)}}
+
+
+def _tensors(model: Model) -> dict[str, list[tuple[str, str, list[int]]]]:
+    """The inputs in the model's own type, and the outputs that this gives."""
     own = np.empty(0, model.input.dtype)
     output = model.decode(np.empty(0, model.output.dtype), model.is_real(own))
-    return [
-        ("input", DATATYPE_NAMES[own.dtype], [-1, -1, model.input.size]),
-        ("output", DATATYPE_NAMES[output.dtype], [-1, -1, model.output.size]),
-    ]
+    inputs, outputs = model.inputs, model.outputs
+    if not lists_ports(model):
+        inputs = (Port("input", (model.input.size,), model.vocabulary),)
+        outputs = (Port("output", (model.output.size,)),)
+
+    def tensor(port: Port, dtype: np.dtype[Any]) -> tuple[str, str, list[int]]:
+        return port.name, "INT32" if port.vocabulary else DATATYPE_NAMES[dtype], [-1, -1, *port.shape]
+
+    return {
+        "input": [tensor(port, own.dtype) for port in inputs],
+        "output": [tensor(port, output.dtype) for port in outputs],
+    }

@@ -1,12 +1,13 @@
 """The protocol's JSON objects. Requests are checked against these, and OpenAPI is made from them."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema, model_validator
 from pydantic_core import PydanticCustomError
 
-from qlstm.api.schemas import Request, StartStep
-from qlstm.wire import DTYPES, MAX_AXES
+from qlstm.api.schemas import OutputType, Request, StartStep
+from qlstm.model.model import MAX_PORTS
+from qlstm.wire import DTYPES, MAX_NAMED_AXES
 
 DATATYPES = {name.upper().replace("FLOAT", "FP"): dtype for name, dtype in DTYPES.items()}
 DATATYPE_NAMES = {dtype: name for name, dtype in DATATYPES.items()}
@@ -51,9 +52,9 @@ class V2InputParameters(TensorParameters):
 
 
 class V2Input(Request):
-    name: Literal["input"]
+    name: str = Field(description="A port's, or `input` for all ports", examples=["input"])
     datatype: str = Field(json_schema_extra={"enum": list(DATATYPES)})
-    shape: list[Annotated[int, Field(gt=0, lt=2**31)]] = Field(min_length=1, max_length=MAX_AXES)
+    shape: list[Annotated[int, Field(gt=0, lt=2**31)]] = Field(min_length=1, max_length=MAX_NAMED_AXES)
     parameters: V2InputParameters | None = None
     data: Data = None
 
@@ -63,7 +64,7 @@ class V2OutputParameters(TensorParameters):
 
 
 class V2RequestedOutput(Request):
-    name: Literal["output"]
+    name: str = Field(description="A port's, or `output` for all ports", examples=["output"])
     parameters: V2OutputParameters | None = None
 
 
@@ -73,6 +74,7 @@ class V2Parameters(OpenParameters):
     sequence_end: bool = False
     binary_data_output: bool = False
     step: StartStep = None
+    output_dtype: OutputType = None
 
 
 class V2InferRequest(Request):
@@ -80,8 +82,8 @@ class V2InferRequest(Request):
     model_name: str | None = Field(None, description="KServe's client sends it. The path decides")
     model_version: str | None = Field(None, description="The path decides")
     parameters: V2Parameters = V2Parameters()
-    inputs: list[V2Input] = Field(min_length=1, max_length=1)
-    outputs: list[V2RequestedOutput] | None = Field(None, max_length=1)
+    inputs: list[V2Input] = Field(min_length=1, max_length=MAX_PORTS)
+    outputs: list[V2RequestedOutput] | None = Field(None, max_length=MAX_PORTS)
 
 
 class V2Tensor(BaseModel):
@@ -147,6 +149,7 @@ class V2Config(BaseModel):
     name: str
     platform: str
     backend: str
+    parameters: dict[str, Any] | None = Field(None, description="The sample_rate and lag of a model that gives audio")
     max_batch_size: int
     input: list[V2ConfigTensor]
     output: list[V2ConfigTensor]

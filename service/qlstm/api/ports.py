@@ -1,0 +1,53 @@
+"""Ports are joined and sliced at the edge, so that sessions see one input vector and one output vector."""
+
+from typing import Any
+
+import numpy as np
+
+from qlstm import wire
+from qlstm.api.codec import Codec
+from qlstm.errors import InvalidInput
+from qlstm.model import Array, Model
+
+
+async def join_inputs(codec: Codec, model: Model, tensors: dict[str, Array], *, chunk: bool = False) -> Array:
+    """What a request's `input` would hold."""
+    ports = [port.describe() for port in model.inputs]
+    if chunk:
+        return wire.only_port(tensors, ports)
+    largest = max(tensors.values(), key=np.size, default=np.empty(0))
+    return await codec.convert(lambda _: wire.join_ports(tensors, ports, bool(model.sample_rate)), largest)
+
+
+class ReplyForm:
+    """How a request wants its output. It is made before anything advances, since it may refuse."""
+
+    __slots__ = ("_model", "_pcm", "_real", "by_name")
+
+    def __init__(self, model: Model, values: Array, dtype: str | None, by_name: bool | None, named: bool) -> None:
+        """`named` says that the request's own tensors had names."""
+        self._model, self._pcm = model, dtype == "int16"
+        self._real = dtype is not None or model.is_real(values)
+        self.by_name = (named or len(model.outputs) > 1) if by_name is None else by_name
+        if self._pcm and not model.gives_audio:
+            message = "output_dtype is int16, which is PCM, but the model gives no audio; expected float32 or none"
+            raise InvalidInput(message, code="invalid_field")
+
+    @property
+    def converts(self) -> bool:
+        return self._pcm or (self._real and self._model.output.quantized)
+
+    def count(self, steps: int) -> int:
+        """The values in a reply for this many steps."""
+        return steps * self._model.output.size * (1 + self.by_name)
+
+    @property
+    def itemsize(self) -> int:
+        return 2 if self._pcm else 4 if self._real else np.dtype(self._model.output.dtype).itemsize
+
+    def decode(self, output: Array) -> Array:
+        decoded = self._model.decode(output, self._real)
+        return wire.to_pcm(decoded) if self._pcm else decoded
+
+    def fields(self, output: Array) -> dict[str, Any]:
+        return {"output": output, "outputs": self._model.split_output(output)} if self.by_name else {"output": output}
