@@ -145,7 +145,7 @@ def _as_real(values: NDArray[Any], port: Mapping[str, Any], audio: bool) -> NDAr
     if values.dtype.kind == "f":
         return values
     if audio and values.dtype == np.int16:
-        return values * np.float32(1 / 32768)
+        return np.asarray(values / np.float32(32768))
     if port["vocabulary"] and values.dtype.kind in "iu":
         return values.astype(np.float32)
     message = f"input {port['name']!r} is {values.dtype}; expected real values (float32), or codes in every input"

@@ -70,7 +70,7 @@ class Use:
             "sample_rate": self._model.sample_rate,
             "gives_audio": self._model.gives_audio,
             "lag": self._model.lag,
-            "max_rows": self._limits.max_rows,
+            "max_rows": self._served.max_rows,
             "max_frame_bytes": self._limits.max_body_bytes,
             "max_in_flight": MAX_IN_FLIGHT,
         }
@@ -259,7 +259,7 @@ class Packed(Use):
         ids = frame.ids
         if not ids:
             raise InvalidInput("ids is empty; expected at least one session id", code="invalid_field")
-        frames.check_rows(len(ids), self._limits.max_rows)
+        frames.check_rows(len(ids), self._served.max_rows)
         named_tokens, uses = frames.tokens(frame.tokens, len(ids)), Counter(ids)
         status = np.where([uses[each] > 1 for each in ids], Status.DUPLICATE, Status.OK).astype(np.uint8)
         status[[not SESSION_ID.fullmatch(each) for each in ids]] = Status.INVALID_ID
@@ -319,7 +319,7 @@ class Packed(Use):
 
     def _handles(self, tensor: object) -> Integers:
         handles = frames.integers(tensor, "handles")
-        frames.check_rows(len(handles), self._limits.max_rows)
+        frames.check_rows(len(handles), self._served.max_rows)
         return handles
 
     def _positions(self, outcome: Outcome) -> Fields:

@@ -112,7 +112,7 @@ def describe_model(settings: Settings, name: str) -> Plan[Fields]:
 def infer(settings: Settings, model: str, values: Input, output_dtype: DTypeLike | None) -> Plan[Output]:
     path, fields = f"/v1/models/{segment(model)}/infer", input_fields(values)
     reply = yield from call(settings, "POST", path, **fields, output_dtype=type_name(output_dtype))
-    return output_of(reply, values)
+    return output_of(reply, isinstance(values, Mapping))
 
 
 def open_session(
@@ -142,9 +142,9 @@ def session_path(session_id: str) -> str:
     return f"/v1/sessions/{segment(session_id)}"
 
 
-def output_of(reply: Fields, values: Input) -> Output:
+def output_of(reply: Fields, by_name: bool = False) -> Output:
     """Copies, since the views are read-only."""
-    if isinstance(values, Mapping):
+    if by_name:
         return {name: each.copy() for name, each in wire.unpack_ports(reply["outputs"], "outputs").items()}
     return wire.unpack_tensor(reply["output"]).copy()
 
@@ -159,7 +159,7 @@ def _fields(response: httpx.Response) -> Fields:
 class SessionCore:
     """What the client knows of a session. `next_step` is the number that its next request names."""
 
-    def __init__(self, settings: Settings, fields: Fields, output_dtype: str | None) -> None:
+    def __init__(self, settings: Settings, fields: Fields, output_dtype: str | None = None) -> None:
         self.id: str = fields["id"]
         self.model: str = fields["model"]
         self.version: str = fields["version"]
@@ -174,7 +174,7 @@ class SessionCore:
     def _advance(self, route: str, values: Input) -> Plan[Output]:
         try:
             reply = yield from self._change(route, **input_fields(values), output_dtype=self._output_dtype)
-            return output_of(reply, values)
+            return output_of(reply, isinstance(values, Mapping))
         except AnswerDropped as error:
             self.next_step = error.step or self.next_step
             raise
