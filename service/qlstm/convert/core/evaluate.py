@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ def evaluator(source: Source) -> Callable[[Mapping[str, Array]], dict[str, Array
     for each in reversed(list(graphs(graph))):
         nodes = [new for node in each.node for new in _time_first(node)]
         each.CopyFrom(helper.make_graph(nodes, "check", each.input, each.output, each.initializer))
-    stretches = [list(nodes) for _, nodes in itertools.groupby(graph.node, lambda node: node.domain == DOMAIN)]
+    stretches = [list(nodes) for _, nodes in itertools.groupby(graph.node, _has_layers)]
     results, sessions = [info.name for info in graph.output], dict[int, Any]()
     weights = {tensor.name: tensor for tensor in graph.initializer}
 
@@ -46,11 +47,26 @@ def evaluator(source: Source) -> Callable[[Mapping[str, Array]], dict[str, Array
         options.log_severity_level, options.intra_op_num_threads = 4, 1
         return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
 
+    def loop(node: NodeProto, values: Mapping[str, Array]) -> list[Array]:
+        """One with layers inside, as the TensorFlow Lite parser makes it: a condition, and no scanned outputs."""
+        body = node.attribute[0].g
+        whole = helper.make_graph(body.node, "body", body.input, body.output, weights.values())
+        step = evaluator(replace(source, proto=ModelProto(graph=whole, opset_import=source.proto.opset_import)))
+        carried = [values[name] if name in values else numpy_helper.to_array(weights[name]) for name in node.input[1:]]
+        while carried[0]:
+            carried = list(
+                step({**values, **{i.name: v for i, v in zip(body.input[1:], carried, strict=True)}}).values()
+            )
+        return carried[1:]
+
     def run(feeds: Mapping[str, Array]) -> dict[str, Array]:
         values = {name: numpy_helper.to_array(weights[name]) for name in results if name in weights} | {**feeds}
         for number, nodes in enumerate(stretches):
-            if nodes[0].domain == DOMAIN:
+            if _has_layers(nodes[0]):
                 for node in nodes:
+                    if node.op_type == "Loop":
+                        values |= zip(node.output, loop(node, values), strict=True)
+                        continue
                     layer, x = source.layers[node.attribute[0].i], values[node.input[0]]
                     rows = x.reshape(x.shape if layer.fresh_state() else (1, -1, x.shape[-1])).astype(layer.input.dtype)
                     values[node.output[0]] = reference.run_layer(layer, rows)[0].reshape(*x.shape[:-1], -1)
@@ -65,6 +81,10 @@ def evaluator(source: Source) -> Callable[[Mapping[str, Array]], dict[str, Array
 
     onnxruntime.disable_telemetry_events()
     return run
+
+
+def _has_layers(node: NodeProto) -> bool:
+    return any(each.domain == DOMAIN for graph in graphs(GraphProto(node=[node])) for each in graph.node)
 
 
 def _reads(nodes: Iterable[NodeProto]) -> set[str]:
