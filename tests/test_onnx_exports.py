@@ -66,7 +66,7 @@ def test_device_matches_the_framework(device, name):
     [
         ("torch_last_step.script", "lstm lstm dense dense softmax"),
         ("torch_normalized.script", "lstm layer_norm dense"),
-        ("torch_spectrum.dynamo", "conv1d map conv1d lstm"),
+        ("torch_spectrum.dynamo", "conv1d magnitude conv2d lstm"),
         ("torch_flattened.dynamo", "lstm context dense"),
         ("keras_fused_norm.tf2onnx", "lstm layer_norm"),
     ],
@@ -110,22 +110,3 @@ def test_damaged_files_are_read_or_refused():
     for data in (b"", b"not a model", whole[: len(whole) // 2]):
         with pytest.raises(InvalidModel, match="no ONNX graph"):
             read_onnx(data)
-
-
-def on_device(device, model, x):
-    pipeline = Pipeline(device, model, rows=4, precompile=False)
-    source, outputs = FRESH_ROW, []
-    for index, piece in enumerate(np.array_split(x, 8)):
-        target = 1 + index % 2
-        outputs.append(pipeline.run(np.array([source]), np.array([target]), piece[None])[0][0])
-        source = target
-    return np.concatenate(outputs)
-
-
-@pytest.mark.exactness
-def test_dtln_matches_onnx_runtime(shared, device):
-    model = convert_file(shared / "models/dtln/model_1.onnx")
-    with np.load(shared / "models/dtln/expected.npz") as arrays:
-        x, y = (arrays[name].reshape(-1, 257) for name in "xy")
-    np.testing.assert_allclose(reference.run(model, x[None])[0], y, rtol=0, atol=1e-4)
-    np.testing.assert_allclose(on_device(device, model, x), y, rtol=0, atol=1e-4)

@@ -72,10 +72,10 @@ class Reader:
         first = open_axes[0][0] if open_axes else self._inputs[0]
         shape = f"--shape {first.name}=" + ",".join(str(size) if isinstance(size, int) else "N" for size in first.sizes)
         if isinstance(error, NotStreamable):
-            how = f"fix the length with {shape}, and add" if open_axes else "add"
+            how = f"give its sizes with {shape}, and add" if open_axes else "add"
             return InvalidModel(
-                f"{error}. So it cannot run one step at a time. To run it whole on the latest values, "
-                f"{how} --hop with the number of new values that each step brings"
+                f"{error}, so it cannot run one step at a time along that axis. To take the whole input as one step, "
+                f"{how} --hop with the number of values that are new in each"
             )
         if isinstance(error, Misfit) and open_axes:
             return InvalidModel(f"{error}. The file leaves sizes open; give them with {shape}")
