@@ -7,7 +7,7 @@ from qlstm.convert.core.evaluate import evaluator
 from qlstm.convert.core.reading import Reading
 from qlstm.convert.core.source import Source
 from qlstm.errors import InvalidModel
-from qlstm.model import Array, Port
+from qlstm.model import Array, Port, Quantize
 
 _CALLS = 8  # of a file that takes one step and returns its state
 _COMPARED_STEPS = 256  # Over longer streams, rounding alone can carry two recurrences apart.
@@ -15,7 +15,12 @@ _TOLERANCE, _HALF_TOLERANCE = 1e-3, 3e-2  # of an output's largest value
 _SMALLEST_PEAK = 0.01
 
 
-def check_reading(source: Source, reading: Reading, half: bool) -> None:
+def check_reading(source: Source, reading: Reading) -> None:
+    # Where values are rounded, a difference in the last place can become a whole step.
+    rounds = (
+        isinstance(each, Quantize) or each.params.get("function") == "RoundToHalf" for each in reading.model.layers
+    )
+    half = source.in_half or any(rounds)
     # A model that takes a logarithm or a root of its input gives no number for negative values.
     for lowest in (-1.0, 0.05):
         results = _run_both(source, reading, lowest)

@@ -1,17 +1,17 @@
 """From a parsed file to a checked model."""
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from onnx import TensorProto
 
 from qlstm.convert.core.check import check_reading
 from qlstm.convert.core.options import Options
 from qlstm.convert.core.reading import Reader
 from qlstm.convert.core.source import Source
 from qlstm.errors import InvalidModel
-from qlstm.model import Context, Layer, Model, Port, Quantize, Tensor
+from qlstm.model import Context, Layer, Model, Port, Tensor
 from qlstm.model.draft import Draft
 
 
@@ -21,12 +21,10 @@ class Imported(NamedTuple):
 
 
 def import_source(source: Source, options: Options) -> Imported:
-    reading = Reader(source, replace(options, states={**source.states, **options.states})).read()
+    options = replace(options, states={**source.states, **options.states})
+    reading = Reader(source, options, partial(check_reading, source)).read()
     model = reading.model
-    halves = any(tensor.data_type == TensorProto.FLOAT16 for tensor in source.proto.graph.initializer)
-    rounds = any(isinstance(each, Quantize) or each.params.get("function") == "RoundToHalf" for each in model.layers)
-    check_reading(source, reading, halves or rounds)
-    if halves:
+    if source.in_half:
         model = Model([_in_half(layer) for layer in model.layers], wiring=model.wiring)
     return Imported(_with_hop(model, options.hop) if options.hop else model, reading.states.notes)
 

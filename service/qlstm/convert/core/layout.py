@@ -93,7 +93,8 @@ def layouts(inputs: list[Input], leader: Input, axis: int | None) -> Iterator[La
         times = [alike | {leader.name: axis}] + [{leader.name: axis}] * (len(alike) > 1)
     for time in times:
         for batch, count in enumerate(leader.sizes[:-1][:2]):
-            if batch != axis and isinstance(count, int) and count > 1:
+            leads = batch == 0 or axis == 0 or (axis is None and leader.sizes[0] == 1)
+            if leads and batch != axis and isinstance(count, int) and count > 1:
                 alike = {each.name: each.sizes.index(count) for each in inputs if each.sizes[:2].count(count) == 1}
                 yield Layout(inputs, time, alike | {leader.name: batch})
         yield Layout(inputs, time)

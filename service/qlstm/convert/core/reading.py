@@ -1,5 +1,6 @@
 """Reads a source as the model of one step, by trying each way that its axes could be meant."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,8 +38,8 @@ class Reading:
 
 
 class Reader:
-    def __init__(self, source: Source, options: Options) -> None:
-        self._source, self._options = source, options
+    def __init__(self, source: Source, options: Options, check: Callable[[Reading], None]) -> None:
+        self._source, self._options, self._check = source, options, check
         self._inputs, self._constants = declared_inputs(source, options)
         self._failures: list[tuple[int, InvalidModel]] = []  # each with how far it came
         # Failures after which no other reading would be the one that the model's maker meant
@@ -85,18 +86,18 @@ class Reader:
         """The first reading in which that axis is time. None if all fail, or if the file makes no use of time there."""
         for layout in layouts(self._inputs, leader, axis):
             length = layout.size(layout.time)
-            tape = Tape(_SHORTEST if isinstance(length, str) else length)
+            tapes = [Tape(_SHORTEST if isinstance(length, str) else length)]
             try:
-                tapes = [tape]
-                found = self._read_open(layout, tapes) if isinstance(length, str) else self._read(layout, tape)
-            except InvalidModel as error:
-                tape = tapes[-1]
-                self._failures.append(((not layout.batch) * (1 + len(tape.calls)) * (2 - bool(layout.time)), error))
-                if ((tape.recurs and layout.time) or isinstance(length, str)) and not isinstance(error, Misfit):
-                    self._decisive += [error] * (not layout.batch)
-            else:
+                found = self._read_open(layout, tapes) if isinstance(length, str) else self._read(layout, tapes[0])
                 if found and (not layout.batch or found.model.state_bytes):
+                    self._check(found)
                     return found
+            except InvalidModel as error:
+                if layout.batch:
+                    continue  # That axis was no batch, and the same reading without one comes next.
+                self._failures.append(((1 + len(tapes[-1].calls)) * (1 if layout.time else 2), error))
+                if layout.time and (tapes[-1].recurs or isinstance(length, str)) and not isinstance(error, Misfit):
+                    self._decisive.append(error)
         return None
 
     def _read_open(self, layout: Layout, tapes: list[Tape]) -> Reading | None:

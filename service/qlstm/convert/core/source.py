@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from onnx import ModelProto
+from onnx import ModelProto, TensorProto
 
 from qlstm.model import Array, Layer, Signal
 
@@ -22,3 +22,7 @@ class Source:
     states: Mapping[str, str] = field(default_factory=dict)
     fresh: Mapping[str, Array] = field(default_factory=dict)  # of those inputs, unless it is zeros
     stateful: bool = False  # Its makers meant its cells to carry on from call to call.
+
+    @property
+    def in_half(self) -> bool:
+        return any(tensor.data_type == TensorProto.FLOAT16 for tensor in self.proto.graph.initializer)
