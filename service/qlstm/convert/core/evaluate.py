@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
-from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from qlstm import reference
 from qlstm.convert.core.source import DOMAIN, Source
@@ -28,6 +28,7 @@ def evaluator(source: Source) -> Callable[[Mapping[str, Array]], dict[str, Array
     graph = GraphProto()
     graph.CopyFrom(source.proto.graph)
     for each in reversed(list(graphs(graph))):
+        _without_doubles(each)
         nodes = [new for node in each.node for new in _time_first(node)]
         each.CopyFrom(helper.make_graph(nodes, "check", each.input, each.output, each.initializer))
     stretches = [list(nodes) for _, nodes in itertools.groupby(graph.node, _has_layers)]
@@ -60,7 +61,8 @@ def evaluator(source: Source) -> Callable[[Mapping[str, Array]], dict[str, Array
         return carried[1:]
 
     def run(feeds: Mapping[str, Array]) -> dict[str, Array]:
-        values = {name: numpy_helper.to_array(weights[name]) for name in results if name in weights} | {**feeds}
+        values = {name: numpy_helper.to_array(weights[name]) for name in results if name in weights}
+        values |= {name: each.astype(np.float32) if each.dtype == np.float64 else each for name, each in feeds.items()}
         for number, nodes in enumerate(stretches):
             if _has_layers(nodes[0]):
                 for node in nodes:
@@ -89,6 +91,20 @@ def _has_layers(node: NodeProto) -> bool:
 
 def _reads(nodes: Iterable[NodeProto]) -> set[str]:
     return {name for graph in graphs(GraphProto(node=nodes)) for node in graph.node for name in node.input if name}
+
+
+def _without_doubles(graph: GraphProto) -> None:
+    """The runtime lacks many operators for float64."""
+    attributes = [each for node in graph.node for each in node.attribute]
+    for tensor in (*graph.initializer, *(each.t for each in attributes)):
+        if tensor.data_type == TensorProto.DOUBLE:
+            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name))
+    for attribute in attributes:
+        if (attribute.name, attribute.i) == ("to", TensorProto.DOUBLE):
+            attribute.i = TensorProto.FLOAT
+    for info in (*graph.input, *graph.output):
+        if info.type.tensor_type.elem_type == TensorProto.DOUBLE:
+            info.type.tensor_type.elem_type = TensorProto.FLOAT
 
 
 def _time_first(node: NodeProto) -> list[NodeProto]:

@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import math
+import re
 from collections import ChainMap
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
@@ -170,12 +171,14 @@ class _Walk:
 
     def _inline(self, schema: Any, node: NodeProto, values: list[Any], types: Mapping[str, TypeProto]) -> list[Any]:
         """Runs the simpler operators by which ONNX defines this one."""
+        if node.op_type == "ConstantOfShape":
+            self._known(values[0])
         if schema.has_context_dependent_function:
             typed = [types.get(name, TypeProto()).SerializeToString() for name in node.input]
             body = FunctionProto.FromString(schema.get_context_dependent_function(node.SerializeToString(), typed))
         elif schema.has_function:
             body = schema.function_body
-        elif "Quant" in node.op_type or "Integer" in node.op_type or node.op_type.startswith("QLinear"):
+        elif re.search("uantize|Integer|QLinear", node.op_type):
             raise InvalidModel(
                 "belongs to a model that is already quantized. "
                 "Convert the float model that it was made from, with --precision int8 or int8-weights"
@@ -186,14 +189,16 @@ class _Walk:
             )
         attributes = {name: each.default_value for name, each in schema.attributes.items()}
         attributes |= {each.name: each for each in node.attribute}
-        for each in (each for inner in body.node for each in inner.attribute if each.ref_attr_name):
-            name = each.name
-            each.CopyFrom(attributes[each.ref_attr_name])
-            each.name = name
+        for inner in body.node:
+            for each in [each for each in inner.attribute if each.ref_attr_name]:
+                inner.attribute.remove(each)
+                if attributes[each.ref_attr_name].type:
+                    inner.attribute.append(attributes[each.ref_attr_name])
+                    inner.attribute[-1].name = each.name
         scope = dict(itertools.zip_longest(body.input, values))
-        inner = _Walk(self.source, self.tape, self.inputs, opset_of(body) or self.opset)
+        walker = _Walk(self.source, self.tape, self.inputs, opset_of(body) or self.opset)
         wanted = [name if used else body.output[0] for name, used in zip(body.output, node.output, strict=False)]
-        return inner._run(body.node, scope, wanted)
+        return walker._run(body.node, scope, wanted)
 
     def _without_arithmetic(self, name: str, values: list[Any], attributes: dict[str, Any]) -> Any:
         """The result of an operator on shapes or sequences, and None for any other."""

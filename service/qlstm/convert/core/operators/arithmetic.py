@@ -1,5 +1,4 @@
 """Elementwise operators, reductions, norms and products."""
-# ruff: noqa: N802, N803
 
 import math
 from functools import partial, partialmethod, reduce
@@ -26,9 +25,7 @@ class Arithmetic(Operators):
     def _variadic(self, function: str, *inputs: Labels) -> Array:
         return reduce(partial(self.map, function), inputs)
 
-    Sum, Max, Min = (
-        partialmethod(fold, name) for fold, name in zip([_variadic] * 3, ("Add", "Max", "Min"), strict=True)
-    )
+    Sum, Max, Min = partialmethod(_variadic, "Add"), partialmethod(_variadic, "Max"), partialmethod(_variadic, "Min")
 
     def Mean(self, *inputs: Labels) -> Array:
         return self.map("Div", self._variadic("Add", *inputs), len(inputs))
@@ -82,6 +79,11 @@ class Arithmetic(Operators):
             Embedding, ids[..., None], rows[0].size, tensors=tensors(weights=rows.reshape(len(rows), -1))
         )
         return np.moveaxis(found.reshape(ids.shape + rows.shape[1:]), range(ids.ndim), range(axis, axis + ids.ndim))
+
+    def OneHot(self, ids: Labels, depth: Array, values: Labels, axis: int = -1) -> Array:
+        ids, count = ids[..., None] if self.given.kind != "f" else self.map("Trunc", ids[..., None]), int(depth.item())
+        hot = self.map("Or", *(self.map("Equal", ids, np.arange(count) - shift) for shift in (0.0, float(count))))
+        return np.moveaxis(self.map("Where", hot, values[1], values[0]), -1, axis)
 
     def reduction(
         self, name: str, x: Labels, axes: Ints | None = None, keepdims: int = 1, noop_with_empty_axes: int = 0
@@ -145,33 +147,41 @@ class Arithmetic(Operators):
 
     Softmax, LogSoftmax = partialmethod(_softmax, False), partialmethod(_softmax, True)
 
-    def _normalize(self, x: Array, first: int, scale: Array, bias: Array | None, epsilon: float) -> Array:
+    def _normalize(self, x: Array, first: int, scale: Array, bias: Array, epsilon: float) -> Array:
         rows = x.reshape(*x.shape[:first], -1)
-        terms = np.broadcast_arrays(scale, np.int64(ZERO) if bias is None else bias, x[(0,) * (first % x.ndim)])[:2]
+        terms = np.broadcast_arrays(scale, bias, x[(0,) * (first % x.ndim)])[:2]
         if terms[0].size == rows.shape[-1] and all(map(is_constant, terms)) and self._one_row_a_step(rows):
             values = tensors(weights=constant_of(terms[0]).ravel(), bias=constant_of(terms[1]).ravel())
             return self.tape.add(LayerNorm, rows, rows.shape[-1], tensors=values, epsilon=epsilon).reshape(x.shape)
-        centred = self.map("Sub", rows, self.mean(rows, [-1]))
-        deviation = self.map("Sqrt", self.map("Add", self.mean(self.map("Mul", centred, centred), [-1]), epsilon))
-        scaled = self.map("Mul", self.map("Div", centred, deviation).reshape(x.shape), scale)
-        return scaled if bias is None else self.map("Add", scaled, bias)
+        axes = range(first % x.ndim, x.ndim)
+        centred = self.map("Sub", x, self.mean(x, axes))
+        return self._rescale(centred, self.mean(self.map("Mul", centred, centred), axes), epsilon, scale, bias)
+
+    def _rescale(self, centred: Array, variance: Array, epsilon: float, scale: Array, bias: Array) -> Array:
+        deviation = self.map("Sqrt", self.map("Add", variance, epsilon))
+        return self.map("Add", self.map("Mul", self.map("Div", centred, deviation), scale), bias)
 
     def LayerNormalization(
-        self, x: Labels, scale: Labels, bias: Labels | None = None, axis: int = -1, epsilon: float = 1e-5, **_: int
+        self,
+        x: Labels,
+        scale: Labels,
+        bias: Labels | None = None,
+        axis: int = -1,
+        epsilon: float = 1e-5,
+        stash_type: int = 1,
     ) -> Array:
-        return self._normalize(x, axis, scale, bias, epsilon)
+        return self._normalize(x, axis, scale, np.array(ZERO) if bias is None else bias, epsilon)
 
     def InstanceNormalization(self, x: Labels, scale: Labels, bias: Labels, epsilon: float = 1e-5) -> Array:
         shape = (-1, *[1] * (x.ndim - 2))
         return self._normalize(x, 2, scale.reshape(shape), bias.reshape(shape), epsilon)
 
     def BatchNormalization(
-        self, x: Labels, *terms: Array, epsilon: float = 1e-5, momentum: float = 0, training_mode: int = 0
+        self, x: Labels, *terms: Labels, epsilon: float = 1e-5, momentum: float = 0, training_mode: int = 0
     ) -> Array:
         expect("training_mode", training_mode, 0)
-        scale, bias, mean, variance = (term.astype(np.float64).reshape(-1, *[1] * (x.ndim - 2)) for term in terms)
-        factor = scale / np.sqrt(variance + epsilon)
-        return self.map("Add", self.map("Mul", x, factor), bias - mean * factor)
+        scale, bias, mean, variance = (term.reshape(-1, *[1] * (x.ndim - 2)) for term in terms)
+        return self._rescale(self.map("Sub", x, mean), variance, epsilon, scale, bias)
 
     def LpNormalization(self, x: Labels, axis: int = -1, p: int = 2) -> Array:
         expect("p", p, 1, 2)
@@ -204,13 +214,18 @@ class Arithmetic(Operators):
     MatMul = _product
 
     def Gemm(
-        self, a: Labels, b: Labels, c: Labels | None = None, transA: int = 0, transB: int = 0, **factors: float
+        self,
+        a: Labels,
+        b: Labels,
+        c: Labels | None = None,
+        transA: int = 0,
+        transB: int = 0,
+        alpha: float = 1,
+        beta: float = 1,
     ) -> Array:
-        alpha, beta = factors.get("alpha", 1), factors.get("beta", 1)
-        result = self._product(a.T if transA else a, b.T if transB else b)
-        result = result if alpha == 1 else self.map("Mul", result, alpha)
-        return (
-            result if c is None or not beta else self.map("Add", result, c if beta == 1 else self.map("Mul", c, beta))
+        product = self._product(a.swapaxes(-1, -2) if transA and a.ndim > 1 else a, b.T if transB else b)
+        return self.map(
+            "Add", self.map("Mul", product, alpha), 0 if c is None or not beta else self.map("Mul", c, beta)
         )
 
     def Einsum(self, *operands: Labels, equation: str) -> Array:

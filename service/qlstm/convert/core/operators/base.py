@@ -18,6 +18,7 @@ from qlstm.model.wiring import CONSTANT, constant_labels, source_of
 
 Labels = Annotated[Array, "labels"]
 Ints = Sequence[int] | Array  # an attribute in early opsets, and an input in later ones
+_NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
 
 
 def is_constant(labels: Array) -> bool:
@@ -36,9 +37,9 @@ def expect(name: str, value: object, *allowed: object) -> None:
 def padded(x: Array, widths: Sequence[Sequence[int]], value: Any = 0, mode: Any = "constant") -> Array:
     """As `np.pad` for the last axes. A negative width cuts."""
     pairs = np.reshape([(0, 0)] * (x.ndim - len(widths)) + list(widths), (-1, 2))
-    x = x[tuple(slice(max(-a, 0), max(size + min(b, 0), 0)) for size, (a, b) in zip(x.shape, pairs, strict=True))]
     check_size(math.prod((x.shape + np.maximum(pairs, 0).sum(axis=1)).tolist()))
-    return np.pad(x, np.maximum(pairs, 0), mode, **({"constant_values": value} if mode == "constant" else {}))
+    x = np.pad(x, np.maximum(pairs, 0), mode, **({"constant_values": value} if mode == "constant" else {}))
+    return x[tuple(slice(-a if a < 0 else None, b if b < 0 else None) for a, b in pairs)]
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,11 @@ class Operators:
         """Operands of the type int64 are labels, and others are numbers."""
         labels = [each if getattr(each, "dtype", None) == np.int64 else constant_labels(each) for each in operands]
         check_size(np.broadcast(*labels).size)
-        return self.tape.add(Map, np.stack(np.broadcast_arrays(*labels), -1), 1, function=function)[..., 0]
+        rows = np.stack(np.broadcast_arrays(*labels), -1)
+        for side in (1, 0) if function in ("Add", "Mul") else (1,) if function in _NEUTRAL else ():
+            if (labels[side] == constant_labels(_NEUTRAL[function])).all():
+                return rows[..., 1 - side]
+        return self.tape.add(Map, rows, 1, function=function)[..., 0]
 
     def reduce(self, function: str, x: Array, axes: Sequence[int] = (-1,)) -> Array:
         """Keeps the axes, with the size 1."""

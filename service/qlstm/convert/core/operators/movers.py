@@ -1,5 +1,4 @@
 """The operators that only move data. They run on labels and on constants alike."""
-# ruff: noqa: N802
 
 import math
 from typing import Any
@@ -8,6 +7,7 @@ import numpy as np
 
 from qlstm.convert.core.operators.base import Ints, Labels, Operators, expect, padded
 from qlstm.model import Array
+from qlstm.model.wiring import constant_labels
 
 _TO_THE_END = 1 << 20  # Exporters write a huge bound for a slice that has none.
 
@@ -63,14 +63,21 @@ class Movers(Operators):
             ]
         return x
 
-    def Pad(self, x: Labels, pads: Ints, fill: Labels | None = None, axes: Ints | None = None, **named: Any) -> Array:
+    def Pad(
+        self,
+        x: Labels,
+        pads: Ints,
+        fill: Labels | None = None,
+        axes: Any = None,
+        mode: str = "constant",
+        value: float = 0,
+    ) -> Array:
         widths = np.zeros((x.ndim, 2), np.int64)
         widths[slice(None) if axes is None else axes] = np.reshape(pads, (2, -1)).T
         for axis, pair in enumerate(widths):
             self.spans(x, axis, np.abs(pair).max())
-        value = np.float32(named.get("value", 0))  # an attribute before opset 11
-        default = value if self.folding else value.view(np.uint32)
-        return padded(x, widths.tolist(), default if fill is None else fill.item(), named.get("mode", "constant"))
+        default = value if self.folding else constant_labels(value)  # `value` is the `fill` of opsets before 11
+        return padded(x, widths.tolist(), default if fill is None else fill.item(), mode)
 
     def Gather(self, x: Labels, indices: Array, axis: int = 0) -> Array:
         return np.take(x, indices, axis)

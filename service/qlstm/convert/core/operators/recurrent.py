@@ -1,5 +1,4 @@
 """LSTM, GRU and RNN."""
-# ruff: noqa: N802
 
 from collections.abc import Iterator, Sequence
 from functools import partialmethod

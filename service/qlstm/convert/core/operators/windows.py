@@ -1,5 +1,4 @@
 """The operators that slide a window: convolution, pooling, resizing and Fourier transforms."""
-# ruff: noqa: N802
 
 import math
 from functools import partialmethod
@@ -11,6 +10,8 @@ from qlstm.convert.core.operators.base import Ints, Labels, Operators, expect, p
 from qlstm.convert.core.tape import Misfit, check_size
 from qlstm.model import Array, Conv2d, Fourier, Reduce
 from qlstm.model.wiring import ZERO, constant_labels
+
+_TRANSFORMS = ("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners")
 
 
 class _Axis(NamedTuple):
@@ -132,6 +133,8 @@ class Windows(Operators):
         **named: Any,
     ) -> Array:
         axes = self._axes(x, **named)
+        if ceil_mode and count_include_pad:  # ONNX's runtimes do not agree on what is counted otherwise.
+            expect("a dilation beside ceil_mode and count_include_pad", max(axis.gap for axis in axes), 1)
         windows, widths = [axis.windows(ceil_mode) for axis in axes], [(axis.before, axis.after) for axis in axes]
         beyond = [(0, axis.stride * ceil_mode) for axis in axes]
         fill = constant_labels(np.finfo(np.float32).min) if function == "Max" else ZERO
@@ -144,25 +147,18 @@ class Windows(Operators):
     def Resize(self, x: Labels, *inputs: Array | None, mode: str = "nearest", axes: Ints = (), **named: Any) -> Array:
         early = self.opset < 11
         scales, sizes = (inputs[0], None) if early else (*inputs, None)[1:3]
-        transform = named.get("coordinate_transformation_mode", "asymmetric" if early else "half_pixel")
-        rounding = named.get("nearest_mode", "floor" if early else "round_prefer_floor")
+        transform = named.pop("coordinate_transformation_mode", "asymmetric" if early else "half_pixel")
+        rounding = named.pop("nearest_mode", "floor" if early else "round_prefer_floor")
         expect("mode", mode, "nearest", "linear")
-        expect(
-            "coordinate_transformation_mode",
-            transform,
-            "half_pixel",
-            "pytorch_half_pixel",
-            "asymmetric",
-            "align_corners",
-        )
-        expect("antialias", named.get("antialias", 0), 0)
-        expect("keep_aspect_ratio_policy", named.get("keep_aspect_ratio_policy", "stretch"), "stretch")
+        expect("coordinate_transformation_mode", transform, *_TRANSFORMS)
+        for name in named.keys() - {"cubic_coeff_a", "exclude_outside", "extrapolation_value"}:  # of other modes
+            expect(name, named[name], "stretch" if name == "keep_aspect_ratio_policy" else 0)
         for number, axis in enumerate(list(axes) or range(x.ndim)):
             old = x.shape[axis]
             scale = np.float32(np.ravel(scales)[number] if sizes is None else sizes[number] / old)
             new = int(old * scale if sizes is None else sizes[number])
             check_size(x.size // old * new)
-            at, centred = np.arange(new, dtype=np.float32), transform == "half_pixel" or "half" in transform and new > 1
+            at, centred = np.arange(new, dtype=np.float32), transform == "half_pixel" or ("half" in transform and new > 1)
             at = (
                 at * (old - 1) / max(new - 1, 1)
                 if transform == "align_corners"
