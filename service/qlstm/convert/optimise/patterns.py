@@ -94,14 +94,15 @@ def unscaled(draft: Draft, labels: Array) -> tuple[Array, Array, Array]:
     return labels, factor, shift
 
 
-def expand(draft: Draft, labels: Array) -> Sum:
-    """Undoes sums, differences and scaling by constants."""
+def expand(draft: Draft, labels: Array, whole: Array | None = None) -> Sum:
+    """Undoes sums, differences and scaling by constants, but not the sum that gives `whole`."""
     waiting, terms, total = [(labels, np.ones(len(labels)))], [], np.zeros(len(labels))
     while waiting:
         labels, outer = waiting.pop()
         labels, factor, shift = unscaled(draft, labels)
         factor, total = outer * factor, total + outer * shift
-        if len(terms) + len(waiting) < _MAX_TERMS and (found := operands(draft, labels, "Add", "Sub")):
+        opens = len(terms) + len(waiting) < _MAX_TERMS and (whole is None or labels[0] not in whole)
+        if opens and (found := operands(draft, labels, "Add", "Sub")):
             waiting += [(found[1], factor if operands(draft, labels, "Add") else -factor), (found[0], factor)]
         else:
             terms.append((labels, factor))

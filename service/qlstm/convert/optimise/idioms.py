@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from qlstm.convert.core.editor import Editor
-from qlstm.convert.core.patterns import activation, either_way, maker, number, operands, uniform, unscaled
+from qlstm.convert.optimise.editor import Editor
+from qlstm.convert.optimise.patterns import activation, either_way, maker, number, operands, uniform, unscaled
 from qlstm.model import (
     GATES,
     OPERATORS,
