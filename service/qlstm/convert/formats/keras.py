@@ -33,7 +33,7 @@ def parse(path: Path) -> Source:
             version, description, variables = open_model(file)
             if not version.startswith(("2.", "3.")):
                 raise InvalidModel(f"it was saved by Keras {version[:20]}; expected 2 or 3. Save it with one of those")
-            return _Parser(version.startswith("2.")).source(description, variables)
+            return _Parser(tuple(map(int, version.split(".")[:2]))).source(description, variables)
         except InvalidModel:
             raise
         except (*_MALFORMED, checker.ValidationError, shape_inference.InferenceError) as error:
@@ -41,10 +41,10 @@ def parse(path: Path) -> Source:
 
 
 class _Parser(Builder):
-    def __init__(self, keras_2: bool) -> None:
-        super().__init__(keras_2)
+    def __init__(self, version: tuple[int, ...]) -> None:
+        super().__init__(version)
         self._calls = 0
-        self._shared: dict[int, Variables] = {}  # An archive stores a layer once, however many models hold it.
+        self._stored: dict[str, Variables] = {}  # An archive stores a layer once, however many models hold it.
 
     def source(self, model: Any, variables: Variables) -> Source:
         if not _is_built_in(model) or model["class_name"] not in _MODELS:
@@ -86,12 +86,13 @@ class _Parser(Builder):
             group = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=.)(?=[A-Z][a-z])", "_", entry["class_name"]).lower()
             places.append(f"{group}_{seen[group]}" if seen[group] else group)
             seen[group] += 1
-            if "shared_object_id" in entry:
-                self._shared.setdefault(entry["shared_object_id"], variables.of_layer(_name(entry), places[-1]))
+            if variables.names is None and (stored := variables.of_layer(_name(entry), places[-1])).exists:
+                self._stored[_name(entry)] = stored
 
         def call(index: int, operands: list[Any], options: dict[str, Any]) -> list[Value]:
             entry = entries[index]
-            own = self._shared.get(entry.get("shared_object_id")) or variables.of_layer(_name(entry), places[index])
+            own = variables.of_layer(_name(entry), places[index])
+            own = self._stored.get(_name(entry), own) if "shared_object_id" in entry and not own.exists else own
             results = self._apply(entry, own, operands, options)
             if own.unread:
                 raise InvalidModel(f"layer {_name(entry)!r} has the variable {own.unread[0]}; expected no more")
@@ -158,7 +159,9 @@ class _Parser(Builder):
             if kind in _MODELS:
                 return list(self.build(_Parser._nested, [entry, operands], arguments).values())
             results = listed(self._layer(entry, operands, entry["config"] | arguments))
-            return [results[0].masked(operands[0].mask)] if kind in KEEPING_MASKS and not _is_op(entry) else results
+            if _is_op(entry) or (self.keras_2 and kind in ("Rescaling", "Normalization")):
+                return [y.masked(None) for y in results]
+            return [results[0].masked(operands[0].mask)] if kind in KEEPING_MASKS else results
         except InvalidModel as error:
             raise InvalidModel(f"layer {name!r} ({kind}): {error}") from None
 
@@ -198,8 +201,9 @@ class _Parser(Builder):
         def steps(y: Value) -> Value:
             return self.reshape(y, *x.shape[:2], *y.shape[1:])
 
-        own = [steps(y).masked(y.mask and steps(y.mask)) for y in results]
-        return [y if y.mask or not x.mask or x.mask.rank > 2 else y.masked(x.mask) for y in own]
+        # Keras 3 passes on the mask that it was given, and Keras 2 prefers the inner layer's.
+        masks = (steps(y.mask) if y.mask and self.keras_2 else x.mask for y in results)
+        return [steps(y).masked(mask if self.passes_masks else None) for y, mask in zip(results, masks, strict=True)]
 
     def _bidirectional(
         self, x: Any, layer: Any, merge_mode: Any = "concat", backward_layer: Any = None, initial_state: Any = None
@@ -217,7 +221,7 @@ class _Parser(Builder):
             outputs.append(self.cut(y, 1, None, None, -1) if side == "backward" and sequences else y.masked(None))
             states += last
         outputs = [merge(_MERGE_MODES[merge_mode], self, outputs)] if merge_mode else outputs
-        return [y.masked(x.mask if sequences else None) for y in outputs] + states
+        return [y.masked(x.mask if sequences and self.passes_masks else None) for y in outputs] + states
 
 
 def _is_built_in(entry: Any) -> bool:

@@ -59,8 +59,10 @@ def expect(option: str, found: Any, accepted: Sequence[Any]) -> None:
 class Builder:
     variables: Variables  # of the layer that is being written
 
-    def __init__(self, keras_2: bool) -> None:
-        self.keras_2, self.layer_name = keras_2, ""
+    def __init__(self, version: tuple[int, ...]) -> None:
+        self.version, self.keras_2, self.layer_name = version, version < (3,), ""
+        # From Keras 3.16 on, a recurrent layer or a wrapper obeys a mask but does not pass it on.
+        self.passes_masks = version < (3, 16)
         self.nodes: list[NodeProto] = []
         self.constants: dict[str, TensorProto] = {}
         self.layers: list[Layer] = []

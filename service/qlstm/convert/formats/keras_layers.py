@@ -234,9 +234,10 @@ def merge(kind: str, g: Builder, inputs: list[Value], axis: int = -1) -> Value:
     if kind == "Concat":
         expect("axis", axis, [-1, rank - 1] if masks else [axis])
         return g.op(kind, *inputs, axis=axis).masked(mask)
-    if masks and not g.keras_2 and kind in ("Max", "Min"):
+    skips = bool(masks) and g.version >= (3, 5)  # the masked values of a product, a maximum or a minimum
+    if skips and kind in ("Max", "Min"):
         raise InvalidModel("its inputs have masks; use keras.ops.maximum or keras.ops.minimum in its place")
-    skips = bool(masks) and not g.keras_2 and kind == "Mul"
+    skips &= kind == "Mul"
     inputs = [g.where(g.expand(x.mask, -1), x, 1) if skips and x.mask else x for x in inputs]
     inputs = [x if x.rank == rank else g.op("Unsqueeze", x, ints(*range(1, 1 + rank - x.rank))) for x in inputs]
     y = reduce(partial(g.op, "Add" if kind == "Mean" else kind), inputs)
