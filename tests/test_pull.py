@@ -1,17 +1,30 @@
-"""`qlstm pull` and `serve --demo`. The makers' wheel comes through pip, so PIP_FIND_LINKS serves without a network."""
+"""`qlstm pull` and `serve --demo`. The makers' wheel comes through pip, so PIP_FIND_LINKS serves without a network.
 
+No test reaches GitHub: a loopback server stands in for it, with small models of our own under the makers' names.
+"""
+
+import hashlib
+import threading
 import zipfile
+from dataclasses import replace
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 import soundfile
+import soxr
 
+from qlstm import reference
 from qlstm.cli import main
-from qlstm.convert.recipe import Recipe
+from qlstm.convert import downloads
+from qlstm.convert.recipe import RECIPES, Recipe
 from qlstm.model import read_bundle
-from serving import serve
+from serving import reserved_port, serve
 
-RECIPE = Recipe.named("silero-vad")
+(SILERO,) = Recipe.named("silero-vad").files
 BUNDLE = "silero-vad.safetensors"
 
 
@@ -72,7 +85,7 @@ def test_a_failed_download_names_the_way_out(only_source, tmp_path, monkeypatch,
     assert not (tmp_path / "models").exists()
 
 
-@pytest.mark.parametrize(("member", "message"), [(RECIPE.member, f"expected {RECIPE.sha256}"), ("x", "no readable")])
+@pytest.mark.parametrize(("member", "message"), [(SILERO.path, f"expected {SILERO.sha256}"), ("x", "no readable")])
 def test_another_file_than_the_makers_is_refused(only_source, tmp_path, capsys, member, message):
     with zipfile.ZipFile(only_source / "silero_vad-6.3-py3-none-any.whl", "w") as wheel:
         wheel.writestr(member, "other weights")
@@ -85,4 +98,143 @@ def test_another_file_than_the_makers_is_refused(only_source, tmp_path, capsys, 
 
 def test_an_unknown_name_lists_the_known(capsys):
     assert main(["pull", "../silero"]) == 1
-    assert "expected silero-vad" in capsys.readouterr().err
+    assert "expected silero-vad, silero-vad-8k, dtln, gtcrn" in capsys.readouterr().err
+
+
+@pytest.fixture(scope="module")
+def silero_files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("silero")
+    for name in ("silero-vad", "silero-vad-8k"):
+        for file, data in Recipe.named(name).download().items():
+            (folder / file).write_bytes(data)
+    return folder
+
+
+@pytest.mark.exactness
+def test_silero_in_fp32_matches_onnx_runtime(shared, silero_files, only_source, tmp_path):
+    assert main(["pull", "silero-vad", "--from", str(silero_files), "--precision", "fp32", "-o", str(tmp_path)]) == 0
+    recording = shared / "models/speech/speech_16k.wav"
+    expected = np.load(shared / "models/speech/expected.npz")["prob"].reshape(-1, 1)
+    assert main(["run", str(tmp_path / BUNDLE), str(recording), "-o", str(tmp_path / "speech.npy")]) == 0
+    np.testing.assert_allclose(np.load(tmp_path / "speech.npy"), expected, atol=1e-4, rtol=0)
+    steps = soundfile.read(recording, dtype="float32")[0].reshape(1, -1, 512)
+    in_numpy = reference.run(read_bundle(tmp_path / BUNDLE).model, steps)[0]
+    np.testing.assert_allclose(in_numpy, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.exactness
+def test_silero_at_8_khz_matches_onnx_runtime(shared, silero_files, tmp_path):
+    assert main(["pull", "silero-vad-8k", "--from", str(silero_files), "-o", str(tmp_path)]) == 0
+    recording = shared / "models/speech/speech_16k.wav"
+    assert (
+        main(["run", str(tmp_path / "silero-vad-8k.safetensors"), str(recording), "-o", str(tmp_path / "p.npy")]) == 0
+    )
+    samples = np.pad(soxr.resample(soundfile.read(recording, dtype="float32")[0], 16000, 8000), (32, 0))
+    session = onnxruntime.InferenceSession(silero_files / "silero_vad.onnx")
+    state, expected = np.zeros((2, 1, 128), np.float32), []
+    for start in range(0, len(samples) - 32, 256):
+        speech, state = session.run(
+            None, {"input": samples[None, start : start + 288], "state": state, "sr": np.array(8000)}
+        )
+        expected.append(speech[0])
+    assert 0.1 < np.mean(np.array(expected) > 0.5) < 0.9
+    np.testing.assert_allclose(np.load(tmp_path / "p.npy"), expected, atol=1e-4, rtol=0)
+
+
+def stand_in(shape, source, result, states, body):
+    """An ONNX file with the makers' inputs and outputs. Each state counts the steps, and `body` may read `one`."""
+    ports = [
+        ", ".join([f"float{list(shape)} {name}", *(f"float[1] {state}" for state in names)])
+        for name, names in ((source, states), (result, states.values()))
+    ]
+    counts = " ".join(f"{after} = Add({before}, one)" for before, after in states.items())
+    text = f'<ir_version: 8, opset_import: ["": 17]> g ({ports[0]}) => ({ports[1]}) <float one = {{1}}> {{{counts} {body}}}'
+    return onnx.parser.parse_model(text).SerializeToString()
+
+
+CACHES = {name: f"{name}_out" for name in ("conv_cache", "tra_cache", "inter_cache")}
+STAND_INS = {
+    # A mask of ones, and then a quarter of each block, of which four overlap
+    "model_1.onnx": (
+        [1, 1, 257],
+        "x",
+        "y",
+        {"input_3": "tf_op_layer_stack_2"},
+        "more = Add(x, one) y = Min(more, one)",
+    ),
+    "model_2.onnx": (
+        [1, 1, 512],
+        "x",
+        "y",
+        {"input_5": "tf_op_layer_stack_5"},
+        "four = Constant<value_float = 4.0>() y = Div(x, four)",
+    ),
+    "gtcrn_simple.onnx": ([1, 257, 1, 2], "x", "y", CACHES, "y = Mul(x, one)"),
+}
+
+
+@pytest.fixture
+def github(tmp_path, monkeypatch):
+    """The paths on a loopback server of files that pass audio on unchanged, by name. The recipes expect these."""
+    root, paths = tmp_path / "github", {}
+    for name in ("dtln", "gtcrn"):
+        files = []
+        for file in RECIPES[name].files:
+            paths[file.name] = path = root / file.repository / file.commit / file.path
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(stand_in(*STAND_INS[file.name]))
+            files.append(replace(file, sha256=hashlib.sha256(path.read_bytes()).hexdigest()))
+        monkeypatch.setitem(RECIPES, name, replace(RECIPES[name], files=tuple(files)))
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=root)) as server:
+        monkeypatch.setattr(downloads, "GITHUB_FILES", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield paths
+        server.shutdown()
+
+
+@pytest.mark.parametrize(("name", "hop", "lag"), [("dtln", 128, 384), ("gtcrn", 256, 256)])
+def test_a_denoiser_is_downloaded_or_read_from_a_folder_and_lags_as_it_says(github, tmp_path, name, hop, lag):
+    assert main(["pull", name, "-o", str(tmp_path / "downloaded")]) == 0
+    for file, path in github.items():
+        path.rename(tmp_path / file)
+    assert main(["pull", name, "--from", str(tmp_path), "-o", str(tmp_path / "read")]) == 0
+    bundle, other = (read_bundle(tmp_path / folder / f"{name}.safetensors") for folder in ("downloaded", "read"))
+    model = bundle.model
+    assert (bundle.version, model.sample_rate, model.input.size, model.lag) == (other.version, 16000, hop, lag)
+    samples = np.random.default_rng(0).uniform(-1, 1, (1, 10, hop)).astype(np.float32)
+    np.testing.assert_allclose(reference.run(model, samples).ravel()[lag:], samples.ravel()[:-lag], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: path.unlink(), "(status 404). Fetch it another way, put it in a folder, and add --from"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-1]), "model_2.onnx has the SHA-256"),
+        (lambda path: path.write_bytes(bytes(5000)), "more than 4096 bytes"),
+    ],
+)
+def test_a_bad_download_leaves_the_old_bundle(github, tmp_path, monkeypatch, capsys, damage, message):
+    monkeypatch.setattr(downloads, "MAX_FILE_BYTES", 4096)
+    damage(github["model_2.onnx"])
+    (tmp_path / "dtln.safetensors").write_text("kept")
+    assert main(["pull", "dtln", "-o", str(tmp_path)]) == 1
+    assert message in capsys.readouterr().err
+    assert (tmp_path / "dtln.safetensors").read_text() == "kept"
+
+
+def test_a_host_that_is_down_names_the_way_out(github, tmp_path, monkeypatch, capsys):
+    with reserved_port() as port:
+        monkeypatch.setattr(downloads, "GITHUB_FILES", f"http://127.0.0.1:{port}")
+        assert main(["pull", "gtcrn", "-o", str(tmp_path)]) == 1
+    assert "--from FOLDER" in capsys.readouterr().err
+
+
+def test_a_folder_must_hold_the_very_files(tmp_path, capsys):
+    command = ["pull", "gtcrn", "--from", str(tmp_path), "-o", str(tmp_path / "models")]
+    assert main(command) == 1
+    assert f"no file {tmp_path}/gtcrn_simple.onnx; expected a copy of https://" in capsys.readouterr().err
+    (tmp_path / "gtcrn_simple.onnx").write_text("<html>")
+    assert main(command) == 1
+    assert f"expected {RECIPES['gtcrn'].files[0].sha256}" in capsys.readouterr().err
+    assert not (tmp_path / "models").exists()

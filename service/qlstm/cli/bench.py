@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 import json
 import math
-import os
 from collections.abc import Callable
 from dataclasses import asdict
 
+from qlstm.cli.sessions import client_key
 from qlstm.errors import InvalidInput
 
 
@@ -37,7 +37,7 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
 def run(arguments: argparse.Namespace) -> int:
     from qlstm.bench import Load, measure
 
-    api_key = os.environ.get("QLSTM_API_KEY") or None
+    api_key = client_key(None)
     period = arguments.period and arguments.period / 1000
     if arguments.real_time:
         period = _step_seconds(arguments.url, arguments.model, api_key)
@@ -55,7 +55,7 @@ def _step_seconds(url: str, name: str, api_key: str | None) -> float:
         model = client.model(name)
     if not model["sample_rate"]:
         raise InvalidInput(f"{name!r} has no sample rate, which --real-time needs; give --period instead")
-    return float(model["input"]["size"] / model["sample_rate"])
+    return float(math.prod(model["inputs"][0]["shape"]) / model["sample_rate"])
 
 
 def _number(kind: type[float], least: float) -> Callable[[str], float]:

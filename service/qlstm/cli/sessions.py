@@ -30,7 +30,7 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
 def run(arguments: argparse.Namespace) -> int:
     from qlstm.client import Client
 
-    with Client(arguments.url, api_key=_key(arguments.api_key), retries=2) as client:
+    with Client(arguments.url, api_key=client_key(arguments.api_key), retries=2) as client:
         if not (arguments.delete or arguments.delete_all):
             sessions = client.sessions()
             for line in map(json.dumps, sessions) if arguments.json else _table(sessions):
@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if missing else 0
 
 
-def _key(option: str | None) -> str | None:
+def client_key(option: str | None) -> str | None:
     """Takes OWNER:KEY too, since the server reads the same variable."""
     given = os.environ.get("QLSTM_API_KEY", "") if option is None else option
     if "," in given:
