@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -41,9 +40,12 @@ class Staging:
 
 
 class Slot:
-    def __init__(self, runner: "Runner") -> None:
-        self.upload = Staging(runner, header_bytes(8 * runner.max_sessions) + runner.max_work * runner.input.nbytes)
-        self.download = Staging(runner, runner.output_offset + runner.max_work * runner.output.nbytes)
+    """Staging for batches of up to `work` steps in all."""
+
+    def __init__(self, runner: "Runner", work: int) -> None:
+        self.work = work
+        self.upload = Staging(runner, header_bytes(8 * min(work, runner.max_sessions)) + work * runner.input.nbytes)
+        self.download = Staging(runner, runner.output_offset + work * runner.output.nbytes)
         self.download.host.bytes[: runner.output_offset] = 0
         self.taken = False
 
@@ -51,7 +53,8 @@ class Slot:
 class _Call(NamedTuple):
     variant: Variant
     shape: tuple[int, ...]  # all of BATCH_SHAPE but the tag
-    buffers: tuple[cl.Buffer, ...]
+    buffers: tuple[cl.Buffer, ...]  # before the pool
+    last_buffers: list[cl.Buffer]
     grid: tuple[int, int]
     group: tuple[int, int]
 
@@ -86,20 +89,22 @@ class Batch:
 
     def plan(self) -> None:
         runner, slot = self._runner, self._slot
-        launches = runner.plan(self._sessions, self._steps, self._pcm)
+        work, routed = self._sessions * self._steps, runner.routed_plan(self._sessions, self._steps, self._pcm)
+        launches = [launch for launch, _ in routed]
+        runner.reserve(launches, work)
         self._copy_in, self._copy_out = self._copies(launches)
-        self._inline_queue = runner.inline_queue if runner.runs_inline(launches, self._sessions * self._steps) else None
+        self._inline_queue = runner.inline_queue if runner.runs_inline(launches, work) else None
         upload = slot.upload.device if self._copy_in else slot.upload.host.buffer
         download = slot.download.device if self._copy_out else slot.download.host.buffer
-        between = [(runner.scratch[index % 2], 0) for index in range(len(launches) - 1)]
-        places = [(upload, self._input_offset), *between, (download, runner.output_offset)]
         self._calls = []
-        for launch, ((source, read_at), (result, write_at)) in zip(launches, pairwise(places), strict=True):
+        for launch, (reads, writes, _) in routed:
+            source, read_at = (upload, self._input_offset) if reads is None else (runner.arena, reads * work)
+            result, write_at = (download, runner.output_offset) if writes is None else (runner.arena, writes * work)
             size = launch.variant.group_size
             shape = (self._sessions, self._steps, read_at, write_at, self._flag_offset)
             grid = (launch.groups * size, launch.group_rows)
-            buffers = (source, result, upload, download, *runner.fixed_arguments(launch.variant))
-            self._calls.append(_Call(launch.variant, shape, buffers, grid, (size, 1)))
+            buffers = (source, result, upload, download), runner.last_arguments(launch.variant)
+            self._calls.append(_Call(launch.variant, shape, *buffers, grid, (size, 1)))
 
     def _copies(self, launches: Sequence[Launch]) -> tuple[bool, bool]:
         """Whether to copy the input and the output. A kernel that uses host memory overlaps that with its work."""
@@ -117,14 +122,15 @@ class Batch:
         inline_queue = None if runner.in_flight else self._inline_queue  # it would overtake the others
         queue = inline_queue or runner.queue
         # One access outside the pool would end every session on the device.
-        if runner.pool is not None and self._highest_row() > runner.pool.capacity:
+        if runner.pool is not None and self._highest_row() > runner.pool.rows:
             runner.pool.check(self._rows.view(np.int32))
         try:
             before = self._start_upload() if self._copy_in else None
-            for variant, shape, buffers, grid, group in self._calls:
+            pool = runner.pool_buffer
+            for variant, shape, buffers, last_buffers, grid, group in self._calls:
                 tag = runner.take_tags(self._steps * _TAGS_PER_STEP) if variant.mail_bytes else 0
                 kernel = variant.inline_kernel if inline_queue else variant.kernel
-                kernel.set_args(BATCH_SHAPE.pack(*shape, tag), *buffers)
+                kernel.set_args(BATCH_SHAPE.pack(*shape, tag), *buffers, pool, *last_buffers)
                 done = cl.enqueue_nd_range_kernel(queue, kernel, grid, group, None, before)
                 before = None
             if self._copy_out:

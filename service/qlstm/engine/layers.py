@@ -1,125 +1,285 @@
-"""Which operation runs each kind of layer."""
+"""What each kind of layer becomes: a tiled operation if it is heavy, else stages of a fused kernel, or just labels."""
 
 from functools import singledispatch
 
+import numpy as np
+
 from qlstm import model
-from qlstm.engine.device import Device
 from qlstm.engine.float_products import activation_constant, convolution, float_arithmetic, float_dense, row_scales
 from qlstm.engine.gemm import integer_gemm
 from qlstm.engine.integer_lstm import integer_arithmetic
+from qlstm.engine.integer_softmax import IntegerSoftmaxOperation
 from qlstm.engine.lstm import LstmOperation
-from qlstm.engine.operation import Operation, StatePlace, StepOperation
-from qlstm.engine.source import Defines
+from qlstm.engine.schedule import Argument, Call, Value
+from qlstm.engine.stages import Site
+from qlstm.engine.tiled_rnn import tiled_rnn
 from qlstm.errors import InvalidModel
-from qlstm.model.integer_layers import SOFTMAX_BITS
+from qlstm.model import Array, Signal, Tensor
 from qlstm.model.moving_layers import Rearrangement
+from qlstm.model.signal import MAX_SIGNAL_SIZE
+from qlstm.model.wiring import ZERO, constant_labels
+
+# A tiled product costs a launch, and reads its weights once for many steps. That pays from this many weights on,
+# or from an eighth of them if a step uses each many times.
+TILED_WEIGHTS = 8192
+_MANY_USES = 256
 
 
 @singledispatch
-def configure(layer: model.Layer, device: Device, place: StatePlace) -> Operation:
+def lower(layer: model.Layer, reads: Array, site: Site) -> Value | Array:
+    """From the labels that the layer reads to its output, or the labels of that."""
     raise InvalidModel(f"there is no kernel for a layer of class {type(layer).__name__}")
 
 
-def pcm_to_real(signal: model.Signal, device: Device) -> Operation:
-    """Turns int16 PCM into an audio model's input, so that half as many bytes cross the bus."""
-    same_size = model.FloatActivation(input=signal, output=signal, function="identity")
-    return StepOperation(device, same_size, ["dequantize"], {"INPUT_TYPE": "short", "SCALE": 2.0**-15, "ZERO_POINT": 0})
+@lower.register
+def _(layer: model.IntegerLstm, reads: Array, site: Site) -> Value:
+    arithmetic = integer_arithmetic(site.device, layer)
+    return site.tiled(LstmOperation(site.device, layer, site.place, arithmetic), layer, reads)
 
 
-def _code_defines(signal: model.Signal) -> Defines:
-    lowest, highest = signal.code_range
-    return {"SCALE": float(signal.step), "ZERO_POINT": signal.zero_point, "LOWEST": lowest, "HIGHEST": highest}
+@lower.register
+def _(layer: model.FloatLstm, reads: Array, site: Site) -> Value:
+    arithmetic = float_arithmetic(site.device, layer, site.place)
+    return site.tiled(LstmOperation(site.device, layer, site.place, arithmetic), layer, reads)
 
 
-@configure.register
-def _(layer: model.IntegerLstm, device: Device, place: StatePlace) -> Operation:
-    return LstmOperation(device, layer, place, integer_arithmetic(device, layer))
+@lower.register
+def _(layer: model.IntegerDense, reads: Array, site: Site) -> Value:
+    return site.tiled(integer_gemm(site.device, layer.gemm), layer, reads)
 
 
-@configure.register
-def _(layer: model.IntegerDense, device: Device, place: StatePlace) -> Operation:
-    return integer_gemm(device, layer.gemm)
+@lower.register
+def _(layer: model.IntegerSoftmax, reads: Array, site: Site) -> Value:
+    return site.tiled(IntegerSoftmaxOperation(site.device, layer), layer, reads)
 
 
-@configure.register
-def _(layer: model.IntegerActivation, device: Device, place: StatePlace) -> Operation:
-    return StepOperation(device, layer, ["integer_activation"], {}, [layer.table])
+def _is_heavy(layer: model.Layer) -> bool:
+    weights = layer.tensors["weights"].values
+    uses = layer.output.size // len(weights)
+    return weights.size >= (TILED_WEIGHTS // 8 if uses >= _MANY_USES else TILED_WEIGHTS)
 
 
-@configure.register
-def _(layer: model.IntegerSoftmax, device: Device, place: StatePlace) -> Operation:
-    defines: Defines = {"REDUCED": "long", "FRACTION_BITS": SOFTMAX_BITS, "MULTIPLIER": layer.multiplier}
-    files = ["integer_math", "reduce", "integer_softmax"]
-    return StepOperation(device, layer, files, {**defines, **_code_defines(layer.output)}, [layer.table])
+def _reshaped(layer: model.Layer, *shape: int) -> dict[str, Tensor]:
+    """The layer's tensors, with the weights of each output in this shape."""
+    weights = layer.tensors["weights"]
+    return {**layer.tensors, "weights": Tensor(weights.values.reshape(len(weights.values), *shape), weights.scale)}
 
 
-@configure.register
-def _(layer: model.FloatLstm, device: Device, place: StatePlace) -> Operation:
-    return LstmOperation(device, layer, place, float_arithmetic(device, layer, place))
+def _product(tensors: dict[str, Tensor], reads: Array, site: Site, activation: str = "none") -> Value | Array:
+    """A dense layer on each row of `reads`."""
+    outputs, inputs = tensors["weights"].values.shape
+    dense = model.FloatDense(input=Signal(inputs), output=Signal(outputs), tensors=tensors, activation=activation)
+    rows = reads.reshape(-1, inputs)
+    at_once = max(1, MAX_SIGNAL_SIZE // max(inputs, outputs))
+    parts = [
+        lower(dense.for_rows(len(part)), part.ravel(), site)
+        for part in np.split(rows, range(at_once, len(rows), at_once))
+    ]
+    return parts[0] if len(parts) == 1 else np.concatenate([_labels(part) for part in parts])
 
 
-@configure.register
-def _(layer: model.FloatDense, device: Device, place: StatePlace) -> Operation:
-    return float_dense(device, layer)
+def _labels(lowered: Value | Array) -> Array:
+    return lowered.labels if isinstance(lowered, Value) else lowered
 
 
-@configure.register
-def _(layer: model.Conv1d, device: Device, place: StatePlace) -> Operation:
-    return convolution(device, layer)
+@lower.register
+def _(layer: model.FloatDense, reads: Array, site: Site) -> Value:
+    if _is_heavy(layer):
+        return site.tiled(float_dense(site.device, layer), layer, reads)
+    tensors = _reshaped(layer, 1, 1, -1)
+    same = model.Conv2d(
+        input=layer.input, output=layer.output, tensors=tensors, size=(1, 1), activation=layer.activation
+    )
+    return site.convolve(same, reads)
 
 
-@configure.register
-def _(layer: model.FloatActivation, device: Device, place: StatePlace) -> Operation:
-    defines = {"ACTIVATION": activation_constant(layer.function)}
-    return StepOperation(device, layer, ["float_math", "float_activation"], defines)
+@lower.register
+def _(layer: model.Conv1d, reads: Array, site: Site) -> Value:
+    _, taps, channels = layer.tensors["weights"].values.shape
+    length = layer.pad_before + reads.size // channels + layer.pad_after
+    if _is_heavy(layer) or length * channels > MAX_SIGNAL_SIZE:
+        return site.tiled(convolution(site.device, layer), layer, reads)
+    padded = np.pad(reads, (layer.pad_before * channels, layer.pad_after * channels), constant_values=ZERO)
+    same = model.Conv2d(
+        input=Signal(padded.size),
+        output=layer.output,
+        tensors=_reshaped(layer, 1, taps, channels),
+        size=(1, length),
+        stride=(1, layer.stride),
+        dilation=(1, layer.dilation),
+        activation=layer.activation,
+    )
+    return site.convolve(same, padded)
 
 
-@configure.register
-def _(layer: model.FloatSoftmax, device: Device, place: StatePlace) -> Operation:
-    defines: Defines = {"REDUCED": "float", "BETA": layer.beta, "LOGARITHM": layer.log}
-    return StepOperation(device, layer, ["reduce", "float_softmax"], defines)
+@lower.register
+def _(layer: model.Conv2d, reads: Array, site: Site) -> Value | Array:
+    weights = layer.tensors["weights"].values
+    if (
+        layer.groups > 1
+        or not _is_heavy(layer)
+        or layer.output.size // len(weights) * weights[0].size > MAX_SIGNAL_SIZE
+    ):
+        return site.convolve(layer, reads)
+    axes = zip(layer.output_shape[:2], layer.stride, layer.dilation, weights.shape[1:3], strict=True)
+    down, across = (stride * np.arange(size)[:, None] + gap * np.arange(taps) for size, stride, gap, taps in axes)
+    windows = reads.reshape(layer.rows, *layer.size, -1)[:, down[:, None, :, None], across[None, :, None, :]]
+    return _product(_reshaped(layer, -1), windows, site, layer.activation)
 
 
-@configure.register
-def _(layer: model.LayerNorm, device: Device, place: StatePlace) -> Operation:
-    constants = [layer.tensors[name].values for name in ("weights", "bias")]
-    defines: Defines = {"REDUCED": "float", "EPSILON": layer.epsilon}
-    return StepOperation(device, layer, ["reduce", "layer_norm"], defines, constants)
+@lower.register
+def _(layer: model.Fourier, reads: Array, site: Site) -> Value | Array:
+    if layer.inverse:
+        responses = np.fft.irfft(np.eye(2 * layer.bins).view(np.complex128), layer.points)
+    else:
+        responses = np.fft.rfft(np.eye(layer.points)).view(np.float64)
+    return _product({"weights": Tensor(responses.T.astype(np.float32))}, reads, site)
 
 
-@configure.register
-def _(layer: model.Scale, device: Device, place: StatePlace) -> Operation:
-    return StepOperation(device, layer, ["scale"], {}, [layer.tensors["weights"].values])
+@lower.register
+def _(layer: model.Rnn, reads: Array, site: Site) -> Value:
+    weight_count = sum(layer.tensors[name].values.size for name in ("input_weights", "recurrent_weights"))
+    if weight_count >= TILED_WEIGHTS and (operation := tiled_rnn(site.device, layer, site.place)):
+        return site.tiled(operation, layer, reads)
+    schedule, rows, length, cells = site.schedule, layer.rows, layer.length, layer.cells
+    given, start = np.split(reads.reshape(rows, -1), [length * (layer.inputs + layer.masked)], axis=1)
+    given = given.reshape(rows, length, -1)
+    tensors = {"weights": layer.tensors["input_weights"]}
+    tensors |= {"bias": layer.tensors["bias"]} if "bias" in layer.tensors else {}
+    terms = schedule.in_work(_labels(_product(tensors, given[..., : layer.inputs], site)))
+    if layer.carried:
+        start = site.carried_state("state", rows * layer.state_size).labels
+    pointers = [terms, schedule.in_work(start), schedule.in_work(given[..., -1]) if layer.masked else terms]
+    result = schedule.work(layer.output.size)
+    reset = schedule.work(rows * cells) if layer.cell == "gru_reset_before" else result
+    weights = layer.tensors["recurrent_weights"].real().T
+    extra = layer.values("peepholes" if layer.cell == "lstm" else "recurrent_bias")
+    arguments: list[Argument] = [
+        *(result, *pointers, reset, weights, np.zeros(3 * cells, np.float32) if extra is None else extra),
+        *(f"{layer.cell.upper()}_CELL", activation_constant(layer.activation), layer.gate_slope),
+        *(rows, length, cells, layer.reverse, layer.masked),
+    ]
+    schedule.add(Call("recur", *arguments), cost=rows * length * (weights.size + 128 * max(cells, schedule.lanes)))
+    if layer.carried:
+        site.keep("state", result.labels[layer.final_state])
+    return result
 
 
-@configure.register
-def _(layer: model.Magnitude, device: Device, place: StatePlace) -> Operation:
-    return StepOperation(device, layer, ["magnitude"], {"CHANNELS": layer.channels, "EPSILON": layer.epsilon})
+def _recall(layer: model.Context | model.State, name: str, kept: int, reads: Array, site: Site) -> Value:
+    schedule, dtype = site.schedule, layer.input.dtype
+    source, result = schedule.finished(reads, dtype), schedule.value(layer.output.size, dtype)
+    before, after = site.state(name, kept, dtype), site.next_state(name, kept, dtype)
+    schedule.add(
+        Call("RECALL", result, result.size, source, source.size, before, after, kept), cost=8 * (result.size + kept)
+    )
+    return result
 
 
-@configure.register
-def _(layer: model.Embedding, device: Device, place: StatePlace) -> Operation:
+@lower.register
+def _(layer: model.State, reads: Array, site: Site) -> Value:
+    return _recall(layer, "value", reads.size, reads, site)
+
+
+@lower.register
+def _(layer: model.Context, reads: Array, site: Site) -> Value | Array:
+    if not site.single_steps:
+        return _recall(layer, "context", layer.kept, reads, site)
+    window = np.concatenate([site.state("context", layer.kept, layer.input.dtype).labels, reads])
+    site.keep("context", window[-layer.kept :], layer.input.dtype)
+    return window
+
+
+@lower.register
+def _(layer: model.OverlapAdd, reads: Array, site: Site) -> Value | Array:
+    schedule, hop = site.schedule, layer.output.size
+    if site.single_steps:
+        earlier = np.pad(site.state("overlap", layer.kept).labels, (0, hop), constant_values=ZERO)
+        total = site.apply("Add", earlier, reads).labels
+        site.keep("overlap", total[hop:])
+        return total[:hop]
+    source, result = schedule.finished(reads, "float32"), schedule.value(hop)
+    before, after = site.state("overlap", layer.kept), site.next_state("overlap", layer.kept)
+    schedule.add(Call("OVERLAP_ADD", result, hop, source, source.size, before, after), cost=32 * source.size)
+    return result
+
+
+@lower.register
+def _(layer: Rearrangement, reads: Array, site: Site) -> Array:
+    indices = layer.indices
+    return np.where(indices < 0, constant_labels(layer.input.zero_point), reads[indices])
+
+
+@lower.register
+def _(layer: model.Map, reads: Array, site: Site) -> Value:
+    return site.apply(layer.function, *reads.reshape(-1, layer.arity).T)
+
+
+@lower.register
+def _(layer: model.Reduce, reads: Array, site: Site) -> Value:
+    return site.reduce(layer.function, reads.reshape(-1, layer.length))
+
+
+@lower.register
+def _(layer: model.FloatActivation, reads: Array, site: Site) -> Value | Array:
+    if layer.function == "relu6":
+        return site.apply("Clip", reads, constant_labels(0), constant_labels(6))
+    return reads if layer.function == "identity" else site.apply(layer.function.capitalize(), reads)
+
+
+@lower.register
+def _(layer: model.Scale, reads: Array, site: Site) -> Value:
+    return site.apply("Mul", reads, constant_labels(layer.tensors["weights"].values))
+
+
+@lower.register
+def _(layer: model.Magnitude, reads: Array, site: Site) -> Value:
+    parts = reads.reshape(-1, 2, layer.channels)
+    return site.schedule.pointwise("MAGNITUDE", [parts[:, 0], parts[:, 1]], settings=[layer.epsilon])
+
+
+@lower.register
+def _(layer: model.FloatSoftmax, reads: Array, site: Site) -> Value:
+    top = site.reduce("Max", reads[None]).labels
+    shifted = site.schedule.pointwise("SCALED_DIFFERENCE", [reads, top], settings=[layer.beta]).labels
+    exponentials = site.apply("Exp", shifted).labels
+    total = site.reduce("Add", exponentials[None]).labels
+    if layer.log:
+        return site.apply("Sub", shifted, site.apply("Log", total).labels)
+    return site.apply("Div", exponentials, total)
+
+
+@lower.register
+def _(layer: model.LayerNorm, reads: Array, site: Site) -> Value:
+    pointwise = site.schedule.pointwise
+    mean = site.apply("Div", site.reduce("Add", reads[None]).labels, constant_labels(reads.size)).labels
+    squares = site.reduce("Add", pointwise("SQUARED_DIFFERENCE", [reads, mean]).labels[None]).labels
+    scale = pointwise("INVERSE_DEVIATION", [squares], settings=[reads.size, layer.epsilon]).labels
+    weights, bias = (constant_labels(layer.tensors[name].values) for name in ("weights", "bias"))
+    return pointwise("NORMALISE", [reads, mean, scale, weights, bias])
+
+
+@lower.register
+def _(layer: model.Embedding, reads: Array, site: Site) -> Value:
     table = layer.tensors["weights"]
-    defines = {"VOCABULARY": layer.vocabulary, "WIDTH": table.values.shape[1], "WEIGHT_BITS": 8 * table.values.itemsize}
-    return StepOperation(device, layer, ["float_math", "embedding"], defines, [table.values, row_scales(table)])
+    read = "vload_half" if layer.matrix_dtype == "float16" else "READ_PLAIN"
+    settings: list[Argument] = [read, table.values, row_scales(table), *table.values.shape]
+    columns = constant_labels(np.arange(table.values.shape[1]))
+    return site.schedule.pointwise("EMBED", [reads[:, None], columns], settings=settings)
 
 
-@configure.register
-def _(layer: Rearrangement, device: Device, place: StatePlace) -> Operation:
-    return StepOperation(device, layer, ["rearrange"], {"ZERO": layer.input.zero_point}, [layer.indices])
+@lower.register
+def _(layer: model.IntegerActivation, reads: Array, site: Site) -> Value:
+    result = site.schedule.value(reads.size, layer.output.dtype)
+    return site.schedule.pointwise("LOOK_UP", [reads], result, [layer.table])
 
 
-@configure.register
-def _(layer: model.Context, device: Device, place: StatePlace) -> Operation:
-    defines = {"ROW_BYTES": place.row_bytes, "STATE_OFFSET": place.offsets["context"]}
-    return StepOperation(device, layer, ["context"], defines)
+@lower.register
+def _(layer: model.Quantize, reads: Array, site: Site) -> Value:
+    codes = layer.output
+    settings = [float(codes.step), codes.zero_point, *codes.code_range]
+    return site.schedule.pointwise("QUANTIZE", [reads], site.schedule.value(codes.size, codes.dtype), settings)
 
 
-@configure.register
-def _(layer: model.Quantize, device: Device, place: StatePlace) -> Operation:
-    return StepOperation(device, layer, ["quantize"], _code_defines(layer.output))
-
-
-@configure.register
-def _(layer: model.Dequantize, device: Device, place: StatePlace) -> Operation:
-    return StepOperation(device, layer, ["dequantize"], _code_defines(layer.input))
+@lower.register
+def _(layer: model.Dequantize, reads: Array, site: Site) -> Value:
+    return site.schedule.pointwise("DEQUANTIZE", [reads], settings=[float(layer.input.step), layer.input.zero_point])

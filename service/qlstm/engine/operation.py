@@ -11,8 +11,7 @@ import pyopencl as cl
 
 from qlstm.engine.device import Device
 from qlstm.engine.families import divide_up
-from qlstm.engine.source import C_TYPES, Defines, program_source
-from qlstm.model import Array, Layer
+from qlstm.engine.source import Defines, program_source
 
 # The arguments in kernels/common.cl's BATCH_ARGUMENTS.
 BATCH_ARGUMENT_COUNT = 7
@@ -38,6 +37,10 @@ class Variant:
     # The global memory that each group needs for itself, passed last; None if the kernel takes none.
     spill_bytes: int | None = None
     mail_bytes: int = 0  # the team memory that it needs, if its groups wait for each other
+    uses_arena: bool = False  # it takes the arena after its constants, and finds its own places there
+    cost: int | None = (
+        None  # of a step, as the bytes of weights that a product reads in that time; None is its constants
+    )
 
     @cached_property
     def group_size(self) -> int:
@@ -59,7 +62,7 @@ class Variant:
     def _kernel(self, inline: bool) -> cl.Kernel:
         kernel = cl.Kernel(self.build(inline), self.files[-1])
         # Without the types, pyopencl takes 8 microseconds to find out what the first argument is.
-        buffers = BATCH_ARGUMENT_COUNT - 1 + len(self.constants) + (self.spill_bytes is not None)
+        buffers = BATCH_ARGUMENT_COUNT - 1 + len(self.constants) + self.uses_arena + (self.spill_bytes is not None)
         kernel.set_arg_types([np.dtype(f"V{BATCH_SHAPE.size}"), *[None] * buffers])
         return kernel
 
@@ -95,26 +98,3 @@ def item_groups(device: Device, items: int, values: int) -> int:
     units = device.info.compute_units
     # On a CPU, waking another thread costs as much as tens of thousands of values.
     return min(items, divide_up(items * values, 1 << 15), units) if device.family.is_cpu else min(items, 32 * units)
-
-
-class StepOperation:
-    """A kernel built on kernels/steps.cl."""
-
-    def __init__(
-        self, device: Device, layer: Layer, files: Sequence[str], defines: Defines, constants: Sequence[Array] = ()
-    ) -> None:
-        self._device = device
-        self._values = max(layer.input.size, layer.output.size)
-        signals: Defines = {
-            "GROUP_SIZE": item_group_size(device, self._values),
-            "INPUTS": layer.input.size,
-            "OUTPUTS": layer.output.size,
-            "INPUT_TYPE": C_TYPES[layer.input.dtype],
-            "OUTPUT_TYPE": C_TYPES[layer.output.dtype],
-        }
-        buffers = [device.constant(values) for values in constants]
-        self.variants = [Variant(device, ["tile", "steps", *files], {**signals, **defines}, buffers)]
-        self.bytes_per_step = layer.output.nbytes
-
-    def plan(self, sessions: int, steps: int, waiting: bool) -> list[Launch]:
-        return [Launch(self.variants[0], item_groups(self._device, sessions * steps, self._values), input_reads=2)]

@@ -7,7 +7,7 @@ import pyopencl as cl
 
 from qlstm.engine.batch import Batch
 from qlstm.engine.device import Device, device_errors
-from qlstm.engine.layers import configure, pcm_to_real
+from qlstm.engine.lowering import lower_model, pcm_to_real
 from qlstm.engine.pool import FRESH_ROW, StatePool
 from qlstm.engine.runner import Port, Runner
 from qlstm.errors import InvalidInput
@@ -29,11 +29,10 @@ class Pipeline:
         with device_errors("loading a model"):
             self._queue = device.queue()
             self.pool = StatePool(device, self._queue, model, rows)
-            places = self.pool.layout.places
-            operations = [configure(layer, device, place) for layer, place in zip(model.layers, places, strict=True)]
-            ports = Port(model.input.size, model.input.dtype), Port(model.output.size, model.output.dtype)
-            can_fault = any(not layer.output.quantized for layer in model.layers)
             self._takes_pcm = bool(model.sample_rate) and model.input.dtype == "float32"
+            operations, layout = lower_model(device, model, self.pool.layout.places, self._takes_pcm)
+            ports = Port(model.input.size, model.input.dtype), Port(model.output.size, model.output.dtype)
+            signals = [model.output, *(signal for layer in model.layers for signal in (layer.input, layer.output))]
             self._runner = Runner(
                 device,
                 self._queue,
@@ -41,8 +40,9 @@ class Pipeline:
                 ports,
                 pool=self.pool,
                 depth=self.depth,
-                can_fault=can_fault,
-                from_pcm=pcm_to_real(model.input, device) if self._takes_pcm else None,
+                layout=layout,
+                can_fault=not all(signal.quantized for signal in signals),
+                from_pcm=pcm_to_real(device, model.input.size) if self._takes_pcm else None,
                 max_work=max_work,
             )
             if precompile:
@@ -57,6 +57,8 @@ class Pipeline:
         """
         if pcm and not self._takes_pcm:
             raise ValueError(f"asked for PCM input; expected {self.model.input}")
+        if steps > self.max_steps:
+            raise ValueError(f"asked for {steps} steps of a session; expected up to {self.max_steps}")
         return self._runner.batch(sessions, steps, pcm)
 
     def run(self, source: Array, target: Array, inputs: Array) -> tuple[Array, Array]:

@@ -68,7 +68,7 @@ class StatePool:
                 f"a session's state of {row_bytes} bytes does not fit {device.info.name}; "
                 f"expected at most {device.largest_buffer // 3}"
             )
-        self.rows = self.capacity
+        self.rows = min(self.capacity, _FIRST_BYTES // row_bytes)
         self.used = 0
         self.buffer = device.buffer(queue, (self.rows + 1) * row_bytes)
         self._transfer = self._transfer_for(self.rows)

@@ -1,19 +1,22 @@
-"""A chain of operations with all the memory that its batches need, so that a step allocates nothing on the device."""
+"""Operations in order, with the memory that their batches need. It grows only for a batch larger than all before."""
 
 import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
+from itertools import pairwise
 from time import monotonic
 from typing import NamedTuple
 
 import numpy as np
 import pyopencl as cl
 
+from qlstm.engine.arena import Layout, Route
 from qlstm.engine.batch import Batch, Slot, header_bytes
-from qlstm.engine.device import Device
+from qlstm.engine.device import Device, device_errors
 from qlstm.engine.operation import BATCH_SHAPE, Launch, Operation, Variant
 from qlstm.engine.pool import FRESH_ROW, StatePool
+from qlstm.errors import DeviceError
 
 log = logging.getLogger(__name__)
 
@@ -21,13 +24,14 @@ MAX_WORK = 1 << 16
 _MAX_STAGING_BYTES = 48 << 20
 _CPU_SCRATCH_BYTES = 16 << 20
 _INLINE_BYTES = 16 << 20  # of weights read; the calling thread keeps the GIL for about 0.2 ms
+_NO_ARENA = Layout()
 _MAILBOX_START = 256  # kernels/common.cl's
 # Seconds without teams after a stall, which costs about a tenth of one. They double while stalls keep coming.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 64.0
 
 
 class Port(NamedTuple):
-    """The vector that enters or leaves the chain for one step."""
+    """The vector that enters or leaves the model for one step."""
 
     size: int
     dtype: str
@@ -47,21 +51,29 @@ class Runner:
         *,
         pool: StatePool | None,
         depth: int,
+        layout: Layout = _NO_ARENA,
         can_fault: bool = False,
         from_pcm: Operation | None = None,
         max_work: int | None = None,
     ) -> None:
         self.device, self.queue, self.pool, self.can_fault = device, queue, pool, can_fault
         self.input, self.output = ports
-        self._operations = operations
-        self._pcm_operations = [from_pcm, *operations] if from_pcm else operations
-        self._variants = [variant for operation in self._pcm_operations for variant in operation.variants]
-        widest = max(operation.bytes_per_step for operation in self._pcm_operations)
+        self._routed = self._pcm_routed = list(zip(operations, layout.routes, strict=True))
+        if from_pcm:
+            real = layout.real_input
+            moved = [
+                (each, route._replace(reads=real) if route.reads is None else route) for each, route in self._routed
+            ]
+            self._pcm_routed = [(from_pcm, Route(writes=real)), *moved]
+        self._variants = [variant for operation, _ in self._pcm_routed for variant in operation.variants]
+        self._arena_bytes = layout.bytes_per_step
+        widest = max(1, self._arena_bytes // 2, *(operation.bytes_per_step for operation in operations))
         self.max_work = max_work or self._default_work(widest)
         self.max_sessions = min(self.max_work, pool.capacity) if pool else self.max_work
         self.output_offset = header_bytes(1 + self.max_sessions * can_fault)
-        self.scratch = [device.buffer(queue, self.max_work * widest) for _ in range(2)]
-        self._spill = device.buffer(queue, self.max_sessions * max(v.spill_bytes or 0 for v in self._variants))
+        if self.max_work * self._arena_bytes >= 1 << 32:  # kernels take its offsets as 32 bits
+            raise DeviceError(f"{self.max_work} steps need {self._arena_bytes} bytes each; expected under 4 GB in all")
+        self.arena, self._spill = device.buffer(queue, 0), device.buffer(queue, 0)
         self._team_memory = device.buffer(queue, _MAILBOX_START + max(v.mail_bytes for v in self._variants))
         self._next_tag = 0
         self.teams_may_wait = True
@@ -70,7 +82,9 @@ class Runner:
         self.upload_queue = device.queue()
         self.inline_queue = device.queue(inline=True) if device.info.inline_handle and device.family.is_cpu else None
         self._inline_variants = {launch.variant for launch in self.plan(1, 1, pcm=True) if self.inline_queue}
-        self._slots = [Slot(self) for _ in range(depth)]
+        if not self.runs_inline(self.plan(1, 1), 1):
+            self._inline_variants.clear()
+        self._slots = [Slot(self, 1) for _ in range(depth)]
         queue.finish()  # the other queue must not overtake the zeroing of a buffer
         # Shapes recur, and planning one costs more than launching it.
         self._batch = lru_cache(maxsize=2048)(partial(Batch, self))
@@ -79,7 +93,7 @@ class Runner:
         info = self.device.info
         scratch = min(info.memory_bytes // 128, 1 << 30) if info.kind == "gpu" else _CPU_SCRATCH_BYTES
         staging = min(scratch, _MAX_STAGING_BYTES) // max(self.input.nbytes, self.output.nbytes)
-        return max(1, min(MAX_WORK, scratch // widest, staging))
+        return max(1, min(MAX_WORK, min(scratch, self.device.largest_buffer // 2) // widest, staging))
 
     def batch(self, sessions: int, steps: int, pcm: bool = False) -> Batch:
         if not (0 < sessions <= self.max_sessions and 0 < sessions * steps <= self.max_work):
@@ -88,27 +102,65 @@ class Runner:
             )
         if not self.teams_may_wait and monotonic() >= self._pause_ends:
             self._allow_teams(True)
-        for slot in self._slots:
+        for index, slot in enumerate(self._slots):
             if not slot.taken:
+                if sessions * steps > slot.work:
+                    slot = self._slots[index] = self._larger_slot(sessions * steps)
                 batch = self._batch(slot, sessions, steps, pcm)
                 slot.taken = True
                 return batch
         raise RuntimeError(f"all {len(self._slots)} batches are in flight; release one first")
 
+    def _larger_slot(self, work: int) -> Slot:
+        with device_errors("making room for a batch"):
+            slot = Slot(self, self._with_headroom(work))
+            self._after_growth()
+        return slot
+
+    def reserve(self, launches: Sequence[Launch], work: int) -> None:
+        """Makes the arena and the spill memory large enough. Batches that were planned before keep the old ones."""
+        spill = max(launch.groups * (launch.variant.spill_bytes or 0) for launch in launches)
+        with device_errors("making room for a batch"):
+            if work * self._arena_bytes > self.arena.size:
+                self.arena = self.device.buffer(self.queue, self._with_headroom(work) * self._arena_bytes)
+                self._after_growth()
+            if spill > self._spill.size:
+                self._spill = self.device.buffer(self.queue, min(2 * spill, max(spill, self.device.largest_buffer)))
+                self._after_growth()
+
+    def _with_headroom(self, work: int) -> int:
+        return min(1 << (work - 1).bit_length(), self.max_work)
+
+    def _after_growth(self) -> None:
+        self.queue.finish()  # the other queues must not overtake the zeroing
+        self._batch.cache_clear()  # they hold the old memory
+
     def plan(self, sessions: int, steps: int, pcm: bool = False) -> list[Launch]:
-        operations = self._pcm_operations if pcm else self._operations
-        return [launch for op in operations for launch in op.plan(sessions, steps, self.teams_may_wait)]
+        return [launch for launch, _ in self.routed_plan(sessions, steps, pcm)]
+
+    def routed_plan(self, sessions: int, steps: int, pcm: bool) -> list[tuple[Launch, Route]]:
+        planned = []
+        for operation, route in self._pcm_routed if pcm else self._routed:
+            launches = operation.plan(sessions, steps, self.teams_may_wait)
+            places = [route.reads, *[route.between] * (len(launches) - 1), route.writes]
+            planned += [(launch, Route(*ends)) for launch, ends in zip(launches, pairwise(places), strict=True)]
+        return planned
 
     def runs_inline(self, launches: Sequence[Launch], work: int) -> bool:
         """Whether the batch is over sooner than a processor's other threads would wake up for it."""
         variants = [launch.variant for launch in launches]
-        constants = sum(constant.size for variant in variants for constant in variant.constants)
-        return self._inline_variants.issuperset(variants) and work * constants <= _INLINE_BYTES
+        cost = sum(each.cost or sum(constant.size for constant in each.constants) for each in variants)
+        return self._inline_variants.issuperset(variants) and work * cost <= _INLINE_BYTES
 
-    def fixed_arguments(self, variant: Variant) -> list[cl.Buffer]:
-        """The kernel's arguments from the pool on, which no batch changes."""
+    @property
+    def pool_buffer(self) -> cl.Buffer:
+        """The pool replaces it as it grows."""
+        return self.pool.buffer if self.pool else self._spill
+
+    def last_arguments(self, variant: Variant) -> list[cl.Buffer]:
+        """The kernel's arguments after the pool."""
         spill = [] if variant.spill_bytes is None else [self._spill]
-        return [self.pool.buffer if self.pool else self._spill, self._team_memory, *variant.constants, *spill]
+        return [self._team_memory, *variant.constants, *[self.arena] * variant.uses_arena, *spill]
 
     def take_tags(self, count: int) -> int:
         """The number after which `count` tags follow that are in no mailbox yet."""
@@ -152,12 +204,13 @@ class Runner:
         """Build every variant and run it once, because some drivers finish compiling at the first launch."""
         with ThreadPoolExecutor(min(16, self.device.info.compute_units)) as builders:
             list(builders.map(Variant.build, self._variants))
+        self.reserve([Launch(variant, 1) for variant in self._variants], 1)
         rows = self.device.constant(np.array([FRESH_ROW], np.int32))
         runs = [(self.queue, variant, variant.kernel) for variant in self._variants]
-        if self.inline_queue and self.runs_inline(self.plan(1, 1), 1):
+        if self.inline_queue:
             runs += [(self.inline_queue, variant, variant.inline_kernel) for variant in self._inline_variants]
         for queue, variant, kernel in runs:
-            buffers = [*self.scratch, rows, self.scratch[1], *self.fixed_arguments(variant)]
+            buffers = [self.arena, self.arena, rows, self.arena, self.pool_buffer, *self.last_arguments(variant)]
             kernel.set_args(BATCH_SHAPE.pack(0, 1, 0, 0, 0, 0), *buffers)  # with no sessions it stores nothing
             size = (variant.group_size, 1)
             cl.enqueue_nd_range_kernel(queue, kernel, size, size).wait()

@@ -1,5 +1,6 @@
 """Joining kernel files into one program, specialised by macros."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib.resources import files
@@ -9,7 +10,7 @@ from qlstm.model.fixedpoint import Multiplier
 Define = int | float | str | Multiplier | Sequence["Define"]
 Defines = Mapping[str, Define]
 
-C_TYPES = {"int8": "char", "uint8": "uchar", "int16": "short", "int32": "int", "float32": "float"}
+C_TYPES = {"int8": "char", "uint8": "uchar", "int16": "short", "int32": "int", "float16": "half", "float32": "float"}
 
 
 @cache
@@ -18,19 +19,19 @@ def kernel_text(name: str) -> str:
 
 
 def program_source(names: Sequence[str], defines: Defines) -> str:
-    lines = [f"#define {name} {_literal(value)}" for name, value in sorted(defines.items())]
+    lines = [f"#define {name} {literal(value)}" for name, value in sorted(defines.items())]
     # The #line points the compiler's messages at our files.
     lines += [f'#line 1 "{name}.cl"\n{kernel_text(name)}' for name in ("common", *names)]
     return "\n".join(lines)
 
 
-def _literal(value: Define) -> str:
+def literal(value: Define) -> str:
     if isinstance(value, str):
         return value
     if isinstance(value, Multiplier):
         return f"((int2)({value.mantissa}, {value.exponent}))"
     if isinstance(value, float):
-        return f"({value.hex()}f)"
+        return f"({value.hex()}f)" if math.isfinite(value) else "(-INFINITY)" if value < 0 else "INFINITY"
     if isinstance(value, Sequence):
-        return ", ".join(_literal(item) for item in value)
+        return ", ".join(literal(item) for item in value)
     return str(int(value)) if value >= 0 else f"({int(value)})"

@@ -1,0 +1,43 @@
+// A run of light layers as one kernel. A group takes one step at a time, and its work-items share each stage's values.
+//
+// From the host: STAGES, which are calls of the fused_*.cl files with NEXT_STAGE between them; WORK_SIZE, the floats
+// that they pass to each other; and ROW_BYTES, which is 0 if none of them has state.
+
+#ifndef IN_ORDER
+#define IN_ORDER 0  // a stage needs its own result of the step before, so a group takes all the steps of a session
+#endif
+
+// Where a value of this step lies. The arena holds [place][session][step], and a place is given for a single step.
+#define MODEL_INPUT(type, size) (BATCH_INPUT(type) + (size_t)step * (size))
+#define MODEL_OUTPUT(type, size) (BATCH_OUTPUT(type) + (size_t)step * (size))
+#define ARENA(type, size, place) ((global type *)(arena + (size_t)(place) * all_steps) + (size_t)step * (size))
+#define WORK(place) (work + (place))
+#define FROM(vector, first) (vector + first)
+#define STATE_BEFORE(type, offset) ((global const type *)(source_row + (offset)))
+#define STATE_AFTER(type, offset) ((global type *)(target_row + (offset)))
+#define CONSTANTS(type, offset) ((global const type *)(constants + (offset)))
+
+KERNEL fused(BATCH_ARGUMENTS, global const uchar *restrict constants, global uchar *arena, global float *spill) {
+#if SPILL
+    global float *work = spill + get_group_id(0) * (size_t)WORK_SIZE;
+#else
+    local float work[WORK_SIZE] __attribute__((aligned(64)));
+#endif
+    const uint all_steps = batch.sessions * batch.steps;
+    const bool stalled = ROW_BYTES && found_stall(team_memory, FLAGS);
+#if IN_ORDER
+    EACH_ITEM(session, batch.sessions) for (uint time = 0; time < batch.steps; ++time) {
+        const uint step = session * batch.steps + time;
+#else
+    EACH_ITEM(step, all_steps) {
+        const uint session = step / batch.steps, time = step % batch.steps;
+#endif
+#if ROW_BYTES
+        global uchar *source_row = SOURCE_STATE(session), *target_row = TARGET_STATE(session);
+#endif
+        int faults = 0;
+        STAGES;
+        if (faults) REPORT_FAULT(session);
+        NEXT_STAGE;
+    }
+}

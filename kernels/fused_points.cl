@@ -1,0 +1,82 @@
+// The stages of fused.cl that compute each value by itself: operators, and the copies that wires need.
+// From the host: a macro APPLY_Name for each operator in use, from its row in model/operators.py.
+
+#if GROUP_SIZE == 1
+#define NEXT_STAGE ((void)0)
+#else
+#define NEXT_STAGE barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
+#endif
+
+// A model has hundreds of loops, and unrolling them all would take the compiler minutes.
+#define ROLLED _Pragma("unroll 1")
+
+// EACH_POINT runs a statement at each point (a, b, c, d) of a box. No stage reads what it writes.
+#if GROUP_SIZE == 1
+#define INDEPENDENT _Pragma("clang loop vectorize(assume_safety) interleave_count(1) unroll(disable)")
+#define EACH_POINT(A, B, C, D, statement)      \
+    ROLLED for (int a = 0; a < A; ++a)         \
+        ROLLED for (int b = 0; b < B; ++b)     \
+            ROLLED for (int c = 0; c < C; ++c) \
+                INDEPENDENT for (int d = 0; d < D; ++d) statement
+#else
+#define EACH_POINT(A, B, C, D, statement)                                                             \
+    ROLLED for (uint point = get_local_id(0); point < A * B * C * D; point += GROUP_SIZE) {           \
+        const int a = point / (B * C * D), b = point / (C * D) % B, c = point / D % C, d = point % D; \
+        statement;                                                                                    \
+    }
+#endif
+
+// The element of a vector that belongs to the point. A box that needs a table has only the axis d.
+#define STRIDED(vector, first, A, B, C, D) (vector)[first + a * A + b * B + c * C + d * D]
+#define LISTED(vector, table) (vector)[(table)[d]]
+#define REAL(x) ((float)(x))
+
+// NaN and infinity may pass between stages. Where they must not arrive, the session is reported.
+INLINE float checked(const float x, int *faults) {
+    *faults |= !(fabs(x) <= FLT_MAX);
+    return x;
+}
+#define CHECKED(x) checked(x, &faults)
+#define PUT(place, x) place = (x)
+#define PUT_STATE(place, x) \
+    if (!stalled) place = (x)
+
+// A CPU's compiler does not vectorise a loop that calls exp or the like, so those operators get whole vectors.
+// The last one may reach into the padding that follows each value in the work memory.
+#define EACH_VECTOR(to, size, x) ROLLED for (int k = 0; k < size; k += LANES) STORE(x, to + k)
+#define VECTOR_OF(from) LOAD(from + k)
+#define SPREAD(x) ((floats)(x))
+
+INLINE float round_to_half(const float x) {
+    ushort bits;
+    vstore_half_rte(x, 0, (private half *)&bits);
+    return vload_half(0, (private half *)&bits);
+}
+
+INLINE float quantize(const float real, const float scale, const float zero_point, const float lowest,
+                      const float highest) {
+    const float x = fmin(fmax(real, -512 * scale), 512 * scale), estimate = x / scale;
+    // OpenCL's division may be off in the last places; one correction gives the quotient that the host has.
+    const float steps = estimate + fma(-estimate, scale, x) / scale;
+    return clamp(round(steps) + zero_point, lowest, highest);
+}
+#define QUANTIZE(scale, zero_point, lowest, highest, x) quantize(CHECKED(x), scale, zero_point, lowest, highest)
+#define DEQUANTIZE(scale, zero_point, code) ((code - zero_point) * scale)
+#define LOOK_UP(table, code) (table)[(int)code & 255]
+
+// The host checks ids too, but a read outside the table would end every session on the device.
+#define IS_ID(id, vocabulary) (id >= 0 && id < vocabulary && id == (int)id)
+#define ROW_OF(id, vocabulary) (IS_ID(id, vocabulary) ? (size_t)id : 0)
+#define EMBED(read, table, scales, vocabulary, width, id, column)              \
+    ((IS_ID(id, vocabulary) ? 1.0f : NAN) * (scales)[ROW_OF(id, vocabulary)] * \
+     read(ROW_OF(id, vocabulary) * width + (int)column, table))
+#define READ_PLAIN(index, table) (table)[index]
+
+#define COPY(x) x
+#define SQUARE(x) (x * x)
+#define MAGNITUDE(epsilon, real, imaginary) sqrt(real * real + imaginary * imaginary + epsilon)
+#define SCALED_DIFFERENCE(factor, x, y) (factor * (x - y))
+#define SQUARED_DIFFERENCE(x, y) ((x - y) * (x - y))
+// A variance that overflowed would scale everything to 0, which looks like an answer.
+#define INVERSE_DEVIATION(size, epsilon, squares) (isfinite(squares) ? rsqrt(squares / size + epsilon) : NAN)
+#define NORMALISE(x, mean, scale, weight, bias) (weight * ((x - mean) * scale) + bias)

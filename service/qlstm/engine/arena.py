@@ -1,0 +1,45 @@
+"""Shares memory among values that are not needed at the same time."""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+from qlstm.engine.families import round_up
+
+_ALIGNMENT = 64  # bytes, of the widest vector
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+def plan_places(turns: Sequence[Iterable[Key]], sizes: Mapping[Key, int]) -> tuple[dict[Key, int], int]:
+    """The offset of each value of `sizes`, and the bytes for all. A value lives from its first turn to its last."""
+    last_turn = {key: turn for turn, keys in enumerate(turns) for key in keys}
+    places: dict[Key, int] = {}
+    live: list[tuple[int, int, int]] = []  # start, end and last turn
+    total = 0
+    for turn, keys in enumerate(turns):
+        live = [span for span in live if span[2] >= turn]
+        for key in keys:
+            if key in places or key not in sizes:
+                continue
+            start, size = 0, round_up(sizes[key], _ALIGNMENT)
+            for taken, end, _ in sorted(live):
+                if start + size <= taken:
+                    break
+                start = end
+            places[key], total = start, max(total, start + size)
+            live.append((start, start + size, last_turn[key]))
+    return places, total
+
+
+class Route(NamedTuple):
+    """Where an operation's data lie in the arena, as bytes for one step. A batch multiplies them by its steps."""
+
+    reads: int | None = None  # None is the model's input
+    writes: int | None = None  # None is the model's output
+    between: int = 0  # for what one of its launches passes to the next
+
+
+class Layout(NamedTuple):
+    routes: Sequence[Route] = (Route(),)  # one for each operation
+    bytes_per_step: int = 0
+    real_input: int = 0  # where the input lies once it has been converted from PCM

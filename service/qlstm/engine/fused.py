@@ -1,0 +1,89 @@
+"""kernels/fused.cl on the host: writes out a kernel's stages, and lays out its constants and its work memory."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from qlstm.engine.arena import plan_places
+from qlstm.engine.device import Device
+from qlstm.engine.families import round_up
+from qlstm.engine.operation import Launch, Variant, item_group_size, item_groups
+from qlstm.engine.schedule import Argument, Call, Fused, Home, Value
+from qlstm.engine.source import C_TYPES, Define, literal
+from qlstm.model import OPERATORS, Array
+
+_FILES = ("tile", "float_math", "fused_points", "fused_history", "fused_rows", "fused")
+_VECTOR_BYTES = 64  # a load may reach this far past the end of a value
+_MAX_LOCAL_BYTES = 100 << 10  # on a GPU; with more, a compute unit would hold only one group
+_SPILLING_GROUPS = 4  # for each compute unit
+
+
+class FusedOperation:
+    """`arena` holds the place of each value that passes between kernels."""
+
+    def __init__(self, device: Device, kernel: Fused, arena: Mapping[Value, int], row_bytes: int) -> None:
+        self._device, self._kernel, self._arena = device, kernel, arena
+        family, turns = device.family, kernel.values()
+        values = {value for turn in turns for value in turn}
+        self._work, work_bytes = plan_places(turns, {v: 4 * v.size for v in values if v.home is Home.WORK})
+        work_bytes += _VECTOR_BYTES
+        spills = work_bytes > (family.local_bytes if family.is_cpu else min(family.local_bytes, _MAX_LOCAL_BYTES))
+        self.bytes_per_step = work_bytes * spills
+
+        self._constants: dict[bytes, int] = {}  # each one's offset
+        self._constant_bytes = 0
+        stages = ["; \\\n    ".join(map(self._text, stage)) for stage in kernel.stages]
+        defines: dict[str, Define] = {
+            "STAGES": "; \\\n    NEXT_STAGE; \\\n    ".join(stages),
+            "GROUP_SIZE": item_group_size(device, max(value.size for value in values)),
+            "LANES": family.lanes,
+            "WORK_SIZE": work_bytes // 4,
+            "SPILL": spills,
+            "IN_ORDER": kernel.in_order,
+            "ROW_BYTES": row_bytes * any(v.home in (Home.STATE_BEFORE, Home.STATE_AFTER) for v in values),
+        }
+        for name in kernel.operators:
+            defines[f"APPLY_{name}({', '.join(OPERATORS[name].operands)})"] = f"({OPERATORS[name].expression})"
+        constants = np.zeros(self._constant_bytes + _VECTOR_BYTES, np.uint8)
+        for data, offset in self._constants.items():
+            constants[offset : offset + len(data)] = np.frombuffer(data, np.uint8)
+        buffers = [device.constant(constants)]
+        self.variants = [
+            Variant(device, _FILES, defines, buffers, self.bytes_per_step, uses_arena=True, cost=4 * kernel.cost)
+        ]
+        del self._constants
+
+    def plan(self, sessions: int, steps: int, waiting: bool) -> list[Launch]:
+        items, steps_each = (sessions, steps) if self._kernel.in_order else (sessions * steps, 1)
+        groups = item_groups(self._device, items, steps_each * self._kernel.cost // 16 + 1)
+        if self.bytes_per_step:
+            groups = min(groups, _SPILLING_GROUPS * self._device.info.compute_units)
+        return [Launch(self.variants[0], groups, input_reads=2)]
+
+    def _text(self, argument: Argument) -> str:
+        if isinstance(argument, Call):
+            return f"{argument.name}({', '.join(map(self._text, argument.arguments))})"
+        if isinstance(argument, Value):
+            return self._text(self._pointer(argument))
+        if isinstance(argument, np.ndarray):
+            return self._text(Call("CONSTANTS", C_TYPES[argument.dtype.name], self._offset(argument)))
+        return literal(argument)
+
+    def _pointer(self, value: Value) -> Call:
+        kind = C_TYPES[value.dtype]
+        match value.home:
+            case Home.WORK:
+                return Call("WORK", self._work[value] // 4)
+            case Home.ARENA:
+                return Call("ARENA", kind, value.size, self._arena[value])
+            case Home.INPUT | Home.OUTPUT:
+                return Call(f"MODEL_{value.home.name}", kind, value.size)
+            case Home.STATE_BEFORE | Home.STATE_AFTER:
+                return Call(value.home.name, kind, value.offset)
+
+    def _offset(self, constant: Array) -> int:
+        data = constant.tobytes()
+        if data not in self._constants:
+            self._constants[data] = self._constant_bytes
+            self._constant_bytes += round_up(len(data), _VECTOR_BYTES) + _VECTOR_BYTES
+        return self._constants[data]

@@ -1,0 +1,98 @@
+"""From a model's graph to the operations that run it, and the arena through which they pass values."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+
+from qlstm.engine.arena import Layout, Route, plan_places
+from qlstm.engine.device import Device
+from qlstm.engine.fused import FusedOperation
+from qlstm.engine.layers import lower
+from qlstm.engine.lstm import LstmOperation
+from qlstm.engine.operation import Operation, StatePlace
+from qlstm.engine.schedule import Fused, Home, Schedule, Tiled, Value
+from qlstm.engine.stages import Site
+from qlstm.model import Array, Model, State
+from qlstm.model.wiring import CONSTANT, FIRST_LAYER, INPUT, Wire
+
+# The time to compile a kernel grows faster than its length.
+_MAX_STAGES = 128
+
+
+def lower_model(device: Device, model: Model, places: list[StatePlace], pcm: bool) -> tuple[list[Operation], Layout]:
+    """With `pcm`, the arena has room for the input."""
+    schedule = _schedule(device, model, places)
+    sizes: dict[Hashable, int] = {schedule.input: schedule.input.nbytes} if pcm else {}
+    turns: list[list[Hashable]] = [[schedule.input]]
+    for kernel in schedule.kernels:
+        if isinstance(kernel, Fused):
+            values = [value for stage in kernel.values() for value in stage]
+            turns.append([*values])
+        else:
+            values = [kernel.reads, kernel.writes]
+            turns.append([*values, kernel])
+            if isinstance(kernel.operation, LstmOperation):
+                sizes[kernel] = kernel.operation.bytes_per_step
+        sizes |= {value: value.nbytes for value in values if value.home is Home.ARENA}
+    found, total = plan_places(turns, sizes)
+
+    arena = {value: at for value, at in found.items() if isinstance(value, Value) and value.home is Home.ARENA}
+    row_bytes = places[0].row_bytes if places else 0
+    operations = [
+        each.operation if isinstance(each, Tiled) else FusedOperation(device, each, arena, row_bytes)
+        for each in schedule.kernels
+    ]
+    routes = [
+        Route(arena.get(each.reads), arena.get(each.writes), found.get(each, 0)) if isinstance(each, Tiled) else Route()
+        for each in schedule.kernels
+    ]
+    return operations, Layout(routes, total, found.get(schedule.input, 0))
+
+
+def pcm_to_real(device: Device, size: int) -> Operation:
+    """Turns int16 PCM into an audio model's input, so that half as many bytes cross the bus."""
+    schedule = Schedule(size, "int16", device.family.lanes)
+    schedule.pointwise("DEQUANTIZE", [schedule.input.labels], schedule.value(size, home=Home.OUTPUT), [2.0**-15, 0])
+    return FusedOperation(device, schedule.open, {}, 0)
+
+
+def _schedule(device: Device, model: Model, places: list[StatePlace]) -> Schedule:
+    schedule = Schedule(model.input.size, model.input.dtype, device.family.lanes)
+    # What each of the model's sources has become. A layer that only moves values is just other labels.
+    lowered: dict[int, Value | Array] = {INPUT: schedule.input}
+
+    def labels(source: int) -> Array:
+        return found.labels if isinstance(found := lowered[source], Value) else found
+
+    def read(wire: Wire) -> Array:
+        if wire.run:
+            return labels(wire.run)[: wire.size]
+        result = wire.labels.copy()
+        for source, at, elements in wire.parts:
+            if source != CONSTANT:
+                result[at] = labels(source)[elements]
+        return result
+
+    # States that read a later layer, by the last source that they wait for.
+    waiting: dict[int, list[tuple[Site, Wire]]] = defaultdict(list)
+    for source, (layer, wire, place) in enumerate(
+        zip(model.layers, model.wiring.reads, places, strict=True), FIRST_LAYER
+    ):
+        site = Site(device, schedule, place, single_steps=model.feeds_back)
+        if isinstance(layer, State) and model.feeds_back:
+            lowered[source] = site.state("value", layer.output.size)
+            waiting[max(source, wire.sources[-1])].append((site, wire))
+        else:
+            lowered[source] = lower(layer, read(wire), site)
+        for state_site, state_wire in waiting.pop(source, []):
+            state_site.keep("value", read(state_wire))
+        if len(schedule.open.stages) >= _MAX_STAGES:
+            schedule.end_kernel()
+
+    result = read(model.wiring.result)
+    last = schedule.whole(result)
+    if last and last.home is Home.ARENA and not last.is_read:
+        last.home = Home.OUTPUT  # a tiled kernel writes it there, and checks it
+    else:
+        schedule.pointwise("COPY", [result], schedule.value(result.size, model.output.dtype, Home.OUTPUT))
+    schedule.end_kernel()
+    return schedule

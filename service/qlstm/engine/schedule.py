@@ -1,0 +1,216 @@
+"""A model's work as the device does it: tiled operations, and between them kernels fused from many short stages."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+import numpy as np
+
+from qlstm.engine.boxes import AXES, Box, find_boxes, places_by_sources
+from qlstm.engine.operation import Operation
+from qlstm.model import Array
+from qlstm.model.wiring import CONSTANT, constant_of, element_of, labels_of, source_of
+
+_MAX_SHARES = 4  # of an operator's places; with more, its operands are gathered first
+_SHORT_AXIS = 8  # not worth a CPU's vectors
+
+
+class Home(Enum):
+    INPUT = auto()
+    OUTPUT = auto()
+    ARENA = auto()  # between kernels
+    WORK = auto()  # within a fused kernel, always as float32
+    STATE_BEFORE = auto()
+    STATE_AFTER = auto()
+
+
+@dataclass(eq=False)
+class Value:
+    """A vector of one step. Labels name it by its `source`."""
+
+    source: int
+    size: int
+    dtype: str
+    home: Home
+    offset: int = 0  # in a row of the pool
+    kernel: "Fused | None" = None  # that computes it
+    pinned: bool = False  # a stage needs it in the work memory, so later kernels get a copy
+    copy: "Value | None" = None
+    is_read: bool = False
+
+    @property
+    def labels(self) -> Array:
+        return labels_of(self.source, self.size)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * np.dtype(self.dtype).itemsize
+
+
+class Call:
+    """A function or macro of kernels/fused_*.cl. A Value or an array among its arguments becomes a pointer."""
+
+    def __init__(self, name: str, *arguments: "Argument") -> None:
+        self.name, self.arguments = name, arguments
+
+    def values(self) -> Iterator[Value]:
+        for argument in self.arguments:
+            if isinstance(argument, Call):
+                yield from argument.values()
+            elif isinstance(argument, Value):
+                yield argument
+
+
+Argument = Call | Value | Array | int | float | str
+
+
+@dataclass(eq=False)
+class Fused:
+    stages: list[Sequence[Call]] = field(default_factory=list)  # a stage's calls do not depend on each other
+    operators: set[str] = field(default_factory=set)
+    cost: int = 0  # of a step, in multiplications of a matrix product
+    in_order: bool = False  # see IN_ORDER in kernels/fused.cl
+
+    def values(self) -> list[list[Value]]:
+        """Those that each stage reads or writes."""
+        return [[value for call in stage for value in call.values()] for stage in self.stages]
+
+
+class Tiled(NamedTuple):
+    operation: Operation
+    reads: Value
+    writes: Value
+
+
+class Schedule:
+    """Built in the order of the layers. New stages join the `open` kernel, until something needs it to have ended."""
+
+    def __init__(self, input_size: int, input_dtype: str, lanes: int) -> None:
+        self.lanes = lanes
+        self.kernels: list[Fused | Tiled] = []
+        self.open = Fused()
+        self._values: dict[int, Value] = {}
+        self.input = self.value(input_size, input_dtype, Home.INPUT)
+
+    def value(self, size: int, dtype: str = "float32", home: Home = Home.WORK, offset: int = 0) -> Value:
+        source = len(self._values) + 1
+        kernel = self.open if home is Home.WORK else None
+        self._values[source] = Value(source, size, dtype, home, offset, kernel)
+        return self._values[source]
+
+    def work(self, size: int) -> Value:
+        """For the result of a function that writes only to the work memory."""
+        value = self.value(size)
+        value.pinned = True
+        return value
+
+    def add(self, *calls: Call, cost: int) -> None:
+        self.open.stages.append(calls)
+        self.open.cost += cost
+
+    def end_kernel(self) -> None:
+        if self.open.stages:
+            self.kernels.append(self.open)
+            self.open = Fused()
+
+    def tiled(self, operation: Operation, labels: Array, dtype: str, size: int, result_dtype: str) -> Value:
+        reads, writes = self.finished(labels, dtype), self.value(size, result_dtype, Home.ARENA)
+        self.kernels.append(Tiled(operation, reads, writes))
+        return writes
+
+    def finished(self, labels: Array, dtype: str) -> Value:
+        """The labels' values for all steps of a batch, side by side, before the open kernel starts."""
+        value = self.whole(labels)
+        if value is None or value.dtype != dtype or value.home is Home.STATE_BEFORE:
+            value = self.pointwise("COPY", [labels], self.value(labels.size, dtype))
+        if value.kernel is self.open:
+            self.end_kernel()
+        return self._readable(value)
+
+    def in_work(self, labels: Array) -> Argument:
+        """A pointer to the labels' values, side by side in the open kernel's work memory."""
+        labels = labels.ravel()
+        value = self._values.get(int(source_of(labels[0])))
+        if value is None or value.kernel is not self.open or (np.diff(labels) != 1).any():
+            return self.pointwise("COPY", [labels], self.work(labels.size))
+        value.pinned = value.is_read = True
+        return Call("FROM", value, int(element_of(labels[0])))
+
+    def whole(self, labels: Array) -> Value | None:
+        value = self._values.get(int(source_of(labels.flat[0])))
+        return value if value and np.array_equal(labels.ravel(), value.labels) else None
+
+    def pointwise(
+        self, name: str, operands: Sequence[Array], result: Value | None = None, settings: Sequence[Argument] = ()
+    ) -> Value:
+        """Adds a stage that calls `name` with the settings and one value of each operand, which are broadcast."""
+        labels = np.stack(np.broadcast_arrays(*operands)).reshape(len(operands), -1)
+        shares = list(places_by_sources(labels))
+        if len(shares) > _MAX_SHARES and len(labels) > 1:
+            labels = np.stack([self.pointwise("COPY", [operand]).labels for operand in labels])
+            shares = [np.arange(labels.shape[1])]
+        result = result or self.value(labels.shape[1])
+        loops = [loop for places in shares for loop in self._loops(name, settings, result, places, labels[:, places])]
+        self.add(*loops, cost=8 * (labels.size + result.size))
+        return result
+
+    def _loops(
+        self, name: str, settings: Sequence[Argument], result: Value, places: Array, labels: Array
+    ) -> Iterator[Call]:
+        """For places at which each operand has one source."""
+        sources = source_of(labels[:, 0]).tolist()
+        vectors = [None if source == CONSTANT else self._readable(self._values[source]) for source in sources]
+        # A box gets an array of its own for each constant operand, so those count up.
+        counting = np.arange(len(places))
+        lists = np.stack([places, *np.where(source_of(labels) == CONSTANT, counting, element_of(labels))])
+        boxes = find_boxes(lists)
+        for box in [self._for_vectors(box) for box in boxes] if boxes else [None]:
+            entries = box.entries if box else slice(0, len(places))
+            arguments: list[Argument] = []
+            for row, vector in enumerate(vectors, start=1):
+                indices, strides = lists[row, entries], box.strides[row] if box else None
+                if vector:
+                    element = _element(vector, indices, strides)
+                    # An id may be too large for float32 to hold.
+                    arguments.append(element if name == "EMBED" else Call("REAL", element))
+                elif (bits := labels[row - 1, entries]).min() == bits.max():
+                    arguments.append(float(constant_of(bits[:1])[0]))
+                else:
+                    arguments.append(_element(constant_of(bits), indices - indices[0], strides))
+            found = Call(name, *settings, *arguments)
+            if result.home in (Home.OUTPUT, Home.STATE_AFTER) and result.dtype == "float32":
+                found = Call("CHECKED", found)
+            place = _element(result, places[entries], box.strides[0] if box else None)
+            put = Call("PUT_STATE" if result.home is Home.STATE_AFTER else "PUT", place, found)
+            yield Call("EACH_POINT", *(box.shape if box else (*[1] * (AXES - 1), len(places))), put)
+
+    def _for_vectors(self, box: Box) -> Box:
+        """A CPU's vectors run along the last axis."""
+        if self.lanes == 1 or box.shape[-1] >= _SHORT_AXIS:
+            return box
+        order = np.argsort(box.shape, kind="stable")
+        return Box(box.entries, tuple(box.shape[axis] for axis in order), box.strides[:, order])
+
+    def _readable(self, value: Value) -> Value:
+        """The value, or its copy, where the open kernel or a tiled one can read it."""
+        value.is_read = True
+        if value.home is not Home.WORK or value.kernel is self.open:
+            return value
+        if not value.pinned:
+            value.home = Home.ARENA
+            return value
+        if value.copy is None:
+            assert value.kernel
+            later, self.open = self.open, value.kernel
+            value.copy = self.pointwise("COPY", [value.labels], self.value(value.size, value.dtype, Home.ARENA))
+            self.open = later
+        return value.copy
+
+
+def _element(vector: Value | Array, indices: Array, strides: Array | None) -> Call:
+    if strides is None and (moves := np.diff(indices)).min() == moves.max():
+        strides = np.array([0] * (AXES - 1) + [moves[0]])
+    if strides is None:
+        return Call("LISTED", vector, indices.astype(np.int32))
+    return Call("STRIDED", vector, int(indices[0]), *strides.tolist())

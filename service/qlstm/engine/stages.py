@@ -1,0 +1,103 @@
+"""The stages that layers are made of: operators, reductions, products and state."""
+
+import math
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from qlstm.engine.device import Device
+from qlstm.engine.float_products import activation_constant
+from qlstm.engine.operation import Operation, StatePlace
+from qlstm.engine.schedule import Argument, Call, Home, Schedule, Value
+from qlstm.model import OPERATORS, Array, Conv2d, Layer
+from qlstm.model.wiring import CONSTANT, constant_labels, constant_of, source_of
+
+# A CPU's compiler vectorises a loop that calls only these.
+_SIMPLE_FUNCTIONS = {"fabs", "sqrt", "floor", "ceil", "rint", "trunc", "sign", "round_to_half"}
+_SHORT_ROW = 32  # one work-item reduces this many values
+_FUNCTION_COST = 32  # of exp or the like, in multiplications of a matrix product
+
+
+@dataclass(frozen=True)
+class Site:
+    """What a layer is lowered into. Methods take labels, and add stages to the open kernel."""
+
+    device: Device
+    schedule: Schedule
+    place: StatePlace
+    single_steps: bool  # a batch has one step, so the step before is always in the pool
+
+    def tiled(self, operation: Operation, layer: Layer, labels: Array) -> Value:
+        return self.schedule.tiled(operation, labels, layer.input.dtype, layer.output.size, layer.output.dtype)
+
+    def state(self, name: str, size: int, dtype: str = "float32") -> Value:
+        """As the batch finds it."""
+        return self.schedule.value(size, dtype, Home.STATE_BEFORE, self.place.offsets[name])
+
+    def next_state(self, name: str, size: int, dtype: str = "float32") -> Value:
+        return self.schedule.value(size, dtype, Home.STATE_AFTER, self.place.offsets[name])
+
+    def carried_state(self, name: str, size: int) -> Value:
+        """As the step before left it. The open kernel must `keep` it too."""
+        if self.single_steps:
+            return self.state(name, size)
+        result = self.schedule.work(size)
+        self.schedule.add(Call("RESUME", result, size, self.state(name, size), self.next_state(name, size)), cost=size)
+        self.schedule.open.in_order = True
+        return result
+
+    def keep(self, name: str, labels: Array, dtype: str = "float32") -> None:
+        self.schedule.pointwise("COPY", [labels], self.next_state(name, labels.size, dtype))
+
+    def apply(self, operator: str, *operands: Array) -> Value:
+        """A row of the operator table."""
+        schedule = self.schedule
+        if operator == "Pow" and (operands[1] == constant_labels(2)).all():
+            return schedule.pointwise("SQUARE", operands[:1])
+        schedule.open.operators.add(operator)
+        if schedule.lanes == 1 or _SIMPLE_FUNCTIONS.issuperset(re.findall(r"(\w+)\(", OPERATORS[operator].expression)):
+            return schedule.pointwise(f"APPLY_{operator}", operands)
+        spread = np.broadcast_arrays(*operands)
+        vectors = Call(f"APPLY_{operator}", *map(self._vectors, spread))
+        result = schedule.work(spread[0].size)
+        schedule.add(Call("EACH_VECTOR", result, result.size, vectors), cost=_FUNCTION_COST * result.size)
+        return result
+
+    def _vectors(self, labels: Array) -> Call:
+        if source_of(labels.max()) != CONSTANT:
+            return Call("VECTOR_OF", self.schedule.in_work(labels))
+        values = constant_of(labels.ravel())
+        return Call("SPREAD", float(values[0])) if labels.min() == labels.max() else Call("VECTOR_OF", values)
+
+    def reduce(self, operator: str, labels: Array) -> Value:
+        """Each row of [row, length] to one value. A long row takes several stages, so that work-items share it."""
+        schedule, (rows, length) = self.schedule, labels.shape
+        fold, parts, rest = "FOLD_VALUES", 1, labels[:, :0]
+        if length > _SHORT_ROW and schedule.lanes == 1:
+            parts = 1 << (math.isqrt(length).bit_length())
+        elif length > _SHORT_ROW:
+            fold, parts = "FOLD_VECTORS", schedule.lanes
+            labels, rest = np.split(labels, [length - length % parts], axis=1)
+        source, result = schedule.in_work(labels), schedule.work(rows * parts)
+        schedule.open.operators.add(operator)
+        schedule.add(Call(fold, f"APPLY_{operator}", result, source, *labels.shape, parts), cost=8 * labels.size)
+        return result if parts == 1 else self.reduce(operator, np.hstack([result.labels.reshape(rows, parts), rest]))
+
+    def convolve(self, layer: Conv2d, labels: Array) -> Value:
+        """Small matrices are widened to float32 here, whatever their stored precision."""
+        weights, bias = layer.tensors["weights"].real(), layer.values("bias")
+        (height, width, outputs), channels = layer.output_shape, layer.channels
+        depthwise = layer.groups == outputs == channels
+        groups, line = 1 if depthwise else layer.groups, layer.size[1] * channels
+        # A stride or dilation along an axis of size 1 is never taken, and may be too large for an int.
+        strides = np.minimum(layer.stride, layer.size) * [line, channels]
+        gaps = np.minimum(layer.dilation, layer.size) * [line, channels]
+        source, result = self.schedule.in_work(labels), self.schedule.work(layer.output.size)
+        arguments: list[Argument] = [
+            *(result, source, np.moveaxis(weights, 0, -1), np.zeros(outputs, np.float32) if bias is None else bias),
+            *(activation_constant(layer.activation), layer.rows, height, width, groups, outputs // groups),
+            *(layer.size[0] * line, *strides.tolist(), *weights.shape[1:], *gaps.tolist(), depthwise),
+        ]
+        self.schedule.add(Call("convolve", *arguments), cost=result.size * (weights[0].size + 8))
+        return result
