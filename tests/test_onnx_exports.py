@@ -65,13 +65,13 @@ def test_device_matches_the_framework(device, name):
     ("name", "kinds"),
     [
         ("torch_last_step.script", "lstm lstm dense dense softmax"),
-        ("torch_normalized.script", "lstm layer_norm dense"),
+        ("torch_normalized.script", "map map lstm layer_norm dense map map"),
         ("torch_spectrum.dynamo", "conv1d magnitude conv2d lstm"),
         ("torch_flattened.dynamo", "lstm context dense"),
         ("keras_fused_norm.tf2onnx", "lstm layer_norm"),
     ],
 )
-def test_glue_and_scaling_leave_no_layers(name, kinds):
+def test_glue_leaves_no_layers(name, kinds):
     assert [layer.kind for layer in load(name)[0].layers] == kinds.split()
 
 

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qlstm.convert.core.cells import recognise_cells
 from qlstm.convert.core.layout import Input, Layout, declared_inputs, layouts, output_places, port_shape
 from qlstm.convert.core.options import Options
 from qlstm.convert.core.roll import Roll
-from qlstm.convert.core.simplify import simplify
 from qlstm.convert.core.source import Source
 from qlstm.convert.core.states import States, close_states
 from qlstm.convert.core.tape import Misfit, NotStreamable, Tape, Traced
 from qlstm.convert.core.walk import walk
+from qlstm.convert.optimise.cells import recognise_cells
+from qlstm.convert.optimise.simplify import simplify
 from qlstm.errors import InvalidModel
 from qlstm.model import Array, Model, Port, Rnn, bundle_bytes
 from qlstm.model.draft import Draft

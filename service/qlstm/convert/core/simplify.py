@@ -1,1 +1,0 @@
-from qlstm.convert.optimise.simplify import simplify as simplify
