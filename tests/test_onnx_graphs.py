@@ -5,8 +5,10 @@ import pytest
 
 from onnx_graphs import WEIGHTS, graph, lstm, lstm_by_the_spec
 from qlstm import reference
-from qlstm.convert import convert_file, onnx_operators
-from qlstm.convert.onnx_reader import read_onnx
+from qlstm.convert import Options, convert_file
+from qlstm.convert.core.importer import import_source
+from qlstm.convert.core.operators.movers import Movers
+from qlstm.convert.formats.onnx import parse
 from qlstm.errors import InvalidModel
 
 RANDOM = np.random.default_rng(0)
@@ -14,6 +16,10 @@ X = RANDOM.normal(size=(3, 6, 3)).astype(np.float32)
 H = lstm_by_the_spec(X)
 MATRIX, VECTOR = RANDOM.normal(size=(4, 4)), RANDOM.normal(size=4)
 STATE_INPUTS = "float[T, N, 3] x, float[1, N, 4] a, float[1, N, 4] b"
+
+
+def read_onnx(data, **options):
+    return import_source(parse(data), Options(**options)).model
 
 
 def assert_gives(data, expected, x=X, tolerance=1e-5):
@@ -208,9 +214,9 @@ def test_refusals(message):
 
 
 def test_a_misreading_is_caught_by_running_the_graph(monkeypatch):
-    monkeypatch.setitem(onnx_operators.RULES, "Relu", onnx_operators.RULES["Dropout"])
-    with pytest.raises(InvalidModel, match="differ from the graph"):
-        read_onnx(with_tail("y = Relu(s)"))
+    monkeypatch.setattr(Movers, "Gather", lambda self, x, indices, axis: np.take(x, indices[::-1], axis))
+    with pytest.raises(InvalidModel, match="differ from the file"):
+        read_onnx(with_tail("y = Gather<axis = 3>(s, i)", i=[0, 1]))
 
 
 @pytest.mark.parametrize("suffix", [".pt", ".pth", ".pkl"])

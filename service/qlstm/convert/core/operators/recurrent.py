@@ -38,6 +38,11 @@ class Recurrent(Operators):
     ) -> list[Array]:
         backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
         x, cells, count = x if layout else x.swapaxes(0, 1), recurrent.shape[2], len(_DEFAULT_ACTIVATIONS[cell])
+        if c is not None and h is not None and c.shape[2] > h.shape[2]:
+            raise InvalidModel(
+                "has lost its projection, as PyTorch's proj_size does in a plain export. Export it with "
+                "torch.onnx.export(torch.export.export(model, example).run_decompositions(), (), 'model.onnx')"
+            )
         zeros = np.full((len(backwards), len(x), cells), ZERO)
         starts = [zeros if each is None else each.swapaxes(0, 1) if layout else each for each in (h, c)]
         if x.shape[2] != weights.shape[2] or any(start.shape != zeros.shape for start in starts):

@@ -158,12 +158,9 @@ class Windows(Operators):
             scale = np.float32(np.ravel(scales)[number] if sizes is None else sizes[number] / old)
             new = int(old * scale if sizes is None else sizes[number])
             check_size(x.size // old * new)
-            at, centred = np.arange(new, dtype=np.float32), transform == "half_pixel" or ("half" in transform and new > 1)
-            at = (
-                at * (old - 1) / max(new - 1, 1)
-                if transform == "align_corners"
-                else (at + centred / 2) / scale - centred / 2
-            )
+            half = 0.5 if transform == "half_pixel" or (transform == "pytorch_half_pixel" and new > 1) else 0
+            at = np.arange(new, dtype=np.float32)
+            at = at * (old - 1) / max(new - 1, 1) if transform == "align_corners" else (at + half) / scale - half
             at = np.clip(at, 0, old - 1)
             if mode == "nearest":
                 shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(rounding, 0)
