@@ -115,7 +115,8 @@ def test_the_suffix_in_any_letter_case(tmp_path, lstm, file):
 
 def test_a_missing_extra_names_the_install_command(tmp_path, monkeypatch, file):
     monkeypatch.setitem(sys.modules, "tflite", None)
-    monkeypatch.delitem(sys.modules, "qlstm.convert.tflite_file", raising=False)
+    for name in ("tflite", "tflite_file"):
+        monkeypatch.delitem(sys.modules, f"qlstm.convert.formats.{name}", raising=False)
     with pytest.raises(QlstmError, match=r"'tflite'.* pip install '\.\[convert\]'"):
         convert_file(file.save(tmp_path))
 
@@ -143,8 +144,8 @@ def tensor(name):
         (lambda f: f.model, "version", 2, "schema version is 2"),
         (lambda f: f.model.operatorCodes[0], "builtinCode", 9000, "unsupported operators: BuiltinOperator 9000"),
         (lambda f: f.model.buffers[1], "data", np.zeros(3, np.uint8), "has 3 bytes; expected 35"),
-        (lambda f: f.graph, "inputs", [0, 1], "found 2 model inputs"),
-        (lambda f: f.graph, "outputs", [0], "expected the last operator's"),
+        (lambda f: f.graph, "inputs", [], "no input or no output"),
+        (lambda f: f.model, "signatureDefs", [schema.SignatureDefT()] * 2, "2 signatures.*a file of its own"),
         (lambda f: f.graph, "outputs", [500], "damaged: it refers to tensor 500"),
         (lambda f: operator(f).builtinOptions, "fusedActivationFunction", 1, "is RELU; expected TANH"),
         (lambda f: operator(f).builtinOptions, "diagonalRecurrentTensors", True, "DiagonalRecurrentTensors"),
@@ -154,7 +155,7 @@ def tensor(name):
         (tensor("signal0"), "type", schema.TensorType.FLOAT32, "output state is .*int8.*expected float32"),
         (tensor("signal0"), "type", schema.TensorType.INT16, "int16.*expected int8"),
         (tensor("signal0"), "quantization", None, "0 scales"),
-        (tensor("signal0"), "shape", [], "no fixed shape"),
+        (tensor("signal0"), "shape", [2, 0, 5], "expected sizes of 1 or more"),
         (tensor("cell_state"), "isVariable", False, "cell state.*expected a variable"),
         (tensor("cell_state"), "buffer", 1, "starts at zero"),
         (tensor("cell_bias"), "buffer", 0, "'cell_bias'.*expected a constant"),
@@ -175,9 +176,10 @@ def test_refuses_a_field(tmp_path, file, part, field, value, message):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("CONV_2D", "unsupported operators: CONV_2D. Expected only LSTM"),
+        ("SVDF", r"unsupported operators: SVDF. .*saved as \.keras"),
         ("BIDIRECTIONAL_SEQUENCE_LSTM", "cannot be streamed"),
-        ("WHILE", r"as a loop.*saved as \.keras"),
+        ("REVERSE_V2", "cannot be streamed"),
+        ("WHILE", "operator 1 .WHILE.: the file is damaged"),
         ("CUSTOM", "CUSTOM 'FlexErf'"),
     ],
 )
@@ -189,18 +191,18 @@ def test_refuses_an_operator(tmp_path, lstm, file, name, message):
 def test_refuses_a_layer_over_some_of_the_steps(tmp_path, rng, lstm, file):
     dense = random_integer_dense(rng, dataclasses.replace(lstm.output, size=2 * CELLS), 3)
     assert_refused(
-        file.reshape([BATCH * STEPS // 2, 2 * CELLS]).dense(dense), tmp_path, "operator 2 .* the 7 of one step"
+        file.reshape([BATCH * STEPS // 2, 2 * CELLS]).dense(dense), tmp_path, "cannot run one step at a time"
     )
 
 
 def test_refuses_softmax_over_time(tmp_path, file):
     file.transpose([0, 2, 1]).elementwise("SOFTMAX", PROBABILITY, schema.SoftmaxOptionsT(beta=1))
-    assert_refused(file, tmp_path, "TRANSPOSE.*expected a swap of time and batch")
+    assert_refused(file, tmp_path, "several rows|differ from the file")
 
 
 def test_refuses_lstms_that_disagree_about_time(tmp_path, rng, lstm, file):
     file.reshape([STEPS, BATCH, CELLS]).lstm(random_integer_lstm(rng, CELLS, 4, input=lstm.output), "time_major")
-    assert_refused(file, tmp_path, "time first; expected 2 streams of 6 steps, batch first")
+    assert_refused(file, tmp_path, "operator 2 .*SEQUENCE_LSTM")
 
 
 def test_refuses_shared_state(tmp_path, rng, lstm, file):
@@ -209,15 +211,13 @@ def test_refuses_shared_state(tmp_path, rng, lstm, file):
     assert_refused(file, tmp_path, "shares the state")
 
 
-def test_refuses_a_branch(tmp_path, lstm, file):
-    file.end = file.graph.inputs[0]
-    assert_refused(file.elementwise("RELU", lstm.input), tmp_path, "one chain of layers")
-
-
-def test_refuses_a_fused_activation_that_it_lacks(tmp_path, rng, lstm, file):
+def test_a_fused_activation_that_no_layer_has(tmp_path, rng, lstm, file):
     file.dense(random_integer_dense(rng, lstm.output, 3))
-    file.graph.operators[1].builtinOptions.fusedActivationFunction = schema.ActivationFunctionType.RELU_N1_TO_1
-    assert_refused(file, tmp_path, "is RELU_N1_TO_1; expected NONE or RELU or RELU6")
+    options = file.graph.operators[1].builtinOptions
+    options.fusedActivationFunction = schema.ActivationFunctionType.RELU_N1_TO_1
+    convert_beside_litert(file, tmp_path, rng, tolerance=1)
+    options.fusedActivationFunction = schema.ActivationFunctionType.SIGN_BIT
+    assert_refused(file, tmp_path, "is SIGN_BIT; expected NONE, RELU")
 
 
 def test_a_cut_file_is_refused_unless_all_of_the_model_is_left(tmp_path, lstm, file):
@@ -275,8 +275,3 @@ def test_dtln_on_the_kernels(dtln, each_device):
             return pipeline.infer(input)
 
     assert_dtln_matches(dtln, run)
-
-
-def test_a_real_model_with_unrolled_cells_is_refused(shared):
-    with pytest.raises(InvalidModel, match=r"unrolled into elementwise operators.*\.onnx"):
-        convert_file(shared / "models" / "dtln" / "model_1.tflite")

@@ -159,19 +159,24 @@ def assert_refused(file, folder, message):
         convert_file(file.save(folder))
 
 
-@pytest.mark.parametrize(("axis", "index"), [(1, 0), (1, -2), (0, -1), (2, -1)])
+@pytest.mark.parametrize(("axis", "index"), [(1, 0), (1, -2), (0, -1)])
 def test_refuses_any_other_slice(tmp_path, file, axis, index):
-    assert_refused(file.pick(axis, index), tmp_path, "STRIDED_SLICE.*expected the whole of an LSTM's last step")
+    assert_refused(file.pick(axis, index), tmp_path, "cannot run one step at a time")
+
+
+def test_one_of_an_lstms_outputs(tmp_path, x, file):
+    file.pick(2, -1)
+    assert_close(reference.run(convert_file(file.save(tmp_path)), x)[..., 0], file.run(x))
 
 
 def test_refuses_an_lstm_after_the_last_step(tmp_path, rng, file):
     file.pick(1, -1).lstm(random_float_lstm(rng, CELLS, 3), "single_step")
-    assert_refused(file, tmp_path, "follows the last step")
+    assert_refused(file, tmp_path, "operator 2 .LSTM.*one position for each step")
 
 
 def test_refuses_a_flatten_that_mixes_streams(tmp_path, rng, file):
     file.transpose([1, 0, 2]).reshape([BATCH, STEPS * CELLS]).dense(dense(rng, STEPS * CELLS, 3))
-    assert_refused(file, tmp_path, "batch first")
+    assert_refused(file, tmp_path, "mixes the rows of a batch|cannot run one step at a time")
 
 
 def test_refuses_a_state_that_does_not_start_at_zero(tmp_path, rng):

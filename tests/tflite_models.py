@@ -25,6 +25,12 @@ def input_shape(layout, batch, steps, size):
     ]
 
 
+def packed(model):
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), b"TFL3")
+    return bytes(builder.Output())
+
+
 class TfliteFile:
     """A chain of operators. Each method adds one that reads `end`, the output of the one before."""
 
@@ -158,9 +164,7 @@ class TfliteFile:
         return self.operator(name, output, [indices.get(n, -1) for n in LSTM_INPUTS.split()], options, intermediates)
 
     def to_bytes(self):
-        builder = flatbuffers.Builder()
-        builder.Finish(self.model.Pack(builder), b"TFL3")
-        return bytes(builder.Output())
+        return packed(self.model)
 
     def save(self, folder, name="model.tflite"):
         (folder / name).write_bytes(self.to_bytes())

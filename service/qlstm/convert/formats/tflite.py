@@ -45,10 +45,9 @@ def parse(path: Path) -> Source:
 
     shared, names = Translation(), _port_names(graph)
     g, first = shared.nodes, starts[0]
-    shapes, time_axis = [_declared_shape(operand) for operand in graph.inputs], None
-    given = names[: len(starts)]
+    shapes, given = [_declared_shape(operand) for operand in graph.inputs], names[: len(starts)]
     if len(starts) == 1 and (steps := _shape_of_steps(graph, first)):
-        shapes, given, time_axis = [steps], [g.Reshape(given[0], first.shape)], 0 if _row_by_row(graph) else None
+        shapes, given = [steps], [g.Reshape(given[0], first.shape)]
     scope = Scope(shared, dict(zip(starts, given, strict=True)) if codes else {})
     for operand, name in [] if codes else zip(starts, given, strict=True):
         scope.set_real(operand, name)
@@ -73,7 +72,7 @@ def parse(path: Path) -> Source:
     declared: list[ValueInfoProto] = list(map(helper.make_empty_tensor_value_info, outputs))
     opsets = [helper.make_opsetid("", _OPSET), helper.make_opsetid(DOMAIN, 1)]
     proto = helper.make_model(helper.make_graph(g.nodes, "tflite", inputs, declared, g.constants), opset_imports=opsets)
-    return Source(proto, shared.layers, codes, time_axis, states, fresh)
+    return Source(proto, shared.layers, codes, _time_axis(graph, shapes[0]), states, fresh)
 
 
 def _all_operators(graph: Graph) -> Iterator[Operator]:
@@ -146,6 +145,16 @@ def _shape_of_steps(graph: Graph, input: Operand) -> list[int | None]:
         return [math.prod(read.shape[:-1]), read.shape[-1]]
     fused = any(op.name in CELLS and op.optional(0) is read for op in operators)
     return list(read.shape) if fused and read is not input and not input.open_axes[1:] else []
+
+
+def _time_axis(graph: Graph, shape: list[int | None]) -> int | None:
+    """Of the first input, where the file leaves no doubt."""
+    if len(graph.inputs) == 1 and _row_by_row(graph) and len(shape) == 2:
+        return 0
+    cell = next((op for op in graph.operators if op.name in CELLS and "SEQUENCE" in op.name), None)
+    lengths = cell.required(0).shape[0 if cell["TimeMajor"] else 1 :][:1] if cell else ()
+    axes = [axis for axis, size in enumerate(shape[:2]) if size != 1 and (size,) == lengths]
+    return axes[0] if len(axes) == 1 else None
 
 
 def _fresh(variable: Variable) -> Array:

@@ -20,7 +20,7 @@ CELLS = {
 }
 ON_CODES = {"RELU": "relu", "RELU6": "relu6", "LOGISTIC": "sigmoid", "TANH": "tanh", "QUANTIZE": "identity"}
 _VARIABLES = ("CALL_ONCE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE")
-SUPPORTED = {*CELLS, *ROWS, *_VARIABLES, "FULLY_CONNECTED", "SOFTMAX", "WHILE"}
+SUPPORTED = {*CELLS, *ROWS, *_VARIABLES, "FULLY_CONNECTED", "WHILE"}
 
 
 def code_type(operand: Operand) -> Signal | None:
@@ -63,7 +63,7 @@ class Scope:
         for index, operator in enumerate(graph.operators):
             self._g.place = place = f"operator {index} ({operator.name})"
             try:
-                if not self._values.keys() >= set(operator.outputs) or not operator.outputs:
+                if operator.name != "QUANTIZE" or operator.result not in self._values:  # An input may come as codes.
                     self._translate(replace(operator, inputs=[self._stored.get(x, x) for x in operator.inputs]))
             except InvalidModel as error:
                 raise InvalidModel(f"{place}: {error}") from None
@@ -112,7 +112,7 @@ class Scope:
             self._loop(op)
         elif op.name == "FULLY_CONNECTED":
             self._dense(op)
-        elif op.name == "SOFTMAX":
+        elif op.name == "SOFTMAX" and shared_code_type([source]):
             self._values[op.result] = self._layer(build.softmax(op), self.value(source))
         elif op.name in ON_CODES and (codes := shared_code_type([source])):
             layer = IntegerActivation(input=codes, output=build.signal(op.result), function=ON_CODES[op.name])
@@ -148,8 +148,8 @@ class Scope:
     def _dense(self, op: Operator) -> None:
         op.expect_option("WeightsFormat", "DEFAULT")
         g, source, weights, bias = self._g, op.required(0), op.required(1), op.optional(2)
-        fused, stored = op["FusedActivationFunction"], not (weights in self._values and not weights.constant)
-        stored &= not (bias in self._values and bias and not bias.constant)
+        fused = op["FusedActivationFunction"]
+        stored = not any(operand in self._values and not operand.constant for operand in (weights, bias) if operand)
         x = self.value(source) if stored else self.real(source)
         x = x if op["KeepNumDims"] else g.Reshape(x, [-1, weights.shape[1]])
         if not stored:

@@ -10,7 +10,6 @@ from qlstm.model import (
     GATES,
     FloatDense,
     FloatLstm,
-    FloatSoftmax,
     IntegerDense,
     IntegerLstm,
     IntegerSoftmax,
@@ -192,4 +191,4 @@ def dense(operator: Operator) -> Layer:
 def softmax(operator: Operator) -> Layer:
     size = operator.required(0).shape[-1]
     input, output = signal(operator.required(0), size, "input"), signal(operator.result, size, "output")
-    return (IntegerSoftmax if input.quantized else FloatSoftmax)(input=input, output=output, beta=operator["Beta"])
+    return IntegerSoftmax(input=input, output=output, beta=operator["Beta"])

@@ -146,7 +146,7 @@ def _batch_to_space(g: Nodes, op: Operator, x: str, _: str, crops: str) -> str:
 
 def _window(kind: str, g: Nodes, op: Operator, x: str, *inputs: str, **attributes: Any) -> str:
     """ONNX has the channels first."""
-    attributes |= {"auto_pad": "SAME_UPPER"} if op["Padding"] == "SAME" else {}
+    attributes |= {"auto_pad": "SAME_UPPER"} if op["Padding"] == "SAME" and "pads" not in attributes else {}
     x = g.Transpose(x, perm=[0, 3, 1, 2])
     (y,) = g.several(kind, 1, x, *filter(None, inputs), strides=[op["StrideH"], op["StrideW"]], **attributes)
     return g.Transpose(y, perm=[0, 2, 3, 1])
@@ -158,8 +158,12 @@ def _pool(kind: str, g: Nodes, op: Operator, x: str) -> str:
 
 def _convolution(order: list[int], g: Nodes, op: Operator, x: str, weights: str, bias: str = "") -> str:
     groups = op.required(0).shape[3] // op.required(1).shape[order[1]]
-    dilations = [op["DilationHFactor"], op["DilationWFactor"]]
-    return _window("Conv", g, op, x, g.Transpose(weights, perm=order), bias, group=groups, dilations=dilations)
+    dilations, attributes = [op["DilationHFactor"], op["DilationWFactor"]], {}
+    if op["Padding"] == "SAME" and op["StrideH"] == op["StrideW"] == 1:  # ONNX Runtime cannot pad a dilated one itself.
+        reach = (np.array(op.required(1).shape[1:3]) - 1) * dilations
+        attributes = {"pads": [*reach // 2, *(reach + 1) // 2]}
+    weights = g.Transpose(weights, perm=order)
+    return _window("Conv", g, op, x, weights, bias, group=groups, dilations=dilations, **attributes)
 
 
 def _transposed_convolution(g: Nodes, op: Operator, shape: str, weights: str, x: str, bias: str = "") -> str:
@@ -244,6 +248,7 @@ ROWS: dict[str, Row] = {
     "PRELU": "PRelu",
     "LEAKY_RELU": lambda g, op, x: g.LeakyRelu(x, alpha=float(op["Alpha"])),
     "GELU": lambda g, op, x: g.Gelu(x, approximate="tanh" if op["Approximate"] else "none"),
+    "SOFTMAX": lambda g, op, x: g.Softmax(x if op["Beta"] == 1 else g.Mul(x, float(op["Beta"]))),
     "LOG_SOFTMAX": "LogSoftmax",
     "MAXIMUM": "Max",
     "MINIMUM": "Min",
