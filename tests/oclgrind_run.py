@@ -5,6 +5,7 @@ import numpy as np
 from qlstm import reference
 from qlstm.engine import Pipeline, open_device
 from qlstm.model import IntegerActivation, IntegerSoftmax, Model
+from random_graphs import random_graph
 from random_models import random_codes, random_integer_dense, random_integer_lstm
 
 device = open_device("oclgrind", "portable")
@@ -19,4 +20,9 @@ for sessions, steps in [(1, 1), (1, 3), (5, 1), (5, 2)]:
     pipeline = Pipeline(device, model, rows=2 * sessions, max_work=sessions * steps, precompile=False)
     x = random_codes(rng, (sessions, steps, 5))
     np.testing.assert_array_equal(pipeline.infer(x), reference.run(model, x))
+for seed, feeds_back in [(0, False), (1, True), (2, False)]:
+    model = random_graph(seed, feeds_back)
+    x = rng.normal(size=(2, 4, model.input.size)).astype(np.float32)
+    pipeline = Pipeline(device, model, rows=4, max_work=4, precompile=False)
+    np.testing.assert_allclose(pipeline.infer(x), reference.run(model, x), rtol=2e-5, atol=2e-5)
 print("matched")

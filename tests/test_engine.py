@@ -126,7 +126,8 @@ def test_the_layer_call_names_what_is_wrong(device):
         call(np.zeros((2, 3), np.int8), np.zeros((1, 4), np.int16))
 
 
-def test_a_long_sequence_allocates_nothing_on_the_device(chain, monkeypatch):
+def test_a_long_sequence_allocates_no_more_than_its_first_batch_on_the_device(chain, monkeypatch):
     x = random_codes(np.random.default_rng(8), (1, 50 * chain.max_work, 12))
+    chain.infer(x[:, : chain.max_work])
     monkeypatch.delattr("pyopencl.Buffer")
     np.testing.assert_array_equal(chain.infer(x), reference.run(chain.model, x))

@@ -6,7 +6,7 @@ import pytest
 import qlstm
 from qlstm import model as m
 from qlstm import reference
-from qlstm.engine import FRESH_ROW, Pipeline
+from qlstm.engine import FRESH_ROW, Pipeline, layers
 from qlstm.model import Model, Signal
 from random_models import random_codes, random_float_lstm, random_matrix, random_vector
 
@@ -65,8 +65,10 @@ def front_end(rng, precision):
     ]
 
 
-@pytest.mark.parametrize("precision", ["fp32", "int8-weights"])
-def test_the_layers_around_it(each_device, precision):
+@pytest.mark.parametrize(("precision", "tiled"), [("fp32", True), ("int8-weights", True), ("fp16", False)])
+def test_the_layers_around_it(each_device, precision, tiled, monkeypatch):
+    if tiled:
+        monkeypatch.setattr(layers, "TILED_WEIGHTS", 0)
     rng = np.random.default_rng(2)
     model = Model(front_end(rng, precision))
     x = rng.normal(size=(5, 7, 8)).astype(np.float32)
