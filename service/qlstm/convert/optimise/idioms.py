@@ -34,7 +34,7 @@ _MAX_GLUE = 6  # Maps between token ids and their embedding
 
 def _squared(draft: Draft, labels: Array) -> Array | None:
     power, times = operands(draft, labels, "Pow"), operands(draft, labels, "Mul")
-    return power[0] if power and number(power[1]) == 2 else times[0] if times and np.array_equal(*times) else None
+    return power[0] if power and number(power[1]) == 2 else times[0] if times and (times[0] == times[1]).all() else None
 
 
 def _reduced(draft: Draft, labels: Array, function: str) -> Array | None:

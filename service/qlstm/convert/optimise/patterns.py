@@ -96,7 +96,8 @@ def unscaled(draft: Draft, labels: Array) -> tuple[Array, Array, Array]:
 
 def expand(draft: Draft, labels: Array, whole: Array | None = None) -> Sum:
     """Undoes sums, differences and scaling by constants, but not the sum that gives `whole`."""
-    waiting, terms, total = [(labels, np.ones(len(labels)))], [], np.zeros(len(labels))
+    terms: list[tuple[Array, Array]] = []
+    waiting, total = [(labels, np.ones(len(labels)))], np.zeros(len(labels))
     while waiting:
         labels, outer = waiting.pop()
         labels, factor, shift = unscaled(draft, labels)

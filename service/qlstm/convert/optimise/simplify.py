@@ -57,7 +57,7 @@ def _trim_dense(editor: Editor, source: int, layer: FloatDense) -> None:
     """Keeps the rows that are read, and puts the columns in the order of their labels, without constants."""
     reads, used = editor.draft.reads[source], editor.used(source)
     columns = np.argsort(reads, kind="stable")
-    fixed, columns = np.split(columns, [min(np.count_nonzero(source_of(reads) == CONSTANT), len(reads) - 1)])
+    fixed, columns = np.split(columns, [min(int((source_of(reads) == CONSTANT).sum()), len(reads) - 1)])
     if len(used) and (len(used) < layer.output.size or not np.array_equal(columns, np.arange(len(reads)))):
         weights = idioms.rows_of(layer.tensors["weights"], used)
         bias = _bias(layer)[used] + weights.real()[:, fixed] @ constant_of(reads[fixed])
