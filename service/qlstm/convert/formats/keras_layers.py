@@ -234,7 +234,7 @@ def merge(kind: str, g: Builder, inputs: list[Value], axis: int = -1) -> Value:
     if kind == "Concat":
         expect("axis", axis, [-1, rank - 1] if masks else [axis])
         return g.op(kind, *inputs, axis=axis).masked(mask)
-    skips = bool(masks) and g.version >= (3, 5)  # the masked values of a product, a maximum or a minimum
+    skips = bool(masks) and g.version >= (3, 4)  # the masked values of a product, a maximum or a minimum
     if skips and kind in ("Max", "Min"):
         raise InvalidModel("its inputs have masks; use keras.ops.maximum or keras.ops.minimum in its place")
     skips &= kind == "Mul"

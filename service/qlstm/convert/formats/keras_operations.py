@@ -20,8 +20,7 @@ def relu(g: Builder, x: Value, max_value: Any = None, negative_slope: float = 0,
         x = g.op("LeakyRelu", x, alpha=float(negative_slope))
     else:
         return g.op("Relu", x) if max_value is None else g.op("Clip", x, 0, max_value)
-    # Keras 3 clips below too.
-    return x if max_value is None else g.op("Clip", x, None if g.keras_2 else 0, max_value)
+    return x if max_value is None else g.op("Min", x, max_value)
 
 
 def _silu(g: Builder, x: Value) -> Value:

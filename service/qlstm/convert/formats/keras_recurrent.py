@@ -40,8 +40,7 @@ def rnn(
     if mask and zero_output_for_mask:
         y = g.where(g.expand(mask, -1), y, 0)
     if not return_sequences:
-        # The product tells this answer from a returned state, which is the session's and not served.
-        y = g.op("Mul", g.pick(y, 1, 0 if go_backwards else -1), 1)
+        y = g.pick(y, 1, 0 if go_backwards else -1)
     elif go_backwards:
         y = g.cut(y, 1, None, None, -1)
     return [y.masked(mask if return_sequences and g.passes_masks else None), *states * return_state]
