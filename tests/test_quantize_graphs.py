@@ -26,7 +26,7 @@ def snr(model, converted, x=None):
 
 
 def int8_of(model):
-    return parse_bundle(bundle_bytes(quantize(model, "int8", calibrate(model, list(noise(model)))))).model
+    return parse_bundle("model", bundle_bytes(quantize(model, "int8", calibrate(model, list(noise(model)))))).model
 
 
 def layout(model):
@@ -55,7 +55,7 @@ def test_codes_of_two_scales_are_joined_as_real_values():
     graph.output("y", dense(speller, graph.concatenate([dense(speller, x[:3], 4), dense(speller, x[3:], 4), [1]]), 2))
     converted = int8_of(model := graph.model())
     assert layout(converted).endswith("dequantize dequantize quantize:int8 dense:int8")
-    assert snr(model, converted) > 28
+    assert snr(model, converted, noise(model)) > 28  # on input that is not clipped
 
 
 def test_a_model_that_feeds_back_is_calibrated_and_measured():
