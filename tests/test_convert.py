@@ -145,6 +145,7 @@ def tensor(name):
         (lambda f: f.model.operatorCodes[0], "builtinCode", 9000, "unsupported operators: BuiltinOperator 9000"),
         (lambda f: f.model.buffers[1], "data", np.zeros(3, np.uint8), "has 3 bytes; expected 35"),
         (lambda f: f.graph, "inputs", [], "no input or no output"),
+        (lambda f: f.graph, "inputs", [0, 13], "shares the state .*output_state"),
         (lambda f: f.model, "signatureDefs", [schema.SignatureDefT()] * 2, "2 signatures.*a file of its own"),
         (lambda f: f.graph, "outputs", [500], "damaged: it refers to tensor 500"),
         (lambda f: operator(f).builtinOptions, "fusedActivationFunction", 1, "is RELU; expected TANH"),

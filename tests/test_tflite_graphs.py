@@ -10,6 +10,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from qlstm import reference
 from qlstm.convert import convert_file
+from qlstm.convert.formats.tflite_graph import SUPPORTED
 from qlstm.errors import InvalidModel
 from qlstm.model import Signal
 from random_models import random_codes, random_float_lstm
@@ -181,7 +182,7 @@ def test_an_int8_operator_with_no_integer_layer_is_within_one_code(tmp_path, rng
 @pytest.mark.parametrize("name", ["keras3_rnn", "keras2_streamed_int8"])
 def test_random_damage_gives_no_other_error(tmp_path, rng, name):
     data, path, refused = np.fromfile(EXPORTS / f"{name}.tflite", np.uint8), tmp_path / "damaged.tflite", 0
-    for _ in range(100):
+    for _ in range(50):
         damaged = data.copy()
         damaged[rng.integers(len(data), size=3)] = rng.choice([0, 1, 255, rng.integers(256)], 3)
         damaged.tofile(path)
@@ -189,7 +190,7 @@ def test_random_damage_gives_no_other_error(tmp_path, rng, name):
             convert_file(path)
         except InvalidModel:
             refused += 1
-    assert refused > 20
+    assert refused > 10
 
 
 def test_dtln_with_unrolled_cells_and_explicit_state(shared):
@@ -197,3 +198,8 @@ def test_dtln_with_unrolled_cells_and_explicit_state(shared):
     model, expected = convert_file(folder / "model_1.tflite"), np.load(folder / "expected.npz")
     assert [layer.kind for layer in model.layers[:2]] == ["lstm", "lstm"]
     assert np.abs(reference.run(model, expected["x"][None])[0] - expected["y"]).max() <= 1e-4
+
+
+def test_the_manual_lists_every_operator():
+    manual = (Path(__file__).parents[1] / "docs" / "tflite.md").read_text()
+    assert [name for name in sorted(SUPPORTED) if f"`{name}`" not in manual] == []

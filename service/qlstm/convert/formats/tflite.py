@@ -8,7 +8,7 @@ import numpy as np
 from onnx import TensorProto, ValueInfoProto, helper
 
 from qlstm.convert.core.source import DOMAIN, Source
-from qlstm.convert.formats.tflite_file import Graph, Operand, Operator, parse_graph
+from qlstm.convert.formats.tflite_file import USE_FLOAT, USE_SOURCE, Graph, Operand, Operator, parse_graph
 from qlstm.convert.formats.tflite_graph import (
     CELLS,
     ON_CODES,
@@ -26,7 +26,6 @@ from qlstm.model import Array
 _OPSET = 20
 _RESHAPES = {"RESHAPE", "SQUEEZE", "EXPAND_DIMS"}
 _ROW_BY_ROW = {*_RESHAPES, *ON_CODES, "DEQUANTIZE", "FULLY_CONNECTED", "SOFTMAX", "LOG_SOFTMAX"}
-_FROM_SOURCE = "Convert the model that it was made from, saved as .keras or exported to .onnx"
 
 
 def parse(path: Path) -> Source:
@@ -85,12 +84,12 @@ def _all_operators(graph: Graph) -> Iterator[Operator]:
 def _refuse_unsupported(names: set[str]) -> None:
     if any(name.startswith("BIDIRECTIONAL") or (name.startswith("REVERSE") and names & set(CELLS)) for name in names):
         raise InvalidModel(
-            f"it has a fused layer that reads backwards, which cannot be streamed. {_FROM_SOURCE}, with --hop"
+            f"it has a fused layer that reads backwards, which cannot be streamed. {USE_SOURCE}, with --hop"
         )
     if unsupported := sorted(names - SUPPORTED):
         lists = any("TensorList" in name for name in unsupported)
         advice = "Export with a fixed batch size and length, which do not bind the served model"
-        raise InvalidModel(f"unsupported operators: {', '.join(unsupported)}. {advice if lists else _FROM_SOURCE}")
+        raise InvalidModel(f"unsupported operators: {', '.join(unsupported)}. {advice if lists else USE_SOURCE}")
 
 
 def _past(graph: Graph, operand: Operand, kinds: set[str]) -> Operand:
@@ -161,6 +160,6 @@ def _fresh(variable: Variable) -> Array:
     if variable.initial is None or variable.read is None:
         raise InvalidModel(f"{variable.read} is a variable with no first value; expected one that CALL_ONCE assigns")
     if len({code_type(operand) for operand in variable.uses}) > 1:
-        raise InvalidModel(f"{variable.read} is a variable with several types or scales; expected one")
+        raise InvalidModel(f"{variable.read} is a variable with several types or scales; expected one. {USE_FLOAT}")
     codes, values = code_type(variable.read), variable.initial.values()
     return codes.dequantize(values) if codes else variable.initial.real().astype(variable.read.dtype)

@@ -19,6 +19,7 @@ MAX_OPERANDS = 4096
 MAX_RANK = 8
 MAX_DEPTH = 4
 USE_FLOAT = "Export the float model, and quantize it with --precision"
+USE_SOURCE = "Convert the model that it was made from, saved as .keras or exported to .onnx"
 
 _ABSENT = -1
 _STORED_TYPES = ("bool", "int8", "uint8", "int16", "int32", "int64", "float16", "float32")

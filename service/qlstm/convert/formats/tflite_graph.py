@@ -9,7 +9,7 @@ from onnx import TensorProto, helper
 
 from qlstm.convert.core.source import DOMAIN
 from qlstm.convert.formats import tflite_layers as build
-from qlstm.convert.formats.tflite_file import Graph, Operand, Operator
+from qlstm.convert.formats.tflite_file import USE_SOURCE, Graph, Operand, Operator
 from qlstm.convert.formats.tflite_operators import FAR, MOVES, ROWS, TYPES, Nodes, activate
 from qlstm.errors import InvalidModel
 from qlstm.model import Dequantize, IntegerActivation, Layer, Quantize, Signal
@@ -163,8 +163,8 @@ class Scope:
     def _cell(self, op: Operator) -> None:
         g, layer, x = self._g, CELLS[op.name](op), self.value(op.required(0))
         for state in (operand for operand in op.inputs if operand and operand.variable):
-            if self._looped or state in self._shared.cell_states:
-                raise InvalidModel(f"it shares the state {state} with another cell or iteration; expected its own")
+            if self._looped or state in self._values or state in self._shared.cell_states:
+                raise InvalidModel(f"it shares the state {state}; expected one that only it sets. {USE_SOURCE}")
             self._shared.cell_states.add(state)
         if "SEQUENCE" not in op.name:
             self._values[op.result] = g.Squeeze(self._layer(layer, g.Unsqueeze(x, [1])), [1])
@@ -208,7 +208,7 @@ class Scope:
             variable.read = variable.read or (None if variable.assigned else operand)
             self.set_real(operand, variable.assigned or variable.name)
         elif self._looped:
-            raise InvalidModel("it changes a variable inside a loop; expected that after the loop")
+            raise InvalidModel(f"it changes a variable inside a loop; expected that after the loop. {USE_SOURCE}")
         else:
             variable.assigned = self.real(operand)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from qlstm.convert.formats.tflite_file import USE_FLOAT, Operand, Operator
+from qlstm.convert.formats.tflite_file import USE_FLOAT, USE_SOURCE, Operand, Operator
 from qlstm.errors import InvalidModel
 from qlstm.model import (
     GATES,
@@ -98,7 +98,9 @@ def _state(operator: Operator, position: int, role: str, dtype: str) -> Operand:
     if operand.dtype != dtype:
         raise InvalidModel(f"the {role} is {operand}; expected {dtype}")
     if not operand.variable or operand.data:
-        raise InvalidModel(f"the {role}, {operand}, is given or computed; expected a variable that starts at zero")
+        raise InvalidModel(
+            f"the {role}, {operand}, is given or computed; expected a variable that starts at zero. {USE_SOURCE}"
+        )
     return operand
 
 
@@ -170,7 +172,7 @@ def rnn(operator: Operator) -> Layer:
         input=signal(operator.required(0), inputs, "input"),
         output=Signal(cells),
         tensors=_float_constants(operator, {1: "input_weights", 2: "recurrent_weights", 3: "bias"}),
-        cell="rnn",
+        cell="plain",
         activation=_LSTM_ACTIVATIONS[operator["FusedActivationFunction"]],
     )
 
