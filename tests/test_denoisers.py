@@ -64,7 +64,7 @@ def test_20_ms_chunks_come_back_clean_among_busy_sessions_across_a_kill(case, tm
     turns, done = threading.Semaphore(0), threading.Event()
 
     def neighbours(url):
-        """They take a frame for every few chunks, so the work is bounded. Row 0 has the recording too, in other cuts."""
+        """They keep pace with the chunks. Row 0 has the recording too, in other cuts."""
         outputs = []
         with qlstm.Client(url, patience=600) as client, client.packed(name, output_dtype="int16") as packed:
             handles = packed.open(NEIGHBOURS).check().handles

@@ -148,7 +148,8 @@ def stand_in(shape, source, result, states, body):
         for name, names in ((source, states), (result, states.values()))
     ]
     counts = " ".join(f"{after} = Add({before}, one)" for before, after in states.items())
-    text = f'<ir_version: 8, opset_import: ["": 17]> g ({ports[0]}) => ({ports[1]}) <float one = {{1}}> {{{counts} {body}}}'
+    head = '<ir_version: 8, opset_import: ["": 17]>'
+    text = f"{head} g ({ports[0]}) => ({ports[1]}) <float one = {{1}}> {{{counts} {body}}}"
     return onnx.parser.parse_model(text).SerializeToString()
 
 
