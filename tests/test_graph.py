@@ -10,6 +10,7 @@ from qlstm.errors import InvalidInput, InvalidModel
 from qlstm.model import (
     Embedding,
     FloatDense,
+    FloatSoftmax,
     Graph,
     Model,
     Signal,
@@ -18,6 +19,7 @@ from qlstm.model import (
     parse_bundle,
 )
 from qlstm.model.wiring import FIRST_LAYER, INPUT, Wire, constant_labels, labels_of
+from random_models import random_integer_dense, random_signal
 
 RNG = np.random.default_rng(0)
 
@@ -112,3 +114,15 @@ def test_a_state_that_is_never_fed_is_refused():
     graph.output("y", graph.input("x", 1) + graph.state([0]))
     with pytest.raises(InvalidModel, match="keep"):
         graph.model()
+
+
+def test_a_layer_for_several_rows_does_each_as_the_layer_would_or_is_refused():
+    integer = random_integer_dense(RNG, random_signal(RNG, 4), 3)
+    for layer, x in (
+        (dense(4, 3), RNG.normal(size=(1, 5, 4)).astype("f4")),
+        (integer, RNG.integers(-99, 99, (1, 5, 4), "i1")),
+    ):
+        together, _ = reference.run_layer(layer.for_rows(5), x.reshape(1, 1, 20))
+        np.testing.assert_allclose(together.reshape(1, 5, 3), reference.run_layer(layer, x)[0], atol=1e-6)
+    with pytest.raises(InvalidModel, match="softmax layer on 2 rows"):
+        FloatSoftmax(input=Signal(3), output=Signal(3)).for_rows(2)

@@ -6,7 +6,15 @@ from typing import ClassVar
 from qlstm.errors import InvalidModel
 from qlstm.model.activations import ACTIVATIONS
 from qlstm.model.layer import Layer
-from qlstm.model.signal import MAX_SIGNAL_SIZE, Tensor, checked_choice, checked_flag, checked_integer, checked_scale
+from qlstm.model.signal import (
+    MAX_SIGNAL_SIZE,
+    Signal,
+    Tensor,
+    checked_choice,
+    checked_flag,
+    checked_integer,
+    checked_scale,
+)
 
 _PRECISIONS = {"float32": "fp32", "float16": "fp16", "int8": "int8-weights"}
 FUSED_ACTIVATIONS = ("none", "relu", "relu6", "sigmoid", "tanh")
@@ -64,7 +72,8 @@ class FloatDense(FloatLayer):
             return self
         weights = self.tensors["weights"]
         tensors = {**self.tensors, "weights": Tensor(weights.values[:, None], weights.scale)}
-        return Conv1d(input=self.input, output=self.output, tensors=tensors, activation=self.activation).for_rows(count)
+        input, output = Signal(count * self.input.size), Signal(count * self.output.size)
+        return Conv1d(input=input, output=output, tensors=tensors, activation=self.activation)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -72,6 +81,7 @@ class Conv1d(FloatLayer):
     """Convolution within a step, from [position, channel] to the same. `weights` is [outputs, kernel, channels]."""
 
     kind: ClassVar = "conv1d"
+    spans_its_input: ClassVar = True
 
     stride: int = 1
     dilation: int = 1
@@ -136,6 +146,7 @@ class LayerNorm(FloatLayer):
     """`weights * (x - mean) / sqrt(variance + epsilon) + bias`, over one step's vector."""
 
     kind: ClassVar = "layer_norm"
+    spans_its_input: ClassVar = True
 
     epsilon: float = 1e-5
 
@@ -176,6 +187,7 @@ class FloatSoftmax(FloatLayer):
     """Softmax of `beta * x` over one step's vector, or its logarithm."""
 
     kind: ClassVar = "softmax"
+    spans_its_input: ClassVar = True
 
     beta: float = 1.0
     log: bool = False

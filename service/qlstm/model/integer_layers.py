@@ -1,17 +1,19 @@
 """The 8-bit layers without state. Their tables are built here, once, so that every device agrees."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
 
+from qlstm.errors import InvalidModel
 from qlstm.model.activations import ACTIVATIONS
 from qlstm.model.fixedpoint import Multiplier, decompose
 from qlstm.model.gemm import FixedPointStage, GemmSpec
 from qlstm.model.layer import Layer
-from qlstm.model.signal import CODE_TYPES, Array, checked_choice, checked_scale
+from qlstm.model.signal import CODE_TYPES, Array, Tensor, checked_choice, checked_scale
 
+_MAX_BLOCK_WEIGHTS = 1 << 26  # in the block-diagonal matrix of several rows
 SOFTMAX_BITS = 24
 
 
@@ -51,6 +53,20 @@ class IntegerDense(_IntegerLayer):
             ),
         )
 
+    def for_rows(self, count: int) -> Layer:
+        weights = self.tensors["weights"]
+        scales = weights.scale if len(weights.scales) == 1 else np.tile(weights.scales, count)
+        tensors = {
+            name: Tensor(np.tile(tensor.values, count)) for name, tensor in self.tensors.items() if name == "bias"
+        }
+        if count**2 * weights.values.size > _MAX_BLOCK_WEIGHTS and count > 1:
+            raise InvalidModel(
+                f"runs an int8 dense layer on {count} rows in one step; expected few. Convert the float model"
+            )
+        tensors["weights"] = Tensor(np.kron(np.eye(count, dtype=np.int8), weights.values), scales)
+        input, output = (replace(signal, size=count * signal.size) for signal in (self.input, self.output))
+        return replace(self, input=input, output=output, tensors=tensors)
+
     def _validate(self) -> None:
         checked_choice("activation", self.activation, ("none", "relu", "relu6"))
         self._expect_only(["weights", "bias"])
@@ -89,6 +105,7 @@ class IntegerSoftmax(_IntegerLayer):
     """
 
     kind: ClassVar = "softmax"
+    spans_its_input: ClassVar = True
 
     beta: float = 1.0
 

@@ -22,6 +22,7 @@ class Layer:
     # The signal types that it takes. With `kind`, they say which class a bundle's entry is.
     input_types: ClassVar[tuple[str, ...]]
     output_types: ClassVar[tuple[str, ...]]
+    spans_its_input: ClassVar[bool] = False  # so a larger one is not the same as several side by side
 
     input: Signal
     output: Signal
@@ -58,6 +59,11 @@ class Layer:
 
     def for_rows(self, count: int) -> "Layer":
         """The layer that does this one's work on each of `count` such inputs, one after another."""
+        if count > 1 and (self.spans_its_input or self.fresh_state()):
+            raise InvalidModel(
+                f"runs a {self.kind} layer on {count} rows in one step; expected one. "
+                "Convert the float model that it was made from, as .keras or .onnx"
+            )
         input, output = (replace(signal, size=count * signal.size) for signal in (self.input, self.output))
         return self if count == 1 else replace(self, input=input, output=output)
 

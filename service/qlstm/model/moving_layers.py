@@ -45,6 +45,8 @@ class Context(_MovingLayer):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Rearrangement(_MovingLayer):
+    spans_its_input: ClassVar = True
+
     @property
     def indices(self) -> Array:
         """Where in the input each output comes from; -1 is a real zero."""

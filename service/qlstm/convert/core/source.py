@@ -1,6 +1,6 @@
 """What a format's parser hands to the importer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from onnx import ModelProto, TensorProto
@@ -22,6 +22,7 @@ class Source:
     states: Mapping[str, str] = field(default_factory=dict)
     fresh: Mapping[str, Array] = field(default_factory=dict)  # of those inputs, unless it is zeros
     stateful: bool = False  # Its makers meant its cells to carry on from call to call.
+    answers: Collection[str] = ()  # outputs that are served even if they only show a last state
 
     @property
     def in_half(self) -> bool:

@@ -25,12 +25,12 @@ class States:
 def close_states(
     draft: Draft,
     starts: dict[int, int],
-    each_step: set[str],
+    answers: set[str],
     options: Options,
     fresh: Mapping[str, Array],
     one_step: bool,
 ) -> States:
-    """`starts` is `Roll`'s, `each_step` names the outputs with a time axis, and `one_step` says there is none."""
+    """`starts` is `Roll`'s, `answers` names outputs that are surely no state, and `one_step` says there is none."""
     found, starts = States(), dict(starts)
     cells = {source: layer for source, layer in draft.layers.items() if isinstance(layer, Rnn) and not layer.carried}
     for source, layer in cells.items():
@@ -46,7 +46,7 @@ def close_states(
         for port, labels in list(draft.inputs.items()):
             used = labels[np.isin(labels, read)]
             wired = np.array([starts.get(label, -1) for label in used.tolist()], np.int64)
-            name = options.states.get(port.name) or _returning(draft, port, wired, each_step)
+            name = options.states.get(port.name) or _returning(draft, port, wired, answers)
             if port.name in options.states:
                 if name not in draft.outputs or draft.outputs[name].size != (port.size if one_step else len(wired)):
                     raise InvalidModel(f"--state names the output {name!r}; expected one of the size of {port.name!r}")
@@ -71,7 +71,7 @@ def close_states(
     found.assumed = one_step and not any(isinstance(layer, State) for layer in draft.layers.values())
     finals = [_carry(draft, source, layer, found.assumed) for source, layer in cells.items()]
     found.assumed &= any(len(final) for final in finals)
-    _drop_final_states(draft, np.concatenate([read[:0], *finals]), np.concatenate([read[:0], *paired]), each_step)
+    _drop_final_states(draft, np.concatenate([read[:0], *finals]), np.concatenate([read[:0], *paired]), answers)
     return found
 
 
@@ -81,9 +81,9 @@ def _ends(draft: Draft, source: int, layer: Rnn) -> tuple[Array, Array]:
     return initial.ravel(), labels_of(source, layer.output.size)[layer.final_state].ravel()
 
 
-def _returning(draft: Draft, port: Port, wired: Array, each_step: set[str]) -> str | None:
+def _returning(draft: Draft, port: Port, wired: Array, answers: set[str]) -> str | None:
     """The output that gives back, in their order, the values that a state input starts."""
-    outputs = {name: labels.ravel() for name, labels in draft.outputs.items() if name not in each_step}
+    outputs = {name: labels.ravel() for name, labels in draft.outputs.items() if name not in answers}
     holders = [name for name, labels in outputs.items() if np.array_equal(np.sort(labels), np.sort(wired))]
     exact = [name for name in holders if np.array_equal(outputs[name], wired)]
     if holders and not exact:
@@ -98,16 +98,18 @@ def _returning(draft: Draft, port: Port, wired: Array, each_step: set[str]) -> s
 def _look_alikes(draft: Draft, port: Port) -> list[str]:
     """The outputs that could be this input's next value. The first is taken for the model's answer."""
     kept = [draft.reads[source] for source, layer in draft.layers.items() if isinstance(layer, State)]
-
-    def depends(labels: Array) -> bool:
-        reads = [labels.ravel(), *(draft.reads[source] for source in draft.needs(labels.ravel()))]
-        return bool(np.isin(draft.inputs[port], np.concatenate(reads)).any())
-
     return [
         name
         for name, labels in list(draft.outputs.items())[1:]
-        if labels.size == port.size and depends(labels) and not any(np.array_equal(labels.ravel(), k) for k in kept)
+        if labels.size == port.size
+        and _depends(draft, labels, port)
+        and not any(np.array_equal(labels.ravel(), each) for each in kept)
     ]
+
+
+def _depends(draft: Draft, labels: Array, port: Port) -> bool:
+    reads = [labels.ravel(), *(draft.reads[source] for source in draft.needs(labels.ravel()))]
+    return bool(np.isin(draft.inputs[port], np.concatenate(reads)).any())
 
 
 def _check_ports(draft: Draft, options: Options) -> list[str]:
@@ -118,7 +120,8 @@ def _check_ports(draft: Draft, options: Options) -> list[str]:
         if names := [name for name in _look_alikes(draft, port) if name not in pairs.values()]:
             pairs[port.name] = name = min(names, key=lambda name: port.name not in name)
             copied = np.isin(draft.outputs[name], draft.inputs[port]).any()
-            likely |= bool(copied or port.name in name or _STATE_WORDS.search(port.name))
+            steers = _depends(draft, next(iter(draft.outputs.values())), port)
+            likely |= bool(copied or steers or port.name in name or _STATE_WORDS.search(port.name))
     flags = " ".join(f"--state {input}={output}" for input, output in pairs.items())
     if likely:
         raise InvalidModel(
@@ -144,12 +147,12 @@ def _carry(draft: Draft, source: int, layer: Rnn, assumed: bool) -> Array:
     return final
 
 
-def _drop_final_states(draft: Draft, finals: Array, returned: Array, each_step: set[str]) -> None:
+def _drop_final_states(draft: Draft, finals: Array, returned: Array, answers: set[str]) -> None:
     """Outputs that only show the last state are the session's too. If no other is left, the last cell's h is served."""
     shown = {
         name: labels
         for name, labels in draft.outputs.items()
-        if name not in each_step and np.isin(labels, finals).all() and not np.isin(labels, returned).any()
+        if name not in answers and np.isin(labels, finals).all() and not np.isin(labels, returned).any()
     }
     if len(shown) == len(draft.outputs) and shown:
         del shown[max(shown, key=lambda name: (source_of(shown[name]).min(), -shown[name].min()))]
