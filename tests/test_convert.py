@@ -145,7 +145,6 @@ def tensor(name):
         (lambda f: f.model.operatorCodes[0], "builtinCode", 9000, "unsupported operators: BuiltinOperator 9000"),
         (lambda f: f.model.buffers[1], "data", np.zeros(3, np.uint8), "has 3 bytes; expected 35"),
         (lambda f: f.graph, "inputs", [], "no input or no output"),
-        (lambda f: f.graph, "inputs", [0, 13], "shares the state .*output_state"),
         (lambda f: f.model, "signatureDefs", [schema.SignatureDefT()] * 2, "2 signatures.*a file of its own"),
         (lambda f: f.graph, "outputs", [500], "damaged: it refers to tensor 500"),
         (lambda f: operator(f).builtinOptions, "fusedActivationFunction", 1, "is RELU; expected TANH"),
@@ -210,6 +209,11 @@ def test_refuses_shared_state(tmp_path, rng, lstm, file):
     file.lstm(random_integer_lstm(rng, CELLS, CELLS, input=lstm.output))
     file.graph.operators[1].inputs[19] = operator(file).inputs[19]
     assert_refused(file, tmp_path, "shares the state")
+
+
+def test_refuses_a_state_that_is_passed_in(tmp_path, file):
+    file.graph.inputs.append(operator(file).inputs[18])
+    assert_refused(file, tmp_path, "shares the state .*output_state")
 
 
 def test_a_fused_activation_that_no_layer_has(tmp_path, rng, lstm, file):

@@ -142,6 +142,33 @@ def test_a_step_is_what_the_first_fused_layer_reads(tmp_path, rng, shape):
     assert_close(reference.run(convert_file(file.save(tmp_path)), x), file.run(x.reshape(shape)))
 
 
+def rare_operators(file, rng):
+    """Adds those that the real exports do not happen to hold, each on the result of the one before."""
+
+    def add(name, *inputs, shape=(4, 3), dtype="float32", options=None):
+        first, *rest = (each if isinstance(each, int) else file.constant("constant", each) for each in inputs)
+        file.end = first
+        return file.operator(name, file.tensor(name, shape, dtype), rest, options).end
+
+    x = add("PRELU", add("RELU_N1_TO_1", file.end), noise(rng, 3))
+    x = add("DYNAMIC_UPDATE_SLICE", x, add("RELU_0_TO_1", x), np.int32([0, 0]))
+    x = add("DYNAMIC_UPDATE_SLICE", x, noise(rng, 2, 1), np.int32([3, 1]))  # The start is moved back to fit.
+    x = add("SELECT", np.array([True, False, True, True]), x, add("NEG", file.graph.inputs[0]))
+    x = add("EXPAND_DIMS", x, np.int32([1]), shape=(4, 1, 3))
+    x = add("SQUEEZE", x, options=schema.SqueezeOptionsT(squeezeDims=[1]))
+    shape = add("SHAPE", x, shape=[2], dtype="int32", options=schema.ShapeOptionsT(schema.TensorType.INT32))
+    ids = add("RANGE", *(np.array(bound, np.int32) for bound in (6, -1, -2)), shape=[4], dtype="int32")
+    terms = add("FILL", shape, np.array(0.5, np.float32)), add("EMBEDDING_LOOKUP", ids, noise(rng, 7, 3))
+    x = add("ADD_N", x, add("ZEROS_LIKE", x), *terms)
+    add("FULLY_CONNECTED", x, x, noise(rng, 4), shape=(4, 4), options=schema.FullyConnectedOptionsT())
+    return file
+
+
+def test_rare_operators(tmp_path, rng):
+    file, x = rare_operators(TfliteFile([4, 3], Signal(3)), rng), 2 * noise(rng, 4, 3)
+    assert_close(reference.run(convert_file(file.save(tmp_path)), x.reshape(1, 1, -1)), file.run(x))
+
+
 def int8_operands(file, rng, name):
     """The inputs after the first, the options, and the output's shape and type."""
     other, same = dataclasses.replace(CODES, scale=0.047, zero_point=11), file.shape

@@ -183,7 +183,7 @@ class _Parser:
         if not count:
             return self._graph(0, {})
         signature = self._model.SignatureDefs(0)
-        index, names = signature.SubgraphIndex(), {}
+        index, names = signature.SubgraphIndex(), dict[Operand, str]()
         for ends, length in (
             (signature.Inputs, signature.InputsLength()),
             (signature.Outputs, signature.OutputsLength()),

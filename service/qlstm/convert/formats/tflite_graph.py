@@ -188,8 +188,8 @@ class Scope:
         inputs = [g.name() for _ in range(2 + len(start))]  # after the iteration's number and condition
         results = self._call(op.calls["Body"], inputs[2:])
         outputs = [g.Identity(name) for name in (*self._call(op.calls["Cond"], results), *results)]
-        ends = ([helper.make_empty_tensor_value_info(name) for name in names] for names in (inputs, outputs))
-        body, g.nodes, g.place = helper.make_graph(g.nodes, "body", *ends), outer, place
+        reads, gives = ([helper.make_empty_tensor_value_info(name) for name in names] for names in (inputs, outputs))
+        body, g.nodes, g.place = helper.make_graph(g.nodes, "body", reads, gives), outer, place
         for operand, name in zip(
             op.outputs, g.several("Loop", len(start), FAR, begins, *start, body=body), strict=True
         ):
