@@ -7,7 +7,7 @@ from onnx_graphs import WEIGHTS, graph, lstm, lstm_by_the_spec
 from qlstm import reference
 from qlstm.convert import Options, convert_file
 from qlstm.convert.core.importer import import_source
-from qlstm.convert.core.operators.movers import Movers
+from qlstm.convert.core.operators.arithmetic import Arithmetic
 from qlstm.convert.formats.onnx import parse
 from qlstm.errors import InvalidModel
 
@@ -15,7 +15,6 @@ RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(3, 6, 3)).astype(np.float32)
 H = lstm_by_the_spec(X)
 MATRIX, VECTOR = RANDOM.normal(size=(4, 4)), RANDOM.normal(size=4)
-STATE_INPUTS = "float[T, N, 3] x, float[1, N, 4] a, float[1, N, 4] b"
 
 
 def read_onnx(data, **options):
@@ -45,6 +44,23 @@ def test_relu_lstm():
 @pytest.mark.parametrize("shape", ["1, 1, 3", "5, 5, 3", "3, 3, 3", "T, 1, 3", "1, N, 3"])
 def test_the_traced_shape_does_not_bind(shape):
     assert_gives(graph(lstm(outputs="y"), f"float[{shape}] x"), H)
+
+
+def test_a_float64_file_is_served_as_float32():
+    data = graph(lstm() + "y = Cast<to = 1>(s)", "double[T, N, 3] x", dtype=np.float64)
+    assert_gives(data, H)
+
+
+def test_a_cast_to_float16_rounds():
+    model = read_onnx(graph("a = Cast<to = 10>(x) y = Cast<to = 1>(a)", "float[1, 3] x"))
+    np.testing.assert_array_equal(reference.run(model, X), X.astype(np.float16))
+
+
+def test_adding_zero_does_not_hide_a_state():
+    body = "z = Mul(rate, zero) h = Add(a, z) " + lstm(rest=", , h, b", outputs="y, c, d")
+    data = graph(body, "float[1, 1, 3] x, float[1, 1, 4] a, float[1, 1, 4] b, float rate", "y, c, d", zero=0.0)
+    model = read_onnx(data, constants={"rate": 16000})
+    np.testing.assert_allclose(reference.run(model, X), H, rtol=0, atol=1e-5)
 
 
 def test_float16_weights_stay_float16():
@@ -82,6 +98,16 @@ def test_float16_weights_stay_float16():
             np.hypot(H[..., ::2], H[..., 1::2]),
         ),
         ("y = Pad(s, pads)", {"pads": [0, 0, 0, 1, 0, 0, 0, 2]}, np.pad(H, ((0, 0), (0, 0), (1, 2)))),
+        ("y = Elu(s)", {}, np.where(H < 0, np.expm1(H), H)),
+        ("y = Clip(s, low)", {"low": -0.1}, np.maximum(H, -0.1)),
+        ("a = MatMul(s, m) y = Add(s, a)", {"m": MATRIX}, H + H @ MATRIX),
+        ("a = Relu(s) y = Concat<axis = 3>(s, a)", {}, np.concatenate([H, np.maximum(H, 0)], -1)),
+        (
+            "a = Mul(s, k) b = Cast<to = 6>(a) c = Div(b, n) y = Cast<to = 1>(c)",
+            {"k": 20.0, "n": np.int32(3)},
+            np.trunc(H * 20 / 3),
+        ),
+        ("y = CumSum(s, z)", {"z": 0}, H.cumsum(axis=1)),
         ("a = Softmax(s) y = Log(a)", {}, H - np.log(np.exp(H).sum(-1, keepdims=True))),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -152,59 +178,70 @@ def convolved_over_time(shape):
     return graph(body, f"float[{shape}] x", k=np.ones((3, 3, 3)))
 
 
+def both_ways(direction):
+    doubled = {
+        name: np.concatenate([values] * (1 + (direction == "bidirectional"))) for name, values in WEIGHTS.items()
+    }
+    return with_option(f'direction = "{direction}"', **doubled)
+
+
+def counted_loop(count):
+    body = "b (int64 i, bool c, float[] a) => (bool d, float[] e) { d = Identity(c) e = Identity(a) }"
+    return graph(f"y = Loop<body = {body}>(n, , x)", "float[1, 3] x", n=count)
+
+
+BRANCHES = "then_branch = t () => (float[] a) { a = Relu(s) }, else_branch = e () => (float[] b) { b = Neg(s) }"
+SWITCHED = with_tail(f"y = If<{BRANCHES}>(flag)", inputs="float[T, N, 3] x, bool flag")
 REFUSED = {
-    "is bidirectional.*forward LSTM": with_option('direction = "bidirectional"'),
-    "is reverse": with_option('direction = "reverse"'),
-    "steps in reverse": graph("a = Slice(x, m, end, z, m) " + lstm("a", outputs="y"), m=[-1], end=[-(2**62)], z=[0]),
-    "clip is 3": with_option("clip = 3.0"),
-    "activations is.*HardSigmoid": with_option('activations = ["HardSigmoid", "Tanh", "Tanh"]'),
-    "activations is.*Relu": with_option('activations = ["Sigmoid", "Relu", "Tanh"]'),
+    "LSTM 'y' reads its steps backwards.*--hop": both_ways("bidirectional"),
+    "LSTM 'y' reads its steps backwards": both_ways("reverse"),
+    "steps backwards": graph("a = Slice(x, m, end, z, m) " + lstm("a", outputs="y"), m=[-1], end=[-(2**62)], z=[0]),
+    "LSTM 'y' has clip, which is not supported": with_option("clip = 3.0"),
+    "gate function = softsign": with_option('activations = ["Softsign", "Tanh", "Tanh"]'),
+    "activations.*Relu.*the same one": with_option('activations = ["Sigmoid", "Relu", "Tanh"]'),
     "attribute: zoneout": with_option("zoneout = 1"),
     "opset 7": with_option("", opset=7),
-    "^GRU 'y' is not an LSTM": graph("y = GRU<hidden_size = 4>(x, W, R)"),
+    "^GRU 'y' .*expected float32": graph("y = GRU<hidden_size = 4>(x, W, R)"),
     "DynamicQuantizeLSTM.*--precision": graph("y = com.microsoft.DynamicQuantizeLSTM(x, W, R)"),
-    "unrolled": graph("a = Sigmoid(x) b = Tanh(x) y = Mul(a, b)"),
+    "QuantizeLinear 'y' .*--precision": with_tail("y = QuantizeLinear(s, v)", v=0.1),
     "Swirl 'y' is an unknown operator": with_tail("y = Swirl(s)"),
     "other.Relu 'y' is an unknown operator": with_tail("y = other.Relu(s)"),
-    "Elu 'y': this operator is not supported": with_tail("y = Elu(s)"),
-    "Clip 'y': clips to": with_tail("y = Clip(s, low)", low=-1.0),
+    "Hardmax 'y' is not supported": with_tail("y = Hardmax(s)"),
     "random": with_tail("n = RandomNormal<shape = [4]>() y = Add(s, n)"),
-    "Cast 'y': casts values to int32": with_tail("y = Cast<to = 6>(s)"),
-    "compares its input with 0": graph("n = Less(x, z) a = Where(n, z, x) " + lstm("a", outputs="y"), z=0.0),
-    "initial_c is a constant that is not zero": graph(
-        lstm(rest=", , , c", outputs="y"), "float[T, 1, 3] x", c=np.ones((1, 1, 4))
+    "Cast 'y' casts to bfloat16": with_tail("y = Cast<to = 16>(s)"),
+    "If 'y' needs a constant.*--set flag=VALUE$": SWITCHED,
+    "Reshape 'y' needs a constant.*--set n=VALUE$": with_tail(
+        "y = Reshape(s, n)", inputs="float[T, N, 3] x, int64[1] n"
     ),
-    "'n' is an LSTM's sequence_lens": graph(lstm(rest=", n", outputs="y"), "float[T, N, 3] x, int32[N] n"),
-    "sequence_lens cuts": graph(lstm(rest=", n", outputs="y"), "float[5, 1, 3] x", n=np.int32([3])),
+    "If 'y' needs a constant.*do not depend on its data": with_tail(
+        f"m = ReduceMax<keepdims = 0>(s) flag = Less(m, z) y = If<{BRANCHES}>(flag)", z=0.0
+    ),
+    "Loop 'y' runs too long": counted_loop(2**40),
+    "cannot run one step at a time": graph(lstm(rest=", n", outputs="y"), "float[T, N, 3] x, int32[N] n"),
+    "something else at step": graph(lstm(rest=", n", outputs="y"), "float[5, 1, 3] x", n=np.int32([3])),
     "'state' comes back in another order": packed_state("c, h"),
-    "initial state is computed, or shares": graph(
-        lstm(rest=", , a, a", outputs="y"), "float[T, N, 3] x, float[1, N, 4] a"
-    ),
-    "only part of the LSTMs' state": graph(lstm(rest=", , a", outputs="y"), "float[T, N, 3] x, float[1, N, 4] a"),
-    "reads a cell state": graph(lstm(outputs="s, h, c") + "y = Tanh(c)"),
-    r"inputs \['x', 'a', 'b'\]": with_tail("y = Add(s, a)", inputs=STATE_INPUTS),
-    r"outputs \['y', 'z'\]": with_tail("y = Relu(s) z = Tanh(s)", outputs="y, z"),
-    "Add 'y': joins two branches": with_tail("a = MatMul(s, m) y = Add(s, a)", m=MATRIX),
-    "Mul 'y': joins two branches": with_tail("a = Sigmoid(s) y = Mul(s, a)"),
-    "output 'y' joins two branches": with_tail("a = Relu(s) y = Concat<axis = 3>(s, a)"),
-    "Conv 'a': mixes values of different steps": convolved_over_time("N, 3, T"),
-    "Conv 'a': mixes values": convolved_over_time("1, 3, 8"),
-    "Conv 'a': .*across time": convolved_over_time("1, 3, 1"),
-    "ReduceMean 'y': mixes values of different steps": with_tail("y = ReduceMean(s, z)", z=[0]),
-    "Softmax 'y': mixes values of different steps": with_tail("y = Softmax<axis = 0>(s)"),
-    "ReduceMax 'y': pooling": with_tail("y = ReduceMax(s, z)", z=[0]),
-    "output 'y' is arithmetic that no layer computes": with_tail("y = Mul(s, s)"),
-    "reads only some steps": with_tail("y = Gather(s, i)", i=6),
-    "cuts the stream at step -100": with_tail("y = Slice(s, i, end)", i=[-100], end=[2**62]),
-    "differs between steps": with_tail("y = Add(s, v)", inputs="float[2, 1, 3] x", v=MATRIX[:2, None, None]),
-    "does not read the input's steps": graph(
+    "LSTM 'y' .*not causal.*--shape": convolved_over_time("N, 3, T"),
+    "LSTM 'y' .*not causal": convolved_over_time("1, 3, 8"),
+    "depends on the length": with_tail("y = ReduceMean(s, z)", z=[0]),
+    "a softmax across all steps": with_tail("y = Softmax<axis = 0>(s)"),
+    "length of the stream": with_tail("y = ReduceMax(s, z)", z=[0]),
+    "neither one result for each step": with_tail("y = Gather(s, i)", i=5),
+    "the same at each": with_tail("y = Add(s, v)", inputs="float[2, 1, 3] x", v=MATRIX[:2, None, None]),
+    "one position for each step": graph(
         "a = Reshape(x, shape) " + lstm("a", outputs="y"), "float[1, 12] x", shape=[4, 1, 3]
     ),
-    "only time and batch to be open": with_option("", inputs="float[T, N, I] x"),
+    "expected 3.*--shape x=": with_option("", inputs="float[T, N, I] x"),
     "smaller example": with_option("", inputs="float[1000000, 1000000, 3] x"),
-    "Expand 'a': makes a tensor": with_tail("a = Expand(v, shape) y = Add(s, a)", v=0.0, shape=[10**6, 10**6]),
+    "Expand 'a' makes": with_tail("a = Expand(v, shape) y = Add(s, a)", v=0.0, shape=[10**6, 10**6]),
+    "Range 'a' makes": with_tail("a = Range(z, n, one) y = Gather(s, a)", z=0, n=10**12, one=1),
     "NaN or infinity": with_option("", R=WEIGHTS["R"] * np.nan),
 }
+
+
+@pytest.mark.parametrize("flag", [False, True])
+def test_a_setting_chooses_the_branch(flag):
+    model = read_onnx(SWITCHED, constants={"flag": flag})
+    np.testing.assert_allclose(reference.run(model, X), np.maximum(H, 0) if flag else -H, rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("message", REFUSED)
@@ -214,9 +251,9 @@ def test_refusals(message):
 
 
 def test_a_misreading_is_caught_by_running_the_graph(monkeypatch):
-    monkeypatch.setattr(Movers, "Gather", lambda self, x, indices, axis: np.take(x, indices[::-1], axis))
+    monkeypatch.setattr(Arithmetic, "Gelu", Arithmetic.Mean)
     with pytest.raises(InvalidModel, match="differ from the file"):
-        read_onnx(with_tail("y = Gather<axis = 3>(s, i)", i=[0, 1]))
+        read_onnx(with_tail("y = Gelu(s)", opset=20))
 
 
 @pytest.mark.parametrize("suffix", [".pt", ".pth", ".pkl"])

@@ -146,8 +146,9 @@ class _Walk:
         signature = inspect.signature(method)
         try:
             signature.bind(*values, **attributes)
-        except TypeError as error:
-            raise InvalidModel(f"is not supported in this form: it {error}. Export the model without that") from None
+        except TypeError:
+            unknown = " and ".join(sorted(attributes.keys() - signature.parameters.keys())) or "an input"
+            raise InvalidModel(f"has {unknown}, which is not supported; expected an export without it") from None
         kinds = [each.annotation for each in signature.parameters.values() if each.kind < each.KEYWORD_ONLY]
         arguments = []
         for value, kind in zip(values, itertools.chain(kinds, itertools.repeat(kinds[-1])), strict=False):

@@ -53,7 +53,7 @@ def _check_operators(model: ModelProto) -> None:
         if node.domain not in STANDARD or not onnx.defs.has(node.op_type):
             raise InvalidModel(
                 f"{describe(node)} is an unknown operator; expected one of standard ONNX. Convert the float model as "
-                "it was exported, before a runtime optimized or quantized it"
+                "it was exported, before a runtime optimized it, and quantize with --precision if you wish"
             )
     if opset_of(model) < _MIN_OPSET:
         raise InvalidModel(f"uses opset {opset_of(model)}; expected {_MIN_OPSET} or later. Export it again")

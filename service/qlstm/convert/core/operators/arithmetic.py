@@ -20,7 +20,8 @@ class Arithmetic(Operators):
         for name in attributes:
             expect("an attribute", name, *defaults)
         operands: dict[str, Any] = defaults | attributes | given
-        return self.map(function, *operands.values())
+        # Across steps, a 0 or a 1 may be where a recurrence starts, and the first step must look like the others.
+        return (self.adjust if self.tape.length == 1 else self.map)(function, *operands.values())
 
     def _variadic(self, function: str, *inputs: Labels) -> Array:
         return reduce(partial(self.map, function), inputs)
@@ -159,7 +160,7 @@ class Arithmetic(Operators):
 
     def _rescale(self, centred: Array, variance: Array, epsilon: float, scale: Array, bias: Array) -> Array:
         deviation = self.map("Sqrt", self.map("Add", variance, epsilon))
-        return self.map("Add", self.map("Mul", self.map("Div", centred, deviation), scale), bias)
+        return self.adjust("Add", self.adjust("Mul", self.map("Div", centred, deviation), scale), bias)
 
     def LayerNormalization(
         self,
@@ -224,8 +225,9 @@ class Arithmetic(Operators):
         beta: float = 1,
     ) -> Array:
         product = self._product(a.swapaxes(-1, -2) if transA and a.ndim > 1 else a, b.T if transB else b)
-        return self.map(
-            "Add", self.map("Mul", product, alpha), 0 if c is None or not beta else self.map("Mul", c, beta)
+        product = self.adjust("Mul", product, constant_labels(alpha))
+        return (
+            product if c is None or not beta else self.map("Add", product, self.adjust("Mul", c, constant_labels(beta)))
         )
 
     def Einsum(self, *operands: Labels, equation: str) -> Array:

@@ -59,11 +59,15 @@ class Operators:
         """Operands of the type int64 are labels, and others are numbers."""
         labels = [each if getattr(each, "dtype", None) == np.int64 else constant_labels(each) for each in operands]
         check_size(np.broadcast(*labels).size)
-        rows = np.stack(np.broadcast_arrays(*labels), -1)
-        for side in (1, 0) if function in ("Add", "Mul") else (1,) if function in _NEUTRAL else ():
-            if (labels[side] == constant_labels(_NEUTRAL[function])).all():
-                return rows[..., 1 - side]
-        return self.tape.add(Map, rows, 1, function=function)[..., 0]
+        return self.tape.add(Map, np.stack(np.broadcast_arrays(*labels), -1), 1, function=function)[..., 0]
+
+    def adjust(self, function: str, x: Array, *others: Array) -> Array:
+        """As `map` on labels, but adding 0 or multiplying by 1 gives the labels that it got."""
+        if function in _NEUTRAL:
+            for kept, other in [(x, *others), (*others, x)][: 2 if function in ("Add", "Mul") else 1]:
+                if (other == constant_labels(_NEUTRAL[function])).all():
+                    return np.broadcast_arrays(kept, other)[0]
+        return self.map(function, x, *others)
 
     def reduce(self, function: str, x: Array, axes: Sequence[int] = (-1,)) -> Array:
         """Keeps the axes, with the size 1."""

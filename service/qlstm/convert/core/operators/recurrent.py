@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from qlstm.convert.core.operators.base import Labels, Operators, expect, tensors
+from qlstm.convert.core.tape import Misfit
 from qlstm.errors import InvalidModel
 from qlstm.model import Array
 from qlstm.model.wiring import ZERO, constant_labels
@@ -45,8 +46,10 @@ class Recurrent(Operators):
             )
         zeros = np.full((len(backwards), len(x), cells), ZERO)
         starts = [zeros if each is None else each.swapaxes(0, 1) if layout else each for each in (h, c)]
-        if x.shape[2] != weights.shape[2] or any(start.shape != zeros.shape for start in starts):
-            raise ValueError(f"the input is {list(x.shape)} and the state {list(starts[0].shape)}")
+        if x.shape[2] != weights.shape[2]:
+            raise Misfit(f"reads {x.shape[2]} values a step; expected {weights.shape[2]}")
+        if wrong := [list(start.shape) for start in starts if start.shape != zeros.shape]:
+            raise Misfit(f"starts from a state of {wrong[0]}; expected {list(zeros.shape)}")
         mask = None
         if lengths is not None and (lengths != constant_labels(x.shape[1])).any():
             mask = self.map("Less", np.arange(x.shape[1], dtype=np.float32)[:, None], lengths[:, None, None])
