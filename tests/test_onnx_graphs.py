@@ -213,8 +213,8 @@ REFUSED = {
     "Reshape 'y' needs a constant.*--set n=VALUE$": with_tail(
         "y = Reshape(s, n)", inputs="float[T, N, 3] x, int64[1] n"
     ),
-    "If 'y' needs a constant.*do not depend on its data": with_tail(
-        f"m = ReduceMax<keepdims = 0>(s) flag = Less(m, z) y = If<{BRANCHES}>(flag)", z=0.0
+    "Gather 'y' needs a constant.*do not depend on its data": with_tail(
+        "i = ArgMax<axis = 3>(s) y = Gather<axis = 3>(s, i)"
     ),
     "Loop 'y' runs too long": counted_loop(2**40),
     "cannot run one step at a time": graph(lstm(rest=", n", outputs="y"), "float[T, N, 3] x, int32[N] n"),
@@ -236,6 +236,24 @@ REFUSED = {
     "Range 'a' makes": with_tail("a = Range(z, n, one) y = Gather(s, a)", z=0, n=10**12, one=1),
     "NaN or infinity": with_option("", R=WEIGHTS["R"] * np.nan),
 }
+
+
+def test_the_data_chooses_the_branch_at_each_step():
+    body = f"s = Tanh(x) m = ReduceSum<keepdims = 0>(s) flag = Less(m, z) y = If<{BRANCHES}>(flag)"
+    s = np.tanh(X)
+    assert_gives(graph(body, "float[1, 3] x", z=0.0), np.where(s.sum(-1, keepdims=True) < 0, np.maximum(s, 0), -s))
+
+
+def test_sequences_as_a_scripted_loop_uses_them():
+    step = "e = SequenceAt(parts, i) f = Tanh(e) t = SequenceInsert(r, f) d = Identity(c)"
+    body = f"b (int64 i, bool c, seq(float[]) r) => (bool d, seq(float[]) t) {{ {step} }}"
+    split = "parts = SplitToSequence<axis = 1, keepdims = 0>(x) n = SequenceLength(parts) none = SequenceEmpty() "
+    data = graph(
+        f"{split} all = Loop<body = {body}>(n, on, none) y = ConcatFromSequence<axis = 1, new_axis = 1>(all)",
+        "float[1, 3] x",
+        on=True,
+    )
+    assert_gives(data, np.tanh(X))
 
 
 @pytest.mark.parametrize("flag", [False, True])

@@ -16,7 +16,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TypeProto
 from onnx.reference import ReferenceEvaluator
 
 from qlstm.convert.core.operators.arithmetic import Arithmetic
-from qlstm.convert.core.operators.base import Labels, is_constant
+from qlstm.convert.core.operators.base import Labels, Operators, is_constant
 from qlstm.convert.core.operators.movers import Movers
 from qlstm.convert.core.operators.recurrent import Recurrent
 from qlstm.convert.core.operators.windows import Windows
@@ -156,18 +156,23 @@ class _Walk:
             arguments.append(value if value is None or folding else _labels(value) if as_labels else self._known(value))
         return method(*arguments, **attributes)
 
+    def _origins(self, value: Value) -> tuple[list[str], bool]:
+        """The inputs that a value depends on, and whether the first, which is the model's data, is among them."""
+        index, needed = self.tape.index, np.zeros(self.tape.size, bool)
+        needed[index(_labels(value))] = True
+        for call in reversed(self.tape.calls):
+            needed[index(call.reads[needed[index(call.gives)].any(axis=1)])] = True
+        reached = {n: needed[index(each.labels)].any() for n, each in self.inputs.items() if isinstance(each, Traced)}
+        return [name for name in reached if reached[name]], next(iter(reached.values()))
+
     def _known(self, value: Any) -> Any:
         """A value that must not depend on an input."""
         if not isinstance(value, Traced):
             return value
-        index, needed = self.tape.index, np.zeros(self.tape.size, bool)
-        needed[index(value.labels)] = True
-        for call in reversed(self.tape.calls):
-            needed[index(call.reads[needed[index(call.gives)].any(axis=1)])] = True
-        names = [n for n, each in self.inputs.items() if isinstance(each, Traced) and needed[index(each.labels)].any()]
+        names, on_data = self._origins(value)
         advice = f"If that is a setting, fix it with {' '.join(f'--set {name}=VALUE' for name in names)}"
-        if len(names) == sum(isinstance(each, Traced) for each in self.inputs.values()):
-            advice = "Export the model so that its weights, shapes, indices and branches do not depend on its data"
+        if on_data:
+            advice = "Export the model so that its weights, shapes, indices and loops do not depend on its data"
         raise InvalidModel(f"needs a constant where it depends on the input {' and '.join(map(repr, names))}. {advice}")
 
     def _inline(self, schema: Any, node: NodeProto, values: list[Any], types: Mapping[str, TypeProto]) -> list[Any]:
@@ -228,6 +233,11 @@ class _Walk:
         return None
 
     def _if(self, scope: _Scope, condition: Value, then_branch: GraphProto, else_branch: GraphProto) -> list[Any]:
+        if isinstance(condition, Traced) and self._origins(condition)[1]:
+            pairs = list(zip(self.graph(then_branch, scope, {}), self.graph(else_branch, scope, {}), strict=True))
+            if all(_array(yes).shape == _array(no).shape for yes, no in pairs):
+                select = partial(Operators(self.tape).map, "Where", condition.labels.reshape(()))
+                return [_value(select(_labels(yes), _labels(no)), yes.dtype) for yes, no in pairs]
         return self.graph(then_branch if self._known(condition).item() else else_branch, scope, {})
 
     def _iterate(self, body: GraphProto, scope: _Scope, values: list[Any]) -> list[Any]:

@@ -18,6 +18,7 @@ from qlstm.model.wiring import CONSTANT, constant_labels, source_of
 
 Labels = Annotated[Array, "labels"]
 Ints = Sequence[int] | Array  # an attribute in early opsets, and an input in later ones
+_FLOAT = np.dtype(np.float32)
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
 
 
@@ -45,11 +46,11 @@ def padded(x: Array, widths: Sequence[Sequence[int]], value: Any = 0, mode: Any 
 @dataclass(frozen=True)
 class Operators:
     tape: Tape
-    opset: int
-    outputs: int  # how many the node has
-    given: np.dtype[Any]  # the type of its first input
-    gives: np.dtype[Any]  # and of its first output
-    folding: bool  # Data movers then get constants themselves in place of labels.
+    opset: int = 0
+    outputs: int = 1  # how many the node has
+    given: np.dtype[Any] = _FLOAT  # the type of its first input
+    gives: np.dtype[Any] = _FLOAT  # and of its first output
+    folding: bool = False  # Data movers then get constants themselves in place of labels.
 
     def spans(self, x: Array, axis: int, steps: int) -> None:
         if not self.folding:
