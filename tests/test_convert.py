@@ -191,13 +191,13 @@ def test_refuses_an_operator(tmp_path, lstm, file, name, message):
 def test_refuses_a_layer_over_some_of_the_steps(tmp_path, rng, lstm, file):
     dense = random_integer_dense(rng, dataclasses.replace(lstm.output, size=2 * CELLS), 3)
     assert_refused(
-        file.reshape([BATCH * STEPS // 2, 2 * CELLS]).dense(dense), tmp_path, "cannot run one step at a time"
+        file.reshape([BATCH * STEPS // 2, 2 * CELLS]).dense(dense), tmp_path, "neither one result for each step"
     )
 
 
 def test_refuses_softmax_over_time(tmp_path, file):
     file.transpose([0, 2, 1]).elementwise("SOFTMAX", PROBABILITY, schema.SoftmaxOptionsT(beta=1))
-    assert_refused(file, tmp_path, "several rows|differ from the file")
+    assert_refused(file, tmp_path, "softmax layer on .* rows in one step")
 
 
 def test_refuses_lstms_that_disagree_about_time(tmp_path, rng, lstm, file):

@@ -161,7 +161,7 @@ def assert_refused(file, folder, message):
 
 @pytest.mark.parametrize(("axis", "index"), [(1, 0), (1, -2), (0, -1)])
 def test_refuses_any_other_slice(tmp_path, file, axis, index):
-    assert_refused(file.pick(axis, index), tmp_path, "cannot run one step at a time")
+    assert_refused(file.pick(axis, index), tmp_path, "neither one result for each step|on 2 rows in one step")
 
 
 def test_one_of_an_lstms_outputs(tmp_path, x, file):
@@ -176,7 +176,7 @@ def test_refuses_an_lstm_after_the_last_step(tmp_path, rng, file):
 
 def test_refuses_a_flatten_that_mixes_streams(tmp_path, rng, file):
     file.transpose([1, 0, 2]).reshape([BATCH, STEPS * CELLS]).dense(dense(rng, STEPS * CELLS, 3))
-    assert_refused(file, tmp_path, "mixes the rows of a batch|cannot run one step at a time")
+    assert_refused(file, tmp_path, "neither one result for each step")
 
 
 def test_refuses_a_state_that_does_not_start_at_zero(tmp_path, rng):
