@@ -1,8 +1,10 @@
-"""`convert_file` on .keras files, beside Keras's own outputs. fixtures/keras/make_fixtures.py made both."""
+"""`convert_file` on Keras's files, beside Keras's own outputs. The scripts in fixtures/keras made both."""
 
 import copy
 import io
 import json
+import os
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -14,13 +16,15 @@ import numpy as np
 import pytest
 
 from qlstm import reference
-from qlstm.convert import convert_file
+from qlstm.convert import Options, convert_file
+from qlstm.convert.formats.keras import parse
 from qlstm.engine import Pipeline
 from qlstm.errors import InvalidModel
 from qlstm.model import bundle_bytes
 
 FIXTURES = Path(__file__).parent / "fixtures" / "keras"
 NAMES = ["one_layer", "no_bias", "three_layers", "embedding", "last_step", "stateful", "flatten", "convolution"]
+FAMILIES = Path(os.environ.get("QLSTM_KERAS_FAMILIES", FIXTURES / "families"))
 
 
 def load(name):
@@ -37,12 +41,52 @@ def assert_matches(output, expected):
 def test_matches_keras_on_the_reference(name):
     model, x, expected = load(name)
     assert_matches(reference.run(model, x), expected)
-    states, outputs = [None] * len(model.layers), []
-    for values in np.split(x, x.shape[1], axis=1):
-        for index, layer in enumerate(model.layers):
-            values, states[index] = reference.run_layer(layer, values, states[index])
-        outputs.append(values)
+    state, outputs = None, []
+    for step in np.split(x, x.shape[1], axis=1):
+        values, state = reference.advance(model, step, state)
+        outputs.append(model.wiring.result.read(values, model.output.dtype))
     assert_matches(np.concatenate(outputs, axis=1), expected)
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in FAMILIES.glob("*.npz")))
+def test_each_family_of_layers_matches_the_keras_that_saved_it(name):
+    model, expected = convert_file(FAMILIES / name), np.load(FAMILIES / f"{name}.npz")
+    x = np.concatenate([expected[f"x{index}"].reshape(2, -1, port.size) for index, port in enumerate(model.inputs)], 2)
+    outputs = model.split_output(reference.run(model, x.astype(model.input.dtype)))
+    returned_states = {"states": 3, "bare_cell": 2}.get(name.split("-")[0], 0)
+    assert len(outputs) == sum(key.startswith("y") for key in expected) - returned_states
+    for index, (port, y) in enumerate(zip(model.outputs, outputs.values(), strict=True)):
+        assert_matches(y.reshape(2, -1, port.size), expected[f"y{index}"].reshape(2, -1, port.size))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "models/rnnoise/rnnoise.keras",
+        "cases/causal-conv1d/model.keras",
+        "cases/keras-normalization/model.keras",
+        "cases/keras-mask-zero/model.keras",
+        "cases/keras2-h5/model.h5",
+    ],
+)
+def test_matches_keras_on_the_shared_models(shared, name):
+    model, expected = convert_file(shared / name), np.load((shared / name).with_name("expected.npz"))
+    assert_matches(reference.run(model, model.encode(expected["x"][None])), np.atleast_2d(expected["y"])[None])
+
+
+@pytest.mark.parametrize("name", ["nested-3.keras", "nested-2.h5"])
+def test_inputs_and_outputs_keep_their_names(name):
+    model = convert_file(FAMILIES / name)
+    assert [port.name for port in (*model.inputs, *model.outputs[:2])] == ["left", "right", "head", "peak"]
+
+
+def test_an_image_is_one_step():
+    assert convert_file(FAMILIES / "image-3.keras").input.size == 7 * 6 * 2
+
+
+def test_says_whether_a_layer_is_stateful():
+    assert parse(FIXTURES / "stateful.keras").stateful
+    assert not parse(FIXTURES / "one_layer.keras").stateful
 
 
 @pytest.mark.exactness
@@ -74,12 +118,15 @@ class Archive:
         self.weights = io.BytesIO(self.members["model.weights.h5"])
         self.path = folder / "changed.keras"
 
-    def convert(self, compression=zipfile.ZIP_DEFLATED):
+    def save(self, compression):
         changed = {"config.json": json.dumps(self.description), "model.weights.h5": self.weights.getvalue()}
         with zipfile.ZipFile(self.path, "w", compression) as archive:
             for name, data in (self.members | changed).items():
                 archive.writestr(name, data)
-        return convert_file(self.path)
+        return self.path
+
+    def convert(self, compression=zipfile.ZIP_DEFLATED, **options):
+        return convert_file(self.save(compression), Options(**options))
 
     def assert_refused(self, message, **options):
         with pytest.raises(InvalidModel, match=message):
@@ -93,8 +140,16 @@ def entry(kind, module="keras.layers", **config):
 def test_layers_that_only_act_in_training_fall_away(tmp_path):
     archive = Archive("one_layer", tmp_path)
     archive.layers.insert(1, entry("GaussianNoise", stddev=0.1, seed=None))
-    archive.layers += [entry("SpatialDropout1D", rate=0.5, seed=1), entry("ActivityRegularization", l1=0.1, l2=0)]
+    archive.layers.append(entry("SpatialDropout1D", rate=0.5, seed=1))
+    archive.layers.append(entry("ActivityRegularization", name="lstm", l1=0.1, l2=0))  # It names the output.
     assert bundle_bytes(archive.convert()) == bundle_bytes(load("one_layer")[0])
+
+
+def test_an_activation_may_be_a_layer(tmp_path):
+    archive, (plain, x, _) = Archive("one_layer", tmp_path), load("one_layer")
+    archive.layers.append(entry("Activation", activation=entry("LeakyReLU", negative_slope=0.1, dtype="float32")))
+    y = reference.run(plain, x)
+    assert_matches(reference.run(archive.convert(), x), np.maximum(y, 0.1 * y))
 
 
 def test_a_reshape_of_the_input_says_what_a_step_is(tmp_path):
@@ -116,20 +171,17 @@ def test_float16_weights_stay_float16(tmp_path):
 @pytest.mark.parametrize(
     ("added", "message"),
     [
-        (entry("Bidirectional"), r"'added' \(Bidirectional\).*cannot be streamed"),
-        (entry("GRU"), r"\(GRU\).*is the LSTM"),
-        (entry("RNN", cell=entry("GRUCell")), "RNN of GRUCell"),
+        (entry("ConvLSTM1D"), r"'added' \(ConvLSTM1D\).*not supported.*export the model to ONNX"),
+        (entry("RNN", cell=entry("MyCell")), "its cell is a MyCell"),
+        (entry("RNN", cell=entry("GRUCell", module="my_layers")), "its cell is a GRUCell"),
         (entry("Lambda"), r"\(Lambda\).*never run"),
-        (entry("Masking"), r"\(Masking\).*only the real steps"),
-        (entry("MaxPooling1D"), r"\(MaxPooling1D\).*Expected only LSTM"),
         (entry("TimeDistributed", layer=entry("Lambda")), r"\(Lambda\)"),
-        (entry("Dense", module="my_layers"), "custom layer, Dense"),
+        (entry("Dense", module="my_layers"), r"\(Dense\).*custom layer"),
         (entry("Flatten"), "fixed length"),
-        (entry("Softmax", axis=1), "axis is 1"),
-        (entry("ReLU", negative_slope=0.1), "negative_slope is 0.1"),
-        (entry("ZeroPadding1D", padding=[1, 0]), "across time"),
-        (entry("Conv1D", filters=1, kernel_size=[3], strides=[1], dilation_rate=[1]), r"\(Conv1D\).*across time"),
-        (entry("Embedding", input_dim=3, output_dim=2), "only as the first"),
+        (entry("Softmax", axis=1), "cannot run one step at a time"),
+        (entry("Activation", activation="sparsemax"), "sparsemax; expected"),
+        (entry("Activation", activation={"module": "mine", "class_name": "function", "config": "relu"}), "mine"),
+        (entry("Mean", module="keras.src.ops.numpy", axis=None), "over the batch"),
     ],
 )
 def test_refuses_a_layer(tmp_path, added, message):
@@ -141,17 +193,16 @@ def test_refuses_a_layer(tmp_path, added, message):
 @pytest.mark.parametrize(
     ("name", "index", "option", "value", "message"),
     [
-        ("one_layer", 1, "go_backwards", True, "go_backwards is True.*cannot be streamed"),
-        ("one_layer", 1, "return_state", True, "return_state"),
-        ("one_layer", 1, "recurrent_activation", "hard_sigmoid", "hard_sigmoid; expected sigmoid"),
+        ("one_layer", 1, "go_backwards", True, "backwards.*--hop"),
+        ("one_layer", 1, "time_major", True, "time_major is True"),
+        ("one_layer", 1, "recurrent_activation", "relu", "relu; expected sigmoid"),
         ("one_layer", 1, "activation", "gelu", "gelu; expected tanh"),
         ("one_layer", 1, "peepholes", True, "unknown options peepholes"),
         ("one_layer", 1, "use_bias", False, "found 3 variables; expected 2"),
         ("one_layer", 1, "units", 7, r"expected floats of shape \(5, 28\)"),
         ("one_layer", 1, "dtype", "int8_from_float32", "Save the float model"),
-        ("embedding", 1, "mask_zero", True, "mask_zero=False"),
-        ("last_step", 1, "return_sequences", False, "does not run over the steps"),
-        ("convolution", 2, "target_shape", [9, 7, 2], "regroups the steps"),
+        ("last_step", 1, "return_sequences", False, "does not run over steps"),
+        ("convolution", 2, "target_shape", [9, 7, 2], r"expected floats of shape \(1, 10, 4\)"),
     ],
 )
 def test_refuses_an_option(tmp_path, name, index, option, value, message):
@@ -160,34 +211,59 @@ def test_refuses_an_option(tmp_path, name, index, option, value, message):
     archive.assert_refused(message)
 
 
-def test_refuses_what_is_not_one_chain(tmp_path):
-    archive = Archive("embedding", tmp_path)
-    archive.layers[3]["inbound_nodes"] = archive.layers[2]["inbound_nodes"]
-    archive.assert_refused("one chain of layers")
+def test_a_layer_that_reads_backwards_runs_as_its_refusal_advises(tmp_path):
+    archive, (forward, x, _) = Archive("one_layer", tmp_path), load("one_layer")
+    archive.layers[1]["config"] |= {"go_backwards": True, "return_sequences": False}
+    model = archive.convert(shapes={"input_layer": (1, 7, 5)}, hop=5)
+    assert_matches(reference.run(model, x), reference.run(forward, x[:, ::-1])[:, -1:])
 
+
+def test_refuses_a_call_in_training_mode_a_loop_and_a_subclass(tmp_path):
     archive = Archive("embedding", tmp_path)
     archive.layers[2]["inbound_nodes"][0]["kwargs"] = {"training": True}
-    archive.assert_refused("the argument training")
+    archive.assert_refused("training is True")
 
-    archive = Archive("embedding", tmp_path)
-    archive.description["config"]["output_layers"] = [[layer["name"], 0, 0] for layer in archive.layers[-2:]]
-    archive.assert_refused("model outputs 'dense.*expected one")
+    archive.layers[2]["inbound_nodes"] = archive.layers[4]["inbound_nodes"]
+    archive.assert_refused("reads a value that no layer gives")
 
     archive.description["class_name"] = "Tagger"
     archive.assert_refused("class Tagger; expected Sequential or Functional")
 
 
-@pytest.mark.parametrize("name", ["old.h5", "old.keras"])
-def test_refuses_the_older_format(tmp_path, name):
-    h5py.File(tmp_path / name, "w").close()
-    with pytest.raises(InvalidModel, match=r"Keras 3.*load_weights.*model\.save\('model\.keras'\)"):
+def test_refuses_too_many_layers(tmp_path):
+    archive = Archive("one_layer", tmp_path)
+    archive.layers += [entry("Identity")] * 1024
+    archive.assert_refused("more than 1024 calls")
+
+
+@pytest.mark.parametrize("name", ["model.weights.h5", "weights.keras"])
+def test_refuses_weights_alone(tmp_path, name):
+    (tmp_path / name).write_bytes(Archive("one_layer", tmp_path).weights.getvalue())
+    with pytest.raises(InvalidModel, match=r"weights alone.*model\.save\('model\.keras'\)"):
         convert_file(tmp_path / name)
 
 
-def test_refuses_keras_2(tmp_path):
+def test_refuses_an_unknown_keras(tmp_path):
     archive = Archive("one_layer", tmp_path)
-    archive.members["metadata.json"] = '{"keras_version": "2.15.0"}'
-    archive.assert_refused(r"Keras 2\.15\.0; expected Keras 3")
+    archive.members["metadata.json"] = '{"keras_version": "4.0.0"}'
+    archive.assert_refused(r"Keras 4\.0\.0; expected 2 or 3")
+
+
+def test_an_h5_file_of_an_early_keras_2_needs_no_input_layer_and_drops_no_variable(tmp_path):
+    path = shutil.copy(FAMILIES / "image-2.h5", tmp_path)
+    with h5py.File(path, "r+") as file:
+        start, *layers = json.loads(file.attrs["model_config"])["config"]["layers"]
+        layers[0]["config"]["batch_input_shape"] = start["config"]["batch_input_shape"]
+        file.attrs["model_config"] = np.bytes_(json.dumps({"class_name": "Sequential", "config": layers}))
+        file.attrs["keras_version"] = np.bytes_("2.1.6")
+    expected = np.load(FAMILIES / "image-2.h5.npz")
+    assert_matches(reference.run(convert_file(path), expected["x0"].reshape(2, 1, -1)), expected["y0"][:, None])
+
+    layers[0]["config"]["use_bias"] = False
+    with h5py.File(path, "r+") as file:
+        file.attrs["model_config"] = json.dumps({"class_name": "Sequential", "config": layers})
+    with pytest.raises(InvalidModel, match=r"bias.*expected no more"):
+        convert_file(path)
 
 
 def test_refuses_an_archive_that_unpacks_to_too_much(tmp_path):
@@ -232,13 +308,14 @@ def places(node):
 def test_a_randomly_changed_description_gives_no_other_error(tmp_path, name):
     rng, archive, refused = np.random.default_rng(0), Archive(name, tmp_path), 0
     whole, values = archive.description, [None, -1, 0, 2**70, 1.5, "", [], {}, [None], True]
-    for _ in range(150):
+    for turn in range(150):
         archive.description = copy.deepcopy(whole)
         choices = list(places(archive.description))
         node, key = choices[rng.integers(len(choices))]
         node[key] = values[rng.integers(len(values))]
         try:
-            archive.convert(zipfile.ZIP_STORED)
+            # Most changes that parse give the same model, and converting that takes long.
+            (parse if turn % 10 else convert_file)(archive.save(zipfile.ZIP_STORED))
         except InvalidModel:
             refused += 1
     assert refused > 30

@@ -11,7 +11,7 @@ from onnx import TensorProto, ValueInfoProto, checker, helper, shape_inference
 
 from qlstm.convert.core.source import DOMAIN, Source
 from qlstm.convert.formats.keras_file import Reference, Variables, open_model
-from qlstm.convert.formats.keras_graph import OPSET, Builder, Shape, Value, listed
+from qlstm.convert.formats.keras_graph import OPSET, Builder, Shape, Value, is_built_in, listed
 from qlstm.convert.formats.keras_layers import KEEPING_MASKS, LAYERS, merge
 from qlstm.convert.formats.keras_operations import OPERATIONS
 from qlstm.errors import InvalidModel
@@ -47,7 +47,7 @@ class _Parser(Builder):
         self._stored: dict[str, Variables] = {}  # An archive stores a layer once, however many models hold it.
 
     def source(self, model: Any, variables: Variables) -> Source:
-        if not _is_built_in(model) or model["class_name"] not in _MODELS:
+        if not is_built_in(model) or model["class_name"] not in _MODELS:
             raise InvalidModel(
                 f"found a model of class {model['class_name']}; expected Sequential or Functional. "
                 "A subclass is Python code, which is never run; call its layers on a keras.Input and save that Model"
@@ -61,7 +61,8 @@ class _Parser(Builder):
         proto = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET), helper.make_opsetid(DOMAIN, 1)])
         timed = len(declared[0].type.tensor_type.shape.dim) > 2 or declared[0].name in self.tokens
         time_axis = 1 if timed and (self.recurrent or not self.planar) else None
-        return Source(proto, self.layers, time_axis=time_axis, stateful=self.stateful)
+        answers = [name for name, value in outputs.items() if value.name not in self.states]
+        return Source(proto, self.layers, time_axis=time_axis, answers=answers, stateful=self.stateful)
 
     def _input(self, name: str, shape: Shape) -> Value:
         """An input is declared last, when its use is known. This is that input as the file has it."""
@@ -148,7 +149,7 @@ class _Parser(Builder):
         if self._calls > MAX_KERAS_LAYERS:
             raise InvalidModel(f"found more than {MAX_KERAS_LAYERS} calls of layers; expected at most that")
         try:
-            if not _is_built_in(entry) or kind == "Lambda":
+            if not is_built_in(entry) or kind == "Lambda":
                 raise InvalidModel(f"it is a custom layer, whose Python code is never run. {_ELSEWHERE}")
             self.layer_name, self.variables = name, variables
             arguments = {option: value for option, value in arguments.items() if value is not None}
@@ -222,11 +223,6 @@ class _Parser(Builder):
             states += last
         outputs = [merge(_MERGE_MODES[merge_mode], self, outputs)] if merge_mode else outputs
         return [y.masked(x.mask if sequences and self.passes_masks else None) for y in outputs] + states
-
-
-def _is_built_in(entry: Any) -> bool:
-    """An .h5 file names no modules, so there a class of Keras's name is taken for Keras's."""
-    return str(entry.get("module", "keras")).split(".")[0] in ("keras", "tf_keras")
 
 
 def _is_op(entry: Any) -> bool:

@@ -101,7 +101,11 @@ def open_model(file: BinaryIO) -> tuple[str, Any, Variables]:
         version, text = weights.attrs["keras_version"], weights.attrs["model_config"]
         if len(text) > MAX_JSON_BYTES:
             raise InvalidModel(f"the description has {len(text)} bytes; expected at most {MAX_JSON_BYTES}")
-        return str(np.str_(version)), json.loads(text, object_hook=_decoded), Variables(weights, size, "/model_weights")
+        return (
+            np.bytes_(version).decode(),
+            json.loads(text, object_hook=_decoded),
+            Variables(weights, size, "/model_weights"),
+        )
     try:
         with zipfile.ZipFile(file) as archive:
             version = json.loads(_member(archive, "metadata.json", MAX_JSON_BYTES))["keras_version"]

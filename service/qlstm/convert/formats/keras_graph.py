@@ -48,6 +48,11 @@ def listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
+def is_built_in(entry: Any) -> bool:
+    """An .h5 file names no modules, so there a class of Keras's name is taken for Keras's."""
+    return str(entry.get("module", "keras")).split(".")[0] in ("keras", "tf_keras", "tensorflow")
+
+
 def expect(option: str, found: Any, accepted: Sequence[Any]) -> None:
     if found not in accepted:
         raise InvalidModel(
@@ -71,6 +76,7 @@ class Builder:
         self.reshaped: dict[str, Value] = {}  # what a Reshape or Flatten layer made of a value
         self.origins: dict[str, str] = {}  # the input that a value is, but for its shape
         self.tokens: set[str] = set()  # the inputs that an embedding reads
+        self.states: set[str] = set()  # the values that are returned as a recurrent layer's state
         self.distributed = 0  # how many TimeDistributed wrappers are around the layer
         self.recurrent = self.stateful = self.planar = False  # whether some layer is so
 

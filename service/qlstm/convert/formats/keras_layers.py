@@ -9,7 +9,7 @@ from onnx import TensorProto
 
 from qlstm.convert.formats.keras_attention import attention, multi_head
 from qlstm.convert.formats.keras_graph import Builder, Value, expect, ints, listed
-from qlstm.convert.formats.keras_operations import ACTIVATIONS, Function, activate, relu
+from qlstm.convert.formats.keras_operations import ACTIVATION_LAYERS, ACTIVATIONS, Function, activate
 from qlstm.convert.formats.keras_recurrent import CELLS, bare_cell, recurrent, rnn
 from qlstm.errors import InvalidModel
 from qlstm.model import Array
@@ -280,10 +280,7 @@ KEEPING_MASKS: dict[str, Function] = {
     **dict.fromkeys((*_TRAINING.split(), "ActivityRegularization", "Identity"), _in_training),
     "Dense": _dense,
     "Activation": activate,
-    "ReLU": relu,
-    "LeakyReLU": lambda g, x, negative_slope=0, alpha=0: relu(g, x, None, negative_slope or alpha),
-    "ThresholdedReLU": lambda g, x, theta: relu(g, x, threshold=theta),
-    "ELU": ACTIVATIONS["elu"],
+    **ACTIVATION_LAYERS,
     "PReLU": _prelu,
     "Softmax": _softmax,
     "Rescaling": _rescale,

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from qlstm.convert.formats.keras_graph import Builder, Value, expect, ints, listed
+from qlstm.convert.formats.keras_graph import Builder, Value, expect, ints, is_built_in, listed
 
 Function = Callable[..., Any]
 
@@ -21,6 +21,11 @@ def relu(g: Builder, x: Value, max_value: Any = None, negative_slope: float = 0,
     else:
         return g.op("Relu", x) if max_value is None else g.op("Clip", x, 0, max_value)
     return x if max_value is None else g.op("Min", x, max_value)
+
+
+def _softmax(g: Builder, x: Value, axis: Any = -1) -> Value:
+    expect("axis", axis, [*range(-x.rank, x.rank), [-1]])
+    return g.op("Softmax", x, axis=listed(axis)[0])
 
 
 def _silu(g: Builder, x: Value) -> Value:
@@ -43,22 +48,26 @@ ACTIVATIONS: dict[str, Function] = {
     "hard_tanh": lambda g, x: g.op("Clip", x, -1, 1),
     "log_sigmoid": lambda g, x: g.op("Neg", g.op("Softplus", g.op("Neg", x))),
     "tanh_shrink": lambda g, x: g.op("Sub", x, g.op("Tanh", x)),
-    "softmax": lambda g, x, axis=-1: (
-        g.op("Softmax", x, axis=listed(axis)[0]) if len(listed(axis)) == 1 else _axes(axis)
-    ),
+    "softmax": _softmax,
     "log_softmax": lambda g, x, axis=-1: g.op("LogSoftmax", x, axis=axis),
 }
 
 
-def _axes(axis: Any) -> None:
-    expect("axis", axis, ["one axis"])
+ACTIVATION_LAYERS: dict[str, Function] = {
+    "ReLU": relu,
+    "LeakyReLU": lambda g, x, negative_slope=0, alpha=0: relu(g, x, None, negative_slope or alpha),
+    "ThresholdedReLU": lambda g, x, theta: relu(g, x, threshold=theta),
+    "ELU": ACTIVATIONS["elu"],
+}
 
 
 def activate(g: Builder, x: Value, activation: Any) -> Any:
-    if isinstance(activation, dict) and activation["class_name"] == "function":
-        # TensorFlow's own functions are stored by module and name.
-        built_in = str(activation.get("module")).split(".")[0] in ("keras", "tf_keras", "tensorflow")
-        activation = activation["config"] if built_in else activation
+    """An activation is stored as a name, as a module's function, or as a layer."""
+    if isinstance(activation, dict) and is_built_in(activation):
+        kind, config = activation["class_name"], activation["config"]
+        if kind in ACTIVATION_LAYERS:
+            return g.build(ACTIVATION_LAYERS[kind], [x], {key: config[key] for key in config if key != "dtype"})
+        activation = config if kind == "function" else kind
     expect("activation", activation, list(ACTIVATIONS))
     return ACTIVATIONS[activation](g, x)
 

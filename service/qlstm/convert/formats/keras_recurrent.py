@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from qlstm.convert.formats.keras_graph import Builder, Value, expect, ints, listed
+from qlstm.convert.formats.keras_graph import Builder, Value, expect, ints, is_built_in, listed
 from qlstm.errors import InvalidModel
 from qlstm.model import Array, Rnn, Signal, Tensor
 from qlstm.model.rnn import CELL_GATES
@@ -62,7 +62,7 @@ def _cells(g: Builder, x: Value, cell: Any, given: list[Value], back: bool, whol
     cells = cell["config"]["cells"] if stacked else [cell]
     kinds = [each["class_name"] for each in cells]
     for index, (kind, each) in enumerate(zip(kinds, cells, strict=True)):
-        if kind not in CELLS or str(each.get("module", "keras")).split(".")[0] not in ("keras", "tf_keras"):
+        if kind not in CELLS or not is_built_in(each):
             raise InvalidModel(f"its cell is a {kind}, whose code is never run; use one of {', '.join(CELLS)}")
         number = kinds[:index].count(kind)
         g.variables = variables.part(f"cells/{CELLS[kind]}" + f"_{number}" * bool(number)) if stacked else variables
@@ -70,6 +70,7 @@ def _cells(g: Builder, x: Value, cell: Any, given: list[Value], back: bool, whol
         options = {name: value for name, value in each["config"].items() if name != "dtype"}
         y, last = g.build(_cell, (kind, x, start, back, whole), options)
         x, states = y.masked(x.mask), states + last
+    g.states.update(state.name for state in states)
     return x, states
 
 
