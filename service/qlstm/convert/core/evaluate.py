@@ -51,7 +51,7 @@ def evaluator(source: Source) -> Callable[[Mapping[str, Array]], dict[str, Array
     def loop(node: NodeProto, values: Mapping[str, Array]) -> list[Array]:
         """One with layers inside, as the TensorFlow Lite parser makes it: a condition, and no scanned outputs."""
         body = node.attribute[0].g
-        whole = helper.make_graph(body.node, "body", body.input, body.output, weights.values())
+        whole = helper.make_graph(body.node, "body", body.input, body.output, graph.initializer)
         step = evaluator(replace(source, proto=ModelProto(graph=whole, opset_import=source.proto.opset_import)))
         carried = [values[name] if name in values else numpy_helper.to_array(weights[name]) for name in node.input[1:]]
         while carried[0]:

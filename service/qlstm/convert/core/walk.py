@@ -135,7 +135,8 @@ class _Walk:
         """The types of a node's outputs. ONNX's own inference also checks its inputs, and tells sizes beforehand."""
         small = {n: v for n, v in given.items() if not isinstance(v, Traced) and v.size <= _SHAPE_SIZE and v.ndim < 2}
         data = {name: numpy_helper.from_array(value) for name, value in small.items()}
-        found = shape_inference.infer_node_outputs(schema, node, types, data, [helper.make_opsetid("", self.opset)])
+        opsets = [helper.make_opsetid("", self.opset)]
+        found = shape_inference.infer_node_outputs(schema, node, types, data, opset_imports=opsets)
         results = [found.get(name, TypeProto()).tensor_type for name in node.output]
         for result in results:
             check_size(math.prod(max(axis.dim_value, 1) for axis in result.shape.dim))
@@ -163,7 +164,7 @@ class _Walk:
         for call in reversed(self.tape.calls):
             needed[index(call.reads[needed[index(call.gives)].any(axis=1)])] = True
         reached = {n: needed[index(each.labels)].any() for n, each in self.inputs.items() if isinstance(each, Traced)}
-        return [name for name in reached if reached[name]], next(iter(reached.values()))
+        return [name for name in reached if reached[name]], bool(next(iter(reached.values())))
 
     def _known(self, value: Any) -> Any:
         """A value that must not depend on an input."""
@@ -208,7 +209,8 @@ class _Walk:
 
     def _without_arithmetic(self, name: str, values: list[Any], attributes: dict[str, Any]) -> Any:
         """The result of an operator on shapes or sequences, and None for any other."""
-        first, second, third = (*values, None, None, None)[:3]
+        optional: list[Any] = [*values, None, None, None]
+        first, second, third = optional[:3]
         match name:
             case "Identity":
                 return first
@@ -226,7 +228,7 @@ class _Walk:
             case "ConcatFromSequence":
                 return _join(np.stack if attributes.get("new_axis") else np.concatenate, first, attributes["axis"])
             case "SplitToSequence":
-                axis, sizes = attributes.get("axis", 0), np.array(1) if second is None else self._known(second)
+                axis, sizes = attributes.get("axis", 0), self._known(np.array(1) if second is None else second)
                 cuts = np.cumsum(sizes)[:-1] if sizes.ndim else np.arange(sizes, _array(first).shape[axis], sizes)
                 dropped = axis if second is None and not attributes.get("keepdims", 1) else ()
                 return [_like(first, part.squeeze(dropped)) for part in np.split(_array(first), cuts, axis)]

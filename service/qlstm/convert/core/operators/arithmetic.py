@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from qlstm.convert.core.operators.base import Ints, Labels, Operators, expect, is_constant, tensors
+from qlstm.convert.core.operators.base import LOWEST, Ints, Labels, Operators, expect, is_constant, tensors
 from qlstm.errors import InvalidModel
 from qlstm.model import OPERATORS, Array, Conv2d, Embedding, FloatDense, FloatSoftmax, LayerNorm
 from qlstm.model.wiring import ZERO, constant_labels, constant_of
@@ -94,7 +94,7 @@ class Arithmetic(Operators):
         if name == "Mean":
             x = self.mean(x, over)
         elif name == "LogSumExp":
-            largest = self.map("Max", self.reduce("Max", x, over), np.finfo(np.float32).min)
+            largest = self.map("Max", self.reduce("Max", x, over), LOWEST)
             total = self.reduce("Add", self.map("Exp", self.map("Sub", x, largest)), over)
             x = self.map("Add", self.map("Log", total), largest)
         else:

@@ -18,6 +18,7 @@ from qlstm.model.wiring import CONSTANT, constant_labels, source_of
 
 Labels = Annotated[Array, "labels"]
 Ints = Sequence[int] | Array  # an attribute in early opsets, and an input in later ones
+LOWEST = float(np.finfo(np.float32).min)  # in place of minus infinity, which no state may start from
 _FLOAT = np.dtype(np.float32)
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
 
@@ -39,8 +40,8 @@ def padded(x: Array, widths: Sequence[Sequence[int]], value: Any = 0, mode: Any 
     """As `np.pad` for the last axes. A negative width cuts."""
     pairs = np.reshape([(0, 0)] * (x.ndim - len(widths)) + list(widths), (-1, 2))
     check_size(math.prod((x.shape + np.maximum(pairs, 0).sum(axis=1)).tolist()))
-    x = np.pad(x, np.maximum(pairs, 0), mode, **({"constant_values": value} if mode == "constant" else {}))
-    return x[tuple(slice(-a if a < 0 else None, b if b < 0 else None) for a, b in pairs)]
+    grown, kept = np.maximum(pairs, 0), tuple(slice(-a if a < 0 else None, b if b < 0 else None) for a, b in pairs)
+    return np.pad(x, grown, constant_values=value)[kept] if mode == "constant" else np.pad(x[kept], grown, mode)
 
 
 @dataclass(frozen=True)

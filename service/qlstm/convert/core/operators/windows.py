@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qlstm.convert.core.operators.base import Ints, Labels, Operators, expect, padded, tensors
+from qlstm.convert.core.operators.base import LOWEST, Ints, Labels, Operators, expect, padded, tensors
 from qlstm.convert.core.tape import Misfit, check_size
 from qlstm.model import Array, Conv2d, Fourier, Reduce
 from qlstm.model.wiring import ZERO, constant_labels
@@ -61,7 +61,8 @@ class Windows(Operators):
         return axes
 
     def Conv(self, x: Labels, weights: Array, bias: Array | None = None, group: int = 1, **geometry: Any) -> Array:
-        return self._convolve(x, weights, bias, group, self._axes(x, **geometry | {"kernel_shape": weights.shape[2:]}))
+        geometry["kernel_shape"] = weights.shape[2:]
+        return self._convolve(x, weights, bias, group, self._axes(x, **geometry))
 
     def _convolve(self, x: Array, weights: Array, bias: Array | None, groups: int, axes: list[_Axis]) -> Array:
         if x.shape[1] != groups * weights.shape[1]:
@@ -89,7 +90,8 @@ class Windows(Operators):
         self, x: Labels, weights: Array, bias: Array | None = None, group: int = 1, **named: Any
     ) -> Array:
         extra, wanted = named.pop("output_padding", [0] * (x.ndim - 2)), named.pop("output_shape", None)
-        axes, auto_pad = self._axes(x, **named | {"kernel_shape": weights.shape[2:]}), named.get("auto_pad", "")
+        named["kernel_shape"] = weights.shape[2:]
+        axes, auto_pad = self._axes(x, **named), named.get("auto_pad", "")
         full = [a.stride * (a.size - 1) + a.span + more for a, more in zip(axes, extra, strict=True)]
         if wanted or auto_pad.startswith("SAME"):
             sizes = wanted[-len(axes) :] if wanted else [axis.size * axis.stride for axis in axes]
@@ -137,16 +139,16 @@ class Windows(Operators):
             expect("a dilation beside ceil_mode and count_include_pad", max(axis.gap for axis in axes), 1)
         windows, widths = [axis.windows(ceil_mode) for axis in axes], [(axis.before, axis.after) for axis in axes]
         beyond = [(0, axis.stride * ceil_mode) for axis in axes]
-        fill = constant_labels(np.finfo(np.float32).min) if function == "Max" else ZERO
+        fill = constant_labels(LOWEST) if function == "Max" else ZERO
         result = self.reduce(function, _gather(padded(padded(x, widths, fill), beyond, fill), windows))[..., 0]
         counted = padded(padded(np.ones((1, 1, *x.shape[2:])), widths, count_include_pad), beyond)
         return result if function == "Max" else self.map("Div", result, _gather(counted, windows).sum(axis=-1))
 
     MaxPool, AveragePool = partialmethod(_pool, "Max"), partialmethod(_pool, "Add")
 
-    def Resize(self, x: Labels, *inputs: Array | None, mode: str = "nearest", axes: Ints = (), **named: Any) -> Array:
+    def Resize(self, x: Labels, *inputs: Any, mode: str = "nearest", axes: Ints = (), **named: Any) -> Array:
         early = self.opset < 11
-        scales, sizes = (inputs[0], None) if early else (*inputs, None)[1:3]
+        scales, sizes = inputs[0 if early else 1], inputs[2] if len(inputs) > 2 else None
         transform = named.pop("coordinate_transformation_mode", "asymmetric" if early else "half_pixel")
         rounding = named.pop("nearest_mode", "floor" if early else "round_prefer_floor")
         expect("mode", mode, "nearest", "linear")
@@ -155,11 +157,11 @@ class Windows(Operators):
             expect(name, named[name], "stretch" if name == "keep_aspect_ratio_policy" else 0)
         for number, axis in enumerate(list(axes) or range(x.ndim)):
             old = x.shape[axis]
-            scale = np.float32(np.ravel(scales)[number] if sizes is None else sizes[number] / old)
+            scale = np.float32(scales[number] if sizes is None else sizes[number] / old)
             new = int(old * scale if sizes is None else sizes[number])
             check_size(x.size // old * new)
             half = 0.5 if transform == "half_pixel" or (transform == "pytorch_half_pixel" and new > 1) else 0
-            at = np.arange(new, dtype=np.float32)
+            at: Array = np.arange(new, dtype=np.float32)
             at = at * (old - 1) / max(new - 1, 1) if transform == "align_corners" else (at + half) / scale - half
             at = np.clip(at, 0, old - 1)
             if mode == "nearest":
@@ -204,5 +206,6 @@ def _gather(x: Array, *groups: list[Array]) -> Array:
     rank = len(groups[0])
     check_size(math.prod(x.shape[:2]) * math.prod(places.size for places in groups[0]))
     others = [tuple(other for other in range(2 * rank) if other % rank != axis) for axis in range(rank)]
-    result = x[(..., *(np.expand_dims(places, others[axis]) for group in groups for axis, places in enumerate(group)))]
+    index: list[Any] = [np.expand_dims(places, others[axis]) for group in groups for axis, places in enumerate(group)]
+    result = x[:, :, *index]
     return result.reshape(*result.shape[: 2 + rank], -1)
