@@ -177,6 +177,7 @@ def test_float16_weights_stay_float16(tmp_path):
         (entry("Lambda"), r"\(Lambda\).*never run"),
         (entry("TimeDistributed", layer=entry("Lambda")), r"\(Lambda\)"),
         (entry("Dense", module="my_layers"), r"\(Dense\).*custom layer"),
+        (entry("Attention"), r"'added' \(Attention\).*If the class is your own"),
         (entry("Flatten"), "fixed length"),
         (entry("Softmax", axis=1), "cannot run one step at a time"),
         (entry("Activation", activation="sparsemax"), "sparsemax; expected"),

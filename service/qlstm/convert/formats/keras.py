@@ -23,8 +23,9 @@ _MODELS = ("Sequential", "Functional", "Model")
 _FLOAT_POLICIES = (None, "float32", "float16", "float64", "mixed_float16", "mixed_bfloat16")
 _ELSEWHERE = "Use the layers in docs/keras.md, do its work in the client, or export the model to ONNX and convert that"
 _MERGE_MODES = {"concat": "Concat", "sum": "Add", "mul": "Mul", "ave": "Mean"}
+_OF_ONNX = (checker.ValidationError, shape_inference.InferenceError)
 # The description has no schema; a part that is missing or of another type surfaces as one of these.
-_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, OSError, RuntimeError)
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, OSError, RuntimeError, *_OF_ONNX)
 
 
 def parse(path: Path) -> Source:
@@ -36,7 +37,7 @@ def parse(path: Path) -> Source:
             return _Parser(tuple(map(int, version.split(".")[:2]))).source(description, variables)
         except InvalidModel:
             raise
-        except (*_MALFORMED, checker.ValidationError, shape_inference.InferenceError) as error:
+        except _MALFORMED as error:
             raise InvalidModel(f"the file is not as Keras writes it: {type(error).__name__}: {error}") from None
 
 
@@ -165,6 +166,11 @@ class _Parser(Builder):
             return [results[0].masked(operands[0].mask)] if kind in KEEPING_MASKS else results
         except InvalidModel as error:
             raise InvalidModel(f"layer {name!r} ({kind}): {error}") from None
+        except _MALFORMED as error:
+            raise InvalidModel(
+                f"layer {name!r} ({kind}) is not as Keras writes it: {type(error).__name__}: {error}. "
+                f"If the class is your own, its code is never run. {_ELSEWHERE}"
+            ) from None
 
     def _nested(self, model: Any, operands: list[Any]) -> dict[str, Value]:
         if isinstance(operands[0], dict):

@@ -229,6 +229,7 @@ def _softmax(g: Builder, x: Value, axis: Any = -1) -> Any:
 
 def merge(kind: str, g: Builder, inputs: list[Value], axis: int = -1) -> Value:
     rank, masks = max(x.rank for x in inputs), [x.mask for x in inputs if x.mask]
+    masks = [] if (3,) < g.version < (3, 4) else masks  # Those versions lose them here.
     # A position counts in Keras 2 if it does in all inputs, and in Keras 3 if in any.
     mask = g.op("Min" if g.keras_2 else "Max", *masks) if masks and (g.keras_2 or len(masks) == len(inputs)) else None
     if kind == "Concat":
