@@ -73,7 +73,7 @@ class Reader:
         first = open_axes[0][0] if open_axes else self._inputs[0]
         shape = f"--shape {first.name}=" + ",".join(str(size) if isinstance(size, int) else "N" for size in first.sizes)
         if isinstance(error, NotStreamable) and any(layer.fresh_state() for layer in self._source.layers):
-            return InvalidModel(f"{error}. Convert the unmasked float model that it was made from, as .keras or .onnx")
+            return InvalidModel(f"{error}. Convert it from a float .keras or .onnx file, with no masking")
         if isinstance(error, NotStreamable):
             how = f"give its sizes with {shape}, and add" if open_axes else "add"
             return InvalidModel(
@@ -144,7 +144,7 @@ class Reader:
             return None
         recognise_cells(draft)
         states = close_states(
-            draft, roll.starts, {*each_step, *self._source.answers}, self._options, self._source.fresh, not layout.time
+            draft, roll.starts, {*each_step, *self._source.answers}, self._options, self._source.fresh, layout.time
         )
         simplify(draft)
         return Reading(draft.model(), layout, tape.length, self._constants, places, states, roll.recurs)

@@ -1,7 +1,7 @@
 """Finds the inputs and outputs through which a file passes its state, and makes that the session's."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -28,9 +28,10 @@ def close_states(
     answers: set[str],
     options: Options,
     fresh: Mapping[str, Array],
-    one_step: bool,
+    timed: Collection[str],
 ) -> States:
-    """`starts` is `Roll`'s, `answers` names outputs that are surely no state, and `one_step` says there is none."""
+    """`starts` is `Roll`'s. `answers` names outputs that are surely no state, and `timed` inputs with a time axis."""
+    one_step = not timed
     found, starts = States(), dict(starts)
     cells = {source: layer for source, layer in draft.layers.items() if isinstance(layer, Rnn) and not layer.carried}
     for source, layer in cells.items():
@@ -67,7 +68,7 @@ def close_states(
     paired = [draft.outputs[name].ravel() for name in returning]
     for name in returning[len(returning) == len(draft.outputs) :]:  # A bare cell's first state is its answer too.
         del draft.outputs[name]
-    found.notes = _check_ports(draft, options)
+    found.notes = [] if options.other_inputs_are_ports else _check_ports(draft, timed)
     found.assumed = one_step and not any(isinstance(layer, State) for layer in draft.layers.values())
     finals = [_carry(draft, source, layer, found.assumed) for source, layer in cells.items()]
     found.assumed &= any(len(final) for final in finals)
@@ -112,11 +113,11 @@ def _depends(draft: Draft, labels: Array, port: Port) -> bool:
     return bool(np.isin(draft.inputs[port], np.concatenate(reads)).any())
 
 
-def _check_ports(draft: Draft, options: Options) -> list[str]:
+def _check_ports(draft: Draft, timed: Collection[str]) -> list[str]:
     """Refuses inputs that look much like state, and gives a note on those that only might be."""
     pairs: dict[str, str] = {}
     likely = False
-    for port in [] if options.other_inputs_are_ports else list(draft.inputs)[1:]:
+    for port in (port for port in list(draft.inputs)[1:] if port.name not in timed):
         if names := [name for name in _look_alikes(draft, port) if name not in pairs.values()]:
             pairs[port.name] = name = min(names, key=lambda name: port.name not in name)
             copied = np.isin(draft.outputs[name], draft.inputs[port]).any()
