@@ -75,7 +75,8 @@ def pieces(model: Model, streams: Sequence[Array], progress: str | None) -> Iter
         by_length[len(stream)].append(stream)
     with tqdm(total=count_steps(streams), desc=progress, unit=" steps", disable=progress is None) as bar:
         for length, group in by_length.items():
-            width = min(len(group), max(1, budget // 16))
+            # A model that feeds back runs a step at a time, so only more streams make its calls larger.
+            width = min(len(group), budget if model.feeds_back else max(1, budget // 16))
             steps = budget // width
             for first in range(0, len(group), width):
                 for start in range(0, length, steps):
