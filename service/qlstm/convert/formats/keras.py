@@ -287,7 +287,7 @@ def _arguments(node: Any) -> list[Any]:
 
 def _ends(found: Any) -> dict[str, Reference]:
     """A model's inputs or outputs, by the keys of its dictionary or else the names of their layers."""
-    found, ends = _referring(found, {}), {}
+    found, ends = _referring(found, {}), dict[str, Reference]()
     for key, part in found.items() if isinstance(found, dict) else [(None, found)]:
         for end in _leaves(part, Reference):
             name = key or end.layer

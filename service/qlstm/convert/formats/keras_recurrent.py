@@ -58,7 +58,7 @@ def _flat(states: Any) -> list[Value]:
 
 def _cells(g: Builder, x: Value, cell: Any, given: list[Value], back: bool, whole: bool) -> tuple[Value, list[Value]]:
     """Every position's output, in the input's order, and the last states."""
-    stacked, variables, states = cell["class_name"] == "StackedRNNCells", g.variables, []
+    stacked, variables, states = cell["class_name"] == "StackedRNNCells", g.variables, list[Value]()
     cells = cell["config"]["cells"] if stacked else [cell]
     kinds = [each["class_name"] for each in cells]
     for index, (kind, each) in enumerate(zip(kinds, cells, strict=True)):
@@ -144,8 +144,8 @@ def _as_layer(
     else:
         x = g.reshape(x, 0, length * x.shape[2])
         x = g.op("Concat", x, *start, axis=1) if start else g.op("Pad", x, ints(0, 0, 0, size))
-        signals = {"input": Signal(x.shape[1]), "output": Signal((length - 1) * units + size)}
-        after = g.layer(Rnn(carried=False, length=length, **signals, **fields), x)
+        fields |= {"input": Signal(x.shape[1]), "output": Signal((length - 1) * units + size)}
+        after = g.layer(Rnn(carried=False, length=length, **fields), x)
         y = g.reshape(g.cut(after, 1, 0, length * units), 0, length, units)
     return y, [g.pick(y, 1, 0 if fields["reverse"] else -1), *[g.cut(after, 1, -units, None)] * (size > units)]
 
