@@ -7,17 +7,17 @@
     {                                                                                  \
         const int start = time * inputs, from_state = max(kept - start, 0);            \
         COPY_STREAM(to, outputs, 0, before + start, from_state, input - kept);         \
-        EACH_VALUE(k, min(kept, inputs)) CHECKED((input)[inputs - 1 - k]);             \
+        EACH_TASK(k, min(kept, inputs)) CHECKED((input)[inputs - 1 - k]);              \
         if (time + 1 == batch.steps && !stalled)                                       \
             COPY_STREAM(after, kept, inputs, before + start, from_state, input - kept) \
     }
 
 // Copies `count` values from `first` on. Those before `boundary` lie in `early`, and the rest in `late`.
-#define COPY_STREAM(to, count, first, early, boundary, late)                      \
-    {                                                                             \
-        const int split = clamp(boundary - first, 0, count);                      \
-        EACH_VALUE(k, split) (to)[k] = (early)[first + k];                        \
-        EACH_VALUE(k, count - split) (to)[split + k] = (late)[first + split + k]; \
+#define COPY_STREAM(to, count, first, early, boundary, late)                     \
+    {                                                                            \
+        const int split = clamp(boundary - first, 0, count);                     \
+        EACH_TASK(k, split) (to)[k] = (early)[first + k];                        \
+        EACH_TASK(k, count - split) (to)[split + k] = (late)[first + split + k]; \
     }
 
 // What the state and the blocks so far add up to, oldest first, `k` values after the start of this step's block.
@@ -30,12 +30,12 @@ INLINE float overlapped(global const float *block, global const float *old, cons
 
 #define OVERLAP_ADD(to, hop, input, size, before, after)                                      \
     {                                                                                         \
-        EACH_VALUE(k, hop) (to)[k] = overlapped(input, before, size, hop, time, k);           \
-        EACH_VALUE(k, size - hop) {                                                           \
+        EACH_TASK(k, hop) (to)[k] = overlapped(input, before, size, hop, time, k);            \
+        EACH_TASK(k, size - hop) {                                                            \
             const float total = CHECKED(overlapped(input, before, size, hop, time, hop + k)); \
             if (time + 1 == batch.steps && !stalled) (after)[k] = total;                      \
         }                                                                                     \
     }
 
 // For a kernel that runs IN_ORDER, in which every step stores its state.
-#define RESUME(to, size, before, after) EACH_VALUE(k, size) (to)[k] = (time == 0 ? before : after)[k]
+#define RESUME(to, size, before, after) EACH_TASK(k, size) (to)[k] = (time == 0 ? before : after)[k]

@@ -7,8 +7,30 @@
 #define NEXT_STAGE barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
 #endif
 
+#ifndef HIDE_PLACE
+#define HIDE_PLACE 0  // PoCL 3.1 makes wrong code once it sees the same test of a work-item on both sides of a barrier
+#endif
+INLINE uint place_in_group(void) {
+#if GROUP_SIZE == 1
+    return 0;
+#elif HIDE_PLACE
+    volatile uint place = get_local_id(0);
+    return place;
+#else
+    return get_local_id(0);
+#endif
+}
+
+// Shares a stage's tasks among the group's work-items.
+#define EACH_TASK(index, count) for (int index = place_in_group(); index < (count); index += GROUP_SIZE)
+
 // A model has hundreds of loops, and unrolling them all would take the compiler minutes.
 #define ROLLED _Pragma("unroll 1")
+#if UNROLL  // the kernel is short, so a work-item may start several loads before it waits for the first
+#define OVERLAPPED _Pragma("unroll 4")
+#else
+#define OVERLAPPED ROLLED
+#endif
 
 // EACH_POINT runs a statement at each point (a, b, c, d) of a box. No stage reads what it writes.
 #if GROUP_SIZE == 1
@@ -20,7 +42,7 @@
                 INDEPENDENT for (int d = 0; d < D; ++d) statement
 #else
 #define EACH_POINT(A, B, C, D, statement)                                                             \
-    ROLLED for (uint point = get_local_id(0); point < A * B * C * D; point += GROUP_SIZE) {           \
+    OVERLAPPED for (uint point = place_in_group(); point < A * B * C * D; point += GROUP_SIZE) {      \
         const int a = point / (B * C * D), b = point / (C * D) % B, c = point / D % C, d = point % D; \
         statement;                                                                                    \
     }
@@ -38,8 +60,9 @@ INLINE float checked(const float x, int *faults) {
 }
 #define CHECKED(x) checked(x, &faults)
 #define PUT(place, x) place = (x)
+#define PUT_OUTPUT(place, x) place = CHECKED(x)
 #define PUT_STATE(place, x) \
-    if (!stalled) place = (x)
+    if (!stalled) place = CHECKED(x)
 
 // A CPU's compiler does not vectorise a loop that calls exp or the like, so those operators get whole vectors.
 // The last one may reach into the padding that follows each value in the work memory.

@@ -1,4 +1,4 @@
-// The stages of fused.cl that combine many values: reductions, convolutions and recurrences, all in the work memory.
+// The stages of fused.cl that combine many values: reductions, convolutions and recurrences, into the work memory.
 // Their sizes are constants once they are inlined. On a CPU a value is LANES channels, and a load may reach past the
 // last channel, since the host pads the work memory and the constants. Those lanes are never stored.
 
@@ -18,12 +18,12 @@ INLINE void store_channels(const floats x, SHARED float *row, const int first, c
 // Folds each row into `parts` values, of which each takes every `parts`th of the row. LANES must divide `parts`, and
 // `parts` the `length`, unless `type` is float.
 #define FOLD(apply, type, lanes, load, store, to, from, rows, length, parts) \
-    ROLLED EACH_VALUE(task, rows * parts / lanes) {                          \
-        SHARED const float *row = from + task * lanes / parts * length;      \
+    ROLLED EACH_TASK(task, rows * parts / lanes) {                           \
+        const int row = task * lanes / parts * length;                       \
         const int part = task * lanes % parts;                               \
-        type total = load(row + part);                                       \
-        for (int k = part + parts; k < length; k += parts) {                 \
-            const type next = load(row + k);                                 \
+        type total = load(from + row + part);                                \
+        OVERLAPPED for (int k = part + parts; k < length; k += parts) {      \
+            const type next = load(from + row + k);                          \
             total = apply(total, next);                                      \
         }                                                                    \
         store(total, to + task * lanes);                                     \
@@ -36,13 +36,13 @@ INLINE void store_channels(const floats x, SHARED float *row, const int first, c
     FOLD(apply, floats, LANES, LOAD, STORE, to, from, rows, length, parts)
 
 // From [row, y, x, group, channel] to [row, height, width, group, output]; `weights` is [tap y, tap x, channel, group,
-// output]. The steps and gaps are distances in the input. A `depthwise` one has one group, and an input for each output.
+// output]. The steps and gaps are distances in the input. A `depthwise` one has one group and an input per output.
 INLINE void convolve(SHARED float *to, SHARED const float *from, global const float *weights, global const float *bias,
                      const int activation, const int rows, const int height, const int width, const int groups,
                      const int outputs, const int row_step, const int y_step, const int x_step, const int y_taps,
                      const int x_taps, const int channels, const int y_gap, const int x_gap, const bool depthwise) {
     const int count = rows * height * width, tiles = DIVIDE_UP(outputs, LANES), at_once = min(POSITIONS, count);
-    ROLLED EACH_VALUE(task, DIVIDE_UP(count, at_once) * groups * tiles) {
+    ROLLED EACH_TASK(task, DIVIDE_UP(count, at_once) * groups * tiles) {
         const int first = (uint)task % tiles * LANES, group = (uint)task / tiles % groups;
         const int channel = group * outputs + first;
         // The last block overlaps the one before it.
@@ -58,7 +58,8 @@ INLINE void convolve(SHARED float *to, SHARED const float *from, global const fl
         ROLLED for (int y = 0; y < y_taps; ++y)
             ROLLED for (int x = 0; x < x_taps; ++x)
                 _Pragma("unroll 4") for (int k = 0; k < channels; ++k) {
-                    const floats factor = LOAD(weights + ((y * x_taps + x) * channels + k) * groups * outputs + channel);
+                    const int tap = (y * x_taps + x) * channels + k;
+                    const floats factor = LOAD(weights + tap * groups * outputs + channel);
                     EACH(p, POSITIONS) {
                         SHARED const float *input = from + starts[p] + y * y_gap + x * x_gap + k;
                         if (depthwise)
@@ -101,7 +102,7 @@ INLINE void recur(SHARED float *to, SHARED const float *terms, SHARED const floa
         SHARED const float *earlier = turn == 0 ? start : to + (reverse ? position + 1 : position - 1) * cells;
         const int earlier_step = turn == 0 ? state_size : row_size;
         if (kind == GRU_RESET_BEFORE_CELL) {
-            ROLLED EACH_VALUE(task, rows * tiles) {
+            ROLLED EACH_TASK(task, rows * tiles) {
                 const int row = (uint)task / tiles, first = (uint)task % tiles * LANES;
                 SHARED const float *h = earlier + row * earlier_step;
                 floats total[4] = {LOAD(terms + ((row * length + position) * gates + 1) * cells + first)};
@@ -110,7 +111,7 @@ INLINE void recur(SHARED float *to, SHARED const float *terms, SHARED const floa
             }
             NEXT_STAGE;
         }
-        ROLLED EACH_VALUE(task, rows * tiles) {
+        ROLLED EACH_TASK(task, rows * tiles) {
             const int row = (uint)task / tiles, first = (uint)task % tiles * LANES;
             SHARED const float *h = earlier + row * earlier_step;
             SHARED const float *term = terms + (row * length + position) * gates * cells + first;

@@ -48,7 +48,7 @@ def test_a_random_graph_equals_the_reference_in_any_batch_and_chunking(each_devi
 
 
 def test_every_operator_equals_its_function(each_device):
-    special = [0.0, -0.0, 1.0, -1.0, 0.5, 2.0, 2.5, -3.5, 20.0, -20.0, 1e-6, 1e5, np.inf, -np.inf, np.nan]
+    special = [0.0, -0.0, 1.0, -1.0, 0.5, 2.0, 2.5, -3.5, 20.0, -20.0, 1e-6, 1e5, -1e5, 1e30, np.inf, -np.inf, np.nan]
     values = np.concatenate([special, 1.5 * normal(22)]).astype(np.float32)
     graph = Graph()
     operands = graph.input("operands", 5, values.size)

@@ -15,7 +15,13 @@ from qlstm.model import OPERATORS, Array
 _FILES = ("tile", "float_math", "fused_points", "fused_history", "fused_rows", "fused")
 _VECTOR_BYTES = 64  # a load may reach this far past the end of a value
 _MAX_LOCAL_BYTES = 100 << 10  # on a GPU; with more, a compute unit would hold only one group
+_FEW_STAGES = 24
 _SPILLING_GROUPS = 4  # for each compute unit
+
+
+def _put_for(result: Value) -> str:
+    """The macro that stores a value. Its home is settled only once the whole model is scheduled."""
+    return {Home.OUTPUT: "PUT_OUTPUT", Home.STATE_AFTER: "PUT_STATE"}.get(result.home, "PUT")
 
 
 class FusedOperation:
@@ -38,6 +44,8 @@ class FusedOperation:
             "GROUP_SIZE": item_group_size(device, max(value.size for value in values)),
             "LANES": family.lanes,
             "WORK_SIZE": work_bytes // 4,
+            "UNROLL": len(stages) <= _FEW_STAGES,
+            "HIDE_PLACE": device.info.kind == "cpu",
             "SPILL": spills,
             "IN_ORDER": kernel.in_order,
             "ROW_BYTES": row_bytes * any(v.home in (Home.STATE_BEFORE, Home.STATE_AFTER) for v in values),
@@ -62,7 +70,8 @@ class FusedOperation:
 
     def _text(self, argument: Argument) -> str:
         if isinstance(argument, Call):
-            return f"{argument.name}({', '.join(map(self._text, argument.arguments))})"
+            name = _put_for(next(argument.values())) if argument.name == "PUT" else argument.name
+            return f"{name}({', '.join(map(self._text, argument.arguments))})"
         if isinstance(argument, Value):
             return self._text(self._pointer(argument))
         if isinstance(argument, np.ndarray):

@@ -88,11 +88,5 @@ def _schedule(device: Device, model: Model, places: list[StatePlace]) -> Schedul
         if len(schedule.open.stages) >= _MAX_STAGES:
             schedule.end_kernel()
 
-    result = read(model.wiring.result)
-    last = schedule.whole(result)
-    if last and last.home is Home.ARENA and not last.is_read:
-        last.home = Home.OUTPUT  # a tiled kernel writes it there, and checks it
-    else:
-        schedule.pointwise("COPY", [result], schedule.value(result.size, model.output.dtype, Home.OUTPUT))
-    schedule.end_kernel()
+    schedule.give(read(model.wiring.result), model.output.dtype)
     return schedule

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple
 
 import numpy as np
 
@@ -38,6 +37,7 @@ class Value:
     pinned: bool = False  # a stage needs it in the work memory, so later kernels get a copy
     copy: "Value | None" = None
     is_read: bool = False
+    can_be_output: bool = False  # what writes it can check that it is finite
 
     @property
     def labels(self) -> Array:
@@ -77,7 +77,8 @@ class Fused:
         return [[value for call in stage for value in call.values()] for stage in self.stages]
 
 
-class Tiled(NamedTuple):
+@dataclass(eq=False)
+class Tiled:
     operation: Operation
     reads: Value
     writes: Value
@@ -116,6 +117,7 @@ class Schedule:
 
     def tiled(self, operation: Operation, labels: Array, dtype: str, size: int, result_dtype: str) -> Value:
         reads, writes = self.finished(labels, dtype), self.value(size, result_dtype, Home.ARENA)
+        writes.can_be_output = True
         self.kernels.append(Tiled(operation, reads, writes))
         return writes
 
@@ -137,6 +139,20 @@ class Schedule:
         value.pinned = value.is_read = True
         return Call("FROM", value, int(element_of(labels[0])))
 
+    def anywhere(self, labels: Array) -> Argument:
+        """As `in_work`, for a macro that can read any memory."""
+        value = self.whole(labels)
+        return self._readable(value) if value and value.dtype == "float32" else self.in_work(labels)
+
+    def give(self, labels: Array, dtype: str) -> None:
+        """Makes these the model's output. A value that nothing else reads is written straight there, and checked."""
+        value = self.whole(labels)
+        if value and value.can_be_output and not value.is_read:
+            value.home = Home.OUTPUT
+        else:
+            self.pointwise("COPY", [labels], self.value(labels.size, dtype, Home.OUTPUT))
+        self.end_kernel()
+
     def whole(self, labels: Array) -> Value | None:
         value = self._values.get(int(source_of(labels.flat[0])))
         return value if value and np.array_equal(labels.ravel(), value.labels) else None
@@ -151,6 +167,7 @@ class Schedule:
             labels = np.stack([self.pointwise("COPY", [operand]).labels for operand in labels])
             shares = [np.arange(labels.shape[1])]
         result = result or self.value(labels.shape[1])
+        result.can_be_output = True
         loops = [loop for places in shares for loop in self._loops(name, settings, result, places, labels[:, places])]
         self.add(*loops, cost=8 * (labels.size + result.size))
         return result
@@ -178,11 +195,8 @@ class Schedule:
                     arguments.append(float(constant_of(bits[:1])[0]))
                 else:
                     arguments.append(_element(constant_of(bits), indices - indices[0], strides))
-            found = Call(name, *settings, *arguments)
-            if result.home in (Home.OUTPUT, Home.STATE_AFTER) and result.dtype == "float32":
-                found = Call("CHECKED", found)
             place = _element(result, places[entries], box.strides[0] if box else None)
-            put = Call("PUT_STATE" if result.home is Home.STATE_AFTER else "PUT", place, found)
+            put = Call("PUT", place, Call(name, *settings, *arguments))
             yield Call("EACH_POINT", *(box.shape if box else (*[1] * (AXES - 1), len(places))), put)
 
     def _for_vectors(self, box: Box) -> Box:

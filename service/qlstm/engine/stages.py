@@ -1,6 +1,5 @@
 """The stages that layers are made of: operators, reductions, products and state."""
 
-import math
 import re
 from dataclasses import dataclass
 
@@ -13,9 +12,11 @@ from qlstm.engine.schedule import Argument, Call, Home, Schedule, Value
 from qlstm.model import OPERATORS, Array, Conv2d, Layer
 from qlstm.model.wiring import CONSTANT, constant_labels, constant_of, source_of
 
-# A CPU's compiler vectorises a loop that calls only these.
-_SIMPLE_FUNCTIONS = {"fabs", "sqrt", "floor", "ceil", "rint", "trunc", "sign", "round_to_half"}
+# A CPU's compiler does not vectorise a loop that calls these, so they get whole vectors. Rarer functions stay scalar:
+# in PoCL 3.1, one large lane spoils the sine of the others.
+_VECTOR_FUNCTIONS = re.compile(r"\b(exp|expm1|log|log1p|tanh|erf|pow)\(")
 _SHORT_ROW = 32  # one work-item reduces this many values
+_MAX_PARTS = 256  # of a row that is reduced: one for each work-item
 _FUNCTION_COST = 32  # of exp or the like, in multiplications of a matrix product
 
 
@@ -56,7 +57,7 @@ class Site:
         if operator == "Pow" and (operands[1] == constant_labels(2)).all():
             return schedule.pointwise("SQUARE", operands[:1])
         schedule.open.operators.add(operator)
-        if schedule.lanes == 1 or _SIMPLE_FUNCTIONS.issuperset(re.findall(r"(\w+)\(", OPERATORS[operator].expression)):
+        if schedule.lanes == 1 or not _VECTOR_FUNCTIONS.search(OPERATORS[operator].expression):
             return schedule.pointwise(f"APPLY_{operator}", operands)
         spread = np.broadcast_arrays(*operands)
         vectors = Call(f"APPLY_{operator}", *map(self._vectors, spread))
@@ -75,11 +76,11 @@ class Site:
         schedule, (rows, length) = self.schedule, labels.shape
         fold, parts, rest = "FOLD_VALUES", 1, labels[:, :0]
         if length > _SHORT_ROW and schedule.lanes == 1:
-            parts = 1 << (math.isqrt(length).bit_length())
+            parts = min(1 << ((length // 8).bit_length() - 1), _MAX_PARTS)
         elif length > _SHORT_ROW:
             fold, parts = "FOLD_VECTORS", schedule.lanes
             labels, rest = np.split(labels, [length - length % parts], axis=1)
-        source, result = schedule.in_work(labels), schedule.work(rows * parts)
+        source, result = schedule.anywhere(labels), schedule.work(rows * parts)
         schedule.open.operators.add(operator)
         schedule.add(Call(fold, f"APPLY_{operator}", result, source, *labels.shape, parts), cost=8 * labels.size)
         return result if parts == 1 else self.reduce(operator, np.hstack([result.labels.reshape(rows, parts), rest]))

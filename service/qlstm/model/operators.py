@@ -93,7 +93,7 @@ _ROWS: dict[str, tuple[Callable[..., Any], str]] = {
     "Gelu": (lambda x: 0.5 * x * (1 + _erf(x * 0.70710678)), "0.5f * x * (1.0f + erf(x * 0.70710678f))"),
     "TanhGelu": (
         lambda x: 0.5 * x * (1 + np.tanh(0.79788456 * (x + 0.044715 * x * x * x))),
-        "0.5f * x * (1.0f + tanh(0.79788456f * (x + 0.044715f * x * x * x)))",
+        "x / (1.0f + exp(-1.59576912f * (x + 0.044715f * x * x * x)))",
     ),
     "Swish": (lambda x, alpha=1.0: x * _sigmoid(alpha * x), "x / (1.0f + exp(-alpha * x))"),
     "HardSigmoid": (
@@ -102,7 +102,7 @@ _ROWS: dict[str, tuple[Callable[..., Any], str]] = {
     ),
     "HardSwish": (
         lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
-        "x < -3.0f ? 0.0f : x > 3.0f ? x : x * (x / 6.0f + 0.5f)",
+        "x * (x < -3.0f ? 0.0f : x > 3.0f ? 1.0f : x / 6.0f + 0.5f)",
     ),
     "Softplus": (lambda x: np.logaddexp(0, x), "(x < 0.0f ? 0.0f : x) + log1p(exp(-fabs(x)))"),
     "Softsign": (lambda x: x / (1 + np.abs(x)), "x / (1.0f + fabs(x))"),
