@@ -46,6 +46,12 @@ def test_what_pads_the_start_becomes_the_fresh_state(save):
     assert_streams_like_the_file(path, convert_file(path), 20)
 
 
+def test_two_operators_may_pad_one_value_differently(save):
+    body = "m = MaxPool<kernel_shape = [3], pads = [2, 0]>(x) c = Conv<pads = [2, 0]>(x, K) y = Add(m, c)"
+    path = save(body, "float[1, 2, T] x", K=normal(2, 2, 3))
+    assert_streams_like_the_file(path, convert_file(path), 20)
+
+
 def test_a_recurrence_written_out_for_each_step_goes_on_past_the_files_length(save):
     def unrolled(steps):
         body = f"{', '.join(f'x{t}' for t in range(steps))} = Split<axis = 2, num_outputs = {steps}>(x) "

@@ -74,6 +74,11 @@ class Reader:
         shape = f"--shape {first.name}=" + ",".join(str(size) if isinstance(size, int) else "N" for size in first.sizes)
         if isinstance(error, NotStreamable) and any(layer.fresh_state() for layer in self._source.layers):
             return InvalidModel(f"{error}. Convert it from a float .keras or .onnx file, with no masking")
+        if isinstance(error, NotStreamable) and open_axes and len(self._inputs) > 1:
+            return InvalidModel(
+                f"{error}. If the file passes its state in and out, give the sizes of one call with {shape}, "
+                "in which a length can be 1, and name that state with --state INPUT=OUTPUT if need be"
+            )
         if isinstance(error, NotStreamable):
             how = f"give its sizes with {shape}, and add" if open_axes else "add"
             return InvalidModel(

@@ -52,7 +52,7 @@ class Roll:
         self._cut_slices()
         self._placed: dict[_Slice, Array] = {}
         self._readers: dict[_Slice, _Reader] = {}
-        self._before_start: dict[tuple[int, bool], list[tuple[Array, Array, Array]]] = defaultdict(list)
+        self._before_start: dict[tuple[_Slice, int], list[tuple[Array, Array, Array]]] = defaultdict(list)
         self._on_loop: dict[tuple[_Slice, int], bool] = {}
         self.looks_back = self.recurs = False
         self.starts: dict[int, int] = {}  # inputs that are the value of a label in the step before the first
@@ -78,7 +78,12 @@ class Roll:
                 for then in dict.fromkeys(earlier[:reach] + earlier[-_STEPS_COMPARED:]):
                     self._compare(reader, reader.reads, then.reads, then.time)
         for source, looped in dict.fromkeys((source, looped) for (_, source), looped in self._on_loop.items()):
-            self._keep_past(source, looped)
+            readers = [each for each in self._readers if self._on_loop.get((each, source)) == looped]
+            try:
+                self._keep_past(source, looped, readers)
+            except NotStreamable:  # They may only pad the start differently, as a pooling and a convolution do.
+                for each in readers:
+                    self._keep_past(source, looped, [each])
         for name, end in ends.items():
             self._draft.outputs[name] = self._readers[end].labels.reshape(results[name].shape)
 
@@ -145,9 +150,7 @@ class Roll:
             raise NotStreamable(f"does something else at step {time} than at later ones; expected the same at each")
         for source in np.unique(source_of(labels[early])).tolist():
             chosen = early & (source_of(labels) == source)
-            self._before_start[source, self._on_loop[reader, source]].append(
-                (labels[chosen], lags[chosen] - time, then[chosen])
-            )
+            self._before_start[reader, source].append((labels[chosen], lags[chosen] - time, then[chosen]))
         for late, places in self._groups(now):
             if 0 <= late.time < self._last and self._counterpart(late) is late:
                 for other, members in self._groups(then[places]):
@@ -156,13 +159,13 @@ class Roll:
                         rows = np.unique([_rows(late.call, now[chosen]), _rows(other.call, then[chosen])], axis=1)
                         self._compare(late, late.call.reads[rows[0]].ravel(), other.call.reads[rows[1]].ravel(), time)
 
-    def _keep_past(self, source: int, looped: bool) -> None:
-        """Adds the layers that hold a source's earlier values, and makes their readers read them."""
+    def _keep_past(self, source: int, looped: bool, readers: list[_Slice]) -> None:
+        """Adds the layers that hold a source's earlier values, and makes these readers read them."""
         draft = self._draft
-        reads = [read for reader, read in self._readers.items() if self._on_loop.get((reader, source)) == looped]
+        reads = [self._readers[each] for each in readers]
         kept = np.unique(np.concatenate([labels[(lags > 0) & (source_of(labels) == source)] for labels, lags in reads]))
         steps = max(int(lags[source_of(labels) == source].max()) for labels, lags in reads)
-        fresh = self._fresh(self._before_start[source, looped], kept, steps)
+        fresh = self._fresh([seen for each in readers for seen in self._before_start[each, source]], kept, steps)
         self.looks_back, self.recurs = True, self.recurs or looped
 
         def keep(kind: type[Context | State], labels: Array, size: int, values: Array) -> Array:
