@@ -10,6 +10,7 @@ import pytest
 import soundfile
 from playwright.sync_api import expect, sync_playwright
 
+from port_models import LAG, MIXER, canceller, doubler, flat, mixer_inputs, mixer_outputs
 from qlstm import reference
 from qlstm.model import Model, Signal, write_bundle
 from qlstm.sessions.snapshot import Snapshot
@@ -237,3 +238,17 @@ def test_the_csv_route_pads_audio_and_refuses_what_the_model_would(server):
     assert error_of(read("float", "1,2\n"), 422)["code"] == "wrong_shape"
     assert "plain number" in error_of(read("float", "1" * 100_000 + "x,2,3\n"), 422)["error"]
     assert error_of(read("float", "1,2,3\n" * 200_000), 413)["code"] == "too_large"
+
+
+def test_graphs_run_with_their_ports_flattened(browser, tmp_path):
+    for name, model in {"mixer": MIXER, "doubler": doubler(), "canceller": canceller()}.items():
+        write_bundle(model, tmp_path / f"{name}.safetensors")
+    inputs, samples = mixer_inputs(4), np.random.default_rng(0).uniform(-0.4, 0.4, 320).astype(np.float32)
+    with serve(tmp_path, "--max-sessions", 32) as server, visit(browser, server) as page:
+        drop(page, "mixer", "steps.csv", "\n".join(",".join(map(str, row)) for row in flat(inputs)))
+        np.testing.assert_array_equal(saved_output(page), flat(mixer_outputs(inputs)))
+        drop(page, "doubler", "noisy.wav", wav_of(samples, 16000))
+        np.testing.assert_allclose(saved_output(page).ravel()[LAG:], 2 * samples[:-LAG], atol=2e-4)
+        drop(page, "canceller", "noisy.wav", wav_of(samples, 16000))
+        expect(page.locator("#trial-error")).to_contain_text("has several inputs")
+        expect(page.locator("#microphone")).to_be_hidden()

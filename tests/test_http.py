@@ -362,7 +362,9 @@ def test_openapi_describes_the_routes_in_both_formats(server):
     assert (
         list(step["requestBody"]["content"]) == list(step["responses"]["200"]["content"]) == [wire.JSON, wire.MSGPACK]
     )
-    assert list(description["components"]["schemas"]["AdvanceRequest"]["properties"]) == ["input", "step", "token"]
+    fields = list(description["components"]["schemas"]["AdvanceRequest"]["properties"])
+    assert fields == ["input", "inputs", "output_dtype", "by_name", "step", "token"]
+    assert step["requestBody"]["required"]
     for path, operations in description["paths"].items():
         for method in operations:
             response = server.http.request(method, path.format(id="absent", name="small", version=1))

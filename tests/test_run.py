@@ -47,7 +47,7 @@ def test_csv_gives_real_values_printed_or_written(folder, capsys):
         ("streams.npy -o out.csv", "CSV holds one stream"),
         ("streams.npy -o out.txt", "ends in .npy or .csv"),
         ("streams.npy -o out.wav", "has no sample rate, so it gives no audio"),
-        ("streams.npy --kernels fastest", "fastest"),
+        ("streams.npy -o out.npy --kernels fastest", "fastest"),
         ("streams.npy -o absent/out.npy", "'absent' does not exist"),
         ("streams.npy -o ./streams.npy", "is the input"),
     ],
