@@ -87,11 +87,11 @@ async def _infer(call: Call) -> Reply:
 
 
 def _named(model: Model, output: Array, names: Collection[str]) -> dict[str, Array]:
-    whole = {name: output for name in names if means_all(model, "output", name)}
-    if len(whole) == len(names):
-        return whole
-    tensors = model.split_output(output) | whole
-    return {name: tensors[name] for name in names}
+    whole = "output" in names and means_all(model, "output", "output")
+    if whole and len(names) == 1:
+        return {"output": output}
+    ports = model.split_output(output)
+    return {name: output if whole and name == "output" else ports[name] for name in names}
 
 
 async def _advance_on_its_version(
