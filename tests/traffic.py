@@ -24,6 +24,8 @@ from qlstm.client.plans import Pause
 from qlstm.convert.downloads import PullFailed
 from qlstm.convert.recipe import Recipe
 from qlstm.model import Model, write_bundle
+from qlstm.model.draft import Draft
+from qlstm.model.wiring import labels_of
 from random_models import random_codes
 from serving import serve, wait_until
 
@@ -91,8 +93,10 @@ def silero_subject(folder, shared):
         whole = recipe.float_model(recipe.download())
     except PullFailed:
         pytest.skip("Silero's wheel cannot be had")
-    end = [layer.kind for layer in whole.layers].index("lstm") + 1
-    write_bundle(Model(whole.layers[:end], whole.sample_rate), folder / "silero-vad.safetensors")
+    draft = Draft.of(whole)
+    ((source, lstm),) = ((source, layer) for source, layer in draft.layers.items() if layer.kind == "lstm")
+    draft.outputs = {"output": labels_of(source, lstm.output.size)}
+    write_bundle(draft.model(whole.sample_rate), folder / "silero-vad.safetensors")
     tape = soundfile.read(shared / "models/speech/speech_16k.wav", dtype="int16")[0]
     with serve(folder) as untouched, qlstm.Client(untouched.url, timeout=PATIENCE) as client:
 
