@@ -23,7 +23,7 @@ from qlstm import reference
 from qlstm.client.plans import Pause
 from qlstm.convert.downloads import PullFailed
 from qlstm.convert.recipe import Recipe
-from qlstm.model import Model, write_bundle
+from qlstm.model import write_bundle
 from qlstm.model.draft import Draft
 from qlstm.model.wiring import labels_of
 from random_models import random_codes
