@@ -1,7 +1,7 @@
 """Writes one file of each format that users store: `python tests/stored_files.py NUMBER`.
 
 They go to fixtures/stored/NUMBER, and test_stored_files.py opens every such folder. When a released format changes,
-add a folder with the next number, and leave the earlier ones as they are. With `--same-bundles` it gets no bundles of
+add a folder with the next number, and leave the earlier ones as they are. With `--same-bundles` it gets no chains of
 its own, and its stores hold those of the latest folder that has some.
 """
 
@@ -20,6 +20,7 @@ from client_models import CODES, EXPECTED, MODEL
 from qlstm import model as layers
 from qlstm import reference
 from qlstm.model import Model, Signal, write_bundle
+from random_graphs import random_graph
 from random_models import (
     random_float_lstm,
     random_integer_dense,
@@ -150,6 +151,20 @@ def write_bundles(folder):
     write_bundle(MODEL, folder / "models/small.safetensors")
 
 
+def write_graphs(folder):
+    """Each with its input, its output, and its state after the first STEPS."""
+    arrays = {}
+    for name, model in (("graph", random_graph(0, True)), ("window", MODEL.with_window(STEPS + 2))):
+        write_bundle(model, folder / "graphs" / f"{name}.safetensors")
+        x = model.encode(np.random.default_rng(1).normal(size=(1, 8, model.input.size)))
+        states = reference.advance(model, x[:, :STEPS])[1]
+        state = b"".join(
+            each[key].tobytes() for each, fresh in zip(states, model.fresh_vectors(), strict=True) for key in fresh
+        )
+        arrays |= {f"{name}_x": x, f"{name}_y": reference.run(model, x), f"{name}_state": np.frombuffer(state, "u1")}
+    np.savez(folder / "graphs/expected.npz", **arrays)
+
+
 def write_stores(folder):
     models = bundles_of(folder) / "models"
     with tempfile.TemporaryDirectory() as scratch, RedisServer(scratch) as redis:
@@ -166,4 +181,5 @@ if __name__ == "__main__":
     (target := FOLDER / str(options.number)).mkdir()
     if not options.same_bundles:
         write_bundles(target)
+    write_graphs(target)
     write_stores(target)

@@ -24,7 +24,7 @@ EXTERNAL = FIXTURES / "torch_plain.dynamo.onnx"
 @cache
 def load(name):
     with np.load(FIXTURES / f"{name.split('.')[0]}.npz") as arrays:
-        return convert_file(FIXTURES / f"{name}.onnx"), arrays["x"], arrays["y"]
+        return convert_file(FIXTURES / f"{name}.onnx", Options(window="none")), arrays["x"], arrays["y"]
 
 
 def read_onnx(source):

@@ -21,8 +21,8 @@ def read_onnx(data, **options):
     return import_source(parse(data), Options(**options)).model
 
 
-def assert_gives(data, expected, x=X, tolerance=1e-5):
-    model = read_onnx(data)
+def assert_gives(data, expected, x=X, tolerance=1e-5, **options):
+    model = read_onnx(data, **options)
     np.testing.assert_allclose(reference.run(model, x), expected, rtol=0, atol=tolerance)
     return model
 
@@ -43,7 +43,7 @@ def test_relu_lstm():
 
 @pytest.mark.parametrize("shape", ["1, 1, 3", "5, 5, 3", "3, 3, 3", "T, 1, 3", "1, N, 3"])
 def test_the_traced_shape_does_not_bind(shape):
-    assert_gives(graph(lstm(outputs="y"), f"float[{shape}] x"), H)
+    assert_gives(graph(lstm(outputs="y"), f"float[{shape}] x"), H, window="none")
 
 
 def test_a_float64_file_is_served_as_float32():

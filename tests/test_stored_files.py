@@ -8,7 +8,7 @@ import pytest
 
 from qlstm import reference
 from qlstm.model import read_bundle
-from qlstm.model.bundle import LAYER_CLASSES
+from qlstm.model.bundle import FORMAT_VERSION, LAYER_CLASSES
 from qlstm.sessions.store import open_store
 from redis_server import RedisServer
 from stored_files import BUFFERED, FOLDER, STEPS, bundles_of, serve_with_key, triton
@@ -18,9 +18,19 @@ FOLDERS = sorted(FOLDER.iterdir(), key=lambda folder: int(folder.name))
 same = np.testing.assert_array_equal
 
 
-def test_the_newest_bundle_has_every_kind_of_layer():
-    model = read_bundle(bundles_of(FOLDERS[-1]) / "every_layer.safetensors").model
-    assert {type(layer) for layer in model.layers} == set(LAYER_CLASSES)
+def test_the_stored_bundles_have_every_kind_of_layer_and_every_format():
+    paths = list(FOLDER.rglob("*.safetensors"))
+    assert {type(layer) for path in paths for layer in read_bundle(path).model.layers} == set(LAYER_CLASSES)
+    assert {int(path.relative_to(FOLDER).parts[0]) for path in paths} == set(range(1, FORMAT_VERSION + 1))
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*/graphs/*.safetensors")), ids=lambda path: path.stem)
+def test_a_graph_computes_what_it_did_from_a_fresh_and_a_stored_state(path):
+    model, stored = read_bundle(path).model, np.load(path.with_name("expected.npz"))
+    x, y, state = (stored[f"{path.stem}_{name}"] for name in ("x", "y", "state"))
+    np.testing.assert_allclose(reference.run(model, x), y, atol=1e-4)
+    values, _ = reference.advance(model, x[:, STEPS:], model.split_state(state[None]))
+    np.testing.assert_allclose(model.wiring.result.read(values, y.dtype), y[:, STEPS:], atol=1e-4)
 
 
 @pytest.mark.parametrize("folder", sorted(set(map(bundles_of, FOLDERS))), ids=lambda folder: folder.name)

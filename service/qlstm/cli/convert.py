@@ -72,6 +72,8 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
         group.add_argument(flag, type=parse, action="append", default=[], metavar=form, help=f"{text}; repeatable")
     hop = "a step brings N new values; the rest of the input is the values before them"
     group.add_argument("--hop", type=_size, metavar="N", help=hop)
+    window = "answer from the latest N steps alone, or with none, carry state on (default: as the file was trained)"
+    group.add_argument("--window", type=_window, metavar="N|none", help=window)
     parser.set_defaults(run=run)
 
 
@@ -79,6 +81,10 @@ def _size(text: str) -> int:
     if not text.strip().isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"found {text!r}; expected a whole number from 1")
     return int(text)
+
+
+def _window(text: str) -> int | str:
+    return "none" if text.lower() == "none" else _size(text)
 
 
 def _assignment(parse: Callable[[str], float]) -> Callable[[str], tuple[str, list[float]]]:
@@ -115,6 +121,7 @@ def run(arguments: argparse.Namespace) -> None:
         states=dict(filter(None, arguments.state)),
         other_inputs_are_ports=None in arguments.state,
         hop=arguments.hop,
+        window=arguments.window,
     )
     model, notes = convert_with_notes(arguments.source, options)
     for note in notes:

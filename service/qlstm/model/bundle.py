@@ -81,6 +81,7 @@ def bundle_bytes(model: Model) -> bytes:
         "outputs": [port.describe() for port in model.outputs],
         "sample_rate": model.sample_rate,
         "lag": model.lag,
+        "window": model.window,
     }
     return pack_bundle(manifest, arrays)
 
@@ -164,7 +165,8 @@ def _build_model(manifest: Any, arrays: dict[str, Array]) -> Model:
     wiring = None if manifest["format"] == 1 else _build_wiring(manifest, layers, arrays)  # Format 1 is a chain.
     if arrays:
         raise InvalidModel(f"found a tensor {min(arrays)!r}; expected only those of the manifest's layers")
-    return Model(layers, manifest.get("sample_rate"), wiring=wiring, lag=manifest.get("lag", 0))
+    options = {name: manifest[name] for name in ("sample_rate", "lag", "window") if name in manifest}
+    return Model(layers, wiring=wiring, **options)
 
 
 def _build_wiring(manifest: Any, layers: list[Layer], arrays: dict[str, Array]) -> Wiring:

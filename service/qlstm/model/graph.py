@@ -89,6 +89,8 @@ class Graph:
     def apply(self, part: Model | Layer, *inputs: Operand) -> Value:
         """Runs a model or a layer, with state of its own, on `inputs` one after another. Gives its output vector."""
         model, draft = part if isinstance(part, Model) else Model([part]), self._draft
+        if model.window:
+            raise InvalidModel("the model has a window; expected none. Give the joined model one, with `with_window`")
         given = np.concatenate([self._labels(value).ravel() for value in inputs])
         if given.size != model.input.size:
             raise InvalidModel(f"the inputs hold {given.size} values; expected the {model.input.size} of {part!r:.40}")

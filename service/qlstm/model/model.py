@@ -12,11 +12,12 @@ from qlstm.model.float_layers import Embedding
 from qlstm.model.graph_layers import State
 from qlstm.model.layer import Layer
 from qlstm.model.lstm import Lstm
-from qlstm.model.signal import Array, Signal, checked_integer
+from qlstm.model.signal import MAX_SIGNAL_SIZE, Array, Signal, checked_integer
 from qlstm.model.wiring import CONSTANT, FIRST_LAYER, INPUT, Port, Wire, Wiring, constant_of, port_slices
 
 MAX_LAYERS = 2048
 MAX_PORTS = 64
+MAX_WINDOW = 4096
 MAX_STATE_BYTES = 32 << 20  # a context layer's state costs a bundle no bytes
 MAX_SAMPLE = 8  # real audio beyond this is PCM that was not scaled
 
@@ -26,10 +27,19 @@ class Model:
 
     A `sample_rate` marks an audio model, whose input is that many samples a second, between -1 and 1. If it gives
     audio, `lag` is how many samples that is behind.
+
+    With a `window`, each step's output is the last of a run from a fresh state over that many latest steps, or over all
+    so far. A session then keeps those steps' inputs, and nothing of its layers' state.
     """
 
     def __init__(
-        self, layers: Sequence[Layer], sample_rate: int | None = None, *, wiring: Wiring | None = None, lag: int = 0
+        self,
+        layers: Sequence[Layer],
+        sample_rate: int | None = None,
+        *,
+        wiring: Wiring | None = None,
+        lag: int = 0,
+        window: int | None = None,
     ) -> None:
         self.layers = tuple(layers)
         if not (wiring is None) <= len(self.layers) <= MAX_LAYERS:
@@ -42,6 +52,8 @@ class Model:
         self.output = self._signal_of(wiring.result, "the output", len(self.signals))
         self.input_slices = _checked_ports("input", self.inputs, self.input)
         self.output_slices = _checked_ports("output", self.outputs, self.output)
+        most = MAX_SIGNAL_SIZE // self.input.size
+        self.window = None if window is None else checked_integer("the window", window, 1, min(MAX_WINDOW, most))
         # A loop through a state makes each step wait for the whole of the step before.
         self.feeds_back = any(wire.sources[-1] >= FIRST_LAYER + index for index, wire in enumerate(wiring.reads))
 
@@ -63,6 +75,11 @@ class Model:
                 raise InvalidModel(
                     f"a session has {self.state_bytes} bytes of state or more; expected {MAX_STATE_BYTES} at most"
                 )
+        if self.window:
+            # The inputs before this step, oldest first and at the end, and how many of those steps there have been
+            earlier = np.zeros((self.window - 1) * self.input.size, self.input.dtype)
+            self._fresh = [{"steps": np.zeros(1, np.int32), "inputs": earlier}]
+            self.state_bytes = sum(vector.nbytes for vector in self._fresh[0].values())
 
     def _check_reads(self) -> None:
         if len(self.wiring.reads) != len(self.layers):
@@ -91,7 +108,14 @@ class Model:
         return types.pop()
 
     def with_audio(self, sample_rate: int | None, lag: int = 0) -> "Model":
-        return Model(self.layers, sample_rate, wiring=self.wiring, lag=lag)
+        return Model(self.layers, sample_rate, wiring=self.wiring, lag=lag, window=self.window)
+
+    def with_window(self, window: int | None) -> "Model":
+        return Model(self.layers, self.sample_rate, wiring=self.wiring, lag=self.lag, window=window)
+
+    def fresh_vectors(self) -> list[dict[str, Array]]:
+        """A new session's state by name: a map for each layer or, with a window, just one."""
+        return self._fresh
 
     def whole_source(self, wire: Wire) -> int | None:
         """The source whose whole vector the wire is, if there is one."""
@@ -119,6 +143,8 @@ class Model:
 
     def cell_states(self, state: Array) -> dict[int, Array]:
         """The real cell values in one session's uint8 state, by the index of their LSTM layer."""
+        if self.window:
+            return {}
         vectors = self.split_state(state[None])
         lstms = {index: layer for index, layer in enumerate(self.layers) if isinstance(layer, Lstm)}
         return {index: layer.real_cells(vectors[index]["cell_state"][0]) for index, layer in lstms.items()}
@@ -126,7 +152,12 @@ class Model:
     def check_state(self, states: Array) -> None:
         if states.ndim != 2 or states.shape[1] != self.state_bytes:
             raise InvalidInput(f"the state has {states.shape[-1]} bytes; expected {self.state_bytes}")
-        for index, state in enumerate(self.split_state(states)):
+        parts = self.split_state(states)
+        if self.window and not ((parts[0]["steps"] >= 0) & (parts[0]["steps"] < self.window)).all():
+            raise InvalidInput(f"the state counts {parts[0]['steps'].max()} steps; expected 0 to {self.window - 1}")
+        if self.window and self._token_ports:
+            self.encode(parts[0]["inputs"].reshape(-1, self.input.size))
+        for index, state in enumerate(parts):
             for name, vectors in state.items():
                 if not np.isfinite(vectors).all():
                     raise InvalidInput(f"{name} of layer {index} holds NaN or infinity; expected finite values")
@@ -195,6 +226,7 @@ class Model:
             "sample_rate": self.sample_rate,
             "gives_audio": self.gives_audio,
             "lag": self.lag,
+            "window": self.window,
             "vocabulary": self.vocabulary,
             "state_bytes": self.state_bytes,
             "layers": [_describe_layer(*each) for each in zip(self.layers, self.wiring.reads, strict=True)],

@@ -9,6 +9,7 @@ from qlstm.errors import InvalidInput, InvalidModel
 from qlstm.model import Array, Layer, Model
 
 State = dict[str, Array]
+_WINDOW_STEPS = 1 << 14  # of all the windows that run at once
 
 
 @singledispatch
@@ -23,7 +24,7 @@ def run_layer(layer: Layer, input: Array, state: Mapping[str, Array] | None = No
         raise InvalidInput(
             f"input is {input.dtype} {list(input.shape)}; expected {layer.input.dtype} [B, T, {layer.input.size}]"
         )
-    fresh = _fresh(layer, len(input))
+    fresh = _tiled(layer.fresh_state(), len(input))
     if state is None:
         return compute(layer, input, fresh)
     if _describe(state) != _describe(fresh):
@@ -44,11 +45,30 @@ def advance(model: Model, input: Array, states: Sequence[State] | None = None) -
     """
     if input.ndim != 3:
         raise InvalidInput(f"input has shape {list(input.shape)}; expected [B, T, {model.input.size}]")
-    current = list(states or (_fresh(layer, len(input)) for layer in model.layers))
+    current = list(states or (_tiled(vectors, len(input)) for vectors in model.fresh_vectors()))
+    if model.window:
+        return _advance_window(model, model.window, input, current[0])
     if not model.feeds_back or input.shape[1] < 2:
         return _sweep(model, input, current), current
     steps = [_sweep(model, input[:, step : step + 1], current) for step in range(input.shape[1])]
     return [np.concatenate(source, axis=1) for source in zip(*steps, strict=True)], current
+
+
+def _advance_window(model: Model, window: int, input: Array, state: State) -> tuple[list[Array], list[State]]:
+    """Each source's value is the one at the end of its step's window."""
+    (streams, steps, size), inner = input.shape, model.with_window(None)
+    history = np.concatenate([state["inputs"].reshape(streams, window - 1, size), input], axis=1)
+    lengths = np.minimum(state["steps"] + np.arange(1, steps + 1), window)
+    # A window that is not full starts with its first step, and what follows its last one is never looked at.
+    places = np.arange(steps)[:, None] + np.minimum((window - lengths)[..., None] + np.arange(window), window - 1)
+    parts, at_once = [], max(_WINDOW_STEPS // (streams * window), 1)
+    for start in range(0, max(steps, 1), at_once):
+        chosen, ends = places[:, start : start + at_once], lengths[:, start : start + at_once].ravel() - 1
+        values, _ = advance(inner, history[np.arange(streams)[:, None, None], chosen].reshape(-1, window, size))
+        parts.append([each[np.arange(len(ends)), ends].reshape(*chosen.shape[:2], each.shape[2]) for each in values])
+    counted = np.minimum(state["steps"] + steps, window - 1).astype(np.int32)
+    following = {"steps": counted, "inputs": history[:, steps:].reshape(streams, -1).copy()}
+    return [np.concatenate(source, axis=1) for source in zip(*parts, strict=True)], [following]
 
 
 def _sweep(model: Model, input: Array, states: list[State]) -> list[Array]:
@@ -67,8 +87,8 @@ def _sweep(model: Model, input: Array, states: list[State]) -> list[Array]:
     return values
 
 
-def _fresh(layer: Layer, streams: int) -> State:
-    return {name: np.tile(vector, (streams, 1)) for name, vector in layer.fresh_state().items()}
+def _tiled(vectors: State, streams: int) -> State:
+    return {name: np.tile(vector, (streams, 1)) for name, vector in vectors.items()}
 
 
 def _describe(state: Mapping[str, Array]) -> str:

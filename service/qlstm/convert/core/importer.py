@@ -8,7 +8,7 @@ import numpy as np
 
 from qlstm.convert.core.check import check_reading
 from qlstm.convert.core.options import Options
-from qlstm.convert.core.reading import Reader
+from qlstm.convert.core.reading import Reader, Reading
 from qlstm.convert.core.source import Source
 from qlstm.errors import InvalidModel
 from qlstm.model import Context, Layer, Model, Port, Tensor
@@ -26,7 +26,38 @@ def import_source(source: Source, options: Options) -> Imported:
     model = reading.model
     if source.in_half:
         model = Model([_in_half(layer) for layer in model.layers], wiring=model.wiring)
-    return Imported(_with_hop(model, options.hop) if options.hop else model, reading.states.notes)
+    if options.hop:
+        model = _with_hop(model, options.hop)
+    window, notes = _window(source, options, reading), reading.states.notes
+    if window and options.window is None:
+        notes = [
+            *notes,
+            f"This model answers once for {window} step{'s' * (window > 1)}, so it gets --window {window}: each output "
+            "is its answer on that many latest steps, from a fresh state."
+            + " To carry state on instead, add --window none."
+            * (not reading.layout.window),
+        ]
+    return Imported(model if reading.layout.window else model.with_window(window), notes)
+
+
+def _window(source: Source, options: Options, reading: Reading) -> int | None:
+    """The steps that each output comes from: as asked, or else as the model was trained."""
+    layout, asked = reading.layout, options.window
+    if isinstance(asked, int) and options.hop and options.hop < reading.model.inputs[0].size:
+        raise InvalidModel("found both --hop and --window; expected one way to say what a step looks back on")
+    if asked is not None or layout.window:
+        return layout.window or (asked if isinstance(asked, int) else None)
+    carries = reading.model.state_bytes and not (reading.states.pairs or source.stateful)
+    if not (carries and reading.answers_once) or isinstance(layout.size(layout.time), str):
+        return None
+    if source.least_window is None:
+        raise InvalidModel(
+            f"answers once for {reading.length} step{'s' * (reading.length > 1)} and takes no state, so say how to "
+            f"serve it. If it was trained on windows of N steps, add --window N ({reading.length}, if the export's "
+            "example had that length): each output is then its answer on the latest N, from a fresh state. "
+            "If it was trained on whole streams, add --window none, which carries its state on"
+        )
+    return reading.length if reading.length >= source.least_window else None
 
 
 def _in_half(layer: Layer) -> Layer:

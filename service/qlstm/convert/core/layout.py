@@ -60,6 +60,7 @@ class Layout:
     inputs: list[Input]
     time: Mapping[str, int] = field(default_factory=dict)
     batch: Mapping[str, int] = field(default_factory=dict)
+    window: int | None = None  # if the file runs whole on this many latest steps
 
     def size(self, axes: Mapping[str, int]) -> int | str:
         return next((each.sizes[axes[each.name]] for each in self.inputs if each.name in axes), 1)
@@ -117,6 +118,8 @@ def output_places(tape: Tape, name: str, labels: Array, streams: int) -> Array:
         found = _along(np.arange(first.size).reshape(first.shape), times[first].ravel(), expected)
         if found is not None and complete and (np.diff(expected) == 1).all():
             return places.reshape(streams, -1)[:, found]
+    if tape.filled is not None:
+        return places[:, None]
     raise NotStreamable(
         f"the output {name!r} has neither one result for each step, from that step and earlier ones, "
         "nor a single one after the last"

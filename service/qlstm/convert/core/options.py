@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from numpy.typing import ArrayLike
 
@@ -15,3 +16,4 @@ class Options:
     states: Mapping[str, str] = field(default_factory=dict)  # --state INPUT=OUTPUT
     other_inputs_are_ports: bool = False  # --state none
     hop: int | None = None
+    window: int | Literal["none"] | None = None  # None leaves it to the format's rule

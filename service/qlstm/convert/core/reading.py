@@ -1,7 +1,7 @@
 """Reads a source as the model of one step, by trying each way that its axes could be meant."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,12 +10,12 @@ from qlstm.convert.core.options import Options
 from qlstm.convert.core.roll import Roll
 from qlstm.convert.core.source import Source
 from qlstm.convert.core.states import States, close_states
-from qlstm.convert.core.tape import Misfit, NotStreamable, Tape, Traced
+from qlstm.convert.core.tape import NO_STREAM, Misfit, NotStreamable, Tape, Traced
 from qlstm.convert.core.walk import walk
 from qlstm.convert.optimise.cells import recognise_cells
 from qlstm.convert.optimise.simplify import simplify
 from qlstm.errors import InvalidModel
-from qlstm.model import Array, Model, Port, Rnn, bundle_bytes
+from qlstm.model import Array, Context, Model, Port, Rnn, bundle_bytes
 from qlstm.model.draft import Draft
 from qlstm.model.wiring import constant_labels
 
@@ -30,7 +30,7 @@ class Reading:
     constants: dict[str, Array]
     places: dict[str, Array]  # of each of the file's outputs, as `output_places` gives them
     states: States
-    recurs: bool  # along the time axis
+    answers_once: bool  # and not for every step
 
     @property
     def has_long_cells(self) -> bool:
@@ -44,6 +44,7 @@ class Reader:
         self._failures: list[tuple[int, InvalidModel]] = []  # each with how far it came
         # Failures after which no other reading would be the one that the model's maker meant
         self._decisive: list[InvalidModel] = []
+        self._recurring: list[tuple[Input, int]] = []  # the axes on which those came
 
     def read(self) -> Reading:
         if not self._inputs:
@@ -56,43 +57,57 @@ class Reader:
         for each, axis in open_axes:
             if found := self._try(each, axis):
                 return found
-        if self._decisive:
-            raise self._refusal(self._decisive[0], open_axes)
-        whole = self._try(self._inputs[0], None)
+        whole = None if self._decisive else self._try(self._inputs[0], None)
         if whole and (self._options.hop or _is_one_step(whole)):
             return whole
-        for each, axis in axes:
+        for each, axis in [] if open_axes and self._decisive else axes:
             if (each, axis) not in open_axes and each.sizes[axis] != 1 and (found := self._try(each, axis)):
                 return found
+        if found := self._try_windows(axes):
+            return found
         if whole and (whole.model.state_bytes or not self._decisive):
             return whole
         furthest = max(self._failures, key=lambda failure: failure[0])[1]
         raise self._refusal(self._decisive[0] if self._decisive else furthest, open_axes)
+
+    def _try_windows(self, axes: list[tuple[Input, int]]) -> Reading | None:
+        """For a file that cannot stream: runs it whole on a window, if that was asked for or is its format's rule."""
+        asked, source = self._options.window, self._source
+        by_rule = asked is None and source.least_window and not (source.stateful or self._options.hop)
+        known = [(each, axis) for each, axis in axes if (each, axis) in self._recurring or source.time_axis is not None]
+        for each, axis in known or (axes if isinstance(asked, int) else []):
+            size = each.sizes[axis]
+            window = asked if isinstance(asked, int) else size if by_rule and isinstance(size, int) else 0
+            if window > 1 and (isinstance(size, str) or size == window):
+                found = self._try(each, axis, window)
+                if found and (found.answers_once or asked):
+                    return found
+        return None
 
     def _refusal(self, error: InvalidModel, open_axes: list[tuple[Input, int]]) -> InvalidModel:
         first = open_axes[0][0] if open_axes else self._inputs[0]
         shape = f"--shape {first.name}=" + ",".join(str(size) if isinstance(size, int) else "N" for size in first.sizes)
         if isinstance(error, NotStreamable) and any(layer.fresh_state() for layer in self._source.layers):
             return InvalidModel(f"{error}. Convert it from a float .keras or .onnx file, with no masking")
-        if isinstance(error, NotStreamable) and open_axes and len(self._inputs) > 1:
-            return InvalidModel(
-                f"{error}. If the file passes its state in and out, give the sizes of one call with {shape}, "
-                "in which a length can be 1, and name that state with --state INPUT=OUTPUT if need be"
-            )
         if isinstance(error, NotStreamable):
+            own = "".join(f", which is {each.sizes[axis]}" for each, axis in self._recurring[:1] if not open_axes)
             how = f"give its sizes with {shape}, and add" if open_axes else "add"
+            cached = f". If the file passes its state in and out, give the sizes of one call with {shape}, and --state"
             return InvalidModel(
-                f"{error}, so it cannot run one step at a time along that axis. To take the whole input as one step, "
+                f"{error}, so it cannot run one step at a time along that axis. To run it whole on the latest steps, "
+                f"add --window with their number{own}. To take the whole input as one step, "
                 f"{how} --hop with the number of values that are new in each"
+                + cached
+                * (bool(open_axes) and len(self._inputs) > 1)
             )
         if isinstance(error, Misfit) and open_axes:
             return InvalidModel(f"{error}. The file leaves sizes open; give them with {shape}")
         return error
 
-    def _try(self, leader: Input, axis: int | None) -> Reading | None:
+    def _try(self, leader: Input, axis: int | None, window: int | None = None) -> Reading | None:
         """The first reading in which that axis is time. None if all fail, or if the file makes no use of time there."""
         for layout in layouts(self._inputs, leader, axis):
-            length = layout.size(layout.time)
+            layout, length = replace(layout, window=window), window or layout.size(layout.time)
             tapes = [Tape(_SHORTEST if isinstance(length, str) else length)]
             try:
                 found = self._read_open(layout, tapes) if isinstance(length, str) else self._read(layout, tapes[0])
@@ -103,8 +118,9 @@ class Reader:
                 if layout.batch:
                     continue  # That axis was no batch, and the same reading without one comes next.
                 self._failures.append(((1 + len(tapes[-1].calls)) * (1 if layout.time else 2), error))
-                if layout.time and (tapes[-1].recurs or isinstance(length, str)) and not isinstance(error, Misfit):
+                if axis is not None and (tapes[-1].recurs or isinstance(length, str)) and not isinstance(error, Misfit):
                     self._decisive.append(error)
+                    self._recurring.append((leader, axis))
         return None
 
     def _read_open(self, layout: Layout, tapes: list[Tape]) -> Reading | None:
@@ -127,12 +143,19 @@ class Reader:
         return found
 
     def _read(self, layout: Layout, tape: Tape) -> Reading | None:
-        draft, values, ports = Draft(), {}, {}
+        draft, values, ports, length = Draft(), {}, {}, tape.length
         draft.input_type = self._source.codes or draft.input_type
+        if layout.window:
+            tape.filled = tape.input(np.arange(length), np.full(length, NO_STREAM))
+            ports[int(tape.filled[0])] = draft.add(Context, constant_labels([1]), length)
         for each in self._inputs:
-            times, streams, shape = layout.grid(each, tape.length)
+            times, streams, shape = layout.grid(each, length)
             values[each.name] = Traced(tape.input(times, streams), each.dtype)
-            ports[int(values[each.name].labels.flat[0])] = draft.add_input(Port(each.name, shape)).ravel()
+            labels = draft.add_input(Port(each.name, shape)).ravel()
+            if layout.window and each.name in layout.time:
+                latest = draft.add(Context, labels, length * len(labels))
+                labels = latest[np.argsort(np.argsort(times[streams <= 0], kind="stable"))]
+            ports[int(values[each.name].labels.flat[0])] = labels
         outputs = {
             name: value.labels if isinstance(value, Traced) else constant_labels(value)
             for name, value in walk(self._source, tape, {**values, **self._constants}).items()
@@ -141,18 +164,24 @@ class Reader:
             raise Misfit(f"the output {empty[0]!r} is empty; expected values")
         count = int(layout.size(layout.batch))
         places = {name: output_places(tape, name, labels, count) for name, labels in outputs.items()}
+        each_step = {name for name, where in places.items() if where.shape[1] > 1}
+        answers_once = not each_step
+        if layout.window:
+            answers_once &= all(len(np.unique(tape.times(labels))) <= 2 for labels in outputs.values())
+            places = {name: where[:, -1:] for name, where in places.items()}
+            tape.collapse()
         roll = Roll(tape, draft, ports)
         last = {name: labels.ravel()[places[name][0, -1]] for name, labels in outputs.items()}
         roll.step({name: np.reshape(labels, port_shape(labels.shape)) for name, labels in last.items()})
-        each_step = {name for name, where in places.items() if where.shape[1] > 1}
-        if layout.time and not self._uses_time(layout, roll, [where.shape[1] for where in places.values()]):
+        lengths = [where.shape[1] for where in places.values()]
+        if layout.time and not (layout.window or self._uses_time(layout, roll, lengths)):
             return None
         recognise_cells(draft)
         states = close_states(
             draft, roll.starts, {*each_step, *self._source.answers}, self._options, self._source.fresh, layout.time
         )
         simplify(draft)
-        return Reading(draft.model(), layout, tape.length, self._constants, places, states, roll.recurs)
+        return Reading(draft.model(), layout, length, self._constants, places, states, answers_once)
 
     def _uses_time(self, layout: Layout, roll: Roll, lengths: list[int]) -> bool:
         """Any axis of a fixed size can be cut into steps, so it takes more than that to show that one is time."""

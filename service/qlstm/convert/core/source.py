@@ -23,6 +23,8 @@ class Source:
     fresh: Mapping[str, Array] = field(default_factory=dict)  # of those inputs, unless it is zeros
     stateful: bool = False  # Its makers meant its cells to carry on from call to call.
     answers: Collection[str] = ()  # outputs that are served even if they only show a last state
+    # From this length up, a file that answers once gets its own window. None: the length may be only an example's.
+    least_window: int | None = None
 
     @property
     def in_half(self) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 
 from qlstm import reference
 from qlstm.errors import InvalidModel
-from qlstm.model import Array, Layer, Rnn, Signal
+from qlstm.model import Array, Layer, Map, Rnn, Signal
 from qlstm.model.wiring import constant_labels, constant_of
 
 MAX_VALUES = 1 << 25  # in one tensor
@@ -72,6 +72,8 @@ class Tape:
         self.calls: list[Call] = []
         self.recurs = False  # a recurrent operator met the time axis
         self.reach = 0  # the most steps that an operator spans, which a trace must exceed to show it
+        # Set for a file that runs whole on a window: for each step, 1 once the stream has filled it
+        self.filled: Array | None = None
         self.size = 1  # The first place stands for every constant.
         self._notes = np.array([[CONSTANT], [NO_STREAM]], np.int32)
 
@@ -110,6 +112,8 @@ class Tape:
         rows = reads.reshape(-1, layer.input.size)
         gives, times = self._label(len(rows), layer.output.size), self.times(rows).max(axis=1)
         if layer.fresh_state():
+            if self.filled is not None:
+                raise NotStreamable("keeps state of its own, so it cannot run within a step")
             self._check_in_order(times.reshape(reads.shape[:2]), forward=True)
         self._record(Call(layer, rows, gives), times, self._stream_of(rows))
         if (known := times == CONSTANT).any():
@@ -123,10 +127,9 @@ class Tape:
         (rows, length, inputs), size = x.shape, state.shape[1]
         cell = Rnn(input=Signal(inputs + size), output=Signal(size), carried=False, **fields)
         if not self.along_time(x, 1):
-            whole = Signal(length * inputs + size), Signal((length - 1) * cell.cells + size)
-            layer = replace(cell, input=whole[0], output=whole[1], length=length)
-            gives = self.apply(layer, np.concatenate([x.reshape(rows, -1), state], axis=1))
-            return gives[:, : length * cell.cells].reshape(rows, length, -1), gives[:, layer.final_state[0]]
+            return self._recur_within(cell, x, state)
+        if self.filled is not None:
+            return self._recur_over_window(cell, x, state, self.filled)
         times = self.times(x).max(axis=2)
         self._check_in_order(times, forward=not cell.reverse)
         gives = self._label(rows * length, size).reshape(rows, length, size)
@@ -134,6 +137,31 @@ class Tape:
         streams = np.repeat(self._stream_of(x.reshape(rows, -1)), length)
         self._record(Call(cell, reads.reshape(rows * length, -1), gives.reshape(-1, size)), times.ravel(), streams)
         return gives[..., : cell.cells], gives[:, -1]
+
+    def _recur_within(self, cell: Rnn, x: Array, state: Array, **changes: Any) -> tuple[Array, Array]:
+        (rows, length, inputs), size = x.shape, state.shape[1]
+        input, output = Signal(length * inputs + size), Signal((length - 1) * cell.cells + size)
+        layer = replace(cell, input=input, output=output, length=length, **changes)
+        gives = self.apply(layer, np.concatenate([x.reshape(rows, -1), state], axis=1))
+        return gives[:, : length * cell.cells].reshape(rows, length, -1), gives[:, layer.final_state[0]]
+
+    def _recur_over_window(self, cell: Rnn, x: Array, state: Array, filled: Array) -> tuple[Array, Array]:
+        """Skips the positions that a young stream has not filled, and gives zeros there."""
+        times = self.times(x).max(axis=2)
+        line = times.max(axis=0)
+        places = np.argsort(np.argsort(line, kind="stable")) if len(line) == self.length else line - line.min()
+        mask = np.broadcast_to(filled[places, None], (*times.shape, 1))
+        if cell.masked:
+            x, mask = x[..., :-1], self.add(Map, np.concatenate([x[..., -1:], mask], axis=2), 1, function="And")
+        h, final = self._recur_within(cell, np.concatenate([x, mask], axis=2), state, masked=True)
+        h = self.add(Map, np.stack(np.broadcast_arrays(h, filled[places, None]), axis=-1), 1, function="Mul")[..., 0]
+        self._notes[0, self.index(h)] = times[..., None]  # So that the next layer finds the window's axis too
+        return h, final
+
+    def collapse(self) -> None:
+        """Makes all that was recorded one step."""
+        self.length = 1
+        np.minimum(self._notes[0], 0, out=self._notes[0])
 
     def _check_in_order(self, times: Array, forward: bool) -> None:
         self.recurs = True

@@ -63,7 +63,7 @@ class _Parser(Builder):
         timed = len(declared[0].type.tensor_type.shape.dim) > 2 or declared[0].name in self.tokens
         time_axis = 1 if timed and (self.recurrent or not self.planar) else None
         answers = [name for name, value in outputs.items() if value.name not in self.states]
-        return Source(proto, self.layers, time_axis=time_axis, answers=answers, stateful=self.stateful)
+        return Source(proto, self.layers, time_axis=time_axis, answers=answers, stateful=self.stateful, least_window=1)
 
     def _input(self, name: str, shape: Shape) -> Value:
         """An input is declared last, when its use is known. This is that input as the file has it."""

@@ -71,7 +71,7 @@ def parse(path: Path) -> Source:
     declared: list[ValueInfoProto] = list(map(helper.make_empty_tensor_value_info, outputs))
     opsets = [helper.make_opsetid("", _OPSET), helper.make_opsetid(DOMAIN, 1)]
     proto = helper.make_model(helper.make_graph(g.nodes, "tflite", inputs, declared, g.constants), opset_imports=opsets)
-    return Source(proto, shared.layers, codes, _time_axis(graph, shapes[0]), states, fresh)
+    return Source(proto, shared.layers, codes, _time_axis(graph, shapes[0]), states, fresh, least_window=2)
 
 
 def _all_operators(graph: Graph) -> Iterator[Operator]:
