@@ -24,6 +24,7 @@ HEARING = random_integer_lstm(RNG, 160, 8, input=Signal(160, "int8", 1 / 128))
 AUDIO = Model([HEARING, random_integer_dense(RNG, HEARING.output, 1)], sample_rate=16_000)
 FLOAT = Model([random_float_lstm(RNG, 3, 4)])
 STEPS = np.float32([[0.5, -1.25, 3], [0.001, 2, -0.75], [1.5, 0, -2]])
+TONE = np.float32(0.5 * np.sin(np.arange(800) / 5))
 KEY = "a-key-of-enough-length"
 BROWSER_FLAGS = [
     *("--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"),
@@ -151,12 +152,31 @@ def test_csv_as_people_save_it_gives_the_clean_result(page, text):
         (MARKUP, "a.csv", "", "no row of numbers"),
         (MARKUP, "a.wav", "RIFF", "takes no audio"),
         ("audio", "a.wav", "not audio", "expected a WAV file"),
+        pytest.param("audio", "a.wav", wav_of(TONE, 16_000) * 2, "several WAV files joined", id="joined"),
+        pytest.param("audio", "a.wav", wav_of(TONE, 16_000) + TONE.tobytes(), "too short a length", id="short"),
+        pytest.param("audio", "a.wav", wav_of(np.outer(TONE, [1, -1]), 16_000), "cancel when mixed", id="inverted"),
     ],
 )
 def test_a_bad_file_gets_an_error_that_names_the_cause(page, model, name, content, message):
     drop(page, model, name, content)
     expect(page.locator("#trial-error")).to_contain_text(message)
     expect(page.locator("#result")).to_be_hidden()
+
+
+def test_the_columns_field_picks_and_orders_and_a_time_column_gets_a_note(page):
+    rows = [f"12:0{minute};{z:g};ok;{x:g};{y:g}\n" for minute, (x, y, z) in enumerate(STEPS)]
+    drop(page, MARKUP, "log.csv", "".join(["Zeit;z & °C;state;x;y\n", *rows]).replace(".", ",").encode("cp1252"))
+    expect(page.locator("#trial-error")).to_contain_text("in the Columns field, from 'Zeit', 'z & °C'")
+    page.get_by_label("Columns").fill("x, 5, z & °C")
+    page.get_by_label("Columns").press("Enter")
+    expect(page.locator("#trial-status")).to_have_text("log.csv: done, 3 steps")
+    np.testing.assert_array_equal(saved_output(page), real_output(TABLE, STEPS))
+
+    page.get_by_label("Columns").fill("")
+    drop(page, MARKUP, "timed.csv", "<b>,x,y,z\n2024-05-01,0.5,-1.25,3\n")
+    expect(page.locator("#trial-status")).to_have_text("timed.csv: done, 1 step")
+    expect(page.locator("#trial-notes")).to_contain_text("left out column 1 ('<b>')")
+    np.testing.assert_array_equal(saved_output(page), real_output(TABLE, STEPS[:1]))
 
 
 def test_a_wav_is_streamed_and_drawn(page):
@@ -233,7 +253,7 @@ def test_the_csv_route_pads_audio_and_refuses_what_the_model_would(server):
     def read(model, content):
         return server.http.post(f"/v1/models/{model}/csv", content=content, headers={"content-type": "text/csv"})
 
-    assert read("audio", "0.5\n-0.25\n").json() == {"input": [[0.5, -0.25] + [0] * 158]}
+    assert read("audio", "0.5\n-0.25\n").json() == {"input": [[0.5, -0.25] + [0] * 158], "notes": []}
     assert error_of(read("float", "1e40,1,1\n"), 422)["code"] == "not_finite"
     assert error_of(read("float", "1,2\n"), 422)["code"] == "wrong_shape"
     assert "plain number" in error_of(read("float", "1" * 100_000 + "x,2,3\n"), 422)["error"]

@@ -74,8 +74,7 @@ def test_csv_as_people_save_it(read_csv, text):
         ("1.234,5;5\n", 2, "holds '1.234,5'"),
         ("0,1\n0.5,2.0\n", 2, "may be a header"),
         ("1e40,1\n", 2, "infinity"),
-        ("1,2\n".encode("utf-16"), 2, "CSV UTF-8"),
-        ("1,2\n".encode("utf-16-le"), 2, "CSV UTF-8"),
+        ("1,2\n".encode("utf-16-le"), 2, "UTF-16 with a BOM"),
     ],
 )
 def test_csv_that_would_take_a_guess_is_refused(read_csv, content, size, message):
@@ -94,7 +93,7 @@ def test_written_csv_reads_back_exactly_in_any_dialect(numbers, dialect):
     values, file = np.float32(numbers).reshape(-1, width), io.StringIO()
     write_csv(file, values)
     text = file.getvalue().translate({ord(","): separator, ord("."): mark})
-    np.testing.assert_array_equal(read_table(text, {width}), values)
+    np.testing.assert_array_equal(read_table(text, {width}).values, values)
 
 
 def test_npy_shapes(tmp_path):

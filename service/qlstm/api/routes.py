@@ -8,13 +8,12 @@ import numpy as np
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from qlstm import wire
-from qlstm.api import owned, schemas
+from qlstm.api import csv_file, owned, schemas
 from qlstm.api.codec import Raw
 from qlstm.api.endpoint import BINARY, Action, Call, Reply
 from qlstm.api.ports import ReplyForm, join_inputs
 from qlstm.api.query import Query
 from qlstm.errors import DeviceError, InvalidInput
-from qlstm.files import checked_steps, parse_csv, takes_samples
 from qlstm.model import Array, Model
 from qlstm.sessions.catalog import ServedModel
 from qlstm.sessions.errors import Conflict, OverLimit, Unavailable, UnknownSession
@@ -23,7 +22,6 @@ from qlstm.sessions.snapshot import Snapshot
 from qlstm.sessions.table import Key, Operation
 
 _JSON_NUMBER_BYTES = 24
-_MAX_CSV_BYTES = 1 << 20
 _VERSION_QUERY = {"version": {"type": "string"}}
 _TOKEN_QUERY = {"token": {"type": "integer", "minimum": 0, "maximum": schemas.MAX_TOKEN}}
 _IMPORT_QUERY = {"step": {"type": "integer", "minimum": 0}, **_TOKEN_QUERY}
@@ -118,21 +116,6 @@ async def get_cells(call: Call) -> Reply:
     model = call.sessions.catalog.find(snapshot.model, snapshot.version).model
     states = model.cell_states(np.frombuffer(snapshot.state, np.uint8))
     return {"layers": [{"layer": index, "cell_state": cells.tolist()} for index, cells in states.items()]}
-
-
-async def read_csv(call: Call) -> Reply:
-    """Read a CSV file as a model's input [T,I], by the rules of `qlstm run`. Runs nothing"""
-    model, codec = (
-        call.sessions.catalog.find(call.path["name"], Query(call, "version").text("version")).model,
-        call.service.codec,
-    )
-    body = await call.body()
-    if len(body) > _MAX_CSV_BYTES:
-        raise OverLimit(f"the file has {len(body)} bytes; expected {_MAX_CSV_BYTES} at most. `qlstm run` reads more")
-    values = await codec.in_process(parse_csv, body, model.input.size, takes_samples(model))
-    steps = await codec.convert(checked_steps, values, model)
-    call.hold(steps.size * _JSON_NUMBER_BYTES)
-    return Raw(await codec.in_process(wire.encode_body, {"input": steps}, call.reply_type), call.reply_type)
 
 
 async def list_models(call: Call) -> Reply:
@@ -270,7 +253,7 @@ ROUTES: dict[str, dict[str, Action]] = {
         "PUT": Action(import_state, schemas.SessionReply, BINARY, _IMPORT_QUERY),
     },
     "/v1/sessions/{id}/cells": {"GET": Action(get_cells, schemas.CellsReply, query=_TOKEN_QUERY)},
-    "/v1/models/{name}/csv": {"POST": Action(read_csv, schemas.CsvReply, "text/csv", _VERSION_QUERY)},
+    "/v1/models/{name}/csv": {"POST": Action(csv_file.read_csv, schemas.CsvReply, "text/csv", csv_file.QUERY)},
     "/v1/models": {"GET": Action(list_models, schemas.ModelsReply)},
     "/v1/models/{name}": {"GET": Action(get_model, schemas.ModelReply, query=_VERSION_QUERY)},
     "/healthz": {"GET": Action(health, schemas.HealthReply, public=True)},

@@ -155,6 +155,7 @@ class CellsReply(BaseModel):
 
 class CsvReply(BaseModel):
     input: Tensor
+    notes: list[str]
 
 
 class SignalReply(BaseModel):

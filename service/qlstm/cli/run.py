@@ -9,6 +9,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from qlstm.cli.input_files import add_input_options, print_note, read_input_file
 from qlstm.errors import InvalidInput
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
     parser.add_argument(
         "-o", "--output", type=Path, help="the .npy, .npz, .csv or .wav to write or replace (default: print CSV)"
     )
+    add_input_options(parser)
     parser.add_argument(
         "--device",
         default=os.environ.get("QLSTM_DEVICE") or None,
@@ -47,15 +49,22 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
 
 def run(arguments: argparse.Namespace) -> None:
     from qlstm.engine import Pipeline, open_device
-    from qlstm.files import check_output, is_wav, read_recording, write_csv, write_output, write_ports, write_wav
+    from qlstm.files import check_output, is_wav, write_csv, write_output, write_ports, write_wav
     from qlstm.model import read_bundle
+    from qlstm.model.clipping import count_clipped
 
     model = read_bundle(arguments.bundle).model
-    recording = read_recording(arguments.input, model)
+    recording = read_input_file(arguments.input, model, arguments)
     check_output(arguments.output, recording.steps.ndim, model)
     if arguments.output and arguments.output.exists() and arguments.output.samefile(arguments.input):
         raise InvalidInput(f"the output {str(arguments.output)!r} is the input; expected another file")
 
+    if clipped := int(count_clipped(model, recording.steps.reshape(-1, model.input.size)).sum()):
+        print_note(
+            arguments.input,
+            f"{clipped:,} of {recording.steps.size:,} input values were clipped to the calibrated range, so the output "
+            "may be wrong. Calibrate on data like this, or convert with --precision int8-weights",
+        )
     as_audio = is_wav(arguments.output)
     values = _past_the_lag(recording.steps, model) if as_audio else recording.steps
     streams = model.encode(values.reshape(-1, *values.shape[-2:]))

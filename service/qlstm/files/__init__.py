@@ -1,5 +1,6 @@
 """The files of steps that `qlstm run` and calibration read, and the output that `qlstm run` writes."""
 
+from qlstm.files.columns import split_columns
 from qlstm.files.inputs import (
     Recording,
     checked_steps,
@@ -20,6 +21,7 @@ __all__ = [
     "read_input",
     "read_recording",
     "read_streams",
+    "split_columns",
     "takes_samples",
     "write_csv",
     "write_output",

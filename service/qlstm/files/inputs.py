@@ -1,8 +1,8 @@
 """A .npy, .npz, .csv or .wav file to the steps of a model."""
 
-import io
 import zipfile
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,11 +10,13 @@ import numpy as np
 
 from qlstm import wire
 from qlstm.errors import InvalidInput
-from qlstm.files.table import read_table
+from qlstm.files.columns import check_count, find_column
+from qlstm.files.table import Table, read_table
+from qlstm.files.wav import mix, read_sound
 from qlstm.model import Array, Model
 
 MAX_UPSAMPLING = 64  # a damaged header must not turn a small file into gigabytes
-_WIDE_SAMPLES = ("PCM_24", "PCM_32", "FLOAT", "DOUBLE")
+_SUFFIXES = (".npy", ".npz", ".csv", ".tsv", ".wav")
 
 
 class Recording(NamedTuple):
@@ -24,6 +26,12 @@ class Recording(NamedTuple):
     samples: int  # of the first input, without the silence that fills the last step
     sample_rate: int | None  # that `samples` counts at
     wide: bool  # whether its samples had more than 16 bits
+    notes: Sequence[str] = ()  # on what was left out or mended unasked
+
+    @property
+    def streams(self) -> list[Array]:
+        """Each is [steps, inputs]."""
+        return list(self.steps) if self.steps.ndim == 3 else [self.steps]
 
 
 def takes_samples(model: Model) -> bool:
@@ -33,8 +41,7 @@ def takes_samples(model: Model) -> bool:
 
 def read_streams(path: str | Path, model: Model) -> list[Array]:
     """The file's streams, each [steps, inputs] and accepted by `model.encode`."""
-    values = read_input(path, model)
-    return list(values) if values.ndim == 3 else [values]
+    return read_recording(path, model).streams
 
 
 def read_input(path: str | Path, model: Model) -> Array:
@@ -42,18 +49,31 @@ def read_input(path: str | Path, model: Model) -> Array:
     return read_recording(path, model).steps
 
 
-def read_recording(path: str | Path, model: Model) -> Recording:
+def read_recording(
+    path: str | Path, model: Model, columns: Sequence[str] = (), channel: int | None = None
+) -> Recording:
+    """`columns` picks from a table or an array, and `channel` from a WAV file. Both count from 1."""
     path = Path(path)
+    suffix = path.suffix.lower()
     try:
-        if path.suffix.lower() == ".wav":
-            return _read_wav(path, model)
-        reader = _READERS.get(path.suffix.lower())
-        if reader is None:
-            raise InvalidInput(f"the name ends in {path.suffix!r}; expected one of {', '.join(_READERS)}, .wav")
-        values = reader(path, model)
+        if suffix not in _SUFFIXES:
+            raise InvalidInput(f"the name ends in {path.suffix!r}; expected one of {', '.join(_SUFFIXES)}")
+        if columns and suffix in (".wav", ".npz"):
+            raise InvalidInput(f"a {suffix} file has no columns; expected --columns with a .csv, .tsv or .npy")
+        if suffix == ".wav":
+            return _read_wav(path, model, channel)
+        if channel is not None:
+            raise InvalidInput(f"a {suffix} file has no channels; expected --channel with a .wav")
+        notes: list[str] = []
+        if suffix == ".npz":
+            values = _read_npz(path, model)
+        elif suffix == ".npy":
+            values = _pick_columns(_read_npy(path), model, columns)
+        else:
+            values, notes = parse_csv(path.read_bytes(), model.input.size, takes_samples(model), columns)
         steps = checked_steps(values, model)
         samples = values.size // model.input.size * model.inputs[0].size if len(model.inputs) > 1 else values.size
-        return Recording(steps, samples, model.sample_rate, wide=values.dtype.kind == "f")
+        return Recording(steps, samples, model.sample_rate, values.dtype.kind == "f", notes)
     except InvalidInput as error:
         raise InvalidInput(f"{path}: {error}", code=error.code) from error
 
@@ -82,13 +102,24 @@ def _as_steps(values: Array, model: Model) -> Array:
     return values
 
 
-def _read_npy(path: Path, model: Model) -> Array:
+def _read_npy(path: Path) -> Array:
     try:
         # Mapping never unpickles, and checks the header's shape against the file's size before it allocates.
         mapped = np.lib.format.open_memmap(path, mode="r")
     except (ValueError, OverflowError) as error:
         raise InvalidInput(f"{error}; expected one array of numbers, as numpy.save writes it") from error
     return np.array(mapped, mapped.dtype.newbyteorder("="), order="C")
+
+
+def _pick_columns(values: Array, model: Model, columns: Sequence[str]) -> Array:
+    if not columns:
+        return values
+    if values.ndim < 2:
+        raise InvalidInput(f"the array has shape {list(values.shape)}; expected [steps, columns] to pick columns from")
+    samples = takes_samples(model) and values.ndim == 2
+    check_count(columns, {1, model.input.size} if samples else {model.input.size})
+    picked = values.take([find_column(column, [], values.shape[-1]) for column in columns], axis=-1)
+    return picked.ravel() if samples else picked
 
 
 def _read_npz(path: Path, model: Model) -> Array:
@@ -105,21 +136,17 @@ def _read_npz(path: Path, model: Model) -> Array:
     return wire.join_ports(arrays, ports, bool(model.sample_rate))
 
 
-def _read_csv(path: Path, model: Model) -> Array:
-    return parse_csv(path.read_bytes(), model.input.size, takes_samples(model))
-
-
-def parse_csv(data: bytes, input_size: int, audio: bool) -> Array:
+def parse_csv(data: bytes, input_size: int, audio: bool, columns: Sequence[str] = ()) -> Table:
     """A row for each step or, for audio, one run of samples."""
-    try:
-        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
-    except UnicodeDecodeError as error:
-        raise InvalidInput(f"byte {error.start} is not UTF-8; expected a file saved as CSV UTF-8") from error
-    return read_table(text, {1, input_size}).ravel() if audio else read_table(text, {input_size})
+    from bs4.dammit import UnicodeDammit
+
+    # It goes by a BOM, or else tries these in order. Statistical detectors take some short UTF-8 tables for others.
+    text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+    table = read_table(text, {1, input_size} if audio else {input_size}, columns)
+    return table._replace(values=table.values.ravel()) if audio else table
 
 
-def _read_wav(path: Path, model: Model) -> Recording:
-    import soundfile
+def _read_wav(path: Path, model: Model, channel: int | None) -> Recording:
     import soxr
 
     if not model.sample_rate:
@@ -127,22 +154,21 @@ def _read_wav(path: Path, model: Model) -> Recording:
             "the model has no sample rate, so it takes no audio. If its input is audio samples, convert it with "
             "`qlstm convert --sample-rate HZ`; if it takes features, give those as .npy or .csv"
         )
-    try:
-        with path.open("rb") as file, soundfile.SoundFile(file) as sound:
-            channels = sound.read(sound.frames, dtype="float32", always_2d=True)
-            rate, wide = sound.samplerate, sound.subtype in _WIDE_SAMPLES
-    except soundfile.LibsndfileError as error:
-        raise InvalidInput(f"{error.error_string.rstrip('.')}; expected a WAV file") from error
+    channels, rate, wide, notes = read_sound(path.read_bytes())
+    if channel is not None:
+        if not 1 <= channel <= channels.shape[1]:
+            raise InvalidInput(f"there is no channel {channel}; expected a number from 1 to {channels.shape[1]}")
+        channels = channels[:, [channel - 1]]
     if rate * MAX_UPSAMPLING < model.sample_rate:
         raise InvalidInput(f"the sample rate is {rate} Hz; expected at least {model.sample_rate / MAX_UPSAMPLING:g} Hz")
-    samples = channels.mean(axis=1) if takes_samples(model) else _a_channel_each(channels, model)
+    samples = mix(channels) if takes_samples(model) else _a_channel_each(channels, model)
     if rate != model.sample_rate:
         samples = soxr.resample(samples, rate, model.sample_rate)
     if samples.ndim == 2:
         hop = model.inputs[0].size
         blocks = np.pad(samples, ((0, -len(samples) % hop), (0, 0))).reshape(-1, hop, len(model.inputs))
         samples = blocks.transpose(0, 2, 1).reshape(-1, model.input.size)
-    return Recording(checked_steps(samples, model), len(channels), rate, wide)
+    return Recording(checked_steps(samples, model), len(channels), rate, wide, notes)
 
 
 def _a_channel_each(channels: Array, model: Model) -> Array:
@@ -152,6 +178,3 @@ def _a_channel_each(channels: Array, model: Model) -> Array:
     if channels.shape[1] != len(model.inputs):
         raise InvalidInput(f"found {channels.shape[1]} channel(s); expected one for each of the inputs {names}")
     return channels
-
-
-_READERS = {".npy": _read_npy, ".npz": _read_npz, ".csv": _read_csv, ".tsv": _read_csv}

@@ -28,10 +28,11 @@ async function post(path, fields) {
   return (await request("POST", path, { body: JSON.stringify(fields), type: "application/json" })).json();
 }
 
-/** The steps in a CSV file. The server reads it, so the rules are those of `qlstm run`. */
-export async function readCsv(model, file) {
-  const path = `v1/models/${encodeURIComponent(model.name)}/csv?version=${model.version}`;
-  return (await (await request("POST", path, { body: await file.arrayBuffer(), type: "text/csv" })).json()).input;
+/** A CSV file's steps as `input`, with `notes`. The server reads it, so the rules are those of `qlstm run`. */
+export async function readCsv(model, file, columns) {
+  const query = new URLSearchParams({ version: model.version, ...(columns && { columns }) });
+  const path = `v1/models/${encodeURIComponent(model.name)}/csv?${query}`;
+  return (await request("POST", path, { body: await file.arrayBuffer(), type: "text/csv" })).json();
 }
 
 /** Calls `use` with a new session, and deletes that when `use` ends or the page closes. */

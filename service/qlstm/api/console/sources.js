@@ -1,7 +1,9 @@
 // Where steps come from. A source has `pieces`, which yields arrays of steps, and `span`, the steps that the plot shows.
+// It may have `notes` on how its file was read.
 
 import { readCsv } from "./api.js";
 import { sleep } from "./page.js";
+import { checkLength, mix } from "./wav.js";
 
 const MAX_WAV_BYTES = 64 << 20;
 const MAX_PIECE_VALUES = 32_768; // In a request or its reply
@@ -15,10 +17,14 @@ const maxPieceSteps = (model) => Math.ceil(MAX_PIECE_VALUES / Math.max(model.inp
 /** A model with several inputs cannot be fed from one run of samples. */
 export const takesSamples = (model) => Boolean(model.sample_rate) && model.inputs.length === 1;
 
-export async function fileSource(model, file) {
-  if (/\.(csv|tsv|txt)$/i.test(file.name)) {
-    const steps = await readCsv(model, file);
-    return inPieces(model, steps.length, (start, end) => steps.slice(start, end));
+export const isTable = (file) => /\.(csv|tsv|txt)$/i.test(file.name);
+
+export async function fileSource(model, file, columns) {
+  if (isTable(file)) {
+    const { input: steps, notes } = await readCsv(model, file, columns).catch((error) => {
+      throw new Error(error.message.replace("with --columns", "in the Columns field"));
+    });
+    return { ...inPieces(model, steps.length, (start, end) => steps.slice(start, end)), notes };
   }
   if (!takesSamples(model)) {
     const takes = model.sample_rate ? "has several inputs" : "takes no audio";
@@ -56,14 +62,12 @@ async function readAudio(file, sampleRate) {
     throw new Error(`the file has more than ${MAX_WAV_BYTES >> 20} MiB; give it to \`qlstm run\` instead`);
   }
   const context = audioContext(OfflineAudioContext, { length: 1, sampleRate });
-  const audio = await context.decodeAudioData(await file.arrayBuffer()).catch(() => {
+  const bytes = await file.arrayBuffer();
+  checkLength(bytes);
+  const audio = await context.decodeAudioData(bytes).catch(() => {
     throw new Error("the browser found no audio in it; expected a WAV file");
   });
-  const samples = new Float32Array(audio.length);
-  for (let channel = 0; channel < audio.numberOfChannels; channel++) {
-    audio.getChannelData(channel).forEach((sample, index) => (samples[index] += sample / audio.numberOfChannels));
-  }
-  return samples;
+  return mix(Array.from({ length: audio.numberOfChannels }, (_, channel) => audio.getChannelData(channel)));
 }
 
 function audioContext(Context, options) {

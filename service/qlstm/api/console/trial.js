@@ -2,17 +2,20 @@
 
 import { withSession } from "./api.js";
 import { byId, counted, element, onLookChange, setText } from "./page.js";
-import { fileSource, microphoneSource, takesSamples } from "./sources.js";
+import { fileSource, isTable, microphoneSource, takesSamples } from "./sources.js";
 import { Trace } from "./trace.js";
 
 let model;
 let current = null; // The latest run: its `controller`, `name`, `trace` and `outputs`
+let latestFile = null; // To run again with other columns
 let drawPending = false;
 
 /** Makes `chosen` the model to try. Undefined hides the panel. */
 export function offerTrial(chosen) {
   if (chosen?.name === model?.name && chosen?.version === model?.version) return;
   model = chosen;
+  latestFile = null;
+  byId("columns").value = "";
   clear();
   byId("trial").hidden = !model;
   if (!model) return;
@@ -24,6 +27,7 @@ export function offerTrial(chosen) {
   setText("drop-title", isAudio ? "Drop a WAV file here, or use the microphone" : "Drop a CSV file here");
   const hint = isAudio ? "The output is drawn over the waveform as it streams." : `One row for each step, with ${row}.`;
   setText("drop-hint", hint);
+  byId("columns-form").hidden = isAudio;
   byId("file").accept = isAudio ? ".wav,audio/*,.csv,.tsv" : ".csv,.tsv,.txt";
 }
 
@@ -31,6 +35,7 @@ function clear() {
   current?.controller.abort();
   current = null;
   setText("trial-status", "");
+  setText("trial-notes", "");
   setText("trial-error", "");
   showControls();
 }
@@ -68,6 +73,7 @@ async function start(name, open) {
   try {
     const source = await open(model, signal);
     signal.throwIfAborted();
+    setText("trial-notes", (source.notes ?? []).map((note) => `Note: ${note}.`).join(" "));
     run.trace = new Trace(model, source.span);
     setText("trial-status", `${name}: ${source.endless ? "listening" : "streaming"}`);
     await withSession(model, (session) => stream(run, source, session));
@@ -93,7 +99,10 @@ async function stream(run, source, session) {
 }
 
 function startFile(file) {
-  if (file && model) start(file.name, (chosen) => fileSource(chosen, file));
+  if (!file || !model) return;
+  latestFile = file;
+  if (isTable(file)) byId("columns-form").hidden = false;
+  start(file.name, (chosen) => fileSource(chosen, file, byId("columns").value.trim()));
 }
 
 function saveOutput() {
@@ -107,6 +116,10 @@ byId("microphone").addEventListener("click", () => start("Microphone", microphon
 byId("choose").addEventListener("click", () => byId("file").click());
 byId("stop").addEventListener("click", () => (current.trace ? current.controller.abort() : clear()));
 byId("download").addEventListener("click", saveOutput);
+byId("columns-form").addEventListener("submit", (event) => {
+  event.preventDefault();
+  startFile(latestFile);
+});
 byId("file").addEventListener("change", ({ target }) => {
   startFile(target.files[0]);
   target.value = ""; // So that the same file can be chosen again

@@ -1,0 +1,35 @@
+"""The options that pick from an input file, for `qlstm run` and `qlstm convert --calibrate`."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from qlstm.files import Recording
+    from qlstm.model import Model
+
+
+def add_input_options(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--columns",
+        metavar="A,B,...",
+        help="a table's columns in the model's order, by name or from 1 (default: all but dates and times)",
+    )
+    parser.add_argument("--channel", type=int, metavar="N", help="one channel of a .wav, from 1 (default: their mean)")
+
+
+def read_input_file(path: Path, model: Model, arguments: argparse.Namespace) -> Recording:
+    from qlstm.files import read_recording, split_columns
+
+    recording = read_recording(path, model, split_columns(arguments.columns), arguments.channel)
+    for text in recording.notes:
+        print_note(path, text)
+    return recording
+
+
+def print_note(path: Path, text: str) -> None:
+    """To standard error, since standard output may be a table."""
+    print(f"Note: {path}: {text}", file=sys.stderr)

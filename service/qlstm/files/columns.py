@@ -1,0 +1,69 @@
+"""The columns that a user picks, by name or by their place from 1."""
+
+import csv
+import re
+from collections.abc import Sequence
+
+from qlstm.errors import InvalidInput
+from qlstm.files.cells import are_names
+from qlstm.files.rows import SAMPLE_ROWS, Row
+
+_PLACE = re.compile(r"[0-9]{1,9}")
+_NAMES_SHOWN = 20
+
+
+def split_columns(text: str | None) -> list[str]:
+    """`A,B,...` as one row of CSV, so that quotes can hold a name with a comma."""
+    if text is None:
+        return []
+    try:
+        columns = [name.strip() for name in next(csv.reader([text], skipinitialspace=True))]
+    except csv.Error:
+        columns = []
+    if not columns or not all(columns):
+        raise InvalidInput(f"the columns are {text[:80]!r}; expected names, or numbers from 1, with commas between")
+    return columns
+
+
+def check_count(columns: Sequence[str], widths: set[int]) -> None:
+    if len(columns) not in widths:
+        message = f"{len(columns)} column(s) are picked; expected {either(widths)}, as the model takes"
+        raise InvalidInput(message, code="wrong_shape")
+
+
+def either(widths: set[int]) -> str:
+    return " or ".join(map(str, sorted(widths)))
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in names[:_NAMES_SHOWN]) + (", ..." if len(names) > _NAMES_SHOWN else "")
+
+
+def names_in(header: Row) -> list[str]:
+    """numpy.savetxt starts its header with a hash."""
+    return [header.cells[0].removeprefix("#").strip() or header.cells[0], *header.cells[1:]]
+
+
+def find_header(rows: list[Row], columns: Sequence[str], width: int) -> Row | None:
+    """The row that has the picked names, or None where all columns are picked by place."""
+    wanted = {column for column in columns if not _PLACE.fullmatch(column)}
+    if not wanted:
+        return None
+    candidates = [row for row in rows[:SAMPLE_ROWS] if are_names(row.cells) or wanted <= set(row.cells)]
+    if not candidates:
+        raise InvalidInput(f"the file has no header to find {min(wanted)[:40]!r} in; expected column numbers from 1")
+    return max(candidates, key=lambda row: (len(wanted.intersection(names_in(row))), min(len(row.cells), width)))
+
+
+def find_column(column: str, names: Sequence[str], width: int) -> int:
+    """A picked column's index."""
+    if _PLACE.fullmatch(column):
+        if not 1 <= int(column) <= width:
+            raise InvalidInput(f"there is no column {column}; expected a number from 1 to {width}")
+        return int(column) - 1
+    if column not in names:
+        expected = f"one of {listed(names)}, or " if names else ""
+        raise InvalidInput(f"no column is named {column[:40]!r}; expected {expected}a number from 1 to {width}")
+    if names.count(column) > 1:
+        raise InvalidInput(f"{names.count(column)} columns are named {column[:40]!r}; pick one by its number from 1")
+    return names.index(column)
