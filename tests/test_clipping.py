@@ -12,10 +12,10 @@ CODES = Signal(4, "int8", 1 / 64, 64)  # holds -3 to 63/64
 
 
 def beyond(model, x):
-    """By running the model: the values that its last layer, a Quantize, moves by more than half a code."""
+    """By running the model: the values that its Quantize moves by more than half a code."""
     values, _ = reference.advance(model, x)
-    signal = model.layers[-1].output
-    return np.abs(signal.dequantize(values[-1]) - model.wiring.reads[-1].read(values, "float32")) > signal.scale / 2
+    signal = model.layers[-2].output
+    return np.abs(signal.dequantize(values[-2]) - model.wiring.reads[-2].read(values, "float32")) > signal.scale / 2
 
 
 def scaled_model():
