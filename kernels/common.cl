@@ -23,12 +23,30 @@ typedef struct {
 
 #define BATCH_INPUT(type) ((global const type *)(input_buffer + batch.input_offset))
 #define BATCH_OUTPUT(type) ((global type *)(output_buffer + batch.output_offset))
-#define SOURCE_STATE(session) (pool + (size_t)rows[session] * ROW_BYTES)
-#define TARGET_STATE(session) (pool + (size_t)rows[batch.sessions + (session)] * ROW_BYTES)
 // Flags tell the host that a team stalled (team.cl), or that a session met NaN or infinity and must not be committed.
 #define FLAGS (flag_buffer + batch.flag_offset)
 #define STALL_FLAG 0
-#define REPORT_FAULT(session) (FLAGS[1 + (session)] = 1)
+
+// A model with a window (window.cl) has two scratch rows and an entry in the arena for each of a batch's windows.
+typedef struct {
+    int source, target;  // scratch rows
+    int filled;          // steps, from the first of this round
+    int session;
+} window_entry;
+#define WINDOW_ENTRY(arena, windows, index) ((global window_entry *)((arena) + (size_t)ENTRY_PLACE * (windows)))[index]
+#define SCRATCH_ROW(arena, windows, row) ((arena) + (size_t)SCRATCH_PLACE * (windows) + (size_t)(row) * SCRATCH_BYTES)
+
+#ifdef ON_WINDOWS  // This kernel's sessions are windows, and its pool is the arena.
+#define OWN_ENTRY(window) WINDOW_ENTRY(pool, batch.sessions, window)
+#define SOURCE_STATE(window) SCRATCH_ROW(pool, batch.sessions, OWN_ENTRY(window).source)
+#define TARGET_STATE(window) SCRATCH_ROW(pool, batch.sessions, OWN_ENTRY(window).target)
+#define REPORT_FAULT(window, time) \
+    ((int)(time) < OWN_ENTRY(window).filled ? FLAGS[1 + OWN_ENTRY(window).session] = 1 : 0)
+#else
+#define SOURCE_STATE(session) (pool + (size_t)rows[session] * ROW_BYTES)
+#define TARGET_STATE(session) (pool + (size_t)rows[batch.sessions + (session)] * ROW_BYTES)
+#define REPORT_FAULT(session, time) (FLAGS[1 + (session)] = 1)
+#endif
 
 // Team memory starts with a mark that stays set after a stall. A kernel that finds it set must store no state.
 #define STALL_MARK(memory) (*(volatile global uchar *)(memory))

@@ -37,7 +37,7 @@ KERNEL fused(BATCH_ARGUMENTS, global const uchar *restrict constants, global uch
 #endif
         int faults = 0;
         STAGES;
-        if (faults) REPORT_FAULT(session);
+        if (faults) REPORT_FAULT(session, time);
         NEXT_STAGE;
     }
 }

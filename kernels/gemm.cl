@@ -90,7 +90,8 @@ KERNEL gemm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
             if (WEIGHT_ZERO_POINT) total[plane][slot] -= WEIGHT_ZERO_POINT * operand_sums[PLANES - 1][slot];
             values[plane] = output_stage(total[plane][slot], factor[plane], term[plane]);
 #if CHECK_FINITE
-            if (!ALL_FINITE(values[plane])) REPORT_FAULT(index / (batch.steps * WINDOWS));
+            if (!ALL_FINITE(values[plane]))
+                REPORT_FAULT(index / (batch.steps * WINDOWS), index / WINDOWS % batch.steps);
 #endif
         }
         store_planes(BATCH_OUTPUT(OUTPUT_TYPE) + (size_t)index * OUTPUTS, tile, values);

@@ -145,7 +145,7 @@ INLINE bool store_state(global signal *to, SHARED const operand *state, const in
         if (!IN_BATCH(UNIT_SESSION(unit, slot))) continue;                                                        \
         const int session = first_session + UNIT_SESSION(unit, slot);                                             \
         STORE(CONVERT(CELL_TYPE, cells[KEPT(unit)][slot]), UNIT_STATE(TARGET_STATE(session), CELL_OFFSET, unit)); \
-        if (!ALL_FINITE(cells[KEPT(unit)][slot])) REPORT_FAULT(session);                                          \
+        if (!ALL_FINITE(cells[KEPT(unit)][slot])) REPORT_FAULT(session, batch.steps - 1);                         \
     }
 
 // For debugging, the state may have four more vectors, GATE_BYTES apart, that take the last step's gate values.
@@ -269,7 +269,8 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
         EACH_PLACE(place) {
             if (!IN_BATCH(place)) continue;
             const size_t index = (size_t)(first_session + place) * steps + step;
-            if (!store_state(BATCH_OUTPUT(signal) + index * OUTPUTS, state, place)) REPORT_FAULT(first_session + place);
+            if (!store_state(BATCH_OUTPUT(signal) + index * OUTPUTS, state, place))
+                REPORT_FAULT(first_session + place, step);
         }
     }
 

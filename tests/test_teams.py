@@ -55,11 +55,11 @@ def test_a_team_computes_what_the_reference_does(device, layer):
         assert waits(pipeline, 3, 4), "a team stalled"
 
 
-def drop_a_member(batch):
-    """The last launch lacks its last group, so the rest of that team waits in vain."""
-    call = batch._calls[-1]
+def drop_a_member(batch, launch=-1):
+    """The launch lacks its last group, so the rest of that team waits in vain."""
+    call = batch._calls[launch]
     assert call.variant.mail_bytes
-    batch._calls[-1] = call._replace(grid=(call.grid[0] - call.group[0], 1))
+    batch._calls[launch] = call._replace(grid=(call.grid[0] - call.group[0], 1))
 
 
 @pytest.fixture
@@ -116,3 +116,20 @@ def test_teams_return_after_a_pause_that_grows_while_they_stall(device, clock):
         clock.now += 0.25
     assert pipeline.device.team_stalls == stalls + 3
     assert run(stall=True)
+
+
+def test_after_a_stall_no_window_has_moved_on(device, clock):
+    rng = np.random.default_rng(5)
+    model = Model([random_integer_lstm(rng, 30, 515)], window=3)
+    pipeline = Pipeline(with_teams(device), model, rows=8, precompile=False)
+    x, rows, stalls = random_codes(rng, (1, 4, 30)), pipeline.pool.allocate(2), pipeline.device.team_stalls
+    pipeline.run(np.array([FRESH_ROW]), rows[:1], x[:, :1])
+    batches = [pipeline.batch(1, 1) for _ in range(3)]
+    drop_a_member(batches[0], -2)
+    for turn, batch in enumerate(batches):
+        batch.source[:], batch.target[:], batch.input[:] = rows[turn % 2], rows[1 - turn % 2], x[:, 1 + turn]
+        batch.launch()
+    for batch in batches:
+        batch.wait()
+    np.testing.assert_array_equal(np.hstack([batch.output for batch in batches]), reference.run(model, x)[:, 1:])
+    assert pipeline.device.team_stalls == stalls + 1

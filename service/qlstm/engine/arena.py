@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeVar
 
 from qlstm.engine.families import round_up
 
-_ALIGNMENT = 64  # bytes, of the widest vector
+ALIGNMENT = 64  # bytes, of the widest vector
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -21,7 +21,7 @@ def plan_places(turns: Sequence[Iterable[Key]], sizes: Mapping[Key, int]) -> tup
         for key in keys:
             if key in places or key not in sizes:
                 continue
-            start, size = 0, round_up(sizes[key], _ALIGNMENT)
+            start, size = 0, round_up(sizes[key], ALIGNMENT)
             for taken, end, _ in sorted(live):
                 if start + size <= taken:
                     break
@@ -43,3 +43,4 @@ class Layout(NamedTuple):
     routes: Sequence[Route] = (Route(),)  # one for each operation
     bytes_per_step: int = 0
     real_input: int = 0  # where the input lies once it has been converted from PCM
+    rounds: range = range(1)  # The operations run once for each. With a window, these are steps of it.

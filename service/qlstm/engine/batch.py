@@ -54,6 +54,7 @@ class _Call(NamedTuple):
     variant: Variant
     shape: tuple[int, ...]  # all of BATCH_SHAPE but the tag
     buffers: tuple[cl.Buffer, ...]  # before the pool
+    own_pool: cl.Buffer | None
     last_buffers: list[cl.Buffer]
     grid: tuple[int, int]
     group: tuple[int, int]
@@ -91,7 +92,9 @@ class Batch:
         runner, slot = self._runner, self._slot
         work, routed = self._sessions * self._steps, runner.routed_plan(self._sessions, self._steps, self._pcm)
         launches = [launch for launch, _ in routed]
-        runner.reserve(launches, work)
+        # A batch that stalls runs again without teams, and by then it is too late to refuse it.
+        waits = any(launch.variant.mail_bytes for launch in launches)
+        runner.reserve(launches + (runner.plan_without_teams(self._sessions, self._steps) if waits else []), work)
         self._copy_in, self._copy_out = self._copies(launches)
         self._inline_queue = runner.inline_queue if runner.runs_inline(launches, work) else None
         upload = slot.upload.device if self._copy_in else slot.upload.host.buffer
@@ -101,10 +104,12 @@ class Batch:
             source, read_at = (upload, self._input_offset) if reads is None else (runner.arena, reads * work)
             result, write_at = (download, runner.output_offset) if writes is None else (runner.arena, writes * work)
             size = launch.variant.group_size
-            shape = (self._sessions, self._steps, read_at, write_at, self._flag_offset)
+            shape = (*(launch.windows or (self._sessions, self._steps)), read_at, write_at, self._flag_offset)
             grid = (launch.groups * size, launch.group_rows)
-            buffers = (source, result, upload, download), runner.last_arguments(launch.variant)
-            self._calls.append(_Call(launch.variant, shape, *buffers, grid, (size, 1)))
+            buffers = (source, result, upload, download), runner.arena if launch.windows else None
+            self._calls.append(
+                _Call(launch.variant, shape, *buffers, runner.last_arguments(launch.variant), grid, (size, 1))
+            )
 
     def _copies(self, launches: Sequence[Launch]) -> tuple[bool, bool]:
         """Whether to copy the input and the output. A kernel that uses host memory overlaps that with its work."""
@@ -127,12 +132,13 @@ class Batch:
         try:
             before = self._start_upload() if self._copy_in else None
             pool = runner.pool_buffer
-            for variant, shape, buffers, last_buffers, grid, group in self._calls:
-                tag = runner.take_tags(self._steps * _TAGS_PER_STEP) if variant.mail_bytes else 0
-                kernel = variant.inline_kernel if inline_queue else variant.kernel
-                kernel.set_args(BATCH_SHAPE.pack(*shape, tag), *buffers, pool, *last_buffers)
-                done = cl.enqueue_nd_range_kernel(queue, kernel, grid, group, None, before)
-                before = None
+            for first_time in runner.rounds:  # A kernel that needs no tag gets this in its place.
+                for variant, shape, buffers, own_pool, last_buffers, grid, group in self._calls:
+                    tag = runner.take_tags(shape[1] * _TAGS_PER_STEP) if variant.mail_bytes else first_time
+                    kernel = variant.inline_kernel if inline_queue else variant.kernel
+                    kernel.set_args(BATCH_SHAPE.pack(*shape, tag), *buffers, own_pool or pool, *last_buffers)
+                    done = cl.enqueue_nd_range_kernel(queue, kernel, grid, group, None, before)
+                    before = None
             if self._copy_out:
                 source, offset = slot.download.device, self._flag_offset
                 done = cl.enqueue_copy(queue, self._download, source, src_offset=offset, is_blocking=False)

@@ -48,6 +48,10 @@ class Variant:
         assert isinstance(size, int)
         return size
 
+    @property
+    def step_cost(self) -> int:
+        return self.cost or sum(constant.size for constant in self.constants)
+
     def build(self, inline: bool = False) -> cl.Program:
         return self.device.program(program_source(self.files, self.defines), inline)
 
@@ -73,6 +77,7 @@ class Launch(NamedTuple):
     group_rows: int = 1
     input_reads: int = 1  # how many groups read each input value
     writes_runs: bool = False  # whether it stores its output in runs long enough to cross a bus well
+    windows: tuple[int, int] | None = None  # its own sessions and steps, if it runs on the windows of a batch
 
 
 class Operation(Protocol):

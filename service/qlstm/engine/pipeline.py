@@ -10,6 +10,7 @@ from qlstm.engine.device import Device, device_errors
 from qlstm.engine.lowering import lower_model, pcm_to_real
 from qlstm.engine.pool import FRESH_ROW, StatePool
 from qlstm.engine.runner import Port, Runner
+from qlstm.engine.window import lower_windowed
 from qlstm.errors import InvalidInput
 from qlstm.model import Array, Model
 
@@ -30,7 +31,11 @@ class Pipeline:
             self._queue = device.queue()
             self.pool = StatePool(device, self._queue, model, rows)
             self._takes_pcm = bool(model.sample_rate) and model.input.dtype == "float32"
-            operations, layout = lower_model(device, model, self.pool.layout.places, self._takes_pcm)
+            places = self.pool.layout.places
+            if model.window:
+                operations, layout = lower_windowed(device, model, places[0], self._takes_pcm)
+            else:
+                operations, layout = lower_model(device, model, places, self._takes_pcm)
             ports = Port(model.input.size, model.input.dtype), Port(model.output.size, model.output.dtype)
             signals = [model.output, *(signal for layer in model.layers for signal in (layer.input, layer.output))]
             self._runner = Runner(
@@ -48,12 +53,14 @@ class Pipeline:
             if precompile:
                 self._runner.precompile()
         self.max_sessions, self.max_work = self._runner.max_sessions, self._runner.max_work
-        self.max_steps = 1 if model.feeds_back else self.max_work  # of one session in a batch
+        # Of one session in a batch. Windows do not wait for each other.
+        self.max_steps = 1 if model.feeds_back and not model.window else self.max_work
 
     def batch(self, sessions: int, steps: int, pcm: bool = False) -> Batch:
         """Take a staging slot. Targets must be distinct, and none may be a source in the same batch.
 
         With `pcm`, the input of an audio model that takes real samples is int16 instead.
+        Raises PoolFull, and changes nothing, if there is no memory for a batch of this size.
         """
         if pcm and not self._takes_pcm:
             raise ValueError(f"asked for PCM input; expected {self.model.input}")

@@ -29,9 +29,9 @@ class RowLayout:
         self.spans: list[tuple[slice, slice]] = []
         offsets: list[dict[str, int]] = []
         padded = packed = 0
-        for layer in model.layers:
+        for vectors in model.fresh_vectors():
             offsets.append({})
-            for name, vector in layer.fresh_state().items():
+            for name, vector in vectors.items():
                 offsets[-1][name] = padded
                 self.spans.append((slice(padded, padded + vector.nbytes), slice(packed, packed + vector.nbytes)))
                 padded += round_up(vector.size, ROW_PADDING) * vector.itemsize

@@ -1,12 +1,12 @@
 """Operations in order, with the memory that their batches need. It grows only for a batch larger than all before."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from itertools import pairwise
 from time import monotonic
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyopencl as cl
@@ -16,7 +16,7 @@ from qlstm.engine.batch import Batch, Slot, header_bytes
 from qlstm.engine.device import Device, device_errors
 from qlstm.engine.operation import BATCH_SHAPE, Launch, Operation, Variant
 from qlstm.engine.pool import FRESH_ROW, StatePool
-from qlstm.errors import DeviceError
+from qlstm.errors import DeviceError, PoolFull
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +28,9 @@ _NO_ARENA = Layout()
 _MAILBOX_START = 256  # kernels/common.cl's
 # Seconds without teams after a stall, which costs about a tenth of one. They double while stalls keep coming.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 64.0
+
+_Owner = TypeVar("_Owner")
+_Memory = TypeVar("_Memory")
 
 
 class Port(NamedTuple):
@@ -66,7 +69,7 @@ class Runner:
             ]
             self._pcm_routed = [(from_pcm, Route(writes=real)), *moved]
         self._variants = [variant for operation, _ in self._pcm_routed for variant in operation.variants]
-        self._arena_bytes = layout.bytes_per_step
+        self._arena_bytes, self.rounds = layout.bytes_per_step, layout.rounds
         widest = max(1, self._arena_bytes // 2, *(operation.bytes_per_step for operation in operations))
         self.max_work = max_work or self._default_work(widest)
         self.max_sessions = min(self.max_work, pool.capacity) if pool else self.max_work
@@ -93,7 +96,8 @@ class Runner:
         info = self.device.info
         scratch = min(info.memory_bytes // 128, 1 << 30) if info.kind == "gpu" else _CPU_SCRATCH_BYTES
         staging = min(scratch, _MAX_STAGING_BYTES) // max(self.input.nbytes, self.output.nbytes)
-        return max(1, min(MAX_WORK, min(scratch, self.device.largest_buffer // 2) // widest, staging))
+        most = MAX_WORK // self.rounds.stop  # a step counts as its whole window
+        return max(1, min(most, min(scratch, self.device.largest_buffer // 2) // widest, staging))
 
     def batch(self, sessions: int, steps: int, pcm: bool = False) -> Batch:
         if not (0 < sessions <= self.max_sessions and 0 < sessions * steps <= self.max_work):
@@ -105,35 +109,37 @@ class Runner:
         for index, slot in enumerate(self._slots):
             if not slot.taken:
                 if sessions * steps > slot.work:
-                    slot = self._slots[index] = self._larger_slot(sessions * steps)
+                    slot = self._slots[index] = self._grown(Slot, self, self._with_headroom(sessions * steps))
                 batch = self._batch(slot, sessions, steps, pcm)
                 slot.taken = True
                 return batch
         raise RuntimeError(f"all {len(self._slots)} batches are in flight; release one first")
 
-    def _larger_slot(self, work: int) -> Slot:
-        with device_errors("making room for a batch"):
-            slot = Slot(self, self._with_headroom(work))
-            self._after_growth()
-        return slot
-
     def reserve(self, launches: Sequence[Launch], work: int) -> None:
         """Makes the arena and the spill memory large enough. Batches that were planned before keep the old ones."""
         spill = max(launch.groups * (launch.variant.spill_bytes or 0) for launch in launches)
-        with device_errors("making room for a batch"):
-            if work * self._arena_bytes > self.arena.size:
-                self.arena = self.device.buffer(self.queue, self._with_headroom(work) * self._arena_bytes)
-                self._after_growth()
-            if spill > self._spill.size:
-                self._spill = self.device.buffer(self.queue, min(2 * spill, max(spill, self.device.largest_buffer)))
-                self._after_growth()
+        if work * self._arena_bytes > self.arena.size:
+            self.arena = self._grown(self.device.buffer, self.queue, self._with_headroom(work) * self._arena_bytes)
+        if spill > self._spill.size:
+            size = min(2 * spill, max(spill, self.device.largest_buffer))
+            self._spill = self._grown(self.device.buffer, self.queue, size)
 
     def _with_headroom(self, work: int) -> int:
         return min(1 << (work - 1).bit_length(), self.max_work)
 
-    def _after_growth(self) -> None:
-        self.queue.finish()  # the other queues must not overtake the zeroing
+    def _grown(self, allocate: Callable[[_Owner, int], _Memory], owner: _Owner, size: int) -> _Memory:
+        with device_errors("running a batch"):
+            self.queue.finish()  # so that a fault is not taken for a lack of memory
+        try:
+            memory = allocate(owner, size)
+            self.queue.finish()  # shows a lazy driver's refusal; and the other queues must not overtake the zeroing
+        except (cl.Error, DeviceError, MemoryError) as error:
+            raise PoolFull(f"{self.device.info.name} has no memory for this batch: {error}") from error
         self._batch.cache_clear()  # they hold the old memory
+        return memory
+
+    def plan_without_teams(self, sessions: int, steps: int) -> list[Launch]:
+        return [launch for operation, _ in self._routed for launch in operation.plan(sessions, steps, False)]
 
     def plan(self, sessions: int, steps: int, pcm: bool = False) -> list[Launch]:
         return [launch for launch, _ in self.routed_plan(sessions, steps, pcm)]
@@ -149,7 +155,7 @@ class Runner:
     def runs_inline(self, launches: Sequence[Launch], work: int) -> bool:
         """Whether the batch is over sooner than a processor's other threads would wake up for it."""
         variants = [launch.variant for launch in launches]
-        cost = sum(each.cost or sum(constant.size for constant in each.constants) for each in variants)
+        cost = sum(each.step_cost for each in variants)
         return self._inline_variants.issuperset(variants) and work * cost <= _INLINE_BYTES
 
     @property

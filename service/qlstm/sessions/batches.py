@@ -5,12 +5,12 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from qlstm.errors import QlstmError
+from qlstm.errors import PoolFull, QlstmError
 from qlstm.sessions.errors import as_job_error
 from qlstm.sessions.jobs import Finished, Job
 from qlstm.sessions.metrics import Metrics
 from qlstm.sessions.run import Flight, Run
-from qlstm.sessions.scheduler import Budget, Scheduler
+from qlstm.sessions.scheduler import Budget, Plan, Scheduler
 
 
 @dataclass(slots=True, eq=False)
@@ -76,10 +76,22 @@ class Batches:
                 if not self._flights:
                     self.waiting_since = 0.0  # Those jobs needed no batch.
                 return
-            self._flights.append(flight := Flight(plan))
+            if (flight := self._launch_what_fits(plan)) is None:
+                return
+            self._flights.append(flight)
             if self.waiting_since:
                 self._metrics.queue_seconds.observe(flight.started - self.waiting_since)
                 self.waiting_since = 0.0
+
+    def _launch_what_fits(self, plan: Plan[Run]) -> Flight | None:
+        while True:
+            try:
+                return Flight(plan)
+            except PoolFull as error:
+                if (smaller := self._scheduler.halve(plan)) is None:
+                    self._dropped.setdefault(self._work[plan.strips[0].run], error)
+                    return None
+                plan = smaller
 
     def _land(self) -> None:
         flight = self._flights.popleft()

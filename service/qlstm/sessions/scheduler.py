@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Container, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -86,6 +86,24 @@ class Scheduler(Generic[T]):
         strips, sessions = self._take(self._sequences, min(work, head.budget.sessions))
         left = min(strip.steps - strip.position for strip in strips)
         return Plan(strips, sessions, min(max(work // sessions, 1), PIECE_STEPS, head.budget.steps, left))
+
+    def halve(self, plan: Plan[T]) -> Plan[T] | None:
+        """Part of a plan that found no memory; the rest waits. None for a single step, which is given up."""
+        strips, head = plan.strips, plan.strips[0]
+        if plan.steps > 1:
+            return plan._replace(steps=plan.steps // 2)
+        if plan.sessions == 1:
+            self._piece_in_flight &= head.goes_singly
+            return None
+        if len(strips) == 1:
+            half = head.sessions // 2
+            strips = [
+                replace(head, sessions=half),
+                replace(head, first=head.first + half, sessions=head.sessions - half),
+            ]
+        kept = strips[: len(strips) // 2]
+        (self._singles if head.goes_singly else self._sequences).extendleft(reversed(strips[len(kept) :]))
+        return Plan(kept, sum(strip.sessions for strip in kept), 1)
 
     def done(self, plan: Plan[T], seconds: float) -> None:
         """Moves the strips of a finished batch on, and sizes the next piece by the time that this one took."""
