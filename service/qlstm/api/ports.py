@@ -19,6 +19,16 @@ async def join_inputs(codec: Codec, model: Model, tensors: dict[str, Array], *, 
     return await codec.convert(lambda _: wire.join_ports(tensors, ports, bool(model.sample_rate)), largest)
 
 
+def check_sample_rate(model: Model, stated: int | None) -> None:
+    if stated is None or stated == model.sample_rate:
+        return
+    if model.sample_rate:
+        remedy = f"the model takes {model.sample_rate} Hz; resample the audio, as the Python client does"
+    else:
+        remedy = "the model takes no audio; expected no sample_rate"
+    raise InvalidInput(f"sample_rate is {stated}, but {remedy}", code="wrong_sample_rate")
+
+
 class ReplyForm:
     """How a request wants its output. It is made before anything advances, since it may refuse."""
 

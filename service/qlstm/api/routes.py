@@ -9,9 +9,10 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from qlstm import wire
 from qlstm.api import csv_file, owned, schemas
+from qlstm.api.clipped import clipped_field
 from qlstm.api.codec import Raw
 from qlstm.api.endpoint import BINARY, Action, Call, Reply
-from qlstm.api.ports import ReplyForm, join_inputs
+from qlstm.api.ports import ReplyForm, check_sample_rate, join_inputs
 from qlstm.api.query import Query
 from qlstm.errors import DeviceError, InvalidInput
 from qlstm.model import Array, Model
@@ -46,11 +47,12 @@ async def infer(call: Call) -> Reply:
     request = await call.fields(schemas.InferRequest)
     schemas.check_one_input(request)
     served = call.sessions.catalog.find(call.path["name"])
-    inputs, form = await _read_input(call, served.model, request, (2, 3), "[steps, {0}] or [sequences, steps, {0}]")
+    shapes = "[steps, {0}] or [sequences, steps, {0}]"
+    values, inputs, form = await _read_input(call, served.model, request, (2, 3), shapes)
     batch = inputs if inputs.ndim == 3 else inputs[None]
     output = await call.while_connected(call.sessions.infer(served, batch, owner=call.owner))
     output = await call.service.codec.convert(form.decode, output)
-    return form.fields(output if inputs.ndim == 3 else output[0])
+    return form.fields(output if inputs.ndim == 3 else output[0]) | await clipped_field(call.service, served, values)
 
 
 async def create_session(call: Call) -> Reply:
@@ -151,6 +153,8 @@ async def readiness(call: Call) -> Reply:
 async def metrics(call: Call) -> Reply:
     """Metrics in Prometheus's text format"""
     call.sessions.update_metrics()
+    for name in call.sessions.catalog.current:  # Prometheus sees no increase in a series that starts above zero.
+        call.sessions.metrics.clipped.labels(name)
     return Raw(generate_latest(call.sessions.metrics.registry), CONTENT_TYPE_LATEST)
 
 
@@ -161,7 +165,7 @@ async def _advance(call: Call, operation: Operation, axes: int, expected: str) -
     served = await call.sessions.model_of(key)
     while True:
         try:
-            inputs, form = await _read_input(call, served.model, request, (axes,), expected)
+            values, inputs, form = await _read_input(call, served.model, request, (axes,), expected)
             inputs = inputs.reshape(-1, inputs.shape[-1])
             output, reached = await call.sessions.advance(key, served, operation, inputs, request.step, token=token)
         except (InvalidInput, UnknownSession):
@@ -176,17 +180,19 @@ async def _advance(call: Call, operation: Operation, axes: int, expected: str) -
                 output = await call.service.codec.convert(form.decode, output)
             reply = form.fields(output[0] if axes == 1 else output)
             reply["step"] = reached
-            return reply
+            return reply | await clipped_field(call.service, served, values)
 
 
 async def _read_input(
     call: Call, model: Model, request: schemas.InferRequest, axes: tuple[int, ...], expected: str
-) -> tuple[Array, ReplyForm]:
+) -> tuple[Array, Array, ReplyForm]:
+    """The input as it was sent, and as the model takes it."""
+    check_sample_rate(model, request.sample_rate)
     named = request.inputs
     values = request.input if named is None else await join_inputs(call.service.codec, model, named)
     form = ReplyForm(model, values, request.output_dtype, request.by_name, named is not None)
     check_input(call, model, values, form, axes, expected, as_json=call.media_type == wire.JSON)
-    return await call.service.codec.convert(model.encode, values), form
+    return values, await call.service.codec.convert(model.encode, values), form
 
 
 def check_input(

@@ -43,6 +43,9 @@ NamedTensors = dict[str, Annotated[Any, WithJsonSchema(_tensor_schema(MAX_NAMED_
 OutputType = Annotated[
     Literal["float32", "int16"] | None, Field(description="int16 is PCM, from a model that gives audio")
 ]
+SampleRate = Annotated[
+    int | None, Field(ge=1, le=2**31, description="Of the audio sent. Refused unless it is the model's")
+]
 SessionId = Annotated[str, Field(pattern=SESSION_ID_PATTERN, description=SESSION_ID_RULE)]
 StartStep = Annotated[
     int | None, Field(ge=0, le=MAX_STEP, description="The step that the request starts from. Makes it safe to repeat.")
@@ -71,6 +74,7 @@ class InferRequest(Request):
 
     input: Tensor = Field(None, description="All ports, flattened, one after another")
     inputs: NamedTensors | None = Field(None, description="By port name, in place of `input`")
+    sample_rate: SampleRate = None
     output_dtype: OutputType = None
     by_name: bool | None = Field(
         None, description="Whether the reply has `outputs`. By default it has, for `inputs` or several output ports"
@@ -138,6 +142,7 @@ class DeleteReply(BaseModel):
 class InferReply(BaseModel):
     output: Tensor
     outputs: NamedTensors | None = Field(None, description="The same values by port name: see `by_name`")
+    clipped: int = Field(0, description="Present if input values were clipped to the model's calibrated range")
 
 
 class AdvanceReply(InferReply):

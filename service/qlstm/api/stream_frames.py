@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qlstm import wire
-from qlstm.api.schemas import MAX_TOKEN, InferRequest, Request, SessionId, StartStep, Tensor, Token, Ttl
+from qlstm.api.schemas import MAX_TOKEN, InferRequest, Request, SampleRate, SessionId, StartStep, Tensor, Token, Ttl
 from qlstm.errors import InvalidInput
 from qlstm.sessions.errors import OverLimit
 from qlstm.sessions.table import UNNUMBERED
@@ -20,6 +20,7 @@ Close = Sync = Request
 class Hello(Request):
     model: str
     version: str | None = None
+    sample_rate: SampleRate = None
 
 
 class Attach(Request):
@@ -29,6 +30,7 @@ class Attach(Request):
     ttl: Ttl = None
     resume: bool | None = None
     token: Token | None = None
+    sample_rate: SampleRate = None
 
 
 class Reset(Request):

@@ -14,8 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qlstm.api import stream_frames as frames
+from qlstm.api.clipped import clipped_rows
 from qlstm.api.endpoint import Service, error_fields
-from qlstm.api.ports import ReplyForm, join_inputs
+from qlstm.api.ports import ReplyForm, check_sample_rate, join_inputs
 from qlstm.api.schemas import SESSION_ID, InferRequest, check_fields, check_one_input
 from qlstm.api.stream_progress import Progress
 from qlstm.errors import InvalidInput
@@ -24,7 +25,7 @@ from qlstm.sessions.advance import refusal
 from qlstm.sessions.bulk import NO_HANDLE, Opened
 from qlstm.sessions.catalog import ServedModel, version_mismatch
 from qlstm.sessions.chunks import most_steps
-from qlstm.sessions.errors import Conflict, OverLimit, Overloaded, StepConflict
+from qlstm.sessions.errors import Conflict, OverLimit, Overloaded, SessionExpired, StepConflict, UnknownSession
 from qlstm.sessions.inputs import encode_rows, encode_values, is_ready
 from qlstm.sessions.jobs import Outcome, Status
 from qlstm.sessions.table import UNNUMBERED, Key
@@ -36,7 +37,7 @@ Integers = NDArray[np.int64]
 PROTOCOL = 1
 MAX_IN_FLIGHT = 64
 _QUEUE_RETRY_SECONDS = 0.005
-_ROW_BYTES = 33  # A row's status, steps, offset and count in a reply
+_ROW_BYTES = 41  # A row's status, steps, offset, count and clipped values in a reply
 
 
 class Pending(NamedTuple):
@@ -54,7 +55,7 @@ class Use:
     make_room: Callable[[int], Awaitable[None]]  # Waits until a reply of this size may be made. The stream sets it.
 
     def __init__(self, service: Service, owner: str, served: ServedModel, progress: Progress) -> None:
-        self.progress, self._owner = progress, owner
+        self.progress, self._owner, self._service = progress, owner, service
         self._sessions, self._codec, self._limits = service.sessions, service.codec, service.sessions.limits
         self._served, self._model = served, served.model
 
@@ -88,6 +89,7 @@ class Use:
 
     async def _input(self, frame: InferRequest, *, chunk: bool = False) -> tuple[Array, ReplyForm]:
         check_one_input(frame)
+        check_sample_rate(self._model, frame.sample_rate)
         model, named = self._model, frame.inputs
         values = frame.input if named is None else await join_inputs(self._codec, model, named, chunk=chunk)
         return values, ReplyForm(model, values, frame.output_dtype, frame.by_name, named is not None)
@@ -109,7 +111,10 @@ class Use:
         async def decoded(outcome: Outcome) -> Fields:
             if form.converts:
                 outcome = outcome._replace(output=await self._codec.convert(form.decode, outcome.output))
-            return self._with_durable(reply(outcome), handles, outcome)
+            fields = self._with_durable(reply(outcome), handles, outcome)
+            if (clipped := await clipped_rows(self._service, self._served, values, outcome)) is not None:
+                fields["clipped"] = clipped if "status" in fields else clipped.item()
+            return fields
 
         work = await queued(partial(submit, self._served, handles, starts, inputs, faults, owner=self._owner))
         return Pending(work, decoded)
@@ -149,7 +154,7 @@ class Simple(Use):
 
     def __init__(self, service: Service, key: Key, served: ServedModel, progress: Progress, opened: Opened) -> None:
         super().__init__(service, key.owner, served, progress)
-        self._service, self._key, self._opened = service, key, opened
+        self._key, self._opened = key, opened
         self._handles = opened.handles
         progress.grant(opened.handles)
 
@@ -162,6 +167,12 @@ class Simple(Use):
         key = Key(owner, frame.id or uuid.uuid4().hex)
         find = partial(sessions.describe, key, token=frame.token or 0)
         if frame.model is not None and not (frame.resume or frame.token):
+            if frame.sample_rate is not None:  # Checked first, so that a refusal opens no session
+                try:
+                    served = (await (await queued(find))).model
+                except (UnknownSession, SessionExpired):
+                    served = sessions.catalog.find(frame.model, frame.version)
+                check_sample_rate(served.model, frame.sample_rate)
             find = partial(sessions.create, key, frame.model, frame.version, frame.ttl)
         found = await (await queued(find))
         served, tokens = found.model, np.array([found.token], np.int64)
@@ -169,6 +180,7 @@ class Simple(Use):
             raise Conflict(f"session {key.id!r} exists with model {served.name!r}", code="model_mismatch")
         if frame.version not in (None, served.version):
             raise version_mismatch(served, str(frame.version))
+        check_sample_rate(served.model, frame.sample_rate)
         progress = Progress(sessions, served, acknowledges, single=True)
         take = partial(
             sessions.open_many, served, [key], False, None, progress.holder, bool(frame.resume), tokens=tokens
@@ -252,6 +264,7 @@ class Packed(Use):
         frame = check_fields(frames.Hello, fields)
         service.sessions.check_accepting()
         served = await service.sessions.find_model(frame.model, frame.version, owner)
+        check_sample_rate(served.model, frame.sample_rate)
         return cls(service, owner, served, acknowledges)
 
     async def open(self, fields: Fields) -> Pending:

@@ -10,6 +10,9 @@ class Metrics:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self.steps = Counter("qlstm_steps", "Steps computed", ["model"], registry=registry)
+        self.clipped = Counter(
+            "qlstm_clipped_values", "Input values clipped to the calibrated range", ["model"], registry=registry
+        )
         self.batch_sessions = Histogram(
             "qlstm_batch_sessions", "Sessions in a batch", buckets=[2**n for n in range(14)], registry=registry
         )

@@ -6,8 +6,9 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from qlstm.api.clipped import clipped_field
 from qlstm.api.endpoint import Call, Reply
-from qlstm.api.ports import ReplyForm, join_inputs
+from qlstm.api.ports import ReplyForm, check_sample_rate, join_inputs
 from qlstm.api.routes import check_input
 from qlstm.api.schemas import SESSION_ID
 from qlstm.api.v2.bodies import read_request, write_reply
@@ -32,6 +33,7 @@ class _Checked(NamedTuple):
     """A request, as one version of its model takes it."""
 
     served: ServedModel
+    sent: Array
     inputs: Array
     form: ReplyForm
     binary: dict[str, bool]  # For each tensor of the reply
@@ -79,7 +81,9 @@ async def _infer(call: Call) -> Reply:
         checked = await _check(call, find_model(call), request, tensors)
         batch = checked.inputs[(None,) * (3 - checked.inputs.ndim)]
         output = await call.while_connected(call.sessions.infer(checked.served, batch, owner=call.owner))
-    served, inputs, form, binary = checked
+    served, sent, inputs, form, binary = checked
+    if clipped := await clipped_field(call.service, served, sent):
+        fields.setdefault("parameters", {}).update(clipped)
     if form.converts:
         output = await call.service.codec.convert(form.decode, output)
     fields["model_name"], fields["model_version"] = served.name, served.version
@@ -140,6 +144,7 @@ async def _advance(
 
 async def _check(call: Call, served: ServedModel, request: V2InferRequest, tensors: dict[str, Array]) -> _Checked:
     model, codec = served.model, call.service.codec
+    check_sample_rate(model, request.parameters.sample_rate)
     if len(tensors) == 1 and means_all(model, "input", request.inputs[0].name):
         values = tensors["input"]
     else:
@@ -150,7 +155,7 @@ async def _check(call: Call, served: ServedModel, request: V2InferRequest, tenso
     form = ReplyForm(model, values, request.parameters.output_dtype, twice, named=False)
     shapes = "[{0}], [steps, {0}] or [batch, steps, {0}]"
     check_input(call, model, values, form, (1, 2, 3), shapes, as_json=not all(binary.values()))
-    return _Checked(served, await codec.convert(model.encode, values), form, binary)
+    return _Checked(served, values, await codec.convert(model.encode, values), form, binary)
 
 
 def _model_of(call: Call, key: Key) -> ServedModel:

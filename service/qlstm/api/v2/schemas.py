@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema, model_validator
 from pydantic_core import PydanticCustomError
 
-from qlstm.api.schemas import OutputType, Request, StartStep
+from qlstm.api.schemas import OutputType, Request, SampleRate, StartStep
 from qlstm.model.model import MAX_PORTS
 from qlstm.wire import DTYPES, MAX_NAMED_AXES
 
@@ -74,6 +74,7 @@ class V2Parameters(OpenParameters):
     sequence_end: bool = False
     binary_data_output: bool = False
     step: StartStep = None
+    sample_rate: SampleRate = None
     output_dtype: OutputType = None
 
 
@@ -98,11 +99,14 @@ class V2Output(V2Tensor):
 
 
 class V2ReplyParameters(BaseModel):
-    sequence_id: SequenceId
-    sequence_start: bool
-    sequence_end: bool
-    step: int = Field(description="The step that the sequence has reached")
-    session: str = Field(description="The sequence's id under /v1/sessions")
+    """All but `clipped` are present for a sequence, and only then."""
+
+    sequence_id: SequenceId | None = None
+    sequence_start: bool | None = None
+    sequence_end: bool | None = None
+    step: int | None = Field(None, description="The step that the sequence has reached")
+    session: str | None = Field(None, description="The sequence's id under /v1/sessions")
+    clipped: int = Field(0, description="Present if input values were clipped to the model's calibrated range")
 
 
 class V2InferReply(BaseModel):
