@@ -39,7 +39,9 @@ def test_work_is_cut_to_the_memory_that_there_is(play, unused_catalog, monkeypat
     async def scenario(bench):
         handles, inputs = await bench.handles(7), bench.codes(7, 10)
         with monkeypatch.context() as patch:
-            patch.setattr(*((host_memory, "allocate", unpinned) if memory == "staging" else (Device, "buffer", too_large)))
+            patch.setattr(
+                *((host_memory, "allocate", unpinned) if memory == "staging" else (Device, "buffer", too_large))
+            )
             outputs = [(await bench.many(handles, 0, inputs[:, :1])).output]
             outputs.append((await bench.many(handles, 1, inputs[:, 1:6])).output)
             outputs.append(await asyncio.gather(*(bench.infer(each[None]) for each in inputs)))
