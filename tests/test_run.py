@@ -128,3 +128,38 @@ def test_inspect_shows_ports_lag_and_what_each_layer_reads(capsys):
         assert main(["inspect", "graph.safetensors"]) == 0
         text = capsys.readouterr().out
         assert [line for line in lines if line not in text] == []
+
+
+def test_columns_pick_from_a_table_or_an_array(capsys):
+    real = np.random.default_rng(3).uniform(-0.5, 0.5, (6, 4)).astype(np.float32)
+    np.savetxt("in.csv", real, delimiter=",", header="a,b,c,d")
+    np.save("in.npy", real)
+    expected = MODEL.decode(reference.run(MODEL, MODEL.encode(real[:, [3, 0, 1]])[None])[0], real=True)
+    for name, columns in [("in.csv", "d,1,b"), ("in.npy", "4,1,2")]:
+        assert main(["run", "tiny.safetensors", name, "--columns", columns, "-o", "out.npy"]) == 0
+        np.testing.assert_array_equal(np.load("out.npy"), expected)
+    assert main(["run", "tiny.safetensors", "in.csv", "--channel", "1"]) != 0
+    assert "has no channels" in capsys.readouterr().err
+
+
+def test_channel_picks_one_of_two_that_cancel(capsys):
+    write_bundle(Model(MODEL.layers, sample_rate=8000), "audio.safetensors")
+    samples = np.float32(np.random.default_rng(4).uniform(-0.5, 0.5, 30))
+    soundfile.write("in.wav", np.outer(samples, [-1, 1]), 8000, "FLOAT")
+    assert main(["run", "audio.safetensors", "in.wav", "--channel", "2", "-o", "out.npy"]) == 0
+    expected = MODEL.decode(reference.run(MODEL, MODEL.encode(samples.reshape(1, -1, 3)))[0], real=True)
+    np.testing.assert_array_equal(np.load("out.npy"), expected)
+    for options, message in [("", "cancel when mixed"), ("--channel 0", "no channel 0"), ("--columns 1", "no columns")]:
+        assert main(["run", "audio.safetensors", "in.wav", *options.split()]) != 0
+        assert message in capsys.readouterr().err
+
+
+def test_clipped_values_are_counted_on_standard_error(capsys):
+    np.save("in.npy", np.float32([[0, 1e3, 0], [-1e3, 0, 0]]))
+    assert main(["run", "tiny.safetensors", "in.npy"]) == 0
+    printed = capsys.readouterr()
+    assert "2 of 6 input values were clipped" in printed.err
+    assert np.loadtxt(io.StringIO(printed.out), delimiter=",").shape == (2, 5)
+    np.save("in.npy", np.zeros((2, 3)))
+    assert main(["run", "tiny.safetensors", "in.npy"]) == 0
+    assert "clipped" not in capsys.readouterr().err

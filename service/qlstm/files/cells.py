@@ -20,6 +20,7 @@ TIME = re.compile(
     re.IGNORECASE | re.VERBOSE,
 )
 TIME_NAME = re.compile(r"(unix|elapsed)?[ _]?(time|timestamp|date|datetime|epoch)(_[mun]?s| ?[(\[].*)?", re.IGNORECASE)
+SUMMARY_NAME = re.compile(r"((grand |sub)?totals?|sum(me)?|mean|average|avg|min(imum)?|max(imum)?):?", re.IGNORECASE)
 
 _NAME_WITH_DIGITS = re.compile(
     r"""\d+\.\s*[^\W\d]{2}          # 1. Kanal
@@ -40,6 +41,10 @@ _WORD_OR_UNIT = re.compile(r"[\w%‰°$€£]")  # A dash alone may stand for no
 
 def is_value(cell: str) -> bool:
     return bool(NUMBER.fullmatch(cell) or TIME.fullmatch(cell))
+
+
+def are_dashes(cells: list[str]) -> bool:
+    return not _count_words(cells)
 
 
 def are_names(cells: list[str]) -> bool:

@@ -46,13 +46,17 @@ def names_in(header: Row) -> list[str]:
 
 def find_header(rows: list[Row], columns: Sequence[str], width: int) -> Row | None:
     """The row that has the picked names, or None where all columns are picked by place."""
-    wanted = {column for column in columns if not _PLACE.fullmatch(column)}
+    wanted = {column.casefold() for column in columns if not _PLACE.fullmatch(column)}
     if not wanted:
         return None
-    candidates = [row for row in rows[:SAMPLE_ROWS] if are_names(row.cells) or wanted <= set(row.cells)]
+    candidates = [row for row in rows[:SAMPLE_ROWS] if are_names(row.cells) or wanted <= _folded(row)]
     if not candidates:
         raise InvalidInput(f"the file has no header to find {min(wanted)[:40]!r} in; expected column numbers from 1")
-    return max(candidates, key=lambda row: (len(wanted.intersection(names_in(row))), min(len(row.cells), width)))
+    return max(candidates, key=lambda row: (len(wanted & _folded(row)), min(len(row.cells), width)))
+
+
+def _folded(header: Row) -> set[str]:
+    return {name.casefold() for name in names_in(header)}
 
 
 def find_column(column: str, names: Sequence[str], width: int) -> int:
@@ -61,9 +65,11 @@ def find_column(column: str, names: Sequence[str], width: int) -> int:
         if not 1 <= int(column) <= width:
             raise InvalidInput(f"there is no column {column}; expected a number from 1 to {width}")
         return int(column) - 1
-    if column not in names:
+    found = [index for index, name in enumerate(names) if name == column]
+    found = found or [index for index, name in enumerate(names) if name.casefold() == column.casefold()]
+    if not found:
         expected = f"one of {listed(names)}, or " if names else ""
         raise InvalidInput(f"no column is named {column[:40]!r}; expected {expected}a number from 1 to {width}")
-    if names.count(column) > 1:
-        raise InvalidInput(f"{names.count(column)} columns are named {column[:40]!r}; pick one by its number from 1")
-    return names.index(column)
+    if len(found) > 1:
+        raise InvalidInput(f"{len(found)} columns are named {column[:40]!r}; pick one by its number from 1")
+    return found[0]

@@ -2,9 +2,9 @@
 
 import csv
 import io
-from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
+from statistics import mode
 from typing import NamedTuple
 
 from qlstm.errors import InvalidInput
@@ -44,8 +44,7 @@ def split_rows(text: str, separator: str) -> Iterator[Row]:
 
 def usual_width(rows: list[Row]) -> int:
     """The commonest number of cells. Later rows win a tie, since titles come first."""
-    widths = Counter(len(row.cells) for row in reversed(rows))
-    return max(widths, key=widths.__getitem__, default=0)
+    return mode(len(row.cells) for row in reversed(rows)) if rows else 0
 
 
 def _fit(text: str, separator: str) -> tuple[int, int]:

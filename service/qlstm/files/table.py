@@ -3,12 +3,13 @@
 import re
 from collections.abc import Callable, Sequence
 from itertools import chain, pairwise
+from statistics import mode
 from typing import NamedTuple
 
 import numpy as np
 
 from qlstm.errors import InvalidInput
-from qlstm.files.cells import NUMBER, TIME, TIME_NAME, are_names, is_value
+from qlstm.files.cells import NUMBER, SUMMARY_NAME, TIME, TIME_NAME, are_dashes, are_names, is_value
 from qlstm.files.columns import check_count, either, find_column, find_header, listed, names_in
 from qlstm.files.rows import Row, find_separator, split_rows, usual_width
 from qlstm.model import Array
@@ -71,13 +72,16 @@ def _below_header(rows: list[Row], is_step: Callable[[Row], bool]) -> _Body:
         if not data:
             raise _no_numbers()
         first = next((index for index in data if len(rows[index].cells) == width), data[0])
-    headers = [index for index in range(first) if are_names(rows[index].cells)]
+    timed = any(map(TIME.fullmatch, rows[first].cells))  # Dashes with no time are then units, not missing values.
+    above = enumerate(rows[:first])
+    headers = [index for index, row in above if are_names(row.cells) or (timed and are_dashes(row.cells))]
     fitting = (names_in(rows[index]) for index in headers if len(rows[index].cells) == len(rows[first].cells))
     return _Body(rows[headers[-1] + 1 if headers else 0 :], next(fitting, []))
 
 
 def _picked_columns(rows: list[Row], columns: Sequence[str], separator: str) -> tuple[_Body, list[int]]:
-    width = usual_width([row for row in rows if any(map(NUMBER.fullmatch, row.cells))] or rows)
+    data = [row for row in rows if any(map(NUMBER.fullmatch, row.cells))] or rows
+    width, written = usual_width(data), mode(row.written for row in reversed(data))
     header = find_header(rows, columns, width)
     names = names_in(header) if header else []
     if header:
@@ -86,7 +90,7 @@ def _picked_columns(rows: list[Row], columns: Sequence[str], separator: str) -> 
     widest = max((len(row.cells) for row in rows), default=0)
     kept = [find_column(column, names, max(widest, len(names))) for column in columns]
     body = _below_header(
-        rows, lambda row: row.written >= width and all(NUMBER.fullmatch(row.cell(column)) for column in kept)
+        rows, lambda row: row.written >= written and all(NUMBER.fullmatch(row.cell(column)) for column in kept)
     )
     # A cell too many or too few would shift the picked columns.
     most = len(names) or max(len(body.names), body.rows[0].written, width)
@@ -95,6 +99,7 @@ def _picked_columns(rows: list[Row], columns: Sequence[str], separator: str) -> 
         if len(row.cells) > most or row.written < least:
             expected = f"{most}, as line {header.line} has names" if header else f"{width}, as in the other rows"
             raise InvalidInput(f"line {row.line} has {len(row.cells)} values; expected {expected}", code="wrong_shape")
+    _check_no_totals(body, [column for column, cell in enumerate(body.rows[0].cells) if TIME.fullmatch(cell)])
     return body, kept
 
 
@@ -108,16 +113,26 @@ def _all_but_times(rows: list[Row], widths: set[int], separator: str) -> tuple[_
     kept = sorted(set(range(width)).difference(times))
     if len(kept) not in widths:
         if len(kept) < min(widths):
-            _numbers_in(body.rows[0], kept)
+            named = max((len(row.cells) for row in rows if row.line < body.rows[0].line), default=0)
+            _numbers_in(body.rows[0], [*kept, *range(width, min(named, body.rows[0].written))])
         raise _wrong_width(body, times, widths, separator)
     for row in body.rows:
         _numbers_in(row, kept)
         if len(row.cells) > width:
             raise InvalidInput(f"line {row.line} has {len(row.cells)} values; expected {width}", code="wrong_shape")
-        for column in times:  # A row of totals is no step.
+    _check_no_totals(body, times)
+    return body, kept, [f"left out {body.label(column)}, which holds dates or times" for column in times]
+
+
+def _check_no_totals(body: _Body, times: list[int]) -> None:
+    """A row of totals has numbers where steps do, so only its label in another column gives it away."""
+    for row in body.rows:
+        for column in times:
             if (cell := row.cell(column)) and not is_value(cell):
                 raise InvalidInput(f"line {row.line}, column {column + 1} holds {cell[:40]!r}; expected a date or time")
-    return body, kept, [f"left out {body.label(column)}, which holds dates or times" for column in times]
+    first, last = (next(filter(None, row.cells)) for row in (body.rows[0], body.rows[-1]))
+    if SUMMARY_NAME.fullmatch(last) and not SUMMARY_NAME.fullmatch(first):
+        raise InvalidInput(f"line {body.rows[-1].line} starts with {last!r}, so it seems to be no step; delete it")
 
 
 def _counts_time(body: _Body, column: int) -> bool:

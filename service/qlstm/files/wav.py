@@ -27,7 +27,8 @@ class Sound(NamedTuple):
 
 def read_sound(data: bytes) -> Sound:
     """Files that were joined byte by byte are read one after another."""
-    parts, start = [], 0
+    parts: list[Sound] = []
+    start = 0
     while not parts or start < len(data):
         samples = _find_samples(data, start)
         following = _HEADER.search(data, samples) if samples else None

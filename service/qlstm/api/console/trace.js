@@ -19,7 +19,7 @@ export class Trace {
     this.givesAudio = Boolean(model.sample_rate) && model.output.size === model.input.size && model.input.size > 1;
     this.lineCount = this.givesAudio ? 1 : Math.min(model.output.size, MAX_LINES);
     byId("legend").replaceChildren(...this.#legend());
-    byId("state").hidden = !model.layers.some((layer) => layer.kind === "lstm");
+    byId("state").hidden = Boolean(model.window) || !model.layers.some((layer) => layer.kind === "lstm");
   }
 
   /** Adds some steps, their outputs, and the cell state after the last of them. */
