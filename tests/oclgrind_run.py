@@ -20,8 +20,11 @@ for sessions, steps in [(1, 1), (1, 3), (5, 1), (5, 2)]:
     pipeline = Pipeline(device, model, rows=2 * sessions, max_work=sessions * steps, precompile=False)
     x = random_codes(rng, (sessions, steps, 5))
     np.testing.assert_array_equal(pipeline.infer(x), reference.run(model, x))
-for seed, feeds_back in [(0, False), (1, True), (2, False)]:
-    model = random_graph(seed, feeds_back)
+windowed, x = Model([plain], window=3), random_codes(rng, (1, 4, 5))
+pipeline = Pipeline(device, windowed, rows=2, max_work=2, precompile=False)
+np.testing.assert_array_equal(pipeline.infer(x), reference.run(windowed, x))
+for seed, feeds_back, window in [(0, False, None), (1, True, None), (2, False, None), (1, True, 2)]:
+    model = random_graph(seed, feeds_back).with_window(window)
     x = rng.normal(size=(2, 4, model.input.size)).astype(np.float32)
     pipeline = Pipeline(device, model, rows=4, max_work=4, precompile=False)
     np.testing.assert_allclose(pipeline.infer(x), reference.run(model, x), rtol=2e-5, atol=2e-5)
