@@ -179,6 +179,16 @@ def test_the_columns_field_picks_and_orders_and_a_time_column_gets_a_note(page):
     np.testing.assert_array_equal(saved_output(page), real_output(TABLE, STEPS[:1]))
 
 
+def test_a_model_with_a_window_runs_with_no_cell_strip(browser, tmp_path):
+    windowed = Model(FLOAT.layers, window=2)
+    write_bundle(windowed, tmp_path / "windowed.safetensors")
+    with serve(tmp_path) as started, visit(browser, started) as page:
+        drop(page, "windowed", "steps.csv", "\n".join(",".join(map(str, row)) for row in STEPS))
+        expect(page.locator("#trial-status")).to_have_text("steps.csv: done, 3 steps")
+        expect(page.locator("#state")).to_be_hidden()
+        np.testing.assert_allclose(saved_output(page), real_output(windowed, STEPS), atol=1e-5)
+
+
 def test_a_wav_is_streamed_and_drawn(page):
     samples = np.float32(np.random.default_rng(1).integers(-100, 100, 3100) / 128)
     page.get_by_role("radio", name="audio").check()

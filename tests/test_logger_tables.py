@@ -50,6 +50,7 @@ def test_a_column_of_times_is_left_out_with_a_note(time, separator, mark):
         ("Range,1,5\nn,a,b,c\n1,0.5,-1.25,NaN\n2,2,30.5,\n", "2,3"),
         ('n,"a, left",b\n1,0.5,-1.25\n2,2,30.5\n', '"a, left",b'),
         ("t,a,b\n,-,-\n08:00,0.5,-1.25\n08:01,2,30.5\n", None),
+        ("Exported 2024-01-31\n0.5,-1.25\n2,30.5\n", None),
         ("B,A,c\n-1.25,0.5,7\n30.5,2,7\n", "a,b"),
         ("t,T,c\n-1.25,0.5,7\n30.5,2,7\n", "T,t"),
         ("# b a c\n-1.25 0.5 7\n30.5 2 7\n", "a,b"),

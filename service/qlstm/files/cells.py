@@ -7,7 +7,8 @@ GROUPED_NUMBER = re.compile(r"[+-]?\d{1,3}([.,'\s]\d{3})+([.,]\d+)?")
 
 # Times are recognised and never read, so the order of day and month does not matter.
 _WORD = r"[^\W\d_]{3,10}\.?"
-_DATE = rf"""({_WORD},?\ )?
+_WEEKDAY = r"(mon|tue|wed|thu|fri|sat|sun)(\w*day)?|[a-z]{2}\."
+_DATE = rf"""(({_WEEKDAY}),?\ )?
     ( \d{{1,4}}(?P<mark>[-/.])\d\d?(?P=mark)(\d{{4}}|\d\d?)
     | \d{{4}}[-/]\d\d | \d\d?/\d{{4}}
     | \d{{1,4}}(st|nd|rd|th|\.)?[-/\ ]?{_WORD}[-/\ ]?\d{{2,4}}
