@@ -19,8 +19,8 @@ from flaky_proxy import DROP, proxy  # noqa: F401
 from qlstm import client as errors
 from qlstm import wire
 from qlstm.client import Status
-from qlstm.client.calls import SessionCore
 from qlstm.client.plans import Settings
+from qlstm.client.session import SessionCore
 from serving import error_of
 
 X, Y = CODES[0], EXPECTED[0]
@@ -165,7 +165,7 @@ def test_frames_that_name_a_token_open_nothing(server, direct):
 
 def test_no_token_goes_to_a_server_that_gave_none():
     session = SessionCore(Settings("http://127.0.0.1"), {"id": "pump", "model": "small", "version": "v", "step": 0})
-    plans = session._advance("step", X[0]), session._fork(None), session._import(b""), session._close()
+    plans = session._advance("step", X[0]), session._fork(None, SessionCore), session._import(b""), session._close()
     for request in map(next, plans):
         assert "token" not in request.url and b"token" not in (request.content or b"")
 

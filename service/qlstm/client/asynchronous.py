@@ -12,7 +12,8 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import WebSocketException
 
 from qlstm.client import calls, owned, plans
-from qlstm.client.calls import Fields, Input, Output, SessionCore
+from qlstm.client.calls import Audio, Fields, Input, Output
+from qlstm.client.encodings import AudioFormat, Encoding
 from qlstm.client.plans import (
     DEFAULT_URL,
     Alone,
@@ -28,6 +29,7 @@ from qlstm.client.plans import (
     carry_out_async,
 )
 from qlstm.client.replay import Result, StreamCore
+from qlstm.client.session import SessionCore
 from qlstm.client.streams import PackedCore, Rows, SimpleCore
 
 
@@ -79,14 +81,20 @@ class AsyncClient(_Closing):
         self._settings = Settings(url, api_key, timeout, retries, patience, replay_bytes, ssl_context)
         self._http = httpx.AsyncClient(timeout=timeout, verify=self._settings.tls or True)
 
+    @property
+    def clipped(self) -> int:
+        return self._settings.clipped
+
     async def models(self) -> list[Fields]:
         return await self._run(calls.list_models(self._settings))
 
     async def model(self, name: str) -> Fields:
         return await self._run(calls.describe_model(self._settings, name))
 
-    async def infer(self, model: str, values: Input, *, output_dtype: DTypeLike | None = None) -> Output:
-        return await self._run(calls.infer(self._settings, model, values, output_dtype))
+    async def infer(
+        self, model: str, values: Input, *, output_dtype: DTypeLike | None = None, sample_rate: int | None = None
+    ) -> Output:
+        return await self._run(calls.infer(self._settings, model, values, output_dtype, sample_rate))
 
     def session(
         self,
@@ -97,10 +105,13 @@ class AsyncClient(_Closing):
         ttl: int | None = None,
         accept_lost_steps: bool = False,
         output_dtype: DTypeLike | None = None,
+        sample_rate: int | None = None,
+        channels: int | None = None,
+        encoding: Encoding | None = None,
     ) -> "Opening[AsyncSession]":
-        return self._session(
-            calls.open_session(self._settings, model, id, version, ttl, accept_lost_steps), output_dtype
-        )
+        audio_format = AudioFormat(sample_rate, channels, encoding)
+        plan = calls.open_session(self._settings, model, id, version, ttl, accept_lost_steps, audio_format)
+        return self._session(plan, output_dtype, audio_format)
 
     async def sessions(self) -> list[Fields]:
         return await self._run(owned.list_sessions(self._settings))
@@ -109,9 +120,17 @@ class AsyncClient(_Closing):
         return await self._run(owned.delete_sessions(self._settings, sessions))
 
     def restore(
-        self, snapshot: bytes, id: str | None = None, *, output_dtype: DTypeLike | None = None
+        self,
+        snapshot: bytes,
+        id: str | None = None,
+        *,
+        output_dtype: DTypeLike | None = None,
+        sample_rate: int | None = None,
+        channels: int | None = None,
+        encoding: Encoding | None = None,
     ) -> "Opening[AsyncSession]":
-        return self._session(calls.restore(self._settings, snapshot, id), output_dtype)
+        audio_format = AudioFormat(sample_rate, channels, encoding)
+        return self._session(calls.restore(self._settings, snapshot, id), output_dtype, audio_format)
 
     def stream(
         self,
@@ -122,23 +141,39 @@ class AsyncClient(_Closing):
         ttl: int | None = None,
         accept_lost_steps: bool = False,
         output_dtype: DTypeLike | None = None,
+        sample_rate: int | None = None,
+        channels: int | None = None,
+        encoding: Encoding | None = None,
     ) -> "Opening[AsyncStream]":
-        stream = AsyncStream(self._settings, output_dtype)
-        return Opening(lambda: stream._start(stream._attach(model, id, version, ttl, accept_lost_steps)))
+        audio_format = AudioFormat(sample_rate, channels, encoding)
+        stream = AsyncStream(self._settings, output_dtype, audio_format)
+
+        async def start() -> AsyncStream:
+            await self._run(calls.check_format(self._settings, model, version, audio_format))
+            return await stream._start(stream._attach(model, id, version, ttl, accept_lost_steps))
+
+        return Opening(start)
 
     def packed(
-        self, model: str, *, version: str | None = None, output_dtype: DTypeLike | None = None
+        self,
+        model: str,
+        *,
+        version: str | None = None,
+        output_dtype: DTypeLike | None = None,
+        sample_rate: int | None = None,
     ) -> "Opening[AsyncPackedStream]":
         stream = AsyncPackedStream(self._settings, output_dtype)
-        return Opening(lambda: stream._start(stream._hello(model, version)))
+        return Opening(lambda: stream._start(stream._hello(model, version, sample_rate)))
 
     async def close(self) -> None:
         await self._http.aclose()
 
-    def _session(self, plan: Plan[Fields], output_dtype: DTypeLike | None) -> "Opening[AsyncSession]":
+    def _session(
+        self, plan: Plan[Fields], output_dtype: DTypeLike | None, audio_format: AudioFormat
+    ) -> "Opening[AsyncSession]":
         async def start() -> AsyncSession:
             dtype = calls.type_name(output_dtype)
-            return AsyncSession(self, await self._run(plan), dtype)
+            return AsyncSession(self, await self._run(plan), dtype, audio_format)
 
         return Opening(start)
 
@@ -158,8 +193,10 @@ class AsyncClient(_Closing):
 class AsyncSession(SessionCore, _Closing):
     """One session over HTTP. Calls from several tasks take turns."""
 
-    def __init__(self, client: AsyncClient, fields: Fields, output_dtype: str | None) -> None:
-        super().__init__(client._settings, fields, output_dtype)
+    def __init__(
+        self, client: AsyncClient, fields: Fields, output_dtype: str | None, audio_format: AudioFormat
+    ) -> None:
+        super().__init__(client._settings, fields, output_dtype, audio_format)
         self._client, self._turn = client, asyncio.Lock()
 
     async def step(self, values: Input) -> Output:
@@ -168,12 +205,20 @@ class AsyncSession(SessionCore, _Closing):
     async def sequence(self, values: Input) -> Output:
         return await self._run(self._advance("sequence", values))
 
+    async def chunk(self, audio: Audio) -> Output:
+        return await self._run(self._chunk(audio))
+
+    async def flush(self) -> Output:
+        return await self._run(self._chunk(None))
+
     async def reset(self) -> None:
-        await self._run(self._change("reset"))
+        await self._run(self._reset())
 
     def fork(self, id: str | None = None) -> "Opening[AsyncSession]":
         async def start() -> AsyncSession:
-            return AsyncSession(self._client, await self._run(self._fork(id)), self._output_dtype)
+            return await self._run(
+                self._fork(id, lambda fields: AsyncSession(self._client, fields, self._output_dtype, self._format))
+            )
 
         return Opening(start)
 
@@ -280,8 +325,11 @@ class AsyncStream(SimpleCore, _Connection[Output]):
     async def chunk(self, values: Input) -> Output:
         return await self._run(self._ask(self._change("chunk", values)))
 
+    async def flush(self) -> Output:
+        return await self._run(self._ask(self._flush()))
+
     async def reset(self) -> None:
-        await self._run(self._ask(self._change("reset")))
+        await self._run(self._ask(self._reset()))
 
 
 class AsyncPackedStream(PackedCore, _Connection[Rows]):

@@ -14,7 +14,8 @@ from websockets.exceptions import WebSocketException
 from websockets.sync.client import connect
 
 from qlstm.client import calls, owned, plans
-from qlstm.client.calls import Fields, Input, Output, SessionCore
+from qlstm.client.calls import Audio, Fields, Input, Output
+from qlstm.client.encodings import AudioFormat, Encoding
 from qlstm.client.plans import (
     DEFAULT_URL,
     Alone,
@@ -30,6 +31,7 @@ from qlstm.client.plans import (
     carry_out,
 )
 from qlstm.client.replay import Result, StreamCore
+from qlstm.client.session import SessionCore
 from qlstm.client.streams import PackedCore, Rows, SimpleCore
 from qlstm.errors import InvalidInput
 
@@ -62,6 +64,11 @@ class Client(_Closing):
         self._settings = Settings(url, api_key, timeout, retries, patience, replay_bytes, ssl_context)
         self._http = httpx.Client(timeout=timeout, verify=self._settings.tls or True)
 
+    @property
+    def clipped(self) -> int:
+        """The input values of all `infer` calls so far that were beyond their model's calibrated range."""
+        return self._settings.clipped
+
     def models(self) -> list[Fields]:
         return self._run(calls.list_models(self._settings))
 
@@ -69,9 +76,11 @@ class Client(_Closing):
         """A model's version, sizes, types, scales and layers."""
         return self._run(calls.describe_model(self._settings, name))
 
-    def infer(self, model: str, values: Input, *, output_dtype: DTypeLike | None = None) -> Output:
+    def infer(
+        self, model: str, values: Input, *, output_dtype: DTypeLike | None = None, sample_rate: int | None = None
+    ) -> Output:
         """Run [T,I] or [B,T,I] from a fresh state."""
-        return self._run(calls.infer(self._settings, model, values, output_dtype))
+        return self._run(calls.infer(self._settings, model, values, output_dtype, sample_rate))
 
     def session(
         self,
@@ -82,11 +91,14 @@ class Client(_Closing):
         ttl: int | None = None,
         accept_lost_steps: bool = False,
         output_dtype: DTypeLike | None = None,
+        sample_rate: int | None = None,
+        channels: int | None = None,
+        encoding: Encoding | None = None,
     ) -> "Session":
         """Open a session, or go on with the one that has this id."""
-        return self._session(
-            calls.open_session(self._settings, model, id, version, ttl, accept_lost_steps), output_dtype
-        )
+        audio_format = AudioFormat(sample_rate, channels, encoding)
+        plan = calls.open_session(self._settings, model, id, version, ttl, accept_lost_steps, audio_format)
+        return self._session(plan, output_dtype, audio_format)
 
     def sessions(self) -> list[Fields]:
         """This key's sessions, in the order of their ids."""
@@ -96,9 +108,19 @@ class Client(_Closing):
         """Delete sessions, given by id or as `sessions` lists them. Gives the ids, less those not found."""
         return self._run(owned.delete_sessions(self._settings, sessions))
 
-    def restore(self, snapshot: bytes, id: str | None = None, *, output_dtype: DTypeLike | None = None) -> "Session":
+    def restore(
+        self,
+        snapshot: bytes,
+        id: str | None = None,
+        *,
+        output_dtype: DTypeLike | None = None,
+        sample_rate: int | None = None,
+        channels: int | None = None,
+        encoding: Encoding | None = None,
+    ) -> "Session":
         """Open a new session with an exported state."""
-        return self._session(calls.restore(self._settings, snapshot, id), output_dtype)
+        audio_format = AudioFormat(sample_rate, channels, encoding)
+        return self._session(calls.restore(self._settings, snapshot, id), output_dtype, audio_format)
 
     def stream(
         self,
@@ -109,27 +131,37 @@ class Client(_Closing):
         ttl: int | None = None,
         accept_lost_steps: bool = False,
         output_dtype: DTypeLike | None = None,
+        sample_rate: int | None = None,
+        channels: int | None = None,
+        encoding: Encoding | None = None,
     ) -> "Stream":
         """As `session`, over a WebSocket of its own."""
-        stream = Stream(self._settings, output_dtype)
+        audio_format = AudioFormat(sample_rate, channels, encoding)
+        stream = Stream(self._settings, output_dtype, audio_format)
+        self._run(calls.check_format(self._settings, model, version, audio_format))
         stream._run(stream._attach(model, id, version, ttl, accept_lost_steps))
         return stream
 
     def packed(
-        self, model: str, *, version: str | None = None, output_dtype: DTypeLike | None = None
+        self,
+        model: str,
+        *,
+        version: str | None = None,
+        output_dtype: DTypeLike | None = None,
+        sample_rate: int | None = None,
     ) -> "PackedStream":
         """A WebSocket for many sessions of one model."""
         stream = PackedStream(self._settings, output_dtype)
-        stream._run(stream._hello(model, version))
+        stream._run(stream._hello(model, version, sample_rate))
         return stream
 
     def close(self) -> None:
         """End the HTTP connections. Sessions stay open."""
         self._http.close()
 
-    def _session(self, plan: Plan[Fields], output_dtype: DTypeLike | None) -> "Session":
+    def _session(self, plan: Plan[Fields], output_dtype: DTypeLike | None, audio_format: AudioFormat) -> "Session":
         dtype = calls.type_name(output_dtype)
-        return Session(self, self._run(plan), dtype)
+        return Session(self, self._run(plan), dtype, audio_format)
 
     def _run(self, plan: Plan[T]) -> T:
         return carry_out(plan, self._perform)
@@ -147,8 +179,8 @@ class Client(_Closing):
 class Session(SessionCore, _Closing):
     """One session over HTTP. Calls from several threads take turns."""
 
-    def __init__(self, client: Client, fields: Fields, output_dtype: str | None) -> None:
-        super().__init__(client._settings, fields, output_dtype)
+    def __init__(self, client: Client, fields: Fields, output_dtype: str | None, audio_format: AudioFormat) -> None:
+        super().__init__(client._settings, fields, output_dtype, audio_format)
         self._client, self._turn = client, threading.Lock()
 
     def step(self, values: Input) -> Output:
@@ -159,12 +191,20 @@ class Session(SessionCore, _Closing):
         """[T,I] gives [T,O]. All steps apply, or none."""
         return self._run(self._advance("sequence", values))
 
+    def chunk(self, audio: Audio) -> Output:
+        """Audio of any length gives the output of the steps that it completes."""
+        return self._run(self._chunk(audio))
+
+    def flush(self) -> Output:
+        """End a recording: run the audio that is still held back, and give its output."""
+        return self._run(self._chunk(None))
+
     def reset(self) -> None:
-        self._run(self._change("reset"))
+        self._run(self._reset())
 
     def fork(self, id: str | None = None) -> "Session":
         """A new session with this one's state."""
-        return Session(self._client, self._run(self._fork(id)), self._output_dtype)
+        return self._run(self._fork(id, lambda fields: Session(self._client, fields, self._output_dtype, self._format)))
 
     def export_state(self) -> bytes:
         return self._run(self._export())
@@ -258,8 +298,12 @@ class Stream(SimpleCore, _Connection[Output]):
         """As `send_chunk`, and wait for its output."""
         return self._run(self._ask(self._change("chunk", values)))
 
+    def flush(self) -> Output:
+        """End a recording: run the audio that is still held back, and give its output."""
+        return self._run(self._ask(self._flush()))
+
     def reset(self) -> None:
-        self._run(self._ask(self._change("reset")))
+        self._run(self._ask(self._reset()))
 
 
 class PackedStream(PackedCore, _Connection[Rows]):

@@ -13,22 +13,28 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from websockets.exceptions import InvalidStatus
 
 from qlstm import wire
-from qlstm.client.errors import AnswerDropped, ConnectionFailed, UnexpectedReply, UnknownSession, error_from, steps_lost
+from qlstm.client.audio import check_model
+from qlstm.client.encodings import AudioFormat, Bytes, is_raw
+from qlstm.client.errors import ConnectionFailed, UnexpectedReply, error_from, steps_lost
 from qlstm.client.plans import Attempts, Plan, Request, Settings, segment
 from qlstm.errors import InvalidInput, QlstmError
 
 Array = NDArray[Any]
 Fields = dict[str, Any]
-Input = ArrayLike | Mapping[str, ArrayLike]  # All ports in one array, or each by its name
+Audio = ArrayLike | Bytes
+Input = Audio | Mapping[str, ArrayLike]  # All ports in one array, or each by its name
 Output = Any  # An array for an array, and a dictionary of arrays by port name for a mapping
 
-_BINARY = "application/octet-stream"
+BINARY = "application/octet-stream"
 _PASSING = (408, 429, 502, 503, 504)
 _LONGEST_RETRY_AFTER = 30
 
 
-def as_tensor(values: ArrayLike) -> Array:
+def as_tensor(values: Audio) -> Array:
     """An array keeps its type. Lists are real values, as they are on the wire."""
+    if isinstance(values, bytes | bytearray):
+        message = "the input is bytes; expected an array, since only a session or a simple stream takes raw audio"
+        raise InvalidInput(message, code="wrong_type")
     if not isinstance(values, list | tuple) or (values and isinstance(values[0], np.ndarray | np.generic)):
         dtype = None
     else:
@@ -37,6 +43,13 @@ def as_tensor(values: ArrayLike) -> Array:
         return np.asarray(values, dtype)
     except (TypeError, ValueError) as error:
         raise InvalidInput(f"the input is no array of numbers: {error}", code="wrong_type") from None
+
+
+def as_audio(values: Input) -> bytes | Array:
+    """A copy, since callers fill their buffers again."""
+    if isinstance(values, Mapping):
+        raise InvalidInput("the audio is given by port name; expected bytes or one array", code="wrong_type")
+    return bytes(values) if is_raw(values) else as_tensor(values).copy()
 
 
 def as_tensors(values: Mapping[str, ArrayLike]) -> dict[str, Array]:
@@ -98,26 +111,44 @@ def exchange(
 def call(settings: Settings, method: str, path: str, **fields: Any) -> Plan[Fields]:
     fields = {name: value for name, value in fields.items() if value is not None}
     body = wire.encode_body(fields, wire.MSGPACK) if fields else None
-    return _fields((yield from exchange(settings, method, path, body, wire.MSGPACK)))
+    return fields_of((yield from exchange(settings, method, path, body, wire.MSGPACK)))
 
 
 def list_models(settings: Settings) -> Plan[list[Fields]]:
     return list((yield from call(settings, "GET", "/v1/models"))["models"])
 
 
-def describe_model(settings: Settings, name: str) -> Plan[Fields]:
-    return call(settings, "GET", f"/v1/models/{segment(name)}")
+def describe_model(settings: Settings, name: str, version: str | None = None) -> Plan[Fields]:
+    return call(settings, "GET", with_query(f"/v1/models/{segment(name)}", version=version))
 
 
-def infer(settings: Settings, model: str, values: Input, output_dtype: DTypeLike | None) -> Plan[Output]:
+def check_format(settings: Settings, model: str, version: str | None, audio_format: AudioFormat) -> Plan[None]:
+    """Before a session is opened whose every packet would be refused."""
+    if audio_format.stated:
+        check_model(audio_format, (yield from describe_model(settings, model, version)))
+
+
+def infer(
+    settings: Settings, model: str, values: Input, output_dtype: DTypeLike | None, sample_rate: int | None
+) -> Plan[Output]:
     path, fields = f"/v1/models/{segment(model)}/infer", input_fields(values)
-    reply = yield from call(settings, "POST", path, **fields, output_dtype=type_name(output_dtype))
+    reply = yield from call(
+        settings, "POST", path, **fields, output_dtype=type_name(output_dtype), sample_rate=sample_rate
+    )
+    settings.clipped += reply.get("clipped", 0)
     return output_of(reply, isinstance(values, Mapping))
 
 
 def open_session(
-    settings: Settings, model: str, session_id: str | None, version: str | None, ttl: int | None, accept_lost: bool
+    settings: Settings,
+    model: str,
+    session_id: str | None,
+    version: str | None,
+    ttl: int | None,
+    accept_lost: bool,
+    audio_format: AudioFormat,
 ) -> Plan[Fields]:
+    yield from check_format(settings, model, version, audio_format)
     # With the id chosen here, a repeat finds the session that the lost attempt opened.
     path = session_path(new_id() if session_id is None else session_id)
     session = yield from call(settings, "PUT", path, model=model, version=version, ttl=ttl)
@@ -130,7 +161,7 @@ def open_session(
 def restore(settings: Settings, snapshot: bytes, session_id: str | None) -> Plan[Fields]:
     path = f"{session_path(new_id() if session_id is None else session_id)}/state?step=0"
     # There is no token yet, so this is what keeps a late attempt from overwriting a later session.
-    return _fields((yield from exchange(settings, "PUT", path, snapshot, _BINARY, {"if-none-match": "*"})))
+    return fields_of((yield from exchange(settings, "PUT", path, snapshot, BINARY, {"if-none-match": "*"})))
 
 
 def with_query(path: str, **parameters: object) -> str:
@@ -149,61 +180,8 @@ def output_of(reply: Fields, by_name: bool = False) -> Output:
     return wire.unpack_tensor(reply["output"]).copy()
 
 
-def _fields(response: httpx.Response) -> Fields:
+def fields_of(response: httpx.Response) -> Fields:
     if (found := response.headers.get("content-type")) != wire.MSGPACK:
         raise UnexpectedReply(f"{response.url} answered with {found}; expected {wire.MSGPACK} from a qlstm server")
     fields: Fields = msgpack.unpackb(response.content)
     return fields
-
-
-class SessionCore:
-    """What the client knows of a session. `next_step` is the number that its next request names."""
-
-    def __init__(self, settings: Settings, fields: Fields, output_dtype: str | None = None) -> None:
-        self.id: str = fields["id"]
-        self.model: str = fields["model"]
-        self.version: str = fields["version"]
-        self.next_step: int = fields["step"]
-        self.token: int | None = fields.get("token") or None  # A server that gives none would refuse one.
-        self._settings, self._path = settings, session_path(self.id)
-        self._output_dtype = output_dtype
-
-    def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.id!r} of {self.model!r} at step {self.next_step}>"
-
-    def _advance(self, route: str, values: Input) -> Plan[Output]:
-        try:
-            reply = yield from self._change(route, **input_fields(values), output_dtype=self._output_dtype)
-            return output_of(reply, isinstance(values, Mapping))
-        except AnswerDropped as error:
-            self.next_step = error.step or self.next_step
-            raise
-
-    def _change(self, route: str, **fields: Any) -> Plan[Fields]:
-        reply = yield from self._post(route, **fields)
-        self.next_step = reply["step"]
-        return reply
-
-    def _fork(self, child: str | None) -> Plan[Fields]:
-        return (yield from self._post("fork", id=new_id() if child is None else child))
-
-    def _post(self, route: str, **fields: Any) -> Plan[Fields]:
-        return call(self._settings, "POST", f"{self._path}/{route}", step=self.next_step, token=self.token, **fields)
-
-    def _path_with_token(self, route: str = "", **parameters: object) -> str:
-        return with_query(self._path + route, **parameters, token=self.token)
-
-    def _export(self) -> Plan[bytes]:
-        return (yield from exchange(self._settings, "GET", self._path_with_token("/state"), None, wire.MSGPACK)).content
-
-    def _import(self, snapshot: bytes) -> Plan[None]:
-        path = self._path_with_token("/state", step=self.next_step)
-        self.next_step = _fields((yield from exchange(self._settings, "PUT", path, snapshot, _BINARY)))["step"]
-
-    def _refresh(self) -> Plan[int]:
-        self.next_step = int((yield from call(self._settings, "GET", self._path_with_token()))["step"])
-        return self.next_step
-
-    def _close(self) -> Plan[None]:
-        with suppress(UnknownSession):  # An attempt whose reply was lost may have closed it.
-            yield from call(self._settings, "DELETE", self._path_with_token())

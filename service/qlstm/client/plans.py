@@ -76,6 +76,7 @@ class Settings:
     replay_bytes: int = REPLAY_BYTES
     ssl_context: ssl.SSLContext | None = None
     reached: bool = field(default=False, init=False)  # Whether the server has ever answered
+    clipped: int = field(default=0, init=False)  # By `infer`
 
     def __post_init__(self) -> None:
         try:

@@ -50,6 +50,7 @@ class Frame(Generic[Result]):
     number: int = 0  # On its latest connection
     answered: bool = False
     reached: Array | None = None  # The offset that it took each row to, or 0 if refused. None leaves nothing to replay.
+    undo: Callable[[], None] | None = None  # Called if it is the first of a run of refused frames
     outcome: Result | QlstmError = field(init=False)
 
     @property
@@ -88,6 +89,7 @@ class StreamCore(Generic[Result]):
         self._ended: QlstmError | None = None
         self.reconnects = 0
         self.replayed = 0
+        self.clipped = 0  # Input values that were beyond the model's calibrated range, so far
 
     @property
     def version(self) -> str:
@@ -260,7 +262,10 @@ class StreamCore(Generic[Result]):
             frame.outcome = self._explain(frame, reply) if "error" in reply else frame.read(reply)
             del frame.read  # It refers to the frame, which must not wait for the cycle collector.
             if "error" in reply and (rows := frame.rows) is not None:
+                if frame.undo and (self._positions.look_up(rows.handles).epochs == rows.epochs).all():
+                    frame.undo()
                 self._positions.settle(rows, np.zeros(len(rows.handles), bool), rows.offsets)
+            frame.undo = None
         if frame.reached is not None:
             self._kept.append(frame)
             self._kept_bytes += frame.size

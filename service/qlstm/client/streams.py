@@ -4,13 +4,16 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from qlstm import wire
-from qlstm.client.calls import Array, Fields, Input, Output, as_tensor, as_tensors, new_id, type_name
+from qlstm.client.audio import Converter, Packet, check_model
+from qlstm.client.calls import Array, Fields, Input, Output, as_audio, as_tensor, as_tensors, new_id, type_name
+from qlstm.client.encodings import AudioFormat, is_raw
 from qlstm.client.errors import Conflict, Unavailable, UnknownSession, error_from, steps_lost
 from qlstm.client.plans import Plan, Settings
 from qlstm.client.positions import NO_HANDLE
@@ -49,6 +52,7 @@ class Rows:
     output: Array | None = None
     counts: Array | None = None  # After a chunk: how many of each row's outputs are real
     _ports: wire.Ports = field(default=(), repr=False)
+    clipped: Array | None = None  # After a step or chunk: each row's values beyond the model's calibrated range
 
     @property
     def outputs(self) -> dict[str, Array] | None:
@@ -111,6 +115,16 @@ class SimpleCore(_Numbering[Output]):
     id: str
     _handle: Array
 
+    def __init__(self, settings: Settings, output_dtype: DTypeLike | None, audio_format: AudioFormat) -> None:
+        super().__init__(settings, output_dtype)
+        self._format = audio_format
+        self._converter: Converter | None = None
+
+    @property
+    def lag(self) -> int:
+        """The samples, at the caller's rate, by which audio output is behind the input."""
+        return self._audio().lag if self._converts("chunk") else super().lag
+
     @property
     def offset(self) -> int:
         """The input values sent so far, which is where the next frame starts."""
@@ -146,22 +160,65 @@ class SimpleCore(_Numbering[Output]):
             return steps_lost(self.id, refusal["step"])
         return error_from(None, refusal)
 
-    def _change(self, op: str, values: Input | None = None) -> Frame[Output]:
-        row = self._positions.look_up(self._handle)
+    def _converts(self, op: str) -> bool:
+        """Whether arrays go through the converter. Whole steps that the model takes as they are do not."""
+        if not self._format.stated or not check_model(self._format, self._greeting):
+            return False
+        return op == "chunk" or not self._audio().native
+
+    def _audio(self) -> Converter:
+        if self._converter is None:
+            self._converter = Converter(self._format, self._greeting, self._output_dtype)
+        return self._converter
+
+    def _change(self, op: str, values: Input) -> Frame[Output]:
+        if is_raw(values) or self._converts(op):
+            return self._packet_frame(self._audio().take(as_audio(values)))
         fields, by_name = self._input_fields(op, values), isinstance(values, Mapping)
+        # No output still has the type that others will have, so that joining them does not widen codes.
+        dtype = self._output_dtype or (fields["input"].dtype if fields["input"].itemsize == 1 else np.float32)
+
+        def answer(output: Array | None) -> Output:
+            if output is None:
+                output = np.empty((0, self._greeting["output_size"]), dtype)
+            return wire.split_ports(output, self._greeting["outputs"]) if by_name else output
+
+        return self._numbered(op, fields, answer)
+
+    def _flush(self) -> Frame[Output]:
+        return self._packet_frame(self._audio().end(self.offset % self._input_size))
+
+    def _reset(self) -> Frame[Output]:
+        if (converter := self._converter) is None:
+            return self._numbered("reset", {}, lambda _: None)
+        frame = self._numbered("reset", {}, lambda _: converter.restart_output())
+        frame.undo = partial(converter.take_back, converter.restart_input())
+        return frame
+
+    def _packet_frame(self, packet: Packet) -> Frame[Output]:
+        converter = self._audio()
+        if not len(packet.samples):  # A chunk cannot be empty, but every send has its reply, in order.
+            return self._frame(lambda _: converter.give(packet, None), op="sync")
+        fields = {"input": packet.samples} | ({"by_name": False} if len(self._greeting["outputs"]) > 1 else {})
+        try:
+            frame = self._numbered("chunk", fields, partial(converter.give, packet))
+        except QlstmError:
+            converter.take_back(packet)
+            raise
+        frame.undo = partial(converter.take_back, packet)
+        return frame
+
+    def _numbered(self, op: str, fields: Fields, answer: Callable[[Array | None], Output]) -> Frame[Output]:
+        row = self._positions.look_up(self._handle)
         named, ends = self._number(op, row.offsets, np.size(fields.get("input", ())))
         fields["offset" if op == "chunk" else "step"] = int(named[0])
 
         def read(reply: Fields) -> Output:
             frame.reached = np.array([reply.get("offset", reply["step"] * self._input_size)])
             self._positions.settle(row, np.array([True]), frame.reached)
-            if reply.get("output") is not None:
-                output = _array(reply, "output")
-            else:  # In the type that other outputs will have, so that joining them does not widen codes
-                output = np.empty((0, self._greeting["output_size"]), self._output_dtype or dtype)
-            return wire.split_ports(output, self._greeting["outputs"]) if by_name else output
+            self.clipped += reply.get("clipped", 0)
+            return answer(None if reply.get("output") is None else _array(reply, "output"))
 
-        dtype = fields["input"].dtype if op == "chunk" and fields["input"].itemsize == 1 else np.float32
         frame = self._frame(read, row, op=op, **fields)
         self._positions.expect(row, ends)
         return frame
@@ -181,8 +238,10 @@ class PackedCore(_Numbering[Rows]):
     def max_rows(self) -> int:
         return int(self._greeting["max_rows"])
 
-    def _hello(self, model: str, version: str | None) -> Plan[None]:
-        self._greeting_asked = {"model": model, "version": version}
+    def _hello(self, model: str, version: str | None, sample_rate: int | None) -> Plan[None]:
+        self._greeting_asked: Fields = {"model": model, "version": version}
+        if sample_rate is not None:
+            self._greeting_asked["sample_rate"] = sample_rate
         self._takes_any_version = version is None
         return self._connect()
 
@@ -254,7 +313,10 @@ class PackedCore(_Numbering[Rows]):
         def read(reply: Fields) -> Rows:
             output, counts = (None if reply.get(name) is None else _array(reply, name) for name in ("output", "counts"))
             ports = self._greeting.get("outputs", ())
-            result = Rows(rows.handles.copy(), _array(reply, "status"), _array(reply, "steps"), output, counts, ports)
+            status, steps = _array(reply, "status"), _array(reply, "steps")
+            clipped = _array(reply, "clipped") if "clipped" in reply else np.zeros_like(steps)
+            self.clipped += int(clipped.sum())
+            result = Rows(rows.handles.copy(), status, steps, output, counts, ports, clipped)
             reached = _array(reply, "offsets") if "offsets" in reply else result.steps * self._input_size
             if not (applied := result.ok).all():
                 behind = result.steps < self._positions.confirmed(rows.handles) // self._input_size
