@@ -65,7 +65,8 @@ def test_int8_reports_its_error_on_held_out_steps(capsys):
     assert precisions() == ["int8"]
     output = capsys.readouterr()
     assert "80 steps kept out of calibration (320 were used" in output.out
-    assert re.search(r"0 +lstm +int8 +3\d\.\d dB.*\n +output +3\d\.\d dB", output.out)
+    assert re.search(r"0 +lstm +int8 +3\d\.\d dB.*\n +output\[\d+\] +2\d\.\d dB", output.out)
+    assert "the worst 5 of 16 outputs" in output.out
     assert "Calibrating: 100%" in output.err
 
 
@@ -73,7 +74,7 @@ def test_the_scale_layer_is_announced_and_can_be_left_out(capsys):
     np.save("spectra.npy", np.load("steps.npy") * np.where(np.arange(INPUTS) == 0, 30, 0.5))
     assert convert("--precision int8 --calibrate spectra.npy --min-snr 0") == 0
     assert precisions() == ["fp32", "fp32", "int8"]
-    assert "A float `scale` layer was added" in capsys.readouterr().out
+    assert "Added in float: a `scale` layer at the input" in capsys.readouterr().out
     assert convert("--precision int8 --calibrate spectra.npy --min-snr 0 --no-channel-scales") == 0
     assert precisions() == ["int8"]
     capsys.readouterr()
@@ -93,21 +94,49 @@ def test_the_report_names_its_data(capsys, precision, data):
     assert data in capsys.readouterr().out
 
 
+def test_calibration_takes_the_columns_or_channel_that_is_picked():
+    steps, bundle = np.load("steps.npy"), Path("out.safetensors")
+    np.savetxt("wide.csv", np.c_[1000 + steps[:, 0], steps], delimiter=",")
+    sound, _ = soundfile.read("sound.wav", dtype="int16")
+    soundfile.write("stereo.wav", np.c_[sound // 9, sound], 8000)
+    for clean, picked in (("steps.npy", "wide.csv --columns 2,3,4,5,6,7,8,9"), ("sound.wav", "stereo.wav --channel 2")):
+        options = "--precision int8 " + "--sample-rate 8000 " * clean.endswith(".wav") + "--calibrate "
+        assert convert(options + clean) == 0
+        expected = bundle.read_bytes()
+        assert convert(options + picked) == 0
+        assert bundle.read_bytes() == expected
+
+
 def test_an_audio_model_calibrates_on_a_wav():
     assert convert("--precision int8 --sample-rate 8000 --calibrate sound.wav") == 0
     assert read_bundle("out.safetensors").model.sample_rate == 8000
 
 
-def test_the_default_snr_limit_holds_until_it_is_lowered(capsys):
+def test_a_layer_stays_finer_for_the_snr_limit_until_that_is_lowered(capsys):
     steps = np.load("steps.npy")
     steps[:160] *= 0.05  # calibration sees only a quiet part
     np.save("uneven.npy", steps)
-    assert convert("--precision int8 --calibrate uneven.npy") == 1
+    assert convert("--precision int8 --calibrate uneven.npy --min-snr 120") == 1
     output = capsys.readouterr()
-    assert "expected at least 20 dB, so no bundle was written" in output.err
+    assert "expected at least 120 dB, so no bundle was written" in output.err
     assert "largest error" in output.out
     assert not Path("out.safetensors").exists()
-    assert convert("--precision int8 --calibrate uneven.npy --min-snr 0") == 0
+    assert convert("--precision int8 --calibrate uneven.npy") == 0
+    assert precisions() == ["int8-weights"]
+    output = capsys.readouterr().out
+    assert "Kept finer to reach 20 dB: layer 0 (lstm) in int8-weights." in output
+    assert "beyond the calibrated range" in output
+    assert convert("--precision int8 --calibrate uneven.npy --min-snr -10") == 0
+    assert precisions() == ["int8"]
+
+
+def test_the_step_and_the_window_are_shown(capsys):
+    assert convert("--sample-rate 8000") == 0
+    assert re.search(r"A step takes 8 samples \(1 ms\)\. .* --hop", capsys.readouterr().out)
+    assert convert("--window 5") == 0
+    assert "A step takes 8 values." in capsys.readouterr().out
+    assert main(["inspect", "out.safetensors"]) == 0
+    assert "window  each output is from the latest 5 steps alone" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -115,6 +144,7 @@ def test_the_default_snr_limit_holds_until_it_is_lowered(capsys):
     [
         ("--precision int8", "give them with --calibrate"),
         ("--calibrate steps.npy", "without --precision"),
+        ("--precision fp16 --columns 1,2", "without --calibrate"),
         ("--precision fp32 --calibrate steps.npy", "loses nothing in fp32"),
         ("--precision int8 --calibrate short.npy", "has 20 steps; expected at least 96"),
         ("--precision int8 --calibrate constant.npy", "every step of the calibration data is the same"),

@@ -208,8 +208,10 @@ def test_the_report_is_the_error_on_the_steps_held_out(rng, mixed):
     other_ending = np.concatenate([stream[:4400], stream[4400:] / 3])
     assert bundle_bytes(converted) == bundle_bytes(convert_precision(mixed, "int8", [other_ending])[0])
     held = stream[None, 4400:]
-    assert report.snr == pytest.approx(snr(run(mixed, held), run(converted, held)), abs=0.05)
-    assert [layer.kind for layer in report.layers] == [layer.kind for layer in mixed.layers]
+    expected, found = run(mixed, held)[0], run(converted, held)[0]
+    worst = (expected.var(axis=0) / np.square(found - expected).mean(axis=0)).min()
+    assert report.snr == pytest.approx(10 * np.log10(worst), abs=0.05)
+    assert [layer.kind for layer in report.errors.layers] == [layer.kind for layer in mixed.layers]
 
 
 @pytest.mark.parametrize("lengths", [[100], [10] * 10, [1] * 100, [500, 3, 3, 3, 3], [3, 3, 3, 3, 500], [4] * 24])

@@ -69,7 +69,8 @@ def test_a_model_that_feeds_back_is_calibrated_and_measured():
     x = noise(model, 1, steps=60) / 2
     converted, report = convert_precision(model, "int8", [*noise(model) / 2, x[0]], channel_scales=False)
     assert (converted.feeds_back, converted.sample_rate, converted.lag) == (True, 8000, 3)
-    assert report.snr == pytest.approx(snr(model, converted, x[:1]), abs=0.01)
+    audio, found = (each.decode(reference.run(each, x[:1]), real=True) for each in (model, converted))
+    assert report.snr == pytest.approx(10 * np.log10(audio.var() / np.square(found - audio).mean()), abs=0.01)
     assert report.snr > 25
 
 

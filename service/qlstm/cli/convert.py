@@ -9,7 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from qlstm.cli.inspect import summary
+from qlstm.cli.input_files import add_input_options, read_input_file
+from qlstm.cli.inspect import audio_step, summary
 from qlstm.errors import InvalidInput, InvalidModel
 
 if TYPE_CHECKING:
@@ -44,18 +45,19 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
         metavar="FILE",
         help=".npy, .csv or .wav files of typical input, to guide the rounding and to measure the error",
     )
+    add_input_options(parser)
     parser.add_argument(
         "--no-channel-scales",
         dest="channel_scales",
         action="store_false",
-        help="never add a float layer that evens out the input channels, so that an int8 model can take int8 codes",
+        help="add no float layers that even out inputs or outputs, so that an int8 model can take and give codes",
     )
     parser.add_argument(
         "--min-snr",
         type=float,
         default=DEFAULT_MIN_SNR,
         metavar="DB",
-        help="write no bundle if the change of precision leaves the output below this SNR (default: %(default)g)",
+        help="the SNR that every output must reach, if need be with some layers kept finer (default: %(default)g)",
     )
     parser.add_argument(
         "--sample-rate",
@@ -113,6 +115,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise InvalidInput(f"the output is {str(arguments.output)!r}; expected a file named NAME{SUFFIX}")
     if arguments.calibrate and not arguments.precision:
         raise InvalidInput("found --calibrate without --precision; expected --precision int8, int8-weights or fp16")
+    if not arguments.calibrate and (arguments.columns, arguments.channel) != (None, None):
+        raise InvalidInput("found --columns or --channel without --calibrate; expected the files that they pick from")
     if math.isnan(arguments.min_snr):
         raise InvalidInput("--min-snr is nan; expected a number of dB")
     options = Options(
@@ -131,28 +135,40 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.precision:
         model = _change_precision(model, arguments)
     bundle = write_bundle(model, arguments.output)
-    print(f"{summary(bundle)}\n\nWrote {arguments.output}")
+    print(f"{summary(bundle)}\n\n{_step(model, arguments.hop)}\nWrote {arguments.output}")
+
+
+def _step(model: Model, hop: int | None) -> str:
+    if not model.sample_rate:
+        size = model.input.size
+        return f"A step takes {size:,} {'value' if size == 1 else 'values'}."
+    step = f"A step takes {audio_step(model, model.sample_rate)}."
+    return step if hop else f"{step} If the model should move on by another number of samples, set it with --hop."
 
 
 def _change_precision(source: Model, arguments: argparse.Namespace) -> Model:
     from qlstm.convert.accuracy import convert_precision
     from qlstm.convert.quantize import check_source
-    from qlstm.files import read_streams
 
     precision = arguments.precision
     check_source(source, precision)
-    streams = [stream for path in arguments.calibrate for stream in read_streams(path, source)]
+    streams = [stream for path in arguments.calibrate for stream in read_input_file(path, source, arguments).streams]
     model, report = convert_precision(
-        source, precision, streams, progress=bool(streams), channel_scales=arguments.channel_scales
+        source,
+        precision,
+        streams,
+        progress=bool(streams),
+        channel_scales=arguments.channel_scales,
+        min_snr=arguments.min_snr,
     )
     if report is None:
         print(f"{precision} holds the source exactly, so there is no error to measure.\n")
         return model
     print(f"{report}\n", flush=True)
     if report.snr < arguments.min_snr:
-        finer = {"int8": "int8-weights", "int8-weights": "fp16", "fp16": "fp32"}[precision]
         raise InvalidModel(
-            f"the output's SNR in {precision} is {report.snr:.1f} dB; expected at least {arguments.min_snr:g} dB, "
-            f"so no bundle was written. Use --precision {finer}, or accept the error with a lower --min-snr"
+            f"the SNR of {report.errors.outputs[0].name} in {precision} is {report.snr:.1f} dB; expected at least "
+            f"{arguments.min_snr:g} dB, so no bundle was written. Keeping some layers finer does not reach that. "
+            "Leave out --precision, or accept the error with a lower --min-snr"
         )
     return model

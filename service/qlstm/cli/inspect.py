@@ -41,6 +41,7 @@ def summary(bundle: Bundle, every_layer: bool = False) -> str:
         f"output  {model.output}",
         *_ports(model.outputs, "output"),
         *([f"audio   {_audio(model, model.sample_rate)}"] if model.sample_rate else []),
+        *([f"window  each output is from the latest {_steps(model.window)} alone"] if model.window else []),
         f"state   {model.state_bytes:,} bytes for each session",
     ]
     layers = model.describe()["layers"]
@@ -57,6 +58,15 @@ def _ports(ports: Sequence[Port], usual_name: str) -> list[str]:
         return []
     tokens = [f", token ids below {port.vocabulary:,}" if port.vocabulary else "" for port in ports]
     return [f"          {port.name} {list(port.shape)}{note}" for port, note in zip(ports, tokens, strict=True)]
+
+
+def _steps(count: int) -> str:
+    return "step" if count == 1 else f"{count:,} steps"
+
+
+def audio_step(model: Model, rate: int) -> str:
+    samples = model.inputs[0].size
+    return f"{samples:,} {'sample' if samples == 1 else 'samples'} ({1000 * samples / rate:g} ms)"
 
 
 def _audio(model: Model, rate: int) -> str:

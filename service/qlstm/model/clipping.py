@@ -1,5 +1,6 @@
 """Counts the real input values that lie beyond what a model's first 8-bit signal holds."""
 
+from collections.abc import Iterator
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -10,7 +11,7 @@ from qlstm.model.layer import Layer
 from qlstm.model.model import Model
 from qlstm.model.moving_layers import Context, Quantize, Rearrangement
 from qlstm.model.signal import Array, Signal
-from qlstm.model.wiring import CONSTANT, INPUT, Wire, constant_of
+from qlstm.model.wiring import CONSTANT, FIRST_LAYER, INPUT, Wire, constant_of
 
 # A trace is [3, values]: each value is a factor times one input, plus a shift. Its rows are that input's index, the
 # factor and the shift. A constant has the factor 0, and a value that is neither has NaN.
@@ -57,19 +58,36 @@ def _find_bounds(model: Model) -> Array | None:
     if not any(isinstance(layer, Quantize) for layer in model.layers):
         return None
     bounds = np.repeat([[-np.inf], [np.inf]], size, axis=1)
-    traces = {INPUT: np.stack([np.arange(size), np.ones(size), np.zeros(size)])}
-    for source, (layer, wire) in enumerate(zip(model.layers, model.wiring.reads, strict=True), INPUT + 1):
-        if not traces.keys() & wire.sources:
-            continue
-        read = _read(wire, traces)
+    for layer, (inputs, factors, shifts) in _first_readers(model):
         if isinstance(layer, Quantize):
-            inputs, factors, shifts = read[:, np.isfinite(read).all(axis=0) & (read[1] != 0)]
             ends = (_held(layer.output)[:, None] - shifts) / factors
             np.maximum.at(bounds[0], inputs.astype(int), ends.min(axis=0))
             np.minimum.at(bounds[1], inputs.astype(int), ends.max(axis=0))
-        elif (trace := _through(layer, read)) is not None:
-            traces[source] = trace
     return bounds.astype(np.float32) if np.isfinite(bounds).any() else None
+
+
+def input_scaler(model: Model) -> Array | None:
+    """[2, inputs]: the factor and shift with which each input reaches the model's weights. None if all are 1 and 0."""
+    plain = np.repeat([[1.0], [0.0]], model.input.size, axis=1)
+    scaler = plain.copy()
+    with np.errstate(all="ignore"):
+        for layer, read in _first_readers(model):
+            if layer.tensors:
+                scaler[:, read[0].astype(int)] = read[1:]
+    return None if np.array_equal(scaler, plain) else scaler
+
+
+def _first_readers(model: Model) -> Iterator[tuple[Layer, Array]]:
+    """Each layer that does more than scale or move the input, and the trace of the inputs that it reads."""
+    size = model.input.size
+    traces = {INPUT: np.stack([np.arange(size), np.ones(size), np.zeros(size)])}
+    for source, (layer, wire) in enumerate(zip(model.layers, model.wiring.reads, strict=True), FIRST_LAYER):
+        if traces.keys() & wire.sources:
+            read = _read(wire, traces)
+            if (trace := _through(layer, read)) is None:
+                yield layer, read[:, np.isfinite(read).all(axis=0) & (read[1] != 0)]
+            else:
+                traces[source] = trace
 
 
 def _read(wire: Wire, traces: dict[int, Array]) -> Array:

@@ -12,7 +12,14 @@ from qlstm import reference
 from qlstm.convert.quantize.histogram import Histogram, Range
 from qlstm.convert.quantize.integer_forms import has_integer_form
 from qlstm.convert.quantize.lstm_trials import Excerpts, cell_range, input_range
-from qlstm.convert.quantize.streams import check_finite, count_steps, encode_streams, is_constant, sweeps
+from qlstm.convert.quantize.streams import (
+    check_finite,
+    count_steps,
+    encode_streams,
+    is_constant,
+    sweeps,
+    without_window,
+)
 from qlstm.errors import InvalidInput, InvalidModel
 from qlstm.model import Array, FloatDense, FloatLstm, Layer, Model
 from qlstm.model.wiring import FIRST_LAYER
@@ -67,6 +74,7 @@ def calibrate(model: Model, streams: Sequence[Array], progress: bool = False) ->
     if has_integer_layers(model):
         raise InvalidModel("the model already has int8 layers; expected a float model to calibrate")
     check_variety(streams)
+    model, streams = without_window(model, streams)
     layers = {index: layer for index, layer in enumerate(model.layers) if has_integer_form(layer)}
     seen: dict[int, _Histograms] = {index: defaultdict(Histogram) for index in layers}
     excerpts = {index: Excerpts(model, index) for index, layer in layers.items() if isinstance(layer, FloatLstm)}

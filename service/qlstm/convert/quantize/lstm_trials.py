@@ -11,7 +11,7 @@ import numpy as np
 from qlstm import reference
 from qlstm.convert.quantize.histogram import Range, peak
 from qlstm.convert.quantize.integer_forms import int8_signal
-from qlstm.convert.quantize.streams import affordable_steps
+from qlstm.convert.quantize.streams import Spread, affordable_steps
 from qlstm.model import Array, FloatLstm, Model, Port, Signal
 from qlstm.model.draft import Draft
 from qlstm.model.wiring import CONSTANT, FIRST_LAYER, Wire, source_of
@@ -20,6 +20,7 @@ _MAX_EXCERPTS = 4
 _INPUT_FRACTIONS = np.geomspace(1, 1 / 32, 16)
 _CELL_LIMITS = (16.0, 32.0, 64.0)  # the last is the most that an int16 cell holds
 _CELL_HEADROOM = 2
+_MAX_UNITS = 32  # so few outputs may each have a unit of their own; more are a mask, a spectrum or audio
 _GATE_LIMIT = 8  # an integer gate's sum saturates here
 
 
@@ -71,7 +72,7 @@ def input_range(excerpts: Excerpts, extremes: Range) -> Range:
     limits = peak(extremes) * _INPUT_FRACTIONS
     candidates = [(max(low, -float(limit)), min(high, float(limit))) for limit in limits]
     signals = [int8_signal(tail.inputs[0].size, bounds) for bounds in candidates]
-    errors = np.zeros(len(candidates))
+    errors, spread = np.zeros((len(candidates), tail.output.size)), Spread()
     for batch, own in zip(excerpts.batches, excerpts.inputs, strict=True):
         trials, states = np.concatenate([batch] * (1 + len(signals))), None
         trials[len(batch) :, :, : own.shape[2]] = np.concatenate(
@@ -81,9 +82,12 @@ def input_range(excerpts: Excerpts, extremes: Range) -> Range:
         for start in range(0, trials.shape[1], steps):
             with np.errstate(all="ignore"):
                 values, states = reference.advance(tail, trials[:, start : start + steps], states)
-                outputs = tail.wiring.result.read(values, "float32").reshape(1 + len(signals), -1)
+                outputs = tail.wiring.result.read(values, "float32").reshape(1 + len(signals), -1, tail.output.size)
                 errors += np.square(outputs[1:] - outputs[0]).sum(axis=1)
-    return candidates[int(np.nan_to_num(errors, nan=np.inf).argmin())]
+                spread.add(outputs[:1])
+    if tail.output.size <= _MAX_UNITS:
+        errors /= np.where(spread.variance > 0, spread.variance, np.inf)
+    return candidates[int(np.nan_to_num(errors.sum(axis=1), nan=np.inf).argmin())]
 
 
 def cell_range(layer: FloatLstm, excerpts: Excerpts, extremes: Range, output: Range) -> Range:

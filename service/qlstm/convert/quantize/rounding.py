@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from qlstm import reference
-from qlstm.convert.quantize.streams import check_finite, sweeps
+from qlstm.convert.quantize.streams import check_finite, sweeps, without_window
 from qlstm.model import (
     Array,
     Conv1d,
@@ -42,6 +42,7 @@ def input_matrices(layer: Layer) -> list[str]:
 
 def measure_moments(model: Model, streams: Sequence[Array], progress: bool = False) -> list[Moments]:
     """For each layer of a float model, on encoded `streams`."""
+    model, streams = without_window(model, streams)
     sums: list[dict[tuple[str, ...], Array]] = [{} for _ in model.layers]
     for values, _ in sweeps(model, streams, "Weighing channels" if progress else None):
         for index, (layer, wire) in enumerate(zip(model.layers, model.wiring.reads, strict=True)):

@@ -1,5 +1,6 @@
 """The streams that calibration and error measurement run: checked, split, and cut into pieces of bounded size."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -9,6 +10,7 @@ from tqdm import tqdm
 from qlstm import reference
 from qlstm.errors import InvalidInput
 from qlstm.model import Array, Map, Model, Reduce
+from qlstm.model.clipping import input_scaler
 from qlstm.model.wiring import FIRST_LAYER
 
 _PIECE_VALUES = 1 << 19  # in the widest signal of one piece
@@ -16,6 +18,32 @@ _MAX_VALUES = 1 << 24  # in all the signals of one run together
 _HOLD_OUT_EVERY = 5
 _NOISE_SHAPE = (8, 64)  # streams, steps
 _AUDIO_NOISE = 0.1
+_WINDOW_STEPS = 1 << 16  # in all the windows that are calibrated on, unless the data itself is longer
+
+
+class Spread:
+    """The mean and variance of each value of a signal, over batches [B, T, size]."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._origin = self._sum = self._squares = np.zeros(1)
+
+    def add(self, values: Array) -> None:
+        if not self.count:  # Sums about a typical value keep a small variance that has a large mean.
+            self._origin = values[0, 0].astype(np.float64)
+        moved = values - self._origin
+        self.count += moved[..., 0].size
+        self._sum = self._sum + moved.sum(axis=(0, 1))
+        self._squares = self._squares + np.square(moved).sum(axis=(0, 1))
+
+    @property
+    def mean(self) -> Array:
+        return self._origin + self._sum / self.count
+
+    @property
+    def variance(self) -> Array:
+        variance: Array = np.maximum(self._squares / self.count - np.square(self._sum / self.count), 0)
+        return variance
 
 
 def encode_streams(model: Model, streams: Sequence[Array]) -> list[Array]:
@@ -44,6 +72,18 @@ def hold_out(streams: Sequence[Array]) -> tuple[list[Array], list[Array]]:
     return [stream[:cut] for stream, cut in cuts], [stream[cut:] for stream, cut in cuts if cut < len(stream)]
 
 
+def without_window(model: Model, streams: Sequence[Array]) -> tuple[Model, list[Array]]:
+    """A model that carries state on, and streams on which it meets the values that `model` meets when served."""
+    if not (window := model.window):
+        return model, list(streams)
+    stride = min(window, math.ceil(count_steps(streams) * window / _WINDOW_STEPS))
+    windows = []
+    for stream in streams:
+        last = max(len(stream) - window, 0)
+        windows += [stream[start : start + window] for start in (*range(0, last, stride), last)]
+    return model.with_window(None), windows
+
+
 def noise(model: Model) -> tuple[list[Array], str]:
     """Seeded random streams for a model that came with no data, and what they are in words."""
     rng = np.random.default_rng(0)
@@ -52,10 +92,13 @@ def noise(model: Model) -> tuple[list[Array], str]:
         return list(rng.integers(model.vocabulary, size=shape, dtype=np.int32)), "random token ids"
     deviation = _AUDIO_NOISE if model.sample_rate else 1
     values = rng.normal(0, deviation, shape).astype(np.float32)
+    units = ""
+    if not model.sample_rate and (scaler := input_scaler(model)) is not None:
+        values, units = ((values - scaler[1]) / scaler[0]).astype(np.float32), " after the model's scaler"
     for port in model.inputs:
         if port.vocabulary:
             values[..., model.input_slices[port.name]] = rng.integers(port.vocabulary, size=(*_NOISE_SHAPE, port.size))
-    return list(values), f"Gaussian noise (standard deviation {deviation})"
+    return list(values), f"Gaussian noise (standard deviation {deviation}{units})"
 
 
 def affordable_steps(model: Model) -> int:
