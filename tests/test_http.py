@@ -363,7 +363,7 @@ def test_openapi_describes_the_routes_in_both_formats(server):
         list(step["requestBody"]["content"]) == list(step["responses"]["200"]["content"]) == [wire.JSON, wire.MSGPACK]
     )
     fields = list(description["components"]["schemas"]["AdvanceRequest"]["properties"])
-    assert fields == ["input", "inputs", "output_dtype", "by_name", "step", "token"]
+    assert fields == ["input", "inputs", "sample_rate", "output_dtype", "by_name", "step", "token"]
     assert step["requestBody"]["required"]
     for path, operations in description["paths"].items():
         for method in operations:
