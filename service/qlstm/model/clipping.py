@@ -27,7 +27,8 @@ def count_clipped(model: Model, values: Array, offset: int | Array = 0) -> Array
     pcm = bool(model.sample_rate) and values.dtype == np.int16
     if not values.size or not (pcm or values.dtype.kind == "f") or (bounds := input_bounds(model)) is None:
         return np.zeros(len(values), np.int64)
-    rows, size = values.reshape(len(values), -1), model.input.size
+    rows: Array = values.reshape(len(values), -1)
+    size = model.input.size
     if np.any(offset) or rows.shape[1] % size:
         bounds = bounds[:, (np.reshape(offset, (-1, 1)) + np.arange(rows.shape[1])) % size]
     else:

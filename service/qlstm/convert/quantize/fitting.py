@@ -72,7 +72,8 @@ def calibrated(source: Model, precision: str, streams: Sequence[Array], progress
     inputs, outputs = uneven_ends(source, streams)
     plans = [plain, *evened(plain), *([standardised(inputs, {})] if inputs else [])]
     if outputs and precision == "int8":  # int8-weights has a scale for each output already
-        plans += [ending := standardised({}, outputs), *evened(ending)]
+        ending = standardised({}, outputs)
+        plans += [ending, *evened(ending)]
         plans += [standardised(inputs, outputs)] if inputs else []
     if len(plans) == 1:
         return plain
