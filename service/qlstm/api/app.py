@@ -9,12 +9,13 @@ from starlette.routing import Route, WebSocketRoute
 from starlette.types import Receive, Scope, Send
 
 from qlstm import wire
-from qlstm.api import console, openapi
+from qlstm.api import console
 from qlstm.api.codec import Raw
-from qlstm.api.endpoint import Action, Call, Endpoint, Reply, Service, send_error
-from qlstm.api.routes import ROUTES
-from qlstm.api.shortcuts import DirectApp
-from qlstm.api.stream import StreamEndpoint
+from qlstm.api.http import openapi
+from qlstm.api.http.endpoint import Action, Call, Endpoint, Reply, Service, send_error
+from qlstm.api.http.routes import ROUTES
+from qlstm.api.http.shortcuts import DirectApp
+from qlstm.api.stream.connection import StreamEndpoint
 from qlstm.api.v2.routes import V2_ROUTES
 from qlstm.errors import QlstmError
 

@@ -1,10 +1,10 @@
 """Tells a request, and the metrics, how much of its input was clipped to the model's calibrated range."""
 
-from qlstm.api.endpoint import Service
+from qlstm.api.http.endpoint import Service
 from qlstm.model import Array
 from qlstm.model.clipping import count_clipped, input_bounds
-from qlstm.sessions.catalog import ServedModel
-from qlstm.sessions.jobs import Outcome, Status
+from qlstm.sessions.batching.jobs import Outcome, Status
+from qlstm.sessions.catalog.versions import ServedModel
 
 
 async def clipped_field(service: Service, served: ServedModel, values: Array) -> dict[str, int]:

@@ -20,16 +20,16 @@ import uvicorn
 from qlstm.api import stopping
 from qlstm.api.access import Access
 from qlstm.api.app import create_app
-from qlstm.api.endpoint import Service
+from qlstm.api.http.endpoint import Service
 from qlstm.api.transport.peers import SPARE_CONNECTIONS
 from qlstm.api.transport.protocols import HttpProtocol, StreamProtocol
 from qlstm.engine import Device, open_device
 from qlstm.errors import DeviceError, InvalidInput, QlstmError
-from qlstm.sessions.catalog import Catalog
+from qlstm.sessions.catalog.versions import Catalog
+from qlstm.sessions.catalog.watcher import FolderWatcher
+from qlstm.sessions.durability.store import open_store
 from qlstm.sessions.limits import MIB, Limits
 from qlstm.sessions.service import Sessions
-from qlstm.sessions.store import open_store
-from qlstm.sessions.watcher import FolderWatcher
 
 log = logging.getLogger(__name__)
 

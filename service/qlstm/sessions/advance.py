@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 
 from qlstm.engine import FRESH_ROW
 from qlstm.errors import InvalidInput, QlstmError
-from qlstm.sessions.catalog import ServedModel
+from qlstm.sessions.batching.jobs import NO_SLOTS, OK, Finished, Infer, Many, Outcome, Status, Step
+from qlstm.sessions.batching.run import Run
+from qlstm.sessions.catalog.versions import ServedModel
 from qlstm.sessions.errors import Conflict, DamagedSession, SessionExpired, StepConflict, UnknownSession
 from qlstm.sessions.fingerprint import fingerprint_steps
-from qlstm.sessions.jobs import NO_SLOTS, OK, Finished, Infer, Many, Outcome, Status, Step
-from qlstm.sessions.run import Run
 from qlstm.sessions.table import UNNUMBERED, Change, Operation, SessionTable, Slots
 
 

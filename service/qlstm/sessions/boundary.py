@@ -5,12 +5,12 @@ from numpy.typing import NDArray
 
 from qlstm.engine import FRESH_ROW
 from qlstm.errors import QlstmError
-from qlstm.sessions import records
 from qlstm.sessions.advance import not_finite, recall, refusal
+from qlstm.sessions.batching.jobs import Finished, Status, Step
+from qlstm.sessions.batching.run import Run
+from qlstm.sessions.durability import records
 from qlstm.sessions.errors import Conflict, Overloaded, StepConflict
 from qlstm.sessions.fingerprint import fingerprint_steps
-from qlstm.sessions.jobs import Finished, Status, Step
-from qlstm.sessions.run import Run
 from qlstm.sessions.table import ANY_TOKEN, UNNUMBERED, Change, Operation, SessionTable
 
 STARTING = frozenset({Operation.START, Operation.START_AND_END})

@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from qlstm.engine import FRESH_ROW
 from qlstm.sessions.advance import absences, positions
-from qlstm.sessions.catalog import ServedModel
-from qlstm.sessions.jobs import Finished, Many, Outcome, Status
+from qlstm.sessions.batching.jobs import Finished, Many, Outcome, Status
+from qlstm.sessions.catalog.versions import ServedModel
 from qlstm.sessions.table import ANY_TOKEN, UNNUMBERED, Change, Operation, SessionTable, Slots
 
 NO_HANDLE = -1

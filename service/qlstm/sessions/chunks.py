@@ -8,11 +8,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from qlstm.sessions.advance import positions, recall, refuse_blind
-from qlstm.sessions.catalog import ServedModel
+from qlstm.sessions.batching.jobs import Finished, Many, Outcome, Status
+from qlstm.sessions.batching.run import Run, Started
+from qlstm.sessions.catalog.versions import ServedModel
 from qlstm.sessions.fingerprint import fingerprint_chunks
 from qlstm.sessions.inputs import copy_input
-from qlstm.sessions.jobs import Finished, Many, Outcome, Status
-from qlstm.sessions.run import Run, Started
 from qlstm.sessions.table import UNNUMBERED, Change, Operation, SessionTable, Slots
 
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from qlstm.errors import InvalidInput
 from qlstm.model import Model
 from qlstm.model.model import MAX_SAMPLE
-from qlstm.sessions.jobs import Status
+from qlstm.sessions.batching.jobs import Status
 
 _PCM_SCALE = np.float32(1 / 32768)
 

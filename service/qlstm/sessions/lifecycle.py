@@ -7,10 +7,10 @@ from numpy.typing import NDArray
 
 from qlstm.engine import FRESH_ROW
 from qlstm.errors import InvalidInput
-from qlstm.sessions.catalog import Catalog, ServedModel, version_mismatch
+from qlstm.sessions.catalog.versions import Catalog, ServedModel, version_mismatch
+from qlstm.sessions.durability.snapshot import Snapshot
 from qlstm.sessions.errors import Conflict, InvalidSnapshot, StepConflict
 from qlstm.sessions.fingerprint import fingerprint_bytes
-from qlstm.sessions.snapshot import Snapshot
 from qlstm.sessions.table import ANY_TOKEN, UNNUMBERED, Change, Key, Operation, SessionTable, Slots
 
 

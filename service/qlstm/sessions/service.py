@@ -12,20 +12,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qlstm.errors import DeviceError, InvalidInput, QlstmError
-from qlstm.sessions import advance, bulk, chunks, lifecycle, listing
-from qlstm.sessions.admission import Admission, Cost
-from qlstm.sessions.catalog import Catalog, ServedModel
-from qlstm.sessions.checkpoints import Checkpoints
-from qlstm.sessions.claims import restore_model
+from qlstm.sessions import advance, bulk, chunks, lifecycle
+from qlstm.sessions.batching.admission import Admission, Cost
+from qlstm.sessions.batching.jobs import Control, Finished, Infer, Job, Many, Outcome, Step
+from qlstm.sessions.batching.worker import Worker
+from qlstm.sessions.catalog.versions import Catalog, ServedModel
+from qlstm.sessions.durability import listing
+from qlstm.sessions.durability.checkpoints import Checkpoints
+from qlstm.sessions.durability.claims import restore_model
+from qlstm.sessions.durability.snapshot import Snapshot
+from qlstm.sessions.durability.store import Store, StoreUnavailable
 from qlstm.sessions.errors import OverLimit, Unavailable
-from qlstm.sessions.jobs import Control, Finished, Infer, Job, Many, Outcome, Step
 from qlstm.sessions.lifecycle import SessionInfo
 from qlstm.sessions.limits import Limits
 from qlstm.sessions.metrics import Metrics
-from qlstm.sessions.snapshot import Snapshot
-from qlstm.sessions.store import Store, StoreUnavailable
 from qlstm.sessions.table import ANY_TOKEN, UNNUMBERED, Change, Holder, Key, Operation, SessionTable, Slots
-from qlstm.sessions.worker import Worker
 
 T = TypeVar("T")
 

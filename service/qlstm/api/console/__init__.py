@@ -5,7 +5,7 @@ from importlib.resources import files
 from pathlib import PurePath
 
 from qlstm.api.codec import Raw
-from qlstm.api.endpoint import Action, Call, Reply
+from qlstm.api.http.endpoint import Action, Call, Reply
 
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _POLICY = (

@@ -14,7 +14,7 @@ from pydantic_core import to_json
 
 from qlstm import wire
 from qlstm.api.codec import INLINE_JSON_BYTES, INLINE_VALUES, Raw
-from qlstm.api.endpoint import BINARY, Call, UnsupportedMediaType
+from qlstm.api.http.endpoint import BINARY, Call, UnsupportedMediaType
 from qlstm.api.transport.memory import SMALL_BYTES
 from qlstm.api.v2.schemas import DATATYPE_NAMES, DATATYPES, UNSERVED, V2InferRequest, V2Input
 from qlstm.errors import InvalidInput

@@ -7,9 +7,9 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from qlstm.api.clipped import clipped_field
-from qlstm.api.endpoint import Call, Reply
+from qlstm.api.http.endpoint import Call, Reply
+from qlstm.api.http.routes import check_input
 from qlstm.api.ports import ReplyForm, check_sample_rate, join_inputs
-from qlstm.api.routes import check_input
 from qlstm.api.schemas import SESSION_ID
 from qlstm.api.v2.bodies import read_request, write_reply
 from qlstm.api.v2.metadata import find_model, named_version
@@ -17,7 +17,7 @@ from qlstm.api.v2.schemas import V2InferRequest
 from qlstm.api.v2.tensors import check_names, means_all, wanted_outputs
 from qlstm.errors import InvalidInput, QlstmError
 from qlstm.model import Array, Model
-from qlstm.sessions.catalog import ServedModel, version_mismatch
+from qlstm.sessions.catalog.versions import ServedModel, version_mismatch
 from qlstm.sessions.errors import Conflict, EndedOnOtherVersion, SessionExpired, UnknownModel, UnknownSession
 from qlstm.sessions.table import Key, Operation
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from qlstm.api.endpoint import Call, Reply
-from qlstm.api.routes import health, readiness
+from qlstm.api.http.endpoint import Call, Reply
+from qlstm.api.http.routes import health, readiness
 from qlstm.api.v2.schemas import DATATYPE_NAMES
 from qlstm.api.v2.tensors import lists_ports
 from qlstm.model import Model, Port
-from qlstm.sessions.catalog import ServedModel
+from qlstm.sessions.catalog.versions import ServedModel
 from qlstm.sessions.errors import Conflict, UnknownModel
 
 PLATFORM = "qlstm"

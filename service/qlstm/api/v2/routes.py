@@ -3,7 +3,7 @@
 from functools import partial
 
 from qlstm import wire
-from qlstm.api.endpoint import Action
+from qlstm.api.http.endpoint import Action
 from qlstm.api.v2 import metadata, schemas
 from qlstm.api.v2.infer import v2_infer
 

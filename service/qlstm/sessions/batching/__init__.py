@@ -1,0 +1,1 @@
+"""The queue of jobs, their order, and the batches that run them."""

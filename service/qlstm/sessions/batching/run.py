@@ -1,0 +1,115 @@
+"""Work on the device: some sessions' inputs, carried from committed rows to spare rows piece by piece."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qlstm.engine import FRESH_ROW
+from qlstm.sessions.batching.jobs import Finished
+from qlstm.sessions.batching.scheduler import Plan
+from qlstm.sessions.catalog.versions import ServedModel
+from qlstm.sessions.fingerprint import fingerprint_steps
+from qlstm.sessions.inputs import copy_input
+
+
+class Run:
+    """Runs `inputs[B,T,I]` from the `source` rows, which it never writes. Raises PoolFull without spare rows.
+
+    `finish` is called when all is done. `rows` then hold the final state, and it must keep or `discard` them.
+    Of the runs of one job, only the last gives a result.
+    """
+
+    def __init__(
+        self,
+        model: ServedModel,
+        source: NDArray[np.int32],
+        inputs: NDArray[Any],
+        finish: Callable[["Run"], Finished | None],
+        *,
+        fingerprinted: bool = True,
+    ) -> None:
+        sessions, steps, _ = inputs.shape
+        self.model = model
+        self.inputs = inputs
+        self.source = source
+        self.output = np.empty((sessions, steps, model.last_output.shape[1]), model.last_output.dtype)
+        self.finite = np.ones(sessions, bool)
+        self.fingerprint = np.zeros(sessions, np.uint64)
+        self.fingerprinted = fingerprinted
+        self.work_left = sessions * steps
+        self.error: Exception | None = None  # What went wrong on the host
+        self._finish = finish
+        # A batch may not write a row that it reads, so the pieces of a sequence alternate between two.
+        self._spare = model.allocate(sessions if steps == 1 else 2 * sessions)
+        self.rows, self.next_rows = self._spare[:sessions], self._spare[sessions:]
+
+    def finish(self) -> Finished | None:
+        if len(self.next_rows):
+            self._release(self.next_rows, slice(None))
+        return self._finish(self)
+
+    def discard(self, sessions: NDArray[np.bool_] | slice = slice(None)) -> None:
+        """Gives back the rows of sessions that will not have them."""
+        self._release(self.rows, sessions)
+
+    def abandon(self) -> None:
+        """Gives back every row that it still has. None may be on the device."""
+        self._release(self._spare, slice(None))
+
+    def _release(self, rows: NDArray[np.int32], chosen: NDArray[np.bool_] | slice) -> None:
+        self.model.pool.release(rows[chosen])
+        rows[chosen] = FRESH_ROW
+
+
+Started = Run | list[Run] | Finished
+
+
+class Flight:
+    """One batch on the device. An error in one run's part is noted in that run, and spares the others."""
+
+    def __init__(self, plan: Plan[Run]) -> None:
+        self.plan = plan
+        self.model = plan.strips[0].run.model
+        self.started = time.perf_counter()
+        pcm = all(strip.run.inputs.dtype == np.int16 for strip in plan.strips)
+        self._batch = batch = self.model.pipeline.batch(plan.sessions, plan.steps, pcm)
+        self._parts: list[tuple[Run, slice, slice, slice]] = []
+        offset = 0
+        for strip in plan.strips:
+            run = strip.run
+            place = slice(offset, offset + strip.sessions)
+            sessions = slice(strip.first, strip.first + strip.sessions)
+            steps = slice(strip.position, strip.position + plan.steps)
+            if strip.position == 0:
+                batch.source[place] = run.source[sessions]
+            else:
+                batch.source[place] = run.rows[sessions]
+                run.rows[sessions] = run.next_rows[sessions]
+                run.next_rows[sessions] = batch.source[place]
+            batch.target[place] = run.rows[sessions]
+            try:
+                copy_input(batch.input[place], run.inputs[sessions, steps])
+            except Exception as error:
+                run.error, batch.input[place] = error, 0
+            self._parts.append((run, place, sessions, steps))
+            offset = place.stop
+        batch.launch()
+
+    def land(self) -> None:
+        """Waits for the batch, and hands its results to its runs."""
+        for run, _, sessions, steps in self._parts:  # While the device works
+            try:
+                if run.fingerprinted:
+                    run.fingerprint[sessions] += fingerprint_steps(run.inputs[sessions, steps], steps.start)
+            except Exception as error:
+                run.error = error
+        batch = self._batch
+        batch.wait()
+        for run, place, sessions, steps in self._parts:
+            run.output[sessions, steps] = batch.output[place]
+            run.finite[sessions] &= batch.finite[place]
+            run.work_left -= (place.stop - place.start) * self.plan.steps
+        batch.release()

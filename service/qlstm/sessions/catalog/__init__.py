@@ -1,0 +1,1 @@
+"""The models that a server has loaded, and the folder that they come from."""

@@ -1,0 +1,116 @@
+"""Keeps a catalog in step with a folder of bundles. It polls, which also works on network and container mounts."""
+
+import gc
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from qlstm.errors import InvalidInput, QlstmError
+from qlstm.model import parse_bundle
+from qlstm.model.bundle import SUFFIX
+from qlstm.sessions.catalog.versions import Catalog
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 1.0
+COLLECT_POLLS = 30
+_SOURCES = (".tflite", ".onnx", ".keras", ".h5")
+
+Stamp = tuple[int, ...]
+
+
+class FolderWatcher:
+    """Loads the folder at once. Later, a change counts when two polls in a row find the same."""
+
+    def __init__(self, catalog: Catalog, folder: Path) -> None:
+        if not folder.is_dir():
+            raise InvalidInput(f"{folder} is not a folder; name the folder that holds your NAME.safetensors bundles")
+        self._catalog, self._folder = catalog, folder
+        self._handled: dict[Path, Stamp] = {}
+        self._unreadable = False
+        self._seen = self._scan()
+        self.poll()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        stop = threading.Event()
+        thread = threading.Thread(target=self._watch, args=(stop,), name="qlstm-watcher", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join()
+
+    def poll(self) -> None:
+        try:
+            before, self._seen = self._seen, self._scan()
+        except OSError as error:
+            if not self._unreadable:
+                log.error("Cannot read the model folder, so the models stay as they are: %s", error)
+            self._unreadable = True
+            return
+        self._unreadable = False
+        for path in self._handled.keys() - self._seen.keys() - before.keys():
+            del self._handled[path]
+            if path.suffix.lower() == SUFFIX and self._catalog.withdraw(path.stem):
+                log.info("%s was removed; its sessions go on, and no new ones open", path.name, extra=_about(path))
+        for path, stamp in self._seen.items():
+            if stamp == before.get(path) and stamp != self._handled.get(path):
+                self._load(path, stamp)
+
+    def _watch(self, stop: threading.Event) -> None:
+        polls = 0
+        while not stop.wait(POLL_SECONDS):
+            self.poll()
+            polls += 1
+            if polls % COLLECT_POLLS == 0 and self._catalog.versions > len(self._catalog.current):
+                gc.collect()  # A reference cycle may be all that still holds an old version.
+            if self._catalog.unload_unused():
+                # A bundle that did not fit the device may do so now.
+                failed = self._catalog.broken
+                self._handled = {path: () if path.stem in failed else stamp for path, stamp in self._handled.items()}
+
+    def _scan(self) -> dict[Path, Stamp]:
+        stamps = {}
+        for path in sorted(self._folder.iterdir()):
+            if path.suffix.lower() in (SUFFIX, *_SOURCES) and not path.name.startswith("."):
+                with suppress(FileNotFoundError):
+                    stamps[path] = _stamp(path)
+        return stamps
+
+    def _load(self, path: Path, stamp: Stamp) -> None:
+        self._handled[path] = stamp
+        if path.suffix.lower() in _SOURCES:
+            return log.warning("%s is not a bundle; `qlstm convert` makes one from it", path.name)
+        serving = getattr(self._catalog.current.get(path.stem), "version", None)
+        try:
+            if not path.is_file():
+                raise InvalidInput("found no plain file; expected a bundle")
+            data = path.read_bytes()
+            if _stamp(path) != stamp:
+                return  # It is being written again, so a later poll finds another stamp.
+            bundle = parse_bundle(path.stem, data)
+            if not self._catalog.loaded(bundle.name, bundle.version):
+                log.info("Building kernels for %s; the first time can take 10 s or more", path.stem, extra=_about(path))
+            served = self._catalog.load(bundle)
+        except Exception as error:  # No file may stop the watching.
+            self._catalog.note_broken(path.stem, f"{path.name}: {error}")
+            kept = f"; version {serving} still serves" if serving else ""
+            unforeseen = not isinstance(error, QlstmError | OSError)
+            log.error("Not serving %s: %s%s", path.name, error, kept, extra=_about(path), exc_info=unforeseen)
+        else:
+            if served.version != serving:
+                about = _about(path) | {"version": served.version}
+                log.info("Serving %s, version %s", served.name, served.version, extra=about)
+
+
+def _stamp(path: Path) -> Stamp:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _about(path: Path) -> dict[str, str]:
+    return {"model": path.stem}

@@ -1,0 +1,1 @@
+"""What is saved of a session, when, and how it comes back."""

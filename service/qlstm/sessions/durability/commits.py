@@ -1,0 +1,228 @@
+"""The one place where sessions change: at once for a stream's steps, and for all else once the store has synced it."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qlstm.sessions.batching.jobs import NO_SLOTS, Checkpoint, Control, Finished, Job, Many, Save, Step
+from qlstm.sessions.catalog.versions import ServedModel
+from qlstm.sessions.durability import records
+from qlstm.sessions.durability.store import StoreUnavailable
+from qlstm.sessions.durability.store_thread import Epochs, StoreThread
+from qlstm.sessions.errors import SessionMoved, as_job_error
+from qlstm.sessions.limits import MIB
+from qlstm.sessions.metrics import Metrics
+from qlstm.sessions.table import DOUBTED, UNNUMBERED, Operation, SessionTable, Slots
+
+_GROUP_BYTES = 64 * MIB  # A group takes no more requests once their states and outputs come to this.
+
+
+@dataclass(slots=True)
+class _Group:
+    """What goes into one commit of the store."""
+
+    now: float
+    saves: list[Save] = field(default_factory=list)
+    checkpoints: list[tuple[Checkpoint, NDArray[np.bool_]]] = field(default_factory=list)  # With the rows written
+    finished: list[Finished] = field(default_factory=list)
+    writes: records.Writes = field(default_factory=list)
+    deletes: Epochs = field(default_factory=list)
+    checks: Epochs = field(default_factory=list)
+    models: set[ServedModel] = field(default_factory=set)
+
+
+class Committer:
+    """One group is with the store at a time, and all that finishes meanwhile goes into the next. For the worker only.
+
+    A group is formed after the one before it has applied. So the table shows which checkpoints a newer write has
+    overtaken, and within a group the requests' writes follow the checkpoints'. Jobs keep their turn until `answer`
+    gets them, or `repeat`, if they ran on a stale copy.
+    """
+
+    def __init__(
+        self,
+        table: SessionTable,
+        store: StoreThread,
+        metrics: Metrics,
+        answer: Callable[[Finished], None],
+        repeat: Callable[[Job], None],
+    ) -> None:
+        self._table, self._store, self._metrics = table, store, metrics
+        self._answer, self._repeat = answer, repeat
+        self._finished: deque[Finished] = deque()
+        self._saves: list[Save] = []
+        self._sent: _Group | None = None
+        # While these are unsaved, streams may take no more steps.
+        self.failed_checkpoints: list[Checkpoint] = []
+        self.checkpoint_failure: str | None = None
+
+    @property
+    def has_changes(self) -> bool:
+        """Whether jobs are waiting that may give rows back."""
+        return bool(self._finished or (self._sent and self._sent.finished))
+
+    def add(self, finished: Finished) -> None:
+        if finished.change is not None:
+            self._table.stage(finished.change)
+        if self._needs_store(finished):
+            self._finished.append(finished)
+        elif self._apply(finished, time.time(), saved=False):
+            self._answer(finished)
+
+    def save(self, job: Save) -> None:
+        self._saves.append(job)
+
+    def send(self) -> None:
+        """Hands what is waiting to the store, unless that has a group already."""
+        if self._sent is not None or not (self._finished or self._saves):
+            return
+        group = self._sent = _Group(time.time(), self._saves)
+        self._saves = []
+        checkpoints = [each for job in group.saves for each in job.checkpoints]
+        for checkpoint in sorted(checkpoints, key=lambda each: each.taken_at):
+            self._plan_checkpoint(group, checkpoint)
+        size = 0
+        while self._finished and size < _GROUP_BYTES:
+            finished, planned = self._finished.popleft(), len(group.writes)
+            try:
+                self._plan(group, finished)
+            except Exception as error:
+                self._abandon(finished, as_job_error(error))
+            size += sum(len(data) + len(answer) for _, _, _, _, data, answer in group.writes[planned:])
+        commit = partial(self._store.commit, group.writes, group.deletes, group.checks, group.models)
+        self._store.ask(commit, partial(self._conclude, group))
+
+    def _needs_store(self, finished: Finished) -> bool:
+        if not len(finished.slots):
+            return False
+        if isinstance(finished.jobs[0], Many):
+            return finished.change is not None and finished.change.closes
+        return self._store.shared or finished.change is not None or finished.held is not None or finished.erases
+
+    def _plan_checkpoint(self, group: _Group, checkpoint: Checkpoint) -> None:
+        chosen = self._are_same_copies(checkpoint) & (self._table.saved[checkpoint.slots] <= checkpoint.revisions)
+        writes = checkpoint.writes
+        group.writes += writes if chosen.all() else [writes[row] for row in np.flatnonzero(chosen).tolist()]
+        group.checkpoints.append((checkpoint, chosen))
+        group.models.add(checkpoint.model)
+
+    def _plan(self, group: _Group, finished: Finished) -> None:
+        """Adds a job to the group. If that raises, the group has none of its writes."""
+        table, change, held, slots = self._table, finished.change, finished.held, finished.slots
+        writes: records.Writes = []
+        deleted = slots if finished.erases else NO_SLOTS
+        if change is not None:
+            group.models.add(change.model)
+            if not change.closes:
+                writes = records.of_change(table, change, group.now, held is not None)
+            elif change.operation is Operation.EXPIRE:
+                writes = records.of_expiry(table, change)
+            elif change.output is not None and change.named_step != UNNUMBERED and table.keeps_answer(change):
+                writes = records.of_ending(table, change, group.now)
+            else:
+                deleted = change.slots
+        if held is not None and len(found := held[~table.runs(held, None)]):
+            group.models.add(table.model[found[0]])
+            writes += records.of_sessions(table, table.model[found[0]], found, True)
+        # A job with several keys was verified before it ran.
+        unchanged = change is None or (isinstance(finished.jobs[0], Step) and len(change.slots) < len(slots))
+        if unchanged and self._store.shared:
+            group.checks += table.epochs(slots[table.epoch[slots] != 0])
+        if len(deleted):
+            group.deletes += table.epochs(deleted)
+        group.writes += writes
+        group.finished.append(finished)
+
+    def _conclude(self, group: _Group, fenced: set[str] | StoreUnavailable) -> None:
+        self._sent = None
+        if isinstance(fenced, StoreUnavailable):
+            return self._fail(group, fenced)
+        if group.checkpoints and (group.writes or self._store.failure is None):
+            self.failed_checkpoints, self.checkpoint_failure = [], None
+        for checkpoint, chosen in group.checkpoints:
+            self._note_saved(checkpoint, chosen & self._are_same_copies(checkpoint), fenced)
+        for job in group.saves:
+            kept = [not (self._table.epoch[each.slots] == DOUBTED).any() for each in job.checkpoints]
+            self._answer(Finished([job], [kept], NO_SLOTS))
+        for each in group.finished:
+            lost = np.array([name in fenced for name in self._table.name[each.slots]]) if fenced else None
+            if lost is not None and lost.any():
+                self._apply_in_part(each, lost, group.now)
+            elif self._apply(each, group.now, saved=True):
+                self._answer(each)
+
+    def _fail(self, group: _Group, error: StoreUnavailable) -> None:
+        if self._store.shared:  # The writes may have applied, or may yet. Only a new claim settles that.
+            doubted: list[Slots] = [each.slots[rows & self._are_same_copies(each)] for each, rows in group.checkpoints]
+            doubted += [each.change.slots for each in group.finished if each.change is not None]
+            doubted += [each.held for each in group.finished if each.held is not None]
+            for slots in doubted:
+                self._table.epoch[slots] = DOUBTED
+        elif group.checkpoints:
+            self.failed_checkpoints, self.checkpoint_failure = [each for each, _ in group.checkpoints], str(error)
+        for job in group.saves:
+            self._answer(Finished([job], [error], NO_SLOTS))
+        for each in group.finished:
+            self._abandon(each, error)
+
+    def _are_same_copies(self, checkpoint: Checkpoint) -> NDArray[np.bool_]:
+        table, slots = self._table, checkpoint.slots
+        same: NDArray[np.bool_] = table.generation[slots] == checkpoint.generations
+        same &= table.epoch[slots] == checkpoint.epochs
+        return same
+
+    def _note_saved(self, checkpoint: Checkpoint, chosen: NDArray[np.bool_], fenced: set[str]) -> None:
+        table = self._table
+        if fenced:
+            lost = np.array([write[0] in fenced for write in checkpoint.writes], bool)
+            table.epoch[checkpoint.slots[chosen & lost]] = DOUBTED
+            chosen &= ~lost
+        slots = checkpoint.slots[chosen]
+        table.saved[slots], table.durable_step[slots] = checkpoint.revisions[chosen], checkpoint.steps[chosen]
+
+    def _apply(self, finished: Finished, now: float, *, saved: bool) -> bool:
+        """False if that failed, and the jobs have got the error."""
+        table, job = self._table, finished.jobs[0]
+        try:
+            if finished.erases:
+                table.close(finished.slots)
+            if finished.change is not None:
+                table.apply(finished.change, now)
+                if saved:
+                    table.note_saved(finished.change.slots)
+            if finished.held is not None and isinstance(job, Control) and job.holder is not None:
+                table.hold(finished.held, job.holder)
+                table.note_saved(finished.held)
+        except Exception as error:
+            table.epoch[finished.slots] = DOUBTED  # These copies may be half changed, and the store's are whole.
+            self._answer(Finished.failed(finished.jobs, as_job_error(error)))
+            return False
+        return True
+
+    def _apply_in_part(self, finished: Finished, lost: NDArray[np.bool_], now: float) -> None:
+        """The store took the other rows, so the change applies. The stale copies go before their next use."""
+        table, jobs, slots = self._table, finished.jobs, finished.slots
+        self._metrics.fenced.inc(int(lost.sum()))
+        table.revoke(slots[lost])
+        if not self._apply(finished._replace(held=None), now, saved=True):
+            return
+        table.epoch[slots[lost]] = DOUBTED
+        if isinstance(jobs[0], Many):
+            self._answer(Finished.failed(jobs, SessionMoved.error()))
+        elif isinstance(jobs[0], Control):
+            self._repeat(jobs[0])
+        else:
+            for row in np.flatnonzero(lost).tolist():
+                self._repeat(jobs[row])
+            rows = np.flatnonzero(~lost).tolist()
+            self._answer(Finished([jobs[row] for row in rows], [finished.results[row] for row in rows], slots[rows]))
+
+    def _abandon(self, finished: Finished, error: Exception) -> None:
+        if finished.change is not None:
+            self._table.abandon(finished.change)
+        self._answer(Finished.failed(finished.jobs, error))

@@ -1,0 +1,52 @@
+"""An owner's sessions as the store has them. These calls block, and claim no session."""
+
+from typing import NamedTuple
+
+from qlstm.sessions.durability import records
+from qlstm.sessions.durability.store import Record, Store
+from qlstm.sessions.table import UNRECORDED_TOKEN, Key
+
+_PAGE = 1000
+
+
+class ListedSession(NamedTuple):
+    """`step` is that of the resume point. Of a damaged session only the id is known, and any token deletes it."""
+
+    id: str
+    model: str | None
+    version: str | None
+    step: int | None
+    token: int
+    expires_at: float | None
+    damaged: bool
+
+
+def list_sessions(store: Store, owner: str, after: str, limit: int) -> list[ListedSession]:
+    prefix = Key(owner, "").stored_name
+    return [_describe(key.removeprefix(prefix), record) for key, record in store.list_sessions(owner, after, limit)]
+
+
+def has_session_of(store: Store, owner: str, model: str, version: str) -> bool:
+    if not version.isalnum() or store.get_bundle(version) is None:  # Far quicker than the search
+        return False
+    after = ""
+    while page := list_sessions(store, owner, after, _PAGE):
+        if any((each.model, each.version) == (model, version) for each in page):
+            return True
+        after = page[-1].id
+    return False
+
+
+def _describe(session_id: str, record: Record | None) -> ListedSession:
+    damaged = ListedSession(session_id, None, None, None, UNRECORDED_TOKEN, None, True)
+    if record is None:
+        return damaged
+    try:
+        model = records.label(record.data)
+    except records.Unreadable:
+        return damaged
+    header = records.headers_in([record.data])[0]
+    expires_at = float(header["last_use"] + header["ttl"])
+    return ListedSession(
+        session_id, model, record.version, int(header["step"]), int(header["token"]), expires_at, False
+    )

@@ -1,0 +1,268 @@
+"""A session as the bytes that the store keeps: a header, its model's name, state, last output and buffered values.
+
+That output is there only if the last request had one step. A longer one is the record's `answer`, which the store
+keeps apart and may drop. Format 1 had no token, and kept every output inline; it is upgraded as it is read.
+"""
+
+import struct
+from collections.abc import Sequence
+from itertools import repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qlstm.sessions.catalog.versions import ServedModel
+from qlstm.sessions.durability.store.interface import NO_VERSION, Record
+from qlstm.sessions.errors import EndedOnOtherVersion
+from qlstm.sessions.table import PARKED, UNNUMBERED, UNRECORDED_TOKEN, Change, SessionTable, Slots
+
+FORMAT = 2
+HEADER = np.dtype(
+    [
+        ("format", "u1"),
+        ("unsure", "u1"),  # Steps may have been answered that this record lacks
+        ("operation", "u1"),
+        ("name_bytes", "<u2"),
+        ("buffered", "<u4"),
+        ("answer_steps", "<u4"),
+        ("ttl", "<u4"),
+        ("last_use", "<f8"),
+        ("step", "<i8"),
+        ("named_step", "<i8"),
+        ("fingerprint", "<u8"),
+        ("token", "<i8"),
+    ]
+)
+_FORMAT_1_HEADER_BYTES = HEADER.itemsize - 8
+_SIZES = struct.Struct("<3xHII")  # name_bytes, buffered and answer_steps, in every format
+COLUMNS = tuple(name for name in HEADER.names or () if name not in ("format", "name_bytes"))  # Also in the table
+ENDING_SECONDS = 600  # How long the answer that ended a sequence is kept for a repeat
+# A stream's steps reach the store late, and the store must not expire their session meanwhile.
+_STREAM_GRACE_SECONDS = 60
+
+# Plain tuples with the fields of store.Write, which cost less to make. An answer is a view, and not yet a copy.
+Writes = list[Any]
+
+
+class Unreadable(ValueError):
+    """A record that is not what its own header and its model say."""
+
+
+class Ending(NamedTuple):
+    request: tuple[int, int, int]  # Its operation, named step and fingerprint
+    output: NDArray[Any] | None  # [T,O], unless the store has dropped it
+    step: int
+    token: int
+
+
+def of_change(table: SessionTable, change: Change, now: float, held: bool) -> Writes:
+    """The sessions as a change will leave them. `held` says that a stream is taking them."""
+    slots, model, output = change.slots, change.model, change.output
+    headers = _headers_of(table, change)
+    headers["last_use"] = now
+    headers["ttl"] = (change.ttl or table.default_ttl) if change.opens else table.ttl[slots]
+    headers["unsure"] = held or table.held[slots] > 0
+    inline, answers = None, None
+    if output is not None and output.shape[1] == 1:
+        headers["answer_steps"], inline = 1, output
+    elif output is not None and table.keeps_answer(change):
+        numbered = headers["named_step"] != UNNUMBERED
+        headers["answer_steps"] = output.shape[1] * numbered
+        answers = [_view(each) if kept else b"" for each, kept in zip(output, numbered.tolist(), strict=True)]
+    data = _join(model, headers, change.rows, inline)
+    if change.tails is not None:
+        _add_tails(data, headers, change.tails, np.arange(len(slots)))
+    return _writes(table, model, slots, headers, data, answers)
+
+
+def of_sessions(table: SessionTable, model: ServedModel, slots: Slots, unsure: NDArray[np.bool_] | bool) -> Writes:
+    """The sessions as they are now, resident or parked."""
+    headers = _headers_now(table, slots, unsure)
+    parked = table.row[slots] == PARKED
+    data = _resident(table, model, slots[~parked], headers[~parked])
+    if parked.any():
+        resident = iter(data)
+        data = [
+            bytes([FORMAT, flag]) + table.parked[slot][2:] if slot in table.parked else next(resident)
+            for slot, flag in zip(slots.tolist(), headers["unsure"].tolist(), strict=True)
+        ]
+    answers: list[bytes | memoryview] = [b""] * len(slots)
+    for index in np.flatnonzero(headers["answer_steps"] > 1).tolist():
+        if (answer := table.answers.of(slots.item(index))) is not None:
+            answers[index] = _view(answer)
+    return _writes(table, model, slots, headers, data, answers)
+
+
+def of_ending(table: SessionTable, change: Change, now: float) -> Writes:
+    """What stays of a sequence whose last request may be repeated: that request's answer."""
+    assert change.output is not None
+    headers, version = _headers_of(table, change), change.model.version.encode()
+    headers["format"], headers["name_bytes"], headers["answer_steps"] = FORMAT, len(version), change.output.shape[1]
+    data, slot = headers.tobytes() + version, change.slots.item()
+    return [(table.name[slot], table.epoch.item(slot), NO_VERSION, now + ENDING_SECONDS, data, _view(change.output))]
+
+
+def of_expiry(table: SessionTable, change: Change) -> Writes:
+    """Records that are overdue, which the store takes for expired sessions."""
+    return [(name, epoch, change.model.version, 0.0, b"", b"") for name, epoch in table.epochs(change.slots)]
+
+
+def label(data: bytes) -> str:
+    """The name of a session's model, or the model version of an ending. Raises Unreadable."""
+    start = _header_bytes(data)
+    end = start + _SIZES.unpack_from(data)[0]
+    if not start < end <= len(data):
+        raise Unreadable("its name is missing")
+    try:
+        return data[start:end].decode()
+    except UnicodeDecodeError:
+        raise Unreadable("its name is no text") from None
+
+
+def token_in(record: Record | None) -> int | None:
+    """None if there is no record, or it cannot be read."""
+    try:
+        if record is not None and label(record.data):
+            return int(headers_in([record.data])["token"][0])
+    except Unreadable:
+        pass
+    return None
+
+
+def headers_in(data: Sequence[bytes]) -> NDArray[Any]:
+    """Of records whose `label` could be read."""
+    return np.frombuffer(b"".join(map(_header, data)), HEADER)
+
+
+def read_session(record: Record, model: ServedModel) -> Record:
+    """A session's record in today's format, and checked so that `restore` cannot fail on it. Raises Unreadable."""
+    data, answer, start = record.data, record.answer, _header_bytes(record.data)
+    name_bytes, buffered, steps = _SIZES.unpack_from(data)
+    state_end = start + name_bytes + model.model.state_bytes
+    output_end = state_end + (steps * model.output_bytes if steps == 1 or data[0] == 1 else 0)
+    if buffered >= model.tails.shape[1] or len(data) != output_end + buffered * model.tails.itemsize:
+        raise Unreadable("its size does not fit its model")
+    if data[0] == 1:
+        if steps > 1:
+            data, answer = data[:state_end] + data[output_end:], data[state_end:output_end]
+        data = _header(data) + data[start:]
+    is_whole = steps > 1 and len(answer) == steps * model.output_bytes
+    return Record(record.version, record.expires_at, data, answer if is_whole else b"")
+
+
+def ending(record: Record, model: ServedModel) -> Ending:
+    if (version := label(record.data)) != model.version:
+        raise EndedOnOtherVersion(version)
+    header = headers_in([record.data])[0]
+    answer = record.data[_FORMAT_1_HEADER_BYTES + len(version) :] if record.data[0] == 1 else record.answer
+    output = answer_of(answer, model)[0] if len(answer) == int(header["answer_steps"]) * model.output_bytes else None
+    request = (int(header["operation"]), int(header["named_step"]), int(header["fingerprint"]))
+    return Ending(request, output, int(header["step"]), int(header["token"]))
+
+
+def answer_of(answer: bytes, model: ServedModel) -> NDArray[Any]:
+    """As `[1,T,O]`."""
+    return np.frombuffer(answer, model.last_output.dtype).reshape(1, -1, model.last_output.shape[1])
+
+
+def restore(table: SessionTable, model: ServedModel, slots: Slots, rows: NDArray[np.int32]) -> None:
+    """Puts the records of parked sessions into `rows`, and their outputs and buffered values where they belong."""
+    data = [table.parked[slot] for slot in slots.tolist()]
+    start = HEADER.itemsize + len(model.name.encode())
+    end = start + model.model.state_bytes
+    states = np.frombuffer(b"".join(each[start:end] for each in data), np.uint8)
+    model.pool.write(rows, states.reshape(len(data), end - start))
+    headers = headers_in(data)
+    outputs, tails = model.last_output, model.tails_for(slots[headers["buffered"] > 0])
+    counts = zip(headers["answer_steps"].tolist(), headers["buffered"].tolist(), strict=True)
+    for index, (steps, buffered) in enumerate(counts):
+        if steps == 1:
+            outputs[rows[index]] = np.frombuffer(data[index], outputs.dtype, outputs.shape[1], end)
+        if buffered:
+            tails[slots[index], -buffered:] = np.frombuffer(data[index][-buffered * tails.itemsize :], tails.dtype)
+
+
+def _header_bytes(data: bytes) -> int:
+    size = {b"\1": _FORMAT_1_HEADER_BYTES, b"\2": HEADER.itemsize}.get(data[:1])
+    if size is None or len(data) < size:
+        raise Unreadable(f"it has no header of format 1 to {FORMAT}")
+    return size
+
+
+def _header(data: bytes) -> bytes:
+    if data[0] == FORMAT:
+        return data[: HEADER.itemsize]
+    return bytes([FORMAT]) + data[1:_FORMAT_1_HEADER_BYTES] + UNRECORDED_TOKEN.to_bytes(8, "little")
+
+
+def _headers_of(table: SessionTable, change: Change) -> NDArray[Any]:
+    headers = np.zeros(len(change.slots), HEADER)
+    headers["operation"], headers["step"], headers["buffered"] = change.operation, change.steps, change.buffered
+    headers["named_step"], headers["fingerprint"] = change.named_step, change.fingerprint
+    headers["token"] = change.tokens if change.opens else table.token[change.slots]
+    return headers
+
+
+def _headers_now(table: SessionTable, slots: Slots, unsure: NDArray[np.bool_] | bool) -> NDArray[Any]:
+    headers = np.zeros(len(slots), HEADER)
+    for name in COLUMNS:
+        headers[name] = getattr(table, name)[slots]
+    headers["unsure"] = unsure
+    headers["answer_steps"][headers["named_step"] == UNNUMBERED] = 0  # Nobody can ask for it again.
+    return headers
+
+
+def _resident(table: SessionTable, model: ServedModel, slots: Slots, headers: NDArray[Any]) -> list[bytes]:
+    rows, single = table.row[slots], headers["answer_steps"] == 1
+    if single.all():
+        data = _join(model, headers, rows, model.last_output[rows])
+    else:
+        data = _join(model, headers, rows, None)
+        for index in np.flatnonzero(single).tolist():
+            data[index] += model.last_output[rows[index]].tobytes()
+    _add_tails(data, headers, model.tails, slots)
+    return data
+
+
+def _join(
+    model: ServedModel, headers: NDArray[Any], rows: NDArray[np.int32], outputs: NDArray[Any] | None
+) -> list[bytes]:
+    count, name = len(rows), np.frombuffer(model.name.encode(), np.uint8)
+    if not count:
+        return []
+    headers["format"], headers["name_bytes"] = FORMAT, len(name)
+    start = HEADER.itemsize + len(name)
+    end = start + model.model.state_bytes
+    block = np.empty((count, end + (0 if outputs is None else outputs[0].nbytes)), np.uint8)
+    block[:, : HEADER.itemsize] = headers.view(np.uint8).reshape(count, -1)
+    block[:, HEADER.itemsize : start] = name
+    block[:, start:end] = model.pool.read(rows) if rows.any() else model.model.fresh_state()
+    if outputs is not None:
+        block[:, end:] = np.ascontiguousarray(outputs).reshape(count, -1).view(np.uint8)
+    data: list[bytes] = block.view(f"V{block.shape[1]}")[:, 0].tolist()
+    return data
+
+
+def _add_tails(data: list[bytes], headers: NDArray[Any], tails: NDArray[Any], places: Slots) -> None:
+    chosen = np.flatnonzero(headers["buffered"])
+    counts = headers["buffered"][chosen].tolist()
+    for index, place, count in zip(chosen.tolist(), places[chosen].tolist(), counts, strict=True):
+        data[index] += tails[place, -count:].tobytes()
+
+
+def _view(output: NDArray[Any]) -> memoryview:
+    return np.ascontiguousarray(output).reshape(-1).view(np.uint8).data
+
+
+def _writes(
+    table: SessionTable,
+    model: ServedModel,
+    slots: Slots,
+    headers: NDArray[Any],
+    data: list[bytes],
+    answers: Sequence[bytes | memoryview] | None,
+) -> Writes:
+    expires_at = headers["last_use"] + headers["ttl"] + headers["unsure"] * _STREAM_GRACE_SECONDS
+    names, epochs = table.name[slots].tolist(), table.epoch[slots].tolist()
+    return list(zip(names, epochs, repeat(model.version), expires_at.tolist(), data, answers or repeat(b"")))

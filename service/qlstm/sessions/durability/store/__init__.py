@@ -1,0 +1,54 @@
+"""The state store: SQLite for one process, or Redis or Valkey for several. interface.py has the contract."""
+
+import re
+from pathlib import Path
+
+from qlstm.sessions.durability.store.default_file import default_file
+from qlstm.sessions.durability.store.interface import (
+    Bounds,
+    Claim,
+    Counts,
+    Listed,
+    MissingBundle,
+    Record,
+    Store,
+    StoreUnavailable,
+    Swept,
+    UnusableStore,
+    Write,
+)
+from qlstm.sessions.limits import Limits
+
+__all__ = [
+    "Claim",
+    "Counts",
+    "Listed",
+    "MissingBundle",
+    "Record",
+    "Store",
+    "StoreUnavailable",
+    "Swept",
+    "UnusableStore",
+    "Write",
+    "open_store",
+]
+
+
+def open_store(
+    location: str | Path | None = None,
+    *,
+    folder: Path | None = None,
+    max_answer_bytes: int = Limits.max_answer_bytes,
+    max_expired: int = Limits.max_sessions,
+) -> Store:
+    """Opens a redis:// or rediss:// URL, or an SQLite file: by default the one that belongs to the model `folder`."""
+    bounds = Bounds(max_answer_bytes, max_expired)
+    if isinstance(location, str) and "://" in location:
+        from qlstm.sessions.durability.store.redis import RedisStore
+
+        return RedisStore(location, bounds)
+    if isinstance(location, str) and re.fullmatch(r"rediss?:.*|[^/\\]+:\d+(/\d+)?", location):
+        raise UnusableStore("--state looks like an address, but is no URL; expected redis://HOST:PORT, or a file")
+    from qlstm.sessions.durability.store.sqlite import SqliteStore
+
+    return SqliteStore(Path(location).expanduser() if location else default_file(folder or Path.cwd()), bounds)
