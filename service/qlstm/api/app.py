@@ -12,9 +12,10 @@ from qlstm import wire
 from qlstm.api import console
 from qlstm.api.codec import Raw
 from qlstm.api.http import openapi
-from qlstm.api.http.endpoint import Action, Call, Endpoint, Reply, Service, send_error
+from qlstm.api.http.endpoint import Action, Call, Endpoint, Reply, send_error
 from qlstm.api.http.routes import ROUTES
 from qlstm.api.http.shortcuts import DirectApp
+from qlstm.api.service import Service
 from qlstm.api.stream.connection import StreamEndpoint
 from qlstm.api.v2.routes import V2_ROUTES
 from qlstm.errors import QlstmError

@@ -1,6 +1,6 @@
 """Tells a request, and the metrics, how much of its input was clipped to the model's calibrated range."""
 
-from qlstm.api.http.endpoint import Service
+from qlstm.api.service import Service
 from qlstm.model import Array
 from qlstm.model.clipping import count_clipped, input_bounds
 from qlstm.sessions.batching.jobs import Outcome, Status

@@ -20,7 +20,7 @@ import uvicorn
 from qlstm.api import stopping
 from qlstm.api.access import Access
 from qlstm.api.app import create_app
-from qlstm.api.http.endpoint import Service
+from qlstm.api.service import Service
 from qlstm.api.transport.peers import SPARE_CONNECTIONS
 from qlstm.api.transport.protocols import HttpProtocol, StreamProtocol
 from qlstm.engine import Device, open_device

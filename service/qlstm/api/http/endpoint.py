@@ -5,27 +5,23 @@ Handlers bypass FastAPI's dependency and response machinery, which costs more th
 
 import asyncio
 import logging
-import ssl
 import time
-import traceback
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from prometheus_client import Counter, Gauge, Histogram
 from pydantic import BaseModel
 from starlette.types import Receive, Scope, Send
 
 from qlstm import wire
-from qlstm.api.access import ANONYMOUS, OWNER, Access, Unauthorized
-from qlstm.api.codec import Codec, Raw
+from qlstm.api.access import ANONYMOUS, OWNER, Unauthorized
+from qlstm.api.codec import Raw
 from qlstm.api.schemas import R, Request
-from qlstm.api.transport.memory import SMALL_BYTES, Account, Budget
-from qlstm.api.transport.peers import PEER, Peer, Peers, TooManyConnections
+from qlstm.api.service import Service, error_fields
+from qlstm.api.transport.memory import SMALL_BYTES, Account
+from qlstm.api.transport.peers import PEER, Peer, TooManyConnections
 from qlstm.errors import InvalidInput, QlstmError
-from qlstm.sessions.errors import OverLimit, Overloaded, StepConflict, Unavailable
-from qlstm.sessions.metrics import SECONDS
-from qlstm.sessions.service import Sessions
+from qlstm.sessions.errors import OverLimit, Overloaded, Unavailable
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +30,6 @@ T = TypeVar("T")
 BINARY = "application/octet-stream"
 CHUNK_BYTES = 1 << 18
 _INLINE_JOIN_BYTES = 1 << 20
-_ALERTING_CODES = ("internal_error", "device_error", "store_unavailable", "queue_full", "too_many_connections")
 _MEDIA_TYPES = {
     b"application/json": wire.JSON,
     b"application/msgpack": wire.MSGPACK,
@@ -73,46 +68,6 @@ class Action:
     query: Mapping[str, dict[str, Any]] = field(default_factory=dict)
     media_types: tuple[str, ...] = (wire.JSON, wire.MSGPACK)  # Of bodies that have fields
     public: bool = False  # Answers without a key, under any Host, and beyond the limit on connections
-
-
-class Service:
-    """What all requests share."""
-
-    def __init__(self, sessions: Sessions, access: Access, tls: ssl.SSLContext | None = None) -> None:
-        self.sessions, self.access, self.tls = sessions, access, tls
-        self.draining = False  # Told to stop: not ready, though it still serves
-        limits, owners = sessions.limits, access.owners
-        self.codec = Codec(limits.max_body_bytes)
-        self.peers = Peers(limits.max_connections, owners)
-        self.bodies = Budget(limits.max_queue_bytes, owners)  # Of requests being read or served, and their replies
-        self.frames, self.replies = (Budget(limits.max_queue_bytes // 2, owners) for _ in range(2))  # Of streams
-        registry = sessions.metrics.registry
-        Gauge("qlstm_body_bytes", "Bodies and replies in transit", registry=registry).set_function(
-            lambda: self.bodies.held
-        )
-        Gauge("qlstm_stream_bytes", "Frames and replies in transit", registry=registry).set_function(
-            lambda: self.frames.held + self.replies.held
-        )
-        Gauge("qlstm_connections", "Open connections, streams included", registry=registry).set_function(
-            lambda: len(self.peers)
-        )
-        self.repeats = Counter("qlstm_repeated_heads", "Requests that needed no parsing or routing", registry=registry)
-        self.errors = Counter("qlstm_errors", "Requests refused or failed", ["code"], registry=registry)
-        for code in _ALERTING_CODES:  # Prometheus sees no increase in a series that starts above zero.
-            self.errors.labels(code)
-        self.seconds = Histogram(
-            "qlstm_request_seconds", "From headers to reply", ["route"], buckets=SECONDS, registry=registry
-        )
-
-    def report(self, error: Exception) -> QlstmError:
-        """Counts an error, and gives what a client may see of it."""
-        if not isinstance(error, QlstmError):
-            # Not its message, which may quote the request's values.
-            frames = "".join(traceback.format_tb(error.__traceback__))
-            log.error("A request failed with %s. Traceback:\n%s", type(error).__name__, frames)
-            error = QlstmError("the server failed; its log has the cause")
-        self.errors.labels(error.code).inc()
-        return error
 
 
 class Call:
@@ -260,13 +215,6 @@ class Endpoint:
         if isinstance(reply, Raw):
             return reply
         return await self._service.codec.encode(reply, call.reply_type)
-
-
-def error_fields(error: QlstmError) -> dict[str, Any]:
-    fields: dict[str, Any] = {"error": str(error), "code": error.code}
-    if isinstance(error, StepConflict):
-        fields["step"] = error.step
-    return fields
 
 
 async def send_error(call: Call, send: Send, error: Exception, headers: list[tuple[bytes, bytes]]) -> None:

@@ -9,7 +9,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from qlstm import wire
 from qlstm.api.access import Forbidden
-from qlstm.api.http.endpoint import Service, error_fields
+from qlstm.api.service import Service, error_fields
 from qlstm.api.stream import frames as stream_frames
 from qlstm.api.stream.progress import Progress
 from qlstm.api.stream.uses import FIRST_OPERATIONS, MAX_IN_FLIGHT, Fields, Pending, Use

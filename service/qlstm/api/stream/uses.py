@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qlstm.api.clipped import clipped_rows
-from qlstm.api.http.endpoint import Service, error_fields
 from qlstm.api.ports import ReplyForm, check_sample_rate, join_inputs
 from qlstm.api.schemas import SESSION_ID, InferRequest, check_fields, check_one_input
+from qlstm.api.service import Service, error_fields
 from qlstm.api.stream import frames
 from qlstm.api.stream.progress import Progress
 from qlstm.errors import InvalidInput

@@ -14,8 +14,9 @@ from websockets.protocol import State
 
 from qlstm import wire
 from qlstm.api.access import Forbidden, Unauthorized
-from qlstm.api.http.endpoint import CHUNK_BYTES, Service, error_fields
+from qlstm.api.http.endpoint import CHUNK_BYTES
 from qlstm.api.http.shortcuts import ENDPOINT
+from qlstm.api.service import Service, error_fields
 from qlstm.api.transport.link import LINK, OVERSIZED, SIZE, SLICE_BYTES, STOPPING, Link
 from qlstm.api.transport.memory import SMALL_BYTES
 from qlstm.api.transport.peers import PEER, Peer, RequestTimeout, Stall, TooManyConnections

@@ -1,0 +1,68 @@
+"""What all requests and streams of one worker share."""
+
+import logging
+import ssl
+import traceback
+from typing import Any
+
+from prometheus_client import Counter, Gauge, Histogram
+
+from qlstm.api.access import Access
+from qlstm.api.codec import Codec
+from qlstm.api.transport.memory import Budget
+from qlstm.api.transport.peers import Peers
+from qlstm.errors import QlstmError
+from qlstm.sessions.errors import StepConflict
+from qlstm.sessions.metrics import SECONDS
+from qlstm.sessions.service import Sessions
+
+log = logging.getLogger(__name__)
+
+_ALERTING_CODES = ("internal_error", "device_error", "store_unavailable", "queue_full", "too_many_connections")
+
+
+class Service:
+    """What all requests share."""
+
+    def __init__(self, sessions: Sessions, access: Access, tls: ssl.SSLContext | None = None) -> None:
+        self.sessions, self.access, self.tls = sessions, access, tls
+        self.draining = False  # Told to stop: not ready, though it still serves
+        limits, owners = sessions.limits, access.owners
+        self.codec = Codec(limits.max_body_bytes)
+        self.peers = Peers(limits.max_connections, owners)
+        self.bodies = Budget(limits.max_queue_bytes, owners)  # Of requests being read or served, and their replies
+        self.frames, self.replies = (Budget(limits.max_queue_bytes // 2, owners) for _ in range(2))  # Of streams
+        registry = sessions.metrics.registry
+        Gauge("qlstm_body_bytes", "Bodies and replies in transit", registry=registry).set_function(
+            lambda: self.bodies.held
+        )
+        Gauge("qlstm_stream_bytes", "Frames and replies in transit", registry=registry).set_function(
+            lambda: self.frames.held + self.replies.held
+        )
+        Gauge("qlstm_connections", "Open connections, streams included", registry=registry).set_function(
+            lambda: len(self.peers)
+        )
+        self.repeats = Counter("qlstm_repeated_heads", "Requests that needed no parsing or routing", registry=registry)
+        self.errors = Counter("qlstm_errors", "Requests refused or failed", ["code"], registry=registry)
+        for code in _ALERTING_CODES:  # Prometheus sees no increase in a series that starts above zero.
+            self.errors.labels(code)
+        self.seconds = Histogram(
+            "qlstm_request_seconds", "From headers to reply", ["route"], buckets=SECONDS, registry=registry
+        )
+
+    def report(self, error: Exception) -> QlstmError:
+        """Counts an error, and gives what a client may see of it."""
+        if not isinstance(error, QlstmError):
+            # Not its message, which may quote the request's values.
+            frames = "".join(traceback.format_tb(error.__traceback__))
+            log.error("A request failed with %s. Traceback:\n%s", type(error).__name__, frames)
+            error = QlstmError("the server failed; its log has the cause")
+        self.errors.labels(error.code).inc()
+        return error
+
+
+def error_fields(error: QlstmError) -> dict[str, Any]:
+    fields: dict[str, Any] = {"error": str(error), "code": error.code}
+    if isinstance(error, StepConflict):
+        fields["step"] = error.step
+    return fields
