@@ -5,9 +5,10 @@ from bisect import insort
 from collections.abc import Collection
 from typing import NamedTuple
 
-from qlstm.sessions.shares import Shares
+from qlstm.api.transport.tallies import TalliedShares, Tally
 
 SMALL_BYTES = 1 << 16  # What each account may always hold, so that stalled transfers cannot stop small ones
+_RETRY_SECONDS = 0.005  # Nothing announces that another worker has given memory back
 
 
 class _Wait(NamedTuple):
@@ -19,15 +20,28 @@ class _Wait(NamedTuple):
 class Budget:
     """Limits what its accounts hold together, leaving out those that hold no more than SMALL_BYTES."""
 
-    def __init__(self, limit: int, owners: Collection[str]) -> None:
-        self.shares = Shares(limit, owners)
-        self.held = 0
+    def __init__(
+        self, limit: int, owners: Collection[str], used: Tally | None = None, waiting: Tally | None = None
+    ) -> None:
+        self.shares = TalliedShares(limit, owners, used)
+        self.waiting = waiting or Tally(owners)
+        self.held = 0  # In this worker
+        self._retry: asyncio.TimerHandle | None = None
         self.waits: dict[str, list[_Wait]] = {}  # By owner, the smallest first
 
     def grant_waits(self) -> None:
         for waits in list(self.waits.values()):
             while waits and waits[0].account.grant_wait():
                 pass
+
+    def keep_trying(self) -> None:
+        if self.waits and self._retry is None and self.waiting.workers > 1:
+            self._retry = asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._try_again)
+
+    def _try_again(self) -> None:
+        self._retry = None
+        self.grant_waits()
+        self.keep_trying()
 
 
 class Account:
@@ -57,29 +71,31 @@ class Account:
 
     def take(self, size: int) -> asyncio.Future[None] | None:
         """Counts bytes now and gives None, or gives a future that is done once they are counted. One at a time."""
-        if self._may_take(size):
-            self.add(size)
+        if self._try_take(size):
             return None
         self._wait = _Wait(size, self, asyncio.get_running_loop().create_future())
         insort(self._budget.waits.setdefault(self._owner, []), self._wait, key=lambda wait: wait.size)
+        self._budget.waiting.add(self._owner, 1)
+        self._budget.keep_trying()
         return self._wait.granted
 
     def grant_wait(self) -> bool:
         """Ends this account's wait, if it can."""
         wait = self._wait
-        if wait is None or not (wait.granted.cancelled() or self._may_take(wait.size)):
+        if wait is None or not (wait.granted.cancelled() or self._try_take(wait.size)):
             return False
         self._end_wait(wait)
         if not wait.granted.cancelled():
-            self.add(wait.size)
             wait.granted.set_result(None)
         return True
 
     @property
     def holds_others_up(self) -> bool:
         """Whether it holds memory while its own owner, or one who has less, waits for some."""
-        used_by = self._budget.shares.used_by
-        return self.held > SMALL_BYTES and any(used_by(owner) <= used_by(self._owner) for owner in self._budget.waits)
+        if self.held <= SMALL_BYTES:
+            return False
+        used, waiting = self._budget.shares.tally.by_owner(), self._budget.waiting
+        return bool(waiting.by_owner()[used <= used[waiting.column(self._owner)]].any())
 
     def close(self) -> None:
         if (wait := self._wait) is not None:
@@ -88,10 +104,18 @@ class Account:
         if self.held:
             self.add(-self.held)
 
-    def _may_take(self, size: int) -> bool:
-        # What needs most of a budget would wait for ever, so half is enough for it.
-        shares = self._budget.shares
-        return self.has_room(size) or 2 * shares.room(self._owner) > shares.most(self._owner)
+    def _try_take(self, size: int) -> bool:
+        if self.held + size > SMALL_BYTES:
+            shares, owner, charge = self._budget.shares, self._owner, self._charge(size)
+            shares.add(owner, charge)
+            room = shares.room(owner, counted=charge)
+            # What needs most of a budget would wait for ever, so half is enough for it.
+            if charge > room and 2 * room <= shares.most(owner):
+                shares.add(owner, -charge)
+                return False
+        self.held += size
+        self._budget.held += size
+        return True
 
     def _charge(self, size: int) -> int:
         """What `size` more bytes add to the owner's share."""
@@ -101,5 +125,6 @@ class Account:
     def _end_wait(self, wait: _Wait) -> None:
         self._wait, waits = None, self._budget.waits[self._owner]
         waits.remove(wait)
+        self._budget.waiting.add(self._owner, -1)
         if not waits:
             del self._budget.waits[self._owner]

@@ -4,12 +4,13 @@ import asyncio
 from collections.abc import Callable, Collection
 from typing import Protocol
 
+from qlstm.api.transport.tallies import TalliedShares, Tally
 from qlstm.errors import QlstmError
 from qlstm.sessions.errors import Overloaded
-from qlstm.sessions.shares import Shares
 
 PEER = "qlstm.peer"  # In the ASGI scope of every request and stream
 SPARE_CONNECTIONS = 64  # Beyond the limit, for sockets that have shown no key: probes, and clients that just came
+_ANYBODY = ""  # No key's owner has this name
 
 
 class TooManyConnections(Overloaded):
@@ -39,7 +40,7 @@ class Peer:
         self.transport = socket  # Above it
         self.speaker = speaker
         self.owner: str | None = None  # Of its latest request that was let in
-        self.gone = False
+        self.gone = self.is_stream = False
         self.on_gone: Callable[[], object] | None = None
 
     @property
@@ -51,8 +52,18 @@ class Peer:
 class Peers:
     """A socket counts for an owner once a request on it is let in. Until then it is a stranger, and gives way."""
 
-    def __init__(self, limit: int, owners: Collection[str]) -> None:
-        self._shares = Shares(limit, owners)
+    def __init__(
+        self,
+        limit: int,
+        owners: Collection[str],
+        admitted: Tally | None = None,
+        sockets: Tally | None = None,
+        streams: Tally | None = None,
+    ) -> None:
+        self._shares = TalliedShares(limit, owners, admitted)
+        self._sockets, self._streams = sockets or Tally(owners), streams or Tally(owners)
+        # A worker may always keep its part of the spare, or strangers at the others would shut its newcomers out.
+        self._own_spare = max(SPARE_CONNECTIONS // self._sockets.workers, 1)
         self._all: set[Peer] = set()
         self._strangers: dict[Peer, None] = {}  # The oldest first
 
@@ -62,19 +73,23 @@ class Peers:
     def add(self, peer: Peer) -> None:
         self._all.add(peer)
         self._strangers[peer] = None
-        if len(self._all) > self._shares.limit + SPARE_CONNECTIONS:
-            oldest = next(iter(self._strangers))
-            self.remove(oldest)
-            oldest.speaker.evict()
+        self._sockets.add(_ANYBODY, 1)
+        self._make_room()
+
+    def note_stream(self, peer: Peer) -> None:
+        if not (peer.gone or peer.is_stream):
+            peer.is_stream = True
+            self._streams.add(_ANYBODY, 1)
 
     def admit(self, peer: Peer, owner: str) -> None:
         """A proxy's connection carries several owners' requests in turn, and counts for the latest."""
         if peer.owner == owner or peer.gone:
             return
         self._make_stranger(peer)
-        if not self._shares.room(owner):
-            raise self.refusal()
         self._shares.add(owner, 1)
+        if not self._shares.room(owner, counted=1):
+            self._shares.add(owner, -1)
+            raise self.refusal()
         peer.owner = owner
         del self._strangers[peer]
 
@@ -83,17 +98,20 @@ class Peers:
             self._make_stranger(peer)
             del self._strangers[peer]
             self._all.remove(peer)
+            self._sockets.add(_ANYBODY, -1)
+            self._streams.add(_ANYBODY, -peer.is_stream)
             peer.gone = True
             if peer.on_gone is not None:
                 peer.on_gone()
 
     def refusal(self) -> TooManyConnections:
         limit = self._shares.limit
-        share = "the limit" if self._shares.used >= limit else "your share of the limit"
+        share = "the limit" if self._shares.tally.table.sum() >= limit else "your share of the limit"
         return TooManyConnections(f"{share} of {limit} connections is reached (--max-connections); try again shortly")
 
     def check_progress(self, now: float) -> None:
         """Call it about once a second. So a connection needs no timer, and a request costs nothing more."""
+        self._make_room()
         for peer in list(self._all):
             if peer.transport.is_closing() and not peer.unsent:
                 peer.socket.close()  # TLS would wait for the peer's own farewell, which an idle client does not send.
@@ -103,6 +121,13 @@ class Peers:
         for peer in list(self._all):
             if peer.unsent:
                 peer.socket.abort()
+
+    def _make_room(self) -> None:
+        most = self._shares.limit + SPARE_CONNECTIONS
+        while len(self._strangers) > self._own_spare and self._sockets.table[:, -1].sum() > most:
+            oldest = next(iter(self._strangers))
+            self.remove(oldest)
+            oldest.speaker.evict()
 
     def _make_stranger(self, peer: Peer) -> None:
         if peer.owner is not None:

@@ -1,0 +1,70 @@
+"""Memory that one process fills and another reads.
+
+It is a file without a name, so it does not count against the size of /dev/shm, and goes with its last user.
+"""
+
+import mmap
+import os
+import weakref
+from bisect import bisect
+from collections import deque
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qlstm.sessions.limits import MIB
+
+ARENA_BYTES = 256 * MIB
+_KEPT_BYTES = 32 * MIB  # Pages beyond these go back to the system after each use
+
+
+def shared_file(size: int) -> int:
+    descriptor = os.memfd_create("qlstm")
+    os.ftruncate(descriptor, size)
+    return descriptor
+
+
+class Arena:
+    """The writer's side. A block's place is free again once nothing refers to the block or to a view of it."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._memory = mmap.mmap(descriptor, 0)
+        self._address = np.frombuffer(self._memory, np.uint8).ctypes.data
+        self._free = [(0, len(self._memory))]  # Starts and ends, in order
+        self._blocks: dict[int, weakref.ref[NDArray[np.uint8]]] = {}
+        self._dropped: deque[tuple[int, int]] = deque()  # Any thread may drop a block.
+
+    def allocate(self, size: int) -> NDArray[np.uint8] | None:
+        """The lowest place that fits, so that few pages are ever touched. None if there is none."""
+        self.reclaim()
+        rounded = -(-max(size, 1) // mmap.PAGESIZE) * mmap.PAGESIZE
+        for index, (start, end) in enumerate(self._free):
+            if (stop := start + rounded) <= end:
+                self._free[index : index + 1] = [(stop, end)] if stop < end else []
+                return self._block(start, stop, size)
+        return None
+
+    def offset_of(self, data: NDArray[np.uint8]) -> int | None:
+        """Where these bytes lie in the arena, if they do."""
+        offset: int = data.__array_interface__["data"][0] - self._address
+        return offset if 0 <= offset < len(self._memory) else None
+
+    def reclaim(self) -> None:
+        free = self._free
+        while self._dropped:
+            start, end = self._dropped.popleft()
+            del self._blocks[start]
+            if end > (first := max(start, _KEPT_BYTES)):
+                self._memory.madvise(mmap.MADV_REMOVE, first, end - first)
+            index = bisect(free, (start, end))
+            if index < len(free) and free[index][0] == end:
+                end = free.pop(index)[1]
+            if index and free[index - 1][1] == start:
+                index -= 1
+                start = free.pop(index)[0]
+            free.insert(index, (start, end))
+
+    def _block(self, start: int, end: int, size: int) -> NDArray[np.uint8]:
+        block, dropped = np.frombuffer(self._memory, np.uint8, size, start), self._dropped
+        self._blocks[start] = weakref.ref(block, lambda _: dropped.append((start, end)))
+        return block
