@@ -7,11 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qlstm.engine import FRESH_ROW
-from qlstm.errors import InvalidInput, QlstmError
 from qlstm.sessions.batching.jobs import NO_SLOTS, OK, Finished, Infer, Many, Outcome, Status, Step
 from qlstm.sessions.batching.run import Run
 from qlstm.sessions.catalog.versions import ServedModel
-from qlstm.sessions.errors import Conflict, DamagedSession, SessionExpired, StepConflict, UnknownSession
+from qlstm.sessions.errors import not_finite, refusal
 from qlstm.sessions.fingerprint import fingerprint_steps
 from qlstm.sessions.table import UNNUMBERED, Change, Operation, SessionTable, Slots
 
@@ -148,30 +147,3 @@ def recall(table: SessionTable, model: ServedModel, slots: Slots, length: int) -
         return Status.REPEATED, model.last_output[table.row[slots]][:, None]
     output = np.zeros((len(slots), length, model.last_output.shape[1]), model.last_output.dtype)
     return np.where(table.answers.recall(slots, output), Status.REPEATED, Status.ANSWER_DROPPED), output
-
-
-def refusal(session_id: str, status: int, named_step: int, step: int) -> QlstmError:
-    """A row's status as the error of a request for one session."""
-    if status == Status.UNKNOWN_SESSION:
-        return UnknownSession.named(session_id)
-    if status == Status.SESSION_EXPIRED:
-        return SessionExpired.named(session_id)
-    if status == Status.DAMAGED_SESSION:
-        return DamagedSession.named(session_id)
-    if status == Status.STEPS_LOST:
-        return StepConflict.steps_lost(step)
-    if status == Status.UNACKNOWLEDGED:
-        return Conflict("ack does not cover this session's last frame; read its reply first", code="unacknowledged")
-    if status == Status.NOT_FINITE:
-        return not_finite()
-    if status == Status.ANSWER_DROPPED:
-        message = f"this sequence was applied and the session is at step {step}, but the answer is no longer kept"
-        return StepConflict(f"{message} (see --max-answer-bytes)", step, code="answer_dropped")
-    if status == Status.PARTIAL_STEP:
-        message = "the session has buffered part of a step; send the rest as a chunk on /v1/stream, or reset it"
-        return StepConflict(message, step, code="partial_step")
-    return StepConflict.between(named_step, step)
-
-
-def not_finite() -> InvalidInput:
-    return InvalidInput("this input would make the state or the output NaN or infinite", code="not_finite")

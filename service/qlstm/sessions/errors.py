@@ -1,8 +1,10 @@
 """Errors about sessions, served models and load."""
 
 import logging
+from typing import Any
 
-from qlstm.errors import DeviceError, QlstmError
+from qlstm.errors import DeviceError, InvalidInput, QlstmError
+from qlstm.sessions.interface import ModelView, Status
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +39,9 @@ class EndedOnOtherVersion(UnknownSession):
     def __init__(self, version: str) -> None:
         super().__init__(f"the sequence has ended, on model version {version}")
         self.version = version
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.version,)
 
 
 class SessionExpired(QlstmError):
@@ -76,6 +81,9 @@ class StepConflict(Conflict):
     def __init__(self, message: str, step: int, *, code: str | None = None) -> None:
         super().__init__(message, code=code)
         self.step = step
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.step), self.__dict__
 
     @classmethod
     def between(cls, named: int, step: int) -> "StepConflict":
@@ -117,3 +125,35 @@ class SessionMoved(Unavailable):
     @classmethod
     def error(cls) -> "SessionMoved":
         return cls("a session was taken by another connection or replica; try again, or on a stream resume it")
+
+
+def version_mismatch(served: ModelView, version: str) -> Conflict:
+    message = f"model {served.name!r} has version {served.version} here, not {version[:100]!r}"
+    return Conflict(message, code="version_mismatch")
+
+
+def refusal(session_id: str, status: int, named_step: int, step: int) -> QlstmError:
+    """A row's status as the error of a request for one session."""
+    if status == Status.UNKNOWN_SESSION:
+        return UnknownSession.named(session_id)
+    if status == Status.SESSION_EXPIRED:
+        return SessionExpired.named(session_id)
+    if status == Status.DAMAGED_SESSION:
+        return DamagedSession.named(session_id)
+    if status == Status.STEPS_LOST:
+        return StepConflict.steps_lost(step)
+    if status == Status.UNACKNOWLEDGED:
+        return Conflict("ack does not cover this session's last frame; read its reply first", code="unacknowledged")
+    if status == Status.NOT_FINITE:
+        return not_finite()
+    if status == Status.ANSWER_DROPPED:
+        message = f"this sequence was applied and the session is at step {step}, but the answer is no longer kept"
+        return StepConflict(f"{message} (see --max-answer-bytes)", step, code="answer_dropped")
+    if status == Status.PARTIAL_STEP:
+        message = "the session has buffered part of a step; send the rest as a chunk on /v1/stream, or reset it"
+        return StepConflict(message, step, code="partial_step")
+    return StepConflict.between(named_step, step)
+
+
+def not_finite() -> InvalidInput:
+    return InvalidInput("this input would make the state or the output NaN or infinite", code="not_finite")

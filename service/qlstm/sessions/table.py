@@ -8,8 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,42 +19,15 @@ from qlstm.sessions.answers import KeptAnswers
 from qlstm.sessions.catalog.versions import ServedModel
 from qlstm.sessions.durability.store import Record
 from qlstm.sessions.errors import DamagedSession, Overloaded, SessionExpired, UnknownSession
+from qlstm.sessions.interface import ANY_TOKEN, UNNUMBERED, Key, Operation
 from qlstm.sessions.limits import Limits
 from qlstm.sessions.shares import Shares
 
 Slots = NDArray[np.int64]
-UNNUMBERED = -1  # In place of the step that a request starts from
 PARKED = -1  # In place of a row
 DOUBTED = -1  # In place of an epoch: the store may hold something else than the copy here
-# A token tells a session from every other that had or will have its id.
-ANY_TOKEN = 0  # Of a request that names none
 UNRECORDED_TOKEN = 1  # Of a session whose record has none: it is of format 1, or damaged
 _TOKENS_END = 2**53  # JavaScript's numbers are exact below it.
-
-
-class Key(NamedTuple):
-    owner: str
-    id: str
-
-    @property
-    def stored_name(self) -> str:
-        return f"{self.owner}/{self.id}"
-
-
-class Operation(IntEnum):
-    CREATE = 0
-    STEP = 1
-    SEQUENCE = 2
-    RESET = 3
-    IMPORT = 4
-    FORK = 5
-    DELETE = 6
-    CHUNK = 7  # Numbered by offset
-    EXPIRE = 8
-    # Steps that also open or reset the session, close it, or both
-    START = 16
-    END = 17
-    START_AND_END = 18
 
 
 @dataclass(slots=True, kw_only=True)

@@ -2,40 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from enum import IntEnum
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from qlstm.sessions.catalog.versions import ServedModel
+from qlstm.sessions.interface import Status
 from qlstm.sessions.table import ANY_TOKEN, Change, Holder, Key, Operation, SessionTable, Slots
 
 if TYPE_CHECKING:
     from qlstm.sessions.batching.run import Started
 
 NO_SLOTS: Slots = np.empty(0, np.int64)
-
-
-class Status(IntEnum):
-    """What became of one session's part of a request."""
-
-    OK = 0
-    REPEATED = 1  # A repeat of the last request: same answer, nothing advanced
-    UNKNOWN_SESSION = 2
-    STEP_MISMATCH = 3
-    ANSWER_DROPPED = 4  # A repeat of a sequence whose answer is no longer kept
-    NOT_FINITE = 5
-    DUPLICATE = 6  # The request names this session more than once
-    OUT_OF_RANGE = 7
-    PARTIAL_STEP = 8  # Whole steps for a session that has buffered part of one
-    MODEL_MISMATCH = 9
-    TOO_MANY_SESSIONS = 10
-    INVALID_ID = 11
-    STEPS_LOST = 12  # An unnumbered request for a session that may have lost steps
-    UNACKNOWLEDGED = 13
-    SESSION_EXPIRED = 14
-    DAMAGED_SESSION = 15
 
 
 OK = Status.OK.value  # For the step path: NumPy takes five times as long over a member of an enum.

@@ -13,7 +13,8 @@ from qlstm.engine import Device, Pipeline
 from qlstm.engine.pool import RowLayout
 from qlstm.errors import PoolFull
 from qlstm.model import Bundle, parse_bundle
-from qlstm.sessions.errors import Conflict, UnknownModel
+from qlstm.sessions.errors import UnknownModel, version_mismatch
+from qlstm.sessions.interface import ModelView
 from qlstm.sessions.limits import Footprint, Limits
 
 log = logging.getLogger(__name__)
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-class ServedModel:
+class ServedModel(ModelView):
     """One version of a model, configured on the device. Sessions refer to this object, never to a name."""
 
     def __init__(self, bundle: Bundle, device: Device, limits: Limits) -> None:
@@ -175,8 +176,3 @@ class Catalog:
 
 def _without(named: dict[str, T], name: str) -> dict[str, T]:
     return {other: value for other, value in named.items() if other != name}
-
-
-def version_mismatch(served: ServedModel, version: str) -> Conflict:
-    message = f"model {served.name!r} has version {served.version} here, not {version[:100]!r}"
-    return Conflict(message, code="version_mismatch")

@@ -1,0 +1,119 @@
+"""Merges the one-session requests of all of a worker's connections into `Rows`."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from qlstm.sessions.interface import ANY_TOKEN, ModelView, Outcome, Rows, Sessions
+
+T = TypeVar("T")
+
+_LONG_BYTES = 64 << 10  # A row of this size goes alone, and is not copied here.
+_MOST_BYTES = 4 << 20
+_MOST_WAIT_SECONDS = 0.002  # For the rows before to come back, which may be waiting for a disk
+
+_Kind = tuple[ModelView, str, np.dtype[Any], type]  # What all rows of one `Rows` have in common
+
+
+class _Gathered:
+    __slots__ = ("data", "numbers", "sessions", "size", "tickets")
+
+    def __init__(self) -> None:
+        self.sessions: list[Any] = []
+        self.numbers: list[int] = []  # Each row's operation, position, bytes and token
+        self.data: list[bytes | memoryview] = []
+        self.tickets: list[Any] = []
+        self.size = 0
+
+
+class Gatherer(Generic[T]):
+    """Rows go at the end of the loop's turn or, under load, when those before them come back.
+
+    `answer` gets each outcome with the tickets of its rows, in the outcome's order. It must not raise.
+    """
+
+    def __init__(self, sessions: Sessions, answer: Callable[[Outcome, list[T]], None]) -> None:
+        self._sessions, self._answer = sessions, answer
+        self._gathered: dict[_Kind, _Gathered] = {}
+        self._gathered_in: dict[int | str, _Gathered] = {}  # By session
+        self._timer: asyncio.Handle | None = None
+        self._awaited: list[T] | None = None  # The tickets that went last, until some come back
+
+    def add(
+        self,
+        model: ModelView,
+        owner: str,
+        session: int | str,
+        operation: int,
+        position: int,
+        data: bytes | memoryview,
+        dtype: np.dtype[Any],
+        ticket: T,
+        token: int = ANY_TOKEN,
+    ) -> None:
+        """Takes a row of `Rows`. `session` is a handle or an id, and `data` flat bytes that stay unchanged."""
+        kind, size = (model, owner, dtype, type(session)), len(data)
+        if size >= _LONG_BYTES:
+            self.flush()
+        gathered = self._gathered.get(kind)
+        if gathered is None or self._gathered_in.setdefault(session, gathered) is not gathered:
+            gathered = self._make_place(kind, session)
+        gathered.sessions.append(session)
+        gathered.numbers += (operation, position, size, token)
+        gathered.data.append(data)
+        gathered.tickets.append(ticket)
+        gathered.size += size
+        if size >= _LONG_BYTES or gathered.size >= _MOST_BYTES or len(gathered.data) >= model.max_rows:
+            self.flush()
+
+    def flush(self) -> None:
+        """Submits all rows now. Call it before any other call that must follow them."""
+        if self._timer is not None:
+            self._timer.cancel()
+        everything, self._gathered, self._gathered_in, self._timer = self._gathered, {}, {}, None
+        for kind, gathered in everything.items():
+            if len(gathered.data) > 1 or gathered.size < _LONG_BYTES:
+                self._awaited = gathered.tickets
+            self._sessions.submit(self._rows(kind, gathered), partial(self._deliver, gathered.tickets))
+
+    def _make_place(self, kind: _Kind, session: int | str) -> _Gathered:
+        if session in self._gathered_in:  # With rows of another kind, which must stay ahead
+            self.flush()
+        if self._timer is None:
+            loop = asyncio.get_running_loop()
+            idle = self._awaited is None
+            self._timer = loop.call_soon(self.flush) if idle else loop.call_later(_MOST_WAIT_SECONDS, self.flush)
+        gathered = self._gathered_in[session] = self._gathered[kind] = _Gathered()
+        return gathered
+
+    def _rows(self, kind: _Kind, gathered: _Gathered) -> Rows:
+        model, owner, dtype, named_by = kind
+        operations, positions, sizes, tokens = np.array(gathered.numbers, np.int64).reshape(-1, 4).T.copy()
+        values = self._join(gathered).view(dtype)
+        rows = Rows(model, owner, operations.astype(np.uint8), positions, sizes // dtype.itemsize, values)
+        if named_by is str:
+            rows.ids, rows.tokens = gathered.sessions, tokens
+        else:
+            rows.handles = np.array(gathered.sessions, np.int64)
+        return rows
+
+    def _join(self, gathered: _Gathered) -> np.ndarray[Any, Any]:
+        if len(gathered.data) == 1:
+            return np.frombuffer(gathered.data[0], np.uint8)
+        values = self._sessions.buffer(gathered.size)
+        target, start = values.data, 0
+        for data in gathered.data:
+            stop = start + len(data)
+            target[start:stop] = data
+            start = stop
+        return values
+
+    def _deliver(self, tickets: list[T], outcome: Outcome) -> None:
+        if tickets is self._awaited:
+            self._awaited = None
+            self.flush()  # First, so that the engine works while these are answered
+        whole = len(outcome.rows) == len(tickets)
+        self._answer(outcome, tickets if whole else [tickets[row] for row in outcome.rows.tolist()])
