@@ -43,6 +43,7 @@ class TalliedShares(Shares):
 
     def add(self, owner: str, amount: int) -> None:
         self.tally.add(owner, amount)
+        self.used += amount  # The other workers' part is as `room` last saw it.
 
     def room(self, owner: str, counted: int = 0) -> int:
         """`counted` has been added ahead and is left out. So two workers cannot both take the last of the room."""
@@ -51,4 +52,6 @@ class TalliedShares(Shares):
         self.used, self._used = int(totals.sum()), {owner: int(totals[column])}
         if self._reserve:
             self._unused_reserves = int(np.maximum(self._reserve - totals[:-1], 0).sum())
-        return super().room(owner)
+        room = super().room(owner)
+        self.used += counted
+        return room
