@@ -136,8 +136,8 @@ def test_of_two_checkpoints_in_a_group_the_newer_stays(play):
         _, opened = await bench.stream("a")
         for step in range(2):
             await bench.many(opened.handles, step, bench.codes(1, 1))
-            copies += await checkpoints.copy(bench.served, opened.handles)
-        await checkpoints.save(copies[::-1])
+            copies.append(await checkpoints.copy(bench.served, opened.handles))
+        await asyncio.gather(*map(checkpoints.save, copies[::-1]))
         assert await stored_steps(bench.sessions) == {"a": 2}
 
     play(scenario)

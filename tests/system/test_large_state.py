@@ -131,13 +131,17 @@ def test_residency_and_the_sessions_of_streams_are_bounded_in_bytes(play):  # no
     play(scenario, max_resident_bytes=int(13.5 * SESSION_BYTES), max_parked_bytes=int(4.5 * SESSION_BYTES))
 
 
-def test_checkpoints_go_in_slices_of_a_few_megabytes(play):  # noqa: F811
+def test_checkpoints_go_in_slices_of_a_few_megabytes(play, store):  # noqa: F811
+    written = Gate(store, "commit")
+
     async def scenario(bench):
         _, opened = await bench.stream(*range(100))
         await bench.many(opened.handles, 0, bench.codes(100, 1))
-        slices = await bench.sessions.checkpoints.copy(bench.served, opened.handles)
-        assert max(sum(len(write[4]) for write in each.writes) for each in slices) <= 4 * MIB
-        await bench.sessions.checkpoints.save(slices)
+        written.calls.clear()
+        copy = await bench.sessions.checkpoints.copy_checkpoint(bench.served, opened.handles)
+        assert (await bench.sessions.checkpoints.save_checkpoint(copy, np.ones(100, bool), True)).all()
+        sizes = [sum(len(write[4]) for write in writes) for writes, *_ in written.calls]
+        assert sizes[0] <= 2 * MIB and max(sizes) <= 8 * MIB < sum(sizes)
         assert (bench.sessions.checkpoints.durable_steps(opened.handles) == 1).all()
 
     play(scenario)

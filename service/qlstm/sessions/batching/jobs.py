@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -102,14 +103,15 @@ class Checkpoint(NamedTuple):
     steps: NDArray[np.int64]
     writes: list[Any]
 
-    def part(self, start: int, stop: int) -> "Checkpoint":
-        columns = (column[start:stop] for column in self[2:])
-        return Checkpoint(self.model, self.taken_at, *columns)  # type: ignore[arg-type]
+    def take(self, chosen: NDArray[np.bool_]) -> "Checkpoint":
+        slots, epochs, generations, revisions, steps = (column[chosen] for column in self[2:-1])
+        writes = list(compress(self.writes, chosen.tolist()))
+        return Checkpoint(self.model, self.taken_at, slots, epochs, generations, revisions, steps, writes)
 
 
 @dataclass(slots=True, eq=False)
 class Save:
-    """Makes checkpoints the resume points, in no session's turn. Tells for each whether its sessions are still ours."""
+    """Makes checkpoints the resume points, in no session's turn. Tells for each which sessions are still ours."""
 
     checkpoints: Sequence[Checkpoint]
 

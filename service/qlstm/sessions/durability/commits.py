@@ -106,8 +106,7 @@ class Committer:
 
     def _plan_checkpoint(self, group: _Group, checkpoint: Checkpoint) -> None:
         chosen = self._are_same_copies(checkpoint) & (self._table.saved[checkpoint.slots] <= checkpoint.revisions)
-        writes = checkpoint.writes
-        group.writes += writes if chosen.all() else [writes[row] for row in np.flatnonzero(chosen).tolist()]
+        group.writes += checkpoint.writes if chosen.all() else checkpoint.take(chosen).writes
         group.checkpoints.append((checkpoint, chosen))
         group.models.add(checkpoint.model)
 
@@ -147,7 +146,7 @@ class Committer:
         for checkpoint, chosen in group.checkpoints:
             self._note_saved(checkpoint, chosen & self._are_same_copies(checkpoint), fenced)
         for job in group.saves:
-            kept = [not (self._table.epoch[each.slots] == DOUBTED).any() for each in job.checkpoints]
+            kept = [self._table.epoch[each.slots] != DOUBTED for each in job.checkpoints]
             self._answer(Finished([job], [kept], NO_SLOTS))
         for each in group.finished:
             lost = np.array([name in fenced for name in self._table.name[each.slots]]) if fenced else None
