@@ -83,6 +83,8 @@ class Checkpoints:
     async def save_checkpoint(self, number: int, chosen: Mask, last: bool) -> Mask:
         """Makes the chosen rows of a copy their sessions' resume points. False where another replica took one."""
         slices = self._copies.pop(number, [])
+        if last and not chosen.any():  # Whoever only drops a copy need not know its size.
+            return np.ones(len(chosen), bool)
         if not last and (rest := [each.take(~chosen[each.rows]) for each in slices if not chosen[each.rows].all()]):
             self._copies[number] = rest
         waiting = deque(each.take(chosen[each.rows]) for each in slices if chosen[each.rows].any())
