@@ -7,7 +7,7 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,11 +16,11 @@ START_SECONDS = 120
 
 
 @contextmanager
-def running_server(folder: Path) -> Iterator[tuple[str, int]]:
+def running_server(folder: Path, options: Sequence[str] = ()) -> Iterator[tuple[str, int]]:
     """Gives its URL and its process id."""
     log = folder / "server.log"
     with log.open("w") as output:
-        command = [*QLSTM, "serve", str(folder), "--host", "127.0.0.1", "--port", "0"]
+        command = [*QLSTM, "serve", str(folder), "--host", "127.0.0.1", "--port", "0", *options]
         env = os.environ | {"QLSTM_STATE": str(folder / "state" / "state.db")}
         process = subprocess.Popen(command, stdout=output, stderr=output, env=env)
     try:
@@ -33,4 +33,4 @@ def running_server(folder: Path) -> Iterator[tuple[str, int]]:
     finally:
         process.kill()  # It holds nothing to keep, and a server that hangs must not hold up the results.
         process.wait()
-        print(log.read_text()[-4000:], file=sys.stderr)
+        print(log.read_text()[-2000:], file=sys.stderr)

@@ -1,7 +1,6 @@
-"""Load one server process over loopback, with default settings: `python -m benchmarks.streams`.
+"""Load a server with default settings over loopback: `python -m benchmarks.streams`. docs/bench.md lists the parts.
 
-It measures packed frames flat out on an int8 LSTM, real-time Silero streams of int16 PCM, and the latency of paced HTTP
-sessions alone and while another client sends long sequences. A table and then JSON go to standard output.
+Each part's figures are printed as it ends. A part may name its sessions, as in `--parts silero=150`.
 """
 
 from __future__ import annotations
@@ -11,14 +10,15 @@ import json
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import asdict, replace
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
 import numpy as np
@@ -26,120 +26,137 @@ import numpy as np
 from benchmarks.layers import random_lstm
 from benchmarks.server import QLSTM, running_server
 from benchmarks.shapes import Layer
+from benchmarks.usage import Usage
 from qlstm import Client
 from qlstm.bench import Load, measure
 from qlstm.bench.load import random_inputs
+from qlstm.bench.tally import Window
 from qlstm.model import Model, write_bundle
 
-LSTM, SILERO = "lstm", "silero-vad"
-PERIOD = 0.032
-PARTS = ("flat", "silero", "alone", "beside")
-HEAD = (
-    "| Part | Sessions | Steps/s | p50 ms | p99 ms | Max ms | Missed | Generator | Outputs |\n"
-    "|---|--:|--:|--:|--:|--:|--:|--:|---|"
-)
-
+LSTM, SILERO, DTLN, DTLN_FP16, GTCRN = "lstm", "silero-vad", "dtln", "dtln-fp16", "gtcrn"
 Figures = dict[str, Any]
+
+
+class Part(NamedTuple):
+    load: Load
+    one_worker: bool = False
+    sequences: bool = False  # Whether another client sends long sequences meanwhile
+
+
+_BYSTANDERS = Load(LSTM, "http", 32, period=0.032)
+PARTS = {
+    "silero": Part(Load(SILERO, "stream", 2500, processes=6)),
+    "dtln": Part(Load(DTLN, "stream", 2500, processes=6)),
+    "packed-silero": Part(Load(SILERO, "packed", 60_000, period=0.032, processes=6)),
+    "packed-dtln": Part(Load(DTLN_FP16, "packed", 10_000, chunks=True, processes=4, frames=2)),
+    "http": Part(Load(SILERO, "http", 5000, processes=4)),
+    "alone": Part(_BYSTANDERS),
+    "beside": Part(_BYSTANDERS, sequences=True),
+    "overload": Part(Load(GTCRN, "stream", 7000, processes=6)),
+    "flat": Part(Load(LSTM, "packed", 16_384, processes=4, frames=1)),
+    "one-worker": Part(Load(SILERO, "stream", 300, processes=2), one_worker=True),
+    "one-worker-overload": Part(Load(SILERO, "stream", 2000, processes=4), one_worker=True),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
-    common = Load(LSTM, seconds=args.seconds, warm_up=args.warm_up, processes=args.processes, frames=args.frames)
-    flat = replace(common, sessions=args.sessions)
-    silero = replace(common, model=SILERO, sessions=args.streams, period=PERIOD)
-    paced = replace(common, transport="http", sessions=args.bystanders, period=PERIOD, processes=1)
-    parts: dict[str, Callable[[str], Figures]] = {
-        "flat": lambda url: _measure(url, flat, args.timeout),
-        "silero": lambda url: _measure(url, silero, args.timeout),
-        "alone": lambda url: _measure(url, paced, args.timeout),
-        "beside": lambda url: _beside_sequences(url, paced, args.timeout, args.sequence_steps),
-    }
-    results: dict[str, Figures] = {}
-    with tempfile.TemporaryDirectory() as scratch:
-        _write_models(Path(scratch), args.layer, silero="silero" in args.parts)
-        with running_server(Path(scratch)) as (url, _):
-            setup = httpx.get(f"{url}/healthz").json() | {"layer": str(args.layer)}
-            print(HEAD, flush=True)
-            for name in args.parts:
+    results: dict[str, list[Figures]] = {}
+    for one_worker, group in groupby(args.parts, lambda named: named[1].one_worker):
+        parts = list(group)
+        with ExitStack() as stack:
+            folder, began = Path(stack.enter_context(tempfile.TemporaryDirectory())), time.monotonic()
+            for model in {part.load.model for _, part in parts}:
+                _provide(model, folder, args)
+            options = [*args.serve.split(), *(["--workers", "1"] if one_worker else [])]
+            url, pid = stack.enter_context(running_server(folder, options))
+            health = httpx.get(f"{url}/healthz", trust_env=False).text
+            print(f"Server {' '.join(options)} ready in {time.monotonic() - began:.1f} s: {health}", flush=True)
+            for name, part in parts * args.runs:
+                print(f"\n== {name}", flush=True)
                 try:
-                    results[name] = parts[name](url)
+                    figures = _run(part, url, pid, args)
                 except Exception as error:
                     traceback.print_exc()
-                    results[name] = {"error": str(error)}
-                print(_row(name, results[name]), flush=True)
+                    figures = {"passed": False, "error": str(error)}
+                results.setdefault(name, []).append(figures)
                 if args.json:
-                    args.json.write_text(json.dumps({"setup": setup, "results": results}))
-    print(f"\n{json.dumps({'setup': setup, 'results': results})}")
-    return int(not all("error" not in figures and figures["check"]["passed"] for figures in results.values()))
+                    args.json.write_text(json.dumps(results))
+    return int(not all(figures["passed"] for runs in results.values() for figures in runs))
 
 
-def _measure(url: str, load: Load, timeout: float) -> Figures:
-    return asdict(measure(url, load, timeout=timeout))
+def _run(part: Part, url: str, pid: int, args: argparse.Namespace) -> Figures:
+    load = replace(part.load, seconds=args.seconds, warm_up=args.warm_up)
+    load = replace(load, processes=args.processes or load.processes, frames=args.frames or load.frames)
+    usage, began = Usage(), time.monotonic()
+    sequence_seconds: list[float] = []
+
+    def meanwhile(window: Window) -> None:
+        with ThreadPoolExecutor(1) as thread:
+            watching = thread.submit(usage.watch, url, pid, window)
+            if part.sequences:
+                sequence_seconds.extend(_send_sequences(url, args.sequence_steps, window.end))
+            watching.result()
+
+    report = measure(url, load, timeout=args.timeout, meanwhile=meanwhile)
+    print(report, usage, sep="\n")
+    if report.refused_sessions:
+        admitted = load.sessions - report.refused_sessions
+        print(f"offered    {load.sessions / admitted:.1f} times the {admitted:,} sessions that it admitted")
+    if sequence_seconds:
+        print(f"beside     {args.sequence_steps:,}-step sequences of {np.median(sequence_seconds):.2f} s")
+    print(f"in all     {report.generator_cores:.1f} cores of generator, {time.monotonic() - began:.0f} s", flush=True)
+    return asdict(report) | asdict(usage) | {"passed": report.passed, "sequence_seconds": sequence_seconds}
 
 
-def _beside_sequences(url: str, load: Load, timeout: float, steps: int) -> Figures:
-    """Sequences follow one another from before the load starts until it has ended."""
-    done = threading.Event()
-
-    def send_sequences() -> list[float]:
-        seconds: list[float] = []
-        with Client(url, retries=0) as client, client.session(LSTM) as session:
-            inputs = random_inputs(client.model(LSTM), (steps,), np.random.default_rng(0))
-            while not (seconds and done.is_set()):
-                started = time.monotonic()
-                session.sequence(inputs)
-                seconds.append(time.monotonic() - started)
-        return seconds
-
-    with ThreadPoolExecutor(1) as thread:
-        sequences = thread.submit(send_sequences)
-        try:
-            figures = _measure(url, load, timeout)
-        finally:
-            done.set()
-        return figures | {"sequence_steps": steps, "sequence_seconds": sequences.result()}
+def _send_sequences(url: str, steps: int, end: float) -> list[float]:
+    """One after another until the end. Gives how long each took."""
+    seconds: list[float] = []
+    with Client(url, retries=0) as client, client.session(LSTM) as session:
+        inputs = random_inputs(client.model(LSTM), (steps,), np.random.default_rng(0))
+        while (started := time.monotonic()) < end or not seconds:
+            session.sequence(inputs)
+            seconds.append(time.monotonic() - started)
+    return seconds
 
 
-def _write_models(folder: Path, layer: Layer, *, silero: bool) -> None:
-    write_bundle(Model([random_lstm(layer, (), np.random.default_rng(0))]), folder / f"{LSTM}.safetensors")
-    if silero:  # If this fails, it says why, and only its own part is lost.
-        subprocess.run([*QLSTM, "pull", SILERO, "-o", str(folder)], stdout=subprocess.DEVNULL)
+def _provide(model: str, folder: Path, args: argparse.Namespace) -> None:
+    bundle = folder / f"{model}.safetensors"
+    if model == LSTM:
+        write_bundle(Model([random_lstm(args.layer, (), np.random.default_rng(0))]), bundle)
+    elif args.models and (given := args.models / bundle.name).exists():
+        bundle.write_bytes(given.read_bytes())
+    else:  # If this fails, it says why, and only the model's own parts are lost.
+        pull = [DTLN, "--precision", "fp16"] if model == DTLN_FP16 else [model]
+        with tempfile.TemporaryDirectory() as pulled:
+            subprocess.run([*QLSTM, "pull", *pull, "-o", pulled], stdout=subprocess.DEVNULL)
+            for made in Path(pulled).glob("*.safetensors"):
+                bundle.write_bytes(made.read_bytes())
 
 
-def _row(name: str, figures: Figures) -> str:
-    if "error" in figures:
-        return f"| {name} | | | | | | | | failed: {figures['error']} |"
-    if "sequence_seconds" in figures:
-        name += f" {figures['sequence_steps']:,}-step sequences of {np.median(figures['sequence_seconds']):.2f} s"
-    check = figures["check"]
-    cells = [
-        name,
-        f"{figures['load']['sessions']:,}",
-        f"{figures['steps_per_second']:,.0f}",
-        *("" if figures[key] is None else f"{figures[key]:.1f}" for key in ("p50_ms", "p99_ms", "max_ms")),
-        f"{figures['missed_steps']:,}",
-        f"{figures['generator_busy']:.0%}",
-        f"{'right' if check['passed'] else 'WRONG'}, within {check['largest_difference']:.2g}",
-    ]
-    return f"| {' | '.join(cells)} |"
+def _part(text: str) -> tuple[str, Part]:
+    name, _, sessions = text.partition("=")
+    if name not in PARTS:
+        raise argparse.ArgumentTypeError(f"found {name!r}; expected one of {', '.join(PARTS)}")
+    part = PARTS[name]
+    return text, part._replace(load=replace(part.load, sessions=int(sessions or part.load.sessions)))
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.streams", description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="what to measure, in this order")
-    parser.add_argument("--layer", type=Layer.parse, default="128/128", help="the int8 LSTM")
-    parser.add_argument("--sessions", type=int, default=16_384, help="flat out")
-    parser.add_argument("--streams", type=int, default=10_000, help="of Silero")
-    parser.add_argument("--bystanders", type=int, default=32, help="paced HTTP sessions")
-    parser.add_argument("--sequence-steps", type=int, default=100_000, help="in each long sequence")
-    parser.add_argument("--processes", type=int, default=4, help="that send packed frames")
-    parser.add_argument("--frames", type=int, default=1, help="that each process divides its sessions into")
-    parser.add_argument("--seconds", type=float, default=3.0, help="measured in each part")
-    parser.add_argument("--warm-up", type=float, default=2.0, help="seconds before that")
-    parser.add_argument("--timeout", type=float, default=10.0, help="seconds without a reply that fail a part")
-    parser.add_argument("--json", type=Path, help="a file to write after each part")
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.streams", description=__doc__)
+    add = parser.add_argument
+    add("--parts", nargs="+", type=_part, default=list(PARTS.items()), help=f"in this order, of: {', '.join(PARTS)}")
+    add("--models", type=Path, help=f"a folder of bundles: {SILERO}, {DTLN}, {DTLN_FP16}, {GTCRN}. Others are pulled")
+    add("--seconds", type=float, default=60.0, help="measured in each part (default: 60)")
+    add("--warm-up", type=float, default=2.0, help="seconds before that (default: 2)")
+    add("--runs", type=int, default=1, help="of each part")
+    add("--processes", type=int, help="of the generator, in place of each part's own number")
+    add("--frames", type=int, help="that each process divides its packed sessions into, likewise")
+    add("--layer", type=Layer.parse, default="128/128", help="the int8 LSTM")
+    add("--sequence-steps", type=int, default=100_000, help="in each long sequence")
+    add("--timeout", type=float, default=5.0, help="seconds that a part's last replies are waited for")
+    add("--serve", default="", help="more options for the server, as in --serve='--workers 4'")
+    add("--json", type=Path, help="a file to write after each part")
     return parser
 
 

@@ -2,8 +2,8 @@
 
 ENVIRONMENT is a virtual environment with nvidia-pytriton==0.7.0, numpy<2 and onnxruntime. That package has only the
 Python backend, so Triton calls ONNX Runtime from there, once for each batch. Both servers get the same /v2 requests
-from the same generator, which shares their cores; packed frames come from `qlstm bench`. The contenders take turns,
-each figure is the median of the rounds, and ratios are to Triton's best setting.
+from the same generator, on 256 connections, and it shares their cores. Packed frames come from `qlstm bench`. The
+contenders take turns, each figure is the median of the rounds, and ratios are to Triton's best setting.
 """
 
 from __future__ import annotations
@@ -27,7 +27,6 @@ from benchmarks.triton_peer import Server, Setting, free_port, running, triton_s
 from qlstm import bench, reference
 from qlstm.model import Model, write_bundle
 
-SESSIONS = 256
 PEER_TOLERANCE = 8  # In output codes. ONNX Runtime keeps float state, so it rounds differently.
 BEST = [Setting(batch=128, delay_us=2000), Setting(batch=64), Setting(precision="fp32")]
 SWEEP = [
@@ -53,10 +52,17 @@ Figures = tuple[
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
+    for sessions in args.sessions:
+        print(f"\n{sessions:,} sessions\n")
+        _compare(sessions, args)
+    return 0
+
+
+def _compare(sessions: int, args: argparse.Namespace) -> None:
     rng = np.random.default_rng(0)
     layer = random_lstm(Layer(128, 128), (), rng)
-    inputs = rng.integers(-128, 128, (SESSIONS, triton_load.CHECKED_STEPS, layer.input.size), np.int8)
-    expected = reference.run(Model([layer]), inputs).astype(int)
+    inputs = rng.integers(-128, 128, (sessions, triton_load.CHECKED_STEPS, layer.input.size), np.int8)
+    expected = reference.run(Model([layer]), inputs)[:, 1:].astype(int)
 
     def over_http(server: Server, model: str, tolerance: int) -> Figures:
         before = server.cpu_seconds()
@@ -70,7 +76,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as servers:
         folder, port, settings = Path(scratch), free_port(), SWEEP if args.sweep else BEST
         write_bundle(Model([layer]), folder / "lstm.safetensors")
-        write_repository(folder / "repository", layer, settings, SESSIONS)
+        write_repository(folder / "repository", layer, settings, sessions)
         command = [
             sys.executable,
             "-m",
@@ -89,18 +95,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         contenders = {f"Triton, {each.name}": partial(over_http, peer, each.name, PEER_TOLERANCE) for each in settings}
         contenders["qlstm, a /v2 request a step"] = partial(over_http, ours, "lstm", 0)
         for frames in args.frames:
-            contenders[f"qlstm, packed, {frames} x {SESSIONS // frames}"] = partial(_packed, ours, frames, args.seconds)
+            packed = partial(_packed, ours, sessions, frames, args.seconds)
+            contenders[f"qlstm, packed, {frames} x {sessions // frames}"] = packed
         _print_table(_take_turns(contenders, args.rounds))
-    return 0
 
 
-def _packed(server: Server, frames: int, seconds: float) -> Figures:
-    load = bench.Load("lstm", sessions=SESSIONS, seconds=seconds, warm_up=triton_load.WARM_UP_SECONDS, frames=frames)
+def _packed(server: Server, sessions: int, frames: int, seconds: float) -> Figures:
+    load = bench.Load("lstm", sessions=sessions, seconds=seconds, warm_up=triton_load.WARM_UP_SECONDS, frames=frames)
     before = _steps_computed(server), server.cpu_seconds()
     report = bench.measure(server.url, load)
     cpu = 1e6 * (server.cpu_seconds() - before[1]) / (_steps_computed(server) - before[0])
-    if not report.check.passed:
-        raise RuntimeError(f"packed frames gave wrong outputs: {report.check}")
+    if not report.passed:
+        raise RuntimeError(f"packed frames gave wrong outputs: {report}")
     return report.steps_per_second, report.p99_ms, cpu, report.check.largest_difference
 
 
@@ -130,7 +136,8 @@ def _print_table(figures: dict[str, np.ndarray]) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("environment", type=Path, help="the virtual environment that holds Triton")
-    parser.add_argument("--seconds", type=float, default=1.0, help="of each measurement")
+    parser.add_argument("--sessions", type=int, nargs="+", default=[256, 5000], help="a table for each number")
+    parser.add_argument("--seconds", type=float, default=2.0, help="of each measurement")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--sweep", action="store_true", help="try many settings of Triton, not only the best few")
     parser.add_argument("--http-threads", type=int, default=2, help="of Triton's HTTP server")

@@ -1,100 +1,89 @@
-"""A lean load for any `/v2` server: a connection for each sequence, one binary step in flight on each."""
+"""A load for any `/v2` server: sequences of binary steps, flat out, each with one request in flight at most."""
 
 from __future__ import annotations
 
-import asyncio
 import json
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import httptools
-import httpx
 import numpy as np
 import uvloop
 
+from qlstm.bench.load import Pace
+from qlstm.bench.requests import Pool, Stepper
+from qlstm.bench.tally import Tally, Window
+from qlstm.client.plans import TIMEOUT, Settings
+
 WARM_UP_SECONDS = 0.5
 CHECKED_STEPS = 8
+CONNECTIONS = 256
 
 
 class Measured(NamedTuple):
     steps_per_second: float
     p99_ms: float
     steps: int  # With those outside the measured time
-    outputs: list[np.ndarray]  # Each sequence's first ones
+    outputs: list[list[np.ndarray]]  # Each sequence's first ones
 
 
-class Sequence(asyncio.Protocol):
-    """Goes round its inputs. Every request is made beforehand, and a reply's JSON is not parsed."""
+class Sequences:
+    """Each goes round its inputs. Every request is made beforehand, and a reply's JSON is not parsed."""
 
-    def __init__(self, model: str, number: int, inputs: np.ndarray) -> None:
-        self._start = _request(model, number, inputs[0], sequence_start=True)
-        self._steps = [_request(model, number, values) for values in inputs]
-        self._ends = [_request(model, number, values, sequence_end=True) for values in inputs]
-        self._parser = httptools.HttpResponseParser(self)
-        self._body, self._ended = b"", False
-        self.times: list[float] = []  # Of the first request, and then of each reply
-        self.bodies: list[bytes] = []
-        self.done = asyncio.get_running_loop().create_future()
+    def __init__(self, pool: Pool, model: str, inputs: np.ndarray, output_size: int) -> None:
+        self._pool, self._model, self._inputs, self._output_size = pool, model, inputs, output_size
+        self._steps = [
+            [(head, text + values.tobytes()) for values in row]
+            for row, (head, text) in zip(inputs, map(self._opening, range(len(inputs))), strict=True)
+        ]
+        self.outputs: list[list[np.ndarray]] = [[] for _ in inputs]
 
-    def connection_made(self, transport: Any) -> None:
-        self._transport = transport
+    async def mark(self, **flags: bool) -> None:
+        """Sends every sequence's first input with these flags."""
+        steps = [self._opening(session, **flags) for session in range(len(self._inputs))]
+        requests = [(head, text + row[0].tobytes()) for (head, text), row in zip(steps, self._inputs, strict=True)]
+        for status, body in await self._pool.all_of(requests):
+            if status != 200:
+                raise RuntimeError(f"a step with {flags} got {status}: {body[:300]!r}")
 
-    def start(self, deadline: float) -> None:
-        self._deadline = deadline
-        self.times.append(time.monotonic())
-        self._transport.write(self._start)
+    def request(self, session: int, step: int) -> tuple[bytes, bytes]:
+        return self._steps[session][(step + 1) % CHECKED_STEPS]
 
-    def data_received(self, data: bytes) -> None:
-        self._parser.feed_data(data)
+    def fault(self, session: int, step: int, status: int, body: bytes) -> str | None:
+        if status != 200:
+            return f"a step got {status}: {body[:300]!r}"
+        if step + 1 < CHECKED_STEPS:
+            self.outputs[session].append(np.frombuffer(body[-self._output_size :], np.int8))
+        return None
 
-    def on_body(self, part: bytes) -> None:
-        self._body += part
-
-    def on_message_complete(self) -> None:
-        body, self._body = self._body, b""
-        if (status := self._parser.get_status_code()) != 200:
-            return self.done.set_exception(RuntimeError(f"a step got {status}: {body[:300]!r}"))
-        step, now = len(self.times), time.monotonic()
-        self.times.append(now)
-        if step <= CHECKED_STEPS:
-            self.bodies.append(body)
-        if self._ended:
-            self.done.set_result(None)
-            return self._transport.close()
-        self._ended = now >= self._deadline
-        self._transport.write((self._ends if self._ended else self._steps)[step % len(self._steps)])
-
-    def connection_lost(self, error: Exception | None) -> None:
-        if not self.done.done():
-            self.done.set_exception(error or ConnectionResetError("the server closed a connection"))
+    def _opening(self, session: int, **flags: bool) -> tuple[bytes, bytes]:
+        """A request's head, and the JSON that its values follow."""
+        size = self._inputs.shape[-1]
+        tensor = {"name": "input", "shape": [1, size], "datatype": "INT8", "parameters": {"binary_data_size": size}}
+        parameters = {"sequence_id": session + 1, "binary_data_output": True, **flags}
+        text = json.dumps({"inputs": [tensor], "parameters": parameters}, separators=(",", ":")).encode()
+        headers = {"inference-header-content-length": str(len(text))}
+        return self._pool.head("POST", f"/v2/models/{self._model}/infer", headers), text
 
 
-def measure(url: str, model: str, inputs: np.ndarray, outputs: int, seconds: float) -> Measured:
-    """Runs a sequence for each row of the int8 `inputs[sequences, CHECKED_STEPS, I]`, flat out."""
-    return uvloop.run(_measure(httpx.URL(url), model, inputs, outputs, seconds))
+def measure(url: str, model: str, inputs: np.ndarray, output_size: int, seconds: float) -> Measured:
+    """Runs a sequence for each row of the int8 `inputs[sequences, CHECKED_STEPS, I]`.
+
+    Starting and ending them is not timed, so the outputs begin with the second step's.
+    """
+    return uvloop.run(_measure(Pool(Settings(url), CONNECTIONS), model, inputs, output_size, seconds))
 
 
-async def _measure(url: httpx.URL, model: str, inputs: np.ndarray, outputs: int, seconds: float) -> Measured:
-    sequences = [Sequence(model, number, row) for number, row in enumerate(inputs, 1)]
-    for sequence in sequences:
-        await asyncio.get_running_loop().create_connection(lambda made=sequence: made, url.host, url.port)
-    begin = time.monotonic() + WARM_UP_SECONDS
-    for sequence in sequences:
-        sequence.start(begin + seconds)
-    await asyncio.wait_for(asyncio.gather(*(sequence.done for sequence in sequences)), seconds + 60)
-    answered = np.concatenate([sequence.times[1:] for sequence in sequences])
-    waits = np.concatenate([np.diff(sequence.times) for sequence in sequences])
-    steps = np.count_nonzero((answered >= begin) & (answered < begin + seconds))
-    first = [np.array([np.frombuffer(body[-outputs:], np.int8) for body in each.bodies]) for each in sequences]
-    return Measured(steps / seconds, 1000 * np.percentile(waits[answered >= begin], 99), len(answered), first)
-
-
-def _request(model: str, number: int, values: np.ndarray, **flags: bool) -> bytes:
-    size = values.size
-    fields = {
-        "inputs": [{"name": "input", "shape": [1, size], "datatype": "INT8", "parameters": {"binary_data_size": size}}],
-        "parameters": {"sequence_id": number, "binary_data_output": True, **flags},
-    }
-    text = json.dumps(fields, separators=(",", ":"))
-    headers = f"Host: 127.0.0.1\r\nInference-Header-Content-Length: {len(text)}\r\nContent-Length: {len(text) + size}"
-    return f"POST /v2/models/{model}/infer HTTP/1.1\r\n{headers}\r\n\r\n{text}".encode() + values.tobytes()
+async def _measure(pool: Pool, model: str, inputs: np.ndarray, output_size: int, seconds: float) -> Measured:
+    sequences, tally = Sequences(pool, model, inputs, output_size), Tally()
+    await sequences.mark(sequence_start=True)
+    start = time.monotonic()
+    window = Window(start, start + WARM_UP_SECONDS, start + WARM_UP_SECONDS + seconds)
+    stepper = Stepper(pool, sequences, tally, Pace(window, None, len(inputs)))
+    await stepper.run(TIMEOUT)
+    tally.sum_up(window)
+    if tally.errors or tally.missed:
+        raise RuntimeError(tally.first_error or "steps went unanswered")
+    await sequences.mark(sequence_end=True)
+    pool.close()
+    p99 = np.percentile(tally.delays_ms, 99, weights=tally.delay_counts, method="inverted_cdf")
+    return Measured(tally.steps / seconds, p99, sum(stepper.steps) + 2 * len(inputs), sequences.outputs)

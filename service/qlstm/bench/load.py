@@ -1,60 +1,38 @@
-"""What to send, which part of it falls to one process, and what that process saw."""
+"""What to send and when, and which part of it falls to one process."""
 
 import asyncio
+import math
 import time
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 
 from qlstm import wire
+from qlstm.bench.tally import Sample, Tally, Window
 from qlstm.client.calls import Array, Fields
 from qlstm.client.plans import Settings
 
-PREPARED_STEPS = 7  # Sessions go round this many inputs, so that the timed part makes none.
+PREPARED = 7  # Sessions go round this many inputs, so that the timed part makes none.
 CHECKED_SESSIONS = 4  # In each process
-CHECKED_STEPS = 1000  # The first of each such session
+CALL_PERIOD = 0.02  # What telephony sends at a time
+_BURST = 64  # Frames that a late generator sends before it reads replies again
 
 
 @dataclass(frozen=True)
 class Load:
     model: str
-    transport: Literal["packed", "http"] = "packed"
+    transport: Literal["packed", "stream", "http"] = "packed"
     sessions: int = 256
-    period: float | None = None  # Seconds between a session's steps; None is flat out
+    period: float | None = None  # Seconds between a session's frames; None is flat out
+    chunks: bool = False  # Whether a frame holds a period of audio, and not one step
     seconds: float = 5.0
     warm_up: float = 1.0
     processes: int = 1
     frames: int = 4  # Packed: how many frames each process's sessions are divided into
     connections: int = 256  # HTTP: the most that each process opens
-
-
-@dataclass(frozen=True)
-class Window:
-    """Times on the monotonic clock, which all processes of a machine share."""
-
-    start: float
-    measured: float
-    end: float
-
-
-@dataclass
-class Sample:
-    """One session's first outputs, and the inputs that it goes round."""
-
-    inputs: Array
-    outputs: list[Array] = field(default_factory=list)
-
-    def sent(self, steps: int) -> Array:
-        return self.inputs[np.arange(steps) % len(self.inputs)]
-
-
-@dataclass
-class Tally:
-    answers: list[tuple[float, float, int]] = field(default_factory=list)  # When due, when answered, how many steps
-    missed: list[tuple[float, int]] = field(default_factory=list)  # When due and how many, for steps never sent
-    samples: dict[int, Sample] = field(default_factory=dict)
-    busy: float = 0.0  # The share of a core that the process used
 
 
 @dataclass(frozen=True)
@@ -67,24 +45,66 @@ class Share:
     index: int
     run_id: str
 
-    @property
+    @cached_property
     def ids(self) -> list[str]:
         return [f"bench-{self.run_id}-{n}" for n in range(self.index, self.load.sessions, self.load.processes)]
 
+    @cached_property
+    def step_values(self) -> int:
+        return int(self.described["input"]["size"])
+
+    @cached_property
+    def frame_values(self) -> int:
+        if self.load.chunks and self.load.period:
+            return max(1, round(self.load.period * int(self.described["sample_rate"])))
+        return self.step_values
+
+    @property
+    def model_fields(self) -> Fields:
+        return {"model": self.load.model, "version": self.described["version"]}
+
     def inputs(self) -> Array:
-        """[sessions, PREPARED_STEPS, I], in the most compact type that the model takes."""
-        return random_inputs(self.described, (len(self.ids), PREPARED_STEPS), np.random.default_rng(self.index))
+        """[sessions, PREPARED, frame_values]"""
+        rng = np.random.default_rng(self.index)
+        return random_inputs(self.described, (len(self.ids), PREPARED), rng, self.frame_values)
 
-    def new_tally(self, inputs: Array) -> Tally:
-        checked = np.linspace(0, len(inputs) - 1, CHECKED_SESSIONS).astype(int).tolist()
-        return Tally(samples={session: Sample(inputs[session]) for session in checked})
+    def pace(self, window: Window, places: int) -> "Pace":
+        return Pace(window, self.load.period, places, self.index / self.load.processes)
 
-    def due_times(self, window: Window, place: int, places: int) -> list[float]:
-        """For one of this process's `places` sessions or frames. Those of all processes are spread over the period."""
-        assert self.load.period is not None
-        phase = (place + self.index / self.load.processes) / places
-        due: list[float] = np.arange(window.start + phase * self.load.period, window.end, self.load.period).tolist()
-        return due
+
+@dataclass(frozen=True)
+class Pace:
+    """When a process's sessions, or its groups of them, fall due. These `places` are spread evenly over the period."""
+
+    window: Window
+    period: float | None
+    places: int
+    shift: float = 0.0  # In places, so that processes take turns
+
+    def first_due(self, place: int) -> float:
+        return self.window.start + (place + self.shift) / self.places * (self.period or 0)
+
+    async def beat(self, calls: Sequence[Callable[[float], None]]) -> None:
+        """Calls each place with the time that it falls due, or flat out just once. Returns at the window's end."""
+        if self.period is None:
+            for call in calls:
+                call(self.window.start)
+        else:
+            first, gap, done = self.first_due(0), self.period / self.places, 0
+            total = math.ceil((self.window.end - first) / gap)
+            while done < total:
+                await sleep_until(first + done * gap)
+                reached = min(int((time.monotonic() - first) / gap) + 1, done + _BURST, total)
+                for beat in range(done, reached):
+                    calls[beat % self.places](first + beat * gap)
+                done = reached
+                await asyncio.sleep(0)
+        await sleep_until(self.window.end)
+
+
+def choose_samples(tally: Tally, inputs: Array, sessions: Sequence[int]) -> None:
+    for place in np.linspace(0, len(sessions) - 1, CHECKED_SESSIONS if len(sessions) else 0).astype(int):
+        tally.samples[sessions[place]] = Sample(inputs[sessions[place]].copy())
 
 
 async def sleep_until(due: float) -> None:
@@ -93,9 +113,19 @@ async def sleep_until(due: float) -> None:
         await asyncio.sleep(max(early, 0.001))
 
 
-def random_inputs(described: Fields, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
+async def wait_until(is_done: Callable[[], bool], seconds: float) -> None:
+    """Gives up quietly after that long."""
+    deadline = time.monotonic() + seconds
+    while not is_done() and time.monotonic() < deadline:
+        await asyncio.sleep(0.01)
+
+
+def random_inputs(
+    described: Fields, shape: tuple[int, ...], rng: np.random.Generator, size: int | None = None
+) -> Array:
+    """[*shape, size], in the most compact type that the model takes. `size` is a step's unless it is given."""
     signal: dict[str, Any] = described["input"]
-    full = (*shape, signal["size"])
+    full = (*shape, size or signal["size"])
     if described["vocabulary"]:
         return rng.integers(0, described["vocabulary"], full, np.int32)
     if described["sample_rate"]:

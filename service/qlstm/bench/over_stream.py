@@ -1,101 +1,121 @@
-"""Packed frames on one connection. Sessions keep to their frame, and those of a frame fall due together."""
+"""A WebSocket for each session, as a voice agent opens one for each call."""
 
 import asyncio
-import math
+import struct
 import time
 from collections import deque
-from contextlib import AsyncExitStack
 
-import numpy as np
+import msgpack
 
-from qlstm.bench.load import CHECKED_STEPS, PREPARED_STEPS, Share, Tally, Window, sleep_until
-from qlstm.client import AsyncClient
-from qlstm.client.calls import Array
+from qlstm import wire
+from qlstm.bench.load import PREPARED, Share, choose_samples, wait_until
+from qlstm.bench.socket import Socket
+from qlstm.bench.tally import Sample, Tally, Window
+from qlstm.client.calls import Array, Fields
+from qlstm.client.errors import AT_CAPACITY, Overloaded
 
-LEAST_IN_FLIGHT = 2  # Flat out. With fewer frames than this, sessions send their next step without waiting.
-BACKLOG_PERIODS = 2  # Later frames wait here, so that a run on an overloaded server still ends on time.
-
-
-class Group:
-    """The sessions of one frame."""
-
-    def __init__(self, sessions: Array, handles: Array, inputs: Array, tally: Tally) -> None:
-        self.handles = handles[sessions]
-        self.inputs = np.ascontiguousarray(inputs[sessions].swapaxes(0, 1))
-        self.samples = {row: tally.samples[n] for row, n in enumerate(sessions.tolist()) if n in tally.samples}
-        self.sent = 0
+IN_FLIGHT = 32  # Later frames wait here, so that a run on an overloaded server still ends on time.
+DIALLING = 32  # Callers of a process that connect at once
+REDIAL_SECONDS = 0.1  # Between a process's attempts for the callers that were refused
+_NUMBERS = struct.Struct(">BQ5sI")  # A frame's end: its position as a uint64, and "ack" as a uint32
+_UINT64, _ACK = 0xCF, msgpack.packb("ack") + b"\xce"
 
 
-class PackedLoad:
-    def __init__(self, share: Share) -> None:
-        self._share = share
-        self._opened = AsyncExitStack()
-        self._in_flight: deque[tuple[Group, float]] = deque()
+class Caller:
+    def __init__(self, share: Share, tally: Tally, session_id: str, inputs: Array) -> None:
+        self._share, self._tally, self._id = share, tally, session_id
+        self._frame_values, self._step_values = share.frame_values, share.step_values
+        op, self._position, self._stride = (
+            ("chunk", "offset", share.frame_values) if share.load.chunks else ("step", "step", 1)
+        )
+        frames = ({"op": op, "input": values, self._position: 0, "ack": 0} for values in inputs)
+        self._heads = [wire.encode_body(frame, wire.MSGPACK)[: -len(b"\0\xa3ack\0")] for frame in frames]
+        self._sent = self._answered = self._step = 0
+        self.due: deque[float] = deque()  # Of the frames that are not answered yet
+        self.socket: Socket | None = None
+        self.sample: Sample | None = None
+
+    async def dial(self) -> None:
+        """Leaves `socket` as None if the server has no capacity."""
+        socket = await Socket.connect(self._share.settings)
+        try:
+            await socket.ask(op="attach", id=self._id, **self._share.model_fields)
+        except BaseException as error:
+            socket.close()
+            if not (isinstance(error, Overloaded) and error.code == AT_CAPACITY):
+                raise
+        else:
+            self.socket, socket.on_reply = socket, self.take
+
+    def fall_due(self, due: float) -> None:
+        if self.socket:
+            self.due.append(due)
+            if len(self.due) <= IN_FLIGHT:
+                self._send(self.socket)
+
+    def _send(self, socket: Socket) -> None:
+        sent = self._sent
+        self._sent = sent + 1
+        socket.send(self._heads[sent % PREPARED] + _NUMBERS.pack(_UINT64, sent * self._stride, _ACK, socket.ack))
+
+    def take(self, reply: Fields) -> None:
+        self._answered = answered = self._answered + 1
+        step = answered * self._frame_values // self._step_values
+        steps, self._step = step - self._step, step
+        self._tally.replies.extend((self.due.popleft(), time.monotonic(), 1, steps))
+        in_place = reply.get("step") == step and reply.get(self._position) == answered * self._stride
+        if not in_place or ("output" in reply) != (steps > 0) or "error" in reply:
+            self._tally.fail(reply.get("error") or f"a reply is at step {reply.get('step')}; expected {step}")
+        elif self.sample and steps and self.sample.wanted:
+            self.sample.outputs.extend(wire.unpack_tensor(reply["output"]).reshape(steps, -1))
+        if len(self.due) >= IN_FLIGHT and self.socket:
+            self._send(self.socket)
+
+
+class StreamLoad:
+    def __init__(self, share: Share, tally: Tally) -> None:
+        self._share, self._tally, self._inputs = share, tally, share.inputs()
+        self._callers = [Caller(share, tally, *each) for each in zip(share.ids, self._inputs, strict=True)]
 
     async def open(self) -> None:
-        share, settings = self._share, self._share.settings
-        inputs = share.inputs()
-        self._tally = share.new_tally(inputs)
-        client = AsyncClient(settings.url, api_key=settings.api_key, timeout=settings.timeout, retries=0)
-        await self._opened.enter_async_context(client)
-        packed = client.packed(share.load.model, version=share.described["version"])
-        self._stream = await self._opened.enter_async_context(packed)
-        handles = (await self._stream.open(share.ids)).check().handles
-        frames = min(len(handles), max(share.load.frames, math.ceil(len(handles) / self._stream.max_rows)))
-        parts = np.array_split(np.arange(len(handles)), frames)
-        self._groups = [Group(sessions, handles, inputs, self._tally) for sessions in parts]
+        waiting = iter(self._callers)
 
-    async def run(self, window: Window) -> Tally:
-        await (self._flat_out(window) if self._share.load.period is None else self._paced(window))
-        return self._tally
-
-    async def close(self) -> None:
-        await self._opened.aclose()
-
-    async def _flat_out(self, window: Window) -> None:
-        for group in self._groups * math.ceil(LEAST_IN_FLIGHT / len(self._groups)):
-            await self._send(group, time.monotonic())
-        while self._in_flight:
-            group, now = await self._receive()
-            if now < window.end:
-                await self._send(group, now)
-
-    async def _paced(self, window: Window) -> None:
-        count = len(self._groups)
-        schedule = sorted((due, n) for n in range(count) for due in self._share.due_times(window, n, count))
-        sent: asyncio.Queue[bool] = asyncio.Queue()
-        room = asyncio.Semaphore(BACKLOG_PERIODS * count)
-
-        async def receive_all() -> None:
-            while await sent.get():
-                await self._receive()
-                room.release()
+        async def dial() -> None:
+            for caller in waiting:
+                await caller.dial()
 
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(receive_all())
-            for due, n in schedule:
-                await sleep_until(due)
-                await room.acquire()
-                if time.monotonic() < window.end + (self._share.load.period or 0):
-                    await self._send(self._groups[n], due)
-                    sent.put_nowait(True)
-                else:
-                    self._tally.missed.append((due, len(self._groups[n].handles)))
-                    room.release()
-            sent.put_nowait(False)
+            for _ in range(DIALLING):
+                tasks.create_task(dial())
+        choose_samples(self._tally, self._inputs, [n for n, caller in enumerate(self._callers) if caller.socket])
+        for session, sample in self._tally.samples.items():
+            self._callers[session].sample = sample
 
-    async def _send(self, group: Group, due: float) -> None:
-        self._in_flight.append((group, due))
-        await self._stream.send(group.handles, group.inputs[group.sent % PREPARED_STEPS])
-        group.sent += 1
+    async def run(self, window: Window, patience: float) -> None:
+        # Those that were refused go between the others, so that the admitted ones are spread over the whole period.
+        admitted, refused = ([each for each in self._callers if bool(each.socket) is kind] for kind in (True, False))
+        places = {each: n / len(kind) for kind in (admitted, refused) for n, each in enumerate(kind)}
+        calls = [caller.fall_due for caller in sorted(places, key=places.__getitem__)]
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._redial(refused, window))
+            await self._share.pace(window, len(calls)).beat(calls)
+        sockets = {caller: caller.socket for caller in self._callers if caller.socket}
+        await wait_until(lambda: all(socket.lost or not caller.due for caller, socket in sockets.items()), patience)
+        self._tally.refused = len(self._callers) - len(sockets)
+        for caller, socket in sockets.items():
+            self._tally.miss(caller.due)
+            if socket.lost:
+                self._tally.fail(socket.lost)
 
-    async def _receive(self) -> tuple[Group, float]:
-        output = (await self._stream.receive()).check().output
-        now = time.monotonic()
-        assert output is not None
-        group, due = self._in_flight.popleft()
-        self._tally.answers.append((due, now, len(output)))
-        for row, sample in group.samples.items():
-            if len(sample.outputs) < CHECKED_STEPS:
-                sample.outputs.append(output[row].copy())
-        return group, now
+    async def _redial(self, refused: list[Caller], window: Window) -> None:
+        while refused and time.monotonic() + REDIAL_SECONDS < window.end:
+            await refused[-1].dial()
+            if refused[-1].socket:
+                refused.pop()
+            else:
+                await asyncio.sleep(REDIAL_SECONDS)
+
+    def close(self) -> None:
+        for caller in self._callers:
+            if caller.socket:
+                caller.socket.close()

@@ -4,17 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qlstm.bench.load import Load, Tally, Window
+from qlstm.bench.check import Check
+from qlstm.bench.load import Load
+from qlstm.bench.tally import Tally
 
 BUSY = 0.9  # A load process that uses more of a core may be what limits the figures.
-
-
-@dataclass(frozen=True)
-class Check:
-    steps: int
-    largest_difference: float
-    tolerance: float
-    passed: bool
 
 
 @dataclass(frozen=True)
@@ -22,41 +16,68 @@ class Report:
     load: Load
     steps: int
     steps_per_second: float
+    frames_per_second: float
     p50_ms: float | None
     p99_ms: float | None
     max_ms: float | None
     missed_steps: int
+    refused_sessions: int
+    errors: int
+    first_error: str | None
     generator_busy: float
+    generator_cores: float
     check: Check
 
     @classmethod
-    def of(cls, load: Load, window: Window, tallies: list[Tally], check: Check) -> "Report":
-        answers = np.array([answer for tally in tallies for answer in tally.answers]).reshape(-1, 3)
-        steps = int(answers[(answers[:, 1] >= window.measured) & (answers[:, 1] < window.end), 2].sum())
-        # Leaving out the steps that were never sent would hide the worst delays.
-        missed = np.array([(due, window.end, n) for tally in tallies for due, n in tally.missed]).reshape(-1, 3)
-        timed = np.concatenate([answers, missed])
-        due, answered, counts = timed[timed[:, 0] >= window.measured].T
+    def of(cls, load: Load, tallies: list[Tally], check: Check) -> "Report":
+        delays = np.concatenate([tally.delays_ms for tally in tallies])
+        counts = np.concatenate([tally.delay_counts for tally in tallies])
         p50 = p99 = worst = None
-        if len(due):
-            delays = 1000 * (answered - due)
+        if len(delays):
             p50, p99, worst = np.percentile(delays, [50, 99, 100], weights=counts, method="inverted_cdf").tolist()
-        busy = max(tally.busy for tally in tallies)
-        return cls(load, steps, steps / load.seconds, p50, p99, worst, int(missed[:, 2].sum()), busy, check)
+        steps = sum(tally.steps for tally in tallies)
+        return cls(
+            load=load,
+            steps=steps,
+            steps_per_second=steps / load.seconds,
+            frames_per_second=sum(tally.frames for tally in tallies) / load.seconds,
+            p50_ms=p50,
+            p99_ms=p99,
+            max_ms=worst,
+            missed_steps=sum(tally.missed for tally in tallies),
+            refused_sessions=sum(tally.refused for tally in tallies),
+            errors=sum(tally.errors for tally in tallies),
+            first_error=next((tally.first_error for tally in tallies if tally.errors), None),
+            generator_busy=max(tally.busy for tally in tallies),
+            generator_cores=sum(tally.busy for tally in tallies),
+            check=check,
+        )
+
+    @property
+    def passed(self) -> bool:
+        return self.check.passed and not self.errors
 
     def __str__(self) -> str:
         load, check = self.load, self.check
-        pace = "flat out" if load.period is None else f"a step every {1000 * load.period:g} ms"
+        pace = "flat out"
+        if load.period is not None:
+            pace = f"{'a chunk' if load.chunks else 'a step'} every {1000 * load.period:g} ms"
         lines = [
             f"{load.model}: {load.sessions:,} sessions, {load.transport}, {pace}, for {load.seconds:g} s",
-            f"steps/s    {self.steps_per_second:,.0f}",
+            f"steps/s    {self.steps_per_second:,.0f}" + f", in {self.frames_per_second:,.0f} chunks" * load.chunks,
             "latency    unknown: no step fell due after the warm-up"
             if self.p50_ms is None
             else f"latency    p50 {self.p50_ms:.2f} ms, p99 {self.p99_ms:.2f} ms, max {self.max_ms:.2f} ms",
             f"outputs    {'right' if check.passed else 'WRONG'}: {check.steps:,} steps differ from /infer by at most "
-            f"{check.largest_difference:g} (allowed: {check.tolerance:g})",
+            f"{check.largest_difference:g} (allowed: {check.tolerance:g})"
+            + f"; {check.out_of_step} sessions lost or doubled a step"
+            * bool(check.out_of_step),
             f"generator  {self.generator_busy:.0%} of a core" + "; add --processes" * (self.generator_busy > BUSY),
         ]
+        if self.refused_sessions:
+            lines.append(f"refused    {self.refused_sessions:,} sessions, since the server was at its capacity")
         if self.missed_steps:
-            lines.append(f"missed     {self.missed_steps:,} steps were due and still unsent at the end")
+            lines.append(f"missed     {self.missed_steps:,} were due and never answered")
+        if self.errors:
+            lines.append(f"errors     {self.errors:,}; the first: {self.first_error}")
         return "\n".join(lines)

@@ -1,70 +1,85 @@
 """Starts the load processes together, and checks what they got."""
 
-import pickle
-import subprocess
-import sys
+import multiprocessing
 import time
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from multiprocessing.connection import Connection
 from typing import Any
 
-import numpy as np
-
-from qlstm.bench.load import Load, Sample, Share, Tally, Window
-from qlstm.bench.report import Check, Report
+from qlstm.bench import process
+from qlstm.bench.check import check_outputs
+from qlstm.bench.load import CALL_PERIOD, Load, Share
+from qlstm.bench.report import Report
+from qlstm.bench.tally import Tally, Window
 from qlstm.client import Client
 from qlstm.client.calls import Fields, new_id
 from qlstm.client.plans import Settings
-from qlstm.errors import QlstmError
+from qlstm.errors import InvalidInput, QlstmError
 
-FLOAT_TOLERANCE = 0.02  # Of the outputs' size. Batches round floats differently, and an int8 layer may magnify that.
 _START_SECONDS = 0.05
 
 
-def measure(url: str, load: Load, *, api_key: str | None = None, timeout: float = 60.0) -> Report:
-    load = replace(load, processes=min(load.processes, load.sessions))
+def measure(
+    url: str,
+    load: Load,
+    *,
+    api_key: str | None = None,
+    timeout: float = 60.0,
+    meanwhile: Callable[[Window], None] = lambda window: None,
+) -> Report:
+    """`meanwhile` is called as the load starts, and may take until it ends."""
     settings, run_id = Settings(url, api_key, timeout), new_id()[:12]
-    with Client(url, api_key=api_key, timeout=timeout, retries=2) as client:
+    with Client(url, api_key=api_key, retries=2) as client:
         described = client.model(load.model)
-        window, tallies = _run([Share(settings, load, described, index, run_id) for index in range(load.processes)])
-        samples = [sample for tally in tallies for sample in tally.samples.values() if sample.outputs]
-        return Report.of(load, window, tallies, check_outputs(client, described, samples))
+        load = _fitted(load, described)
+        tallies = _run([Share(settings, load, described, index, run_id) for index in range(load.processes)], meanwhile)
+        if not (samples := [sample for tally in tallies for sample in tally.samples.values() if sample.outputs]):
+            causes = [
+                tally.first_error or "the server is at its capacity"
+                for tally in tallies
+                if tally.errors or tally.refused
+            ]
+            raise QlstmError(f"no step was answered: {causes[0] if causes else 'the run or its timeout is too short'}")
+        return Report.of(load, tallies, check_outputs(client, described, samples))
 
 
-def check_outputs(client: Client, described: Fields, samples: list[Sample]) -> Check:
-    if not samples:
-        raise QlstmError("no step fell due; expected a run longer than the period")
-    # Padded to one length, they run side by side.
-    length = max(len(sample.outputs) for sample in samples)
-    batch = client.infer(described["name"], np.stack([sample.sent(length) for sample in samples]))
-    expected = np.concatenate([row[: len(sample.outputs)] for row, sample in zip(batch, samples, strict=True)])
-    found = np.concatenate([sample.outputs for sample in samples])
-    signals = [described["input"], *(layer["output"] for layer in described["layers"])]
-    exact = all(signal["dtype"] != "float32" for signal in signals)
-    tolerance = 0.0 if exact else FLOAT_TOLERANCE * max(1.0, float(np.abs(expected.astype(float)).max()))
-    difference = float(np.abs(found.astype(float) - expected).max())
-    return Check(len(found), difference, tolerance, difference <= tolerance)
+def _fitted(load: Load, described: Fields) -> Load:
+    takes_pcm = bool(described["sample_rate"]) and len(described["inputs"]) == 1
+    if load.chunks and not (takes_pcm and load.transport != "http"):
+        raise InvalidInput("found --chunks; expected it on a stream, for a model whose one input is audio")
+    if load.transport == "stream":
+        load = replace(load, chunks=takes_pcm)
+    if load.chunks or load.transport == "stream":
+        load = replace(load, period=load.period or CALL_PERIOD)
+    return replace(load, processes=min(load.processes, load.sessions))
 
 
-def _run(shares: list[Share]) -> tuple[Window, list[Tally]]:
-    load = shares[0].load
-    command = [sys.executable, "-P", "-m", "qlstm.bench.worker"]
-    # Leaving closes each worker's pipes and waits for it, and a worker closes its sessions however it ends.
-    with ExitStack() as stack:
-        pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        workers = [stack.enter_context(subprocess.Popen(command, **pipes)) for _ in shares]
-        _ask(workers, shares)
+def _run(shares: list[Share], meanwhile: Callable[[Window], None]) -> list[Tally]:
+    load, spawn = shares[0].load, multiprocessing.get_context("spawn")
+    # Leaving closes each process's pipe and waits for it, and a process deletes its sessions however it ends.
+    with ExitStack() as children, ExitStack() as open_pipes:
+        pipes = []
+        for share in shares:
+            ours, theirs = spawn.Pipe()
+            pipes.append(open_pipes.enter_context(ours))
+            with theirs:
+                child = spawn.Process(target=process.main, args=(share, theirs))
+                child.start()
+            children.callback(child.join)
+        _hear_from(pipes)
         start = time.monotonic() + _START_SECONDS
         window = Window(start, start + load.warm_up, start + load.warm_up + load.seconds)
-        return window, _ask(workers, [window] * len(workers))
+        for pipe in pipes:
+            pipe.send(window)
+        meanwhile(window)
+        return _hear_from(pipes)
 
 
-def _ask(workers: list[Any], messages: list[Any]) -> list[Any]:
-    for worker, message in zip(workers, messages, strict=True):
-        pickle.dump(message, worker.stdin)
-        worker.stdin.flush()
+def _hear_from(pipes: Sequence[Connection]) -> list[Any]:
     try:
-        replies = [pickle.load(worker.stdout) for worker in workers]
+        replies = [pipe.recv() for pipe in pipes]
     except EOFError:
         raise QlstmError("a load process ended without a result") from None
     for reply in replies:

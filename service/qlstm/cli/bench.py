@@ -16,11 +16,13 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
     parser = subparsers.add_parser("bench", help="measure a running server's steps a second and latency")
     parser.add_argument("url", metavar="URL", help="such as http://127.0.0.1:8000; QLSTM_API_KEY gives its key")
     parser.add_argument("model", metavar="MODEL", help="a model that it serves")
-    transport = "packed frames on a WebSocket, or an HTTP request a step (default: packed)"
-    parser.add_argument("--transport", choices=("packed", "http"), default="packed", help=transport)
+    transport = "packed frames on one WebSocket, a WebSocket for each session, or a request a step (default: packed)"
+    parser.add_argument("--transport", choices=("packed", "stream", "http"), default="packed", help=transport)
     pace = parser.add_mutually_exclusive_group()
     pace.add_argument("--period", type=_number(float, 0.1), metavar="MS", help="pace each session (default: flat out)")
     pace.add_argument("--real-time", action="store_true", help="pace each session at an audio model's sample rate")
+    chunks = "packed: send a period of audio at a time, 20 ms by default, as streams do"
+    parser.add_argument("--chunks", action="store_true", help=chunks)
     for name, parse, default, text in (
         ("--sessions", _number(int, 1), 256, "sessions to open"),
         ("--seconds", _number(float, 0.01), 5.0, "seconds to measure"),
@@ -42,10 +44,10 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.real_time:
         period = _step_seconds(arguments.url, arguments.model, api_key)
     options = ("model", "transport", "sessions", "seconds", "warm_up", "processes", "frames", "connections")
-    load = Load(period=period, **{name: getattr(arguments, name) for name in options})
+    load = Load(period=period, chunks=arguments.chunks, **{name: getattr(arguments, name) for name in options})
     report = measure(arguments.url, load, api_key=api_key)
     print(json.dumps(asdict(report)) if arguments.json else report)
-    return 0 if report.check.passed else 1
+    return 0 if report.passed else 1
 
 
 def _step_seconds(url: str, name: str, api_key: str | None) -> float:

@@ -4,6 +4,8 @@ from typing import Any
 
 from qlstm.errors import InvalidInput, QlstmError
 
+AT_CAPACITY = "at_capacity"  # The code of a new stream's refusal
+
 
 class Unauthorized(QlstmError):
     """The API key is missing or not accepted."""
@@ -102,7 +104,7 @@ _STREAM_STATUS = {
         409: "step_mismatch answer_dropped partial_step steps_lost unacknowledged model_mismatch version_mismatch",
         410: "session_expired",
         413: "too_large too_many_steps too_many_values",
-        429: "queue_full too_many_sessions too_many_connections",
+        429: "queue_full too_many_sessions too_many_connections at_capacity",
         500: "internal_error damaged_session",
         503: "device_error pool_full unavailable store_unavailable session_moved",
     }.items()

@@ -10,7 +10,7 @@ import numpy as np
 
 from qlstm import wire
 from qlstm.client.calls import Array, Fields
-from qlstm.client.errors import ConnectionFailed, Overloaded, Unavailable, UnexpectedReply, error_from
+from qlstm.client.errors import AT_CAPACITY, ConnectionFailed, Overloaded, Unavailable, UnexpectedReply, error_from
 from qlstm.client.plans import Alone, Attempts, Connect, Disconnect, Plan, Receive, Send, Settings, T
 from qlstm.client.positions import Numbered, Positions
 from qlstm.errors import QlstmError
@@ -289,7 +289,7 @@ class StreamCore(Generic[Result]):
                 yield from self._begin(link)
             except (Unavailable, Overloaded) as error:
                 self._loss = error
-                if isinstance(error, Overloaded) and not resuming:
+                if isinstance(error, Overloaded) and error.code != AT_CAPACITY and not resuming:
                     yield from self._end(error)
                     raise
             except QlstmError as error:
