@@ -8,11 +8,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
 import msgpack
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from qlstm import wire
@@ -33,6 +34,15 @@ class Server:
     @property
     def log(self):
         return self._log_path.read_text()
+
+    @property
+    def workers(self):
+        """The worker processes that are alive. There is none when the engine process is the only worker."""
+        found = []
+        for child in psutil.Process(self.process.pid).children():
+            with suppress(psutil.Error):
+                found += [child] if "qlstm.api.workers.main" in child.cmdline() else []
+        return found
 
     def send(self, method, path, media_type=wire.MSGPACK, **fields):
         """The response to a request whose body holds `fields`."""
@@ -87,7 +97,7 @@ def serve(folder, *options, env=None, port=0, prelude="", trust=None):
     """A running Server for the bundles in `folder`. `env` adds to the environment.
 
     Its state is in a temporary file, unless `options` or `env` name another. `prelude` is Python code that its
-    process runs first, and `trust` an SSLContext that accepts its certificate.
+    processes run first, and `trust` an SSLContext that accepts its certificate.
     """
     with tempfile.TemporaryDirectory() as scratch:
         log_path = Path(scratch) / "server.log"
@@ -96,6 +106,7 @@ def serve(folder, *options, env=None, port=0, prelude="", trust=None):
             command = [*COMMAND, str(folder), "--host", "127.0.0.1", "--port", str(port), *map(str, options)]
             if prelude:
                 command[2] = f"{prelude}\n{command[2]}"
+                env |= _for_workers(prelude, Path(scratch))
             process = subprocess.Popen(command, stdout=log, stderr=log, env=env)
         try:
             server = Server(process, _wait_for_url(process, log_path), log_path, trust)
@@ -108,6 +119,13 @@ def serve(folder, *options, env=None, port=0, prelude="", trust=None):
                 process.wait(40)
             finally:
                 process.kill()
+
+
+def _for_workers(prelude, folder):
+    """Variables that make worker processes run the prelude too."""
+    code = f"import sys\nif 'qlstm.api.workers.main' in sys.orig_argv:\n    exec({prelude!r})\n"
+    (folder / "sitecustomize.py").write_text(code)
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
 
 
 def _wait_for_url(process, log_path):

@@ -27,15 +27,14 @@ class UnknownRoute(QlstmError):
 
 
 def create_app(service: Service) -> FastAPI:
-    """An application that starts the sessions, serves them, and at its end lets accepted work finish."""
+    """An application that serves sessions which are running already."""
     routes = ROUTES | V2_ROUTES
     description = cache(partial(openapi.describe, routes))
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Service]]:
         with closing(service.codec):
-            async with service.sessions:
-                yield {"service": service}  # For transport/protocols.py
+            yield {"service": service}  # For transport/protocols.py
 
     async def serve_description(call: Call) -> Reply:
         return Raw(wire.encode_body(description(), wire.JSON), wire.JSON)

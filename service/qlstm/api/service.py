@@ -9,12 +9,11 @@ from prometheus_client import Counter, Gauge, Histogram
 
 from qlstm.api.access import Access
 from qlstm.api.codec import Codec
-from qlstm.api.transport.memory import Budget
-from qlstm.api.transport.peers import Peers
+from qlstm.api.transport.allowances import Allowances
 from qlstm.errors import QlstmError
 from qlstm.sessions.errors import StepConflict
+from qlstm.sessions.interface import Sessions
 from qlstm.sessions.metrics import SECONDS
-from qlstm.sessions.service import Sessions
 
 log = logging.getLogger(__name__)
 
@@ -24,15 +23,21 @@ _ALERTING_CODES = ("internal_error", "device_error", "store_unavailable", "queue
 class Service:
     """What all requests share."""
 
-    def __init__(self, sessions: Sessions, access: Access, tls: ssl.SSLContext | None = None) -> None:
+    def __init__(
+        self,
+        sessions: Sessions,
+        access: Access,
+        tls: ssl.SSLContext | None = None,
+        allowances: Allowances | None = None,
+    ) -> None:
         self.sessions, self.access, self.tls = sessions, access, tls
         self.draining = False  # Told to stop: not ready, though it still serves
         limits, owners = sessions.limits, access.owners
         self.codec = Codec(limits.max_body_bytes)
-        self.peers = Peers(limits.max_connections, owners)
-        self.bodies = Budget(limits.max_queue_bytes, owners)  # Of requests being read or served, and their replies
-        self.frames, self.replies = (Budget(limits.max_queue_bytes // 2, owners) for _ in range(2))  # Of streams
-        registry = sessions.metrics.registry
+        allowances = allowances or Allowances(limits, owners)
+        self.peers, self.bodies = allowances.peers, allowances.bodies
+        self.frames, self.replies = allowances.frames, allowances.replies
+        self.registry = registry = getattr(sessions, "registry", None) or sessions.metrics.registry
         Gauge("qlstm_body_bytes", "Bodies and replies in transit", registry=registry).set_function(
             lambda: self.bodies.held
         )
@@ -43,12 +48,16 @@ class Service:
             lambda: len(self.peers)
         )
         self.repeats = Counter("qlstm_repeated_heads", "Requests that needed no parsing or routing", registry=registry)
+        self.fast_steps = Counter("qlstm_fast_steps", "HTTP steps that took the fast way in", registry=registry)
         self.errors = Counter("qlstm_errors", "Requests refused or failed", ["code"], registry=registry)
         for code in _ALERTING_CODES:  # Prometheus sees no increase in a series that starts above zero.
             self.errors.labels(code)
         self.seconds = Histogram(
             "qlstm_request_seconds", "From headers to reply", ["route"], buckets=SECONDS, registry=registry
         )
+
+    async def metrics_text(self) -> bytes:
+        return await self.sessions.render_metrics()
 
     def report(self, error: Exception) -> QlstmError:
         """Counts an error, and gives what a client may see of it."""

@@ -27,6 +27,7 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
     _setting(parser, "--port", _whole_number(0, 65535), 8000, "the port to listen on; 0 takes a free one")
     _setting(parser, "--device", str, None, "gpu, cpu, an index from `qlstm devices`, or part of a name")
     _setting(parser, "--kernels", str, None, "tensor-core, cpu or portable")
+    _setting(parser, "--workers", _whole_number(1, 64), None, "processes that serve connections", metavar="N")
     state = "where sessions are kept: an SQLite file, or a redis:// URL that replicas share"
     parser.add_argument(
         "--state",
@@ -60,9 +61,10 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
 def run(arguments: argparse.Namespace) -> int:
     from qlstm.api.access import Access, read_keys
     from qlstm.api.logs import start_logging
-    from qlstm.api.server import Settings, serve
+    from qlstm.api.server import serve
+    from qlstm.api.settings import Settings
     from qlstm.api.stopping import Unsaved
-    from qlstm.api.transport.tls import load_certificate
+    from qlstm.api.transport.tls import Certificate
 
     start_logging(arguments.log_format)
     keys = _split(",".join(arguments.api_key or [os.environ.get("QLSTM_API_KEY", "")]))
@@ -79,11 +81,13 @@ def run(arguments: argparse.Namespace) -> int:
         device=arguments.device,
         kernels=arguments.kernels,
         state=arguments.state,
+        workers=arguments.workers,
         limits=Limits(**{limit.name: getattr(arguments, limit.name) for limit in fields(Limits)}),
         access=Access(keys, arguments.allowed_hosts),
         allow_anonymous=arguments.allow_anonymous or _switch("QLSTM_ALLOW_ANONYMOUS"),
         drain_delay=arguments.drain_delay,
-        tls=load_certificate(Path(certificate), Path(key)) if certificate else None,
+        log_format=arguments.log_format,
+        tls=Certificate(Path(certificate), Path(key)) if certificate else None,
     )
     if (arguments.demo or _switch("QLSTM_DEMO")) and not bundle_path(DEMO_MODEL, arguments.dir).exists():
         pull(DEMO_MODEL, arguments.dir)

@@ -1,6 +1,7 @@
 """TLS: the certificate, and handshakes that count as connections while they last."""
 
 import asyncio
+import os
 import ssl
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +10,25 @@ from typing import NoReturn, cast
 from qlstm.api.transport.memory import SMALL_BYTES
 from qlstm.api.transport.peers import Peer, Peers, Stall
 from qlstm.errors import InvalidInput
+
+
+class Certificate:
+    """A worker gets the files as they were at the start, so one that starts later still shows the same certificate."""
+
+    def __init__(self, certificate: Path, key: Path) -> None:
+        self.context = load_certificate(certificate, key)
+        self._pem = certificate.read_bytes(), key.read_bytes()
+
+    def __getstate__(self) -> tuple[bytes, bytes]:
+        return self._pem
+
+    def __setstate__(self, pem: tuple[bytes, bytes]) -> None:
+        files = [os.memfd_create("pem") for _ in pem]  # OpenSSL reads only files.
+        for file, text in zip(files, pem, strict=True):
+            os.write(file, text)
+        self.context, self._pem = load_certificate(*(Path(f"/proc/self/fd/{file}") for file in files)), pem
+        for file in files:
+            os.close(file)
 
 
 def load_certificate(certificate: Path, key: Path) -> ssl.SSLContext:

@@ -13,6 +13,7 @@ import struct
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from typing import Any, cast
 
 import numpy as np
@@ -25,6 +26,12 @@ _RETURN_SECONDS = 0.1
 _HEAD = struct.Struct("<QII")  # The pickle's bytes, the loans that it refers to, and the loans that are returned
 
 Reducer = Callable[[Any], tuple[Any, ...]]
+_resolver: ContextVar[Callable[..., object]] = ContextVar("resolver")
+
+
+def resolve_here(*reference: object) -> object:
+    """What a reducer names for an object of which each process has its own. The receiver's `resolve` finds that."""
+    return _resolver.get()(*reference)
 
 
 class Channel(asyncio.Protocol):
@@ -36,11 +43,12 @@ class Channel(asyncio.Protocol):
         peer_arena: int,
         receive: Callable[..., None],
         lost: Callable[[], None],
-        reducers: Mapping[type, Reducer] = {},
+        reducers: Mapping[type, Reducer],
+        resolve: Callable[..., object],
     ) -> None:
         self.arena = Arena(own_arena)
         self._peer_memory = mmap.mmap(peer_arena, 0)
-        self._receive, self._lost = receive, lost
+        self._receive, self._lost, self._resolve = receive, lost, resolve
         self._transport: asyncio.WriteTransport | None = None
         self._unread = bytearray()
         self._numbers = itertools.count()
@@ -99,6 +107,7 @@ class Channel(asyncio.Protocol):
             for number in numbers[3 * loans :]:
                 del self._lent[number]
             buffers = [self._borrow(*numbers[at : at + 3]) for at in range(0, 3 * loans, 3)]
+            _resolver.set(self._resolve)
             if message := pickle.loads(pickled, buffers=buffers):
                 self._receive(*message)
 

@@ -1,0 +1,41 @@
+"""What each process of a server asks of the system and of Python's memory management."""
+
+import ctypes
+import gc
+import logging
+import platform
+import sys
+from contextlib import suppress
+
+from qlstm.sessions.limits import MIB
+
+log = logging.getLogger(__name__)
+
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3  # glibc's malloc.h
+GC_OBJECTS = 50_000  # More than waiting requests hold, so that most end before a collection has to walk them
+
+
+def tune_memory() -> None:
+    """Call it when all is loaded."""
+    gc.collect()
+    gc.freeze()  # Or each full collection would stall all requests while it walks every imported module.
+    gc.set_threshold(GC_OBJECTS)
+    # glibc would give each large frame's buffers back to the system, and the next would fault them in page by page.
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 * MIB)
+        mallopt(_M_TRIM_THRESHOLD, 128 * MIB)
+        mallopt(_M_TOP_PAD, 16 * MIB)
+
+
+def allow_open_files(count: int) -> None:
+    """Workers inherit the limit."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < count:
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
+        if 0 <= (allowed := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) < count:
+            log.warning("The system allows %d open files, too few for --max-connections; raise `ulimit -n`", allowed)

@@ -1,0 +1,62 @@
+"""A worker process. The engine process runs this module, with a pickled `Assignment` as its standard input."""
+
+import asyncio
+import ctypes
+import os
+import pickle
+import signal
+import socket
+import sys
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main() -> None:
+    # Ctrl-C and service managers signal every process of the server, and the engine process leads the stop.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    # Even a worker that hangs ends with its parent. One whose parent has ended already finds its channel closed.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    import uvloop
+
+    uvloop.run(_work())
+    os._exit(0)  # Without waiting for a thread that still decodes something
+
+
+async def _work() -> None:
+    from qlstm.api import process
+    from qlstm.api.logs import start_logging
+    from qlstm.api.service import Service
+    from qlstm.api.transport.allowances import Allowances
+    from qlstm.api.web_server import WebServer
+    from qlstm.api.workers.assignment import Assignment, open_board
+    from qlstm.api.workers.handover import Adopter
+    from qlstm.api.workers.proxy import RemoteSessions
+
+    assignment: Assignment = pickle.load(sys.stdin.buffer)
+    settings, worker = assignment.settings, assignment.worker
+    limits, owners = settings.limits, settings.access.owners
+    start_logging(settings.log_format)
+    board = open_board(assignment.board, owners)
+    sessions = RemoteSessions(
+        limits,
+        owners,
+        assignment.shares_store,
+        assignment.arenas,
+        stop=lambda delay: server.begin_stop(delay),
+        lost=lambda: os._exit(1),
+    )
+    tls = settings.tls.context if settings.tls else None
+    server = WebServer(Service(sessions, settings.access, tls, Allowances(limits, owners, board, worker)))
+    channel = socket.socket(fileno=assignment.channel)
+    await asyncio.get_running_loop().create_unix_connection(lambda: sessions.channel, sock=channel)
+    await server.start([])
+    server.listen_through(Adopter(socket.socket(fileno=assignment.handover), board[worker], server.new_protocol))
+    process.tune_memory()
+    await sessions.announce()
+    await server.wait_stopped()
+    await sessions.settle()
+
+
+if __name__ == "__main__":
+    main()
