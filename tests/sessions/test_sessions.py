@@ -9,13 +9,12 @@ import pytest
 
 from qlstm.errors import DeviceError, InvalidInput, QlstmError
 from qlstm.model import Model, bundle_bytes, parse_bundle
-from qlstm.sessions.batching.jobs import Status
 from qlstm.sessions.catalog.versions import Catalog
 from qlstm.sessions.durability.store import StoreUnavailable
 from qlstm.sessions.errors import Conflict, Overloaded, StepConflict, UnknownSession
+from qlstm.sessions.interface import UNNUMBERED, Key, Status
 from qlstm.sessions.limits import Limits
-from qlstm.sessions.service import Sessions
-from qlstm.sessions.table import UNNUMBERED, Key
+from qlstm.sessions.service import LocalSessions
 from random_models import random_integer_lstm
 from session_bench import INPUTS, Bench, bundle, catalog, key, play, store  # noqa: F401
 
@@ -57,7 +56,7 @@ def test_a_bad_row_gets_its_own_status_and_the_others_go_on(play, length):
         await bench.many(handles[[1, 2]], 0, inputs[[1, 2]])
         await bench.sessions.delete(key(4))
         heir = await bench.create("heir")
-        assert heir.handle % bench.sessions._table.size == handles[4]
+        assert bench.handle("heir") % bench.sessions._table.size == handles[4]
 
         rows = [0, 1, 2, 3, 4, 5, 5, 6, 0]
         sent, named = inputs[rows], handles[rows]
@@ -152,11 +151,11 @@ def test_a_full_queue_refuses_at_once(play):
         await bench.create("a")
         accepted = [bench.advance("a", bench.codes(1)) for _ in range(4)]
         with pytest.raises(Overloaded):
-            bench.advance("a", bench.codes(1))
+            await bench.advance("a", bench.codes(1))
         await asyncio.gather(*accepted)
         accepted = bench.advance("a", bench.codes(30))
         with pytest.raises(Overloaded):
-            bench.advance("a", bench.codes(30))
+            await bench.advance("a", bench.codes(30))
         assert (await accepted)[1] == 34
 
     play(scenario, max_queue=4, max_queue_bytes=1000)
@@ -245,7 +244,7 @@ def test_sessions_stay_on_their_version_and_a_fault_stops_all_answers(device, bu
         raise DeviceError("the device was lost")
 
     async def main(catalog):
-        async with Sessions(catalog, limits, store) as sessions:
+        async with LocalSessions(catalog, limits, store) as sessions:
             bench = Bench(sessions)
             await bench.create("old")
             catalog.load(newer)

@@ -10,15 +10,14 @@ import numpy as np
 import pytest
 
 from qlstm.errors import QlstmError
-from qlstm.sessions.batching.jobs import Status
 from qlstm.sessions.catalog.versions import Catalog
 from qlstm.sessions.durability.store import Write, open_store
 from qlstm.sessions.errors import Conflict, DamagedSession, OverLimit, Overloaded, UnknownModel, UnknownSession
+from qlstm.sessions.interface import Key, Operation, Status
 from qlstm.sessions.limits import Limits
-from qlstm.sessions.service import Sessions
-from qlstm.sessions.table import Key, Operation
+from qlstm.sessions.service import LocalSessions
 from redis_server import RedisServer
-from session_bench import LIMITS, Bench, Gate, bundle, catalog, key, play, serve_once, store  # noqa: F401
+from session_bench import LIMITS, Bench, Gate, advance, bundle, catalog, key, open_keys, play, serve_once, store  # noqa: F401
 
 same = np.testing.assert_array_equal
 OWNERS = ("ann", "bob")
@@ -43,8 +42,8 @@ def requests_with(bench, name, token, snapshot):
         sessions.fork(key(name), key("child"), token=token),
         sessions.export_state(key(name), token),
         sessions.import_state(key(name), snapshot, token=token),
-        sessions.advance(key(name), bench.served, Operation.STEP, inputs[:1], token=token),
-        *(sessions.advance(key(name), bench.served, operation, inputs, token=token) for operation in steps),
+        advance(sessions, key(name), bench.served, Operation.STEP, inputs[:1], token=token),
+        *(advance(sessions, key(name), bench.served, operation, inputs, token=token) for operation in steps),
     ]
 
 
@@ -74,7 +73,7 @@ def test_the_token_of_a_deleted_session_touches_nothing(play, reopened):
 
 def test_a_late_request_to_one_replica_leaves_the_new_sessions_stream_on_another_alone(catalog, tmp_path):
     async def main(store):
-        async with Sessions(catalog, LIMITS, store) as first, Sessions(catalog, LIMITS, store) as second:
+        async with LocalSessions(catalog, LIMITS, store) as first, LocalSessions(catalog, LIMITS, store) as second:
             here, there = Bench(first), Bench(second)
             old = (await here.create("a")).token
             snapshot = await first.export_state(key("a"))
@@ -87,7 +86,8 @@ def test_a_late_request_to_one_replica_leaves_the_new_sessions_stream_on_another
             _, resumed = await here.stream("a", "absent", resume=True, tokens=np.array([old, 0]))
             assert resumed.status.tolist() == [Status.UNKNOWN_SESSION] * 2
 
-            await second.checkpoints.save(await second.checkpoints.copy(there.served, opened.handles))
+            copy = await second.copy_checkpoint(there.served, opened.handles)
+            assert await second.save_checkpoint(copy, np.array([True]), True)
             assert not holder.revoked
             refused, found = first.describe(key("a"), old), first.delete(key("a"), opened.tokens.item())
             assert await errors_of(refused) == [UnknownSession] and (await found).step == 3
@@ -110,10 +110,10 @@ def test_each_opening_gets_its_own_token_which_outlives_changes_and_a_restart(se
         with pytest.raises(Conflict, match="exists already"):
             await sessions.import_state(key("created"), snapshot, 0, only_new=True)
         tokens["packed"] = (await bench.stream("packed"))[1].tokens.item()
-        await sessions.advance(key("started"), bench.served, Operation.START, bench.codes(1))
+        await advance(sessions, key("started"), bench.served, Operation.START, bench.codes(1))
         tokens["started"] = (await sessions.describe(key("started"))).token
         for name, token in tokens.items():
-            await sessions.advance(key(name), bench.served, Operation.START, bench.codes(2), token=token)
+            await advance(sessions, key(name), bench.served, Operation.START, bench.codes(2), token=token)
             await sessions.import_state(key(name), snapshot, token=token)
             assert (await sessions.reset(key(name), token=token)).token == token
 
@@ -138,7 +138,7 @@ def test_records_of_format_1_open_whole(serve_once, store):
     inputs = np.random.default_rng(0).integers(-128, 128, (9, 12), np.int8)
 
     async def requests(bench):
-        ended = bench.sessions.advance(key("ended"), bench.served, Operation.END, inputs[:4], 0)
+        ended = advance(bench.sessions, key("ended"), bench.served, Operation.END, inputs[:4], 0)
         calls = [bench.advance("step", inputs[:1], 0), bench.advance("sequence", inputs[:5], 0), ended]
         for output, step in await asyncio.gather(*calls):
             same(output, bench.expected(inputs)[:step])
@@ -151,8 +151,8 @@ def test_records_of_format_1_open_whole(serve_once, store):
         (listed, _) = await bench.sessions.list_sessions("")
         await requests(bench)
         assert listed.token == (await bench.sessions.describe(key("sequence"))).token != 0
-        output, _ = await bench.sessions.advance(
-            key("sequence"), bench.served, Operation.SEQUENCE, inputs[5:], 5, listed.token
+        output, _ = await advance(
+            bench.sessions, key("sequence"), bench.served, Operation.SEQUENCE, inputs[5:], 5, listed.token
         )
         same(output, bench.expected(inputs)[5:])
         assert (await bench.sessions.list_sessions(""))[0].token == listed.token
@@ -167,7 +167,7 @@ def test_a_repeat_whose_answer_the_store_dropped_says_so(serve_once, store):
     inputs = np.ones((4, 12), np.int8)
 
     def requests(bench):
-        return bench.advance("a", inputs, 0), bench.sessions.advance(key("b"), bench.served, Operation.END, inputs, 0)
+        return bench.advance("a", inputs, 0), advance(bench.sessions, key("b"), bench.served, Operation.END, inputs, 0)
 
     async def scenario(bench):
         await asyncio.gather(bench.create("a"), bench.create("b"), *requests(bench))
@@ -248,10 +248,10 @@ def failing_once(real):
     "place",
     [
         "table.SessionTable.slot_of",
-        "durability.claims.Claimer._must_wait",
+        "durability.claims.Claimer._divide",
         "durability.records.read_session",
         "durability.records.restore",
-        "advance.positions",
+        "stepping._Stepping._check",
         "batching.run.copy_input",
         "batching.run.fingerprint_steps",
         "table.Change.__post_init__",
@@ -301,21 +301,21 @@ def test_a_stored_version_opens_only_for_its_owner_and_a_removed_model_gets_no_n
         snapshots.append(await bench.sessions.export_state(own))
 
     async def main(catalog):
-        async with Sessions(catalog, limits, store, OWNERS) as sessions:
+        async with LocalSessions(catalog, limits, store, OWNERS) as sessions:
             for name, owner in [("other", "ann"), ("n" * 70_000, "ann"), ("small", "bob")]:
                 with pytest.raises(UnknownModel):
                     await sessions.find_model(name, bundle.version, owner)
             assert not catalog.versions
             served, new = await sessions.find_model("small", bundle.version, "ann"), Key("ann", "b")
             inputs = np.zeros((1, 12), np.int8)
-            assert (await sessions.open_many(served, [own], True)).status == Status.REPEATED
-            assert (await sessions.advance(own, served, Operation.STEP, inputs))[1] == 1
+            assert (await open_keys(sessions, served, [own], True)).status == Status.REPEATED
+            assert (await advance(sessions, own, served, Operation.STEP, inputs))[1] == 1
             openings = [
                 sessions.create(new, "small", bundle.version),
-                sessions.open_many(served, [new], True),
+                open_keys(sessions, served, [new], True),
                 sessions.fork(own, new),
                 sessions.import_state(new, *snapshots),
-                sessions.advance(new, served, Operation.START, inputs),
+                advance(sessions, new, served, Operation.START, inputs),
                 sessions.infer(served, inputs[None], "ann"),
             ]
             assert set(await errors_of(*openings)) == {UnknownModel}
@@ -332,7 +332,7 @@ def keys_of(owner, count):
 
 def test_no_owner_takes_all_the_sessions_even_after_a_restart(serve_once):
     async def scenario(bench):
-        opened = await bench.sessions.open_many(bench.served, keys_of("ann", 40), True)
+        opened = await open_keys(bench.sessions, bench.served, keys_of("ann", 40), True)
         assert opened.status.tolist() == [Status.OK] * 30 + [Status.TOO_MANY_SESSIONS] * 10
 
     async def afterwards(bench):
@@ -340,7 +340,7 @@ def test_no_owner_takes_all_the_sessions_even_after_a_restart(serve_once):
             await bench.sessions.create(Key("ann", "more"), "small")
         await bench.sessions.delete(Key("ann", "0"))
         await bench.sessions.create(Key("ann", "more"), "small")
-        assert not (await bench.sessions.open_many(bench.served, keys_of("bob", 10), True)).status.any()
+        assert not (await open_keys(bench.sessions, bench.served, keys_of("bob", 10), True)).status.any()
 
     serve_once(scenario, owners=OWNERS, max_sessions=40)
     serve_once(afterwards, owners=OWNERS, max_sessions=40)
@@ -348,7 +348,7 @@ def test_no_owner_takes_all_the_sessions_even_after_a_restart(serve_once):
 
 def test_a_single_owner_gets_all_the_sessions(play):
     async def scenario(bench):
-        assert not (await bench.sessions.open_many(bench.served, keys_of("ann", 40), True)).status.any()
+        assert not (await open_keys(bench.sessions, bench.served, keys_of("ann", 40), True)).status.any()
 
     play(scenario, owners=["ann"], max_sessions=40)
 
@@ -363,18 +363,20 @@ def test_no_owner_takes_the_whole_queue(play, store, steps, ids):
 
         def ask(owner):
             if steps:
-                return sessions.advance(Key(owner, "a"), bench.served, Operation.SEQUENCE, bench.codes(steps))
+                return advance(sessions, Key(owner, "a"), bench.served, Operation.SEQUENCE, bench.codes(steps))
             keys = [Key(owner, f"{len(calls)}-{number}") for number in range(ids - 1)]
-            return sessions.open_many(bench.served, [Key(owner, "a"), *keys], False)
+            return open_keys(sessions, bench.served, [Key(owner, "a"), *keys], False)
 
         async with gate.holding():
             calls.append(sessions.reset(Key("ann", "a")))
             with pytest.raises(Overloaded):
                 while True:
-                    calls.append(ask("ann"))
+                    call = ask("ann")
+                    await asyncio.sleep(0)
+                    calls.append(call.result() if call.done() else call)
             calls.append(ask("bob"))
             with pytest.raises(OverLimit, match="your share of the limit is 6000"):
-                sessions.advance(Key("ann", "a"), bench.served, Operation.SEQUENCE, bench.codes(300))
+                await advance(sessions, Key("ann", "a"), bench.served, Operation.SEQUENCE, bench.codes(300))
         await asyncio.gather(*calls)
 
     play(scenario, owners=OWNERS, max_sessions=8, max_queue=16, max_queue_bytes=8000)

@@ -17,7 +17,9 @@ from qlstm.sessions.fingerprint import fingerprint_steps
 def test_the_scheduler_runs_every_step_once_in_order_and_within_budget(seed):
     rng, scheduler = np.random.default_rng(seed), Scheduler()
     budgets = {"a": Budget(16, 100), "b": Budget(50, 20), "c": Budget(40, 100, 1), "d": Budget(8, 100, 3)}
-    runs = [(rng.choice(list(budgets)), int(rng.integers(1, 60)), int(rng.choice([1, 1, 2, 90]))) for _ in range(30)]
+    runs = [
+        (rng.choice(list(budgets)), int(rng.integers(1, 60)), int(rng.choice([1, 1, 2, 3, 8, 90]))) for _ in range(30)
+    ]
     done = [np.zeros(sessions, int) for _, sessions, _ in runs]
     for index, (lane, sessions, steps) in enumerate(runs):
         scheduler.add(index, lane, budgets[lane], sessions, steps)
@@ -55,6 +57,15 @@ def test_a_slow_model_that_feeds_back_runs_chunks_and_sequences_in_the_same_full
     assert sizes == [(201, 1), (101, 1), (1, 1)]
 
 
+def test_short_chunks_run_whole_and_together_without_waiting_for_a_piece():
+    scheduler, budget = Scheduler(), Budget(4096, 10**5)
+    scheduler.add("long", "model", budget, 1, 10**5)
+    assert scheduler.next().sessions == 1
+    for worker in range(14):
+        scheduler.add(worker, "model", budget, 100, 2 + worker % 2)
+    assert [(plan.sessions, plan.steps) for plan in iter(scheduler.next, None)] == [(700, 2), (700, 3)]
+
+
 def test_single_steps_and_sequences_both_get_their_turn():
     scheduler, order = Scheduler(), []
     scheduler.add("long", "model", Budget(64, 1000), 1, 10**6)
@@ -74,7 +85,7 @@ def test_turns_keep_each_sessions_order_and_never_deadlock(seed):
     while joined < len(jobs) or running:
         if joined < len(jobs) and (not running or rng.random() < 0.6):
             slots = jobs[joined]
-            if turns.join_one(joined, int(slots[0])) if len(slots) == 1 else turns.join(joined, slots):
+            if turns.join_rows(slots, [joined].__getitem__) is None if len(slots) == 1 else turns.join(joined, slots):
                 running.append(joined)
             joined += 1
             continue

@@ -12,9 +12,10 @@ from qlstm import reference
 from qlstm.model import Model, bundle_bytes, parse_bundle
 from qlstm.sessions.catalog.versions import Catalog
 from qlstm.sessions.durability.store import open_store
+from qlstm.sessions.errors import refusal
+from qlstm.sessions.interface import UNNUMBERED, Key, Operation, Rows, Status
 from qlstm.sessions.limits import Limits
-from qlstm.sessions.service import Sessions
-from qlstm.sessions.table import Holder, Key, Operation
+from qlstm.sessions.service import LocalSessions
 from random_models import random_codes, random_integer_lstm
 
 INPUTS = 12
@@ -51,22 +52,67 @@ class Bench:
     def create(self, name):
         return self.sessions.create(key(name), "small")
 
+    def handle(self, name):
+        table = self.sessions._table
+        return table.handles(np.array([table.slots[key(name)]])).item()
+
     async def handles(self, count):
-        return np.array([info.handle for info in await asyncio.gather(*map(self.create, range(count)))])
+        await asyncio.gather(*map(self.create, range(count)))
+        return np.array([self.handle(name) for name in range(count)])
 
     def advance(self, name, inputs, step=None):
-        return self.sessions.advance(key(name), self.served, Operation.SEQUENCE, inputs, step)
+        return advance(self.sessions, key(name), self.served, Operation.SEQUENCE, inputs, step)
 
     def infer(self, inputs):
         return self.sessions.infer(self.served, inputs, "")
 
     def many(self, handles, steps, inputs):
-        return self.sessions.advance_many(self.served, handles, np.broadcast_to(steps, len(handles)), inputs, owner="")
+        operation = Operation.STEP if inputs.shape[1] == 1 else Operation.SEQUENCE
+        return packed(self.sessions, self.served, operation, handles, steps, inputs)
 
     async def stream(self, *names, **options):
         """Opens sessions as a stream does, and gives its holder and what it opened."""
-        holder, keys = Holder(lambda: None), [key(name) for name in names]
-        return holder, await self.sessions.open_many(self.served, keys, True, None, holder, **options)
+        stream = self.sessions.begin_stream(self.served)
+        holder, _ = self.sessions._streams[stream]
+        return holder, await self.sessions.open(self.served, "", list(map(str, names)), stream, create=True, **options)
+
+
+def submit(sessions, rows, read=lambda outcome: outcome):
+    """For rows that get a single outcome. The future has what `read` makes of that, or its error."""
+    future = asyncio.get_running_loop().create_future()
+
+    def deliver(outcome):
+        if not future.cancelled():
+            result = outcome.error or read(outcome)
+            (future.set_exception if isinstance(result, Exception) else future.set_result)(result)
+
+    sessions.submit(rows, deliver)
+    return future
+
+
+def advance(sessions, key, model, operation, inputs, step=None, token=0):
+    """One row by id, as HTTP sends it. Gives the output and the step that it reached."""
+
+    def read(outcome):
+        status, reached = outcome.status.item(), outcome.step.item()
+        return (outcome.output[0], reached) if status <= Status.REPEATED else refusal(key.id, status, step, reached)
+
+    columns = np.array([[UNNUMBERED if step is None else step], [inputs.size], [token]])
+    rows = Rows(model, key.owner, np.uint8([operation]), columns[0], columns[1], inputs.reshape(-1))
+    rows.ids, rows.tokens = [key.id], columns[2]
+    return submit(sessions, rows, read)
+
+
+def packed(sessions, model, operation, handles, positions=UNNUMBERED, inputs=None, owner=""):
+    """A packed frame. Gives its outcome."""
+    count = len(handles)
+    inputs = np.empty((count, 0)) if inputs is None else inputs
+    columns = np.full(count, operation, np.uint8), np.broadcast_to(positions, count), np.full(count, inputs[0].size)
+    return submit(sessions, Rows(model, owner, *columns, inputs.reshape(-1), handles, packed=True))
+
+
+def open_keys(sessions, model, keys, create):
+    return sessions.open(model, keys[0].owner, [each.id for each in keys], None, create=create)
 
 
 class Gate:
@@ -116,7 +162,7 @@ def play(catalog, store):
 
     def play(scenario, catalog=catalog, owners=(), **limits):
         async def main():
-            async with Sessions(catalog, replace(LIMITS, **limits), store, owners) as sessions:
+            async with LocalSessions(catalog, replace(LIMITS, **limits), store, owners) as sessions:
                 bench = Bench(sessions)
                 await scenario(bench)
                 keys, most = list(sessions._table.slots), max(sessions.limits.max_queue // 4, 1)
@@ -125,7 +171,7 @@ def play(catalog, store):
             table = sessions._table
             left = (bench.served.rows_used, table.slots, table.open_sessions, table.answers.bytes)
             assert left == (0, {}, 0, 0), left
-            assert (sessions._pending, sessions._admission.bytes.used) == ({}, 0)
+            assert (sessions._intake.unanswered, sessions._intake.admission.bytes.used) == (0, 0)
 
         asyncio.run(asyncio.wait_for(main(), 120))
 
@@ -138,7 +184,7 @@ def serve_once(catalog, store):
 
     def serve_once(scenario, catalog=catalog, owners=(), **limits):
         async def main():
-            async with Sessions(catalog, replace(LIMITS, **limits), store, owners) as sessions:
+            async with LocalSessions(catalog, replace(LIMITS, **limits), store, owners) as sessions:
                 await scenario(Bench(sessions))
             sessions._table.forget(np.flatnonzero(sessions._table.epoch))  # The pool is the next test's too.
             return sessions

@@ -38,12 +38,13 @@ class KeptAnswers:
 
     def forget(self, slots: NDArray[np.int64]) -> None:
         numbers = self._block[slots]
-        if not numbers.any():
+        if not np.count_nonzero(numbers):
             return
         self._block[slots] = 0
-        for number, users in zip(*np.unique(numbers, return_counts=True), strict=True):
+        distinct, counts = np.unique(numbers, return_counts=True)
+        for number, users in zip(distinct.tolist(), counts.tolist(), strict=True):
             if block := self._blocks.get(number):
-                block.users -= int(users)
+                block.users -= users
                 if not block.users:
                     self._drop(number)
 

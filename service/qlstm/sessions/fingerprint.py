@@ -10,6 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from qlstm.sessions.inputs import cut_rows
+from qlstm.sessions.interface import UNNUMBERED, Integers, Rows
+
+_MOST_BYTES_AT_ONCE = 8 << 20  # Of what an event loop fingerprints
+
 
 @lru_cache(256)
 def _multipliers(count: int) -> NDArray[np.uint64]:
@@ -40,6 +45,27 @@ def fingerprint_chunks(chunks: NDArray[Any], step_size: int) -> NDArray[np.uint6
     if rest:
         total += fingerprint_steps(chunks[:, None, -rest:], steps)
     return total
+
+
+def fingerprint_rows(values: NDArray[Any], starts: Integers, lengths: Integers, step_size: int) -> NDArray[np.uint64]:
+    """`fingerprint_chunks` for rows of any lengths among flat values."""
+    if not np.count_nonzero(lengths != lengths[:1]):
+        return fingerprint_chunks(cut_rows(values, starts, lengths), step_size)
+    # Zeros at its end leave a step's value as it is, provided that it is read in words, or bytes, as before.
+    steps, rest = np.divmod(lengths, step_size)
+    kinds = 4 * steps + 2 * (rest > 0) + (rest * values.itemsize % 4 > 0)
+    total = np.zeros(len(lengths), np.uint64)
+    for kind in set(kinds.tolist()):
+        members = np.flatnonzero(kinds == kind)
+        total[members] = fingerprint_chunks(cut_rows(values, starts[members], lengths[members]), step_size)
+    return total
+
+
+def add_fingerprints(rows: Rows) -> None:
+    """Spares the device's thread this work, unless no row can be repeated or it would hold up the event loop."""
+    if rows.values.nbytes <= _MOST_BYTES_AT_ONCE and np.count_nonzero(rows.positions != UNNUMBERED):
+        starts = rows.lengths.cumsum() - rows.lengths
+        rows.fingerprints = fingerprint_rows(rows.values, starts, rows.lengths, rows.model.model.input.size)
 
 
 def fingerprint_bytes(data: bytes) -> int:

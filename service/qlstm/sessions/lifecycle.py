@@ -1,28 +1,18 @@
 """Operations on one session other than stepping. Each runs in the session's turn and returns what to commit."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from qlstm.engine import FRESH_ROW
 from qlstm.errors import InvalidInput
-from qlstm.sessions.catalog.versions import Catalog, ServedModel, version_mismatch
+from qlstm.sessions.catalog.versions import Catalog, ServedModel
 from qlstm.sessions.durability.snapshot import Snapshot
-from qlstm.sessions.errors import Conflict, InvalidSnapshot, StepConflict
+from qlstm.sessions.errors import Conflict, InvalidSnapshot, StepConflict, version_mismatch
 from qlstm.sessions.fingerprint import fingerprint_bytes
-from qlstm.sessions.table import ANY_TOKEN, UNNUMBERED, Change, Key, Operation, SessionTable, Slots
-
-
-class SessionInfo(NamedTuple):
-    key: Key
-    model: ServedModel
-    step: int
-    handle: int  # Names the session in `Sessions.advance_many`
-    buffered: int
-    token: int
-    unsure: bool = False  # It may have lost steps
-
+from qlstm.sessions.interface import ANY_TOKEN, UNNUMBERED, Key, Operation, SessionInfo
+from qlstm.sessions.table import Change, SessionTable, Slots
 
 Result = tuple[SessionInfo, Change | None]
 
@@ -54,17 +44,18 @@ def delete(table: SessionTable, slots: Slots, *, token: int) -> tuple[SessionInf
     if table.damaged[slots[0]]:  # Its token went with the rest, so any will do.
         return None, None
     session = _info(table, slots, token)
-    change = Change(model=session.model, slots=slots, rows=_fresh(), steps=0, operation=Operation.DELETE, closes=True)
+    model = table.model[slots[0]]
+    change = Change(model=model, slots=slots, rows=_fresh(), steps=0, operation=Operation.DELETE, closes=True)
     return session, change
 
 
 def reset(table: SessionTable, slots: Slots, *, named_step: int, token: int) -> Result:
     session = _info(table, slots, token)
-    if _repeats(table, slots, Operation.RESET, named_step, 0):
+    if table.repeats(slots, Operation.RESET, named_step, 0).item():
         return session, None
     _check_step(named_step, session.step)
     change = Change(
-        model=session.model,
+        model=table.model[slots[0]],
         slots=slots,
         rows=_fresh(),
         steps=session.step + 1,
@@ -81,18 +72,18 @@ def fork(table: SessionTable, slots: Slots, *, named_step: int, token: int) -> R
         raise table.absence(child[0])
     fingerprint = fingerprint_bytes(parent.key.id.encode())
     if table.model[child[0]] is not None:
-        if _repeats(table, child, Operation.FORK, named_step, fingerprint):
+        if table.repeats(child, Operation.FORK, named_step, fingerprint).item():
             return _info(table, child), None
         raise session_exists(table.key[child[0]])
     _check_step(named_step, parent.step)
-    if parent.unsure and named_step == UNNUMBERED:
+    if parent.steps_lost and named_step == UNNUMBERED:
         raise StepConflict.steps_lost(parent.step)
     table.check_room(child[0])
-    rows = table.row[slots[:1]]
+    model, rows = table.model[slots[0]], table.row[slots[:1]]
     if rows[0] != FRESH_ROW:
-        rows = _store(parent.model, parent.model.pool.read(rows))
+        rows = _store(model, model.pool.read(rows))
     change = Change(
-        model=parent.model,
+        model=model,
         slots=child,
         rows=rows,
         steps=parent.step,
@@ -100,7 +91,7 @@ def fork(table: SessionTable, slots: Slots, *, named_step: int, token: int) -> R
         named_step=named_step,
         fingerprint=fingerprint,
         buffered=parent.buffered,
-        tails=parent.model.tails[slots[:1]] if parent.buffered else None,
+        tails=model.tails[slots[:1]] if parent.buffered else None,
         opens=True,
         ttl=table.ttl.item(slots[0]),
     )
@@ -109,7 +100,7 @@ def fork(table: SessionTable, slots: Slots, *, named_step: int, token: int) -> R
 
 def export_state(table: SessionTable, slots: Slots, *, token: int) -> tuple[Snapshot, None]:
     session = _info(table, slots, token)
-    model = session.model
+    model = table.model[slots[0]]
     buffered = model.tails[slots[0], -session.buffered :].tobytes() if session.buffered else b""
     return Snapshot(model.name, model.version, model.pool.read(table.row[slots]).tobytes(), buffered), None
 
@@ -132,10 +123,10 @@ def import_state(
         table.check_room(slots[0])
     else:
         session = _info(table, slots, token)
-        repeats = _repeats(table, slots, Operation.IMPORT, named_step, fingerprint)
+        repeats = table.repeats(slots, Operation.IMPORT, named_step, fingerprint).item()
         if only_new and not repeats:
             raise Conflict(f"session {session.key.id!r} exists already; expected a new id", code="session_exists")
-        model, step = session.model, session.step
+        model, step = table.model[slots[0]], session.step
         if snapshot.version != model.version:
             raise Conflict(
                 f"the snapshot is of model {snapshot.model[:100]!r} version {snapshot.version[:100]}, "
@@ -177,12 +168,10 @@ def _info(table: SessionTable, slots: Slots, token: int = ANY_TOKEN) -> SessionI
     slot = slots[0]
     if not table.has_session(slot, token):
         raise table.absence(slot)
-    handle = table.handles(slots).item()
     return SessionInfo(
         table.key[slot],
         table.model[slot],
         table.step.item(slot),
-        handle,
         table.buffered.item(slot),
         table.token.item(slot),
         table.unsure.item(slot),
@@ -190,15 +179,9 @@ def _info(table: SessionTable, slots: Slots, token: int = ANY_TOKEN) -> SessionI
 
 
 def _after(table: SessionTable, change: Change) -> Result:
-    key, handle = table.key[change.slots[0]], table.handles(change.slots).item()
+    key = table.key[change.slots[0]]
     token = (change.tokens if change.opens else table.token[change.slots]).item()
-    return SessionInfo(key, change.model, int(change.steps), handle, int(change.buffered), token), change
-
-
-def _repeats(table: SessionTable, slots: Slots, operation: Operation, named_step: int, fingerprint: int) -> bool:
-    slot = slots[0]
-    last = (table.operation.item(slot), table.named_step.item(slot), table.fingerprint.item(slot))
-    return named_step != UNNUMBERED and last == (operation, named_step, fingerprint)
+    return SessionInfo(key, change.model, int(change.steps), int(change.buffered), token), change
 
 
 def _check_step(named_step: int, step: int) -> None:

@@ -19,7 +19,7 @@ from qlstm.sessions.answers import KeptAnswers
 from qlstm.sessions.catalog.versions import ServedModel
 from qlstm.sessions.durability.store import Record
 from qlstm.sessions.errors import DamagedSession, Overloaded, SessionExpired, UnknownSession
-from qlstm.sessions.interface import ANY_TOKEN, UNNUMBERED, Key, Operation
+from qlstm.sessions.interface import ANY_TOKEN, UNNUMBERED, Key, Operation, Status
 from qlstm.sessions.limits import Limits
 from qlstm.sessions.shares import Shares
 
@@ -176,12 +176,22 @@ class SessionTable:
         kind = DamagedSession if self.damaged[slot] else SessionExpired if self.expired[slot] else UnknownSession
         return kind.named(self.key[slot].id)
 
+    def absences(self, slots: Slots) -> NDArray[np.uint8]:
+        """The Status of each row, should it not find its session."""
+        status = np.full(len(slots), Status.UNKNOWN_SESSION, np.uint8)
+        status[self.expired[slots]] = Status.SESSION_EXPIRED
+        status[self.damaged[slots]] = Status.DAMAGED_SESSION
+        return status
+
     def set_model(self, slots: Slots, model: ServedModel | None) -> None:
         self.model[slots], self._model_id[slots] = model, _identity(model)
 
-    def last_request(self, slot: int) -> tuple[int, int, int]:
-        """The operation, named step and fingerprint by which a repeat is known."""
-        return self.operation.item(slot), self.named_step.item(slot), self.fingerprint.item(slot)
+    def repeats(
+        self, slots: Slots, operation: Operation, named: Slots | int, fingerprints: NDArray[np.uint64] | int
+    ) -> NDArray[np.bool_]:
+        """Which of these requests are those that last changed their sessions."""
+        same: NDArray[np.bool_] = (self.operation[slots] == operation) & (self.named_step[slots] == named)
+        return same & (self.fingerprint[slots] == fingerprints) & (self.named_step[slots] != UNNUMBERED)
 
     def room(self, slot: int) -> int:
         """How many more sessions the owner of this slot may open."""
@@ -223,7 +233,7 @@ class SessionTable:
         return (
             output is not None
             and output.nbytes <= self._max_answer_bytes
-            and bool(np.any(change.named_step != UNNUMBERED))
+            and bool(np.count_nonzero(change.named_step != UNNUMBERED))
         )
 
     def apply(self, change: Change, now: float) -> None:

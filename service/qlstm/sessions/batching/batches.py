@@ -15,9 +15,7 @@ from qlstm.sessions.metrics import Metrics
 
 @dataclass(slots=True, eq=False)
 class _Work:
-    """One job, or several single steps, with their runs."""
-
-    jobs: list[Job]
+    job: Job
     runs: list[Run]
 
 
@@ -38,8 +36,8 @@ class Batches:
     def busy(self) -> bool:
         return bool(self._work)
 
-    def add(self, jobs: list[Job], runs: list[Run]) -> None:
-        work = _Work(jobs, runs)
+    def add(self, job: Job, runs: list[Run]) -> None:
+        work = _Work(job, runs)
         for run in runs:
             pipeline = run.model.pipeline
             sessions, steps, _ = run.inputs.shape
@@ -51,7 +49,7 @@ class Batches:
     def drop(self, error: QlstmError, job: Job | None = None) -> None:
         """Ends the work of one job, or of all, without changing a session."""
         for work in self._work.values():
-            if job is None or work.jobs[0] is job:
+            if job is None or work.job is job:
                 self._dropped.setdefault(work, error)
 
     def advance(self) -> None:
@@ -123,4 +121,4 @@ class Batches:
     def _abandon(self, work: _Work, error: QlstmError) -> None:
         for run in work.runs:
             run.abandon()
-        self._answer(Finished.failed(work.jobs, error))
+        self._answer(Finished.failed(work.job, error))

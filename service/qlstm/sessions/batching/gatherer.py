@@ -1,13 +1,15 @@
 """Merges the one-session requests of all of a worker's connections into `Rows`."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Generic, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
-from qlstm.sessions.interface import ANY_TOKEN, ModelView, Outcome, Rows, Sessions
+from qlstm.sessions.interface import ANY_TOKEN, Integers, ModelView, Outcome, Rows, Sessions
 
 T = TypeVar("T")
 
@@ -16,6 +18,7 @@ _MOST_BYTES = 4 << 20
 _MOST_WAIT_SECONDS = 0.002  # For the rows before to come back, which may be waiting for a disk
 
 _Kind = tuple[ModelView, str, np.dtype[Any], type]  # What all rows of one `Rows` have in common
+_Row = tuple[_Kind, int, int, int, bytes | memoryview, Any, int]  # The arguments of `_gather`
 
 
 class _Gathered:
@@ -32,13 +35,15 @@ class _Gathered:
 class Gatherer(Generic[T]):
     """Rows go at the end of the loop's turn or, under load, when those before them come back.
 
+    A stream's row stays here until the one before it is answered. It could not run sooner, and then joins a full batch.
     `answer` gets each outcome with the tickets of its rows, in the outcome's order. It must not raise.
     """
 
     def __init__(self, sessions: Sessions, answer: Callable[[Outcome, list[T]], None]) -> None:
         self._sessions, self._answer = sessions, answer
         self._gathered: dict[_Kind, _Gathered] = {}
-        self._gathered_in: dict[int | str, _Gathered] = {}  # By session
+        self._unanswered: dict[int, int] = {}  # By handle: the rows that are gathered or submitted
+        self._held_back: dict[int, deque[_Row]] = {}
         self._timer: asyncio.Handle | None = None
         self._awaited: list[T] | None = None  # The tickets that went last, until some come back
 
@@ -55,39 +60,70 @@ class Gatherer(Generic[T]):
         token: int = ANY_TOKEN,
     ) -> None:
         """Takes a row of `Rows`. `session` is a handle or an id, and `data` flat bytes that stay unchanged."""
-        kind, size = (model, owner, dtype, type(session)), len(data)
+        kind = (model, owner, dtype, type(session))
+        if isinstance(session, str):
+            self._gather(kind, session, operation, position, data, ticket, token)
+        elif session in self._unanswered:
+            row = (kind, session, operation, position, data, ticket, token)
+            self._held_back.setdefault(session, deque()).append(row)
+        else:
+            self._unanswered[session] = 1
+            self._gather(kind, session, operation, position, data, ticket, token)
+
+    def flush(self) -> None:
+        """Submits all rows now. Call it before any other call that must follow them."""
+        self._send()
+        while self._held_back:
+            for handle in list(self._held_back):
+                self._let_through(handle)
+            self._send()
+
+    def _gather(
+        self,
+        kind: _Kind,
+        session: int | str,
+        operation: int,
+        position: int,
+        data: bytes | memoryview,
+        ticket: T,
+        token: int,
+    ) -> None:
+        size = len(data)
         if size >= _LONG_BYTES:
-            self.flush()
-        gathered = self._gathered.get(kind)
-        if gathered is None or self._gathered_in.setdefault(session, gathered) is not gathered:
-            gathered = self._make_place(kind, session)
+            self._send()
+        gathered = self._gathered.get(kind) or self._make_place(kind)
         gathered.sessions.append(session)
         gathered.numbers += (operation, position, size, token)
         gathered.data.append(data)
         gathered.tickets.append(ticket)
         gathered.size += size
-        if size >= _LONG_BYTES or gathered.size >= _MOST_BYTES or len(gathered.data) >= model.max_rows:
-            self.flush()
+        if size >= _LONG_BYTES or gathered.size >= _MOST_BYTES or len(gathered.data) >= kind[0].max_rows:
+            self._send()
 
-    def flush(self) -> None:
-        """Submits all rows now. Call it before any other call that must follow them."""
-        if self._timer is not None:
-            self._timer.cancel()
-        everything, self._gathered, self._gathered_in, self._timer = self._gathered, {}, {}, None
-        for kind, gathered in everything.items():
-            if len(gathered.data) > 1 or gathered.size < _LONG_BYTES:
-                self._awaited = gathered.tickets
-            self._sessions.submit(self._rows(kind, gathered), partial(self._deliver, gathered.tickets))
-
-    def _make_place(self, kind: _Kind, session: int | str) -> _Gathered:
-        if session in self._gathered_in:  # With rows of another kind, which must stay ahead
-            self.flush()
+    def _make_place(self, kind: _Kind) -> _Gathered:
         if self._timer is None:
             loop = asyncio.get_running_loop()
             idle = self._awaited is None
-            self._timer = loop.call_soon(self.flush) if idle else loop.call_later(_MOST_WAIT_SECONDS, self.flush)
-        gathered = self._gathered_in[session] = self._gathered[kind] = _Gathered()
+            self._timer = loop.call_soon(self._send) if idle else loop.call_later(_MOST_WAIT_SECONDS, self._send)
+        gathered = self._gathered[kind] = _Gathered()
         return gathered
+
+    def _let_through(self, handle: int) -> None:
+        line = self._held_back[handle]
+        self._unanswered[handle] = self._unanswered.get(handle, 0) + 1
+        self._gather(*line.popleft())
+        if not line:
+            del self._held_back[handle]
+
+    def _send(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        everything, self._gathered, self._timer = self._gathered, {}, None
+        for kind, gathered in everything.items():
+            if len(gathered.data) > 1 or gathered.size < _LONG_BYTES:
+                self._awaited = gathered.tickets
+            rows = self._rows(kind, gathered)
+            self._sessions.submit(rows, partial(self._deliver, gathered.tickets, rows.handles))
 
     def _rows(self, kind: _Kind, gathered: _Gathered) -> Rows:
         model, owner, dtype, named_by = kind
@@ -100,7 +136,7 @@ class Gatherer(Generic[T]):
             rows.handles = np.array(gathered.sessions, np.int64)
         return rows
 
-    def _join(self, gathered: _Gathered) -> np.ndarray[Any, Any]:
+    def _join(self, gathered: _Gathered) -> NDArray[np.uint8]:
         if len(gathered.data) == 1:
             return np.frombuffer(gathered.data[0], np.uint8)
         values = self._sessions.buffer(gathered.size)
@@ -111,9 +147,15 @@ class Gatherer(Generic[T]):
             start = stop
         return values
 
-    def _deliver(self, tickets: list[T], outcome: Outcome) -> None:
+    def _deliver(self, tickets: list[T], handles: Integers | None, outcome: Outcome) -> None:
+        unanswered, held_back = self._unanswered, self._held_back
+        for handle in () if handles is None else handles[outcome.rows].tolist():
+            if (left := unanswered.pop(handle) - 1) > 0:
+                unanswered[handle] = left
+            elif handle in held_back:
+                self._let_through(handle)
         if tickets is self._awaited:
             self._awaited = None
-            self.flush()  # First, so that the engine works while these are answered
+            self._send()  # First, so that the engine works while these are answered
         whole = len(outcome.rows) == len(tickets)
         self._answer(outcome, tickets if whole else [tickets[row] for row in outcome.rows.tolist()])

@@ -3,17 +3,15 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from qlstm.sessions.batching.row_job import RowJob
 from qlstm.sessions.catalog.versions import ServedModel
-from qlstm.sessions.interface import Status
-from qlstm.sessions.table import ANY_TOKEN, Change, Holder, Key, Operation, SessionTable, Slots
-
-if TYPE_CHECKING:
-    from qlstm.sessions.batching.run import Started
+from qlstm.sessions.interface import Key, Status
+from qlstm.sessions.table import Change, Holder, SessionTable, Slots
 
 NO_SLOTS: Slots = np.empty(0, np.int64)
 
@@ -21,43 +19,17 @@ NO_SLOTS: Slots = np.empty(0, np.int64)
 OK = Status.OK.value  # For the step path: NumPy takes five times as long over a member of an enum.
 
 
-class Outcome(NamedTuple):
-    status: NDArray[np.uint8]  # [B]
-    step: NDArray[np.int64]  # [B]: where each session is now
-    output: NDArray[Any]  # [B,T,O] in the model's output type; zeros unless the status is OK or REPEATED
-    buffered: NDArray[np.int64]  # [B]
-    counts: NDArray[np.int64] | None = None  # [B]: the steps that each chunk completed
-
-
 @dataclass(slots=True, eq=False)
-class Step:
-    """Advances one session by `input[T,I]`. Gives `(output[T,O], step)`."""
+class Upkeep:
+    """The server's own work on sessions that handles name, in their turn. It needs none of them on the device.
 
-    model: ServedModel
-    key: Key
-    named_step: int
-    operation: Operation
-    input: NDArray[Any]
-    token: int = ANY_TOKEN
-    slot: int = field(init=False)
-
-
-@dataclass(slots=True, eq=False)
-class Many:
-    """Calls `begin` in the turn of the sessions that `handles` name. Gives an Outcome.
-
-    `begin` gets a slot and a Status for each handle. It changes no session, and may be called again after PoolFull.
+    `perform` gets the slots of those that are still open, and returns what to commit.
     """
 
     model: ServedModel
     handles: NDArray[np.int64]
-    begin: Callable[[SessionTable, "Many", Slots, NDArray[np.uint8]], "Started"]
-    needs_state: bool = True
-    refusals: NDArray[np.uint8] = field(init=False)  # A Status per row, known on arrival
-    slots: Slots = field(init=False)  # Those of the rows that were not refused
-
-    def answer(self, outcome: Outcome, change: Change | None) -> "Finished":
-        return Finished([self], [outcome], self.slots, change if change is not None and len(change.slots) else None)
+    perform: Callable[[SessionTable, Slots], Change | None]
+    slots: Slots = field(init=False)
 
 
 @dataclass(slots=True, eq=False)
@@ -82,6 +54,7 @@ class Control:
     tokens: NDArray[np.int64] | None = None  # Those that it names, one for each key
     rewinds: bool = False  # The sessions that have these tokens start from their resume points
     erases: bool = False  # It removes the records of damaged sessions
+    attempts: int = 0
     verified: bool = False  # The store has confirmed that no other replica took its sessions
     slots: Slots = field(init=False)
 
@@ -116,26 +89,24 @@ class Save:
     checkpoints: Sequence[Checkpoint]
 
 
-Job = Step | Many | Infer | Control | Save
+Job = RowJob | Upkeep | Infer | Control | Save
 
 
 def slots_of(job: Job) -> Slots:
     """The sessions whose turn a job takes."""
-    if isinstance(job, Step):
-        return np.array([job.slot])
-    return job.slots if isinstance(job, Many | Control) else NO_SLOTS
+    return NO_SLOTS if isinstance(job, Infer | Save) else job.slots
 
 
 class Finished(NamedTuple):
-    """Jobs that only await the commit. A result that is an exception is raised to the caller."""
+    """A job that only awaits the commit. A result that is an exception is raised to the caller."""
 
-    jobs: Sequence[Job]
-    results: Sequence[object]
-    slots: Slots  # Sessions whose turn these jobs hold
+    job: Job
+    result: Any
+    slots: Slots  # Sessions whose turn it holds
     change: Change | None = None
     held: Slots | None = None  # Sessions that the job's holder takes
     erases: bool = False  # Its sessions are damaged, and their records go
 
     @classmethod
-    def failed(cls, jobs: Sequence[Job], error: Exception) -> "Finished":
-        return cls(jobs, [error] * len(jobs), np.concatenate([slots_of(job) for job in jobs]))
+    def failed(cls, job: Job, error: Exception) -> "Finished":
+        return cls(job, error, slots_of(job))

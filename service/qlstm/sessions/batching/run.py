@@ -29,7 +29,7 @@ class Run:
         inputs: NDArray[Any],
         finish: Callable[["Run"], Finished | None],
         *,
-        fingerprinted: bool = True,
+        fingerprinted: bool,
     ) -> None:
         sessions, steps, _ = inputs.shape
         self.model = model
@@ -37,8 +37,7 @@ class Run:
         self.source = source
         self.output = np.empty((sessions, steps, model.last_output.shape[1]), model.last_output.dtype)
         self.finite = np.ones(sessions, bool)
-        self.fingerprint = np.zeros(sessions, np.uint64)
-        self.fingerprinted = fingerprinted
+        self.fingerprint = np.zeros(sessions, np.uint64) if fingerprinted else None
         self.work_left = sessions * steps
         self.error: Exception | None = None  # What went wrong on the host
         self._finish = finish
@@ -102,7 +101,7 @@ class Flight:
         """Waits for the batch, and hands its results to its runs."""
         for run, _, sessions, steps in self._parts:  # While the device works
             try:
-                if run.fingerprinted:
+                if run.fingerprint is not None:
                     run.fingerprint[sessions] += fingerprint_steps(run.inputs[sessions, steps], steps.start)
             except Exception as error:
                 run.error = error

@@ -10,6 +10,7 @@ T = TypeVar("T")
 PIECE_SECONDS = 0.004  # How long a piece of sequences should take, and so the longest that a single step waits
 PIECE_STEPS = 256  # Steps cannot run in parallel, so they are capped even where many sessions would fit the time
 MIN_PIECE_WORK = 16
+SHORT_STEPS = 8  # A live stream's chunk has no more, and runs whole, ahead of the sequences
 
 
 class Budget(NamedTuple):
@@ -22,6 +23,12 @@ class Budget(NamedTuple):
     @property
     def width(self) -> int:
         return min(self.sessions, self.work)
+
+    def stride(self, steps: int) -> int:
+        """The steps that each batch takes of a short row, which needs no cutting into pieces. 0 for a long one."""
+        if self.steps == 1:
+            return 1
+        return steps if steps <= min(SHORT_STEPS, self.steps, self.width) else 0
 
 
 @dataclass(slots=True, eq=False)
@@ -37,8 +44,12 @@ class Strip(Generic[T]):
     position: int = 0
 
     @property
-    def goes_singly(self) -> bool:
-        return self.steps == 1 or self.budget.steps == 1
+    def is_short(self) -> bool:
+        return self.budget.stride(self.steps) > 0
+
+    @property
+    def stride(self) -> int:
+        return min(self.budget.stride(self.steps), self.steps - self.position)
 
 
 class Plan(NamedTuple, Generic[T]):
@@ -50,34 +61,37 @@ class Plan(NamedTuple, Generic[T]):
 
 
 class Scheduler(Generic[T]):
-    """Single steps go first and fill the device's queue. Sequences take turns, one short piece in flight at a time.
+    """Short rows go first and fill the device's queue. Sequences take turns, one short piece in flight at a time.
+
+    Short rows of one length share a batch, which holds no more work than one of single steps.
 
     Where a batch holds only one step, each step of a sequence lines up anew among the single steps, and shares their
     batches. Pieces would not do: such a batch may take longer than a piece should, however few its sessions.
     """
 
     def __init__(self) -> None:
-        self._singles: deque[Strip[T]] = deque()
+        self._short: deque[Strip[T]] = deque()
         self._sequences: deque[Strip[T]] = deque()
         self._piece_in_flight = False
         self._piece_is_due = False
         self._piece_work: dict[Hashable, int] = {}
 
     def add(self, run: T, lane: Hashable, budget: Budget, sessions: int, steps: int) -> None:
-        width = budget.width
+        width = budget.width // max(budget.stride(steps), 1)
         for first in range(0, sessions, width):
             self._line_up(Strip(run, lane, budget, first, min(width, sessions - first), steps))
 
     def remove(self, runs: Container[T]) -> None:
         """Plans no more for these runs. A strip of theirs that is in flight comes back with `done`."""
-        self._singles = deque(strip for strip in self._singles if strip.run not in runs)
+        self._short = deque(strip for strip in self._short if strip.run not in runs)
         self._sequences = deque(strip for strip in self._sequences if strip.run not in runs)
 
     def next(self) -> Plan[T] | None:
         may_cut = bool(self._sequences) and not self._piece_in_flight
-        if self._singles and not (may_cut and self._piece_is_due):
+        if self._short and not (may_cut and self._piece_is_due):
             self._piece_is_due = True  # Steady single steps must not starve the sequences.
-            return Plan(*self._take(self._singles, self._singles[0].budget.width), steps=1)
+            head = self._short[0]
+            return Plan(*self._take(self._short, head.budget.width // head.stride), steps=head.stride)
         if not may_cut:
             return None
         self._piece_in_flight, self._piece_is_due = True, False
@@ -93,7 +107,7 @@ class Scheduler(Generic[T]):
         if plan.steps > 1:
             return plan._replace(steps=plan.steps // 2)
         if plan.sessions == 1:
-            self._piece_in_flight &= head.goes_singly
+            self._piece_in_flight &= head.is_short
             return None
         if len(strips) == 1:
             half = head.sessions // 2
@@ -102,7 +116,7 @@ class Scheduler(Generic[T]):
                 replace(head, first=head.first + half, sessions=head.sessions - half),
             ]
         kept = strips[: len(strips) // 2]
-        (self._singles if head.goes_singly else self._sequences).extendleft(reversed(strips[len(kept) :]))
+        (self._short if head.is_short else self._sequences).extendleft(reversed(strips[len(kept) :]))
         return Plan(kept, sum(strip.sessions for strip in kept), 1)
 
     def done(self, plan: Plan[T], seconds: float) -> None:
@@ -112,7 +126,7 @@ class Scheduler(Generic[T]):
             if strip.position < strip.steps:
                 self._line_up(strip)
         head = plan.strips[0]
-        if not head.goes_singly:
+        if not head.is_short:
             self._piece_in_flight = False
             before = self._piece_work.get(head.lane, MIN_PIECE_WORK)
             fitting = int(plan.sessions * plan.steps * PIECE_SECONDS / max(seconds, 1e-6))
@@ -121,17 +135,17 @@ class Scheduler(Generic[T]):
             self._piece_work[head.lane] = max(work, MIN_PIECE_WORK)
 
     def _line_up(self, strip: Strip[T]) -> None:
-        (self._singles if strip.goes_singly else self._sequences).append(strip)
+        (self._short if strip.is_short else self._sequences).append(strip)
 
     @staticmethod
     def _take(queue: deque[Strip[T]], room: int) -> tuple[list[Strip[T]], int]:
-        """Takes the oldest strip, and then those of its lane while they fit."""
+        """Takes the oldest strip, and then those of its lane and stride while they fit."""
         taken = [queue.popleft()]
         sessions = taken[0].sessions
         passed = []
         while queue and sessions + queue[0].sessions <= room:
             strip = queue.popleft()
-            if strip.lane == taken[0].lane:
+            if strip.lane == taken[0].lane and strip.stride == taken[0].stride:
                 taken.append(strip)
                 sessions += strip.sessions
             else:

@@ -1,5 +1,6 @@
 """Keeps the requests of each session in arrival order, one at a time."""
 
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -18,6 +19,7 @@ class Turns(Generic[T]):
         self._called = np.zeros(slots, np.int64)
         # A waiting job watches just one of its tickets, so waking costs a lookup per job and not per session.
         self._watchers = np.zeros(slots, np.int32)
+        self._last_row = np.zeros(slots, np.int64)
         self._waiting: dict[tuple[int, int], tuple[T, Slots, NDArray[np.int64]]] = {}
 
     def join(self, job: T, slots: Slots) -> bool:
@@ -26,11 +28,31 @@ class Turns(Generic[T]):
         self._issued[slots] = tickets + 1
         return self._may_start(job, slots, tickets)
 
-    def join_one(self, job: T, slot: int) -> bool:
-        """`join` for a single slot, without the cost of arrays."""
-        ticket = self._issued.item(slot)
-        self._issued[slot] = ticket + 1
-        return ticket == self._called.item(slot) or self._may_start(job, np.array([slot]), np.array([ticket]))
+    def join_rows(self, slots: Slots, row_job: Callable[[int], T]) -> NDArray[np.bool_] | None:
+        """Queues each row by itself, and a slot's rows in their order. Tells which must wait, if any must.
+
+        `leave` returns what `row_job` makes of such a row's number.
+        """
+        tickets = self._issued[slots]
+        if len(self.repeated(slots)):
+            for row, slot in enumerate(slots.tolist()):
+                tickets[row] = self._issued[slot]
+                self._issued[slot] += 1
+        else:
+            self._issued[slots] = tickets + 1
+        waits: NDArray[np.bool_] = self._called[slots] != tickets
+        if not np.count_nonzero(waits):
+            return None
+        for row in np.flatnonzero(waits).tolist():
+            self._may_start(row_job(row), slots[row : row + 1], tickets[row : row + 1])
+        return waits
+
+    def repeated(self, slots: Slots) -> Slots:
+        """Those that occur more than once. Of the rows that name a slot, only one finds its own number there."""
+        numbers = np.arange(len(slots))
+        self._last_row[slots] = numbers
+        twice: Slots = slots[self._last_row[slots] != numbers]
+        return twice
 
     def leave(self, slots: Slots) -> list[T]:
         """Ends the current turn on these slots, and returns the jobs that may start now."""

@@ -4,26 +4,28 @@ import logging
 import queue
 import threading
 import time
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import repeat
+from typing import NamedTuple
 
 import numpy as np
 
 from qlstm.errors import DeviceError, PoolFull, QlstmError
-from qlstm.sessions import advance, boundary
+from qlstm.sessions import stepping
 from qlstm.sessions.batching.batches import Batches
-from qlstm.sessions.batching.jobs import NO_SLOTS, OK, Control, Finished, Infer, Job, Many, Save, Status, Step, slots_of
+from qlstm.sessions.batching.jobs import NO_SLOTS, OK, Control, Finished, Infer, Job, Save, Upkeep, slots_of
+from qlstm.sessions.batching.row_job import RowJob, Submission
 from qlstm.sessions.batching.run import Started
 from qlstm.sessions.batching.turns import Turns
-from qlstm.sessions.bulk import NO_HANDLE, Opened
-from qlstm.sessions.catalog.versions import Catalog, ServedModel
+from qlstm.sessions.catalog.versions import Catalog
 from qlstm.sessions.durability.claims import Claimer, restore_model
 from qlstm.sessions.durability.commits import Committer
 from qlstm.sessions.durability.residency import Residency
 from qlstm.sessions.durability.store import Store, StoreUnavailable
 from qlstm.sessions.durability.store_thread import StoreThread
 from qlstm.sessions.errors import SessionMoved, Unavailable, UnknownModel, as_job_error
+from qlstm.sessions.interface import NO_HANDLE, Key, Opened, Status
 from qlstm.sessions.limits import Limits
 from qlstm.sessions.metrics import Metrics
 from qlstm.sessions.table import SessionTable, Slots
@@ -31,6 +33,11 @@ from qlstm.sessions.table import SessionTable, Slots
 log = logging.getLogger(__name__)
 
 _MOST_ATTEMPTS = 8  # Of a request whose session other replicas keep taking
+
+
+class _WaitingRow(NamedTuple):
+    job: RowJob
+    row: int
 
 
 class Worker:
@@ -55,14 +62,12 @@ class Worker:
         self._table, self._catalog, self._limits = table, catalog, limits
         self._deliver, self._fail, self._is_overdue = deliver, fail, is_overdue
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._turns: Turns[Job] = Turns(table.size)
+        self._turns: Turns[Job | _WaitingRow] = Turns(table.size)
         self._ready: list[Job] = []
         self._short_of_rows: list[Job] = []
         self._answers: list[Finished] = []
-        self._unanswered = 0
-        self._attempts: Counter[Job] = Counter()
+        self._unanswered = 0  # Each row counts, since their jobs may be split.
         self._stopping = False
-        self._last_row = np.zeros(table.size, np.int64)
         post, answer, restore = self._inbox.put, self._answers.append, partial(restore_model, catalog, store)
         self.store_thread = StoreThread(store, metrics, post)
         self.residency = Residency(table, self._turns, limits)
@@ -72,7 +77,7 @@ class Worker:
         self._thread = threading.Thread(target=self._work, name="qlstm-worker", daemon=True)
         self._thread.start()
 
-    def submit(self, jobs: list[Job]) -> None:
+    def submit(self, jobs: list[Job | Submission]) -> None:
         self._inbox.put(partial(self._take, jobs, time.perf_counter()))
 
     def cancel(self, job: Infer) -> None:
@@ -115,133 +120,137 @@ class Worker:
         for _ in range(self._inbox.qsize()):
             self._inbox.get()()
 
-    def _take(self, jobs: list[Job], submitted_at: float) -> None:
+    def _take(self, jobs: list[Job | Submission], submitted_at: float) -> None:
         self._batches.waiting_since = self._batches.waiting_since or submitted_at
-        self._unanswered += len(jobs)
         for job in jobs:
             try:
-                self._admit(job)
+                if isinstance(job, Submission):
+                    self._unanswered += max(len(job.widths), 1)
+                    self._admit_rows(job)
+                else:
+                    self._unanswered += 1
+                    self._admit(job)
             except Exception as error:
-                self._answers.append(Finished([job], [as_job_error(error)], NO_SLOTS))
+                failed = RowJob.whole(job, np.zeros_like(job.widths), None) if isinstance(job, Submission) else job
+                self._answers.append(Finished(failed, as_job_error(error), NO_SLOTS))
 
     def _admit(self, job: Job) -> None:
         """Puts a job in line behind the earlier jobs of its sessions."""
-        if isinstance(job, Step):
-            job.slot = self._table.slot_of(job.key)
-            may_start = self._turns.join_one(job, job.slot)
-        elif isinstance(job, Save):
+        if isinstance(job, Save):
             return self._committer.save(job)
-        elif isinstance(job, Infer):
-            may_start = True
-        else:
-            job.slots = self._screen(job) if isinstance(job, Many) else self._reserve(job)
-            may_start = self._turns.join(job, job.slots)
-        if may_start:
+        if isinstance(job, Control):
+            job.slots = self._reserve(job.keys)
+        elif isinstance(job, Upkeep):
+            slots, is_open = self._table.resolve(job.handles, job.model)
+            job.slots = slots[is_open]
+        if self._turns.join(job, slots_of(job)):
             self._ready.append(job)
 
-    def _reserve(self, job: Control) -> Slots:
+    def _admit_rows(self, submission: Submission) -> None:
+        """Each row waits for its own session alone, unless it is part of a packed frame."""
+        job = self._find_slots(submission)
+        if submission.rows.packed:
+            return self._admit(job)
+        if job.refusals is not None:
+            self._ready += job.pick(job.refusals != OK).split()
+            job = job.pick(job.refusals == OK)
+        if (waits := self._turns.join_rows(job.slots, partial(_WaitingRow, job))) is not None:
+            job = job.pick(~waits)
+        if len(job.numbers) or not len(submission.widths):
+            self._ready += job.split()
+
+    def _find_slots(self, submission: Submission) -> RowJob:
+        """Stale and duplicate handles are refused at once, and take no turn."""
+        rows = submission.rows
+        if rows.handles is None:
+            ids = rows.ids or ()
+            known = list(map(self._table.slots.get, zip(repeat(rows.owner), ids)))  # type: ignore[arg-type]
+            slots = self._reserve(map(partial(Key, rows.owner), ids)) if None in known else np.array(known, np.int64)
+            return RowJob.whole(submission, slots, None)
+        slots, is_open = self._table.resolve(rows.handles, submission.model)
+        all_open = np.count_nonzero(is_open) == len(slots)
+        twice = self._turns.repeated(slots if all_open else slots[is_open]) if rows.packed else NO_SLOTS
+        if all_open and not len(twice):
+            return RowJob.whole(submission, slots, None)
+        refusals = np.where(is_open, np.isin(slots, twice) * Status.DUPLICATE, Status.UNKNOWN_SESSION)
+        return RowJob.whole(submission, slots, refusals.astype(np.uint8))
+
+    def _reserve(self, keys: Iterable[Key]) -> Slots:
         slots: list[int] = []
         try:
-            for key in job.keys:
+            for key in keys:
                 slots.append(self._table.slot_of(key))
         except Exception:
             self._table.free_vacant(self._turns.idle(np.array(slots, np.int64)))
             raise
         return np.array(slots, np.int64)
 
-    def _screen(self, job: Many) -> Slots:
-        """Refuses the rows with stale or duplicate handles, and returns the slots of the others."""
-        slots, is_open = self._table.resolve(job.handles, job.model)
-        job.refusals = np.where(is_open, OK, Status.UNKNOWN_SESSION).astype(np.uint8)
-        live = slots[is_open]
-        if len(live) > 1:
-            # Of the rows that name one slot, only one finds its own number there afterwards.
-            numbers = np.arange(len(live))
-            self._last_row[live] = numbers
-            if len(twice := live[self._last_row[live] != numbers]):
-                job.refusals[is_open & np.isin(slots, twice)] = Status.DUPLICATE
-        return slots[np.equal(job.refusals, OK)]
-
     def _drop_unfinished(self) -> None:
         error = Unavailable("the server is shutting down and dropped this request; nothing was applied")
         self._batches.drop(error)
         self._claimer.drop_waiting(error)
-        self._answers += [Finished.failed([job], error) for job in self._ready if not _helps_saving(job)]
+        self._answers += [Finished.failed(job, error) for job in self._ready if not _helps_saving(job)]
         self._ready[:] = filter(_helps_saving, self._ready)
 
     def _start_ready(self) -> None:
         ready = self._claimer.screen(self._ready)
         self._ready.clear()
-        single_steps: dict[ServedModel, list[Job]] = {}
         for job in ready:
-            if isinstance(job, Step) and len(job.input) == 1 and job.operation not in boundary.OPERATIONS:
-                single_steps.setdefault(job.model, []).append(job)
-            else:
-                self._start([job])
-        for jobs in single_steps.values():
-            self._start(jobs)
+            self._start(job)
 
-    def _start(self, jobs: list[Job]) -> None:
-        """Starts one job, or several single steps as one."""
+    def _start(self, job: Job) -> None:
         try:
-            started = self._begin_with_room(jobs)
+            started = self._begin_with_room(job)
         except DeviceError:
             raise
         except Exception as error:
-            if len(jobs) > 1:
-                self._start(jobs[: len(jobs) // 2])
-                self._start(jobs[len(jobs) // 2 :])
+            if isinstance(job, RowJob) and job.divisible:  # The cause may be in one row, or in their number.
+                self._start(job.pick(slice(len(job.numbers) // 2)))
+                self._start(job.pick(slice(len(job.numbers) // 2, None)))
             elif isinstance(error, PoolFull) and self._rows_will_return():
-                self._short_of_rows += jobs
+                self._short_of_rows.append(job)
             else:  # A stale copy may be the cause, which the committer finds out.
-                self._committer.add(Finished.failed(jobs, as_job_error(error)))
+                self._committer.add(Finished.failed(job, as_job_error(error)))
             return
         if isinstance(started, Finished):
             self._commit(started)
         else:
-            self._batches.add(jobs, started if isinstance(started, list) else [started])
+            self._batches.add(job, started if isinstance(started, list) else [started])
 
     def _rows_will_return(self) -> bool:
         return self._batches.busy or self._committer.has_changes or bool(self._answers)
 
-    def _begin_with_room(self, jobs: list[Job]) -> Started:
+    def _begin_with_room(self, job: Job) -> Started:
         while True:
             try:
-                return self._begin(jobs)
+                return self._begin(job)
             except PoolFull:
-                if len(jobs) > 1 or self._rows_will_return() or not self.residency.make_room(slots_of(jobs[0])):
+                divisible = isinstance(job, RowJob) and job.divisible
+                if divisible or self._rows_will_return() or not self.residency.make_room(slots_of(job)):
                     raise
 
-    def _begin(self, jobs: list[Job]) -> Started:
-        job = jobs[0]
-        if isinstance(job, Many) and job.needs_state and self._committer.checkpoint_failure is not None:
-            raise StoreUnavailable(self._committer.checkpoint_failure)
-        if self._table.parked and (not isinstance(job, Many) or job.needs_state):
-            self.residency.wake(np.concatenate([slots_of(each) for each in jobs]))
-        if isinstance(job, Many):
-            slots, still_open = self._table.resolve(job.handles, job.model)
-            status = job.refusals.copy()
-            if not still_open.all():
-                status[~still_open] = Status.UNKNOWN_SESSION
-                expired = self._table.expired_generation[slots] == job.handles // self._table.size + 1
-                status[~still_open & expired & (job.handles != NO_HANDLE)] = Status.SESSION_EXPIRED
-            return job.begin(self._table, job, slots, status)
+    def _begin(self, job: Job) -> Started:
+        if isinstance(job, Upkeep):
+            slots, is_open = self._table.resolve(job.handles, job.model)
+            return Finished(job, None, job.slots, job.perform(self._table, slots[is_open]))
+        if isinstance(job, RowJob) and not job.stored and self._committer.checkpoint_failure is not None:
+            return Finished.failed(job, StoreUnavailable(self._committer.checkpoint_failure))
+        if self._table.parked:
+            self.residency.wake(slots_of(job))
+        if isinstance(job, RowJob):
+            return stepping.start_rows(self._table, job)
         if isinstance(job, Infer):
             if job.cancelled:
                 raise _cancelled()
             kept = self._limits.quota(job.model.footprint).spare_rows // 8  # Long stateless work leaves them free.
             if self._batches.busy and job.model.pool.free - 2 * len(job.input) < kept:
                 raise PoolFull("the state pool's last rows are kept for sessions")
-            return advance.start_infer(job)
-        if isinstance(job, Control):
-            result, change = job.perform(self._table, job.slots)
-            held = job.slots[result.handles != NO_HANDLE] if isinstance(result, Opened) else job.slots
-            erases = job.erases and bool(self._table.damaged[job.slots].all())
-            return Finished(jobs, [result], job.slots, change, None if job.holder is None else held, erases)
-        assert isinstance(job, Step)
-        if job.operation in boundary.OPERATIONS:
-            return boundary.start(self._table, job)
-        return advance.start_each(self._table, [job for job in jobs if isinstance(job, Step)])
+            return stepping.start_infer(job)
+        assert isinstance(job, Control)
+        result, change = job.perform(self._table, job.slots)
+        held = job.slots[result.handles != NO_HANDLE] if isinstance(result, Opened) else job.slots
+        erases = job.erases and bool(self._table.damaged[job.slots].all())
+        return Finished(job, result, job.slots, change, None if job.holder is None else held, erases)
 
     def _commit(self, finished: Finished) -> None:
         if (change := finished.change) is not None and change.opens:
@@ -249,14 +258,14 @@ class Worker:
                 self._catalog.check_served(change.model)
             except UnknownModel as error:
                 change.model.pool.release(change.rows)
-                finished = Finished.failed(finished.jobs, error)
+                finished = Finished.failed(finished.job, error)
         self._committer.add(finished)
 
-    def _repeat(self, job: Job) -> None:
+    def _repeat(self, job: RowJob | Control) -> None:
         """Runs a job again that met a stale copy. It keeps its turn."""
-        self._attempts[job] += 1
-        if self._attempts[job] >= _MOST_ATTEMPTS:
-            return self._answers.append(Finished.failed([job], SessionMoved.error()))
+        job.attempts += 1
+        if job.attempts >= _MOST_ATTEMPTS:
+            return self._answers.append(Finished.failed(job, SessionMoved.error()))
         if isinstance(job, Control):
             job.verified = False
         self._ready.append(job)
@@ -274,13 +283,13 @@ class Worker:
         answers = self._answers.copy()
         self._answers.clear()
         self._retry_short_of_rows()
+        next_in_line: list[Job | _WaitingRow] = []
         for each in answers:
-            self._unanswered -= len(each.jobs)
-            for job in each.jobs if self._attempts else ():
-                self._attempts.pop(job, None)
-            self._ready += self._turns.leave(each.slots)
+            self._unanswered -= max(len(each.job.numbers), 1) if isinstance(each.job, RowJob) else 1
+            next_in_line += self._turns.leave(each.slots)
             if len(vacant := each.slots[self._table.runs(each.slots, None)]):
                 self._table.free_vacant(self._turns.idle(vacant))
+        self._ready += _as_jobs(next_in_line)
         try:
             self.residency.trim()
         except Exception as error:
@@ -288,12 +297,24 @@ class Worker:
         self._deliver(answers)
 
 
+def _as_jobs(next_in_line: list[Job | _WaitingRow]) -> list[Job]:
+    """Rows that came together and whose turns came together go on together."""
+    jobs: list[Job] = []
+    rows: dict[RowJob, list[int]] = {}
+    for each in next_in_line:
+        if isinstance(each, _WaitingRow):
+            rows.setdefault(each.job, []).append(each.row)
+        else:
+            jobs.append(each)
+    return jobs + [part for job, numbers in rows.items() for part in job.pick(np.sort(numbers)).split()]
+
+
 def _width(job: Job) -> int:
     return len(job.input) if isinstance(job, Infer) else len(slots_of(job))
 
 
 def _helps_saving(job: Job) -> bool:
-    return (isinstance(job, Control) and not job.keys) or (isinstance(job, Many) and not job.needs_state)
+    return (isinstance(job, Control) and not job.keys) or isinstance(job, Upkeep)
 
 
 def _cancelled() -> Unavailable:

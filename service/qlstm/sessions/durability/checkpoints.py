@@ -11,11 +11,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from qlstm.sessions.batching.jobs import Checkpoint, Control, Finished, Job, Many, Save
+from qlstm.sessions.batching.jobs import Checkpoint, Control, Job, Save, Upkeep
 from qlstm.sessions.catalog.versions import ServedModel
 from qlstm.sessions.durability import records
 from qlstm.sessions.durability.store import StoreUnavailable
-from qlstm.sessions.errors import SessionMoved
 from qlstm.sessions.limits import MIB
 from qlstm.sessions.table import Holder, SessionTable, Slots
 
@@ -57,15 +56,6 @@ class Checkpoints:
         self._endings: set[asyncio.Task[None]] = set()
         self._closing = False
         self.loss: StoreUnavailable | None = None  # Why the server's stop lost steps that it had answered
-        self.unsaved_since: dict[Holder, float] = {}
-
-    @property
-    def age(self) -> float:
-        now = time.monotonic()
-        return now - min(self.unsaved_since.values(), default=now)
-
-    def durable_steps(self, handles: Handles) -> NDArray[np.int64]:
-        return self._table.durable_step[handles % self._table.size]
 
     async def copy_checkpoint(self, model: ServedModel, handles: Handles) -> int:
         """Copies the sessions as they are committed. It waits for no job of theirs, and delays none."""
@@ -115,28 +105,16 @@ class Checkpoints:
         self._closing = True
         await asyncio.gather(*self._endings, return_exceptions=True)
 
-    async def copy(self, model: ServedModel, handles: Handles) -> tuple[int, int]:
-        return await self.copy_checkpoint(model, handles), len(handles)
-
-    async def save(self, copy: tuple[int, int]) -> None:
-        if not (await self.save_checkpoint(copy[0], np.ones(copy[1], bool), True)).all():
-            raise SessionMoved.error()
-
-    def end(self, model: ServedModel, holder: Holder, withheld: Handles) -> None:
-        self.unsaved_since.pop(holder, None)
-        self.end_streams(model, [holder], withheld)
-
     async def _end(self, model: ServedModel, holders: Sequence[Holder], withheld: Handles | None) -> None:
-        def let_go(table: SessionTable, job: Many, slots: Slots, status: NDArray[np.uint8]) -> Finished:
+        def let_go(table: SessionTable, slots: Slots) -> None:
             for holder in holders:
                 table.release(holder)
-            return Finished([job], [None], job.slots)
 
         table, width = self._table, _slice_width(model)
         handles = await self._on_engine(partial(_held_by, table, holders))
         handles_to_save = handles[:0] if withheld is None else np.setdiff1d(handles, withheld)
         try:
-            await self._enqueue(Many(model, handles, let_go, needs_state=False))
+            await self._enqueue(Upkeep(model, handles, let_go))
             for start in range(0, len(handles_to_save), width):
                 copied = await self._on_engine(partial(_copy, table, model, handles_to_save, start, width, True))
                 await self._save_last(copied.checkpoint)

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
@@ -10,15 +10,17 @@ from typing import NamedTuple
 import numpy as np
 
 from qlstm.errors import QlstmError
-from qlstm.sessions.batching.jobs import NO_SLOTS, Control, Finished, Job, Many, Step, slots_of
+from qlstm.sessions.batching.jobs import NO_SLOTS, Control, Finished, Job, Upkeep, slots_of
+from qlstm.sessions.batching.row_job import RowJob
 from qlstm.sessions.catalog.versions import Catalog, ServedModel
 from qlstm.sessions.durability import records
 from qlstm.sessions.durability.store import Claim, Record, Store, StoreUnavailable
 from qlstm.sessions.durability.store.interface import NO_VERSION
 from qlstm.sessions.durability.store_thread import Epochs, StoreThread
 from qlstm.sessions.errors import Unavailable, as_job_error
+from qlstm.sessions.interface import ANY_TOKEN
 from qlstm.sessions.limits import MIB
-from qlstm.sessions.table import ANY_TOKEN, DOUBTED, PARKED, SessionTable, Slots
+from qlstm.sessions.table import DOUBTED, PARKED, SessionTable, Slots
 
 log = logging.getLogger(__name__)
 
@@ -64,9 +66,11 @@ class Claimer:
         clear: list[Job] = []
         for job in jobs:
             try:
-                (self._waiting if self._must_wait(job) else clear).append(job)
+                here, absent = self._divide(job)
+                clear += here
+                self._waiting += absent
             except Exception as error:
-                self._answer(Finished.failed([job], as_job_error(error)))
+                self._answer(Finished.failed(job, as_job_error(error)))
         return clear
 
     def send(self) -> None:
@@ -95,22 +99,32 @@ class Claimer:
     def drop_waiting(self, error: QlstmError) -> None:
         for jobs in (self._waiting, *self._short_of_model.values()):
             for job in jobs:
-                self._answer(Finished.failed([job], error))
+                self._answer(Finished.failed(job, error))
             jobs.clear()
 
     def close(self) -> None:
         self._builder.shutdown(cancel_futures=True)
 
-    def _must_wait(self, job: Job) -> bool:
-        table, not_meant = self._table, self._not_meant.pop(job, None)
-        if isinstance(job, Step):
-            return table.epoch.item(job.slot) <= 0 and not_meant is None
+    def _divide(self, job: Job) -> tuple[list[Job], list[Job]]:
+        """What of a job can go on, and what must wait."""
+        not_meant = self._not_meant.pop(job, None)
+        if not (isinstance(job, RowJob) and job.stored):
+            return ([], [job]) if self._must_wait(job, not_meant) else ([job], [])
+        absent = self._table.epoch[job.slots] <= 0
+        if not_meant is not None:
+            absent &= ~np.isin(job.slots, not_meant)
+        if not (count := np.count_nonzero(absent)):
+            return [job], []
+        return ([], [job]) if count == len(absent) else ([job.pick(~absent)], [job.pick(absent)])
+
+    def _must_wait(self, job: Job, not_meant: Slots | None) -> bool:
+        table = self._table
         if isinstance(job, Control) and len(job.slots):
             self._rewind(job)
             needed = job.slots if not_meant is None else np.setdiff1d(job.slots, not_meant)
             return self._needs_verifying(job) or bool((table.epoch[needed] <= 0).any())
         # A handle never claims its session: that may have been resumed elsewhere.
-        if isinstance(job, Many) and (doubted := table.epoch[job.slots] == DOUBTED).any():
+        if isinstance(job, RowJob | Upkeep) and np.count_nonzero(doubted := table.epoch[job.slots] == DOUBTED):
             table.forget(job.slots[doubted])
         return False
 
@@ -141,11 +155,11 @@ class Claimer:
             refusal = as_job_error(error)
             self._table.epoch[absent] = DOUBTED
             for job in jobs:
-                self._answer(Finished.failed([job], refusal))
+                self._answer(Finished.failed(job, refusal))
             return
         unclaimed = np.setdiff1d(absent, list(claims)) if len(claims) < len(absent) else NO_SLOTS
         self._table.note_unknown(unclaimed)
-        for job in jobs:
+        for job in _singly(jobs) if lacking else jobs:
             versions = (lacking[slot] for slot in slots_of(job).tolist() if slot in lacking)
             if lacking and (version := next(versions, None)):
                 self._wait_for_model(job, version)
@@ -212,13 +226,22 @@ class Claimer:
         log.error("Cannot load %s, version %s, from the store: %s", *version, error)
         refusal = Unavailable(f"this session runs {version[0]!r} version {version[1]}, which did not load: {error}")
         for job in jobs:
-            self._answer(Finished.failed([job], refusal))
+            self._answer(Finished.failed(job, refusal))
+
+
+def _singly(jobs: list[Job]) -> Iterator[Job]:
+    """So that no row waits for a version that only another needs"""
+    for job in jobs:
+        if isinstance(job, RowJob):
+            yield from (job.pick(slice(row, row + 1)) for row in range(len(job.numbers)))
+        else:
+            yield job
 
 
 def _tokens_of(job: Job) -> list[tuple[int, int]]:
     """The slots for which a job names a token, with that token."""
-    if isinstance(job, Step):
-        return [(job.slot, job.token)]
+    if isinstance(job, RowJob) and (tokens := job.submission.rows.tokens) is not None:
+        return list(zip(job.slots.tolist(), job.column(tokens).tolist(), strict=True))
     if isinstance(job, Control) and job.tokens is not None:
         return list(zip(job.slots.tolist(), job.tokens.tolist(), strict=True))
     return []

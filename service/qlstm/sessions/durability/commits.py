@@ -9,7 +9,8 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from qlstm.sessions.batching.jobs import NO_SLOTS, Checkpoint, Control, Finished, Job, Many, Save, Step
+from qlstm.sessions.batching.jobs import NO_SLOTS, Checkpoint, Control, Finished, Save
+from qlstm.sessions.batching.row_job import RowJob, part_of
 from qlstm.sessions.catalog.versions import ServedModel
 from qlstm.sessions.durability import records
 from qlstm.sessions.durability.store import StoreUnavailable
@@ -50,7 +51,7 @@ class Committer:
         store: StoreThread,
         metrics: Metrics,
         answer: Callable[[Finished], None],
-        repeat: Callable[[Job], None],
+        repeat: Callable[[RowJob | Control], None],
     ) -> None:
         self._table, self._store, self._metrics = table, store, metrics
         self._answer, self._repeat = answer, repeat
@@ -100,7 +101,7 @@ class Committer:
     def _needs_store(self, finished: Finished) -> bool:
         if not len(finished.slots):
             return False
-        if isinstance(finished.jobs[0], Many):
+        if not _awaits_store(finished):
             return finished.change is not None and finished.change.closes
         return self._store.shared or finished.change is not None or finished.held is not None or finished.erases
 
@@ -129,7 +130,9 @@ class Committer:
             group.models.add(table.model[found[0]])
             writes += records.of_sessions(table, table.model[found[0]], found, True)
         # A job with several keys was verified before it ran.
-        unchanged = change is None or (isinstance(finished.jobs[0], Step) and len(change.slots) < len(slots))
+        unchanged = change is None or (
+            isinstance(finished.job, RowJob) and finished.job.stored and len(change.slots) < len(slots)
+        )
         if unchanged and self._store.shared:
             group.checks += table.epochs(slots[table.epoch[slots] != 0])
         if len(deleted):
@@ -147,7 +150,7 @@ class Committer:
             self._note_saved(checkpoint, chosen & self._are_same_copies(checkpoint), fenced)
         for job in group.saves:
             kept = [self._table.epoch[each.slots] != DOUBTED for each in job.checkpoints]
-            self._answer(Finished([job], [kept], NO_SLOTS))
+            self._answer(Finished(job, kept, NO_SLOTS))
         for each in group.finished:
             lost = np.array([name in fenced for name in self._table.name[each.slots]]) if fenced else None
             if lost is not None and lost.any():
@@ -165,7 +168,7 @@ class Committer:
         elif group.checkpoints:
             self.failed_checkpoints, self.checkpoint_failure = [each for each, _ in group.checkpoints], str(error)
         for job in group.saves:
-            self._answer(Finished([job], [error], NO_SLOTS))
+            self._answer(Finished(job, error, NO_SLOTS))
         for each in group.finished:
             self._abandon(each, error)
 
@@ -185,8 +188,8 @@ class Committer:
         table.saved[slots], table.durable_step[slots] = checkpoint.revisions[chosen], checkpoint.steps[chosen]
 
     def _apply(self, finished: Finished, now: float, *, saved: bool) -> bool:
-        """False if that failed, and the jobs have got the error."""
-        table, job = self._table, finished.jobs[0]
+        """False if that failed, and the job has got the error."""
+        table, job = self._table, finished.job
         try:
             if finished.erases:
                 table.close(finished.slots)
@@ -199,29 +202,33 @@ class Committer:
                 table.note_saved(finished.held)
         except Exception as error:
             table.epoch[finished.slots] = DOUBTED  # These copies may be half changed, and the store's are whole.
-            self._answer(Finished.failed(finished.jobs, as_job_error(error)))
+            self._answer(Finished.failed(finished.job, as_job_error(error)))
             return False
         return True
 
     def _apply_in_part(self, finished: Finished, lost: NDArray[np.bool_], now: float) -> None:
         """The store took the other rows, so the change applies. The stale copies go before their next use."""
-        table, jobs, slots = self._table, finished.jobs, finished.slots
+        table, job, slots = self._table, finished.job, finished.slots
         self._metrics.fenced.inc(int(lost.sum()))
         table.revoke(slots[lost])
         if not self._apply(finished._replace(held=None), now, saved=True):
             return
         table.epoch[slots[lost]] = DOUBTED
-        if isinstance(jobs[0], Many):
-            self._answer(Finished.failed(jobs, SessionMoved.error()))
-        elif isinstance(jobs[0], Control):
-            self._repeat(jobs[0])
+        if isinstance(job, RowJob) and job.stored and not lost.all():
+            result = finished.result if isinstance(finished.result, Exception) else part_of(finished.result, ~lost)
+            self._answer(Finished(job.pick(~lost), result, slots[~lost]))
+            self._repeat(job.pick(lost))
+        elif isinstance(job, RowJob | Control) and _awaits_store(finished):
+            self._repeat(job)
         else:
-            for row in np.flatnonzero(lost).tolist():
-                self._repeat(jobs[row])
-            rows = np.flatnonzero(~lost).tolist()
-            self._answer(Finished([jobs[row] for row in rows], [finished.results[row] for row in rows], slots[rows]))
+            self._answer(Finished.failed(job, SessionMoved.error()))
 
     def _abandon(self, finished: Finished, error: Exception) -> None:
         if finished.change is not None:
             self._table.abandon(finished.change)
-        self._answer(Finished.failed(finished.jobs, error))
+        self._answer(Finished.failed(finished.job, error))
+
+
+def _awaits_store(finished: Finished) -> bool:
+    """Whether the job names its sessions by id. One with handles waits for the store only to close them."""
+    return isinstance(finished.job, Control) or (isinstance(finished.job, RowJob) and finished.job.stored)

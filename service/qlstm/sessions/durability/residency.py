@@ -1,9 +1,11 @@
 """Moves sessions between the device and the host's memory, and drops them from both. Only the worker calls it."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
-from qlstm.sessions.batching.jobs import NO_SLOTS, Job
+from qlstm.sessions.batching.jobs import NO_SLOTS
 from qlstm.sessions.batching.turns import Turns
 from qlstm.sessions.catalog.versions import ServedModel
 from qlstm.sessions.durability import records
@@ -21,7 +23,7 @@ class Residency:
     the store lacks their latest steps.
     """
 
-    def __init__(self, table: SessionTable, turns: Turns[Job], limits: Limits) -> None:
+    def __init__(self, table: SessionTable, turns: Turns[Any], limits: Limits) -> None:
         self._table, self._turns, self._limits = table, turns, limits
 
     def wake(self, slots: Slots) -> None:

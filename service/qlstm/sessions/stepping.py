@@ -1,0 +1,254 @@
+"""What a row does to its session: it is checked against the session, runs on the device, and makes a change."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy import count_nonzero  # Several times quicker than `any`
+from numpy.typing import NDArray
+
+from qlstm.engine import FRESH_ROW
+from qlstm.sessions.batching.jobs import NO_SLOTS, OK, Finished, Infer
+from qlstm.sessions.batching.row_job import ENDING, STARTING, RowJob
+from qlstm.sessions.batching.run import Run, Started
+from qlstm.sessions.durability import records
+from qlstm.sessions.errors import Conflict, not_finite
+from qlstm.sessions.inputs import ChunkCutter
+from qlstm.sessions.interface import ANY_TOKEN, NO_HANDLE, UNNUMBERED, Integers, Operation, Outcome, Status
+from qlstm.sessions.table import Change, SessionTable
+
+_ALL = slice(None)
+
+
+def start_rows(table: SessionTable, job: RowJob) -> Started:
+    """Changes no session, and so may be called again after PoolFull."""
+    return _Stepping(table, job).start()
+
+
+def start_infer(job: Infer) -> Run:
+    def finish(run: Run) -> Finished:
+        run.discard()
+        return Finished(job, run.output if run.finite.all() else not_finite(), NO_SLOTS)
+
+    return Run(job.model, np.full(len(job.input), FRESH_ROW, np.int32), job.input, finish, fingerprinted=False)
+
+
+class _Stepping:
+    """The columns of one job, from its sessions' turn to its outcome. Rows whose status stays OK apply."""
+
+    def __init__(self, table: SessionTable, job: RowJob) -> None:
+        self.table, self.job, self.model, self.slots = table, job, job.model, job.row_slots
+        rows, count = job.submission.rows, len(job.numbers)
+        first = job.numbers.item(0) if count else None
+        self.operation = Operation.DELETE if first is None else Operation(rows.operations.item(first))
+        self.width = 0 if first is None else job.submission.widths.item(first)
+        self.size = self.model.model.input.size
+        self.named, self.lengths = job.column(rows.positions), job.column(rows.lengths)
+        self.tokens = None if rows.tokens is None else job.column(rows.tokens)
+        self.status = self._find_by_id() if rows.handles is None else self._find_by_handle(job.column(rows.handles))
+        self.step, self.buffered, self.rows = table.step[self.slots], table.buffered[self.slots], table.row[self.slots]
+        if count_nonzero(self.status):  # Their slots may be other owners'.
+            missing = self.status != OK
+            self.step[missing] = self.buffered[missing] = 0
+        self.counts = np.zeros(count, np.int64)
+        self.output: NDArray[Any] | None = None
+        self.fingerprints = np.zeros(count, np.uint64)
+        self.tails: NDArray[Any] | None = None
+        self.is_new = False  # Its one row starts a session that is not open
+        self.unfinished = 0  # Runs
+
+    def start(self) -> Started:
+        operation = self.operation
+        if operation >= Operation.START and self.status[0] and not self._find_boundary():
+            return self._finished(None)
+        if (faults := self.job.submission.rows.faults) is not None:
+            self.status = np.where(self.status == OK, self.job.column(faults), self.status)
+        if operation is not Operation.DELETE and not self.is_new:
+            self._check()
+        refused = count_nonzero(self.status)
+        if refused == len(self.status):
+            return self._finished(None)
+        chosen = np.flatnonzero(self.status == OK) if refused else _ALL
+        if operation in STARTING or not self.width:
+            self.rows[chosen] = FRESH_ROW
+        if not self.width:
+            return self._conclude()
+        numbered = count_nonzero(self.named != UNNUMBERED) > 0  # Or none can be repeated
+        # A sequence's fingerprint is made piece by piece, while the device works.
+        in_pieces = numbered and operation is not Operation.CHUNK and self.job.submission.rows.fingerprints is None
+        if numbered and not in_pieces:
+            self.fingerprints[chosen] = self.job.fingerprints(chosen)
+        if operation is Operation.CHUNK:
+            return self._start_chunks(chosen)
+        self.counts[chosen], self.unfinished = self.width, 1
+        inputs = self.job.values(chosen).reshape(-1, self.width, self.size)
+        return Run(self.model, self.rows[chosen], inputs, partial(self._take, chosen), fingerprinted=in_pieces)
+
+    def _find_by_handle(self, handles: Integers) -> NDArray[np.uint8]:
+        table, refusals = self.table, self.job.refusals
+        status = np.zeros(len(handles), np.uint8) if refusals is None else refusals.copy()
+        slots, is_open = table.resolve(handles, self.model)
+        if count_nonzero(is_open) < len(is_open):
+            status[~is_open] = Status.UNKNOWN_SESSION
+            expired = table.expired_generation[slots] == handles // table.size + 1
+            status[~is_open & expired & (handles != NO_HANDLE)] = Status.SESSION_EXPIRED
+        return status
+
+    def _find_by_id(self) -> NDArray[np.uint8]:
+        found = self.table.runs(self.slots, self.model)
+        if self.tokens is not None:
+            found &= self.table.fits(self.slots, self.tokens)
+        if count_nonzero(found) == len(found):
+            return np.zeros(len(found), np.uint8)
+        return np.where(found, np.uint8(OK), self.table.absences(self.slots))
+
+    def _find_boundary(self) -> bool:
+        """For a start or an end that found no session: whether it opens one. It may also repeat a sequence's end."""
+        table, slot, named = self.table, self.slots.item(), self.named.item()
+        token = ANY_TOKEN if self.tokens is None else self.tokens.item()
+        if table.has_session(slot, token):
+            message = f"session {table.key[slot].id!r} exists with another model or version"
+            raise Conflict(message, code="model_mismatch")
+        if self.operation in STARTING and table.may_open(slot, token):
+            self.is_new = named in (UNNUMBERED, 0)
+            self.status[0] = OK if self.is_new else Status.STEP_MISMATCH
+        if self.is_new:
+            if self.operation not in ENDING:
+                table.check_room(slot)
+        elif self.operation in ENDING and (record := table.endings.get(slot)) is not None:
+            ending = records.ending(record, self.model)
+            request = (self.operation, named, self.job.fingerprints(_ALL).item())
+            if ending.request == request and token in (ANY_TOKEN, ending.token):
+                self.status[0], self.step[0] = Status.ANSWER_DROPPED, ending.step
+                if ending.output is not None:
+                    self.status[0], self.counts[0], self.output = Status.REPEATED, self.width, ending.output[None]
+        return self.is_new
+
+    def _check(self) -> None:
+        """Refuses the rows that do not go on from where their sessions are, and answers the repeats among them."""
+        status, named, is_chunk = self.status, self.named, self.operation is Operation.CHUNK
+        if self.operation is not Operation.RESET and self.operation not in STARTING:
+            if not is_chunk and count_nonzero(self.buffered):
+                status[(status == OK) & (self.buffered > 0)] = Status.PARTIAL_STEP
+            # Nobody may go on from a session that may have lost steps without saying from where.
+            if count_nonzero(lost := self.table.unsure[self.slots]):
+                status[lost & (status == OK) & (named == UNNUMBERED)] = Status.STEPS_LOST
+        here = self.step * self.size + self.buffered if is_chunk else self.step
+        if not count_nonzero(elsewhere := named != here):
+            return
+        misfits = np.flatnonzero(elsewhere & (named != UNNUMBERED) & (status == OK))
+        if not len(misfits):
+            return
+        status[misfits] = Status.STEP_MISMATCH
+        # Zeros at a chunk's end leave its fingerprint as it is, so the length must fit too. A reset counts as a step.
+        beyond = (here - named - (self.lengths if is_chunk else self.width))[misfits]
+        resets = self.operation is Operation.RESET or self.operation in STARTING
+        suspects = misfits[(beyond == 0) | (beyond == resets)]
+        same = self.table.repeats(
+            self.slots[suspects], self.operation, named[suspects], self.job.fingerprints(suspects)
+        )
+        if count_nonzero(same):
+            self._recall(suspects[same])
+
+    def _recall(self, repeats: Integers) -> None:
+        slots, output = self.slots[repeats], self._output_so_far()
+        if self.width == 1:
+            output[repeats, 0] = self.model.last_output[self.table.row[slots]]
+        elif self.width:
+            answers = output[repeats]
+            kept = self.table.answers.recall(slots, answers)
+            output[repeats], self.status[repeats] = answers, Status.ANSWER_DROPPED
+            repeats = repeats[kept]
+        self.status[repeats] = Status.REPEATED
+        is_chunk = self.operation is Operation.CHUNK
+        self.counts[repeats] = (self.step - self.named // self.size)[repeats] if is_chunk else self.width
+
+    def _start_chunks(self, chosen: Integers | slice) -> Started:
+        """Whole steps run, and the rest is buffered in the same change."""
+        buffered, lengths = self.buffered[chosen], self.lengths[chosen]
+        cutter = ChunkCutter(self.size, self.job.values(chosen), lengths, buffered)
+        if cutter.needs_tails:
+            cutter.join(self.model.tails_for(self.slots[chosen]), self.slots[chosen])
+        self.counts[chosen] = counts = (buffered + lengths) // self.size
+        if (tails := cutter.new_tails()) is not None:
+            self.tails = tails
+            if chosen is not _ALL:
+                self.tails = np.zeros((len(self.slots), tails.shape[1]), tails.dtype)
+                self.tails[chosen] = tails
+        runs: list[Run] = []
+        try:
+            for count in (self.width - 1, self.width):
+                if count and len(members := np.flatnonzero(counts == count)):
+                    places = chosen if len(members) == len(counts) else members if chosen is _ALL else chosen[members]  # type: ignore[index]
+                    inputs, take = cutter.steps(members, count), partial(self._take, places)
+                    runs.append(Run(self.model, self.rows[places], inputs, take, fingerprinted=False))
+        except Exception:
+            for run in runs:
+                run.abandon()
+            raise
+        self.unfinished = len(runs)
+        return runs or self._conclude()
+
+    def _take(self, places: Integers | slice, run: Run) -> Finished | None:
+        if count_nonzero(run.finite) < len(run.finite):
+            failed = np.arange(len(self.slots))[places][~run.finite]
+            self.status[failed], self.counts[failed], run.output[~run.finite] = Status.NOT_FINITE, 0, 0
+            run.discard(~run.finite)
+        if self.operation in ENDING:
+            run.discard()
+        self.rows[places] = run.rows
+        if run.fingerprint is not None:
+            self.fingerprints[places] = run.fingerprint
+        if places is _ALL and run.output.shape[1] == self.width:
+            self.output = run.output
+        else:
+            self._output_so_far()[places, : run.output.shape[1]] = run.output
+        self.unfinished -= 1
+        return None if self.unfinished else self._conclude()
+
+    def _conclude(self) -> Finished:
+        operation, refused = self.operation, count_nonzero(self.status)
+        if refused == len(self.status):
+            return self._finished(None)
+        applied = np.flatnonzero(self.status == OK) if refused else _ALL
+        closes = operation is Operation.DELETE or operation in ENDING
+        if operation is Operation.CHUNK:
+            self.buffered[applied] = (self.buffered[applied] + self.lengths[applied]) % self.size
+        elif operation is Operation.RESET or (operation in STARTING and not self.is_new):
+            self.step[applied] += 1
+            self.buffered[applied] = 0
+        self.step[applied] += self.counts[applied]
+        if self.is_new:
+            if closes:
+                return self._finished(None)
+            self.table.check_room(self.slots.item())  # Others may have taken the room while this one ran.
+        change = Change(
+            model=self.model,
+            slots=self.slots[applied],
+            rows=self.rows[applied],
+            steps=self.step[applied],
+            operation=operation,
+            named_step=self.named[applied],
+            fingerprint=self.fingerprints[applied],
+            output=self._output_so_far()[applied] if self.width else None,
+            buffered=self.buffered[applied],
+            tails=None if self.tails is None else self.tails[applied],
+            opens=self.is_new,
+            closes=closes,
+        )
+        return self._finished(change)
+
+    def _output_so_far(self) -> NDArray[Any]:
+        """With zeros for the rows that have none."""
+        if self.output is None:
+            last = self.model.last_output
+            self.output = np.zeros((len(self.slots), self.width, last.shape[1]), last.dtype)
+        return self.output
+
+    def _finished(self, change: Change | None) -> Finished:
+        job, step = self.job, self.step
+        # The minimum also hides the slots that refused handles point to.
+        durable = step if job.stored else np.minimum(self.table.durable_step[self.slots], step)
+        offset = step * self.size + self.buffered
+        outcome = Outcome(job.numbers, self.status, step, offset, durable, self.counts, self._output_so_far())
+        return Finished(job, outcome, job.slots, change)
