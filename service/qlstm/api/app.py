@@ -2,56 +2,70 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
-from functools import cache, partial
+from importlib.metadata import version
+from typing import Any
 
-from fastapi import FastAPI
-from starlette.routing import Route, WebSocketRoute
-from starlette.types import Receive, Scope, Send
+from fastapi import FastAPI, Request, Response
+from starlette.routing import WebSocketRoute
 
 from qlstm import wire
 from qlstm.api import console
 from qlstm.api.codec import Raw
-from qlstm.api.http import openapi
-from qlstm.api.http.endpoint import Action, Call, Endpoint, Reply, send_error
-from qlstm.api.http.routes import ROUTES
-from qlstm.api.http.shortcuts import DirectApp
+from qlstm.api.fast_steps import FastSteps
+from qlstm.api.http import errors, inference, models, probes, sessions
+from qlstm.api.http.messages import RawResponse
+from qlstm.api.http.routing import new_router
+from qlstm.api.http.steps import Stepper
 from qlstm.api.service import Service
 from qlstm.api.stream.connection import StreamEndpoint
-from qlstm.api.v2.routes import V2_ROUTES
-from qlstm.errors import QlstmError
+from qlstm.api.v2 import infer as v2_infer
+from qlstm.api.v2 import metadata as v2_metadata
+
+_description = new_router()
+V1_ROUTERS = (inference.router, sessions.router, models.router, probes.router)
+V2_ROUTERS = (v2_infer.router, v2_metadata.router, v2_metadata.probes)
 
 
-class UnknownRoute(QlstmError):
-    status = 404
-    code = "unknown_route"
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """Adds what FastAPI cannot infer: /v1 speaks msgpack wherever it speaks JSON, and a server may have no keys."""
+        if self.openapi_schema is None:
+            for path, operations in super().openapi()["paths"].items():
+                for operation in operations.values():
+                    operation["security"] = [{"key": []}, {}] if "security" in operation else []
+                    for body in (operation.get("requestBody", {}), *operation["responses"].values()):
+                        content = body.get("content", {})
+                        if wire.JSON in content and not path.startswith("/v2"):
+                            content[wire.MSGPACK] = content[wire.JSON]
+        return super().openapi()
+
+
+@_description.get("/openapi.json", include_in_schema=False)
+async def _describe(request: Request) -> Response:
+    """Unlike FastAPI's own route, it needs the key."""
+    return RawResponse(Raw(wire.encode_body(request.app.openapi(), wire.JSON), wire.JSON))
 
 
 def create_app(service: Service) -> FastAPI:
-    """An application that serves sessions which are running already."""
-    routes = ROUTES | V2_ROUTES
-    description = cache(partial(openapi.describe, routes))
+    """The caller starts and stops the service's sessions."""
 
     @asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Service]]:
+    async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, object]]:
+        stepper = Stepper(service)
         with closing(service.codec):
-            yield {"service": service}  # For transport/protocols.py
+            # Requests have these as their state, and transport/protocols.py reads them too.
+            yield {"service": service, "stepper": stepper, "fast_steps": FastSteps(service, stepper)}
 
-    async def serve_description(call: Call) -> Reply:
-        return Raw(wire.encode_body(description(), wire.JSON), wire.JSON)
-
-    async def unknown_route(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await app.router.not_found(scope, receive, send)
-        error = UnknownRoute(f"there is no route {scope['path'][:200]!r}; /openapi.json lists the routes")
-        await send_error(Call(service, scope, receive), send, error, [])
-
-    # FastAPI's own documentation pages load scripts from a CDN, so only the description is served.
-    app = DirectApp(title="qlstm", lifespan=lifespan, openapi_url=None)
-    app.openapi = description  # type: ignore[method-assign]
-    app.router.default = unknown_route
-    for path, actions in {**routes, "/openapi.json": {"GET": Action(serve_description, wire.JSON)}}.items():
-        app.router.routes.append(Route(path, Endpoint(service, path, actions)))
-    for path, action in console.pages():  # They share one label in the metrics.
-        app.router.routes.append(Route(path, Endpoint(service, "/", {"GET": action})))
+    app = _App(
+        title="qlstm",
+        summary="Quantized LSTMs whose sessions keep their state on the device",
+        version=version("qlstm-serve"),
+        lifespan=lifespan,
+        openapi_url=None,  # Also leaves out FastAPI's documentation pages, which load scripts from a CDN.
+        exception_handlers=errors.HANDLERS,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    for router in (*V1_ROUTERS, *V2_ROUTERS, _description, console.pages()):
+        app.include_router(router)
     app.router.routes.append(WebSocketRoute("/v1/stream", StreamEndpoint(service)))
     return app

@@ -102,6 +102,32 @@ class DeleteRequest(Request):
     tokens: list[Token] | None = Field(None, max_length=PAGE, description="One for each id")
 
 
+class QueryParameters(BaseModel):
+    # An unknown name is refused: a misspelt `token` would silently guard nothing.
+    model_config = ConfigDict(extra="forbid")
+
+
+class TokenQuery(QueryParameters):
+    token: Token = 0
+
+
+class ImportQuery(TokenQuery):
+    step: StartStep = None
+
+
+class PageQuery(QueryParameters):
+    after: str = Field("", pattern=f"^$|{SESSION_ID_PATTERN}", description="The `next` of the page before")
+    limit: int = Field(PAGE, ge=1, le=PAGE)
+
+
+class VersionQuery(QueryParameters):
+    version: str | None = None
+
+
+class CsvQuery(VersionQuery):
+    columns: str | None = Field(None, description="Names, or numbers from 1, with commas between them")
+
+
 class SessionReply(BaseModel):
     id: str
     model: str

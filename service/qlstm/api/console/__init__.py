@@ -1,11 +1,14 @@
 """The console's files. They hold nothing of the server's, so they need no key; the page asks for one itself."""
 
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable
 from importlib.resources import files
 from pathlib import PurePath
 
+from fastapi import APIRouter, Response
+
 from qlstm.api.codec import Raw
-from qlstm.api.http.endpoint import Action, Call, Reply
+from qlstm.api.http.messages import RawResponse
+from qlstm.api.http.routing import WireRoute, new_router
 
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _POLICY = (
@@ -20,16 +23,24 @@ _HEADERS = (
 )
 
 
-def pages() -> Iterator[tuple[str, Action]]:
-    """Each file's path on the server, and the action that answers a GET of it."""
+class _PageRoute(WireRoute):
+    @property
+    def label(self) -> str:
+        return "/"
+
+
+def pages() -> APIRouter:
+    router = new_router(public=True, route_class=_PageRoute)
     for file in files(__name__).iterdir():
         if media_type := _MEDIA_TYPES.get(PurePath(file.name).suffix):
             path = "/" if file.name == "index.html" else f"/console/{file.name}"
-            yield path, _constant(Raw(file.read_bytes(), f"{media_type}; charset=utf-8", headers=_HEADERS))
+            page = Raw(file.read_bytes(), f"{media_type}; charset=utf-8", headers=_HEADERS)
+            router.add_api_route(path, _constant(page), include_in_schema=False)
+    return router
 
 
-def _constant(reply: Raw) -> Action:
-    async def serve(call: Call) -> Reply:
-        return reply
+def _constant(page: Raw) -> Callable[[], Awaitable[Response]]:
+    async def serve() -> Response:
+        return RawResponse(page)
 
-    return Action(serve, reply.media_type, public=True)
+    return serve

@@ -1,12 +1,12 @@
 """HTTP and WebSocket connections. This is the only file that uses private parts of uvicorn."""
 
 import asyncio
+import time
 from functools import lru_cache
 from http import HTTPStatus
-from typing import Any, ClassVar, NamedTuple
+from typing import Any
 
 import httptools
-from starlette.types import Message, Scope
 from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
@@ -14,8 +14,8 @@ from websockets.protocol import State
 
 from qlstm import wire
 from qlstm.api.access import Forbidden, Unauthorized
-from qlstm.api.http.endpoint import CHUNK_BYTES
-from qlstm.api.http.shortcuts import ENDPOINT
+from qlstm.api.codec import Raw
+from qlstm.api.fast_steps import SmallStep
 from qlstm.api.service import Service, error_fields
 from qlstm.api.transport.link import LINK, OVERSIZED, SIZE, SLICE_BYTES, STOPPING, Link
 from qlstm.api.transport.memory import SMALL_BYTES
@@ -25,18 +25,12 @@ from qlstm.errors import QlstmError
 from qlstm.sessions.errors import OverLimit
 
 HEAD_BYTES = 1 << 16
-KNOWN_HEADS = 4096
-KNOWN_HEAD_BYTES = 1024
+CHUNK_BYTES = 1 << 18
 _FAREWELL_SECONDS = 0.05  # For a refusal to leave
 
 
 class HeadTooLarge(OverLimit):
     status = 431
-
-
-class _Head(NamedTuple):
-    scope: Any
-    request_bytes: int
 
 
 @lru_cache(256)
@@ -206,102 +200,89 @@ class _LimitedHttp(HttpToolsProtocol):
         self.transport.close()
 
 
-class HttpProtocol(_LimitedHttp):
-    """Steps repeat their request line and headers byte for byte, so those are parsed and routed only once.
+class _FastExchange:
+    """A request on the fast way. For uvicorn it stands in for a RequestResponseCycle, so later requests wait for it."""
 
-    A small POST that arrives whole, on an idle connection, with a head that uvicorn has accepted before, takes a short
-    way: straight to the same Endpoint, which checks it like any other.
-    """
+    __slots__ = ("_protocol", "body", "disconnected", "keep_alive", "response_complete", "scope", "step")
+    response_started = False
+    message_event = asyncio.Event()  # uvicorn sets it, and nothing waits for it.
 
-    _heads: ClassVar[dict[bytes, _Head]] = {}
-    _body: bytes | None = None  # Of the request now on the short way
-    _reply_head = b""
-    _used = False  # Since the keep-alive timer was set
-    _closing = False  # After the request on the short way
+    def __init__(self, protocol: "HttpProtocol", step: SmallStep) -> None:
+        self._protocol, self.step, self.scope, self.body = protocol, step, protocol.scope, b""
+        self.keep_alive = time.monotonic() < protocol.deadline
+        self.response_complete = self.disconnected = False
 
-    def data_received(self, data: bytes) -> None:
-        if self._body is not None:
-            return self.flow.keep(data)
-        idle = not (self._parsing or self.flow.backlog) and (self.cycle is None or self.cycle.response_complete)
-        head = data[: data.find(b"\r\n\r\n", 0, KNOWN_HEAD_BYTES) + 4]
-        known = self._heads.get(head)
-        if idle and known and known.request_bytes == len(data) and ENDPOINT in known.scope and self._messages:
-            self._body, self._used = data[len(head) :], True
-            self._service.repeats.inc()
-            self._task = self.loop.create_task(self._serve({**known.scope, "client": self.client, PEER: self._peer}))
-            return self.tasks.add(self._task)
-        messages = self._messages
-        super().data_received(data)
-        if idle and not (self._parsing or self.flow.backlog) and self._messages == messages + 1:
-            self._learn(head, len(data))
-
-    def timeout_keep_alive_handler(self) -> None:
-        if self._used or self._body is not None:
-            self._used = False
-            self.timeout_keep_alive_task = self.loop.call_later(
-                self.timeout_keep_alive, self.timeout_keep_alive_handler
-            )
-        else:
-            super().timeout_keep_alive_handler()
-
-    def shutdown(self) -> None:
-        self._closing = True
-        if self._body is None:
-            super().shutdown()
-
-    def _is_answering(self) -> bool:
-        return self._body is not None or super()._is_answering()
-
-    def _learn(self, head: bytes, request_bytes: int) -> None:
-        cycle, headers, body_bytes = self.cycle, dict(self.headers), request_bytes - len(head)
-        if (
-            cycle is not None
-            and cycle.scope is self.scope
-            and cycle.keep_alive
-            and head.startswith(b"POST ")
-            and head.endswith(b"\r\n\r\n")
-            and body_bytes <= SMALL_BYTES
-            and headers.get(b"content-length") == b"%d" % body_bytes
-            and headers.keys().isdisjoint((b"transfer-encoding", b"expect", b"upgrade"))
-        ):
-            if len(self._heads) >= KNOWN_HEADS:
-                self._heads.clear()
-            self._heads.setdefault(head, _Head(self.scope, request_bytes))
-
-    async def _serve(self, scope: Scope) -> None:
-        try:
-            await scope[ENDPOINT](scope, self._receive, self._send)
-        except BaseException:
-            self.transport.close()
-            raise
-        finally:
-            self.tasks.discard(self._task)
-        self._body = None
-        if self._closing:
-            self.transport.close()
-        elif self.flow.backlog and not self.transport.is_closing():
-            backlog = self.flow.take_backlog()
-            self.flow.resume_reading()
-            self.data_received(backlog)
-
-    async def _receive(self) -> Message:
-        return {"type": "http.request", "body": self._body}
-
-    async def _send(self, message: Message) -> None:
-        if "status" in message:
-            headers, close = message["headers"], (b"connection", b"close")
-            if message["status"] != 200 and close in headers:
-                self._closing = True
-            elif self._closing or self._service.draining:
-                self._closing, headers = True, [*headers, close]
-            # Held until the body comes: two writes would be two packets and two wake-ups.
-            self._reply_head = _reply_head(message["status"], *self.server_state.default_headers, *headers)
+    def reply(self, status: int, reply: Raw) -> None:
+        protocol, self.response_complete = self._protocol, True
+        if protocol.transport.is_closing():
             return
-        if self.flow.write_paused and not self.transport.is_closing():
-            await self.flow.drain()
-        if not self.transport.is_closing():
-            self.transport.write(self._reply_head + message["body"])
-        self._reply_head = b""
+        kind, length = (b"content-type", reply.media_type.encode()), (b"content-length", b"%d" % len(reply.body))
+        headers = reply.headers if self.keep_alive else (*reply.headers, (b"connection", b"close"))
+        head = _reply_head(status, *protocol.server_state.default_headers, kind, length, *headers)
+        protocol.transport.write(head + reply.body)
+        if not self.keep_alive:
+            protocol.transport.close()
+        protocol.on_response_complete()
+
+    def hand_to_routes(self) -> None:
+        protocol, scope, path = self._protocol, self.scope, self.step.target[0]
+        scope.update({"method": "POST", "path": path.decode(), "raw_path": path, "query_string": b""})
+        cycle = RequestResponseCycle(
+            scope=scope,
+            transport=protocol.transport,
+            flow=protocol.flow,
+            logger=protocol.logger,
+            access_logger=protocol.access_logger,
+            access_log=protocol.access_log,
+            default_headers=protocol.server_state.default_headers,
+            message_event=asyncio.Event(),
+            expect_100_continue=False,
+            keep_alive=self.keep_alive,
+            on_response=protocol.on_response_complete,
+        )
+        cycle.body, cycle.more_body, cycle.disconnected = bytearray(self.body), False, self.disconnected
+        cycle.message_event.set()
+        protocol.run_in_place_of(self, cycle)
+
+
+class HttpProtocol(_LimitedHttp):
+    """Offers each POST on an idle connection to the fast way for steps, before any task is made for it."""
+
+    cycle: Any
+    _arriving: _FastExchange | None = None  # Its body is not whole yet.
+
+    def on_headers_complete(self) -> None:
+        parser = self.parser
+        if (
+            parser.get_method() == b"POST"
+            and not (self._is_answering() or self.flow.write_paused)
+            and parser.should_keep_alive()
+            and parser.get_http_version() == "1.1"
+            and (step := self.app_state["fast_steps"].recognise(self.url, self.headers, self._peer))
+        ):
+            self._head_bytes = None
+            self._arriving = self.cycle = _FastExchange(self, step)
+            self._running = self.cycle
+        else:
+            super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        if self._arriving is None:
+            super().on_body(body)
+        else:
+            self._arriving.body += body
+
+    def on_message_complete(self) -> None:
+        if (exchange := self._arriving) is None:
+            return super().on_message_complete()
+        self._arriving, self._parsing = None, False
+        self._messages += 1
+        self.app_state["fast_steps"].start(exchange.step, exchange.body, exchange)
+
+    def run_in_place_of(self, exchange: _FastExchange, cycle: RequestResponseCycle) -> None:
+        if self.cycle is exchange:
+            self.cycle = cycle
+        self._start_asgi_task(cycle, self.app)
 
 
 class StreamProtocol(WebSocketsSansIOProtocol):

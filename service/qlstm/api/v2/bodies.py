@@ -3,69 +3,119 @@
 import asyncio
 import math
 import zlib
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from pydantic import ValidationError
-from pydantic_core import to_json
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import from_json, to_json
 
 from qlstm import wire
-from qlstm.api.codec import INLINE_JSON_BYTES, INLINE_VALUES, Raw
-from qlstm.api.http.endpoint import BINARY, Call, UnsupportedMediaType
+from qlstm.api.codec import INLINE_JSON_BYTES, INLINE_VALUES, Codec, Raw
+from qlstm.api.http.messages import BINARY, UnsupportedMediaType, WireRequest
+from qlstm.api.schemas import StartStep
 from qlstm.api.transport.memory import SMALL_BYTES
-from qlstm.api.v2.schemas import DATATYPE_NAMES, DATATYPES, UNSERVED, V2InferRequest, V2Input
+from qlstm.api.v2.schemas import DATATYPE_NAMES, DATATYPES, UNSERVED, RequestId, SequenceId, V2InferRequest, V2Input
 from qlstm.errors import InvalidInput
 from qlstm.model import Array
 from qlstm.sessions.errors import OverLimit
 
 JSON_LENGTH = b"inference-header-content-length"
-_CACHED_BYTES = 512
+_CACHED_BYTES = 1024
+_OWN_FIELDS = TypeAdapter(tuple[RequestId, SequenceId, StartStep])
 _WINDOW_BITS = {b"gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
 
 
-async def read_request(call: Call) -> tuple[V2InferRequest, dict[str, Array]]:
+class InferFields(NamedTuple):
+    """A request's JSON. What differs from step to step stands beside `body`, which many requests may share."""
+
+    body: V2InferRequest
+    id: str | None
+    sequence_id: int | str
+    step: int | None
+
+
+async def read_request(request: WireRequest) -> tuple[V2InferRequest, dict[str, Array]]:
     """The request's fields, and its inputs by name."""
-    body = await (_encoded_body(call) if b"content-encoding" in call.headers else call.body())
-    declared = call.headers.get(JSON_LENGTH, b"0")
-    if not declared.isdigit() or len(declared) > 18 or int(declared) > len(body):
-        found = declared[:40].decode("latin-1")
-        raise wire.MalformedBody(f"Inference-Header-Content-Length is {found!r}; expected a size up to {len(body)}")
-    length = int(declared) or len(body)
-    if length < len(body) and length <= _CACHED_BYTES:
-        request = _cached_fields(body[:length])
+    headers = request.raw_headers
+    body = await (_encoded_body(request) if b"content-encoding" in headers else request.read_bytes())
+    length = _json_length(headers, body)
+    fields = await _fields(request.service.codec, body[:length])
+    return fields, _inputs(fields.inputs, memoryview(body)[length:])
+
+
+def read_small_request(headers: Mapping[bytes, bytes], body: bytes) -> tuple[InferFields, dict[str, Array]]:
+    """The same, quickly, for a sequence's step. Where it raises anything, `read_request` has the verdict.
+
+    Without their ids, numbers and data, the steps of all sequences have the same JSON, which is checked only once.
+    """
+    length = _json_length(headers, body)
+    found = from_json(body[:length])
+    parameters = found["parameters"]
+    own = found.pop("id", None), parameters.pop("sequence_id"), parameters.pop("step", None)
+    lists = [tensor.pop("data", None) for tensor in found["inputs"]]
+    if len(common := to_json(found)) > _CACHED_BYTES:
+        raise OverLimit("the JSON is too long to keep")
+    shared = _cached_fields(common)
+    fields = InferFields(shared, *_OWN_FIELDS.validate_python(own, strict=True))
+    if length < len(body) and lists.count(None) == len(lists):
+        return fields, _inputs(shared.inputs, memoryview(body)[length:])
+    if length < len(body) or any(
+        tensor.parameters and tensor.parameters.binary_data_size is not None for tensor in shared.inputs
+    ):
+        raise InvalidInput("the inputs are not all binary, nor all lists")
+    return fields, {tensor.name: _from_lists(tensor, data) for tensor, data in zip(shared.inputs, lists, strict=True)}
+
+
+async def write_reply(codec: Codec, fields: dict[str, Any], outputs: dict[str, Array], binary: dict[str, bool]) -> Raw:
+    listed = sum(output.size for name, output in outputs.items() if not binary[name])
+    size = sum(output.nbytes for name, output in outputs.items() if binary[name])
+    if listed <= INLINE_VALUES and size <= SMALL_BYTES:
+        return write_small_reply(fields, outputs, binary)
+    attached = _add_outputs(fields, outputs, binary)
+    if listed > INLINE_VALUES:
+        head = await codec.in_process(wire.encode_body, fields, wire.JSON)
     else:
-        request = await _fields(call, body[:length])
-    return request, _inputs(request.inputs, memoryview(body)[length:])
+        head = wire.encode_body(fields, wire.JSON)
+    if not attached:
+        return Raw(head, wire.JSON)
+    tail = attached[0] if len(attached) == 1 else await asyncio.to_thread(np.concatenate, attached, axis=None)
+    return Raw(head, BINARY, wire.pack_tensor(tail)["data"], ((JSON_LENGTH, b"%d" % len(head)),))
 
 
-async def write_reply(call: Call, fields: dict[str, Any], outputs: dict[str, Array], binary: dict[str, bool]) -> Raw:
+def write_small_reply(fields: dict[str, Any], outputs: dict[str, Array], binary: dict[str, bool]) -> Raw:
+    attached = _add_outputs(fields, outputs, binary)
+    head = to_json(fields, fallback=np.ndarray.tolist)
+    if not attached:
+        return Raw(head, wire.JSON)
+    body = b"".join([head, *map(np.ndarray.tobytes, attached)])  # One write is cheaper than no copy.
+    return Raw(body, BINARY, b"", ((JSON_LENGTH, b"%d" % len(head)),))
+
+
+def _add_outputs(fields: dict[str, Any], outputs: dict[str, Array], binary: dict[str, bool]) -> list[Array]:
+    """Gives the tensors that follow the JSON."""
     fields["outputs"] = tensors = []
     attached: list[Array] = []
-    listed = size = 0
     for name, output in outputs.items():
         tensor: dict[str, Any] = {"name": name, "datatype": DATATYPE_NAMES[output.dtype], "shape": output.shape}
         tensors.append(tensor)
         if binary[name]:
             tensor["parameters"] = {"binary_data_size": output.nbytes}
             attached.append(output)
-            size += output.nbytes
         else:
             tensor["data"] = output.reshape(-1)
-            listed += output.size
-    if listed > INLINE_VALUES:
-        head = await call.service.codec.in_process(wire.encode_body, fields, wire.JSON)
-    else:
-        head = wire.encode_body(fields, wire.JSON) if listed else to_json(fields)
-    if not attached:
-        return Raw(head, wire.JSON)
-    headers = ((JSON_LENGTH, b"%d" % len(head)),)
-    if size <= SMALL_BYTES:  # One write is cheaper than no copy.
-        return Raw(b"".join([head, *map(np.ndarray.tobytes, attached)]), BINARY, headers=headers)
-    tail = attached[0] if len(attached) == 1 else await asyncio.to_thread(np.concatenate, attached, axis=None)
-    return Raw(head, BINARY, wire.pack_tensor(tail)["data"], headers)
+    return attached
+
+
+def _json_length(headers: Mapping[bytes, bytes], body: bytes) -> int:
+    declared = headers.get(JSON_LENGTH, b"0")
+    if not declared.isdigit() or len(declared) > 18 or int(declared) > len(body):
+        found = declared[:40].decode("latin-1")
+        raise wire.MalformedBody(f"Inference-Header-Content-Length is {found!r}; expected a size up to {len(body)}")
+    return int(declared) or len(body)
 
 
 def decode_fields(text: bytes, max_values: int) -> V2InferRequest:
@@ -82,36 +132,36 @@ def decode_fields(text: bytes, max_values: int) -> V2InferRequest:
             message = f"the input's datatype is {tensor.datatype[:40]!r}; expected one of {', '.join(DATATYPES)}"
             raise InvalidInput(message, code="wrong_type")
         if tensor.data is not None:
-            tensor.data = _from_lists(tensor)
+            tensor.data = _from_lists(tensor, tensor.data)
     return request
 
 
-@lru_cache(4096)
+@lru_cache(1024)
 def _cached_fields(text: bytes) -> V2InferRequest:
-    """With a binary tensor, a sequence's unnumbered steps all have the same JSON. The result must not be changed."""
+    """The result must not be changed."""
     return decode_fields(text, INLINE_VALUES)
 
 
-async def _fields(call: Call, text: bytes) -> V2InferRequest:
+async def _fields(codec: Codec, text: bytes) -> V2InferRequest:
     if len(text) <= INLINE_JSON_BYTES:
         with suppress(wire.TooManyValues):
             return decode_fields(text, INLINE_VALUES)
-    return await call.service.codec.in_process(decode_fields, text, call.service.codec.max_values)
+    return await codec.in_process(decode_fields, text, codec.max_values)
 
 
-async def _encoded_body(call: Call) -> bytes:
-    encoding = call.headers.pop(b"content-encoding").lower()
+async def _encoded_body(request: WireRequest) -> bytes:
+    encoding = request.raw_headers.pop(b"content-encoding").lower()
     if encoding == b"identity":
-        return await call.body()
+        return await request.read_bytes()
     if encoding not in _WINDOW_BITS:
         found = encoding[:40].decode("latin-1")
         raise UnsupportedMediaType(f"Content-Encoding is {found!r}; expected gzip, deflate or none")
-    return await _inflate(call, await call.body(), _WINDOW_BITS[encoding])
+    return await _inflate(request, await request.read_bytes(), _WINDOW_BITS[encoding])
 
 
-async def _inflate(call: Call, packed: bytes, window_bits: int) -> bytes:
+async def _inflate(request: WireRequest, packed: bytes, window_bits: int) -> bytes:
     """Works in pieces that double in size, and counts each against the limits before it makes the next."""
-    inflater, limit = zlib.decompressobj(window_bits), call.sessions.limits.max_body_bytes
+    inflater, limit = zlib.decompressobj(window_bits), request.service.sessions.limits.max_body_bytes
     pieces: list[bytes] = []
     size = 0
     while not inflater.eof:
@@ -125,7 +175,7 @@ async def _inflate(call: Call, packed: bytes, window_bits: int) -> bytes:
         size += len(piece)
         if size > limit:
             raise OverLimit(f"the body inflates to more than the limit of {limit} bytes (--max-body-bytes)")
-        call.hold(len(piece))
+        request.hold(len(piece))
         pieces.append(piece)
         packed = inflater.unconsumed_tail
     if inflater.unused_data:
@@ -159,8 +209,8 @@ def _from_bytes(tensor: V2Input, tail: memoryview, start: int) -> Array:
     return np.ndarray(tensor.shape, dtype, tail, start)
 
 
-def _from_lists(tensor: V2Input) -> Array:
-    dtype, values, nesting = DATATYPES[tensor.datatype], [tensor.data], []
+def _from_lists(tensor: V2Input, data: Any) -> Array:
+    dtype, values, nesting = DATATYPES[tensor.datatype], [data], []
     while (kinds := set(map(type, values))) == {list}:
         nesting.append(set(map(len, values)))
         values = list(chain.from_iterable(values))

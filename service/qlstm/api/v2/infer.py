@@ -3,24 +3,33 @@
 import hashlib
 from collections.abc import Collection
 from contextlib import suppress
-from functools import lru_cache
 from typing import Any, NamedTuple
 
-from qlstm.api.clipped import clipped_field
-from qlstm.api.http.endpoint import Call, Reply
-from qlstm.api.http.routes import check_input
+from fastapi import Response
+
+from qlstm.api.http.messages import RawResponse, WireRequest
+from qlstm.api.http.routing import Owner, WireRoute, new_router
+from qlstm.api.http.steps import Stepper, TheStepper, check_shape, reply_bytes
 from qlstm.api.ports import ReplyForm, check_sample_rate, join_inputs
 from qlstm.api.schemas import SESSION_ID
-from qlstm.api.v2.bodies import read_request, write_reply
-from qlstm.api.v2.metadata import find_model, named_version
-from qlstm.api.v2.schemas import V2InferRequest
+from qlstm.api.service import Service
+from qlstm.api.v2.bodies import InferFields, read_request, write_reply
+from qlstm.api.v2.metadata import MODEL_PATHS, find_model, named_version
+from qlstm.api.v2.schemas import V2InferReply, V2InferRequest
 from qlstm.api.v2.tensors import check_names, means_all, wanted_outputs
 from qlstm.errors import InvalidInput, QlstmError
 from qlstm.model import Array, Model
-from qlstm.sessions.catalog.versions import ServedModel, version_mismatch
-from qlstm.sessions.errors import Conflict, EndedOnOtherVersion, SessionExpired, UnknownModel, UnknownSession
-from qlstm.sessions.table import Key, Operation
+from qlstm.sessions.errors import (
+    Conflict,
+    EndedOnOtherVersion,
+    SessionExpired,
+    UnknownModel,
+    UnknownSession,
+    version_mismatch,
+)
+from qlstm.sessions.interface import ANY_TOKEN, Key, ModelView, Operation, Sessions
 
+INFER_PATHS = [f"{path}/infer" for path in MODEL_PATHS]
 _BOUNDARIES = {(True, False): Operation.START, (False, True): Operation.END, (True, True): Operation.START_AND_END}
 
 
@@ -29,29 +38,52 @@ class FromWebPage(QlstmError):
     code = "forbidden_origin"
 
 
-class _Checked(NamedTuple):
+class CheckedInput(NamedTuple):
     """A request, as one version of its model takes it."""
 
-    served: ServedModel
-    sent: Array
-    inputs: Array
+    served: ModelView
+    fields: InferFields
+    values: Array  # All ports, as they were sent
     form: ReplyForm
     binary: dict[str, bool]  # For each tensor of the reply
+    reply_bytes: int
 
 
-async def v2_infer(call: Call) -> Reply:
+class _InferRoute(WireRoute):
+    async def decode(self, request: WireRequest, schema: Any) -> object:
+        # This route needs no Content-Type, so a page on any site could make a browser post to it, unasked.
+        if b"origin" in request.raw_headers:
+            raise FromWebPage("the request has an Origin header; /v2 takes no requests from web pages, so use /v1")
+        try:
+            body, request.state.tensors = await read_request(request)
+        except InvalidInput as error:
+            raise _as_triton_answers(error) from None
+        return body
+
+
+router = new_router(route_class=_InferRoute)
+
+
+@router.post(INFER_PATHS[0], response_model=V2InferReply)
+async def v2_infer(
+    name: str, body: V2InferRequest, request: WireRequest, owner: Owner, stepper: TheStepper
+) -> Response:
     """Advance a sequence or, without a sequence_id, run from a fresh state. Binary tensors may follow the JSON"""
-    # This route needs no Content-Type, so a page on any site could make a browser post to it, unasked.
-    if b"origin" in call.headers:
-        raise FromWebPage("the request has an Origin header; /v2 takes no requests from web pages, so use /v1")
+    return await v2_infer_of_version(name, "1", body, request, owner, stepper)
+
+
+@router.post(INFER_PATHS[1], response_model=V2InferReply)
+async def v2_infer_of_version(
+    name: str, version: str, body: V2InferRequest, request: WireRequest, owner: Owner, stepper: TheStepper
+) -> Response:
+    """The same, for one version of the model"""
+    fields = InferFields(body, body.id, body.parameters.sequence_id, body.parameters.step)
     try:
-        return await _infer(call)
+        return await _Inference(request, stepper, name, version, fields).run(owner)
     except (InvalidInput, UnknownSession, SessionExpired) as error:
-        error.status = 400  # What Triton answers, and so what its users' programs test for
-        raise
+        raise _as_triton_answers(error) from None
 
 
-@lru_cache(4096)
 def session_id(model: str, sequence_id: int | str) -> str:
     """`MODEL:ID`, since each model has its own ids in Triton. A hash where that is ambiguous or no valid session id."""
     plain = f"{model}:{sequence_id}"
@@ -60,34 +92,130 @@ def session_id(model: str, sequence_id: int | str) -> str:
     return "v2-" + hashlib.sha256(ascii((model, str(sequence_id))).encode()).hexdigest()
 
 
-async def _infer(call: Call) -> Reply:
-    request, tensors = await read_request(call)
-    parameters = request.parameters
-    fields: dict[str, Any] = {} if request.id is None else {"id": request.id}
-    if parameters.sequence_id:
-        key = Key(call.owner, session_id(call.path["name"], parameters.sequence_id))
-        checked, output, step = await _advance_on_its_version(call, key, request, tensors)
+def guess_model(sessions: Sessions, key: Key, name: str, version: str | None, fields: InferFields) -> ModelView | None:
+    """A live sequence stays on its version. A start tries the current one, since its id's last use may be over."""
+    known = None if fields.body.parameters.sequence_start else sessions.peek_model(key)
+    served = known if known is not None and known.name == name else sessions.current_model(name)
+    return served if served is not None and named_version(version) in (None, served.version) else None
+
+
+def check_input(service: Service, served: ModelView, fields: InferFields, values: Array) -> CheckedInput:
+    model, parameters = served.model, fields.body.parameters
+    check_sample_rate(model, parameters.sample_rate)
+    binary = wanted_outputs(model, fields.body)
+    twice = len(binary) > 1 and "output" in binary  # All ports, and some of them again
+    form = ReplyForm(model, values, parameters.output_dtype, twice, named=False)
+    check_shape(model, values, (1, 2, 3), "[{0}], [steps, {0}] or [batch, steps, {0}]")
+    if fields.sequence_id and values.ndim == 3 and len(values) != 1:
+        message = f"input has shape {list(values.shape)}; expected a batch of 1 with a sequence_id"
+        raise InvalidInput(message, code="wrong_shape")
+    size = reply_bytes(service, model, values, form, not all(binary.values()))
+    return CheckedInput(served, fields, values, form, binary, size)
+
+
+def operation(checked: CheckedInput) -> Operation:
+    parameters = checked.fields.body.parameters
+    plain = Operation.STEP if checked.values.size == checked.values.shape[-1] else Operation.SEQUENCE
+    return _BOUNDARIES.get((parameters.sequence_start, parameters.sequence_end), plain)
+
+
+def reply_parts(
+    checked: CheckedInput, output: Array, clipped: dict[str, int], key: Key | None, step: int
+) -> tuple[dict[str, Any], dict[str, Array]]:
+    """The reply's fields, and its tensors by name. Only a sequence has a `key`."""
+    served, asked = checked.served, checked.fields
+    fields: dict[str, Any] = {} if asked.id is None else {"id": asked.id}
+    if key is not None:
         fields["parameters"] = {
-            "sequence_id": parameters.sequence_id,
-            "sequence_start": parameters.sequence_start,
-            "sequence_end": parameters.sequence_end,
+            "sequence_id": asked.sequence_id,
+            "sequence_start": asked.body.parameters.sequence_start,
+            "sequence_end": asked.body.parameters.sequence_end,
             "step": step,
             "session": key.id,
         }
-    elif parameters.sequence_start or parameters.sequence_end or parameters.step:
-        message = "the request has sequence_start, sequence_end or a step, but no sequence to keep its state"
-        raise InvalidInput(f'{message}; expected a sequence_id other than 0 and ""', code="invalid_field")
-    else:
-        checked = await _check(call, find_model(call), request, tensors)
-        batch = checked.inputs[(None,) * (3 - checked.inputs.ndim)]
-        output = await call.while_connected(call.sessions.infer(checked.served, batch, owner=call.owner))
-    served, sent, inputs, form, binary = checked
-    if clipped := await clipped_field(call.service, served, sent):
+    if clipped:
         fields.setdefault("parameters", {}).update(clipped)
-    if form.converts:
-        output = await call.service.codec.convert(form.decode, output)
     fields["model_name"], fields["model_version"] = served.name, served.version
-    return await write_reply(call, fields, _named(served.model, output.reshape(*inputs.shape[:-1], -1), binary), binary)
+    return fields, _named(served.model, output.reshape(*checked.values.shape[:-1], -1), checked.binary)
+
+
+class _Inference:
+    """One request, which may be tried on more than one version of its model."""
+
+    def __init__(self, request: WireRequest, stepper: Stepper, name: str, version: str, fields: InferFields) -> None:
+        self._request, self._stepper, self._name, self._version, self._fields = request, stepper, name, version, fields
+        self._sessions, self._codec = request.service.sessions, request.service.codec
+
+    async def run(self, owner: str) -> Response:
+        fields, key, step = self._fields, None, 0
+        if fields.sequence_id:
+            key = Key(owner, session_id(self._name, fields.sequence_id))
+            checked, output, step = await self._advance_on_its_version(key)
+        elif fields.body.parameters.sequence_start or fields.body.parameters.sequence_end or fields.step:
+            message = "the request has sequence_start, sequence_end or a step, but no sequence to keep its state"
+            raise InvalidInput(f'{message}; expected a sequence_id other than 0 and ""', code="invalid_field")
+        else:
+            checked, inputs = await self._check(await find_model(self._sessions, self._name, self._version))
+            batch = inputs[(None,) * (3 - inputs.ndim)]
+            output = await self._request.while_connected(self._sessions.infer(checked.served, batch, owner))
+        clipped = await self._stepper.large_clipped_field(checked.served, checked.values)
+        if checked.form.converts:
+            output = await self._codec.convert(checked.form.decode, output)
+        reply, outputs = reply_parts(checked, output, clipped, key, step)
+        return RawResponse(await write_reply(self._codec, reply, outputs, checked.binary))
+
+    async def _advance_on_its_version(self, key: Key) -> tuple[CheckedInput, Array, int]:
+        sessions, name = self._sessions, self._name
+        tried = guess_model(sessions, key, name, self._version, self._fields)
+        try:
+            tried = tried or await find_model(sessions, name, self._version)
+            return await self._advance(key, tried)
+        except EndedOnOtherVersion as ended:
+            with suppress(Conflict, UnknownModel):
+                return await self._advance(key, await sessions.stored_model(name, ended.version))
+            raise
+        except (InvalidInput, UnknownModel, UnknownSession, Conflict):
+            actual = None
+            with suppress(UnknownSession, SessionExpired):
+                actual = (await sessions.describe(key)).model
+            if actual is None or actual is tried:
+                raise
+        if actual.name != name:
+            raise Conflict(f"session {key.id!r} exists with model {actual.name!r}", code="model_mismatch")
+        if named_version(self._version) not in (None, actual.version):
+            raise version_mismatch(actual, self._version)
+        return await self._advance(key, actual)
+
+    async def _advance(self, key: Key, served: ModelView) -> tuple[CheckedInput, Array, int]:
+        checked, inputs = await self._check(served)
+        step = self._fields.step
+        try:
+            return checked, *await self._stepper.advance(served, key, operation(checked), inputs, step, ANY_TOKEN)
+        except EndedOnOtherVersion:
+            raise
+        except UnknownSession:
+            raise UnknownSession(
+                f"model {served.name!r} has no sequence {self._fields.sequence_id!r}: it has ended or never started; "
+                "set sequence_start (the START flag) on its first request"
+            ) from None
+
+    async def _check(self, served: ModelView) -> tuple[CheckedInput, Array]:
+        """Also gives the input as the model takes it."""
+        model, tensors = served.model, self._request.state.tensors
+        values = whole_input(model, tensors)
+        if values is None:
+            values = await join_inputs(self._codec, model, tensors)
+        checked = check_input(self._request.service, served, self._fields, values)
+        self._request.hold(checked.reply_bytes)
+        return checked, await self._codec.convert(model.encode, values)
+
+
+def whole_input(model: Model, tensors: dict[str, Array]) -> Array | None:
+    """The one tensor that holds all ports, or None if the tensors are the ports."""
+    if len(tensors) == 1 and "input" in tensors and means_all(model, "input", "input"):
+        return tensors["input"]
+    check_names(model, "input", list(tensors))
+    return None
 
 
 def _named(model: Model, output: Array, names: Collection[str]) -> dict[str, Array]:
@@ -98,73 +226,6 @@ def _named(model: Model, output: Array, names: Collection[str]) -> dict[str, Arr
     return {name: output if whole and name == "output" else ports[name] for name in names}
 
 
-async def _advance_on_its_version(
-    call: Call, key: Key, request: V2InferRequest, tensors: dict[str, Array]
-) -> tuple[_Checked, Array, int]:
-    """A sequence that is not resident is tried on the current version, and on its own if that was another."""
-    tried = None
-    try:
-        tried = _model_of(call, key)
-        return await _advance(call, key, tried, request, tensors)
-    except EndedOnOtherVersion as ended:
-        with suppress(Conflict, UnknownModel):
-            served = await call.sessions.stored_model(call.path["name"], ended.version)
-            return await _advance(call, key, served, request, tensors)
-        raise
-    except (InvalidInput, UnknownModel, UnknownSession, Conflict):
-        actual = None
-        with suppress(UnknownSession, SessionExpired):
-            actual = (await call.sessions.describe(key)).model
-        if actual is None or actual is tried:
-            raise
-    return await _advance(call, key, _model_of(call, key), request, tensors)
-
-
-async def _advance(
-    call: Call, key: Key, served: ServedModel, request: V2InferRequest, tensors: dict[str, Array]
-) -> tuple[_Checked, Array, int]:
-    checked, parameters = await _check(call, served, request, tensors), request.parameters
-    shape = checked.inputs.shape
-    if len(shape) == 3 and shape[0] != 1:
-        message = f"input has shape {list(shape)}; expected a batch of 1 with a sequence_id"
-        raise InvalidInput(message, code="wrong_shape")
-    inputs = checked.inputs.reshape(-1, shape[-1])
-    plain = Operation.STEP if len(inputs) == 1 else Operation.SEQUENCE
-    operation = _BOUNDARIES.get((parameters.sequence_start, parameters.sequence_end), plain)
-    try:
-        return checked, *await call.sessions.advance(key, served, operation, inputs, parameters.step)
-    except EndedOnOtherVersion:
-        raise
-    except UnknownSession:
-        raise UnknownSession(
-            f"model {served.name!r} has no sequence {parameters.sequence_id!r}: it has ended or never started; "
-            "set sequence_start (the START flag) on its first request"
-        ) from None
-
-
-async def _check(call: Call, served: ServedModel, request: V2InferRequest, tensors: dict[str, Array]) -> _Checked:
-    model, codec = served.model, call.service.codec
-    check_sample_rate(model, request.parameters.sample_rate)
-    if len(tensors) == 1 and means_all(model, "input", request.inputs[0].name):
-        values = tensors["input"]
-    else:
-        check_names(model, "input", list(tensors))
-        values = await join_inputs(codec, model, tensors)
-    binary = wanted_outputs(model, request)
-    twice = len(binary) > 1 and "output" in binary  # All ports, and some of them again
-    form = ReplyForm(model, values, request.parameters.output_dtype, twice, named=False)
-    shapes = "[{0}], [steps, {0}] or [batch, steps, {0}]"
-    check_input(call, model, values, form, (1, 2, 3), shapes, as_json=not all(binary.values()))
-    return _Checked(served, values, await codec.convert(model.encode, values), form, binary)
-
-
-def _model_of(call: Call, key: Key) -> ServedModel:
-    """A live sequence stays on its version. Nothing is awaited, so that a step cannot overtake its start."""
-    served = call.sessions.peek_model(key)
-    if served is None:
-        return find_model(call)
-    if served.name != call.path["name"]:
-        raise Conflict(f"session {key.id!r} exists with model {served.name!r}", code="model_mismatch")
-    if (version := named_version(call)) not in (None, served.version):
-        raise version_mismatch(served, str(version))
-    return served
+def _as_triton_answers(error: QlstmError) -> QlstmError:
+    error.status = 400  # It is what the programs of Triton's users test for.
+    return error

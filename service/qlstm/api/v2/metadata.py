@@ -1,86 +1,118 @@
 """Health, and what the server and its models are, in the protocol's terms."""
 
-from importlib.metadata import version
-from typing import Any
+from importlib.metadata import version as package_version
+from typing import Annotated, Any
 
 import numpy as np
+from fastapi import Depends, Response
 
-from qlstm.api.http.endpoint import Call, Reply
-from qlstm.api.http.routes import health, readiness
+from qlstm.api.http.messages import WireRequest
+from qlstm.api.http.probes import check_ready
+from qlstm.api.http.routing import TheService, new_router
+from qlstm.api.v2 import schemas
 from qlstm.api.v2.schemas import DATATYPE_NAMES
 from qlstm.api.v2.tensors import lists_ports
 from qlstm.model import Model, Port
-from qlstm.sessions.catalog.versions import ServedModel
 from qlstm.sessions.errors import Conflict, UnknownModel
+from qlstm.sessions.interface import ModelView, Sessions
 
 PLATFORM = "qlstm"
 EXTENSIONS = ["sequence", "sequence(string_id)", "binary_tensor_data", "model_configuration"]
-_VERSION = version("qlstm-serve")
+_VERSION = package_version("qlstm-serve")
+MODEL_PATHS = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
+
+router, probes = new_router(), new_router(public=True)
 
 
-def named_version(call: Call) -> str | None:
+def named_version(version: str | None) -> str | None:
     """Triton's versions count from 1 and programs name that one, so it stands for whichever is served."""
-    named = call.path.get("version")
-    return None if named == "1" else named
+    return None if version == "1" else version
 
 
-def find_model(call: Call) -> ServedModel:
+async def find_model(sessions: Sessions, name: str, version: str | None) -> ModelView:
+    version = named_version(version)
     try:
-        return call.sessions.catalog.find(call.path["name"], named_version(call))
+        return (None if version else sessions.current_model(name)) or await sessions.find_model(name, version)
     except Conflict as error:
         raise UnknownModel(f"{error}; name that version, 1 or none", code=error.code) from None
 
 
-async def v2_live(call: Call) -> Reply:
+async def _model_in_path(name: str, request: WireRequest) -> ModelView:
+    return await find_model(request.service.sessions, name, request.path_params.get("version"))
+
+
+async def _version_in_path(version: str) -> None:
+    """Declares the parameter, which `_model_in_path` reads where the path has it."""
+
+
+_Model = Annotated[ModelView, Depends(_model_in_path)]
+
+
+@probes.get("/v2/health/live", response_model=schemas.V2Live)
+async def v2_live(request: WireRequest, service: TheService) -> Response:
     """200 while the device works"""
-    await health(call)
-    return {"live": True}
+    await service.sessions.health()
+    return await request.reply({"live": True})
 
 
-async def v2_ready(call: Call) -> Reply:
+@probes.get("/v2/health/ready", response_model=schemas.V2Ready)
+async def v2_ready(request: WireRequest, service: TheService) -> Response:
     """200 while the server accepts work"""
-    await readiness(call)
-    return {"ready": True}
+    await check_ready(service)
+    return await request.reply({"ready": True})
 
 
-async def v2_server(call: Call) -> Reply:
+@router.get("/v2", response_model=schemas.V2Server)
+async def v2_server(request: WireRequest) -> Response:
     """Name the server and the protocol's extensions that it has"""
-    return {"name": PLATFORM, "version": _VERSION, "extensions": EXTENSIONS}
+    return await request.reply({"name": PLATFORM, "version": _VERSION, "extensions": EXTENSIONS})
 
 
-async def v2_model_ready(call: Call) -> Reply:
+async def v2_model_ready(served: _Model, request: WireRequest, service: TheService) -> Response:
     """200 while this model is served and the server accepts work"""
-    served = find_model(call)
-    await readiness(call)
-    return {"name": served.name, "ready": True}
+    await check_ready(service)
+    return await request.reply({"name": served.name, "ready": True})
 
 
-async def v2_model(call: Call) -> Reply:
+async def v2_model(served: _Model, request: WireRequest) -> Response:
     """Describe a model's tensors, in its own types"""
-    served = find_model(call)
     tensors = {
         f"{side}s": [{"name": name, "datatype": datatype, "shape": shape} for name, datatype, shape in listed]
         for side, listed in _tensors(served.model).items()
     }
-    return {"name": served.name, "versions": [served.version], "platform": PLATFORM, **tensors}
+    return await request.reply({"name": served.name, "versions": [served.version], "platform": PLATFORM, **tensors})
 
 
-async def v2_config(call: Call) -> Reply:
+async def v2_config(served: _Model, request: WireRequest, service: TheService) -> Response:
     """Describe a model as a Triton configuration"""
-    served = find_model(call)
     tensors = {
         side: [{"name": name, "data_type": f"TYPE_{datatype}", "dims": shape} for name, datatype, shape in listed]
         for side, listed in _tensors(served.model).items()
     }
-    return {
+    config = {
         "name": served.name,
         "platform": PLATFORM,
         "backend": PLATFORM,
         **({"parameters": _audio(served.model)} if served.model.gives_audio else {}),
         "max_batch_size": 0,  # To Triton, this says that `dims` has every axis.
         **tensors,
-        "sequence_batching": {"oldest": {"max_candidate_sequences": call.sessions.limits.max_sessions}},
+        "sequence_batching": {"oldest": {"max_candidate_sequences": service.sessions.limits.max_sessions}},
     }
+    return await request.reply(config)
+
+
+for _end, _operation, _reply in (
+    ("", v2_model, schemas.V2Model),
+    ("/ready", v2_model_ready, schemas.V2ModelReady),
+    ("/config", v2_config, schemas.V2Config),
+):
+    router.get(MODEL_PATHS[0] + _end, response_model=_reply)(_operation)
+    router.get(
+        MODEL_PATHS[1] + _end,
+        response_model=_reply,
+        name=f"{_operation.__name__}_of_version",
+        dependencies=[Depends(_version_in_path)],
+    )(_operation)
 
 
 def _audio(model: Model) -> dict[str, dict[str, str]]:

@@ -13,6 +13,7 @@ DATATYPES = {name.upper().replace("FLOAT", "FP"): dtype for name, dtype in DTYPE
 DATATYPE_NAMES = {dtype: name for name, dtype in DATATYPES.items()}
 
 Data = Annotated[Any, WithJsonSchema({"type": "array", "description": "Numbers in row-major order, flat or nested"})]
+RequestId = Annotated[str | None, Field(max_length=1024, description="Repeated in the reply")]
 SequenceId = Annotated[int, Field(ge=0, lt=2**64)] | Annotated[str, Field(max_length=128)]
 
 UNSERVED = "unserved_parameter"
@@ -69,7 +70,8 @@ class V2RequestedOutput(Request):
 
 
 class V2Parameters(OpenParameters):
-    sequence_id: SequenceId = Field(default=0, description='0 and "" mean none: the input runs from a fresh state')
+    sequence_id: RequestId = Annotated[str | None, Field(max_length=1024, description="Repeated in the reply")]
+SequenceId = Field(default=0, description='0 and "" mean none: the input runs from a fresh state')
     sequence_start: bool = False
     sequence_end: bool = False
     binary_data_output: bool = False
@@ -79,7 +81,7 @@ class V2Parameters(OpenParameters):
 
 
 class V2InferRequest(Request):
-    id: str | None = Field(None, max_length=1024, description="Repeated in the reply")
+    id: RequestId = None
     model_name: str | None = Field(None, description="KServe's client sends it. The path decides")
     model_version: str | None = Field(None, description="The path decides")
     parameters: V2Parameters = V2Parameters()

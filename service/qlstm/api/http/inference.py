@@ -1,0 +1,97 @@
+"""The `/v1` routes that run a model."""
+
+from typing import Any
+
+from fastapi import Response
+
+from qlstm import wire
+from qlstm.api import schemas
+from qlstm.api.http.messages import WireRequest, body_type
+from qlstm.api.http.routing import Owner, PathId, new_router
+from qlstm.api.http.steps import Stepper, TheStepper, check_shape, reply_bytes
+from qlstm.api.ports import ReplyForm, check_sample_rate, join_inputs
+from qlstm.errors import InvalidInput
+from qlstm.model import Array, Model
+from qlstm.sessions.errors import OverLimit, UnknownSession
+from qlstm.sessions.interface import ANY_TOKEN, Key, Operation
+
+STEP_PATH = "/v1/sessions/{id}/step"
+STEP_SHAPE = (1,), "[{}]; several steps go to /sequence"  # The numbers of axes allowed, and how to say so
+_SEQUENCE_SHAPE = (2,), "[steps, {}]"
+_INFER_SHAPE = (2, 3), "[steps, {0}] or [sequences, steps, {0}]"
+_Shape = tuple[tuple[int, ...], str]
+
+router = new_router()
+
+
+@router.post(STEP_PATH, response_model=schemas.AdvanceReply)
+async def step(
+    id: PathId, fields: schemas.AdvanceRequest, request: WireRequest, owner: Owner, stepper: TheStepper
+) -> Response:
+    """Advance a session by one step: input [I], output [O]"""
+    return await request.reply(await _advance(request, stepper, Key(owner, id), fields, Operation.STEP))
+
+
+@router.post("/v1/sessions/{id}/sequence", response_model=schemas.AdvanceReply)
+async def sequence(
+    id: PathId, fields: schemas.AdvanceRequest, request: WireRequest, owner: Owner, stepper: TheStepper
+) -> Response:
+    """Advance a session by several steps, all or none: input [T,I], output [T,O]"""
+    return await request.reply(await _advance(request, stepper, Key(owner, id), fields, Operation.SEQUENCE))
+
+
+@router.post("/v1/models/{name}/infer", response_model=schemas.InferReply)
+async def infer(
+    name: str, fields: schemas.InferRequest, request: WireRequest, owner: Owner, stepper: TheStepper
+) -> Response:
+    """Run sequences from a fresh state: input [T,I] or [B,T,I]"""
+    schemas.check_one_input(fields)
+    sessions = request.service.sessions
+    served = sessions.current_model(name) or await sessions.find_model(name)
+    values, inputs, form = await _read_input(request, served.model, fields, _INFER_SHAPE)
+    output = await request.while_connected(sessions.infer(served, inputs if inputs.ndim == 3 else inputs[None], owner))
+    output = await request.service.codec.convert(form.decode, output)
+    clipped = await stepper.large_clipped_field(served, values)
+    return await request.reply(form.fields(output if inputs.ndim == 3 else output[0]) | clipped)
+
+
+def check_input(model: Model, fields: schemas.InferRequest, values: Array, shape: _Shape) -> ReplyForm:
+    """`values` hold all ports."""
+    check_sample_rate(model, fields.sample_rate)
+    form = ReplyForm(model, values, fields.output_dtype, fields.by_name, fields.inputs is not None)
+    check_shape(model, values, *shape)
+    return form
+
+
+async def _advance(
+    request: WireRequest, stepper: Stepper, key: Key, fields: schemas.AdvanceRequest, operation: Operation
+) -> dict[str, Any]:
+    schemas.check_one_input(fields)
+    sessions, token, single = request.service.sessions, fields.token or ANY_TOKEN, operation == Operation.STEP
+    shape = STEP_SHAPE if single else _SEQUENCE_SHAPE
+    served = sessions.peek_model(key) or (await sessions.describe(key, token)).model
+    while True:
+        try:
+            values, inputs, form = await _read_input(request, served.model, fields, shape)
+            output, reached = await stepper.advance(served, key, operation, inputs, fields.step, token)
+            break
+        except (InvalidInput, UnknownSession, OverLimit):
+            # The model was a guess: the session may have been made anew, through another worker or replica.
+            if (actual := (await sessions.describe(key, token)).model) is served:
+                raise
+            served = actual
+    if form.converts:
+        output = await request.service.codec.convert(form.decode, output)
+    clipped = await stepper.large_clipped_field(served, values)
+    return form.fields(output[0] if single else output) | {"step": reached} | clipped
+
+
+async def _read_input(
+    request: WireRequest, model: Model, fields: schemas.InferRequest, shape: _Shape
+) -> tuple[Array, Array, ReplyForm]:
+    """The input as it was sent, and as the model takes it."""
+    service = request.service
+    values = fields.input if fields.inputs is None else await join_inputs(service.codec, model, fields.inputs)
+    form = check_input(model, fields, values, shape)
+    request.hold(reply_bytes(service, model, values, form, body_type(request.raw_headers) == wire.JSON))
+    return values, await service.codec.convert(model.encode, values), form

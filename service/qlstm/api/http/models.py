@@ -1,0 +1,63 @@
+"""The `/v1` routes that describe models, and read a file as a model's input."""
+
+from typing import Annotated, Any
+
+from fastapi import Query, Response
+
+from qlstm import wire
+from qlstm.api import schemas
+from qlstm.api.codec import Raw
+from qlstm.api.http.messages import RawResponse, WireRequest, reply_type
+from qlstm.api.http.routing import TheService, bytes_content, new_router
+from qlstm.files import checked_steps, parse_csv, split_columns, takes_samples
+from qlstm.sessions.errors import OverLimit
+from qlstm.sessions.interface import ModelView
+
+_MAX_CSV_BYTES = 1 << 20
+_REPLY_BYTES_A_VALUE = 24
+
+router = new_router()
+
+
+@router.get("/v1/models", response_model=schemas.ModelsReply)
+async def list_models(request: WireRequest, service: TheService) -> Response:
+    """List the served models, and the bundles that could not be loaded"""
+    current, broken = await service.sessions.list_models()
+    return await request.reply(
+        {
+            "models": [_fields(current[name]) for name in sorted(current)],
+            "broken": [{"name": name, "error": error} for name, error in sorted(broken.items())],
+        }
+    )
+
+
+@router.get("/v1/models/{name}", response_model=schemas.ModelReply)
+async def get_model(
+    name: str, query: Annotated[schemas.VersionQuery, Query()], request: WireRequest, service: TheService
+) -> Response:
+    """Describe a model: sizes, types, scales, layers and version"""
+    return await request.reply(_fields(await service.sessions.find_model(name, query.version)))
+
+
+@router.post(
+    "/v1/models/{name}/csv",
+    response_model=schemas.CsvReply,
+    openapi_extra={"requestBody": {"required": True, **bytes_content("text/csv")}},
+)
+async def read_csv(
+    name: str, query: Annotated[schemas.CsvQuery, Query()], request: WireRequest, service: TheService
+) -> Response:
+    """Read a CSV file as a model's input [T,I], by the rules of `qlstm run`. Runs nothing"""
+    model, codec = (await service.sessions.find_model(name, query.version)).model, service.codec
+    columns, body = split_columns(query.columns), await request.read_bytes()
+    if len(body) > _MAX_CSV_BYTES:
+        raise OverLimit(f"the file has {len(body)} bytes; expected {_MAX_CSV_BYTES} at most. `qlstm run` reads more")
+    table = await codec.in_process(parse_csv, body, model.input.size, takes_samples(model), columns)
+    steps = await codec.convert(checked_steps, table.values, model)
+    request.hold(steps.size * _REPLY_BYTES_A_VALUE)
+    reply, media_type = {"input": steps, "notes": table.notes}, reply_type(request.raw_headers)
+    return RawResponse(Raw(await codec.in_process(wire.encode_body, reply, media_type), media_type))
+
+
+def _fields(served: ModelView) -> dict[str, Any]:
+    return {"name": served.name, "version": served.version, **served.model.describe()}

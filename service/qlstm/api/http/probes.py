@@ -1,0 +1,38 @@
+"""The probes and the metrics."""
+
+from fastapi import Response
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from qlstm.api.codec import Raw
+from qlstm.api.http.messages import RawResponse, WireRequest
+from qlstm.api.http.routing import TheService, bytes_content, new_router
+from qlstm.api.schemas import HealthReply
+from qlstm.api.service import Service
+from qlstm.sessions.errors import Unavailable
+
+router = new_router(public=True)
+
+
+@router.get("/healthz", response_model=HealthReply)
+async def health(request: WireRequest, service: TheService) -> Response:
+    """200 while the device works, and 503 once the server needs a restart"""
+    return await request.reply({"status": "ok", **(await service.sessions.health())._asdict()})
+
+
+@router.get("/readyz", response_model=HealthReply)
+async def readiness(request: WireRequest, service: TheService) -> Response:
+    """200 while the server accepts work, and 503 otherwise"""
+    await check_ready(service)
+    return await health(request, service)
+
+
+@router.get("/metrics", response_class=Response, responses={200: bytes_content("text/plain")})
+async def metrics(service: TheService) -> Response:
+    """Metrics in Prometheus's text format"""
+    return RawResponse(Raw(await service.sessions.render_metrics(), CONTENT_TYPE_LATEST))
+
+
+async def check_ready(service: Service) -> None:
+    await service.sessions.check_ready()
+    if service.draining:
+        raise Unavailable("the server is shutting down")
