@@ -16,8 +16,6 @@ from websockets.sync.client import connect
 from client_models import CODES, MODEL
 from qlstm import wire
 from qlstm.api.access import Access, Forbidden, Unauthorized, read_keys
-from qlstm.api.http.routes import ROUTES
-from qlstm.api.v2.routes import V2_ROUTES
 from qlstm.errors import InvalidInput
 from qlstm.model import write_bundle
 from serving import COMMAND, error_of, reserved_port, serve, wait_until
@@ -67,8 +65,12 @@ def exchange(stream, **fields):
 
 
 def test_only_probes_and_metrics_answer_without_a_key(keyed):
-    for path, actions in (ROUTES | V2_ROUTES | {"/openapi.json": ["GET"]}).items():
-        for method in actions:
+    paths = keyed.http.get("/openapi.json", headers=bearer(ANN)).json()["paths"]
+    assert {path for path, methods in paths.items() if not all(each["security"] for each in methods.values())} == set(
+        PUBLIC
+    )
+    for path, methods in (paths | {"/openapi.json": ["GET"]}).items():
+        for method in methods:
             for headers in ({}, bearer(ANN[:-1]), bearer(""), {"authorization": f"Basic {ANN}"}):
                 headers = {name: value.strip() for name, value in headers.items()}
                 response = keyed.http.request(method, path.format(id="s", name="small", version=1), headers=headers)
@@ -91,7 +93,7 @@ def test_a_key_sees_only_the_sessions_of_its_owner(keyed):
     assert http.get(path, headers=bearer(ANN_NEXT)).json()["step"] == 1
 
 
-def test_repeated_heads_keep_their_own_verdict(keyed):
+def test_each_step_on_a_connection_has_its_own_verdict(keyed):
     body = json.dumps({"input": [0.0] * 6})
     keyed.http.put("/v1/sessions/again", json={"model": "small"}, headers=bearer(ANN)).raise_for_status()
     with socket.create_connection(keyed.address, 60) as connection:

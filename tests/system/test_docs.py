@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from manual import BLOCK, FRAMEWORK, program_of
-from qlstm.api.http.routes import ROUTES
+from qlstm.api.app import V1_ROUTERS
 from qlstm.cli import main, make_parser
 from qlstm.model import Model, read_bundle, write_bundle
 from random_models import random_integer_lstm
@@ -143,4 +143,4 @@ def test_the_readme_lists_every_page():
 
 def test_every_route_is_in_the_manual():
     listed = re.findall(r"`(?:GET|POST|PUT|DELETE) (/[^`\[]*)", (ROOT / "docs/http.md").read_text("utf-8"))
-    assert set(listed) == {*ROUTES, "/"}
+    assert set(listed) == {route.path for router in V1_ROUTERS for route in router.routes} | {"/"}

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any
 
+import numpy as np
 from fastapi import Depends
 
 from qlstm.api.codec import INLINE_ARRAY_SIZE
@@ -39,7 +40,7 @@ class Stepper:
     ) -> None:
         """`inputs` are as `Model.encode` gives them."""
         position = UNNUMBERED if step is None else step
-        data = inputs.tobytes() if inputs.size <= INLINE_ARRAY_SIZE else inputs.ravel().data.cast("B")
+        data = inputs.tobytes() if inputs.size <= INLINE_ARRAY_SIZE else inputs.ravel().view(np.uint8).data
         ticket = (answer, key.id, position)
         self._gatherer.add(model, key.owner, key.id, operation, position, data, inputs.dtype, ticket, token)
 

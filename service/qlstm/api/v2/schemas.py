@@ -70,8 +70,7 @@ class V2RequestedOutput(Request):
 
 
 class V2Parameters(OpenParameters):
-    sequence_id: RequestId = Annotated[str | None, Field(max_length=1024, description="Repeated in the reply")]
-SequenceId = Field(default=0, description='0 and "" mean none: the input runs from a fresh state')
+    sequence_id: SequenceId = Field(default=0, description='0 and "" mean none: the input runs from a fresh state')
     sequence_start: bool = False
     sequence_end: bool = False
     binary_data_output: bool = False
