@@ -60,7 +60,7 @@ def test_requests_and_streams_are_served_encrypted(server, trust):
         for step in range(3):
             peer.send(request(path, input=CODES[0, step]))
             np.testing.assert_array_equal(peer.reply()[1]["output"], EXPECTED[0, step])
-    assert server.metric("qlstm_repeated_heads_total") == 2
+    assert server.metric("qlstm_fast_steps_total") == 3
     assert (server.call("POST", "/v1/models/wide/infer", input=LARGE_REPLY)["output"] == 4).all()
     with connect(server.url.replace("http", "ws") + "/v1/stream", ssl=trust, proxy=None, max_size=None) as stream:
         for fields in ({"op": "attach", "model": "wide"}, {"op": "step", "input": LARGE_REPLY}):

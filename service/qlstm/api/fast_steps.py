@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from typing import Protocol
+from urllib.parse import unquote_to_bytes
 
 from prometheus_client import Counter
 
@@ -62,7 +63,7 @@ class FastSteps:
 
     def recognise(self, url: bytes, header_list: list[tuple[bytes, bytes]], peer: Peer) -> SmallStep | None:
         """Judges the head of a POST."""
-        if (target := _TARGET.fullmatch(url)) is None:
+        if (target := _TARGET.fullmatch(unquote_to_bytes(url) if b"%" in url else url)) is None:
             return None
         headers = dict(header_list)
         size = int(headers.get(b"content-length", 0))
@@ -115,7 +116,7 @@ class FastSteps:
         fields, tensors = v2_bodies.read_small_request(step.headers, body)
         if not fields.sequence_id:
             return False
-        name, version = step.target[2].decode(), step.target[3] and step.target[3].decode()
+        name, version = step.target[2].decode(), (step.target[3] or b"1").decode()
         key = Key(step.owner, v2.session_id(name, fields.sequence_id))
         if (served := v2.guess_model(self._sessions, key, name, version, fields)) is None:
             return False
