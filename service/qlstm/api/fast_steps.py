@@ -10,8 +10,6 @@ from functools import partial
 from typing import Protocol
 from urllib.parse import unquote_to_bytes
 
-from prometheus_client import Counter
-
 from qlstm import wire
 from qlstm.api.codec import INLINE_VALUES, Raw, decode_request
 from qlstm.api.http.inference import STEP_PATH, STEP_SHAPE, check_input
@@ -58,7 +56,6 @@ class FastSteps:
         self._service, self._sessions, self._stepper = service, service.sessions, stepper
         self._most_body_bytes = min(SMALL_BYTES, service.sessions.limits.max_body_bytes)
         self._owners: dict[tuple[bytes | None, bytes | None], str] = {}  # By the headers that `Access` let in
-        self._taken = Counter("qlstm_fast_steps", "HTTP steps answered by the fast way", registry=service.registry)
         self._seconds = [service.seconds.labels(path) for path in (STEP_PATH, *v2.INFER_PATHS)]  # As `_TARGET`'s groups
 
     def recognise(self, url: bytes, header_list: list[tuple[bytes, bytes]], peer: Peer) -> SmallStep | None:
@@ -156,7 +153,7 @@ class FastSteps:
         except Exception as error:
             shown = self._service.report(error)
             status, reply = shown.status, error_reply(shown, reply_type(step.headers))
-        self._taken.inc()
+        self._service.fast_steps.inc()
         self._seconds[(step.target.lastindex or 1) - 1].observe(time.perf_counter() - step.started)
         exchange.reply(status, reply)
 

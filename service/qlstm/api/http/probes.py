@@ -29,7 +29,7 @@ async def readiness(request: WireRequest, service: TheService) -> Response:
 @router.get("/metrics", response_class=Response, responses={200: bytes_content("text/plain")})
 async def metrics(service: TheService) -> Response:
     """Metrics in Prometheus's text format"""
-    return RawResponse(Raw(await service.sessions.render_metrics(), CONTENT_TYPE_LATEST))
+    return RawResponse(Raw(await service.metrics_text(), CONTENT_TYPE_LATEST))
 
 
 async def check_ready(service: Service) -> None:
