@@ -35,6 +35,8 @@ spec:
           image: qlstm
           env:
             - { name: QLSTM_DEVICE, value: gpu }
+            # By default they would follow the node's cores, since the pod has no CPU limit.
+            - { name: QLSTM_WORKERS, value: "2" }
             - { name: QLSTM_DEMO, value: "1" }
             - { name: QLSTM_DRAIN_DELAY, value: "10" }
             - name: QLSTM_API_KEY
@@ -47,7 +49,7 @@ spec:
           ports:
             - { name: http, containerPort: 8000 }
           resources:
-            requests: { cpu: "2", memory: 2Gi, nvidia.com/gpu: 1 }
+            requests: { cpu: "3", memory: 2Gi, nvidia.com/gpu: 1 }
             limits: { memory: 6Gi, nvidia.com/gpu: 1 }
           # The port opens once the models' kernels are built.
           startupProbe:

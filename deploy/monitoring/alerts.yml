@@ -14,6 +14,12 @@ groups:
         annotations:
           summary: A server keeps restarting. Look for a device fault in its log, or for too little memory.
 
+      - alert: QlstmWorkersDying
+        expr: increase(qlstm_worker_deaths_total[30m]) >= 3
+        labels: { severity: warning }
+        annotations:
+          summary: Workers keep dying, and their clients must reconnect. Look for worker_died in the log, or for too little memory.
+
       - alert: QlstmStoreFailing
         expr: qlstm_store_failing > 0 or increase(qlstm_store_errors_total[2m]) > 0
         for: 3m
@@ -35,7 +41,7 @@ groups:
           summary: Requests failed in the server or on its device. The log has the cause.
 
       - alert: QlstmOverloaded
-        expr: rate(qlstm_errors_total{code=~"queue_full|too_many_connections"}[2m]) > 0
+        expr: rate(qlstm_errors_total{code=~"queue_full|too_many_connections|at_capacity"}[2m]) > 0
         for: 5m
         labels: { severity: warning }
         annotations:

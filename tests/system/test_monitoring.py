@@ -22,6 +22,7 @@ METRIC = re.compile(r"\b(?:qlstm|process)_[a-z_]+")
 TROUBLE = {
     "QlstmDown": ('up{job="qlstm"}', "0x20"),
     "QlstmRestarting": ('process_start_time_seconds{job="qlstm"}', "0+1x20"),
+    "QlstmWorkersDying": ("qlstm_worker_deaths_total", "0+1x20"),
     "QlstmStoreFailing": ("qlstm_store_errors_total", "0+1x20"),
     "QlstmCheckpointsLate": ("qlstm_checkpoint_age_seconds", "0+60x20"),
     "QlstmServerErrors": ('qlstm_errors_total{code="device_error"}', "0x15 1x5"),

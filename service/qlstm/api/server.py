@@ -17,6 +17,7 @@ from qlstm.api.settings import Settings
 from qlstm.api.transport.peers import SPARE_CONNECTIONS
 from qlstm.api.web_server import BACKLOG, WebServer
 from qlstm.api.workers.count import default_workers, usable_cores
+from qlstm.api.workers.metrics import WorkerMetrics
 from qlstm.api.workers.pool import WorkerPool
 from qlstm.engine import Device, open_device
 from qlstm.errors import DeviceError, InvalidInput, QlstmError
@@ -97,7 +98,9 @@ async def _start_workers(
     count = settings.workers or default_workers(sessions.catalog.device.info.kind, usable_cores())
     workers: WebServer | WorkerPool
     if count == 1:
-        workers = WebServer(Service(sessions, settings.access, settings.tls.context if settings.tls else None))
+        service = Service(sessions, settings.access, settings.tls.context if settings.tls else None)
+        WorkerMetrics(service.registry).running.set(1)
+        workers = WebServer(service)
         process.tune_memory()
         await workers.start([listener])
     else:

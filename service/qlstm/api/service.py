@@ -17,7 +17,14 @@ from qlstm.sessions.metrics import SECONDS
 
 log = logging.getLogger(__name__)
 
-_ALERTING_CODES = ("internal_error", "device_error", "store_unavailable", "queue_full", "too_many_connections")
+_ALERTING_CODES = (
+    "internal_error",
+    "device_error",
+    "store_unavailable",
+    "queue_full",
+    "too_many_connections",
+    "at_capacity",
+)
 
 
 class Service:
@@ -48,7 +55,6 @@ class Service:
             lambda: len(self.peers)
         )
         self.repeats = Counter("qlstm_repeated_heads", "Requests that needed no parsing or routing", registry=registry)
-        self.fast_steps = Counter("qlstm_fast_steps", "HTTP steps that took the fast way in", registry=registry)
         self.errors = Counter("qlstm_errors", "Requests refused or failed", ["code"], registry=registry)
         for code in _ALERTING_CODES:  # Prometheus sees no increase in a series that starts above zero.
             self.errors.labels(code)
@@ -56,7 +62,7 @@ class Service:
             "qlstm_request_seconds", "From headers to reply", ["route"], buckets=SECONDS, registry=registry
         )
 
-    async def metrics_text(self) -> bytes:
+    async def scrape(self) -> bytes:
         return await self.sessions.render_metrics()
 
     def report(self, error: Exception) -> QlstmError:

@@ -11,7 +11,7 @@ import sys
 import time
 from contextlib import ExitStack, suppress
 
-from prometheus_client import Counter, Gauge, Metric
+from prometheus_client import Metric
 
 from qlstm.api import stopping
 from qlstm.api.settings import Settings
@@ -49,8 +49,7 @@ class WorkerPool:
         self._started, self._stopping = False, asyncio.Event()
         self._stop_delay = 0
         self.unsaved: QlstmError | None = None
-        self._running = Gauge("qlstm_workers", "Worker processes that take connections", registry=sessions.registry)
-        self._deaths = Counter("qlstm_worker_deaths", "Workers that ended unasked", registry=sessions.registry)
+        self._metrics = metrics.WorkerMetrics(sessions.registry)
 
     async def start(self) -> None:
         """Returns once every worker is ready."""
@@ -127,7 +126,7 @@ class WorkerPool:
                 return
             if not self._started:
                 raise QlstmError(f"worker {worker} {cause}; --workers 1 needs no other process", code="worker_failed")
-            self._deaths.inc()
+            self._metrics.deaths.inc()
             failures = 0 if time.monotonic() - began > _LASTING_SECONDS else failures
             seconds = _BACK_OFF_SECONDS[min(failures, len(_BACK_OFF_SECONDS) - 1)]
             failures += 1
@@ -147,7 +146,7 @@ class WorkerPool:
             await agent.ready.wait()
             if agent.is_serving:
                 self._dealer.add(worker, handover)
-                with self._running.track_inprogress():
+                with self._metrics.running.track_inprogress():
                     await agent.gone.wait()
                 self._dealer.remove(worker)
             deadline = time.monotonic() + 1  # Its own status says more than that of a kill.
