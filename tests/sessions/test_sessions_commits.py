@@ -30,10 +30,15 @@ def quick_tidying(monkeypatch):
 
 def is_ready(sessions):
     try:
-        sessions.check_ready()
+        sessions.check_ready().send(None)  # It never waits.
     except StoreUnavailable:
         return False
-    return True
+    except StopIteration:
+        return True
+
+
+def save_whole(sessions, copy):
+    return sessions.save_checkpoint(copy, np.array([True]), True)
 
 
 def is_failing(sessions):
@@ -88,9 +93,7 @@ def test_all_that_gathers_during_a_commit_shares_the_next_and_waits_for_it(play,
             for name in range(1, 20):
                 calls.append(bench.advance(name, inputs[name, :1], 0))
                 await reach_the_committer(bench)
-            saving = asyncio.create_task(
-                sessions.checkpoints.save(await sessions.checkpoints.copy(bench.served, opened.handles))
-            )
+            saving = save_whole(sessions, await sessions.copy_checkpoint(bench.served, opened.handles))
             await reach_the_committer(bench)
             assert not any(call.done() for call in [*calls, behind, saving])
         same([output for output, _ in await asyncio.gather(*calls)], bench.expected(inputs[:, :1]))
@@ -111,7 +114,7 @@ def test_a_checkpoint_never_lands_on_a_newer_write_and_is_not_lost_with_a_refuse
         await bench.create("other")
         _, opened = await bench.stream("a")
         await bench.many(opened.handles, 0, inputs[:, :1])
-        older = await sessions.checkpoints.copy(bench.served, opened.handles)
+        older = await sessions.copy_checkpoint(bench.served, opened.handles)
         async with gate.holding():
             if request_is == "refused":
                 gate.refuses = lambda *_: FULL if len(gate.calls) == 1 else None
@@ -119,24 +122,25 @@ def test_a_checkpoint_never_lands_on_a_newer_write_and_is_not_lost_with_a_refuse
             await until(lambda: len(gate.calls) == len(calls))
             calls.append(bench.advance("a", inputs[0, 1:], 1))
             await reach_the_committer(bench)
-            saving = asyncio.create_task(sessions.checkpoints.save(older))
+            saving = save_whole(sessions, older)
             await reach_the_committer(bench)
         await asyncio.gather(*calls, return_exceptions=True)
         await saving
         step = 1 if request_is == "refused" else 2
-        assert (await stored_steps(sessions))["a"] == sessions.checkpoints.durable_steps(opened.handles) == step
+        durable = (await bench.many(opened.handles, 99, inputs)).durable_step
+        assert (await stored_steps(sessions))["a"] == durable == step
 
     play(scenario)
 
 
 def test_of_two_checkpoints_in_a_group_the_newer_stays(play):
     async def scenario(bench):
-        checkpoints, copies = bench.sessions.checkpoints, []
+        copies = []
         _, opened = await bench.stream("a")
         for step in range(2):
             await bench.many(opened.handles, step, bench.codes(1, 1))
-            copies.append(await checkpoints.copy(bench.served, opened.handles))
-        await asyncio.gather(*map(checkpoints.save, copies[::-1]))
+            copies.append(await bench.sessions.copy_checkpoint(bench.served, opened.handles))
+        await asyncio.gather(*(save_whole(bench.sessions, copy) for copy in copies[::-1]))
         assert await stored_steps(bench.sessions) == {"a": 2}
 
     play(scenario)
@@ -226,7 +230,7 @@ def test_a_stop_tells_whether_it_lost_answered_steps(serve_once, store, steps, f
         if steps:
             await bench.many(opened.handles, 0, bench.codes(1, steps))
         gate.refuses = lambda *_: FULL if fails else None
-        bench.sessions.checkpoints.end(bench.served, holder, NO_HANDLES)
+        bench.sessions.checkpoints.end_streams(bench.served, [holder], NO_HANDLES)
 
     unsaved = serve_once(scenario).unsaved
     assert ("the disk is full" in str(unsaved)) == (unsaved is not None) == lost
@@ -246,13 +250,13 @@ def test_past_the_deadline_a_stop_drops_unfinished_work_and_still_saves(serve_on
         ]
         await reach_the_committer(bench)
         sessions.stop_deadline = time.monotonic()
-        sessions.checkpoints.end(bench.served, holder, NO_HANDLES)
+        sessions.checkpoints.end_streams(bench.served, [holder], NO_HANDLES)
         assert [type(error) for error in await asyncio.gather(*calls, return_exceptions=True)] == [Unavailable] * 3
         assert bench.served.rows_used == 1
 
     async def afterwards(bench):
         infos = [await bench.sessions.describe(Key("", name)) for name in ("long", "streamed")]
-        assert [(info.step, info.unsure) for info in infos] == [(0, False), (3, False)]
+        assert [(info.step, info.steps_lost) for info in infos] == [(0, False), (3, False)]
 
     assert serve_once(scenario).unsaved is None
     serve_once(afterwards)
@@ -266,7 +270,7 @@ def test_stateless_work_ends_when_its_caller_has_gone(play):
         queued = asyncio.create_task(bench.infer(endless))
         await asyncio.sleep(0)
         running.cancel(), queued.cancel()
-        await until(lambda: not sessions._admission.requests.used)
+        await until(lambda: not sessions._intake.admission.requests.used)
         assert sessions.metrics.registry.get_sample_value("qlstm_steps_total", {"model": "small"}) < 10**6
 
     play(scenario)
@@ -280,12 +284,12 @@ def test_random_requests_frames_and_checkpoints_on_a_flaky_store_lose_nothing_th
     inputs, promised = np.random.default_rng(seed).integers(-128, 128, (12, 200, 12), np.int8), [0] * 12
 
     async def use(bench, name, handle):
-        step, expected, checkpoints, savings = 0, bench.expected(inputs[name]), bench.sessions.checkpoints, []
+        step, expected, savings = 0, bench.expected(inputs[name]), []
 
         async def save(copies, step):
             await asyncio.sleep(chance.random() / 100)
             with suppress(StoreUnavailable):
-                await checkpoints.save(copies)
+                await save_whole(bench.sessions, copies)
                 promised[name] = max(promised[name], step)
 
         while step < 60:
@@ -295,7 +299,8 @@ def test_random_requests_frames_and_checkpoints_on_a_flaky_store_lose_nothing_th
                     output, promised[name] = await bench.advance(name, inputs[name, span], step)
                 else:
                     (output,) = (await bench.many(handle, step, inputs[None, name, span])).output
-                    savings.append(asyncio.create_task(save(await checkpoints.copy(bench.served, handle), span.stop)))
+                    copy = await bench.sessions.copy_checkpoint(bench.served, handle)
+                    savings.append(asyncio.create_task(save(copy, span.stop)))
             except StoreUnavailable:
                 continue
             same(output, expected[span])

@@ -1,0 +1,234 @@
+"""Rows of any length and operation, merged by the gatherer, on a real device."""
+# ruff: noqa: F811
+
+import asyncio
+import pickle
+from contextlib import closing
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+from qlstm.sessions.batching.gatherer import Gatherer
+from qlstm.sessions.catalog.versions import Catalog
+from qlstm.sessions.durability.store import open_store
+from qlstm.sessions.errors import EndedOnOtherVersion, OverLimit, Overloaded, StepConflict
+from qlstm.sessions.fingerprint import add_fingerprints, fingerprint_chunks, fingerprint_rows, fingerprint_steps
+from qlstm.sessions.interface import UNNUMBERED, Operation, Rows, Status
+from qlstm.sessions.limits import Footprint, Limits
+from qlstm.sessions.service import LocalSessions
+from redis_server import RedisServer
+from session_bench import INPUTS, LIMITS, Bench, Gate, bundle, catalog, key, play, serve_once, store  # noqa: F401
+
+same = np.testing.assert_array_equal
+NOTHING = np.empty(0, np.int8)
+
+
+class Answer(NamedTuple):
+    status: int
+    offset: int
+    output: np.ndarray
+    error: Exception | None
+
+
+class Caller:
+    """Sends single rows through a gatherer, and notes what that submits."""
+
+    def __init__(self, bench, prepare=lambda rows: None):
+        self.bench, self.submitted, self._prepare, self.buffer = bench, [], prepare, bench.sessions.buffer
+        self.gatherer = Gatherer(self, self._answer)
+
+    def submit(self, rows, deliver):
+        self._prepare(rows)
+        self.submitted.append(rows)
+        self.bench.sessions.submit(rows, deliver)
+
+    def send(self, session, operation, values=NOTHING, position=UNNUMBERED):
+        future = asyncio.get_running_loop().create_future()
+        self.gatherer.add(self.bench.served, "", session, operation, position, values.tobytes(), values.dtype, future)
+        return future
+
+    def _answer(self, outcome, futures):
+        for row, future in enumerate(futures):
+            output = outcome.output[row, : outcome.counts[row]]
+            future.set_result(Answer(outcome.status[row], outcome.offset[row], output, outcome.error))
+
+
+@pytest.mark.exactness
+@pytest.mark.parametrize("flushes", [False, True], ids=["held back", "flushed"])
+@pytest.mark.parametrize("prepare", [lambda rows: None, add_fingerprints], ids=["local", "fingerprinted"])
+def test_chunks_of_any_length_with_repeats_and_resets_apply_once_and_in_order(play, flushes, prepare):
+    async def scenario(bench):
+        caller, rng, inputs = Caller(bench, prepare), bench.rng, bench.codes(40, 30)
+        handles, expected = (await bench.handles(40)).tolist(), bench.expected(inputs)
+        offsets, sent = [INPUTS] * 40, []  # The reset counts as a step.
+        for handle in handles:
+            caller.send(handle, Operation.CHUNK, bench.codes(2).reshape(-1)[:7])
+            resets = [caller.send(handle, Operation.RESET, position=0) for _ in range(2)]
+        while waiting := [name for name in range(40) if offsets[name] < 31 * INPUTS]:
+            for name in rng.permutation(waiting)[:30]:
+                start, length = offsets[name] - INPUTS, rng.choice([1, 5, 7, 12, 24, 30, rng.integers(1, 150)])
+                values = inputs[name].reshape(-1)[start : start + length]
+                row = (handles[name], Operation.CHUNK, values, offsets[name])
+                if start % INPUTS == 0 and len(values) == 24:
+                    row = (handles[name], Operation.SEQUENCE, values, offsets[name] // INPUTS)
+                offsets[name] += len(values)
+                output = expected[name, start // INPUTS : offsets[name] // INPUTS - 1]
+                sent.append((caller.send(*row), Status.OK, offsets[name], output))
+                if rng.random() < 0.3:
+                    sent.append((caller.send(*row), Status.REPEATED, offsets[name], output))
+                    for other in (values ^ 1, np.append(values, np.zeros(INPUTS if row[1] == 2 else 1, np.int8))):
+                        sent.append(
+                            (caller.send(*row[:2], other, row[3]), Status.STEP_MISMATCH, offsets[name], output[:0])
+                        )
+            if flushes:
+                caller.gatherer.flush()
+        for future, status, offset, output in sent:
+            answer = await future
+            assert answer[:2] == (status, offset)
+            same(answer.output, output)
+        assert [each.result().status for each in resets] == [Status.OK, Status.REPEATED]
+        assert len(caller.submitted) < len(sent) / 3
+        assert {each.status for each in await asyncio.gather(*(caller.send(h, Operation.DELETE) for h in handles))} == {
+            0
+        }
+
+    play(scenario)
+
+
+def test_one_sessions_requests_in_one_job_start_step_and_end_it_in_order(play):
+    async def scenario(bench):
+        caller, inputs = Caller(bench), bench.codes(3, 6)
+        parts = [(Operation.START, 0, 2), (Operation.STEP, 2, 3), (Operation.STEP, 3, 4), (Operation.END, 4, 6)]
+        sent = [[caller.send(name, op, inputs[n, a:b]) for op, a, b in parts] for n, name in enumerate("abc")]
+        outputs = [np.concatenate([each.output for each in await asyncio.gather(*futures)]) for futures in sent]
+        same(outputs, bench.expected(inputs))
+        assert len(caller.submitted) == 1 and not await bench.sessions.list_sessions("")
+
+    play(scenario)
+
+
+def test_a_row_that_waits_for_its_turn_holds_back_no_other(play, store):
+    gate = Gate(store, "commit")
+
+    async def scenario(bench):
+        caller, handles = Caller(bench), (await bench.handles(3)).tolist()
+        async with gate.holding():
+            reset = bench.sessions.reset(key(0))
+            first, *others = [caller.send(handle, Operation.STEP, bench.codes(1)) for handle in handles]
+            await asyncio.gather(*others)
+            assert len(caller.submitted) == 1 and not first.done() and not reset.done()
+        assert (await first).offset == 2 * INPUTS
+
+    play(scenario)
+
+
+def test_a_row_whose_claim_fails_spares_the_others(serve_once, play, store):
+    gate = Gate(store, "claim")
+
+    async def scenario(bench):
+        await bench.create("here")
+        caller, gate.refuses = Caller(bench), lambda *_: OSError("the disk has gone")
+        answers = await asyncio.gather(
+            *(caller.send(name, Operation.STEP, bench.codes(1)) for name in ("away", "here"))
+        )
+        assert [each.status for each in answers] == [Status.FAILED, Status.OK] and len(caller.submitted) == 1
+        gate.refuses = lambda *_: None
+
+    play(scenario)
+
+
+def test_of_merged_rows_only_the_one_that_another_replica_took_runs_again(catalog, tmp_path):
+    async def main(store):
+        async with LocalSessions(catalog, LIMITS, store) as first, LocalSessions(catalog, LIMITS, store) as second:
+            here, there = Bench(first), Bench(second)
+            caller, inputs = Caller(here), here.codes(2, 2)
+            await here.handles(2)
+            await there.advance(0, inputs[0, :1])
+            taken, kept = await asyncio.gather(*(caller.send(str(n), Operation.STEP, inputs[n, 1 - n]) for n in (0, 1)))
+            same([taken.output[0], kept.output[0]], here.expected(inputs)[[0, 1], [1, 0]])
+            assert (taken.offset, kept.offset) == (2 * INPUTS, INPUTS)
+            assert first.registry.get_sample_value("qlstm_sessions_fenced_total") == 1
+            await asyncio.gather(first.delete(key(0)), first.delete(key(1)))
+        second._table.forget(np.flatnonzero(second._table.epoch))  # The pool is the next test's too.
+
+    with RedisServer(tmp_path) as redis, open_store(redis.url) as shared:
+        asyncio.run(main(shared))
+
+
+def test_limits_count_each_of_the_merged_requests(play):
+    async def scenario(bench):
+        caller = Caller(bench)
+        for name in range(7):
+            await bench.create(name)
+        steps = [4, 6, 4, 4, 4, 4, 4]
+        sent = [caller.send(str(name), Operation.SEQUENCE, bench.codes(count)) for name, count in enumerate(steps)]
+        errors = [each.error and type(each.error) for each in await asyncio.gather(*sent)]
+        assert errors == [None, OverLimit, None, None, None, Overloaded, Overloaded]
+
+    play(scenario, max_steps=5, max_queue=4)
+
+
+def test_a_streams_frames_wait_for_room_in_order_and_its_end_waits_for_them(serve_once):
+    inputs = np.random.default_rng(0).integers(-128, 128, (1, 20, INPUTS), np.int8)
+
+    async def scenario(bench):
+        sessions = bench.sessions
+        stream = sessions.begin_stream(bench.served)
+        opened = await sessions.open(bench.served, "", ["a"], stream, create=True)
+        frames = [bench.many(opened.handles, step, inputs[:, step : step + 1]) for step in range(20)]
+        assert sessions._intake.admission.requests.used == 2
+        sessions.end_streams(bench.served, [stream], np.empty(0, np.int64))
+        same(np.concatenate([each.output for each in await asyncio.gather(*frames)], 1), bench.expected(inputs))
+
+    async def afterwards(bench):
+        info = await bench.sessions.describe(key("a"))
+        assert (info.step, info.steps_lost) == (20, False)
+
+    serve_once(scenario, max_queue=2)
+    serve_once(afterwards)
+
+
+def test_merged_rows_that_outnumber_the_spare_rows_all_run(play, device, bundle):
+    async def scenario(bench):
+        handles, inputs = await bench.handles(40), bench.codes(40, 3)
+        hoard, outcomes, done = bench.served.allocate(bench.served.pool.free - 50), [], asyncio.Event()
+
+        def deliver(outcome):
+            outcomes.append(outcome)
+            if sum(len(each.rows) for each in outcomes) == 40:
+                done.set()
+
+        columns = np.full(40, Operation.SEQUENCE, np.uint8), np.zeros(40, np.int64), np.full(40, 3 * INPUTS)
+        bench.sessions.submit(Rows(bench.served, "", *columns, inputs.reshape(-1), handles), deliver)
+        await done.wait()
+        bench.served.pool.release(hoard)
+        for outcome in outcomes:
+            same(outcome.output, bench.expected(inputs)[outcome.rows])
+
+    with closing(Catalog(device, Limits(max_sessions=40))) as small:
+        small.load(bundle)
+        play(scenario, catalog=small, max_sessions=40)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int16, np.float32])
+@pytest.mark.parametrize("size", [5, 8])
+def test_a_rows_fingerprint_does_not_depend_on_its_neighbours(dtype, size):
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(0, 30, 200)
+    starts, values = lengths.cumsum() - lengths, rng.integers(-99, 99, lengths.sum()).astype(dtype)
+    rows = np.split(values, starts[1:])
+    merged = fingerprint_rows(values, starts, lengths, size)
+    same(merged, [fingerprint_chunks(row[None], size)[0] for row in rows])
+    whole = np.flatnonzero(lengths == 2 * size)
+    same(merged[whole], fingerprint_steps(np.array([rows[row].reshape(2, size) for row in whole])))
+
+
+@pytest.mark.parametrize("error", [StepConflict.steps_lost(7), EndedOnOtherVersion("abc"), OverLimit("a", code="b")])
+def test_errors_cross_between_processes_whole(error):
+    copy = pickle.loads(pickle.dumps(error))
+    assert (type(copy), str(copy), vars(copy)) == (type(error), str(error), vars(error))
+
+
+def test_a_gpu_keeps_sixty_thousand_streams_resident_by_default():
+    assert Limits().quota(Footprint(8192, 8192, 80 << 30, 20 << 30)).resident > 60_000
