@@ -9,6 +9,7 @@ services:
     environment:
       QLSTM_DEMO: ${QLSTM_DEMO:-1}
       QLSTM_API_KEY: ${QLSTM_API_KEY:-}
+      QLSTM_WORKERS: ${QLSTM_WORKERS:-}
       # Safe only while the port is published on loopback: set a key before you change that.
       QLSTM_ALLOW_ANONYMOUS: "1"
       QLSTM_ALLOWED_HOSTS: qlstm

@@ -24,7 +24,7 @@ from qlstm.errors import DeviceError, InvalidInput, QlstmError
 from qlstm.sessions.catalog.versions import Catalog
 from qlstm.sessions.catalog.watcher import FolderWatcher
 from qlstm.sessions.durability.store import open_store
-from qlstm.sessions.service import Sessions as LocalSessions
+from qlstm.sessions.service import LocalSessions
 
 log = logging.getLogger(__name__)
 

@@ -44,7 +44,7 @@ class Service:
         allowances = allowances or Allowances(limits, owners)
         self.peers, self.bodies = allowances.peers, allowances.bodies
         self.frames, self.replies = allowances.frames, allowances.replies
-        self.registry = registry = getattr(sessions, "registry", None) or sessions.metrics.registry
+        self.registry = registry = sessions.registry
         Gauge("qlstm_body_bytes", "Bodies and replies in transit", registry=registry).set_function(
             lambda: self.bodies.held
         )
@@ -54,7 +54,7 @@ class Service:
         Gauge("qlstm_connections", "Open connections, streams included", registry=registry).set_function(
             lambda: len(self.peers)
         )
-        self.repeats = Counter("qlstm_repeated_heads", "Requests that needed no parsing or routing", registry=registry)
+        self.fast_steps = Counter("qlstm_fast_steps", "HTTP steps that took the fast way in", registry=registry)
         self.errors = Counter("qlstm_errors", "Requests refused or failed", ["code"], registry=registry)
         for code in _ALERTING_CODES:  # Prometheus sees no increase in a series that starts above zero.
             self.errors.labels(code)
@@ -62,7 +62,7 @@ class Service:
             "qlstm_request_seconds", "From headers to reply", ["route"], buckets=SECONDS, registry=registry
         )
 
-    async def scrape(self) -> bytes:
+    async def metrics_text(self) -> bytes:
         return await self.sessions.render_metrics()
 
     def report(self, error: Exception) -> QlstmError:

@@ -16,9 +16,11 @@ from qlstm.api.workers.models import SentModels, Version
 from qlstm.errors import QlstmError
 from qlstm.sessions.catalog.versions import ServedModel
 from qlstm.sessions.interface import Flags, Integers, ModelView, Outcome, Rows
-from qlstm.sessions.service import Sessions as LocalSessions
+from qlstm.sessions.service import LocalSessions
 
 log = logging.getLogger(__name__)
+
+_ENDED_STREAM = -1
 
 
 class Colleagues(Protocol):
@@ -100,10 +102,8 @@ class Agent:
     def _on_open(
         self, number: int, model: ModelView, owner: str, ids: Sequence[str], stream: int | None, options: dict[str, Any]
     ) -> None:
-        self._start(number, lambda: self._sessions.open(model, owner, ids, self._number_of(stream), **options))
-
-    def _number_of(self, stream: int | None) -> int | None:
-        return None if stream is None else self._streams[stream][0]
+        known = None if stream is None else self._streams[stream][0] if stream in self._streams else _ENDED_STREAM
+        self._start(number, self._sessions.open, model, owner, ids, known, **options)
 
     def _on_end_streams(self, model: ModelView, streams: Sequence[int], withheld: Integers | None) -> None:
         numbers = [self._streams.pop(stream)[0] for stream in streams if stream in self._streams]

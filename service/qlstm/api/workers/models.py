@@ -4,10 +4,12 @@ The engine sends the `Model` once, and from then on the name and version. A work
 says how often it has received it. If it was sent no more often, no message with it is under way, and both forget it.
 """
 
+import io
 import pickle
 import weakref
 from collections import Counter
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 from qlstm.api.workers.channel import resolve_here
@@ -29,7 +31,7 @@ class SentModels:
         is_new = version not in self._held
         self._held[version] = view
         self._times[version] += 1
-        return resolve_here, (version, pickle.dumps((view.model, view.max_rows)) if is_new else None)
+        return resolve_here, (version, _describe(view) if is_new else None)
 
     def resolve(self, version: Version) -> ModelView:
         return self._held[version]
@@ -42,6 +44,18 @@ class SentModels:
 
     def clear(self) -> None:
         self._held.clear()
+
+
+def _describe(view: ModelView) -> bytes:
+    """A pickle of its own, or the weights would be lent from the arena for as long as the version lasts."""
+    pickler = pickle.Pickler(pickled := io.BytesIO(), 5)
+    pickler.dispatch_table = {MappingProxyType: lambda mapping: (_read_only, (dict(mapping),))}
+    pickler.dump((view.model, view.max_rows))
+    return pickled.getvalue()
+
+
+def _read_only(items: dict[str, Any]) -> MappingProxyType[str, Any]:
+    return MappingProxyType(items)
 
 
 @dataclass

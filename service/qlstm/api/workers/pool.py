@@ -21,7 +21,7 @@ from qlstm.api.workers.arena import ARENA_BYTES, shared_file
 from qlstm.api.workers.assignment import Assignment, create_board, open_board
 from qlstm.api.workers.handover import Dealer
 from qlstm.errors import QlstmError
-from qlstm.sessions.service import Sessions as LocalSessions
+from qlstm.sessions.service import LocalSessions
 
 log = logging.getLogger(__name__)
 
