@@ -6,7 +6,6 @@ from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from starlette.routing import WebSocketRoute
 
 from qlstm import wire
 from qlstm.api import console
@@ -17,7 +16,7 @@ from qlstm.api.http.messages import RawResponse
 from qlstm.api.http.routing import new_router
 from qlstm.api.http.steps import Stepper
 from qlstm.api.service import Service
-from qlstm.api.stream.connection import StreamEndpoint
+from qlstm.api.stream.streams import Streams
 from qlstm.api.v2 import infer as v2_infer
 from qlstm.api.v2 import metadata as v2_metadata
 
@@ -54,7 +53,12 @@ def create_app(service: Service) -> FastAPI:
         stepper = Stepper(service)
         with closing(service.codec):
             # Requests have these as their state, and transport/protocols.py reads them too.
-            yield {"service": service, "stepper": stepper, "fast_steps": FastSteps(service, stepper)}
+            yield {
+                "service": service,
+                "stepper": stepper,
+                "fast_steps": FastSteps(service, stepper),
+                "streams": Streams(service),
+            }
 
     app = _App(
         title="qlstm",
@@ -67,5 +71,4 @@ def create_app(service: Service) -> FastAPI:
     )
     for router in (*V1_ROUTERS, *V2_ROUTERS, _description, console.pages()):
         app.include_router(router)
-    app.router.routes.append(WebSocketRoute("/v1/stream", StreamEndpoint(service)))
     return app

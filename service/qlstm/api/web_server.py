@@ -12,7 +12,7 @@ import uvicorn
 from qlstm.api import stopping
 from qlstm.api.app import create_app
 from qlstm.api.service import Service
-from qlstm.api.transport.protocols import HttpProtocol, StreamProtocol
+from qlstm.api.transport.protocols import HttpProtocol
 
 KEEP_ALIVE_SECONDS = 75  # Longer than most clients and proxies keep a connection, so that they close it first
 BACKLOG = 4096
@@ -30,10 +30,7 @@ class WebServer(uvicorn.Server):
             lifespan="on",
             backlog=BACKLOG,
             http=HttpProtocol,
-            ws=StreamProtocol,
-            ws_max_size=service.sessions.limits.max_body_bytes,
-            ws_per_message_deflate=False,  # It would cost many times what the steps do.
-            ws_ping_timeout=None,  # A client that is held back cannot get its pong through.
+            ws="none",  # HttpProtocol hands streams over itself.
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=stopping.FINISH_SECONDS,
         )

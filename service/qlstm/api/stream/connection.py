@@ -1,201 +1,248 @@
-"""WebSocket /v1/stream: takes frames while there is room for them, and sends their replies in order."""
+"""One connection to /v1/stream: takes frames while there is room for them, and sends their replies in order."""
 
 import asyncio
-from contextlib import suppress
-from typing import NamedTuple
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from prometheus_client import Gauge
-from starlette.types import Message, Receive, Scope, Send
+import msgpack
+from websockets.frames import CloseCode
 
 from qlstm import wire
-from qlstm.api.access import Forbidden
 from qlstm.api.service import Service, error_fields
-from qlstm.api.stream import frames as stream_frames
+from qlstm.api.stopping import FINISH_SECONDS
+from qlstm.api.stream import frames
+from qlstm.api.stream.conversation import MAX_IN_FLIGHT, Conversation, Fields, Reply
+from qlstm.api.stream.packed import Packed
 from qlstm.api.stream.progress import Progress
-from qlstm.api.stream.uses import FIRST_OPERATIONS, MAX_IN_FLIGHT, Fields, Pending, Use
-from qlstm.api.transport.link import LINK, OVERSIZED, SIZE, STOPPING, Link
-from qlstm.api.transport.memory import SMALL_BYTES
-from qlstm.api.transport.peers import PEER, TooManyConnections
+from qlstm.api.stream.simple import Simple
+from qlstm.api.transport.memory import SMALL_BYTES, Account
+from qlstm.api.transport.peers import Peer, RequestTimeout
+from qlstm.api.transport.websocket import Payload, WebSocket
 from qlstm.errors import InvalidInput, QlstmError
-from qlstm.sessions.errors import OverLimit
+from qlstm.sessions.errors import OverLimit, Overloaded
+from qlstm.sessions.interface import ModelView
 
-_POLICY_VIOLATION = 1008
-_RESTARTING = 1012
-_TRY_AGAIN = 1013
+if TYPE_CHECKING:
+    from qlstm.api.stream.streams import Streams
+
+T = TypeVar("T")
+P = TypeVar("P", bound=Progress)
+
+_FIRST_OPERATIONS: dict[str, Callable[["Connection", str, Fields], Awaitable[Conversation]]] = {
+    "attach": Simple.attach,
+    "hello": Packed.hello,
+}
+_pack = msgpack.Packer(default=wire.pack_tensor).pack
 
 
-class StreamEndpoint:
-    """The ASGI application of /v1/stream."""
+class Connection:
+    """A usual frame goes from `on_message` to the Gatherer, and its reply from `complete` to the socket.
 
-    def __init__(self, service: Service) -> None:
-        self.service = service
-        registry = service.sessions.metrics.registry
-        self._connections = Gauge("qlstm_stream_connections", "Open stream connections", registry=registry)
+    Any other frame has a task, and no later frame is taken until that task has queued its work.
+    """
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await receive()
+    frames: Account  # Both are there once the stream is let in.
+    replies: Account
+    _progress: Progress
+
+    def __init__(
+        self, streams: "Streams", peer: Peer, headers: dict[bytes, bytes], on_lost: Callable[[Any], None]
+    ) -> None:
+        self.streams, self._peer, self._headers, self._on_lost = streams, peer, headers, on_lost
+        self.service: Service = streams.service
+        limits = self.service.sessions.limits
+        self.socket = WebSocket(peer, self, limits.max_body_bytes, limits.max_request_seconds)
+        self._most_bytes = limits.max_body_bytes
+        self._conversation: Conversation | None = None
+        self._waiting: deque[Reply] = deque()
+        self._frame_bytes = 0  # Of the waiting replies
+        self._leaving: Reply | None = None  # Sent, and still in the socket's buffer
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._reply_sent: asyncio.Event | None = None
+        self._acknowledges = self._has_begun = self._taking = self._stopping = self._ended = False
+
+    def begin(self, kind: type[P], model: ModelView) -> P:
+        """From here on the connection is a stream, which may hold sessions."""
+        self._progress = progress = kind(
+            model, self.service.sessions.begin_stream(model), self._acknowledges, self.fail
+        )
+        self._has_begun = True
+        self.streams.checkpointer.add(progress)
+        return progress
+
+    def complete(self, reply: Reply, answer: Fields | QlstmError) -> None:
+        reply.answer = answer
+        self._send_replies()
+
+    def complete_later(
+        self, reply: Reply, work: Awaitable[T], answer: Callable[[T], Awaitable[Fields | QlstmError]]
+    ) -> None:
+        queued = asyncio.ensure_future(work)
+
+        async def finish() -> None:
+            try:
+                result = await answer(await queued)
+            except Exception as error:
+                result = self.service.report(error)
+            self.complete(reply, result)
+
+        # The work still applies if the connection ends. Its error is fetched, or asyncio would log it as never seen.
+        self._start(finish()).add_done_callback(lambda _: queued.cancel() or queued.cancelled() or queued.exception())
+
+    async def earlier_replies_sent(self) -> None:
+        """For the frame that is being taken."""
+        while len(self._waiting) > 1:
+            self._reply_sent = asyncio.Event()
+            await self._reply_sent.wait()
+        self._reply_sent = None
+
+    def fail(self, error: QlstmError) -> None:
+        self.socket.close(CloseCode.SERVICE_RESTART if self._stopping else CloseCode.TRY_AGAIN_LATER, error.code)
+
+    # What the WebSocket calls
+
+    def on_message(self, message: Payload | None, size: int) -> None:
+        if (conversation := self._conversation) is None:
+            return self._take_slowly(self._greet(message))
+        reply = Reply(size)
+        self._waiting.append(reply)
+        self._frame_bytes += size
+        self._progress.taken += 1
+        if size > frames.MAX_VALUES or type(message) is not bytes or not conversation.take_quickly(message, reply):
+            self._take_slowly(self._take(conversation, message, reply))
+        elif len(self._waiting) > 1 and not self._has_room():
+            self.socket.hold()
+
+    def on_large_first_message(self) -> None:
+        self._refuse(OverLimit(f"the first frame has more than {SMALL_BYTES} bytes; expected only attach or hello"))
+
+    def on_writable(self) -> None:
+        if self._conversation is not None:
+            if self._leaving is not None:
+                self.replies.add(-self._leaving.reply_bytes)
+                self._leaving = None
+            self._send_replies()
+
+    def on_stall(self) -> None:
+        self.service.report(RequestTimeout("a stream stalled"))
+
+    def on_end(self) -> None:
+        self._ended, self._conversation = True, None
+        self._waiting.clear()
+        for task in self._tasks:
+            task.cancel()
+        if self._has_begun:
+            self.streams.end(self._progress)
+
+    def on_lost(self) -> None:
+        if self.socket.frames is not None:
+            self.frames.close()
+            self.replies.close()
+        self.service.peers.remove(self._peer)
+        self._on_lost(self)
+
+    # What uvicorn calls when the server stops
+
+    def retire(self, within: float) -> None:
+        """A stream is served until `shutdown`."""
+
+    def shutdown(self) -> None:
+        """The frames that were taken are answered first."""
+        self._stopping = True
+        if self._ended or self.socket.frames is None:
+            self.socket.close(CloseCode.SERVICE_RESTART)
+            self._peer.transport.close()
+        else:
+            asyncio.get_running_loop().call_later(FINISH_SECONDS, self.socket.evict)  # In time to save its sessions
+            self._go_on()
+
+    async def _greet(self, message: Payload | None) -> None:
+        service = self.service
         try:
-            self.service.access.check_site(dict(scope["headers"]))
-        except Forbidden as error:
-            self.service.report(error)
-            return await send({"type": "websocket.close"})
-        # Sending raises an OSError once the peer has gone. The transport ends a peer that stalls.
-        with self._connections.track_inprogress(), suppress(OSError):
-            await send({"type": "websocket.accept"})
-            await _Connection(self.service, scope, receive, send).serve()
-
-
-class _Taken(NamedTuple):
-    """A frame that awaits its reply."""
-
-    answer: Pending | QlstmError
-    frame_bytes: int
-    reply_bytes: int
-
-
-class _Connection:
-    def __init__(self, service: Service, scope: Scope, receive: Receive, send: Send) -> None:
-        self._service = service
-        self._receive, self._send = receive, send
-        self._scope = scope
-        self._taken: asyncio.Queue[_Taken] = asyncio.Queue()
-        self._link: Link = scope[LINK]
-        self._in_flight = self._taken_bytes = 0
-        self._reply_bytes = 0  # Of the frame being taken
-        self._answered = asyncio.Event()
-        self._stopping = False
-
-    async def serve(self) -> None:
-        use = await self._greet()
-        if use is None:
-            return
-        progress, use.make_room = use.progress, self._make_room
-        tasks = [asyncio.create_task(each) for each in (self._read(use), self._write(progress), progress.keep_saving())]
-        reason = None
-        try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            for task in done:
-                task.result()
-        except QlstmError as error:
-            reason = error.code
-        finally:
-            for task in tasks:
-                task.cancel()
-            progress.end()
-            await asyncio.gather(*tasks, return_exceptions=True)
-            while not self._taken.empty():
-                if isinstance(answer := self._taken.get_nowait().answer, Pending):
-                    _discard(answer)
-        if reason is not None or self._stopping:
-            code = _RESTARTING if self._stopping else _TRY_AGAIN
-            await self._send({"type": "websocket.close", "code": code, "reason": reason or ""})
-
-    async def _greet(self) -> Use | None:
-        message = await self._receive()
-        if message["type"] not in ("websocket.receive", OVERSIZED):
-            return None
-        try:
-            if message["type"] == OVERSIZED:
-                raise OverLimit(f"the first frame has more than {SMALL_BYTES} bytes; expected only attach or hello")
-            operation, fields = stream_frames.decode(message, FIRST_OPERATIONS)
-            owner = self._service.access.admit(dict(self._scope["headers"]), fields.pop("key", None))
-            self._service.peers.admit(self._scope[PEER], owner)
-            self._link.open(owner)
+            operation, fields = frames.decode(message, _FIRST_OPERATIONS)
+            owner = service.access.admit(self._headers, fields.pop("key", None))
+            service.peers.admit(self._peer, owner)
+            self.frames = self.socket.frames = Account(service.frames, owner)
+            self.replies = self.socket.replies = Account(service.replies, owner)
             if (ack := fields.pop("ack", None)) is not None and (type(ack) is not int or ack):
                 raise InvalidInput("the first frame's ack is not 0; expected 0, or none", code="invalid_field")
-            use = await FIRST_OPERATIONS[operation](self._service, owner, fields, ack is not None)
+            self._acknowledges, self._headers = ack is not None, {}
+            self._conversation = await _FIRST_OPERATIONS[operation](self, owner, fields)
         except Exception as error:
-            await self._send(_message(error_fields(self._service.report(error))))
-            code = _TRY_AGAIN if isinstance(error, TooManyConnections) else _POLICY_VIOLATION
-            await self._send({"type": "websocket.close", "code": code})
-            return None
-        try:
-            await self._send(_message(use.greeting() | {"durable": 0}))
-        except BaseException:
-            use.progress.end()
-            raise
-        return use
+            return self._refuse(error)
+        self.socket.send(_pack(self._conversation.greeting() | {"durable": 0}))
 
-    async def _read(self, use: Use) -> None:
-        while await self._take(use, await self._receive()):
-            while not self._has_room():
-                self._answered.clear()
-                await self._answered.wait()
+    def _refuse(self, error: Exception) -> None:
+        self.socket.send(_pack(error_fields(self.service.report(error))))
+        is_busy = isinstance(error, Overloaded) and error.code in ("too_many_connections", "at_capacity")
+        self.socket.close(CloseCode.TRY_AGAIN_LATER if is_busy else CloseCode.POLICY_VIOLATION)
 
-    async def _take(self, use: Use, message: Message) -> bool:
-        if message["type"] == OVERSIZED:
-            raise OverLimit("the message has too many fragments")
-        if message["type"] != "websocket.receive":
-            self._stopping = message["type"] == STOPPING
-            while self._stopping and self._in_flight:
-                self._answered.clear()
-                await self._answered.wait()
-            return False
-        self._reply_bytes = 0
-        answer: Pending | QlstmError
-        use.progress.taken += 1
+    async def _take(self, conversation: Conversation, message: Payload | None, reply: Reply) -> None:
         try:
-            operation, fields = stream_frames.decode(message, use.operations)
+            operation, fields = frames.decode(message, conversation.operations)
             if (ack := fields.pop("ack", None)) is not None:
-                use.progress.acknowledge(ack)
-            answer = await use.operations[operation](use, fields)
+                self._progress.acknowledge(ack)
+            await conversation.operations[operation](conversation, fields, reply)
         except Exception as error:
-            answer = self._service.report(error)
-        self._in_flight += 1
-        self._taken_bytes += message[SIZE]
-        self._taken.put_nowait(_Taken(answer, message[SIZE], self._reply_bytes))
-        while isinstance(answer, Pending) and answer.alone and self._in_flight:
-            self._answered.clear()
-            await self._answered.wait()
-        return True
+            self.complete(reply, self.service.report(error))
 
-    async def _make_room(self, reply_bytes: int) -> None:
-        if (wait := self._link.replies.take(reply_bytes)) is not None:
-            await wait
-        self._reply_bytes += reply_bytes
+    def _take_slowly(self, work: Coroutine[Any, Any, None]) -> None:
+        self._taking = True
+        self.socket.hold()
+        self._start(work).add_done_callback(self._end_taking)
 
-    async def _write(self, progress: Progress) -> None:
-        while True:
-            answer, frame_bytes, reply_bytes = await self._taken.get()
-            message = _message(await self._finish(answer, progress))
-            del answer  # Or a peer that does not read would keep the outputs here too
-            self._link.frames.add(-frame_bytes)
-            self._taken_bytes -= frame_bytes
-            await self._send(message)
-            self._link.replies.add(-reply_bytes)
-            self._in_flight -= 1
-            self._answered.set()
+    def _end_taking(self, _: object) -> None:
+        self._taking = False
+        self._go_on()
 
-    async def _finish(self, answer: Pending | Fields | QlstmError, progress: Progress) -> Fields:
-        if isinstance(answer, Pending):
-            try:
-                answer = await answer.reply(await answer.work)
-            except Exception as error:
-                answer = self._service.report(error)
-        progress.check_held()
-        if isinstance(answer, QlstmError):
-            if answer.status == 503 and progress.acknowledges:
-                raise answer
-            answer = error_fields(answer)
-        answer["durable"] = progress.durable
-        progress.note_answered()
-        return answer
+    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def _send_replies(self) -> None:
+        waiting, socket, progress = self._waiting, self.socket, self._progress
+        while waiting and socket.writable and self._leaving is None and (answer := waiting[0].answer) is not None:
+            if isinstance(answer, QlstmError):
+                if answer.status == 503 and self._acknowledges:  # Or the frames behind it would apply out of order
+                    return self.fail(answer)
+                answer = error_fields(answer)
+            reply, answer["durable"] = waiting.popleft(), progress.durable
+            reply.answer = None
+            if reply.reply_bytes > SMALL_BYTES and "output" in answer:
+                socket.send(*wire.split_msgpack_body(answer, "output"))
+            else:
+                socket.send(_pack(answer))
+            progress.answered += 1
+            if not self._acknowledges:
+                progress.acknowledge(progress.answered)
+            self._frame_bytes -= reply.frame_bytes
+            self.frames.add(-reply.frame_bytes)
+            if socket.writable:
+                self.replies.add(-reply.reply_bytes)
+            else:
+                self._leaving = reply
+            if self._reply_sent is not None:
+                self._reply_sent.set()
+        self._go_on()
+
+    def _go_on(self) -> None:
+        """Takes the next frame if there is room for it, or ends a stopping stream once all is answered."""
+        if self._taking or self._ended:
+            return
+        is_idle = not self._waiting and self._leaving is None
+        if self._stopping and is_idle:
+            self.socket.close(CloseCode.SERVICE_RESTART)
+        elif not self._stopping and (is_idle or self._has_room()):  # So that stalled connections cannot stop idle ones
+            self.socket.release()
+        else:
+            self.socket.hold()
 
     def _has_room(self) -> bool:
-        """With nothing in flight there is, so that stalled connections cannot stop the others."""
-        frames, replies = self._link.frames, self._link.replies
-        return not self._in_flight or (
-            self._in_flight < MAX_IN_FLIGHT
-            and self._taken_bytes + replies.held < self._service.sessions.limits.max_body_bytes
-            and frames.has_room(1)
+        return (
+            len(self._waiting) < MAX_IN_FLIGHT
+            and self._frame_bytes + self.replies.held < self._most_bytes
+            and self.frames.has_room(1)
         )
-
-
-def _message(fields: Fields) -> Message:
-    return {"type": "websocket.send", "bytes": wire.encode_body(fields, wire.MSGPACK)}
-
-
-def _discard(pending: Pending) -> None:
-    """The work still applies."""
-    if not pending.work.cancel() and not pending.work.cancelled():
-        pending.work.exception()  # Or asyncio would log it as never seen

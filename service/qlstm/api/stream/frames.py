@@ -1,18 +1,28 @@
 """The fields of the frames that clients send to /v1/stream. docs/stream.md describes them."""
 
+import math
+import re
+import secrets
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
+import msgpack
 import numpy as np
 from numpy.typing import NDArray
 
 from qlstm import wire
 from qlstm.api.schemas import MAX_TOKEN, InferRequest, Request, SampleRate, SessionId, StartStep, Tensor, Token, Ttl
-from qlstm.errors import InvalidInput
+from qlstm.errors import InvalidInput, QlstmError
 from qlstm.sessions.errors import OverLimit
-from qlstm.sessions.table import UNNUMBERED
+from qlstm.sessions.interface import UNNUMBERED
 
 MAX_VALUES = 16384  # Outside binary tensors. The event loop makes an object of each.
+
+# The field `input` up to its data's first byte, as msgpack libraries write a tensor of 64 KiB or more
+_LARGE_INPUT = re.compile(rb"\xa5input(\x83\xa5dtype.{5,8}\xa5shape.{2,28}?\xa4data)\xc6(.{4})", re.DOTALL)
+_SEARCHED_BYTES = 1 << 18  # More than all other fields of a frame take
+_STAND_IN = secrets.token_hex(12)  # A field that no client can name
 
 Close = Sync = Request
 
@@ -69,16 +79,38 @@ class ChunkRows(CloseRows, InferRequest):
     offsets: Tensor = None
 
 
-def decode(message: Mapping[str, Any], operations: Mapping[str, object]) -> tuple[str, dict[str, Any]]:
-    """The operation and the other fields of an ASGI WebSocket message."""
-    if message.get("bytes") is None:
+def decode(message: bytes | memoryview | None, operations: Mapping[str, object]) -> tuple[str, dict[str, Any]]:
+    """The operation and the other fields of a WebSocket message, which is None if it was text."""
+    if message is None:
         raise wire.MalformedBody("the frame is text; expected a binary message that holds a msgpack map")
-    fields = wire.decode_body(message["bytes"], wire.MSGPACK, MAX_VALUES)
+    fields = _decode_in_place(message) if isinstance(message, memoryview) else None
+    if fields is None:
+        fields = wire.decode_body(message, wire.MSGPACK, MAX_VALUES)  # type: ignore[arg-type]
     operation = fields.pop("op", None)
     if type(operation) is not str or operation not in operations:
         found = repr(operation[:40]) if type(operation) is str else "missing or not text"
         raise InvalidInput(f"op is {found}; expected one of {', '.join(operations)} here", code="invalid_field")
     return operation, fields
+
+
+def _decode_in_place(message: memoryview) -> dict[str, Any] | None:
+    """Fields whose `input` is a view of the message, which msgpack would copy. None for an unusual or a bad frame.
+
+    The rest is decoded with a stand-in for that field, which comes back only if the field was where it seemed to be.
+    """
+    if (found := _LARGE_INPUT.search(message, 0, _SEARCHED_BYTES)) is None:
+        return None
+    end = found.end() + int.from_bytes(found[2])
+    if not 0 <= len(message) - end <= _SEARCHED_BYTES:
+        return None
+    rest = b"".join((message[: found.start()], msgpack.packb(_STAND_IN), msgpack.packb(True), message[end:]))
+    with suppress(QlstmError, ValueError, KeyError, TypeError):
+        fields, tensor = wire.decode_body(rest, wire.MSGPACK, MAX_VALUES), msgpack.unpackb(found[1] + b"\xc0")
+        values, shape = np.frombuffer(message[found.end() : end], wire.DTYPES[tensor["dtype"]]), tensor["shape"]
+        is_shape = type(shape) is list and len(shape) <= wire.MAX_AXES and all(type(n) is int and n > 0 for n in shape)
+        if fields.pop(_STAND_IN) and "input" not in fields and is_shape and math.prod(shape) == len(values):
+            return fields | {"input": values.reshape(shape)}
+    return None
 
 
 def integers(value: object, name: str) -> NDArray[np.int64]:
@@ -94,7 +126,10 @@ def integers(value: object, name: str) -> NDArray[np.int64]:
 
 def starts(value: object, name: str, rows: int) -> NDArray[np.int64]:
     """The steps or offsets that the rows of a frame start from."""
-    return np.full(rows, UNNUMBERED, np.int64) if value is None else integers(value, name)
+    given = np.full(rows, UNNUMBERED, np.int64) if value is None else integers(value, name)
+    if len(given) != rows:
+        raise InvalidInput(f"{name} has {len(given)} rows; expected {rows}, as handles has", code="wrong_shape")
+    return given
 
 
 def tokens(value: object, rows: int) -> NDArray[np.int64]:

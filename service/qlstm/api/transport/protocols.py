@@ -1,4 +1,4 @@
-"""HTTP and WebSocket connections. This is the only file that uses private parts of uvicorn."""
+"""HTTP connections. This is the only file that uses private parts of uvicorn."""
 
 import asyncio
 import time
@@ -9,23 +9,19 @@ from typing import Any
 import httptools
 from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
-from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
-from websockets.protocol import State
 
 from qlstm import wire
 from qlstm.api.access import Forbidden, Unauthorized
 from qlstm.api.codec import Raw
 from qlstm.api.fast_steps import SmallStep
 from qlstm.api.service import Service, error_fields
-from qlstm.api.transport.link import LINK, OVERSIZED, SIZE, SLICE_BYTES, STOPPING, Link
-from qlstm.api.transport.memory import SMALL_BYTES
 from qlstm.api.transport.peers import PEER, Peer, RequestTimeout, Stall, TooManyConnections
 from qlstm.api.transport.tls import Handshake
 from qlstm.errors import QlstmError
 from qlstm.sessions.errors import OverLimit
 
 HEAD_BYTES = 1 << 16
-CHUNK_BYTES = 1 << 18
+SLICE_BYTES = 1 << 13  # Parsed at once: each few bytes can become a request that takes far more
 _FAREWELL_SECONDS = 0.05  # For a refusal to leave
 
 
@@ -135,10 +131,10 @@ class _LimitedHttp(HttpToolsProtocol):
             return self._refuse(error)
         except (Unauthorized, Forbidden):
             pass  # The stream decides, since its first frame may bring a key.
-        super().handle_websocket_upgrade()
-        stream = self.transport.get_protocol()
-        assert isinstance(stream, StreamProtocol)
-        stream.adopt(self._peer)
+        self.app_state["streams"].accept(self._peer, self.parser.get_method(), self.url, self.headers, self.connections)
+
+    def _should_upgrade_to_ws(self) -> bool:
+        return True
 
     def check_progress(self, now: float) -> None:
         unsent, reading = self._peer.unsent, self._parsing and not self.pipeline
@@ -283,149 +279,3 @@ class HttpProtocol(_LimitedHttp):
         if self.cycle is exchange:
             self.cycle = cycle
         self._start_asgi_task(cycle, self.app)
-
-
-class StreamProtocol(WebSocketsSansIOProtocol):
-    """Parses only while no message waits, and the next has memory. A send returns once its bytes have left."""
-
-    _link: Link | None = None  # None during the handshake
-    _backlog = b""  # Received and not yet parsed
-    _reading = True
-    _serving = _skipping = False
-    _pong = b""
-
-    def adopt(self, peer: Peer) -> None:
-        """Takes over from HTTP, before the application has run."""
-        self._service: Service = self.app_state["service"]
-        service, self._peer, peer.speaker = self._service, peer, self
-        self._link = Link(service.frames, service.replies, self.config.ws_max_size, self._parse_backlog)
-        if hasattr(self, "scope"):
-            self.scope.update({PEER: peer, LINK: self._link})  # type: ignore[misc]
-
-    def data_received(self, data: bytes) -> None:
-        if self._link is None:
-            return super().data_received(data)
-        self._backlog += data
-        self._parse_backlog()
-
-    def send_receive_event_to_app(self) -> None:
-        assert self._link is not None
-        parts, self.frames = self.frames, []
-        if self.close_sent:
-            return
-        data = parts[0] if len(parts) == 1 else b"".join(parts)
-        # The application refuses text whatever it says, so it is not decoded.
-        content = {"bytes": data} if self.curr_msg_data_type == "bytes" else {"text": ""}
-        message: Any = {"type": "websocket.receive", SIZE: self._link.count_message(len(data)), **content}
-        self.queue.put_nowait(message)
-
-    def handle_ping(self) -> None:
-        if self.writable.is_set():
-            return super().handle_ping()
-        # Pongs would pile up for a peer that does not read. It gets the latest, as RFC 6455 allows.
-        self._pong = b"".join(self.conn.data_to_send()[-1:]) or self._pong
-
-    def resume_writing(self) -> None:
-        if self._link is not None:
-            self._link.drains += 1
-        super().resume_writing()
-        if self._pong and not self.close_sent and not self.transport.is_closing():
-            pong, self._pong = self._pong, b""
-            self.transport.write(pong)
-
-    async def receive(self) -> Any:
-        if self.queue.empty() and self._backlog:
-            self._parse_backlog()
-        return await self.queue.get()
-
-    async def send(self, message: Any) -> None:
-        data = message.get("bytes")
-        if data is not None and len(data) > CHUNK_BYTES and self.scheme == "wss":
-            await self._send_in_fragments(memoryview(data))
-        else:
-            await super().send(message)
-        if data is not None:
-            del data, message["bytes"]  # The transport has a copy.
-            await self.writable.wait()
-        elif self.close_sent:
-            self._parse_backlog()
-
-    async def run_asgi(self) -> None:
-        self._serving = True
-        try:
-            await super().run_asgi()
-        finally:
-            self._serving = False
-            self._release()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        # The parser is part of a cycle, which could keep a half-sent frame until the next full collection.
-        self.conn.reader.discard()
-        self.frames, self._backlog = [], b""
-        self._service.peers.remove(self._peer)
-        self._release()
-
-    def shutdown(self) -> None:
-        """uvicorn would close at once, and so lose the replies to frames that have applied."""
-        if self.close_sent or self._link is None or not self._link.is_open:
-            return super().shutdown()
-        self.queue.put_nowait({"type": STOPPING})  # type: ignore[arg-type, misc]
-
-    def check_progress(self, now: float) -> None:
-        assert self._link is not None
-        seconds = self._service.sessions.limits.max_request_seconds
-        if self._link.has_stalled(now, seconds, self._peer.unsent, reading=not self._backlog):
-            self._service.report(RequestTimeout("a stream stalled"))
-            self.evict()
-
-    def evict(self) -> None:
-        self._peer.socket.abort()
-
-    def _parse_backlog(self) -> None:
-        link, at, data = self._link, 0, self._backlog
-        assert link is not None
-        while not self.transport.is_closing():
-            if self.close_sent:  # Only the peer's own close matters now.
-                allowed = SLICE_BYTES
-            elif not self.queue.empty():
-                allowed = 0
-            elif link.is_oversized:
-                self.queue.put_nowait({"type": OVERSIZED})  # type: ignore[arg-type, misc]
-                allowed = 0
-            else:
-                allowed = link.allowance()
-            if not allowed or at >= len(data):
-                break
-            part = data[at : at + allowed]
-            at += len(part)
-            link.meter.feed(part)
-            # A large frame after the close has no memory. From there on, only the meter looks for the peer's close.
-            self._skipping |= self.close_sent and link.meter.size > SMALL_BYTES
-            if not self._skipping:
-                super().data_received(part)
-            elif link.meter.saw_close:
-                self.transport.close()
-        else:
-            return
-        self._backlog = data[at:]
-        self._set_reading(not self._backlog)
-
-    def _set_reading(self, reading: bool) -> None:
-        if reading != self._reading:
-            self._reading = reading
-            (self.transport.resume_reading if reading else self.transport.pause_reading)()
-
-    async def _send_in_fragments(self, data: memoryview) -> None:
-        """TLS would encrypt it all at once, and then hold it where no flow control sees it."""
-        for start in range(0, len(data), CHUNK_BYTES):
-            await self.writable.wait()
-            if self.transport.is_closing() or self.conn.state is not State.OPEN:
-                raise ConnectionResetError
-            send = self.conn.send_continuation if start else self.conn.send_binary
-            send(data[start : start + CHUNK_BYTES], fin=start + CHUNK_BYTES >= len(data))
-            self.transport.write(b"".join(self.conn.data_to_send()))
-
-    def _release(self) -> None:
-        if self._link is not None and self.disconnected and not self._serving:
-            self._link.close()

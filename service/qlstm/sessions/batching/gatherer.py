@@ -36,11 +36,17 @@ class Gatherer(Generic[T]):
     """Rows go at the end of the loop's turn or, under load, when those before them come back.
 
     A stream's row stays here until the one before it is answered. It could not run sooner, and then joins a full batch.
-    `answer` gets each outcome with the tickets of its rows, in the outcome's order. It must not raise.
+    `answer` gets each outcome with the tickets of its rows, in the outcome's order. `prepare` may change merged rows
+    before they are submitted. Neither may raise.
     """
 
-    def __init__(self, sessions: Sessions, answer: Callable[[Outcome, list[T]], None]) -> None:
-        self._sessions, self._answer = sessions, answer
+    def __init__(
+        self,
+        sessions: Sessions,
+        answer: Callable[[Outcome, list[T]], None],
+        prepare: Callable[[Rows, list[T]], None] | None = None,
+    ) -> None:
+        self._sessions, self._answer, self._prepare = sessions, answer, prepare
         self._gathered: dict[_Kind, _Gathered] = {}
         self._unanswered: dict[int, int] = {}  # By handle: the rows that are gathered or submitted
         self._held_back: dict[int, deque[_Row]] = {}
@@ -123,6 +129,8 @@ class Gatherer(Generic[T]):
             if len(gathered.data) > 1 or gathered.size < _LONG_BYTES:
                 self._awaited = gathered.tickets
             rows = self._rows(kind, gathered)
+            if self._prepare is not None:
+                self._prepare(rows, gathered.tickets)
             self._sessions.submit(rows, partial(self._deliver, gathered.tickets, rows.handles))
 
     def _rows(self, kind: _Kind, gathered: _Gathered) -> Rows:
