@@ -14,6 +14,7 @@ from qlstm import reference
 from qlstm.cli import main
 from qlstm.client import Status
 from qlstm.model import Model, write_bundle
+from qlstm.sessions.durability.store.sqlite_rows import HEAD
 from serving import reserved_port, serve
 
 X, Y = CODES[0], EXPECTED[0]
@@ -42,8 +43,10 @@ def test_damaged_sessions_are_named_at_once_and_can_be_deleted(connect, start, p
         )
         handles = packed.open(["bad-3", "good"]).check().handles
     with closing(sqlite3.connect(tmp_path / "state.db")) as store, store:
-        named_bad = "id IN (SELECT id FROM names WHERE instr(value, CAST('bad-' AS BLOB)))"
-        assert store.execute(f"UPDATE records SET value = substr(value, 2) WHERE {named_bad}").rowcount == 3
+        bad = store.execute("SELECT id FROM names WHERE instr(value, CAST('bad-' AS BLOB))").fetchall()
+        heads = np.frombuffer(store.execute("SELECT value FROM heads").fetchone()[0], HEAD).copy()
+        heads["checksum"][np.ravel(bad)] ^= 1
+        assert len(bad) == 3 and store.execute("UPDATE heads SET value = ?", [heads.tobytes()]).rowcount == 1
     with start() as server:
         for step in (session.step, stream.step):
             with pytest.raises(errors.DamagedSession, match="bad-"):

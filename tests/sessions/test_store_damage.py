@@ -6,7 +6,9 @@ QLSTM_TEST_FLIPS multiplies the number of rounds.
 import os
 import random
 import shutil
+import struct
 from collections import Counter
+from zlib import crc32
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from qlstm import wire
 from qlstm.model import write_bundle
 from qlstm.sessions.durability.store import Record, UnusableStore, Write, open_store
 from qlstm.sessions.durability.store.checksums import version_of
+from qlstm.sessions.durability.store.sqlite_rows import HEAD
 from redis_server import RedisServer
 from serving import error_of, serve
 
@@ -96,11 +99,14 @@ def stopped(tmp_path_factory):
 def test_a_flip_in_a_record_or_a_key_costs_that_session_at_most(stopped, tmp_path):
     (records, content, _), chance = stopped, random.Random(0)
     key = next(key for key, record in records.items() if len(record.data) == 900)
-    data, head = content.rindex(records[key].data), content.rindex(VERSION.encode() + key.encode())
-    # From the start of the row's header, over the checksums and the expiry, to the end of the key
-    for place in [*range(data - 4, data), data, data + 899, *range(head - 48, head + len(VERSION + key), 3)]:
-        assert outcome(tmp_path / "flipped", {"state.db": flipped(content, [place], chance)}, records) in (0, 1)
-    for place in (data + 5, head + len(VERSION) + 5):
+    data, name = content.rindex(records[key].data), f"{VERSION} {key}".encode()
+    head = content.rindex(struct.pack("<II", 900, crc32(records[key].data))) - HEAD.fields["size"][1]
+    for place in [data, data + 899, *range(head, head + HEAD.itemsize, 3)]:
+        assert outcome(tmp_path / "flipped", {"state.db": flipped(content, [place], chance)}, records) == 1
+    for start in (content.index(name), content.rindex(name)):  # From the row's header, over its checksum, to its end
+        for place in range(start - 9, start + len(name), 3):
+            assert outcome(tmp_path / "flipped", {"state.db": flipped(content, [place], chance)}, records) == 0
+    for place in (data + 5, head + 5):
         (tmp_path / "state.db").write_bytes(flipped(content, [place], chance))
         for _ in range(2):
             with open_store(tmp_path / "state.db") as store:

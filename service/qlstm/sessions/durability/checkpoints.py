@@ -164,5 +164,5 @@ def _copy(table: SessionTable, model: ServedModel, handles: Handles, start: int,
     slots = slots[is_open]
     may_lose_steps = table.unsure[slots] | (table.held[slots] > 0) if ended else True
     columns = (table.epoch[slots], table.generation[slots], table.revision[slots], table.step[slots])
-    writes = records.of_sessions(table, model, slots, may_lose_steps)
+    writes = records.of_sessions(table, model, slots, may_lose_steps, inline=True)
     return _Slice(start + np.flatnonzero(is_open), Checkpoint(model, table.latest_revision, slots, *columns, writes))

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from operator import itemgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,7 @@ from qlstm.sessions.batching.row_job import RowJob, part_of
 from qlstm.sessions.catalog.versions import ServedModel
 from qlstm.sessions.durability import records
 from qlstm.sessions.durability.store import StoreUnavailable
+from qlstm.sessions.durability.store.interface import PART_BYTES
 from qlstm.sessions.durability.store_thread import Epochs, StoreThread
 from qlstm.sessions.errors import SessionMoved, as_job_error
 from qlstm.sessions.limits import MIB
@@ -58,6 +60,7 @@ class Committer:
         self._finished: deque[Finished] = deque()
         self._saves: list[Save] = []
         self._sent: _Group | None = None
+        self._writing_ahead = 0  # Jobs whose long answers are on their way to the store
         # While these are unsaved, streams may take no more steps.
         self.failed_checkpoints: list[Checkpoint] = []
         self.checkpoint_failure: str | None = None
@@ -65,18 +68,20 @@ class Committer:
     @property
     def has_changes(self) -> bool:
         """Whether jobs are waiting that may give rows back."""
-        return bool(self._finished or (self._sent and self._sent.finished))
+        return bool(self._finished or self._writing_ahead or (self._sent and self._sent.finished))
 
     def add(self, finished: Finished) -> None:
         if finished.change is not None:
             self._table.stage(finished.change)
         if self._needs_store(finished):
-            self._finished.append(finished)
+            answers = [] if finished.change is None else records.long_answers(self._table, finished.change)
+            self._write_ahead(answers, partial(self._finished.append, finished))
         elif self._apply(finished, time.time(), saved=False):
             self._answer(finished)
 
     def save(self, job: Save) -> None:
-        self._saves.append(job)
+        answers = (answer for each in job.checkpoints for answer in filter(None, map(itemgetter(5), each.writes)))
+        self._write_ahead([each for each in answers if len(each) > PART_BYTES], lambda: self._saves.append(job))
 
     def send(self) -> None:
         """Hands what is waiting to the store, unless that has a group already."""
@@ -94,9 +99,22 @@ class Committer:
                 self._plan(group, finished)
             except Exception as error:
                 self._abandon(finished, as_job_error(error))
-            size += sum(len(data) + len(answer) for _, _, _, _, data, answer in group.writes[planned:])
+            size += sum(sum(map(len, map(itemgetter(field), group.writes[planned:]))) for field in (4, 5))
         commit = partial(self._store.commit, group.writes, group.deletes, group.checks, group.models)
         self._store.ask(commit, partial(self._conclude, group))
+
+    def _write_ahead(self, answers: list[memoryview], then: Callable[[], None]) -> None:
+        """Has long answers written a part at a time, so that other jobs' commits wait for one part at most."""
+
+        def go_on(is_whole: bool | StoreUnavailable) -> None:
+            self._writing_ahead -= 1
+            # After a failure the commit tries for itself, and tells the job.
+            self._write_ahead([] if isinstance(is_whole, StoreUnavailable) else answers[is_whole:], then)
+
+        if not answers:
+            return then()
+        self._writing_ahead += 1
+        self._store.ask(partial(self._store.write_ahead, answers[0]), go_on)
 
     def _needs_store(self, finished: Finished) -> bool:
         if not len(finished.slots):

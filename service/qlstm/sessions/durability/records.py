@@ -1,19 +1,21 @@
 """A session as the bytes that the store keeps: a header, its model's name, state, last output and buffered values.
 
-That output is there only if the last request had one step. A longer one is the record's `answer`, which the store
-keeps apart and may drop. Format 1 had no token, and kept every output inline; it is upgraded as it is read.
+That output is there if the last request had one step, or in a checkpoint a few. A longer one is the record's `answer`,
+which the store keeps apart and may drop.
+Format 1 had no token, and kept every output inline; it is upgraded as it is read.
 """
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from qlstm.sessions.catalog.versions import ServedModel
-from qlstm.sessions.durability.store.interface import NO_VERSION, Record
+from qlstm.sessions.durability.store.interface import NO_VERSION, PART_BYTES, Record
 from qlstm.sessions.errors import EndedOnOtherVersion
 from qlstm.sessions.table import PARKED, UNNUMBERED, UNRECORDED_TOKEN, Change, SessionTable, Slots
 
@@ -40,6 +42,8 @@ COLUMNS = tuple(name for name in HEADER.names or () if name not in ("format", "n
 ENDING_SECONDS = 600  # How long the answer that ended a sequence is kept for a repeat
 # A stream's steps reach the store late, and the store must not expire their session meanwhile.
 _STREAM_GRACE_SECONDS = 60
+# A stream's frame often completes a few steps, and an answer apart would cost more than the rest of its checkpoint.
+_INLINE_BYTES = 4096
 
 # Plain tuples with the fields of store.Write, which cost less to make. An answer is a view, and not yet a copy.
 Writes = list[Any]
@@ -70,28 +74,40 @@ def of_change(table: SessionTable, change: Change, now: float, held: bool) -> Wr
         numbered = headers["named_step"] != UNNUMBERED
         headers["answer_steps"] = output.shape[1] * numbered
         answers = [_view(each) if kept else b"" for each, kept in zip(output, numbered.tolist(), strict=True)]
-    data = _join(model, headers, change.rows, inline)
-    if change.tails is not None:
-        _add_tails(data, headers, change.tails, np.arange(len(slots)))
+    data = _join(model, headers, _states(model, change.rows), inline, change.tails)
     return _writes(table, model, slots, headers, data, answers)
 
 
-def of_sessions(table: SessionTable, model: ServedModel, slots: Slots, unsure: NDArray[np.bool_] | bool) -> Writes:
-    """The sessions as they are now, resident or parked."""
+def long_answers(table: SessionTable, change: Change) -> list[memoryview]:
+    """Those of a change's answers that the store should write ahead."""
+    output = change.output
+    if output is None or output.shape[1] == 1 or output[:1].nbytes <= PART_BYTES or not table.keeps_answer(change):
+        return []
+    return [_view(each) for each in output]
+
+
+def of_sessions(
+    table: SessionTable, model: ServedModel, slots: Slots, unsure: NDArray[np.bool_] | bool, *, inline: bool = False
+) -> Writes:
+    """The sessions as they are now, resident or parked. With `inline`, short answers are part of the records."""
     headers = _headers_now(table, slots, unsure)
+    data, steps = np.empty(len(slots), object), headers["answer_steps"].astype(np.int64)
     parked = table.row[slots] == PARKED
-    data = _resident(table, model, slots[~parked], headers[~parked])
-    if parked.any():
-        resident = iter(data)
-        data = [
-            bytes([FORMAT, flag]) + table.parked[slot][2:] if slot in table.parked else next(resident)
-            for slot, flag in zip(slots.tolist(), headers["unsure"].tolist(), strict=True)
-        ]
+    for index in np.flatnonzero(parked).tolist():
+        data[index] = bytes([FORMAT, headers["unsure"][index]]) + table.parked[slots.item(index)][2:]
+    apart = (steps > 1) & (parked | (steps * model.output_bytes > (_INLINE_BYTES if inline else 0)))
+    resident = np.flatnonzero(~parked)
+    states, inline_steps = _states(model, table.row[slots[resident]]), (steps * ~apart)[resident]
+    for members, outputs in _outputs(table, model, slots[resident], inline_steps):
+        chosen = resident[members]
+        buffered = headers["buffered"][chosen]
+        tails = model.tails[slots[chosen] * (buffered > 0), -int(buffered.max()) :] if buffered.any() else None
+        data[chosen] = _join(model, headers[chosen], states[members], outputs, tails)
     answers: list[bytes | memoryview] = [b""] * len(slots)
-    for index in np.flatnonzero(headers["answer_steps"] > 1).tolist():
+    for index in np.flatnonzero(apart).tolist():
         if (answer := table.answers.of(slots.item(index))) is not None:
             answers[index] = _view(answer)
-    return _writes(table, model, slots, headers, data, answers)
+    return _writes(table, model, slots, headers, data.tolist(), answers)
 
 
 def of_ending(table: SessionTable, change: Change, now: float) -> Writes:
@@ -140,12 +156,14 @@ def read_session(record: Record, model: ServedModel) -> Record:
     data, answer, start = record.data, record.answer, _header_bytes(record.data)
     name_bytes, buffered, steps = _SIZES.unpack_from(data)
     state_end = start + name_bytes + model.model.state_bytes
-    output_end = state_end + (steps * model.output_bytes if steps == 1 or data[0] == 1 else 0)
-    if buffered >= model.tails.shape[1] or len(data) != output_end + buffered * model.tails.itemsize:
+    tail_bytes = buffered * model.tails.itemsize
+    is_inline = steps == 1 or data[0] == 1 or len(data) > state_end + tail_bytes
+    output_end = state_end + (steps * model.output_bytes if is_inline else 0)
+    if buffered >= model.tails.shape[1] or len(data) != output_end + tail_bytes:
         raise Unreadable("its size does not fit its model")
+    if is_inline and steps > 1:
+        data, answer = data[:state_end] + data[output_end:], data[state_end:output_end]
     if data[0] == 1:
-        if steps > 1:
-            data, answer = data[:state_end] + data[output_end:], data[state_end:output_end]
         data = _header(data) + data[start:]
     is_whole = steps > 1 and len(answer) == steps * model.output_bytes
     return Record(record.version, record.expires_at, data, answer if is_whole else b"")
@@ -213,42 +231,61 @@ def _headers_now(table: SessionTable, slots: Slots, unsure: NDArray[np.bool_] | 
     return headers
 
 
-def _resident(table: SessionTable, model: ServedModel, slots: Slots, headers: NDArray[Any]) -> list[bytes]:
-    rows, single = table.row[slots], headers["answer_steps"] == 1
-    if single.all():
-        data = _join(model, headers, rows, model.last_output[rows])
-    else:
-        data = _join(model, headers, rows, None)
-        for index in np.flatnonzero(single).tolist():
-            data[index] += model.last_output[rows[index]].tobytes()
-    _add_tails(data, headers, model.tails, slots)
-    return data
+def _states(model: ServedModel, rows: NDArray[np.int32]) -> NDArray[np.uint8]:
+    if rows.any():
+        return model.pool.read(rows)
+    return np.broadcast_to(model.model.fresh_state(), (len(rows), model.model.state_bytes))
+
+
+def _outputs(
+    table: SessionTable, model: ServedModel, slots: Slots, steps: NDArray[np.int64]
+) -> Iterator[tuple[NDArray[np.intp] | slice, NDArray[Any] | None]]:
+    """Resident sessions in groups, by the steps of output that their records get, and those outputs."""
+    counts = np.flatnonzero(np.bincount(steps)).tolist()
+    for count in counts:
+        members = np.flatnonzero(steps == count)
+        outputs = model.last_output[table.row[slots[members]]] if count == 1 else None
+        if count > 1:
+            outputs = np.empty((len(members), count, model.last_output.shape[1]), model.last_output.dtype)
+            if not (kept := table.answers.recall(slots[members], outputs)).all():
+                yield members[~kept], None
+                members, outputs = members[kept], outputs[kept]
+        if len(members):
+            yield slice(None) if len(members) == len(slots) else members, outputs
 
 
 def _join(
-    model: ServedModel, headers: NDArray[Any], rows: NDArray[np.int32], outputs: NDArray[Any] | None
+    model: ServedModel,
+    headers: NDArray[Any],
+    states: NDArray[np.uint8],
+    outputs: NDArray[Any] | None,
+    tails: NDArray[Any] | None,
 ) -> list[bytes]:
-    count, name = len(rows), np.frombuffer(model.name.encode(), np.uint8)
+    """Each row of `tails` ends in its session's buffered values."""
+    count, name = len(headers), np.frombuffer(model.name.encode(), np.uint8)
     if not count:
         return []
     headers["format"], headers["name_bytes"] = FORMAT, len(name)
-    start = HEADER.itemsize + len(name)
-    end = start + model.model.state_bytes
-    block = np.empty((count, end + (0 if outputs is None else outputs[0].nbytes)), np.uint8)
-    block[:, : HEADER.itemsize] = headers.view(np.uint8).reshape(count, -1)
-    block[:, HEADER.itemsize : start] = name
-    block[:, start:end] = model.pool.read(rows) if rows.any() else model.model.fresh_state()
+    columns = [_as_bytes(headers), np.broadcast_to(name, (count, len(name))), states]
     if outputs is not None:
-        block[:, end:] = np.ascontiguousarray(outputs).reshape(count, -1).view(np.uint8)
+        columns.append(_as_bytes(outputs))
+    padding = None
+    if tails is not None and (most := int(headers["buffered"].max())):
+        values, padding = _as_bytes(tails[:, -most:]), (most - headers["buffered"].astype(np.int64)) * tails.itemsize
+        if padding.any():  # Each row moves to the left, and what follows its values is cut off below.
+            width = values.shape[1]
+            flat = np.concatenate([values.reshape(-1), np.zeros(width, np.uint8)])
+            values = sliding_window_view(flat, width)[np.arange(count) * width + padding]
+        columns.append(values)
+    block = np.concatenate(columns, axis=1, out=np.empty((count, sum(each.shape[1] for each in columns)), np.uint8))
     data: list[bytes] = block.view(f"V{block.shape[1]}")[:, 0].tolist()
+    if padding is not None and padding.any():
+        data = [each[:size] for each, size in zip(data, (block.shape[1] - padding).tolist(), strict=True)]
     return data
 
 
-def _add_tails(data: list[bytes], headers: NDArray[Any], tails: NDArray[Any], places: Slots) -> None:
-    chosen = np.flatnonzero(headers["buffered"])
-    counts = headers["buffered"][chosen].tolist()
-    for index, place, count in zip(chosen.tolist(), places[chosen].tolist(), counts, strict=True):
-        data[index] += tails[place, -count:].tobytes()
+def _as_bytes(rows: NDArray[Any]) -> NDArray[np.uint8]:
+    return np.ascontiguousarray(rows).reshape(len(rows), -1).view(np.uint8)
 
 
 def _view(output: NDArray[Any]) -> memoryview:

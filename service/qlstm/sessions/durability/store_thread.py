@@ -93,6 +93,9 @@ class StoreThread:
             self._failure, self._refused_bytes, self._wrote = None, None, True
         return fenced
 
+    def write_ahead(self, answer: memoryview) -> bool:
+        return self._call("write_ahead", partial(self._store.write_ahead, answer))
+
     def check_health(self) -> None:
         """Finds out whether a store without traffic has begun to fail, or works again."""
         wrote, self._wrote = self._wrote, False

@@ -1,6 +1,7 @@
 """How the stores tell what they wrote from what a bad disk gives back."""
 
 import hashlib
+from collections.abc import Sequence
 from zlib import crc32
 
 # zlib gives up the GIL for more than 5 KiB, and getting it back from a busy event loop takes far longer than the sum.
@@ -10,7 +11,7 @@ _LONG = 1 << 20
 SEAL_BYTES = 4
 
 
-def checksum(data: bytes, start: int = 0) -> int:
+def checksum(data: bytes | memoryview, start: int = 0) -> int:
     """CRC-32, going on from the checksum `start`."""
     if not _PIECE < len(data) < _LONG:
         return crc32(data, start)
@@ -18,6 +19,10 @@ def checksum(data: bytes, start: int = 0) -> int:
     for offset in range(0, len(data), _PIECE):
         start = crc32(view[offset : offset + _PIECE], start)
     return start
+
+
+def checksums(records: Sequence[bytes]) -> list[int]:
+    return list(map(crc32 if max(map(len, records), default=0) <= _PIECE else checksum, records))
 
 
 def seal(data: bytes, start: int = 0) -> bytes:

@@ -18,6 +18,8 @@ SWEEP_KEYS = 5000
 NO_VERSION = ""
 # How much of a record's data a listing gives.
 LISTED_BYTES = 512
+# How much of an answer one call of `write_ahead` writes.
+PART_BYTES = 256 << 10
 
 
 class StoreUnavailable(QlstmError):
@@ -105,6 +107,8 @@ def owner_of(key: str) -> str:
 
 def as_writes(writes: Sequence[Write]) -> Sequence[Write]:
     """Gives an empty answer to the plain tuples that end with their data."""
+    if min(map(len, writes), default=len(Write._fields)) == len(Write._fields):
+        return writes
     return [write if len(write) == len(Write._fields) else Write(*write) for write in writes]
 
 
@@ -137,6 +141,13 @@ class Store(ABC):
         Plain tuples do as writes. Each write's bundle must be in the store, or MissingBundle is raised.
         A write replaces its key's answer too. What applied is synced to disk when this returns.
         """
+
+    def write_ahead(self, answer: memoryview) -> bool:
+        """Writes the next part of a long answer, so that its commit is short. True once there is no more to write.
+
+        That commit must come soon, with a view of the same memory. It writes whatever is lacking, so this is optional.
+        """
+        return True
 
     @abstractmethod
     def put_bundle(self, version: str, data: bytes, now: float | None = None) -> None:

@@ -6,17 +6,19 @@ planned first, then synced to the file, and only then made in memory.
 
 import heapq
 import logging
-import math
 import os
 import sqlite3
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import chain, islice, takewhile
+from itertools import chain, compress, islice, takewhile
 from operator import itemgetter
 from pathlib import Path
 from threading import Lock
 
+import numpy as np
+
+from qlstm.sessions.durability.store import sqlite_blocks as blocks
 from qlstm.sessions.durability.store import sqlite_rows as rows
 from qlstm.sessions.durability.store.checksums import checksum, version_of
 from qlstm.sessions.durability.store.interface import (
@@ -24,6 +26,7 @@ from qlstm.sessions.durability.store.interface import (
     CLAIM_SECONDS,
     LISTED_BYTES,
     NO_VERSION,
+    PART_BYTES,
     SWEEP_KEYS,
     TOMBSTONE_SECONDS,
     Bounds,
@@ -38,15 +41,19 @@ from qlstm.sessions.durability.store.interface import (
     Write,
     as_writes,
 )
+from qlstm.sessions.durability.store.sqlite_contents import Edit
 from qlstm.sessions.durability.store.sqlite_file import READ_ERRORS, connect, explain, is_damage
 from qlstm.sessions.durability.store.sqlite_recovery import Witness, recover
-from qlstm.sessions.durability.store.sqlite_rows import Head, Progress, Timed
-from qlstm.sessions.durability.store.sqlite_tables import SCHEMA, Change, Table, Tables, batches
+from qlstm.sessions.durability.store.sqlite_rows import Progress, Timed
+from qlstm.sessions.durability.store.sqlite_tables import SCHEMA, Change, Table, Tables
 
 log = logging.getLogger(__name__)
 
 _SWEEP_PAGES = 4096  # The most that one sweep gives back to the file system: 32 MiB
 _CLOSE_PAGES = 8 * _SWEEP_PAGES
+_COMPACTED_BYTES = 8 << 20  # Of the sparse blocks that are merged at a time
+# The waste in blocks, beyond as much as is live, past which commits compact too, so that none can outrun the sweeps
+_MOST_WASTE = 64 << 20
 # A disk that refused a commit may still have room for a page or two.
 _PROBE_BYTES_AFTER_FAILURE = 256 * 1024
 
@@ -70,19 +77,17 @@ class SqliteStore(Store):
         self._epoch = time.time_ns() // 1000
         self._epochs: dict[str, int] = {}
         self._unused: dict[str, float] = {}  # Until when each claim on a key without a record stays good
-        self._next_expiry = -math.inf  # No record expires before this
+        self._written_ahead = 0  # Bytes since the last sweep
         self._failing = self._closed = False
 
     def claim(self, keys: Sequence[str], now: float | None = None) -> list[Claim]:
         now = time.time() if now is None else now
         with self._turn():
             contents = self._contents
-            heads = {key: head for key in keys if (head := contents.heads.get(key))}
-            overdue = [key for key, head in heads.items() if head.expires_at <= now and head.version != NO_VERSION]
-            self._retire(overdue, now)
-            for key in overdue:
-                del heads[key]
-            records = self._read(heads, with_answers=True)
+            present = [key for key in dict.fromkeys(keys) if key in contents.places]
+            self._retire([key for key in self._select(present, now, due=True) if contents.is_session(key)], now)
+            heads = contents.places
+            records = self._read([key for key in present if key in heads], with_answers=True)
             epoch = self._epoch = self._epoch + 1
             self._epochs.update(dict.fromkeys(keys, epoch))
             self._unused.update((key, now + CLAIM_SECONDS) for key in keys if key not in heads)
@@ -99,18 +104,33 @@ class SqliteStore(Store):
     ) -> set[str]:
         with self._turn():
             contents, epochs = self._contents, self._epochs
+            writes = as_writes(writes)
             if missing := set(map(itemgetter(2), writes)) - contents.bundles.keys() - {NO_VERSION}:
                 raise MissingBundle(min(missing))
-            compared = chain((write[:2] for write in writes), deletes, checks)
-            fenced = {key for key, epoch in compared if epochs.get(key) != epoch}
+            fenced = {key for key, epoch in chain(deletes, checks) if epochs.get(key) != epoch}
             doomed = {key for key, epoch in deletes if epochs.get(key) == epoch}
-            taken = {
-                write[0]: write
-                for write in as_writes(writes)
-                if epochs.get(write[0]) == write[1] and write[0] not in doomed
-            }
-            self._change(taken.values(), doomed)
+            keys, named = list(map(itemgetter(0), writes)), list(map(itemgetter(1), writes))
+            if doomed or list(map(epochs.get, keys)) != named or len(set(keys)) < len(keys):
+                fenced |= {key for key, epoch in zip(keys, named, strict=True) if epochs.get(key) != epoch}
+                taken = {each[0]: each for each in writes if epochs.get(each[0]) == each[1] and each[0] not in doomed}
+                keys, writes = list(taken), list(taken.values())
+            if keys or doomed:
+                self._change(keys, writes, doomed)
+                if contents.blocks.size > 2 * contents.blocks.live + _MOST_WASTE:
+                    with suppress(sqlite3.Error):  # The commit stands all the same.
+                        self._compact()
         return fenced
+
+    def write_ahead(self, answer: memoryview) -> bool:
+        if len(answer) > self._bounds.answer_bytes:
+            return True
+        with self._turn():
+            draft = self._contents.answers.draft(answer)
+            if draft.written < len(answer):
+                self._save([draft.next_part()])
+                draft.advance()
+                self._written_ahead += PART_BYTES
+            return draft.written == len(answer)
 
     def put_bundle(self, version: str, data: bytes, now: float | None = None) -> None:
         until = (time.time() if now is None else now) + BUNDLE_SECONDS
@@ -135,37 +155,30 @@ class SqliteStore(Store):
 
     def list_sessions(self, owner: str, after: str, limit: int, now: float | None = None) -> list[Listed]:
         now, start = time.time() if now is None else now, f"{owner}/{after}"
-        listed = []
         with self._turn():
-            heads, owned = self._contents.heads, self._contents.owners.get(owner, ())
-            keys = heapq.nsmallest(limit, [key for key in owned if key > start and heads[key].expires_at > now])
-            for batch in batches((key, heads[key].size) for key in keys):
-                records = self._read({key: heads[key] for key in batch}, with_answers=False)
-                cut = {key: record._replace(data=record.data[:LISTED_BYTES]) for key, record in records.items()}
-                listed += [Listed(key, cut.get(key)) for key in batch]
-        return listed
+            later = {key for key in self._contents.owners.get(owner, ()) if key > start}
+            keys = heapq.nsmallest(limit, later.difference(self._contents.overdue(now)))
+            records = self._read(keys, with_answers=False, most_bytes=LISTED_BYTES)
+        return [Listed(key, records.get(key)) for key in keys]
 
     def peek(self, keys: Sequence[str], now: float | None = None) -> list[Record | None]:
         now = time.time() if now is None else now
         with self._turn():
-            heads = self._contents.heads
-            live = {key: heads[key] for key in keys if key in heads and heads[key].expires_at > now}
-            found = map(self._read(live, with_answers=False).get, keys)
-        return [record._replace(data=record.data[:LISTED_BYTES]) if record else None for record in found]
+            live = self._select([key for key in keys if key in self._contents.places], now, due=False)
+            return list(map(self._read(live, with_answers=False, most_bytes=LISTED_BYTES).get, keys))
 
     def sweep(self, now: float | None = None, keep: Collection[str] = ()) -> Swept:
         now = time.time() if now is None else now
         with self._turn():
-            heads, due = self._contents.heads, []
-            if now >= self._next_expiry:
-                due = list(islice((key for key, head in heads.items() if head.expires_at <= now), SWEEP_KEYS))
-            expired = [key for key in due if heads[key].version != NO_VERSION]
+            due = self._contents.overdue(now)[:SWEEP_KEYS]
+            expired = list(filter(self._contents.is_session, due))
             self._forget_claims(now)
             self._retire(due, now)
-            if now >= self._next_expiry:
-                self._next_expiry = min((head.expires_at for head in heads.values()), default=math.inf)
             forgotten = self._tidy(now, keep)
-            self._tables.give_back_space(_SWEEP_PAGES)
+            self._compact()
+            # While long answers keep coming, each takes the room that the one before left.
+            self._tables.give_back_space(_SWEEP_PAGES, 4 * self._written_ahead)
+            self._written_ahead = 0
         return Swept(expired, SWEEP_KEYS in (len(due), forgotten))
 
     def counts(self) -> Counts:
@@ -203,92 +216,75 @@ class SqliteStore(Store):
     def _save(self, changes: Sequence[Change], added_heads: int = 0) -> None:
         if not changes:
             return
-        progress = Progress(self._contents.commits + 1, len(self._contents.heads) + added_heads)
+        progress = Progress(self._contents.commits + 1, len(self._contents.places) + added_heads)
         self._failing = True
         self._tables.apply([*changes, rows.put_progress(progress)])
         self._failing = False
         self._contents.commits = progress.commits
         self._witness.note(progress.commits)
 
-    def _read(self, heads: dict[str, Head], *, with_answers: bool) -> dict[str, Record]:
-        """Leaves out the records that are damaged. A damaged answer is as good as a dropped one."""
-        answered = [heads[key] for key in heads if key in self._contents.answers] if with_answers else []
-        found = self._tables.read(Table.ANSWERS, ((head.row, head.answer_size) for head in answered))
-        answers = {head.row: found[head.row] for head in answered if head.matches_answer(found.get(head.row, b""))}
-        data = self._tables.read(Table.RECORDS, ((head.row, head.size) for head in heads.values()))
-        return {
-            key: Record(head.version, head.expires_at, data[head.row], answers.get(head.row, b""))
-            for key, head in heads.items()
-            if head.row in data and head.matches(data[head.row])
-        }
+    def _make(self, edit: Edit) -> None:
+        self._save(edit.changes, edit.added)
+        self._contents.apply(edit)
 
-    def _change(self, writes: Collection[Write], doomed: Collection[str]) -> None:
-        contents, commit = self._contents, self._contents.commits + 1
-        changes: list[Change] = []
-        heads: dict[str, Head] = {}
-        answers: dict[str, bytes] = {}
-        added = 0
-        for key, _, version, expires_at, data, answer in writes:
-            if old := contents.heads.get(key):
-                row = old.row
-            else:
-                row, added = contents.new_row(), added + 1
-                changes.append(rows.put_name(key, row))
-                if key in contents.expired:
-                    changes.append((Table.EXPIRED, contents.expired[key].row, None))
-            if answer and len(answer) <= self._bounds.answer_bytes:
-                answers[key], kept = answer, (len(answer), checksum(answer))
-            else:
-                kept = 0, 0
-                if key in contents.answers:
-                    changes.append((Table.ANSWERS, row, None))
-            head = heads[key] = Head(row, version, expires_at, len(data), checksum(data), *kept, commit)
-            changes += rows.put_head(key, head), (Table.RECORDS, row, data)
-        for key in doomed:
-            if key in contents.heads:
-                changes += rows.drop_record(contents.heads[key].row)
-                added -= 1
-            elif key in contents.expired:
-                changes.append((Table.EXPIRED, contents.expired[key].row, None))
-        dropped = self._surplus_answers(answers, {*heads, *doomed}) if answers else []
-        changes += [(Table.ANSWERS, (heads.get(key) or contents.heads[key]).row, None) for key in dropped]
-        changes += [(Table.ANSWERS, heads[key].row, answers[key]) for key in answers.keys() - dropped]
-        self._save(changes, added)
+    def _select(self, keys: list[str], now: float, *, due: bool) -> list[str]:
+        """Of keys with records, those that are past their time, or those that are not."""
+        expires_at = self._contents.heads["expires_at"][list(map(self._contents.places.__getitem__, keys))]
+        return list(compress(keys, ((expires_at <= now) == due).tolist()))
 
-        for key, head in heads.items():
-            contents.put(key, head)
-            self._unused.pop(key, None)
-        self._next_expiry = min([self._next_expiry, *(head.expires_at for head in heads.values())])
-        for key in dropped:
-            contents.drop_answer(key)
+    def _read(self, keys: list[str], *, with_answers: bool, most_bytes: int | None = None) -> dict[str, Record]:
+        """Leaves out the records that are damaged."""
+        contents = self._contents
+        places = list(map(contents.places.__getitem__, keys))
+        heads, answers = contents.heads_at(places), self._read_answers(keys) if with_answers else {}
+        fields, records = heads[["expires_at", "size", "checksum"]].tolist(), {}
+        for index, data in blocks.read(self._tables, contents.blocks, heads):
+            key, version, (expires_at, *expected) = keys[index], contents.versions[places[index]], fields[index]
+            if version is not None and [len(data), checksum(data)] == expected:
+                records[key] = Record(version, expires_at, data[:most_bytes], answers.get(key, b""))
+        return records
+
+    def _read_answers(self, keys: list[str]) -> dict[str, bytes]:
+        """A damaged answer is as good as a dropped one."""
+        kept = self._contents.answers.kept
+        wanted = {key: kept[key] for key in keys if key in kept}
+        sizes = ((row, min(answer.size, PART_BYTES)) for answer in wanted.values() for row in answer.rows)
+        parts = self._tables.read(Table.ANSWERS, sizes)
+        found = {key: b"".join(parts.pop(row, b"") for row in answer.rows) for key, answer in wanted.items()}
+        return {key: data for key, data in found.items() if (len(data), checksum(data)) == wanted[key][1:]}
+
+    def _change(self, keys: list[str], writes: Sequence[Write], doomed: Collection[str]) -> None:
+        contents = self._contents
+        versions, expires_at, data, answers = (list(map(itemgetter(field), writes)) for field in range(2, 6))
+        answered = dict(compress(zip(keys, answers, strict=True), answers)) if any(answers) else {}
+        removed = [key for key in doomed if key in contents.places]
+        edit = contents.plan(keys, versions, expires_at, data, answered, removed, self._bounds.answer_bytes)
+        edit.changes += [(Table.EXPIRED, contents.expired[key].row, None) for key in doomed if key in contents.expired]
+        self._make(edit)
+        for name in filter(None, edit.names.values()):
+            self._unused.pop(name.key, None)
         for key in doomed:
-            if key in contents.heads:
-                contents.remove(key)
             for table in (contents.expired, self._epochs, self._unused):
                 table.pop(key, None)
 
-    def _surplus_answers(self, new: dict[str, bytes], replaced: Collection[str]) -> list[str]:
-        """The keys whose answers must go, oldest first, for the others to be within the bound."""
-        old, surplus = self._contents.answers, []
-        total = self._contents.answer_bytes + sum(map(len, new.values())) - sum(old.get(key, 0) for key in replaced)
-        staying = (pair for pair in old.items() if pair[0] not in replaced)
-        for key, size in chain(staying, ((key, len(answer)) for key, answer in new.items())):
-            if total <= self._bounds.answer_bytes:
-                break
-            surplus.append(key)
-            total -= size
-        return surplus
+    def _compact(self) -> None:
+        """Moves the records that remain in sparse blocks to new ones."""
+        contents = self._contents
+        if sparse := contents.blocks.sparsest(_COMPACTED_BYTES):
+            places = np.flatnonzero(np.isin(contents.heads["block"], sparse))
+            found = dict(blocks.read(self._tables, contents.blocks, contents.heads_at(places)))
+            self._make(contents.plan_move(places, [found.get(index, b"") for index in range(len(places))]))
 
     def _retire(self, keys: Collection[str], now: float) -> None:
         """Removes records that are past their time, and remembers that the sessions among them expired."""
+        if not keys:
+            return
         contents = self._contents
-        sessions = [key for key in keys if contents.heads[key].version != NO_VERSION]
-        expired = {key: Timed(contents.new_row(), now + TOMBSTONE_SECONDS) for key in sessions}
-        changes = [change for key in keys for change in rows.drop_record(contents.heads[key].row)]
-        changes += [rows.put_timed(Table.EXPIRED, timed, key.encode()) for key, timed in expired.items()]
-        self._save(changes, -len(keys))
+        expired = {key: Timed(contents.new_row(), now + TOMBSTONE_SECONDS) for key in filter(contents.is_session, keys)}
+        edit = contents.plan(doomed=keys)
+        edit.changes += [rows.put_timed(Table.EXPIRED, timed, key.encode()) for key, timed in expired.items()]
+        self._make(edit)
         for key in keys:
-            contents.remove(key)
             self._epochs.pop(key, None)
         contents.expired.update(expired)
 
@@ -307,16 +303,19 @@ class SqliteStore(Store):
         oldest = islice(contents.expired.values(), SWEEP_KEYS)
         aged = sum(1 for _ in takewhile(lambda timed: timed.until <= now, oldest))
         expired = list(islice(contents.expired, max(aged, len(contents.expired) - self._bounds.expired)))
-        answers = self._surplus_answers({}, ())
+        contents.answers.give_up_old_drafts()
+        answers = contents.answers.surplus({}, (), self._bounds.answer_bytes)
         self._save(
             [(Table.BUNDLES, contents.bundles[version].row, None) for version in bundles]
             + [(Table.EXPIRED, contents.expired[key].row, None) for key in expired]
-            + [(Table.ANSWERS, contents.heads[key].row, None) for key in answers]
+            + [(Table.ANSWERS, row, None) for row in contents.answers.loose]
+            + list(contents.answers.deletions(answers))
         )
+        contents.answers.loose = []
         for version in bundles:
             del contents.bundles[version]
         for key in expired:
             del contents.expired[key]
         for key in answers:
-            contents.drop_answer(key)
+            contents.answers.forget(key)
         return aged

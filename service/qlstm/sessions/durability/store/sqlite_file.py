@@ -14,11 +14,13 @@ FORMAT = 2
 _LOCK_WAIT_SECONDS = 1
 _SMALLEST_DATABASE = 512
 
-# FULL syncs the log at each commit. On macOS only fullfsync reaches the disk itself.
+# FULL syncs the log at each commit. On macOS only fullfsync reaches the disk itself. Some builds of SQLite zero every
+# page that they free, which would write each checkpoint once more.
 _SETTINGS = """
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = FULL;
 PRAGMA fullfsync = ON;
+PRAGMA secure_delete = FAST;
 PRAGMA cell_size_check = ON;
 PRAGMA journal_size_limit = 67108864;
 PRAGMA cache_size = -32768;

@@ -3,17 +3,21 @@
 import logging
 import shutil
 import sqlite3
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
-from itertools import count
 from pathlib import Path
+from zlib import crc32
+
+import numpy as np
 
 from qlstm.sessions.durability.store import sqlite_rows as rows
-from qlstm.sessions.durability.store.checksums import checksum, seal, unseal
+from qlstm.sessions.durability.store.checksums import seal, unseal
 from qlstm.sessions.durability.store.interface import UnusableStore
-from qlstm.sessions.durability.store.sqlite_contents import Contents, LostContents, read_contents
+from qlstm.sessions.durability.store.sqlite_contents import Contents
 from qlstm.sessions.durability.store.sqlite_file import FORMAT, beside, create_private, damaged
-from qlstm.sessions.durability.store.sqlite_rows import Head, Progress, Timed
+from qlstm.sessions.durability.store.sqlite_reading import LostContents, read_contents
+from qlstm.sessions.durability.store.sqlite_rows import PAGE_HEADS, Name, Progress, Timed
 from qlstm.sessions.durability.store.sqlite_tables import SCHEMA, Change, Table, Tables, batches
 
 log = logging.getLogger(__name__)
@@ -102,32 +106,41 @@ def _new_database(path: Path) -> sqlite3.Connection:
 
 
 def _rows_of_format_1(old: sqlite3.Connection) -> Iterator[Change]:
-    numbers, heads = count(1), 0
-    for key, version, due, data in old.execute(_SESSIONS_OF_FORMAT_1):
-        head = Head(next(numbers), version, due, len(data), checksum(data))
-        yield from (rows.put_head(key, head), rows.put_name(key, head.row), (Table.RECORDS, head.row, data))
-        heads += 1
+    contents = Contents()
+    for batch in batches((session, len(session[3])) for session in old.execute(_SESSIONS_OF_FORMAT_1)):
+        keys, versions, expires_at, data = zip(*batch, strict=True)
+        edit = contents.plan(keys, versions, expires_at, data)
+        contents.apply(edit)
+        yield from edit.changes
     for key, due in old.execute("SELECT key, due FROM slots WHERE kind = 'expired' ORDER BY +due"):
-        yield rows.put_timed(Table.EXPIRED, Timed(next(numbers), due), key.encode())
+        yield rows.put_timed(Table.EXPIRED, Timed(contents.new_row(), due), key.encode())
     for until, data in old.execute("SELECT kept_until, data FROM bundles JOIN bundle_files USING (version)"):
-        yield rows.put_timed(Table.BUNDLES, Timed(next(numbers), until), data)
-    yield rows.put_progress(Progress(0, heads))
+        yield rows.put_timed(Table.BUNDLES, Timed(contents.new_row(), until), data)
+    yield rows.put_progress(Progress(0, len(contents.places)))
 
 
 def _readable_rows(tables: Tables, contents: Contents) -> Iterator[Change]:
-    """A record that cannot be read becomes an empty one. Its head is kept, so it stays a damaged session."""
-    numbers = count(1)
+    """A block that cannot be read becomes an empty one. The heads are kept, so its sessions stay damaged ones."""
 
     def value(table: Table, row: int) -> bytes:
         return tables.read(table, [(row, 0)]).get(row, b"")
 
-    for (key, head), row in zip(contents.heads.items(), numbers, strict=False):
-        yield from (rows.put_head(key, head._replace(row=row)), rows.put_name(key, row))
-        yield Table.RECORDS, row, value(Table.RECORDS, head.row)
-        if key in contents.answers:
-            yield Table.ANSWERS, row, value(Table.ANSWERS, head.row)
-    for key, timed in contents.expired.items():
-        yield rows.put_timed(Table.EXPIRED, Timed(next(numbers), timed.until), key.encode())
-    for timed in contents.bundles.values():
-        yield Table.BUNDLES, next(numbers), value(Table.BUNDLES, timed.row)
-    yield rows.put_progress(Progress(contents.commits, len(contents.heads)))
+    places, heads = sorted(contents.places.values()), contents.heads.copy()
+    names = [Name(contents.keys[place] or "", contents.versions[place] or "") for place in places]
+    heads["seal"][places] = rows.seals(heads[places], [crc32(name.encode()) for name in names])
+    for page in sorted({place // PAGE_HEADS for place in places}):
+        yield Table.HEADS, page, heads[page * PAGE_HEADS :][:PAGE_HEADS].tobytes()
+    members: dict[int, list[int]] = defaultdict(list)
+    for place, name, block in zip(places, names, heads["block"][places].tolist(), strict=True):
+        members[block].append(place)
+        yield from rows.put_name(place, name)
+    for block, usage in contents.blocks.usage.items():
+        yield Table.BLOCKS, block, value(Table.BLOCKS, block)
+        yield rows.put_members(block, usage.size, np.array(members[block], "<u4").tobytes())
+    for answer in contents.answers.kept.values():
+        yield from ((Table.ANSWERS, row, value(Table.ANSWERS, row)) for row in answer.rows)
+    for row, (key, timed) in enumerate(contents.expired.items(), 1):
+        yield rows.put_timed(Table.EXPIRED, Timed(row, timed.until), key.encode())
+    for row, timed in enumerate(contents.bundles.values(), 1):
+        yield Table.BUNDLES, row, value(Table.BUNDLES, timed.row)
+    yield rows.put_progress(Progress(contents.commits, len(places)))

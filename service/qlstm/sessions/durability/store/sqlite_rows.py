@@ -1,37 +1,48 @@
 """What the rows of the SQLite file mean."""
 
 import struct
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from zlib import crc32
 
-from qlstm.sessions.durability.store.checksums import checksum, seal, unseal
+import numpy as np
+from numpy.typing import NDArray
+
+from qlstm.sessions.durability.store.checksums import seal, unseal
 from qlstm.sessions.durability.store.sqlite_tables import Change, Table
 
-_HEAD = struct.Struct("<dqIqIqB")
-_TIME = struct.Struct("<d")
-_PROGRESS = struct.Struct("<qq")
-# The size of a record that was found damaged, which no data has.
-_LOST = -1
+Integers = NDArray[np.int64]
+Heads = NDArray[Any]
+
+# Where a key's record and answer are, with their checksums.
+HEAD = np.dtype(
+    [
+        ("expires_at", "<f8"),
+        ("block", "<i8"),  # 0 if the record was lost
+        ("answer", "<i8"),  # The row of its first part, or 0. These rise, so they tell which answer is the oldest.
+        ("offset", "<u4"),
+        ("size", "<u4"),
+        ("checksum", "<u4"),
+        ("answer_size", "<u4"),
+        ("answer_checksum", "<u4"),
+        ("seal", "<u4"),  # The checksum of its name and of the fields above
+    ]
+)
+PAGE_HEADS = 40  # In a row. Four such rows fill a page of SQLite's.
+PAGE_BYTES = PAGE_HEADS * HEAD.itemsize
+NAME_TABLES = Table.NAMES, Table.SPARE_NAMES
 # The version of a session whose head was damaged. Unlike NO_VERSION, it counts as a session.
 UNKNOWN_VERSION = "?"
 
+_TIME = struct.Struct("<d")
+_PROGRESS = struct.Struct("<qq")
 
-class Head(NamedTuple):
-    """All about a record but its data and its answer, which it vouches for with their checksums."""
 
-    row: int
+class Name(NamedTuple):
+    key: str
     version: str
-    expires_at: float
-    size: int = _LOST
-    checksum: int = 0
-    answer_size: int = 0
-    answer_checksum: int = 0
-    commit: int = 0  # Which wrote it, so that the oldest answer is known after a restart
 
-    def matches(self, data: bytes) -> bool:
-        return len(data) == self.size and checksum(data) == self.checksum
-
-    def matches_answer(self, answer: bytes) -> bool:
-        return len(answer) == self.answer_size and checksum(answer) == self.answer_checksum
+    def encode(self) -> bytes:
+        return f"{self.version} {self.key}".encode()
 
 
 class Timed(NamedTuple):
@@ -48,29 +59,38 @@ class Progress(NamedTuple):
     heads: int
 
 
-def put_head(key: str, head: Head) -> Change:
-    version = head.version.encode()
-    return Table.HEADS, head.row, seal(_HEAD.pack(*head[2:], len(version)) + version + key.encode())
+def as_bytes(heads: Heads) -> NDArray[np.uint8]:
+    """A row for each head, which NumPy moves many times faster than fields."""
+    return heads.view(np.uint8).reshape(len(heads), HEAD.itemsize)
 
 
-def parse_head(row: int, value: bytes) -> tuple[str, Head] | None:
-    if (data := unseal(value)) is None or len(data) < _HEAD.size:
+def seals(heads: Heads, name_checksums: list[int]) -> list[int]:
+    fields = as_bytes(heads)[:, :-4].view(f"V{HEAD.itemsize - 4}")[:, 0].tolist()
+    return list(map(crc32, fields, name_checksums))
+
+
+def put_name(place: int, name: Name | None) -> list[Change]:
+    """Twice, so that a session is still known by name when either copy is damaged."""
+    return [(table, place, name and seal(name.encode(), _binding(table, place))) for table in NAME_TABLES]
+
+
+def parse_name(table: Table, place: int, value: bytes) -> Name | None:
+    if (data := unseal(value, _binding(table, place))) is None:
         return None
-    *fields, version_bytes = _HEAD.unpack_from(data)
-    end = _HEAD.size + version_bytes
-    return data[end:].decode(), Head(row, data[_HEAD.size : end].decode(), *fields)
+    version, _, key = data.decode().partition(" ")
+    return Name(key, version)
 
 
-def put_name(key: str, row: int) -> Change:
-    return Table.NAMES, row, seal(key.encode(), Table.NAMES)
+def put_members(block: int, size: int, places: bytes) -> Change:
+    return Table.MEMBERS, block, seal(size.to_bytes(4, "little") + places, _binding(Table.MEMBERS, block))
 
 
-def parse_name(value: bytes) -> str | None:
-    return None if (data := unseal(value, Table.NAMES)) is None else data.decode()
-
-
-def drop_record(row: int) -> list[Change]:
-    return [(table, row, None) for table in (Table.HEADS, Table.RECORDS, Table.NAMES, Table.ANSWERS)]
+def parse_members(block: int, value: bytes) -> tuple[int, NDArray[np.uint32]] | None:
+    """A block's size, and the places of the heads that it was written for."""
+    if (data := unseal(value, _binding(Table.MEMBERS, block))) is None:
+        return None
+    numbers = np.frombuffer(data, "<u4")
+    return numbers.item(0), numbers[1:]
 
 
 def put_timed(table: Table, timed: Timed, content: bytes) -> Change:
@@ -89,3 +109,8 @@ def put_progress(progress: Progress) -> Change:
 
 def parse_progress(value: bytes) -> Progress | None:
     return None if (data := unseal(value, Table.PROGRESS)) is None else Progress(*_PROGRESS.unpack(data))
+
+
+def _binding(table: Table, row: int) -> int:
+    """Starts a checksum that holds only in this row of this table."""
+    return (row << 4 | table) & 0xFFFFFFFF

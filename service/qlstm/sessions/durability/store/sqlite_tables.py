@@ -22,19 +22,21 @@ T = TypeVar("T")
 
 
 class Table(IntEnum):
-    """A session has the same row number in the first four. docs/store.md says what each holds."""
+    """docs/store.md says what each holds."""
 
     HEADS = 0
-    RECORDS = 1
-    NAMES = 2
-    ANSWERS = 3
-    EXPIRED = 4
-    BUNDLES = 5
-    PROGRESS = 6
+    BLOCKS = 1
+    MEMBERS = 2
+    NAMES = 3
+    SPARE_NAMES = 4
+    ANSWERS = 5
+    EXPIRED = 6
+    BUNDLES = 7
+    PROGRESS = 8
 
 
 # A table, a row number, and the row's new value or None to delete it
-Change = tuple[int, int, bytes | None]
+Change = tuple[int, int, bytes | memoryview | None]
 
 _DEFINITIONS = [f"CREATE TABLE {table.name.lower()} (id INTEGER PRIMARY KEY, value BLOB)" for table in Table]
 SCHEMA = f"""
@@ -108,10 +110,11 @@ class Tables:
             return definitions == _DEFINITIONS and self._db.execute("PRAGMA quick_check(1)").fetchall() == [("ok",)]
         return False
 
-    def give_back_space(self, most_pages: int) -> None:
+    def give_back_space(self, most_pages: int, wanted_bytes: int = 0) -> None:
         """Shrinks the file, but for some room that the next writes would only take again."""
-        free, total = self._db.execute("SELECT * FROM pragma_freelist_count, pragma_page_count").fetchone()
-        if free > 64 + total // 8:
+        query = "SELECT * FROM pragma_freelist_count, pragma_page_count, pragma_page_size"
+        free, total, page_bytes = self._db.execute(query).fetchone()
+        if free > 64 + total // 8 + wanted_bytes // page_bytes:
             self._db.executescript(f"PRAGMA incremental_vacuum({most_pages}); PRAGMA wal_checkpoint(TRUNCATE)")
 
     def _gather(self, table: Table, rows: list[int], found: dict[int, bytes]) -> bool:
