@@ -58,10 +58,12 @@ class Usage:
         threads = ", ".join(f"{name} {share:.0%}" for name, share in self.engine_threads.items())
         workers = " ".join(f"{share:.0%}" for share in self.workers if share >= _SHOWN)
         capacity = ", ".join(f"{name} {share:.0%}" for name, share in self.capacity_used.items())
+        memory = ", ".join(map(str, self.memory_mib))
         return (
-            f"memory     {', '.join(map(str, self.memory_mib))} MiB; checkpoint age at most {self.checkpoint_age:.1f} s\n"
+            f"memory     {memory} MiB; checkpoint age at most {self.checkpoint_age:.1f} s\n"
             f"cpu        engine: {threads}; workers: {workers or 'none'}\n"
-            f"device     {self.device_busy:.0%} busy, {self.batch_sessions:,.0f} sessions a batch; capacity used: {capacity}"
+            f"device     {self.device_busy:.0%} busy, {self.batch_sessions:,.0f} sessions a batch\n"
+            f"capacity   {capacity} used"
         )
 
 

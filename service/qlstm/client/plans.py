@@ -14,7 +14,7 @@ from urllib.parse import quote
 
 import httpx
 
-from qlstm.client.errors import ConnectionFailed, Overloaded
+from qlstm.client.errors import AT_CAPACITY, ConnectionFailed, Overloaded
 from qlstm.errors import InvalidInput, QlstmError
 
 T = TypeVar("T")
@@ -146,8 +146,8 @@ class Attempts:
         if not failures:
             self._first_failure = now
         retries = settings.retries
-        # Patience is for a server that is coming back, and not for a wrong URL or a server at its limits.
-        if retries is None and (isinstance(error, Overloaded) or not settings.reached):
+        # Patience is for a server that is coming back or has callers to finish, and not for a wrong URL or a set limit.
+        if retries is None and error.code != AT_CAPACITY and (isinstance(error, Overloaded) or not settings.reached):
             retries = FEW_RETRIES
         if (retries is not None and failures >= retries) or now - self._first_failure >= settings.patience:
             raise error

@@ -14,8 +14,8 @@ from qlstm import wire
 from qlstm.client.audio import Converter, Packet, check_model
 from qlstm.client.calls import Array, Fields, Input, Output, as_audio, as_tensor, as_tensors, new_id, type_name
 from qlstm.client.encodings import AudioFormat, is_raw
-from qlstm.client.errors import Conflict, Unavailable, UnknownSession, error_from, steps_lost
-from qlstm.client.plans import Plan, Settings
+from qlstm.client.errors import AT_CAPACITY, Conflict, Overloaded, Unavailable, UnknownSession, error_from, steps_lost
+from qlstm.client.plans import Attempts, Plan, Settings
 from qlstm.client.positions import NO_HANDLE
 from qlstm.client.replay import Frame, Link, Result, StreamCore
 from qlstm.errors import InvalidInput, QlstmError
@@ -357,9 +357,19 @@ class PackedCore(_Numbering[Rows]):
     def _in_parts(self, rows: Any, frame_for: Callable[[Any], Frame[Rows]]) -> Plan[Rows]:
         parts = [Rows(np.empty(0, np.int64), np.empty(0, np.uint8), np.empty(0, np.int64))]
         for start in range(0, len(rows), self.max_rows):
-            parts.append((yield from self._ask(frame_for(rows[start : start + self.max_rows]))))
+            parts.append((yield from self._ask_patiently(partial(frame_for, rows[start : start + self.max_rows]))))
         handles, status, steps = zip(*((part.handles, part.status, part.steps) for part in parts), strict=True)
         return Rows(np.concatenate(handles), np.concatenate(status), np.concatenate(steps))
+
+    def _ask_patiently(self, make_frame: Callable[[], Frame[Rows]]) -> Plan[Rows]:
+        attempts = Attempts(self._settings)
+        while True:
+            try:
+                return (yield from self._ask(make_frame()))
+            except Overloaded as error:
+                if error.code != AT_CAPACITY:
+                    raise
+                yield attempts.after(error)
 
 
 def _as_handles(handles: ArrayLike) -> Array:
