@@ -1,0 +1,174 @@
+"""Decides whether new streams fit, so that those already admitted stay on time.
+
+How busy the server is says little: batches grow with the load, so it is nearly as busy at a tenth of its capacity. What
+counts is what streams ask for, times what that costs in large batches. A stream asks for real time at most, since one
+that sends faster can wait. Delays correct that estimate, and stand for the limits that it leaves out, such as the store.
+"""
+
+import math
+import time
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from qlstm.sessions.catalog.versions import ServedModel
+from qlstm.sessions.errors import Overloaded
+from qlstm.sessions.table import SessionTable, Slots
+
+FULL = 0.8  # Of any resource. The rest absorbs bursts, checkpoints and resumes.
+RESERVE_SECONDS = 10.0  # For which a new audio stream counts as real time though it is silent
+SURVEY_SECONDS = 0.5
+CALL_RATE = 50.0  # Frames a second of a stream on its own socket, and steps a second of a model with no sample rate
+ALWAYS_ADMITTED = 16  # So few streams are no crowd, however slow the model is.
+LATE_SECONDS = 0.03
+LATE_CHECKPOINT_SECONDS = 3.0
+_MOST_SLOWDOWN = 4.0  # Past this, it is not the streams that make the server late.
+_RECOVERY = 0.9  # What is left of the slowdown after a second on time
+_LOOP_SILENCE_SECONDS = 5.0  # After which a worker is taken to be gone
+
+
+class Demand(NamedTuple):
+    """Each second"""
+
+    device_seconds: float = 0.0
+    frames: float = 0.0
+
+    def plus(self, other: "Demand") -> "Demand":
+        return Demand(self.device_seconds + other.device_seconds, self.frames + other.frames)
+
+
+class _Loop(NamedTuple):
+    busy: float
+    lag: float
+    heard_at: float
+
+
+class Capacity:
+    """`admit` and `survey` run on the device's thread, and any thread may note a measurement.
+
+    `shared_cores` is the number of cores if the device is the CPU, which the workers need too. With `max_streams`,
+    that number alone decides.
+    """
+
+    def __init__(
+        self,
+        table: SessionTable,
+        models: Callable[[], Iterable[ServedModel]],
+        frame_seconds: float,
+        shared_cores: int | None = None,
+        max_streams: int | None = None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._table, self._models, self._clock = table, models, clock
+        self._frame_seconds, self._shared_cores, self._max_streams = frame_seconds, shared_cores, max_streams
+        self._step = np.zeros(table.size, np.int64)  # At the last survey
+        self._reserved_until = np.zeros(table.size)
+        self._has_socket = np.zeros(table.size, bool)  # To itself
+        self._loops: dict[int, _Loop] = {}
+        self._surveyed_at = clock()
+        self._shown = self._reserved = Demand()
+        self._slowdown = 1.0
+        self._late_rows = self._rows = 0
+        self.checkpoint_age = 0.0
+
+    @property
+    def used(self) -> dict[str, float]:
+        """The share of each resource that admitted streams ask for. At 1, new ones are refused."""
+        shares = self._shares(self._shown.plus(self._reserved))
+        return {name: share * self._slowdown / FULL for name, share in shares.items()}
+
+    def note_loop(self, worker: int, busy: float, lag: float) -> None:
+        now = self._clock()
+        alive = {pid: loop for pid, loop in self._loops.items() if now - loop.heard_at < _LOOP_SILENCE_SECONDS}
+        self._loops = alive | {worker: _Loop(busy, lag, now)}
+
+    def note_answers(self, rows: int, seconds: float) -> None:
+        """Rows of streams took this long to answer."""
+        self._rows += rows
+        self._late_rows += rows * (seconds > LATE_SECONDS)
+
+    def admit(self, model: ServedModel, slots: Slots, new: Slots, already_held: int) -> None:
+        """A connection that has `already_held` sessions opens `slots`. Raises Overloaded if the `new` ones do not fit."""
+        self.survey()
+        has_socket = len(slots) == 1 and not already_held
+        asked = Demand()
+        if model.model.sample_rate:
+            asked = _demand(model, len(new), len(new) * has_socket)
+        if len(new):
+            self._check(model, len(new), asked, already_held)
+        self._reserved = self._reserved.plus(asked)
+        self._has_socket[slots], self._step[slots], self._step[new] = has_socket, self._table.step[slots], 0
+        self._reserved_until[slots] = self._clock() + RESERVE_SECONDS * bool(model.model.sample_rate)
+
+    def survey(self) -> None:
+        """Adds up what the streams have asked for since the last time, unless that was just now."""
+        now, table = self._clock(), self._table
+        if (seconds := now - self._surveyed_at) < SURVEY_SECONDS:
+            return
+        held, shown, reserved = np.flatnonzero(table.held), Demand(), Demand()
+        for model in self._models():
+            slots = held[table.runs(held, model)]
+            pace = np.clip((table.step[slots] - self._step[slots]) / (seconds * _real_time(model)), 0, 1)
+            waiting, has_socket = self._reserved_until[slots] > now, self._has_socket[slots]
+            # One that has begun may have done so just now, so its pace is believed from the next survey on.
+            self._reserved_until[slots[pace > 0]] = 0
+            rest = (1 - pace) * waiting
+            opening = table.opening(model) * bool(model.model.sample_rate)
+            shown = shown.plus(_demand(model, pace.sum(), pace[has_socket].sum()))
+            reserved = reserved.plus(_demand(model, rest.sum() + opening, rest[has_socket].sum()))
+        self._step[held] = table.step[held]
+        self._surveyed_at, self._shown, self._reserved = now, shown, reserved
+        self._learn(seconds)
+
+    def _learn(self, seconds: float) -> None:
+        loops, frames = self._loops.values(), self._shown.frames
+        if frames and (busy := sum(loop.busy for loop in loops)) > len(loops) / 2:
+            self._frame_seconds = min(self._frame_seconds, busy / frames)
+        is_late = (
+            self._late_rows > self._rows / 2
+            or any(loop.lag > LATE_SECONDS for loop in loops)
+            or self.checkpoint_age > LATE_CHECKPOINT_SECONDS
+        )
+        self._late_rows = self._rows = 0
+        share = max(self._shares(self._shown).values())
+        if share * _MOST_SLOWDOWN < FULL:
+            self._slowdown = 1.0
+        elif is_late:
+            self._slowdown = max(self._slowdown, min(1 / share, _MOST_SLOWDOWN))
+        else:
+            self._slowdown = max(1.0, self._slowdown * _RECOVERY**seconds)
+
+    def _shares(self, demand: Demand) -> dict[str, float]:
+        loop_seconds = demand.frames * self._frame_seconds
+        device = demand.device_seconds + (loop_seconds / self._shared_cores if self._shared_cores else 0)
+        return {"device": device, "workers": loop_seconds / max(len(self._loops), 1)}
+
+    def _check(self, model: ServedModel, count: int, asked: Demand, already_held: int) -> None:
+        held = int(np.count_nonzero(self._table.held))
+        streams = held + sum(map(self._table.opening, self._models())) + count
+        if self._max_streams is not None:
+            if streams <= self._max_streams:
+                return
+            cause = f"it admits {self._max_streams} streams at once (--max-streams)"
+        else:
+            # A client that has the server to itself may be running through recordings, and can delay nobody else.
+            is_alone = streams - count == already_held
+            shares = self._shares(self._shown if is_alone else self._shown.plus(self._reserved).plus(asked))
+            resource = max(shares, key=shares.__getitem__)
+            if streams <= ALWAYS_ADMITTED or shares[resource] * self._slowdown <= FULL:
+                return
+            cause = f"more streams would overload its {resource}, and make those that it has late"
+        message = f"the server has no capacity for {count} more of {model.name!r}: {cause}"
+        raise Overloaded(f"{message}; try again later, or on another replica", code="at_capacity")
+
+
+def _real_time(model: ServedModel) -> float:
+    """In steps a second."""
+    rate = model.model.sample_rate
+    return rate / math.prod(model.model.inputs[0].shape) if rate else CALL_RATE
+
+
+def _demand(model: ServedModel, streams: float, sockets: float) -> Demand:
+    cost = model.step_seconds if math.isfinite(model.step_seconds) else 0.0
+    return Demand(float(streams * _real_time(model) * cost), float(sockets * CALL_RATE))
