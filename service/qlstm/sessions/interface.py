@@ -244,9 +244,6 @@ class Sessions(Protocol):
 
     # Streams
 
-    async def check_capacity(self, model: ModelView, streams: int) -> None:
-        """Raises Overloaded if so many new streams would make the others late. A resume is not a new stream."""
-
     def begin_stream(self, model: ModelView) -> int:
         """A number for a connection, which keeps its model version loaded until `end_streams`."""
 
@@ -268,7 +265,7 @@ class Sessions(Protocol):
         """Gives a stream the handles of distinct ids. `create` opens the missing ones, and `resume` rewinds them first.
 
         It waits for room in the queue, in line with the rows by handle. Without a stream, a handle ends when its
-        session is parked.
+        session is parked. It raises Overloaded if the sessions that it would create would make other streams late.
         """
 
     def copy_checkpoint(self, model: ModelView, handles: Integers) -> Awaitable[int]:
@@ -298,6 +295,9 @@ class Sessions(Protocol):
         """The whole server's, in Prometheus's text format."""
 
     def count_clipped(self, model: str, values: int) -> None: ...
+
+    def note_loop(self, worker: int, busy: float, lag: float) -> None:
+        """Takes the reports of `loop_watch.watch_loop`, which every loop that owns sockets must run."""
 
     def note_checkpoint_age(self, seconds: float) -> None:
         """The longest that the steps of this worker's streams have awaited saving. Call it about once a second."""

@@ -47,6 +47,9 @@ class Limits:
     max_queue_bytes: int = field(default=512 * MIB, metadata={"help": "input and output of those requests"})
     max_answer_bytes: int = field(default=256 * MIB, metadata={"help": "answers to sequences, kept for retries"})
     max_connections: int = field(default=8192, metadata={"help": "open connections, streams too", "most": 1 << 20})
+    max_streams: int | None = field(
+        default=None, metadata={"help": "sessions on streams, past which new ones are refused (default: as measured)"}
+    )
     max_request_seconds: int = field(default=60, metadata={"help": "time for a request to arrive whole"})
 
     def quota(self, footprint: Footprint) -> Quota:

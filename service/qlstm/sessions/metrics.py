@@ -48,6 +48,10 @@ class Metrics:
         self.checkpoint_age = Gauge(
             "qlstm_checkpoint_age_seconds", "The longest that a stream's steps have awaited saving", registry=registry
         )
+        self.capacity_used = Gauge(
+            "qlstm_capacity_used", "What streams ask for; at 1 new ones are refused", ["resource"], registry=registry
+        )
+        self.streams_refused = Counter("qlstm_streams_refused", "New streams past the capacity", registry=registry)
         self.store_errors = Counter("qlstm_store_errors", "Calls to the state store that failed", registry=registry)
         self.store_failing = Gauge("qlstm_store_failing", "1 while the state store fails or hangs", registry=registry)
         self.store_seconds = Histogram(

@@ -1,5 +1,7 @@
 """Opens arrays of sessions, each with its own status, and ends those that have expired."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -18,6 +20,7 @@ def open_all(
     ttl: int | None,
     tokens: NDArray[np.int64],
     most_held: int,
+    admit: Callable[[Slots, Slots], None] | None,
 ) -> tuple[Opened, Change | None]:
     vacant = table.runs(slots, None)
     meant = ~vacant & table.fits(slots, tokens)
@@ -27,6 +30,8 @@ def open_all(
     wanted = np.flatnonzero(vacant & ~table.damaged[slots] & (tokens == ANY_TOKEN) & create)
     new = wanted[: table.room(slots.item(0))] if len(wanted) else wanted
     table.check_held(model, len(new) + int(np.sum(found & (table.held[slots] == 0))), most_held)
+    if admit:
+        admit(np.append(slots[found], slots[new]), slots[new])
     status[wanted], status[new] = Status.TOO_MANY_SESSIONS, Status.OK
     change = Change(
         model=model, slots=slots[new], rows=_fresh(new), steps=0, operation=Operation.CREATE, opens=True, ttl=ttl

@@ -15,6 +15,8 @@ from prometheus_client import generate_latest
 from qlstm.errors import DeviceError, InvalidInput, QlstmError
 from qlstm.sessions import lifecycle, opening
 from qlstm.sessions.batching.admission import Cost
+from qlstm.sessions.batching.capacity import Capacity
+from qlstm.sessions.batching.costs import frame_seconds
 from qlstm.sessions.batching.intake import Intake
 from qlstm.sessions.batching.jobs import Control, Infer, Upkeep
 from qlstm.sessions.batching.worker import Worker
@@ -68,6 +70,14 @@ class LocalSessions:
             shared=store.shared,
             is_stopping=lambda: self.stop_deadline is not None or self.refusal is not None,
         )
+        self._capacity = Capacity(
+            self._table,
+            catalog.loaded_models,
+            frame_seconds(),
+            self.metrics.streams_refused.inc,
+            shared_cores=None if catalog.device.info.kind == "gpu" else catalog.device.info.compute_units,
+            max_streams=limits.max_streams,
+        )
         self._stream_numbers = itertools.count(1)
         self._streams: dict[int, tuple[Holder, ServedModel]] = {}
         self._taken: Callable[[int], None] = lambda stream: None
@@ -119,7 +129,7 @@ class LocalSessions:
             model = self._served(rows.model)
         except QlstmError as error:
             return self._intake.refuse_rows(rows, deliver, error)
-        self._intake.submit_rows(model, rows, deliver)
+        self._intake.submit_rows(model, rows, deliver if rows.handles is None else self._capacity.timed(deliver))
 
     def buffer(self, size: int) -> NDArray[np.uint8]:
         return np.empty(size, np.uint8)
@@ -192,8 +202,8 @@ class LocalSessions:
     async def list_models(self) -> Models:
         return Models(dict(self.catalog.current), self.catalog.broken)
 
-    async def check_capacity(self, model: ModelView, streams: int) -> None:
-        self._intake.check_accepting()
+    def note_loop(self, worker: int, busy: float, lag: float) -> None:
+        self._capacity.note_loop(worker, busy, lag)
 
     def begin_stream(self, model: ModelView, taken: Callable[[int], None] | None = None) -> int:
         """`taken` stands in for the callback of `watch_streams`."""
@@ -224,7 +234,13 @@ class LocalSessions:
         tokens = np.full(len(keys), ANY_TOKEN, np.int64) if tokens is None else tokens
         most_held = self.limits.max_sessions if holder is None else self.limits.quota(served.footprint).held
         perform = partial(
-            opening.open_all, model=served, create=create and not resume, ttl=ttl, tokens=tokens, most_held=most_held
+            opening.open_all,
+            model=served,
+            create=create and not resume,
+            ttl=ttl,
+            tokens=tokens,
+            most_held=most_held,
+            admit=holder and (lambda slots, new: self._capacity.admit(served, slots, new, len(holder.slots))),
         )
         job = Control(keys, perform, holder, tokens, resume)
         return self._intake.submit(job, Cost(owner, ids=len(keys)), waits=holder is not None)
@@ -285,9 +301,9 @@ class LocalSessions:
         metrics.resident.set(resident)
         metrics.parked.set(max(sessions - resident, 0))
         metrics.store_failing.set(self._worker.store_thread.failure is not None)
-        since = time.monotonic() - _AGE_NOTE_SECONDS
-        ages = [age for age, noted in self._checkpoint_ages.values() if noted > since]
-        metrics.checkpoint_age.set(max(ages, default=0))
+        metrics.checkpoint_age.set(self._checkpoint_age())
+        for resource, share in self._capacity.used.items():
+            metrics.capacity_used.labels(resource).set(share)
         metrics.queue.set(self._intake.admission.requests.used)
         metrics.queue_bytes.set(self._intake.admission.bytes.used)
         metrics.answer_bytes.set(self._table.answers.bytes)
@@ -298,6 +314,10 @@ class LocalSessions:
             metrics.steps.labels(name)  # Prometheus sees no increase in a series that starts above zero.
             metrics.clipped.labels(name)
             metrics.rows_used.labels(name).set(served.rows_used)
+
+    def _checkpoint_age(self) -> float:
+        since = time.monotonic() - _AGE_NOTE_SECONDS
+        return max((age for age, noted in self._checkpoint_ages.values() if noted > since), default=0)
 
     async def _keep_tidy(self) -> None:
         for count in itertools.count():
@@ -311,6 +331,8 @@ class LocalSessions:
                 await self._retry_checkpoints()
 
     async def _tidy_table(self) -> None:
+        self._capacity.checkpoint_age = self._checkpoint_age()
+        await self._intake.enqueue(Control.chore(self._capacity.survey))
         overdue = await self._intake.enqueue(Control.chore(self._worker.residency.tidy))
         for model, handles in overdue.items():
             await self._intake.enqueue(Upkeep(model, handles, partial(opening.expire_all, model=model)))

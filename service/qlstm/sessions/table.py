@@ -203,6 +203,10 @@ class SessionTable:
             reached = limit if self.open_sessions >= self._sessions.limit else f"your share of {limit}"
             raise Overloaded(f"{reached} is reached; delete some or raise --max-sessions", code="too_many_sessions")
 
+    def opening(self, model: ServedModel) -> int:
+        """Its sessions whose opening is not yet committed."""
+        return self._opening_of[_identity(model)]
+
     def check_held(self, model: ServedModel, more: int, most: int) -> None:
         """Streams' sessions stay in the host's memory when they are parked, so their number is what bounds that."""
         if not more or most >= min(self._sessions.limit, self.open_sessions + more):

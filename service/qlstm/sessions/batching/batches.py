@@ -102,6 +102,7 @@ class Batches:
                     self._dropped[work] = as_job_error(run.error)
             if work not in self._dropped and not any(run.work_left for run in work.runs):
                 self._complete(work)
+        flight.model.step_seconds = min(flight.model.step_seconds, seconds / (plan.sessions * plan.steps))
         self._metrics.count_batch(flight.model.name, plan.sessions, plan.steps, flight.started, seconds)
 
     def _complete(self, work: _Work) -> None:

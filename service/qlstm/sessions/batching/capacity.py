@@ -14,6 +14,7 @@ import numpy as np
 
 from qlstm.sessions.catalog.versions import ServedModel
 from qlstm.sessions.errors import Overloaded
+from qlstm.sessions.interface import Outcome
 from qlstm.sessions.table import SessionTable, Slots
 
 FULL = 0.8  # Of any resource. The rest absorbs bursts, checkpoints and resumes.
@@ -56,18 +57,22 @@ class Capacity:
         table: SessionTable,
         models: Callable[[], Iterable[ServedModel]],
         frame_seconds: float,
+        count_refused: Callable[[int], None] = lambda streams: None,
         shared_cores: int | None = None,
         max_streams: int | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._table, self._models, self._clock = table, models, clock
         self._frame_seconds, self._shared_cores, self._max_streams = frame_seconds, shared_cores, max_streams
+        self._count_refused = count_refused
         self._step = np.zeros(table.size, np.int64)  # At the last survey
+        self._pace = np.zeros(table.size)  # Before the last survey, as a share of real time
         self._reserved_until = np.zeros(table.size)
         self._has_socket = np.zeros(table.size, bool)  # To itself
         self._loops: dict[int, _Loop] = {}
         self._surveyed_at = clock()
         self._shown = self._reserved = Demand()
+        self._counted = 0  # The streams in those sums
         self._slowdown = 1.0
         self._late_rows = self._rows = 0
         self.checkpoint_age = 0.0
@@ -88,8 +93,18 @@ class Capacity:
         self._rows += rows
         self._late_rows += rows * (seconds > LATE_SECONDS)
 
+    def timed(self, deliver: Callable[[Outcome], None]) -> Callable[[Outcome], None]:
+        """For the rows of streams that are submitted now."""
+        submitted_at = self._clock()
+
+        def note_and_deliver(outcome: Outcome) -> None:
+            self.note_answers(len(outcome.rows), self._clock() - submitted_at)
+            deliver(outcome)
+
+        return note_and_deliver
+
     def admit(self, model: ServedModel, slots: Slots, new: Slots, already_held: int) -> None:
-        """A connection that has `already_held` sessions opens `slots`. Raises Overloaded if the `new` ones do not fit."""
+        """A connection that has `already_held` sessions opens `slots`. Raises Overloaded unless the `new` ones fit."""
         self.survey()
         has_socket = len(slots) == 1 and not already_held
         asked = Demand()
@@ -98,28 +113,40 @@ class Capacity:
         if len(new):
             self._check(model, len(new), asked, already_held)
         self._reserved = self._reserved.plus(asked)
-        self._has_socket[slots], self._step[slots], self._step[new] = has_socket, self._table.step[slots], 0
-        self._reserved_until[slots] = self._clock() + RESERVE_SECONDS * bool(model.model.sample_rate)
+        self._counted += len(new)
+        joining = slots[self._table.held[slots] == 0]
+        self._has_socket[joining], self._pace[joining] = has_socket, 0
+        self._reserved_until[joining] = self._clock() + RESERVE_SECONDS
+        self._step[joining], self._step[new] = self._table.step[joining], 0
 
     def survey(self) -> None:
         """Adds up what the streams have asked for since the last time, unless that was just now."""
         now, table = self._clock(), self._table
         if (seconds := now - self._surveyed_at) < SURVEY_SECONDS:
             return
-        held, shown, reserved = np.flatnonzero(table.held), Demand(), Demand()
-        for model in self._models():
-            slots = held[table.runs(held, model)]
+        for model, slots in self._streams():
             pace = np.clip((table.step[slots] - self._step[slots]) / (seconds * _real_time(model)), 0, 1)
-            waiting, has_socket = self._reserved_until[slots] > now, self._has_socket[slots]
             # One that has begun may have done so just now, so its pace is believed from the next survey on.
-            self._reserved_until[slots[pace > 0]] = 0
-            rest = (1 - pace) * waiting
-            opening = table.opening(model) * bool(model.model.sample_rate)
-            shown = shown.plus(_demand(model, pace.sum(), pace[has_socket].sum()))
-            reserved = reserved.plus(_demand(model, rest.sum() + opening, rest[has_socket].sum()))
-        self._step[held] = table.step[held]
-        self._surveyed_at, self._shown, self._reserved = now, shown, reserved
+            self._reserved_until[slots[(pace > 0) & (self._pace[slots] > 0)]] = 0
+            self._pace[slots], self._step[slots] = pace, table.step[slots]
+        self._surveyed_at = now
+        self._add_up()
         self._learn(seconds)
+
+    def _streams(self) -> list[tuple[ServedModel, Slots]]:
+        held = np.flatnonzero(self._table.held)
+        return [(model, held[self._table.runs(held, model)]) for model in self._models()]
+
+    def _add_up(self) -> None:
+        shown, reserved, self._counted = Demand(), Demand(), 0
+        for model, slots in self._streams():
+            pace, has_socket, opening = self._pace[slots], self._has_socket[slots], self._table.opening(model)
+            rest = (1 - pace) * (self._reserved_until[slots] > self._clock())
+            shown = shown.plus(_demand(model, pace.sum(), pace[has_socket].sum()))
+            if model.model.sample_rate:
+                reserved = reserved.plus(_demand(model, rest.sum() + opening, rest[has_socket].sum()))
+            self._counted += len(slots) + opening
+        self._shown, self._reserved = shown, reserved
 
     def _learn(self, seconds: float) -> None:
         loops, frames = self._loops.values(), self._shown.frames
@@ -144,6 +171,10 @@ class Capacity:
         device = demand.device_seconds + (loop_seconds / self._shared_cores if self._shared_cores else 0)
         return {"device": device, "workers": loop_seconds / max(len(self._loops), 1)}
 
+    def _overloaded(self, asked: Demand, is_alone: bool) -> str | None:
+        shares = self._shares(self._shown if is_alone else self._shown.plus(self._reserved).plus(asked))
+        return next((name for name, share in shares.items() if share * self._slowdown > FULL), None)
+
     def _check(self, model: ServedModel, count: int, asked: Demand, already_held: int) -> None:
         held = int(np.count_nonzero(self._table.held))
         streams = held + sum(map(self._table.opening, self._models())) + count
@@ -154,11 +185,14 @@ class Capacity:
         else:
             # A client that has the server to itself may be running through recordings, and can delay nobody else.
             is_alone = streams - count == already_held
-            shares = self._shares(self._shown if is_alone else self._shown.plus(self._reserved).plus(asked))
-            resource = max(shares, key=shares.__getitem__)
-            if streams <= ALWAYS_ADMITTED or shares[resource] * self._slowdown <= FULL:
+            if streams <= ALWAYS_ADMITTED or not self._overloaded(asked, is_alone):
+                return
+            if streams - count < self._counted:  # Some have ended since.
+                self._add_up()
+            if not (resource := self._overloaded(asked, is_alone)):
                 return
             cause = f"more streams would overload its {resource}, and make those that it has late"
+        self._count_refused(count)
         message = f"the server has no capacity for {count} more of {model.name!r}: {cause}"
         raise Overloaded(f"{message}; try again later, or on another replica", code="at_capacity")
 

@@ -1,6 +1,7 @@
 """The models that a server has loaded."""
 
 import logging
+import math
 import queue
 import threading
 import weakref
@@ -13,6 +14,7 @@ from qlstm.engine import Device, Pipeline
 from qlstm.engine.pool import RowLayout
 from qlstm.errors import PoolFull
 from qlstm.model import Bundle, parse_bundle
+from qlstm.sessions.batching.costs import step_seconds
 from qlstm.sessions.errors import UnknownModel, version_mismatch
 from qlstm.sessions.interface import ModelView
 from qlstm.sessions.limits import Footprint, Limits
@@ -41,6 +43,8 @@ class ServedModel(ModelView):
         self.max_rows = quota.max_rows
         self.pipeline = Pipeline(device, bundle.model, rows=quota.resident + quota.spare_rows)
         self.pool = self.pipeline.pool
+        # The least that a step has cost. Only audio streams need it known before they run.
+        self.step_seconds = step_seconds(self.pipeline) if self.model.sample_rate else math.inf
         # The output of the single step that wrote each row: the answer to a repeat of that step.
         self.last_output = np.zeros((self.pool.rows + 1, self.model.output.size), self.model.output.dtype)
         # The last input values of the session in each slot. Those that it has buffered are at the end.
@@ -100,13 +104,15 @@ class Catalog:
 
     @property
     def loaded_versions(self) -> set[str]:
-        return {served.version for each in self._versions.valuerefs() if (served := each()) is not None}
+        return {served.version for served in self.loaded_models()}
+
+    def loaded_models(self) -> list[ServedModel]:
+        return [served for each in self._versions.valuerefs() if (served := each()) is not None]
 
     @property
     def largest_record(self) -> int:
         """The bytes to expect of a session that is not known yet."""
-        loaded = (each() for each in self._versions.valuerefs())
-        return max((served.footprint.record for served in loaded if served is not None), default=1)
+        return max((served.footprint.record for served in self.loaded_models()), default=1)
 
     def load(self, bundle: Bundle) -> ServedModel:
         """Makes a bundle the current version of its name. Builds kernels, so keep it off the event loop."""
