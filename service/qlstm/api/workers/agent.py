@@ -89,6 +89,9 @@ class Agent:
         self.metrics = metrics
         self._collections.popleft().set_result(None)
 
+    def _on_loop(self, busy: float, lag: float) -> None:
+        self._sessions.note_loop(self._worker, busy, lag)
+
     def _on_checkpoint_age(self, seconds: float) -> None:
         self._sessions.note_checkpoint_age(seconds, worker=self._worker)
 

@@ -140,9 +140,6 @@ class RemoteSessions:
     async def list_models(self) -> Models:
         return cast(Models, await self._call("list_models"))
 
-    async def check_capacity(self, model: ModelView, streams: int) -> None:
-        await self._call("check_capacity", model, streams)
-
     def begin_stream(self, model: ModelView) -> int:
         self._send("begin_stream", stream := next(self._numbers), model)
         return stream
@@ -185,6 +182,9 @@ class RemoteSessions:
 
     def count_clipped(self, model: str, values: int) -> None:
         self._clipped.labels(model).inc(values)
+
+    def note_loop(self, worker: int, busy: float, lag: float) -> None:
+        self._send("loop", busy, lag)
 
     def note_checkpoint_age(self, seconds: float) -> None:
         self._send("checkpoint_age", seconds)

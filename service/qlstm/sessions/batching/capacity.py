@@ -2,7 +2,7 @@
 
 How busy the server is says little: batches grow with the load, so it is nearly as busy at a tenth of its capacity. What
 counts is what streams ask for, times what that costs in large batches. A stream asks for real time at most, since one
-that sends faster can wait. Delays correct that estimate, and stand for the limits that it leaves out, such as the store.
+that sends faster can wait. Delays correct that estimate, and stand for what it leaves out, such as the store.
 """
 
 import math
