@@ -205,7 +205,7 @@ class _FastExchange:
 
     def __init__(self, protocol: "HttpProtocol", step: SmallStep) -> None:
         self._protocol, self.step, self.scope, self.body = protocol, step, protocol.scope, b""
-        self.keep_alive = time.monotonic() < protocol.deadline
+        self.keep_alive = time.monotonic() < protocol.deadline and not protocol.app_state["service"].draining
         self.response_complete = self.disconnected = False
 
     def reply(self, status: int, reply: Raw) -> None:
