@@ -128,6 +128,13 @@ def test_a_late_server_is_full_until_it_has_been_on_time_for_a_while(be_late):
     assert server.dial(ROOM) == ROOM // 2
 
 
+def test_callers_that_the_server_holds_back_still_count_as_real_time():
+    server = Server()
+    server.dial(ROOM // 2)
+    server.run(2 * RESERVE_SECONDS, pace=0.1, meanwhile=lambda: server.capacity.note_answers(100, 5.0))
+    assert server.dial(1) == 0
+
+
 def test_a_model_without_a_sample_rate_has_no_reserve():
     server = Server(sample_rate=None)
     assert server.dial(2 * ROOM) == 2 * ROOM

@@ -124,14 +124,22 @@ class Capacity:
         now, table = self._clock(), self._table
         if (seconds := now - self._surveyed_at) < SURVEY_SECONDS:
             return
+        is_late = (
+            self._late_rows > self._rows / 2
+            or any(loop.lag > LATE_SECONDS for loop in self._loops.values())
+            or self.checkpoint_age > LATE_CHECKPOINT_SECONDS
+        )
+        self._late_rows = self._rows = 0
         for model, slots in self._streams():
             pace = np.clip((table.step[slots] - self._step[slots]) / (seconds * _real_time(model)), 0, 1)
+            if is_late and model.model.sample_rate:  # Their pace is then the server's, and not what they ask for.
+                pace = np.ceil(np.maximum(pace, self._pace[slots]))
             # One that has begun may have done so just now, so its pace is believed from the next survey on.
             self._reserved_until[slots[(pace > 0) & (self._pace[slots] > 0)]] = 0
             self._pace[slots], self._step[slots] = pace, table.step[slots]
         self._surveyed_at = now
         self._add_up()
-        self._learn(seconds)
+        self._learn(seconds, is_late)
 
     def _streams(self) -> list[tuple[ServedModel, Slots]]:
         held = np.flatnonzero(self._table.held)
@@ -148,16 +156,10 @@ class Capacity:
             self._counted += len(slots) + opening
         self._shown, self._reserved = shown, reserved
 
-    def _learn(self, seconds: float) -> None:
+    def _learn(self, seconds: float, is_late: bool) -> None:
         loops, frames = self._loops.values(), self._shown.frames
-        if frames and (busy := sum(loop.busy for loop in loops)) > len(loops) / 2:
+        if frames and not is_late and (busy := sum(loop.busy for loop in loops)) > len(loops) / 2:
             self._frame_seconds = min(self._frame_seconds, busy / frames)
-        is_late = (
-            self._late_rows > self._rows / 2
-            or any(loop.lag > LATE_SECONDS for loop in loops)
-            or self.checkpoint_age > LATE_CHECKPOINT_SECONDS
-        )
-        self._late_rows = self._rows = 0
         share = max(self._shares(self._shown).values())
         if share * _MOST_SLOWDOWN < FULL:
             self._slowdown = 1.0
