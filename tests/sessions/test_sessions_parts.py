@@ -6,7 +6,7 @@ import msgpack
 import numpy as np
 import pytest
 
-from qlstm.sessions.batching.scheduler import PIECE_SECONDS, PIECE_STEPS, Budget, Scheduler
+from qlstm.sessions.batching.scheduler import PIECE_SECONDS, PIECE_STEPS, BatchBudget, Scheduler
 from qlstm.sessions.batching.turns import Turns
 from qlstm.sessions.durability.snapshot import MAGIC, Snapshot
 from qlstm.sessions.errors import InvalidSnapshot
@@ -16,7 +16,12 @@ from qlstm.sessions.fingerprint import fingerprint_steps
 @pytest.mark.parametrize("seed", range(10))
 def test_the_scheduler_runs_every_step_once_in_order_and_within_budget(seed):
     rng, scheduler = np.random.default_rng(seed), Scheduler()
-    budgets = {"a": Budget(16, 100), "b": Budget(50, 20), "c": Budget(40, 100, 1), "d": Budget(8, 100, 3)}
+    budgets = {
+        "a": BatchBudget(16, 100),
+        "b": BatchBudget(50, 20),
+        "c": BatchBudget(40, 100, 1),
+        "d": BatchBudget(8, 100, 3),
+    }
     runs = [
         (rng.choice(list(budgets)), int(rng.integers(1, 60)), int(rng.choice([1, 1, 2, 3, 8, 90]))) for _ in range(30)
     ]
@@ -25,12 +30,12 @@ def test_the_scheduler_runs_every_step_once_in_order_and_within_budget(seed):
         scheduler.add(index, lane, budgets[lane], sessions, steps)
     while plans := [plan for _ in range(3) if (plan := scheduler.next())]:
         for plan in plans:
-            (lane,) = {strip.lane for strip in plan.strips}
-            assert plan.sessions == sum(strip.sessions for strip in plan.strips) <= budgets[lane].sessions
+            (lane,) = {part.lane for part in plan.parts}
+            assert plan.sessions == sum(part.sessions for part in plan.parts) <= budgets[lane].sessions
             assert 0 < plan.sessions * plan.steps <= budgets[lane].work and plan.steps <= budgets[lane].steps
-            for strip in plan.strips:
-                progress = done[strip.run][strip.first : strip.first + strip.sessions]
-                assert set(progress) == {strip.position}
+            for part in plan.parts:
+                progress = done[part.run][part.first : part.first + part.sessions]
+                assert set(progress) == {part.position}
                 progress += plan.steps
             scheduler.done(plan, rng.uniform(0, 2 * PIECE_SECONDS))
     assert [set(progress) for progress in done] == [{steps} for _, _, steps in runs]
@@ -39,7 +44,7 @@ def test_the_scheduler_runs_every_step_once_in_order_and_within_budget(seed):
 @pytest.mark.parametrize(("pace", "piece"), [(PIECE_SECONDS / 50, 50), (1e-9, PIECE_STEPS)])
 def test_pieces_fit_the_pace_of_the_device(pace, piece):
     scheduler = Scheduler()
-    scheduler.add("long", "model", Budget(64, 10**6), 1, 10**6)
+    scheduler.add("long", "model", BatchBudget(64, 10**6), 1, 10**6)
     for _ in range(10):
         plan = scheduler.next()
         scheduler.done(plan, plan.steps * pace)
@@ -47,7 +52,7 @@ def test_pieces_fit_the_pace_of_the_device(pace, piece):
 
 
 def test_a_slow_model_that_feeds_back_runs_chunks_and_sequences_in_the_same_full_batches():
-    scheduler, budget, sizes = Scheduler(), Budget(512, 512, 1), []
+    scheduler, budget, sizes = Scheduler(), BatchBudget(512, 512, 1), []
     scheduler.add("long", "model", budget, 1, 3)
     for chunk in range(200):
         scheduler.add(chunk, "model", budget, 1, 1 + chunk % 2)
@@ -58,7 +63,7 @@ def test_a_slow_model_that_feeds_back_runs_chunks_and_sequences_in_the_same_full
 
 
 def test_short_chunks_run_whole_and_together_without_waiting_for_a_piece():
-    scheduler, budget = Scheduler(), Budget(4096, 10**5)
+    scheduler, budget = Scheduler(), BatchBudget(4096, 10**5)
     scheduler.add("long", "model", budget, 1, 10**5)
     assert scheduler.next().sessions == 1
     for worker in range(14):
@@ -68,11 +73,11 @@ def test_short_chunks_run_whole_and_together_without_waiting_for_a_piece():
 
 def test_single_steps_and_sequences_both_get_their_turn():
     scheduler, order = Scheduler(), []
-    scheduler.add("long", "model", Budget(64, 1000), 1, 10**6)
+    scheduler.add("long", "model", BatchBudget(64, 1000), 1, 10**6)
     for _ in range(4):
-        scheduler.add("single", "model", Budget(64, 1000), 1, 1)
+        scheduler.add("single", "model", BatchBudget(64, 1000), 1, 1)
         plan = scheduler.next()
-        order.append(plan.strips[0].run)
+        order.append(plan.parts[0].run)
         scheduler.done(plan, 0.001)
     assert order == ["single", "long", "single", "long"]
 

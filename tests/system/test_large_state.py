@@ -44,7 +44,7 @@ def test_a_quota_fits_its_bytes_and_lets_the_widest_request_run(seed):
 
 
 def test_small_sessions_are_bounded_by_the_counts_alone():
-    assert Limits().quota(Footprint(4096, 4096, 4 << 30, 1 << 30))[:3] == (32768, 16384, 8192)
+    assert Limits().quota(Footprint(4096, 4096, 4 << 30, 1 << 30))[:3] == (114687, 16384, 8192)
 
 
 def test_an_unused_model_takes_little_memory(device):

@@ -39,7 +39,7 @@ class Staging:
         self.device = self.host.buffer if runner.device.shares_memory else runner.device.buffer(runner.queue, size)
 
 
-class Slot:
+class StagingSlot:
     """Staging for batches of up to `work` steps in all."""
 
     def __init__(self, runner: "Runner", work: int) -> None:
@@ -50,7 +50,7 @@ class Slot:
         self.taken = False
 
 
-class _Call(NamedTuple):
+class _BoundLaunch(NamedTuple):
     variant: Variant
     shape: tuple[int, ...]  # all of BATCH_SHAPE but the tag
     buffers: tuple[cl.Buffer, ...]  # before the pool
@@ -63,7 +63,7 @@ class _Call(NamedTuple):
 class Batch:
     """One shape of work in one staging slot. Fill the views, `launch`, `wait`, read the views, `release`."""
 
-    def __init__(self, runner: "Runner", slot: Slot, sessions: int, steps: int, pcm: bool) -> None:
+    def __init__(self, runner: "Runner", slot: StagingSlot, sessions: int, steps: int, pcm: bool) -> None:
         self._runner, self._slot, self._sessions, self._steps = runner, slot, sessions, steps
         self._pcm, port = pcm, runner.input._replace(dtype="int16") if pcm else runner.input
         self._input_offset = header_bytes(8 * sessions)
@@ -108,7 +108,7 @@ class Batch:
             grid = (launch.groups * size, launch.group_rows)
             buffers = (source, result, upload, download), runner.arena if launch.windows else None
             self._calls.append(
-                _Call(launch.variant, shape, *buffers, runner.last_arguments(launch.variant), grid, (size, 1))
+                _BoundLaunch(launch.variant, shape, *buffers, runner.last_arguments(launch.variant), grid, (size, 1))
             )
 
     def _copies(self, launches: Sequence[Launch]) -> tuple[bool, bool]:

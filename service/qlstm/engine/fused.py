@@ -8,7 +8,7 @@ from qlstm.engine.arena import plan_places
 from qlstm.engine.device import Device
 from qlstm.engine.families import round_up
 from qlstm.engine.operation import Launch, Variant, item_group_size, item_groups
-from qlstm.engine.schedule import Argument, Call, Fused, Home, Value
+from qlstm.engine.schedule import Argument, FunctionCall, Fused, Home, Value
 from qlstm.engine.source import C_TYPES, Define, literal
 from qlstm.model import OPERATORS, Array
 
@@ -69,26 +69,26 @@ class FusedOperation:
         return [Launch(self.variants[0], groups, input_reads=2)]
 
     def _text(self, argument: Argument) -> str:
-        if isinstance(argument, Call):
+        if isinstance(argument, FunctionCall):
             name = _put_for(next(argument.values())) if argument.name == "PUT" else argument.name
             return f"{name}({', '.join(map(self._text, argument.arguments))})"
         if isinstance(argument, Value):
             return self._text(self._pointer(argument))
         if isinstance(argument, np.ndarray):
-            return self._text(Call("CONSTANTS", C_TYPES[argument.dtype.name], self._offset(argument)))
+            return self._text(FunctionCall("CONSTANTS", C_TYPES[argument.dtype.name], self._offset(argument)))
         return literal(argument)
 
-    def _pointer(self, value: Value) -> Call:
+    def _pointer(self, value: Value) -> FunctionCall:
         kind = C_TYPES[value.dtype]
         match value.home:
             case Home.WORK:
-                return Call("WORK", self._work[value] // 4)
+                return FunctionCall("WORK", self._work[value] // 4)
             case Home.ARENA:
-                return Call("ARENA", kind, value.size, self._arena[value])
+                return FunctionCall("ARENA", kind, value.size, self._arena[value])
             case Home.INPUT | Home.OUTPUT:
-                return Call(f"MODEL_{value.home.name}", kind, value.size)
+                return FunctionCall(f"MODEL_{value.home.name}", kind, value.size)
             case Home.STATE_BEFORE | Home.STATE_AFTER:
-                return Call(value.home.name, kind, value.offset)
+                return FunctionCall(value.home.name, kind, value.offset)
 
     def _offset(self, constant: Array) -> int:
         data = constant.tobytes()

@@ -10,7 +10,7 @@ from qlstm.engine.gemm import integer_gemm
 from qlstm.engine.integer_lstm import integer_arithmetic
 from qlstm.engine.integer_softmax import IntegerSoftmaxOperation
 from qlstm.engine.lstm import LstmOperation
-from qlstm.engine.schedule import Argument, Call, Value
+from qlstm.engine.schedule import Argument, FunctionCall, Value
 from qlstm.engine.stages import Site
 from qlstm.engine.tiled_rnn import tiled_rnn
 from qlstm.errors import InvalidModel
@@ -159,7 +159,9 @@ def _(layer: model.Rnn, reads: Array, site: Site) -> Value:
         *(f"{layer.cell.upper()}_CELL", activation_constant(layer.activation), layer.gate_slope),
         *(rows, length, cells, layer.reverse, layer.masked),
     ]
-    schedule.add(Call("recur", *arguments), cost=rows * length * (weights.size + 128 * max(cells, schedule.lanes)))
+    schedule.add(
+        FunctionCall("recur", *arguments), cost=rows * length * (weights.size + 128 * max(cells, schedule.lanes))
+    )
     if layer.carried:
         site.keep("state", result.labels[layer.final_state])
     return result
@@ -170,7 +172,8 @@ def _recall(layer: model.Context | model.State, name: str, kept: int, reads: Arr
     source, result = schedule.finished(reads, dtype), schedule.value(layer.output.size, dtype)
     before, after = site.state(name, kept, dtype), site.next_state(name, kept, dtype)
     schedule.add(
-        Call("RECALL", result, result.size, source, source.size, before, after, kept), cost=8 * (result.size + kept)
+        FunctionCall("RECALL", result, result.size, source, source.size, before, after, kept),
+        cost=8 * (result.size + kept),
     )
     return result
 
@@ -199,7 +202,7 @@ def _(layer: model.OverlapAdd, reads: Array, site: Site) -> Value | Array:
         return total[:hop]
     source, result = schedule.finished(reads, "float32"), schedule.value(hop)
     before, after = site.state("overlap", layer.kept), site.next_state("overlap", layer.kept)
-    schedule.add(Call("OVERLAP_ADD", result, hop, source, source.size, before, after), cost=32 * source.size)
+    schedule.add(FunctionCall("OVERLAP_ADD", result, hop, source, source.size, before, after), cost=32 * source.size)
     return result
 
 

@@ -8,7 +8,7 @@ from qlstm.engine.device import Device
 from qlstm.engine.fused import FusedOperation
 from qlstm.engine.layers import lower
 from qlstm.engine.lstm import LstmOperation
-from qlstm.engine.operation import Operation, StatePlace
+from qlstm.engine.operation import Launcher, StatePlace
 from qlstm.engine.schedule import Fused, Home, Schedule, Tiled, Value
 from qlstm.engine.stages import Site
 from qlstm.model import Array, Model, State
@@ -18,7 +18,7 @@ from qlstm.model.wiring import CONSTANT, FIRST_LAYER, INPUT, Wire
 _MAX_STAGES = 128
 
 
-def lower_model(device: Device, model: Model, places: list[StatePlace], pcm: bool) -> tuple[list[Operation], Layout]:
+def lower_model(device: Device, model: Model, places: list[StatePlace], pcm: bool) -> tuple[list[Launcher], Layout]:
     """With `pcm`, the arena has room for the input."""
     schedule = _schedule(device, model, places)
     sizes: dict[Hashable, int] = {schedule.input: schedule.input.nbytes} if pcm else {}
@@ -48,7 +48,7 @@ def lower_model(device: Device, model: Model, places: list[StatePlace], pcm: boo
     return operations, Layout(routes, total, found.get(schedule.input, 0))
 
 
-def pcm_to_real(device: Device, size: int) -> Operation:
+def pcm_to_real(device: Device, size: int) -> Launcher:
     """Turns int16 PCM into an audio model's input, so that half as many bytes cross the bus."""
     schedule = Schedule(size, "int16", device.family.lanes)
     schedule.pointwise("DEQUANTIZE", [schedule.input.labels], schedule.value(size, home=Home.OUTPUT), [2.0**-15, 0])

@@ -80,7 +80,9 @@ class Launch(NamedTuple):
     windows: tuple[int, int] | None = None  # its own sessions and steps, if it runs on the windows of a batch
 
 
-class Operation(Protocol):
+class Launcher(Protocol):
+    """Some of a model's layers, as the kernels that compute them."""
+
     @property
     def variants(self) -> Sequence[Variant]: ...
 

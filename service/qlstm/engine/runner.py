@@ -12,9 +12,9 @@ import numpy as np
 import pyopencl as cl
 
 from qlstm.engine.arena import Layout, Route
-from qlstm.engine.batch import Batch, Slot, header_bytes
+from qlstm.engine.batch import Batch, StagingSlot, header_bytes
 from qlstm.engine.device import Device, device_errors
-from qlstm.engine.operation import BATCH_SHAPE, Launch, Operation, Variant
+from qlstm.engine.operation import BATCH_SHAPE, Launch, Launcher, Variant
 from qlstm.engine.pool import FRESH_ROW, StatePool
 from qlstm.errors import DeviceError, PoolFull
 
@@ -49,14 +49,14 @@ class Runner:
         self,
         device: Device,
         queue: cl.CommandQueue,
-        operations: Sequence[Operation],
+        operations: Sequence[Launcher],
         ports: tuple[Port, Port],
         *,
         pool: StatePool | None,
         depth: int,
         layout: Layout = _NO_ARENA,
         can_fault: bool = False,
-        from_pcm: Operation | None = None,
+        from_pcm: Launcher | None = None,
         max_work: int | None = None,
     ) -> None:
         self.device, self.queue, self.pool, self.can_fault = device, queue, pool, can_fault
@@ -87,7 +87,7 @@ class Runner:
         self._inline_variants = {launch.variant for launch in self.plan(1, 1, pcm=True) if self.inline_queue}
         if not self.runs_inline(self.plan(1, 1), 1):
             self._inline_variants.clear()
-        self._slots = [Slot(self, 1) for _ in range(depth)]
+        self._slots = [StagingSlot(self, 1) for _ in range(depth)]
         queue.finish()  # the other queue must not overtake the zeroing of a buffer
         # Shapes recur, and planning one costs more than launching it.
         self._batch = lru_cache(maxsize=2048)(partial(Batch, self))
@@ -109,7 +109,7 @@ class Runner:
         for index, slot in enumerate(self._slots):
             if not slot.taken:
                 if sessions * steps > slot.work:
-                    slot = self._slots[index] = self._grown(Slot, self, self._with_headroom(sessions * steps))
+                    slot = self._slots[index] = self._grown(StagingSlot, self, self._with_headroom(sessions * steps))
                 batch = self._batch(slot, sessions, steps, pcm)
                 slot.taken = True
                 return batch

@@ -7,7 +7,7 @@ from enum import Enum, auto
 import numpy as np
 
 from qlstm.engine.boxes import AXES, Box, find_boxes, places_by_sources
-from qlstm.engine.operation import Operation
+from qlstm.engine.operation import Launcher
 from qlstm.model import Array
 from qlstm.model.wiring import CONSTANT, constant_of, element_of, labels_of, source_of
 
@@ -48,7 +48,7 @@ class Value:
         return self.size * np.dtype(self.dtype).itemsize
 
 
-class Call:
+class FunctionCall:
     """A function or macro of kernels/fused_*.cl. A Value or an array among its arguments becomes a pointer."""
 
     def __init__(self, name: str, *arguments: "Argument") -> None:
@@ -56,18 +56,18 @@ class Call:
 
     def values(self) -> Iterator[Value]:
         for argument in self.arguments:
-            if isinstance(argument, Call):
+            if isinstance(argument, FunctionCall):
                 yield from argument.values()
             elif isinstance(argument, Value):
                 yield argument
 
 
-Argument = Call | Value | Array | int | float | str
+Argument = FunctionCall | Value | Array | int | float | str
 
 
 @dataclass(eq=False)
 class Fused:
-    stages: list[Sequence[Call]] = field(default_factory=list)  # a stage's calls do not depend on each other
+    stages: list[Sequence[FunctionCall]] = field(default_factory=list)  # a stage's calls do not depend on each other
     operators: set[str] = field(default_factory=set)
     cost: int = 0  # of a step, in multiplications of a matrix product
     in_order: bool = False  # see IN_ORDER in kernels/fused.cl
@@ -79,7 +79,7 @@ class Fused:
 
 @dataclass(eq=False)
 class Tiled:
-    operation: Operation
+    operation: Launcher
     reads: Value
     writes: Value
 
@@ -106,7 +106,7 @@ class Schedule:
         value.pinned = True
         return value
 
-    def add(self, *calls: Call, cost: int) -> None:
+    def add(self, *calls: FunctionCall, cost: int) -> None:
         self.open.stages.append(calls)
         self.open.cost += cost
 
@@ -115,7 +115,7 @@ class Schedule:
             self.kernels.append(self.open)
             self.open = Fused()
 
-    def tiled(self, operation: Operation, labels: Array, dtype: str, size: int, result_dtype: str) -> Value:
+    def tiled(self, operation: Launcher, labels: Array, dtype: str, size: int, result_dtype: str) -> Value:
         reads, writes = self.finished(labels, dtype), self.value(size, result_dtype, Home.ARENA)
         writes.can_be_output = True
         self.kernels.append(Tiled(operation, reads, writes))
@@ -137,7 +137,7 @@ class Schedule:
         if value is None or value.kernel is not self.open or (np.diff(labels) != 1).any():
             return self.pointwise("COPY", [labels], self.work(labels.size))
         value.pinned = value.is_read = True
-        return Call("FROM", value, int(element_of(labels[0])))
+        return FunctionCall("FROM", value, int(element_of(labels[0])))
 
     def anywhere(self, labels: Array) -> Argument:
         """As `in_work`, for a macro that can read any memory."""
@@ -174,7 +174,7 @@ class Schedule:
 
     def _loops(
         self, name: str, settings: Sequence[Argument], result: Value, places: Array, labels: Array
-    ) -> Iterator[Call]:
+    ) -> Iterator[FunctionCall]:
         """For places at which each operand has one source."""
         sources = source_of(labels[:, 0]).tolist()
         vectors = [None if source == CONSTANT else self._readable(self._values[source]) for source in sources]
@@ -190,14 +190,14 @@ class Schedule:
                 if vector:
                     element = _element(vector, indices, strides)
                     # An id may be too large for float32 to hold.
-                    arguments.append(element if name == "EMBED" else Call("REAL", element))
+                    arguments.append(element if name == "EMBED" else FunctionCall("REAL", element))
                 elif (bits := labels[row - 1, entries]).min() == bits.max():
                     arguments.append(float(constant_of(bits[:1])[0]))
                 else:
                     arguments.append(_element(constant_of(bits), indices - indices[0], strides))
             place = _element(result, places[entries], box.strides[0] if box else None)
-            put = Call("PUT", place, Call(name, *settings, *arguments))
-            yield Call("EACH_POINT", *(box.shape if box else (*[1] * (AXES - 1), len(places))), put)
+            put = FunctionCall("PUT", place, FunctionCall(name, *settings, *arguments))
+            yield FunctionCall("EACH_POINT", *(box.shape if box else (*[1] * (AXES - 1), len(places))), put)
 
     def _for_vectors(self, box: Box) -> Box:
         """A CPU's vectors run along the last axis."""
@@ -222,9 +222,9 @@ class Schedule:
         return value.copy
 
 
-def _element(vector: Value | Array, indices: Array, strides: Array | None) -> Call:
+def _element(vector: Value | Array, indices: Array, strides: Array | None) -> FunctionCall:
     if strides is None and (moves := np.diff(indices)).min() == moves.max():
         strides = np.array([0] * (AXES - 1) + [moves[0]])
     if strides is None:
-        return Call("LISTED", vector, indices.astype(np.int32))
-    return Call("STRIDED", vector, int(indices[0]), *strides.tolist())
+        return FunctionCall("LISTED", vector, indices.astype(np.int32))
+    return FunctionCall("STRIDED", vector, int(indices[0]), *strides.tolist())

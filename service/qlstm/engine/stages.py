@@ -7,8 +7,8 @@ import numpy as np
 
 from qlstm.engine.device import Device
 from qlstm.engine.float_products import activation_constant
-from qlstm.engine.operation import Operation, StatePlace
-from qlstm.engine.schedule import Argument, Call, Home, Schedule, Value
+from qlstm.engine.operation import Launcher, StatePlace
+from qlstm.engine.schedule import Argument, FunctionCall, Home, Schedule, Value
 from qlstm.model import OPERATORS, Array, Conv2d, Layer
 from qlstm.model.wiring import CONSTANT, constant_labels, constant_of, source_of
 
@@ -29,7 +29,7 @@ class Site:
     place: StatePlace
     single_steps: bool  # a batch has one step, so the step before is always in the pool
 
-    def tiled(self, operation: Operation, layer: Layer, labels: Array) -> Value:
+    def tiled(self, operation: Launcher, layer: Layer, labels: Array) -> Value:
         return self.schedule.tiled(operation, labels, layer.input.dtype, layer.output.size, layer.output.dtype)
 
     def state(self, name: str, size: int, dtype: str = "float32") -> Value:
@@ -44,7 +44,9 @@ class Site:
         if self.single_steps:
             return self.state(name, size)
         result = self.schedule.work(size)
-        self.schedule.add(Call("RESUME", result, size, self.state(name, size), self.next_state(name, size)), cost=size)
+        self.schedule.add(
+            FunctionCall("RESUME", result, size, self.state(name, size), self.next_state(name, size)), cost=size
+        )
         self.schedule.open.in_order = True
         return result
 
@@ -60,16 +62,20 @@ class Site:
         if schedule.lanes == 1 or not _VECTOR_FUNCTIONS.search(OPERATORS[operator].expression):
             return schedule.pointwise(f"APPLY_{operator}", operands)
         spread = np.broadcast_arrays(*operands)
-        vectors = Call(f"APPLY_{operator}", *map(self._vectors, spread))
+        vectors = FunctionCall(f"APPLY_{operator}", *map(self._vectors, spread))
         result = schedule.work(spread[0].size)
-        schedule.add(Call("EACH_VECTOR", result, result.size, vectors), cost=_FUNCTION_COST * result.size)
+        schedule.add(FunctionCall("EACH_VECTOR", result, result.size, vectors), cost=_FUNCTION_COST * result.size)
         return result
 
-    def _vectors(self, labels: Array) -> Call:
+    def _vectors(self, labels: Array) -> FunctionCall:
         if source_of(labels.max()) != CONSTANT:
-            return Call("VECTOR_OF", self.schedule.in_work(labels))
+            return FunctionCall("VECTOR_OF", self.schedule.in_work(labels))
         values = constant_of(labels.ravel())
-        return Call("SPREAD", float(values[0])) if labels.min() == labels.max() else Call("VECTOR_OF", values)
+        return (
+            FunctionCall("SPREAD", float(values[0]))
+            if labels.min() == labels.max()
+            else FunctionCall("VECTOR_OF", values)
+        )
 
     def reduce(self, operator: str, labels: Array) -> Value:
         """Each row of [row, length] to one value. A long row takes several stages, so that work-items share it."""
@@ -82,7 +88,9 @@ class Site:
             labels, rest = np.split(labels, [length - length % parts], axis=1)
         source, result = schedule.anywhere(labels), schedule.work(rows * parts)
         schedule.open.operators.add(operator)
-        schedule.add(Call(fold, f"APPLY_{operator}", result, source, *labels.shape, parts), cost=8 * labels.size)
+        schedule.add(
+            FunctionCall(fold, f"APPLY_{operator}", result, source, *labels.shape, parts), cost=8 * labels.size
+        )
         return result if parts == 1 else self.reduce(operator, np.hstack([result.labels.reshape(rows, parts), rest]))
 
     def convolve(self, layer: Conv2d, labels: Array) -> Value:
@@ -100,5 +108,5 @@ class Site:
             *(activation_constant(layer.activation), layer.rows, height, width, groups, outputs // groups),
             *(layer.size[0] * line, *strides.tolist(), *weights.shape[1:], *gaps.tolist(), depthwise),
         ]
-        self.schedule.add(Call("convolve", *arguments), cost=result.size * (weights[0].size + 8))
+        self.schedule.add(FunctionCall("convolve", *arguments), cost=result.size * (weights[0].size + 8))
         return result

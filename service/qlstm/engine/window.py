@@ -8,13 +8,13 @@ from qlstm.engine.arena import ALIGNMENT, Layout, Route
 from qlstm.engine.device import Device
 from qlstm.engine.families import round_up
 from qlstm.engine.lowering import lower_model
-from qlstm.engine.operation import Launch, Operation, StatePlace, Variant, item_group_size, item_groups
+from qlstm.engine.operation import Launch, Launcher, StatePlace, Variant, item_group_size, item_groups
 from qlstm.engine.pool import RowLayout
 from qlstm.engine.source import C_TYPES, Defines
 from qlstm.model import Model, Signal
 
 
-def lower_windowed(device: Device, model: Model, place: StatePlace, pcm: bool) -> tuple[list[Operation], Layout]:
+def lower_windowed(device: Device, model: Model, place: StatePlace, pcm: bool) -> tuple[list[Launcher], Layout]:
     """As `lower_model`. The windows, their outputs and the layers' state all lie in the arena."""
     window, inner = model.window or 1, model.with_window(None)
     span, scratch = 1 if model.feeds_back else window, RowLayout(inner)
@@ -37,7 +37,7 @@ def lower_windowed(device: Device, model: Model, place: StatePlace, pcm: bool) -
     offsets = {f"{name.upper()}_OFFSET": offset for name, offset in place.offsets.items()}
     filled = span * model.input.size + scratch.row_bytes // 16
     fill = mover("window_fill", model.input, filled, {"ROW_BYTES": place.row_bytes, **offsets})
-    operations: list[Operation] = [
+    operations: list[Launcher] = [
         _Mover(replace(fill, constants=[device.constant(fresh)]), filled, window),
         *(_OnWindows(each, window, span, places) for each in layers),
         _Mover(mover("window_pick", model.output, model.output.size, {}), model.output.size, 1),
@@ -67,7 +67,7 @@ class _Mover:
 class _OnWindows:
     """One of the layers' operations, which takes `span` steps of every window in a round."""
 
-    def __init__(self, operation: Operation, window: int, span: int, places: Defines) -> None:
+    def __init__(self, operation: Launcher, window: int, span: int, places: Defines) -> None:
         self._operation, self._span = operation, span
         self._twins = {
             each: replace(each, defines={**each.defines, **places, "ON_WINDOWS": 1}, cost=window * each.step_cost)

@@ -69,7 +69,8 @@ class ChunkCutter:
         if not self._margin:
             return self._rows.reshape(len(members), count, self._size)
         starts = (self._chunk_starts - self._buffered)[members]
-        return _windows(self._rows.reshape(-1), count * self._size)[starts].reshape(len(members), count, self._size)
+        steps: NDArray[Any] = _windows(self._rows.reshape(-1), count * self._size)[starts]
+        return steps.reshape(len(members), count, self._size)
 
     def new_tails(self) -> NDArray[Any] | None:
         """Rows that end in what stays buffered, if anything does."""

@@ -174,7 +174,7 @@ def _info(table: SessionTable, slots: Slots, token: int = ANY_TOKEN) -> SessionI
         table.step.item(slot),
         table.buffered.item(slot),
         table.token.item(slot),
-        table.unsure.item(slot),
+        table.steps_lost.item(slot),
     )
 
 

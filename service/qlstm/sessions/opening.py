@@ -41,7 +41,7 @@ def open_all(
         np.where(status <= Status.REPEATED, table.handles(slots), NO_HANDLE),
         table.step[slots] * found,
         (table.step[slots] * model.model.input.size + table.buffered[slots]) * found,
-        table.unsure[slots] & found,
+        table.steps_lost[slots] & found,
         table.token[slots] * found,
     )
     opened.tokens[new] = change.tokens

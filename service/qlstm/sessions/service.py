@@ -1,4 +1,4 @@
-"""Sessions as the event loop sees them: bounded calls that hand a job to the worker and await its answer."""
+"""Sessions as the event loop sees them: bounded calls that hand a job to the device thread and await its answer."""
 
 import asyncio
 import itertools
@@ -17,9 +17,9 @@ from qlstm.sessions import lifecycle, opening
 from qlstm.sessions.batching.admission import Cost
 from qlstm.sessions.batching.capacity import Capacity
 from qlstm.sessions.batching.costs import frame_seconds
+from qlstm.sessions.batching.device_thread import DeviceThread
 from qlstm.sessions.batching.intake import Intake
 from qlstm.sessions.batching.jobs import Control, Infer, Upkeep
-from qlstm.sessions.batching.worker import Worker
 from qlstm.sessions.catalog.versions import Catalog, ServedModel
 from qlstm.sessions.durability import listing
 from qlstm.sessions.durability.checkpoints import Checkpoints
@@ -44,7 +44,7 @@ from qlstm.sessions.interface import (
 )
 from qlstm.sessions.limits import Limits
 from qlstm.sessions.metrics import Metrics
-from qlstm.sessions.table import Change, Holder, SessionTable, Slots
+from qlstm.sessions.table import Change, HoldingStream, SessionTable, Slots
 
 T = TypeVar("T")
 
@@ -79,14 +79,14 @@ class LocalSessions:
             max_streams=limits.max_streams,
         )
         self._stream_numbers = itertools.count(1)
-        self._streams: dict[int, tuple[Holder, ServedModel]] = {}
+        self._streams: dict[int, tuple[HoldingStream, ServedModel]] = {}
         self._taken: Callable[[int], None] = lambda stream: None
         self._checkpoint_ages: dict[int, tuple[float, float]] = {}  # By worker, each with when it was noted
         self._searches: dict[str, asyncio.Lock] = {}  # By owner
 
     async def __aenter__(self) -> "LocalSessions":
         self._loop = loop = asyncio.get_running_loop()
-        self._worker = Worker(
+        self._device_thread = DeviceThread(
             self._table,
             self.store,
             self.catalog,
@@ -96,7 +96,7 @@ class LocalSessions:
             fail=lambda error: loop.call_soon_threadsafe(self._intake.fail, error),
             is_overdue=lambda: (deadline := self.stop_deadline) is not None and time.monotonic() >= deadline,
         )
-        self._intake.start(self._worker.submit)
+        self._intake.start(self._device_thread.submit)
         await self._tidy_store(())
         self._tidying = asyncio.create_task(self._keep_tidy())
         self.refusal = None
@@ -108,7 +108,7 @@ class LocalSessions:
         self._intake.admission.admit_waiting(past_limits=True)
         await self.checkpoints.close()
         self._intake.flush()
-        await asyncio.to_thread(self._worker.stop)
+        await asyncio.to_thread(self._device_thread.stop)
 
     @property
     def refusal(self) -> QlstmError | None:
@@ -171,7 +171,7 @@ class LocalSessions:
     def control(
         self, keys: Sequence[Key], perform: Callable[[SessionTable, Slots], tuple[T, Change | None]]
     ) -> asyncio.Future[T]:
-        """Runs `perform` on the worker, in the turn of distinct sessions, and commits the change that it returns."""
+        """Runs `perform` on the device thread, in the turn of distinct sessions, and commits its change."""
         return self._intake.submit(Control(keys, perform), _cost(keys))
 
     async def list_sessions(self, owner: str, after: str = "", limit: int = 1000) -> Sequence[ListedSession]:
@@ -209,7 +209,7 @@ class LocalSessions:
         """`taken` stands in for the callback of `watch_streams`."""
         stream = next(self._stream_numbers)
         notify = partial(self._loop.call_soon_threadsafe, taken or self._taken, stream)
-        self._streams[stream] = Holder(notify), self._served(model)
+        self._streams[stream] = HoldingStream(notify), self._served(model)
         return stream
 
     def watch_streams(self, taken: Callable[[int], None]) -> None:
@@ -240,7 +240,9 @@ class LocalSessions:
             ttl=ttl,
             tokens=tokens,
             most_held=most_held,
-            admit=holder and (lambda slots, new: self._capacity.admit(served, slots, new, len(holder.slots))),
+            admit=None
+            if holder is None
+            else lambda slots, new: self._capacity.admit(served, slots, new, len(holder.slots)),
         )
         job = Control(keys, perform, holder, tokens, resume)
         return self._intake.submit(job, Cost(owner, ids=len(keys)), waits=holder is not None)
@@ -267,7 +269,7 @@ class LocalSessions:
             try:
                 parts.append(await self._intake.submit(job, Cost(owner, self._measure(model, job.input))))
             except asyncio.CancelledError:
-                self._worker.cancel(job)
+                self._device_thread.cancel(job)
                 raise
         return parts[0] if len(parts) == 1 else await asyncio.to_thread(np.concatenate, parts)
 
@@ -278,7 +280,7 @@ class LocalSessions:
 
     async def check_ready(self, *, store: bool = True) -> None:
         self._intake.check_accepting()
-        if store and (failure := self._worker.store_thread.failure) is not None:
+        if store and (failure := self._device_thread.store_thread.failure) is not None:
             raise StoreUnavailable(failure)
 
     async def render_metrics(self) -> bytes:
@@ -300,7 +302,7 @@ class LocalSessions:
         metrics.sessions.set(sessions)
         metrics.resident.set(resident)
         metrics.parked.set(max(sessions - resident, 0))
-        metrics.store_failing.set(self._worker.store_thread.failure is not None)
+        metrics.store_failing.set(self._device_thread.store_thread.failure is not None)
         metrics.checkpoint_age.set(self._checkpoint_age())
         for resource, share in self._capacity.used.items():
             metrics.capacity_used.labels(resource).set(share)
@@ -333,7 +335,7 @@ class LocalSessions:
     async def _tidy_table(self) -> None:
         self._capacity.checkpoint_age = self._checkpoint_age()
         await self._intake.enqueue(Control.chore(self._capacity.survey))
-        overdue = await self._intake.enqueue(Control.chore(self._worker.residency.tidy))
+        overdue = await self._intake.enqueue(Control.chore(self._device_thread.residency.tidy))
         for model, handles in overdue.items():
             await self._intake.enqueue(Upkeep(model, handles, partial(opening.expire_all, model=model)))
 
@@ -342,12 +344,12 @@ class LocalSessions:
             if not isinstance(stored, StoreUnavailable):
                 self._table.recount(stored)
 
-        thread = self._worker.store_thread
+        thread = self._device_thread.store_thread
         await asyncio.wrap_future(thread.ask(thread.check_health, lambda _: None))
         await asyncio.wrap_future(thread.ask(partial(thread.sweep, versions), recount))
 
     async def _retry_checkpoints(self) -> None:
-        if (job := self._worker.retry_checkpoints()) is not None:
+        if (job := self._device_thread.retry_checkpoints()) is not None:
             await self._intake.enqueue(job)
 
     def _served(self, model: ModelView) -> ServedModel:
@@ -377,9 +379,6 @@ class LocalSessions:
         return self._intake.submit(
             Control(keys, partial(perform, token=token), None, tokens, erases=erases), _cost(keys, size)
         )
-
-
-Sessions = LocalSessions
 
 
 def _cost(keys: Sequence[Key], size: int = 0) -> Cost:

@@ -73,7 +73,7 @@ class _Stepping:
             self.rows[chosen] = FRESH_ROW
         if not self.width:
             return self._conclude()
-        numbered = count_nonzero(self.named != UNNUMBERED) > 0  # Or none can be repeated
+        numbered = bool(count_nonzero(self.named != UNNUMBERED))  # Or none can be repeated
         # A sequence's fingerprint is made piece by piece, while the device works.
         in_pieces = numbered and operation is not Operation.CHUNK and self.job.submission.rows.fingerprints is None
         if numbered and not in_pieces:
@@ -131,7 +131,7 @@ class _Stepping:
             if not is_chunk and count_nonzero(self.buffered):
                 status[(status == OK) & (self.buffered > 0)] = Status.PARTIAL_STEP
             # Nobody may go on from a session that may have lost steps without saying from where.
-            if count_nonzero(lost := self.table.unsure[self.slots]):
+            if count_nonzero(lost := self.table.steps_lost[self.slots]):
                 status[lost & (status == OK) & (named == UNNUMBERED)] = Status.STEPS_LOST
         here = self.step * self.size + self.buffered if is_chunk else self.step
         if not count_nonzero(elsewhere := named != here):

@@ -1,6 +1,6 @@
 """The committed state of every session, as columns indexed by slot.
 
-Only the worker thread writes to it.
+Only the device thread writes to it.
 """
 
 import os
@@ -59,10 +59,10 @@ class Change:
 
 
 @dataclass(slots=True, eq=False)
-class Holder:
+class HoldingStream:
     """A stream, as the sessions that it has handles of see it."""
 
-    notify: Callable[[], object]  # Called on the worker when it is revoked
+    notify: Callable[[], object]  # Called on the device thread when it is revoked
     slots: set[int] = field(default_factory=set)
     revoked: bool = False  # One of its sessions was rewound or went elsewhere
     ended: bool = False
@@ -96,7 +96,7 @@ class SessionTable:
         self.answers = KeptAnswers(size, limits.max_answer_bytes)
         self.answer_steps = np.zeros(size, np.uint32)
         self.ttl = np.zeros(size, np.uint32)
-        self.unsure = np.zeros(size, bool)  # It may have lost steps
+        self.steps_lost = np.zeros(size, bool)  # It may have lost steps
         # What the store has
         self.epoch = np.zeros(size, np.int64)  # 0 until the key is claimed
         self.revision = np.zeros(size, np.int64)  # Rises with each change
@@ -111,7 +111,7 @@ class SessionTable:
         self.claimed_bytes = 0  # Of records from the store, since those that can be dropped last were
         self.resident: dict[ServedModel, int] = {}  # Rows that sessions own
         self.held = np.zeros(size, np.int32)
-        self._holders: dict[int, list[Holder]] = {}
+        self._holders: dict[int, list[HoldingStream]] = {}
 
     @property
     def open_sessions(self) -> int:
@@ -191,7 +191,8 @@ class SessionTable:
     ) -> NDArray[np.bool_]:
         """Which of these requests are those that last changed their sessions."""
         same: NDArray[np.bool_] = (self.operation[slots] == operation) & (self.named_step[slots] == named)
-        return same & (self.fingerprint[slots] == fingerprints) & (self.named_step[slots] != UNNUMBERED)
+        same &= (self.fingerprint[slots] == fingerprints) & (named != UNNUMBERED)
+        return same
 
     def room(self, slot: int) -> int:
         """How many more sessions the owner of this slot may open."""
@@ -254,7 +255,7 @@ class SessionTable:
         self.named_step[slots] = change.named_step
         self.fingerprint[slots] = change.fingerprint
         self.last_use[slots] = now
-        self.unsure[slots] = False
+        self.steps_lost[slots] = False
         self._revise(slots)
         self.answers.forget(slots)
         answer_steps = 0
@@ -320,7 +321,7 @@ class SessionTable:
             if not self.resident[model]:
                 del self.resident[model]  # Or the version would stay loaded
 
-    def hold(self, slots: Slots, holder: Holder) -> None:
+    def hold(self, slots: Slots, holder: HoldingStream) -> None:
         if holder.ended:
             return
         new = [slot for slot in slots.tolist() if slot not in holder.slots]
@@ -329,7 +330,7 @@ class SessionTable:
         for slot in new:
             self._holders.setdefault(slot, []).append(holder)
 
-    def release(self, holder: Holder, slots: Slots | None = None) -> None:
+    def release(self, holder: HoldingStream, slots: Slots | None = None) -> None:
         """Takes a stream off these sessions, or off all of its own."""
         chosen = list(holder.slots if slots is None else holder.slots.intersection(slots.tolist()))
         holder.slots.difference_update(chosen)
@@ -339,7 +340,7 @@ class SessionTable:
             if not self._holders[slot]:
                 del self._holders[slot]
 
-    def let_go(self, slots: Slots) -> set[Holder]:
+    def let_go(self, slots: Slots) -> set[HoldingStream]:
         """Takes every stream off these sessions."""
         holders = set()
         for slot in slots[self.held[slots] > 0].tolist():
@@ -374,7 +375,7 @@ class SessionTable:
         self.generation[slots] += 1
         self.set_model(slots, None)
         self.epoch[slots] = 0
-        self.unsure[slots] = self.expired[slots] = self.damaged[slots] = False
+        self.steps_lost[slots] = self.expired[slots] = self.damaged[slots] = False
 
 
 def _identity(model: ServedModel | None) -> int:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from qlstm.errors import PoolFull, QlstmError
 from qlstm.sessions.batching.jobs import Finished, Job
 from qlstm.sessions.batching.run import Flight, Run
-from qlstm.sessions.batching.scheduler import Budget, Plan, Scheduler
+from qlstm.sessions.batching.scheduler import BatchBudget, BatchPlan, Scheduler
 from qlstm.sessions.errors import as_job_error
 from qlstm.sessions.metrics import Metrics
 
@@ -20,7 +20,7 @@ class _Work:
 
 
 class Batches:
-    """`finish` gets the work that is complete, and `answer` that which failed or was dropped. For the worker only."""
+    """`finish` gets the work that is complete, and `answer` what failed or was dropped. For the device thread only."""
 
     def __init__(
         self, metrics: Metrics, finish: Callable[[Finished], None], answer: Callable[[Finished], None]
@@ -42,7 +42,7 @@ class Batches:
             pipeline = run.model.pipeline
             sessions, steps, _ = run.inputs.shape
             lane = id(run.model)  # The scheduler remembers lanes, and must not keep a version loaded.
-            budget = Budget(pipeline.max_sessions, pipeline.max_work, pipeline.max_steps)
+            budget = BatchBudget(pipeline.max_sessions, pipeline.max_work, pipeline.max_steps)
             self._scheduler.add(run, lane, budget, sessions, steps)
             self._work[run] = work
 
@@ -62,7 +62,7 @@ class Batches:
 
     def _clear_dropped(self) -> None:
         self._scheduler.remove({run for work in self._dropped for run in work.runs})
-        flying = {self._work[strip.run] for flight in self._flights for strip in flight.plan.strips}
+        flying = {self._work[part.run] for flight in self._flights for part in flight.plan.parts}
         for work in self._dropped.keys() - flying:
             self._forget(work)
             self._abandon(work, self._dropped.pop(work))
@@ -81,13 +81,13 @@ class Batches:
                 self._metrics.queue_seconds.observe(flight.started - self.waiting_since)
                 self.waiting_since = 0.0
 
-    def _launch_what_fits(self, plan: Plan[Run]) -> Flight | None:
+    def _launch_what_fits(self, plan: BatchPlan[Run]) -> Flight | None:
         while True:
             try:
                 return Flight(plan)
             except PoolFull as error:
                 if (smaller := self._scheduler.halve(plan)) is None:
-                    self._dropped.setdefault(self._work[plan.strips[0].run], error)
+                    self._dropped.setdefault(self._work[plan.parts[0].run], error)
                     return None
                 plan = smaller
 
@@ -96,7 +96,7 @@ class Batches:
         flight.land()
         plan, seconds = flight.plan, time.perf_counter() - flight.started
         self._scheduler.done(plan, seconds)
-        for work in dict.fromkeys(self._work[strip.run] for strip in plan.strips):
+        for work in dict.fromkeys(self._work[part.run] for part in plan.parts):
             for run in work.runs:
                 if run.error is not None and work not in self._dropped:
                     self._dropped[work] = as_job_error(run.error)

@@ -1,4 +1,4 @@
-"""The event loop's end of the queue: it admits jobs, hands them to the device's thread and passes their answers on."""
+"""The event loop's end of the queue: it admits jobs, hands them to the device thread and passes their answers on."""
 
 import asyncio
 import logging
@@ -113,7 +113,7 @@ class Intake:
         self.admission.admit_waiting()
 
     def fail(self, error: QlstmError) -> None:
-        """The device's thread has stopped, and answers nothing more."""
+        """The device thread has stopped, and answers nothing more."""
         self.refusal = error
         self.admission.admit_waiting(past_limits=True)
         for job in list(self._futures):

@@ -1,4 +1,4 @@
-"""The requests that the worker takes, and what it gives back."""
+"""The requests that the device thread takes, and what it gives back."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from qlstm.sessions.batching.row_job import RowJob
 from qlstm.sessions.catalog.versions import ServedModel
 from qlstm.sessions.interface import Key, Status
-from qlstm.sessions.table import Change, Holder, SessionTable, Slots
+from qlstm.sessions.table import Change, HoldingStream, SessionTable, Slots
 
 NO_SLOTS: Slots = np.empty(0, np.int64)
 
@@ -50,7 +50,7 @@ class Control:
 
     keys: Sequence[Key]
     perform: Callable[[SessionTable, Slots], tuple[object, Change | None]]
-    holder: Holder | None = None  # The stream that gets the handles in its result
+    holder: HoldingStream | None = None  # The stream that gets the handles in its result
     tokens: NDArray[np.int64] | None = None  # Those that it names, one for each key
     rewinds: bool = False  # The sessions that have these tokens start from their resume points
     erases: bool = False  # It removes the records of damaged sessions
@@ -60,7 +60,7 @@ class Control:
 
     @classmethod
     def chore(cls, call: Callable[[], object]) -> "Control":
-        """Just calls a function on the worker, in no session's turn."""
+        """Just calls a function on the device thread, in no session's turn."""
         return cls([], lambda table, slots: (call(), None))
 
 

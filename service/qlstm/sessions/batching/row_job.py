@@ -21,7 +21,7 @@ _OPERATION_BITS = 8
 
 @dataclass(slots=True, eq=False)
 class Submission:
-    """`Rows` on their way. The device's thread cuts them into jobs."""
+    """`Rows` on their way. The device thread cuts them into jobs."""
 
     model: ServedModel
     rows: Rows

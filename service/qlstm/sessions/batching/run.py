@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from qlstm.engine import FRESH_ROW
 from qlstm.sessions.batching.jobs import Finished
-from qlstm.sessions.batching.scheduler import Plan
+from qlstm.sessions.batching.scheduler import BatchPlan
 from qlstm.sessions.catalog.versions import ServedModel
 from qlstm.sessions.fingerprint import fingerprint_steps
 from qlstm.sessions.inputs import copy_input
@@ -69,20 +69,20 @@ Started = Run | list[Run] | Finished
 class Flight:
     """One batch on the device. An error in one run's part is noted in that run, and spares the others."""
 
-    def __init__(self, plan: Plan[Run]) -> None:
+    def __init__(self, plan: BatchPlan[Run]) -> None:
         self.plan = plan
-        self.model = plan.strips[0].run.model
+        self.model = plan.parts[0].run.model
         self.started = time.perf_counter()
-        pcm = all(strip.run.inputs.dtype == np.int16 for strip in plan.strips)
+        pcm = all(part.run.inputs.dtype == np.int16 for part in plan.parts)
         self._batch = batch = self.model.pipeline.batch(plan.sessions, plan.steps, pcm)
         self._parts: list[tuple[Run, slice, slice, slice]] = []
         offset = 0
-        for strip in plan.strips:
-            run = strip.run
-            place = slice(offset, offset + strip.sessions)
-            sessions = slice(strip.first, strip.first + strip.sessions)
-            steps = slice(strip.position, strip.position + plan.steps)
-            if strip.position == 0:
+        for part in plan.parts:
+            run = part.run
+            place = slice(offset, offset + part.sessions)
+            sessions = slice(part.first, part.first + part.sessions)
+            steps = slice(part.position, part.position + plan.steps)
+            if part.position == 0:
                 batch.source[place] = run.source[sessions]
             else:
                 batch.source[place] = run.rows[sessions]

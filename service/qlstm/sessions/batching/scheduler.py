@@ -7,13 +7,14 @@ from typing import Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
-PIECE_SECONDS = 0.004  # How long a piece of sequences should take, and so the longest that a single step waits
+# How long a piece of sequences should take. A stored step may wait for two: to run, and to have its state read.
+PIECE_SECONDS = 0.002
 PIECE_STEPS = 256  # Steps cannot run in parallel, so they are capped even where many sessions would fit the time
 MIN_PIECE_WORK = 16
 SHORT_STEPS = 8  # A live stream's chunk has no more, and runs whole, ahead of the sequences
 
 
-class Budget(NamedTuple):
+class BatchBudget(NamedTuple):
     """What one batch of a model can hold."""
 
     sessions: int
@@ -32,12 +33,12 @@ class Budget(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Strip(Generic[T]):
+class RunPart(Generic[T]):
     """Consecutive sessions of one run, few enough for a batch, and how far they have come."""
 
     run: T
-    lane: Hashable  # Strips of one lane (a model) may share a batch
-    budget: Budget
+    lane: Hashable  # Parts of one lane (a model) may share a batch
+    budget: BatchBudget
     first: int
     sessions: int
     steps: int
@@ -52,10 +53,10 @@ class Strip(Generic[T]):
         return min(self.budget.stride(self.steps), self.steps - self.position)
 
 
-class Plan(NamedTuple, Generic[T]):
-    """One batch: the next `steps` steps of each strip."""
+class BatchPlan(NamedTuple, Generic[T]):
+    """One batch: the next `steps` steps of each part."""
 
-    strips: list[Strip[T]]
+    parts: list[RunPart[T]]
     sessions: int
     steps: int
 
@@ -70,62 +71,62 @@ class Scheduler(Generic[T]):
     """
 
     def __init__(self) -> None:
-        self._short: deque[Strip[T]] = deque()
-        self._sequences: deque[Strip[T]] = deque()
+        self._short: deque[RunPart[T]] = deque()
+        self._sequences: deque[RunPart[T]] = deque()
         self._piece_in_flight = False
         self._piece_is_due = False
         self._piece_work: dict[Hashable, int] = {}
 
-    def add(self, run: T, lane: Hashable, budget: Budget, sessions: int, steps: int) -> None:
+    def add(self, run: T, lane: Hashable, budget: BatchBudget, sessions: int, steps: int) -> None:
         width = budget.width // max(budget.stride(steps), 1)
         for first in range(0, sessions, width):
-            self._line_up(Strip(run, lane, budget, first, min(width, sessions - first), steps))
+            self._line_up(RunPart(run, lane, budget, first, min(width, sessions - first), steps))
 
     def remove(self, runs: Container[T]) -> None:
-        """Plans no more for these runs. A strip of theirs that is in flight comes back with `done`."""
-        self._short = deque(strip for strip in self._short if strip.run not in runs)
-        self._sequences = deque(strip for strip in self._sequences if strip.run not in runs)
+        """Plans no more for these runs. A part of theirs that is in flight comes back with `done`."""
+        self._short = deque(part for part in self._short if part.run not in runs)
+        self._sequences = deque(part for part in self._sequences if part.run not in runs)
 
-    def next(self) -> Plan[T] | None:
+    def next(self) -> BatchPlan[T] | None:
         may_cut = bool(self._sequences) and not self._piece_in_flight
         if self._short and not (may_cut and self._piece_is_due):
             self._piece_is_due = True  # Steady single steps must not starve the sequences.
             head = self._short[0]
-            return Plan(*self._take(self._short, head.budget.width // head.stride), steps=head.stride)
+            return BatchPlan(*self._take(self._short, head.budget.width // head.stride), steps=head.stride)
         if not may_cut:
             return None
         self._piece_in_flight, self._piece_is_due = True, False
         head = self._sequences[0]
         work = min(self._piece_work.get(head.lane, MIN_PIECE_WORK), head.budget.work)
-        strips, sessions = self._take(self._sequences, min(work, head.budget.sessions))
-        left = min(strip.steps - strip.position for strip in strips)
-        return Plan(strips, sessions, min(max(work // sessions, 1), PIECE_STEPS, head.budget.steps, left))
+        parts, sessions = self._take(self._sequences, min(work, head.budget.sessions))
+        left = min(part.steps - part.position for part in parts)
+        return BatchPlan(parts, sessions, min(max(work // sessions, 1), PIECE_STEPS, head.budget.steps, left))
 
-    def halve(self, plan: Plan[T]) -> Plan[T] | None:
+    def halve(self, plan: BatchPlan[T]) -> BatchPlan[T] | None:
         """Part of a plan that found no memory; the rest waits. None for a single step, which is given up."""
-        strips, head = plan.strips, plan.strips[0]
+        parts, head = plan.parts, plan.parts[0]
         if plan.steps > 1:
             return plan._replace(steps=plan.steps // 2)
         if plan.sessions == 1:
             self._piece_in_flight &= head.is_short
             return None
-        if len(strips) == 1:
+        if len(parts) == 1:
             half = head.sessions // 2
-            strips = [
+            parts = [
                 replace(head, sessions=half),
                 replace(head, first=head.first + half, sessions=head.sessions - half),
             ]
-        kept = strips[: len(strips) // 2]
-        (self._short if head.is_short else self._sequences).extendleft(reversed(strips[len(kept) :]))
-        return Plan(kept, sum(strip.sessions for strip in kept), 1)
+        kept = parts[: len(parts) // 2]
+        (self._short if head.is_short else self._sequences).extendleft(reversed(parts[len(kept) :]))
+        return BatchPlan(kept, sum(part.sessions for part in kept), 1)
 
-    def done(self, plan: Plan[T], seconds: float) -> None:
-        """Moves the strips of a finished batch on, and sizes the next piece by the time that this one took."""
-        for strip in plan.strips:
-            strip.position += plan.steps
-            if strip.position < strip.steps:
-                self._line_up(strip)
-        head = plan.strips[0]
+    def done(self, plan: BatchPlan[T], seconds: float) -> None:
+        """Moves the parts of a finished batch on, and sizes the next piece by the time that this one took."""
+        for part in plan.parts:
+            part.position += plan.steps
+            if part.position < part.steps:
+                self._line_up(part)
+        head = plan.parts[0]
         if not head.is_short:
             self._piece_in_flight = False
             before = self._piece_work.get(head.lane, MIN_PIECE_WORK)
@@ -134,21 +135,21 @@ class Scheduler(Generic[T]):
             work = fitting if seconds > PIECE_SECONDS else max(before, min(fitting, 2 * before))
             self._piece_work[head.lane] = max(work, MIN_PIECE_WORK)
 
-    def _line_up(self, strip: Strip[T]) -> None:
-        (self._short if strip.is_short else self._sequences).append(strip)
+    def _line_up(self, part: RunPart[T]) -> None:
+        (self._short if part.is_short else self._sequences).append(part)
 
     @staticmethod
-    def _take(queue: deque[Strip[T]], room: int) -> tuple[list[Strip[T]], int]:
-        """Takes the oldest strip, and then those of its lane and stride while they fit."""
+    def _take(queue: deque[RunPart[T]], room: int) -> tuple[list[RunPart[T]], int]:
+        """Takes the oldest part, and then those of its lane and stride while they fit."""
         taken = [queue.popleft()]
         sessions = taken[0].sessions
         passed = []
         while queue and sessions + queue[0].sessions <= room:
-            strip = queue.popleft()
-            if strip.lane == taken[0].lane and strip.stride == taken[0].stride:
-                taken.append(strip)
-                sessions += strip.sessions
+            part = queue.popleft()
+            if part.lane == taken[0].lane and part.stride == taken[0].stride:
+                taken.append(part)
+                sessions += part.sessions
             else:
-                passed.append(strip)
+                passed.append(part)
         queue.extendleft(reversed(passed))
         return taken, sessions

@@ -55,7 +55,7 @@ class ServedModel(ModelView):
         return self.pool.used
 
     def allocate(self, count: int) -> NDArray[np.int32]:
-        """Rows of the pool, each with a place in `last_output`. Raises PoolFull. For the worker only."""
+        """Rows of the pool, each with a place in `last_output`. Raises PoolFull. For the device thread only."""
         rows = self.pool.allocate(count)
         try:
             self.last_output = _with_rows(self.last_output, self.pool.rows + 1)
@@ -65,7 +65,7 @@ class ServedModel(ModelView):
         return rows
 
     def tails_for(self, slots: NDArray[np.int64]) -> NDArray[Any]:
-        """`tails`, grown to have these slots. Raises PoolFull. For the worker only."""
+        """`tails`, grown to have these slots. Raises PoolFull. For the device thread only."""
         self.tails = _with_rows(self.tails, 1 << int(slots.max(initial=0)).bit_length())
         return self.tails
 
@@ -175,7 +175,7 @@ class Catalog:
         with self._building:
             if (served := self.loaded(bundle.name, bundle.version)) is None:
                 served = self._versions[bundle.name, bundle.version] = ServedModel(bundle, self.device, self._limits)
-                # Only queued, since the last reference may go on the event loop or the worker.
+                # Only queued, since the last reference may go on the event loop or the device thread.
                 weakref.finalize(served, self._unused.put, (bundle.name, bundle.version, served.pipeline))
             return served
 

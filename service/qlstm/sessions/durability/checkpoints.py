@@ -1,4 +1,4 @@
-"""Copies streams' sessions on the engine's thread and has the copies saved, both in slices that let steps through."""
+"""Copies streams' sessions on the device thread and has the copies saved, both in slices that let steps through."""
 
 import asyncio
 import itertools
@@ -16,7 +16,7 @@ from qlstm.sessions.catalog.versions import ServedModel
 from qlstm.sessions.durability import records
 from qlstm.sessions.durability.store import StoreUnavailable
 from qlstm.sessions.limits import MIB
-from qlstm.sessions.table import Holder, SessionTable, Slots
+from qlstm.sessions.table import HoldingStream, SessionTable, Slots
 
 R = TypeVar("R")
 Handles = NDArray[np.int64]
@@ -25,7 +25,7 @@ Mask = NDArray[np.bool_]
 # A slice takes about a millisecond to copy, and a few to write.
 SLICE_SESSIONS, SLICE_BYTES = 1024, 2 * MIB
 _RETRY_SECONDS = 0.5
-# A copy waits for the engine's next turn, and a save for the disk. Each such span of that wait adds a slice to the next
+# A copy waits for the device thread, and a save for the disk. Each such span of that wait adds a slice to the next
 # call, so that a slow device or disk does not stretch a checkpoint.
 _SECONDS_PER_SLICE, _MOST_SLICES = 0.012, 4
 _PAUSE_SECONDS = 0.002  # Between the slices of a copy, whose burst would hold steps back
@@ -92,7 +92,7 @@ class Checkpoints:
                 kept[each.rows] = result
         return kept
 
-    def end_streams(self, model: ServedModel, holders: Sequence[Holder], withheld: Handles | None) -> None:
+    def end_streams(self, model: ServedModel, holders: Sequence[HoldingStream], withheld: Handles | None) -> None:
         """Lets go of streams' sessions once their frames have applied. Saves all but those `withheld`; None is all."""
         for holder in holders:
             holder.ended = True
@@ -105,7 +105,7 @@ class Checkpoints:
         self._closing = True
         await asyncio.gather(*self._endings, return_exceptions=True)
 
-    async def _end(self, model: ServedModel, holders: Sequence[Holder], withheld: Handles | None) -> None:
+    async def _end(self, model: ServedModel, holders: Sequence[HoldingStream], withheld: Handles | None) -> None:
         def let_go(table: SessionTable, slots: Slots) -> None:
             for holder in holders:
                 table.release(holder)
@@ -154,7 +154,7 @@ def _paced(slices: range) -> Iterator[range]:
         count = min(int((time.monotonic() - started) / _SECONDS_PER_SLICE) + 1, _MOST_SLICES)
 
 
-def _held_by(table: SessionTable, holders: Sequence[Holder]) -> Handles:
+def _held_by(table: SessionTable, holders: Sequence[HoldingStream]) -> Handles:
     return table.handles(np.fromiter(set[int]().union(*(holder.slots for holder in holders)), np.int64))
 
 
@@ -162,7 +162,7 @@ def _copy(table: SessionTable, model: ServedModel, handles: Handles, start: int,
     """Leaves out the sessions that are closed. `ended` says that their stream takes no more steps."""
     slots, is_open = table.resolve(handles[start : start + width], model)
     slots = slots[is_open]
-    may_lose_steps = table.unsure[slots] | (table.held[slots] > 0) if ended else True
+    may_lose_steps = table.steps_lost[slots] | (table.held[slots] > 0) if ended else True
     columns = (table.epoch[slots], table.generation[slots], table.revision[slots], table.step[slots])
     writes = records.of_sessions(table, model, slots, may_lose_steps, inline=True)
     return _Slice(start + np.flatnonzero(is_open), Checkpoint(model, table.latest_revision, slots, *columns, writes))

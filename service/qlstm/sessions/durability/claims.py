@@ -36,7 +36,7 @@ class _Fetched(NamedTuple):
 
 
 class Claimer:
-    """Jobs wait here in their turn. One claim is with the store at a time. For the worker only.
+    """Jobs wait here in their turn. One claim is with the store at a time. For the device thread only.
 
     A job leaves through `resume`, to be screened again, or with an error through `answer`.
     """

@@ -18,9 +18,10 @@ from qlstm.sessions.durability.store import StoreUnavailable
 from qlstm.sessions.durability.store.interface import PART_BYTES
 from qlstm.sessions.durability.store_thread import Epochs, StoreThread
 from qlstm.sessions.errors import SessionMoved, as_job_error
+from qlstm.sessions.interface import UNNUMBERED, Operation
 from qlstm.sessions.limits import MIB
 from qlstm.sessions.metrics import Metrics
-from qlstm.sessions.table import DOUBTED, UNNUMBERED, Operation, SessionTable, Slots
+from qlstm.sessions.table import DOUBTED, SessionTable, Slots
 
 _GROUP_BYTES = 64 * MIB  # A group takes no more requests once their states and outputs come to this.
 
@@ -40,11 +41,11 @@ class _Group:
 
 
 class Committer:
-    """One group is with the store at a time, and all that finishes meanwhile goes into the next. For the worker only.
+    """One group is with the store at a time, and all that finishes meanwhile goes into the next.
 
-    A group is formed after the one before it has applied. So the table shows which checkpoints a newer write has
-    overtaken, and within a group the requests' writes follow the checkpoints'. Jobs keep their turn until `answer`
-    gets them, or `repeat`, if they ran on a stale copy.
+    For the device thread only. A group is formed after the one before it has applied. So the table shows which
+    checkpoints a newer write has overtaken, and within a group the requests' writes follow the checkpoints'. Jobs keep
+    their turn until `answer` gets them, or `repeat`, if they ran on a stale copy.
     """
 
     def __init__(

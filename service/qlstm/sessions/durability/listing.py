@@ -1,24 +1,11 @@
 """An owner's sessions as the store has them. These calls block, and claim no session."""
 
-from typing import NamedTuple
-
 from qlstm.sessions.durability import records
 from qlstm.sessions.durability.store import Record, Store
-from qlstm.sessions.table import UNRECORDED_TOKEN, Key
+from qlstm.sessions.interface import Key, ListedSession
+from qlstm.sessions.table import UNRECORDED_TOKEN
 
 _PAGE = 1000
-
-
-class ListedSession(NamedTuple):
-    """`step` is that of the resume point. Of a damaged session only the id is known, and any token deletes it."""
-
-    id: str
-    model: str | None
-    version: str | None
-    step: int | None
-    token: int
-    expires_at: float | None
-    damaged: bool
 
 
 def list_sessions(store: Store, owner: str, after: str, limit: int) -> list[ListedSession]:

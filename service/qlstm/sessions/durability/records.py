@@ -17,13 +17,14 @@ from numpy.typing import NDArray
 from qlstm.sessions.catalog.versions import ServedModel
 from qlstm.sessions.durability.store.interface import NO_VERSION, PART_BYTES, Record
 from qlstm.sessions.errors import EndedOnOtherVersion
-from qlstm.sessions.table import PARKED, UNNUMBERED, UNRECORDED_TOKEN, Change, SessionTable, Slots
+from qlstm.sessions.interface import UNNUMBERED
+from qlstm.sessions.table import PARKED, UNRECORDED_TOKEN, Change, SessionTable, Slots
 
 FORMAT = 2
 HEADER = np.dtype(
     [
         ("format", "u1"),
-        ("unsure", "u1"),  # Steps may have been answered that this record lacks
+        ("steps_lost", "u1"),  # Steps may have been answered that this record lacks
         ("operation", "u1"),
         ("name_bytes", "<u2"),
         ("buffered", "<u4"),
@@ -66,7 +67,7 @@ def of_change(table: SessionTable, change: Change, now: float, held: bool) -> Wr
     headers = _headers_of(table, change)
     headers["last_use"] = now
     headers["ttl"] = (change.ttl or table.default_ttl) if change.opens else table.ttl[slots]
-    headers["unsure"] = held or table.held[slots] > 0
+    headers["steps_lost"] = held or table.held[slots] > 0
     inline, answers = None, None
     if output is not None and output.shape[1] == 1:
         headers["answer_steps"], inline = 1, output
@@ -87,14 +88,14 @@ def long_answers(table: SessionTable, change: Change) -> list[memoryview]:
 
 
 def of_sessions(
-    table: SessionTable, model: ServedModel, slots: Slots, unsure: NDArray[np.bool_] | bool, *, inline: bool = False
+    table: SessionTable, model: ServedModel, slots: Slots, steps_lost: NDArray[np.bool_] | bool, *, inline: bool = False
 ) -> Writes:
     """The sessions as they are now, resident or parked. With `inline`, short answers are part of the records."""
-    headers = _headers_now(table, slots, unsure)
+    headers = _headers_now(table, slots, steps_lost)
     data, steps = np.empty(len(slots), object), headers["answer_steps"].astype(np.int64)
     parked = table.row[slots] == PARKED
     for index in np.flatnonzero(parked).tolist():
-        data[index] = bytes([FORMAT, headers["unsure"][index]]) + table.parked[slots.item(index)][2:]
+        data[index] = bytes([FORMAT, headers["steps_lost"][index]]) + table.parked[slots.item(index)][2:]
     apart = (steps > 1) & (parked | (steps * model.output_bytes > (_INLINE_BYTES if inline else 0)))
     resident = np.flatnonzero(~parked)
     states, inline_steps = _states(model, table.row[slots[resident]]), (steps * ~apart)[resident]
@@ -222,11 +223,11 @@ def _headers_of(table: SessionTable, change: Change) -> NDArray[Any]:
     return headers
 
 
-def _headers_now(table: SessionTable, slots: Slots, unsure: NDArray[np.bool_] | bool) -> NDArray[Any]:
+def _headers_now(table: SessionTable, slots: Slots, steps_lost: NDArray[np.bool_] | bool) -> NDArray[Any]:
     headers = np.zeros(len(slots), HEADER)
     for name in COLUMNS:
         headers[name] = getattr(table, name)[slots]
-    headers["unsure"] = unsure
+    headers["steps_lost"] = steps_lost
     headers["answer_steps"][headers["named_step"] == UNNUMBERED] = 0  # Nobody can ask for it again.
     return headers
 
@@ -300,6 +301,6 @@ def _writes(
     data: list[bytes],
     answers: Sequence[bytes | memoryview] | None,
 ) -> Writes:
-    expires_at = headers["last_use"] + headers["ttl"] + headers["unsure"] * _STREAM_GRACE_SECONDS
+    expires_at = headers["last_use"] + headers["ttl"] + headers["steps_lost"] * _STREAM_GRACE_SECONDS
     names, epochs = table.name[slots].tolist(), table.epoch[slots].tolist()
     return list(zip(names, epochs, repeat(model.version), expires_at.tolist(), data, answers or repeat(b"")))

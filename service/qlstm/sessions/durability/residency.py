@@ -1,4 +1,4 @@
-"""Moves sessions between the device and the host's memory, and drops them from both. Only the worker calls it."""
+"""Moves sessions between the device and the host's memory, and drops them from both. For the device thread only."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The thread that waits for the store, so that the worker never does, and what it learns of the store's health."""
+"""The thread that waits for the store, so that the device thread never does, and what it learns of its health."""
 
 import logging
 import time
@@ -26,7 +26,7 @@ _TRIAL_BYTES = 64 << 10, 4 << 20  # The least and the most that a trial writes
 
 
 class StoreThread:
-    """Calls run one at a time and in order, and their results reach the worker, through `post`, in that order too."""
+    """Calls run one at a time and in order, and `post` hands their results to the device thread in that order."""
 
     def __init__(self, store: Store, metrics: Metrics, post: Callable[[Callable[[], None]], None]) -> None:
         self.shared = store.shared
@@ -47,7 +47,7 @@ class StoreThread:
         return self._failure
 
     def ask(self, call: Callable[[], T], then: Callable[[T | StoreUnavailable], None]) -> Future[None]:
-        """Runs `call` on this thread, and then `then` on the worker."""
+        """Runs `call` on this thread, and then `then` on the device thread."""
 
         def run() -> None:
             result: T | StoreUnavailable

@@ -40,7 +40,7 @@ class _WaitingRow(NamedTuple):
     row: int
 
 
-class Worker:
+class DeviceThread:
     """A job waits for its sessions' turn, for their claim, for the device and for its commit, and is then answered.
 
     The thread itself waits only for the device. `deliver` gets the answers, and `fail` the error that stopped the
@@ -74,7 +74,7 @@ class Worker:
         self._claimer = Claimer(table, self.store_thread, restore, catalog, post, self._ready.append, answer)
         self._committer = Committer(table, self.store_thread, metrics, answer, self._repeat)
         self._batches = Batches(metrics, self._commit, answer)
-        self._thread = threading.Thread(target=self._work, name="qlstm-worker", daemon=True)
+        self._thread = threading.Thread(target=self._work, name="qlstm-device", daemon=True)
         self._thread.start()
 
     def submit(self, jobs: list[Job | Submission]) -> None:
@@ -111,8 +111,8 @@ class Worker:
                 self._reply()
         except Exception as error:
             # After a fault the device's state cannot be trusted, so nothing more is answered from it.
-            log.exception("The device worker stopped; restart the server")
-            self._fail(DeviceError(f"the device worker stopped and the server must be restarted: {error}"))
+            log.exception("The device thread stopped; restart the server")
+            self._fail(DeviceError(f"the device thread stopped and the server must be restarted: {error}"))
 
     def _read_inbox(self) -> None:
         if not (self._ready or self._batches.busy):
