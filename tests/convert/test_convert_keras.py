@@ -219,6 +219,32 @@ def test_a_layer_that_reads_backwards_runs_as_its_refusal_advises(tmp_path):
     assert_matches(reference.run(model, x), reference.run(forward, x[:, ::-1])[:, -1:])
 
 
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_layer_that_reads_backwards_answers_on_the_steps_so_far_up_to_its_window(tmp_path, masked):
+    archive, (forward, x, _) = Archive("one_layer", tmp_path), load("one_layer")
+    archive.layers[0]["config"]["batch_shape"] = [None, 4, 5]
+    archive.layers[1]["config"] |= {"go_backwards": True, "return_sequences": False}
+    if masked:
+        archive.layers.insert(1, entry("Masking"))
+        x[:, 2] = 0
+    found = reference.run(archive.convert(), x)
+    for end in range(x.shape[1]):
+        steps = [step for step in range(end, max(end - 4, -1), -1) if not (masked and step == 2)]
+        np.testing.assert_allclose(found[:, end], reference.run(forward, x[:, steps])[:, -1], atol=1e-5)
+
+
+def test_a_dilated_convolution_may_have_same_padding(tmp_path):
+    archive, (plain, x, _) = Archive("one_layer", tmp_path), load("one_layer")
+    archive.layers[0]["config"]["batch_shape"] = [None, 7, 5]
+    window = {"kernel_size": [3], "strides": [1], "dilation_rate": [2], "padding": "same"}
+    archive.layers.insert(1, entry("Conv1D", filters=5, use_bias=False, **window))
+    with h5py.File(archive.weights, "r+") as file:
+        file["layers/conv1d/vars/0"] = np.float32([np.zeros((5, 5)), np.zeros((5, 5)), np.eye(5)])
+    ahead = np.pad(x[:, 2:7], ((0, 0), (0, 2), (0, 0)))
+    whole = reference.run(archive.convert(window=7), x[:, :7])[:, -1]
+    assert_matches(whole.reshape(2, 7, -1), reference.run(plain, ahead))
+
+
 def test_refuses_a_call_in_training_mode_a_loop_and_a_subclass(tmp_path):
     archive = Archive("embedding", tmp_path)
     archive.layers[2]["inbound_nodes"][0]["kwargs"] = {"training": True}

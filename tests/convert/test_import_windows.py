@@ -18,6 +18,10 @@ CONSTANTS = {name + "2": np.concatenate([WEIGHTS[name], WEIGHTS[name][:, ::-1]])
     "D": RNG.normal(size=(8, 2)),
     "F": RNG.normal(size=(4 * N, 2)),
     "flat": [1, -1],
+    "K3": RNG.normal(size=(3, 3, 3)),
+    "back": [-1],
+    "far": [-99],
+    "zero": [0],
 }
 LAST = lstm(outputs="s, h") + "y = Tanh(h)"
 BOTH_WAYS = (
@@ -44,6 +48,16 @@ def test_each_step_is_the_files_answer_on_the_steps_so_far_up_to_the_window(tmp_
     model = convert_file(save(tmp_path, body, length), Options(window=N))
     expected = on_windows(save(tmp_path, body, "T"), first)
     np.testing.assert_allclose(reference.run(model, X[None])[0, first:], expected, atol=1e-5)
+
+
+def test_steps_that_a_slice_reverses_are_skipped_as_in_a_reverse_layer(tmp_path):
+    same = "t = Transpose<perm = [1, 2, 0]>(x) c = Conv<pads = [1, 1]>(t, K3) u = Transpose<perm = [2, 0, 1]>(c) "
+    sliced = "v = Slice(u, back, far, zero, back) " + lstm("v", outputs="s, h")
+    models = [
+        convert_file(save(tmp_path, same + cell + "y = Tanh(h)", N), Options(window=N))
+        for cell in (sliced, lstm("u", 'direction = "reverse"', outputs="s, h"))
+    ]
+    np.testing.assert_allclose(*(reference.run(model, X[None]) for model in models), atol=1e-6)
 
 
 def test_a_window_gives_the_same_in_any_pieces(tmp_path):

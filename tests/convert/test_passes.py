@@ -28,7 +28,7 @@ def rewritten(model, x=None):
     draft = Draft.of(model)
     recognise_cells(draft)
     if "rnn" in kinds(draft.model()):
-        close_states(draft, {}, set(draft.outputs), Options(other_inputs_are_ports=True), {}, one_step=False)
+        close_states(draft, {}, set(draft.outputs), Options(other_inputs_are_ports=True), {}, timed={"x"})
     simplify(draft)
     assert_same(model, result := draft.model(), x)
     return result
@@ -94,7 +94,7 @@ def test_a_step_file_has_its_state_found_though_every_input_has_the_same_size(ce
 
     draft = Draft.of(build(step_file=True))
     recognise_cells(draft)
-    states = close_states(draft, {}, set(), Options(), {}, one_step=True)
+    states = close_states(draft, {}, set(), Options(), {}, timed=())
     simplify(draft)
     assert states.pairs == ({"b": "p", "c": "q"} if cell == "lstm" else {"b": "p"})
     assert kinds(draft.model()) == ["lstm" if cell == "lstm" else "rnn", "dense"]

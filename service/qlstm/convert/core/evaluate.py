@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,10 @@ import onnxruntime
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from qlstm import reference
-from qlstm.convert.core.source import DOMAIN, Source
+from qlstm.convert.core.source import DOMAIN, Source, run_layer
+from qlstm.convert.core.tape import recur_within
 from qlstm.errors import InvalidModel
-from qlstm.model import Array
+from qlstm.model import Array, Layer
 
 _IR_VERSION = 10  # The runtime refuses a later one than it knows, whatever the file holds.
 
@@ -37,10 +39,11 @@ def evaluator(source: Source) -> Callable[[Mapping[str, Array]], dict[str, Array
 
     def start(number: int, feeds: Mapping[str, Array]) -> Any:
         nodes, later = stretches[number], {*results, *_reads(itertools.chain(*stretches[number + 1 :]))}
+        later.add(nodes[-1].output[0])  # The runtime wants an output even of a stretch that nothing reads.
         inputs = [
             helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(v.dtype), None) for n, v in feeds.items()
         ]
-        outputs = [ValueInfoProto(name=name) for node in nodes for name in node.output if name in later]
+        outputs = [ValueInfoProto(name=name) for node in nodes for name in node.output if name and name in later]
         part = helper.make_graph(nodes, "check", inputs, outputs, [weights[n] for n in _reads(nodes) & set(weights)])
         model = ModelProto(ir_version=_IR_VERSION, graph=part, opset_import=source.proto.opset_import)
         options = onnxruntime.SessionOptions()
@@ -69,9 +72,10 @@ def evaluator(source: Source) -> Callable[[Mapping[str, Array]], dict[str, Array
                     if node.op_type == "Loop":
                         values |= zip(node.output, loop(node, values), strict=True)
                         continue
-                    layer, x = source.layers[node.attribute[0].i], values[node.input[0]]
-                    rows = x.reshape(x.shape if layer.fresh_state() else (1, -1, x.shape[-1])).astype(layer.input.dtype)
-                    values[node.output[0]] = reference.run_layer(layer, rows)[0].reshape(*x.shape[:-1], -1)
+                    layer, reads = source.layers[node.attribute[0].i], [values[name] for name in node.input]
+                    values |= zip(
+                        node.output, run_layer(layer, reads, _apply, partial(recur_within, _apply)), strict=True
+                    )
                 continue
             given = {name: np.asarray(values[name]) for name in _reads(nodes) if name in values and name not in weights}
             try:
@@ -83,6 +87,11 @@ def evaluator(source: Source) -> Callable[[Mapping[str, Array]], dict[str, Array
 
     onnxruntime.disable_telemetry_events()
     return run
+
+
+def _apply(layer: Layer, x: Array) -> Array:
+    rows = x.reshape(x.shape if layer.fresh_state() else (1, -1, x.shape[-1])).astype(layer.input.dtype)
+    return reference.run_layer(layer, rows)[0].reshape(*x.shape[:-1], -1)
 
 
 def _has_layers(node: NodeProto) -> bool:

@@ -88,7 +88,7 @@ class Reader:
         first = open_axes[0][0] if open_axes else self._inputs[0]
         shape = f"--shape {first.name}=" + ",".join(str(size) if isinstance(size, int) else "N" for size in first.sizes)
         if isinstance(error, NotStreamable) and any(layer.fresh_state() for layer in self._source.layers):
-            return InvalidModel(f"{error}. Convert it from a float .keras or .onnx file, with no masking")
+            return InvalidModel(f"{error}. Convert it from a float .keras or .onnx file")
         if isinstance(error, NotStreamable):
             own = "".join(f", which is {each.sizes[axis]}" for each, axis in self._recurring[:1] if not open_axes)
             how = f"give its sizes with {shape}, and add" if open_axes else "add"

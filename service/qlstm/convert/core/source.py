@@ -1,14 +1,16 @@
 """What a format's parser hands to the importer."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 from onnx import ModelProto, TensorProto
 
-from qlstm.model import Array, Layer, Signal
+from qlstm.model import Array, Layer, Rnn, Signal
 
-# The operator `Layer` of this domain runs `Source.layers[index]` on the last axis. One with state takes [batch, steps,
-# inputs]. It carries what ONNX cannot say, such as an integer LSTM.
+# The operator `Layer` of this domain runs `Source.layers[index]` on the last axis. It carries what ONNX cannot say,
+# such as an integer LSTM or a mask. One with state takes [batch, steps, inputs]. So does an `Rnn` that is not
+# `carried`, which may also take the h and c to start from, and gives every h and then the last h and c.
 DOMAIN = "qlstm"
 
 
@@ -29,3 +31,15 @@ class Source:
     @property
     def in_half(self) -> bool:
         return any(tensor.data_type == TensorProto.FLOAT16 for tensor in self.proto.graph.initializer)
+
+
+def run_layer(
+    layer: Layer, inputs: list[Array], apply: Callable[[Layer, Array], Array], recur: Callable[..., tuple[Array, Array]]
+) -> list[Array]:
+    """The outputs of a `Layer` node, as labels or as values."""
+    x, *start = inputs
+    if not isinstance(layer, Rnn) or layer.carried:
+        return [apply(layer, x)]
+    state = np.concatenate(start, axis=1) if start else np.zeros((len(x), layer.state_size), x.dtype)
+    h, last = recur(layer, x, state)
+    return [h, *np.split(last, layer.state_size // layer.cells, axis=1)]

@@ -6,6 +6,7 @@ between. Every value has a time, which is that of the latest input that it depen
 """
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -66,6 +67,17 @@ class Call:
         return digest.digest()
 
 
+def recur_within(
+    apply: Callable[[Layer, Array], Array], cell: Rnn, x: Array, state: Array, **changes: Any
+) -> tuple[Array, Array]:
+    """As `Tape.recur`, but as one layer over all positions. `apply` runs that on labels or on values."""
+    (rows, length, inputs), size = x.shape, state.shape[1]
+    input, output = Signal(length * inputs + size), Signal((length - 1) * cell.cells + size)
+    layer = replace(cell, input=input, output=output, length=length, **changes)
+    gives = apply(layer, np.concatenate([x.reshape(rows, -1), state], axis=1))
+    return gives[:, : length * cell.cells].reshape(rows, length, -1), gives[:, layer.final_state[0]]
+
+
 class Tape:
     def __init__(self, length: int) -> None:
         self.length = length
@@ -109,6 +121,8 @@ class Tape:
 
     def apply(self, layer: Layer, reads: Array) -> Array:
         """As `add`, for a layer of one row that is made already. One with state takes [streams, steps, inputs]."""
+        if reads.shape[-1] != layer.input.size:
+            raise Misfit(f"reads {reads.shape[-1]} values; expected {layer.input.size}")
         rows = reads.reshape(-1, layer.input.size)
         gives, times = self._label(len(rows), layer.output.size), self.times(rows).max(axis=1)
         if layer.fresh_state():
@@ -122,12 +136,11 @@ class Tape:
             gives[known] = constant_labels(values[:, 0])
         return gives.reshape(*reads.shape[:-1], layer.output.size)
 
-    def recur(self, x: Array, state: Array, **fields: Any) -> tuple[Array, Array]:
-        """An `Rnn` over `x` [rows, length, inputs] from `state` [rows, S]. Gives each h, and the last state."""
-        (rows, length, inputs), size = x.shape, state.shape[1]
-        cell = Rnn(input=Signal(inputs + size), output=Signal(size), carried=False, **fields)
+    def recur(self, cell: Rnn, x: Array, state: Array) -> tuple[Array, Array]:
+        """A cell over `x` [rows, length, inputs] from `state` [rows, S]. Gives each h, and the last state."""
+        (rows, length, _), size = x.shape, state.shape[1]
         if not self.along_time(x, 1):
-            return self._recur_within(cell, x, state)
+            return recur_within(self.apply, cell, x, state)
         if self.filled is not None:
             return self._recur_over_window(cell, x, state, self.filled)
         times = self.times(x).max(axis=2)
@@ -138,22 +151,16 @@ class Tape:
         self._record(Call(cell, reads.reshape(rows * length, -1), gives.reshape(-1, size)), times.ravel(), streams)
         return gives[..., : cell.cells], gives[:, -1]
 
-    def _recur_within(self, cell: Rnn, x: Array, state: Array, **changes: Any) -> tuple[Array, Array]:
-        (rows, length, inputs), size = x.shape, state.shape[1]
-        input, output = Signal(length * inputs + size), Signal((length - 1) * cell.cells + size)
-        layer = replace(cell, input=input, output=output, length=length, **changes)
-        gives = self.apply(layer, np.concatenate([x.reshape(rows, -1), state], axis=1))
-        return gives[:, : length * cell.cells].reshape(rows, length, -1), gives[:, layer.final_state[0]]
-
     def _recur_over_window(self, cell: Rnn, x: Array, state: Array, filled: Array) -> tuple[Array, Array]:
         """Skips the positions that a young stream has not filled, and gives zeros there."""
         times = self.times(x).max(axis=2)
         line = times.max(axis=0)
-        places = np.argsort(np.argsort(line, kind="stable")) if len(line) == self.length else line - line.min()
+        in_order = np.arange(self.length)[:: 1 if line[0] < line[-1] else -1]
+        places = in_order if len(line) == self.length else line - line.min()
         mask = np.broadcast_to(filled[places, None], (*times.shape, 1))
         if cell.masked:
             x, mask = x[..., :-1], self.add(Map, np.concatenate([x[..., -1:], mask], axis=2), 1, function="And")
-        h, final = self._recur_within(cell, np.concatenate([x, mask], axis=2), state, masked=True)
+        h, final = recur_within(self.apply, cell, np.concatenate([x, mask], axis=2), state, masked=True)
         h = self.add(Map, np.stack(np.broadcast_arrays(h, filled[places, None]), axis=-1), 1, function="Mul")[..., 0]
         self._notes[0, self.index(h)] = times[..., None]  # So that the next layer finds the window's axis too
         return h, final

@@ -20,7 +20,7 @@ from qlstm.convert.core.operators.base import Labels, Operators, is_constant
 from qlstm.convert.core.operators.movers import Movers
 from qlstm.convert.core.operators.recurrent import Recurrent
 from qlstm.convert.core.operators.windows import Windows
-from qlstm.convert.core.source import DOMAIN, Source
+from qlstm.convert.core.source import DOMAIN, Source, run_layer
 from qlstm.convert.core.tape import Misfit, Tape, Traced, check_size
 from qlstm.errors import InvalidModel
 from qlstm.model import OPERATORS, Array
@@ -89,10 +89,9 @@ class _Walk:
     def _node(self, node: NodeProto, values: list[Any], scope: _Scope) -> list[Any]:
         name, attributes = node.op_type, {each.name: _attribute(each) for each in node.attribute}
         if (node.domain, name) == (DOMAIN, "Layer"):
-            layer = self.source.layers[attributes["index"]]
-            if _array(values[0]).shape[-1] != layer.input.size:
-                raise Misfit(f"reads {_array(values[0]).shape[-1]} values; expected {layer.input.size}")
-            return [_value(self.tape.apply(layer, _labels(values[0])), np.dtype(layer.output.dtype))]
+            layer, labels = self.source.layers[attributes["index"]], list(map(_labels, values))
+            results = run_layer(layer, labels, self.tape.apply, self.tape.recur)
+            return [_value(result, np.dtype(layer.output.dtype)) for result in results]
         if name.startswith("Random") or name in ("Bernoulli", "Multinomial"):
             raise InvalidModel("draws random numbers; expected the same result each time. Make them an input")
         if name in ("If", "Loop", "Scan"):

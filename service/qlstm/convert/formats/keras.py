@@ -9,11 +9,12 @@ from typing import Any
 
 from onnx import TensorProto, ValueInfoProto, checker, helper, shape_inference
 
-from qlstm.convert.core.source import DOMAIN, Source
+from qlstm.convert.core.source import Source
 from qlstm.convert.formats.keras_file import Reference, Variables, open_model
-from qlstm.convert.formats.keras_graph import OPSET, Builder, Shape, Value, is_built_in, listed
+from qlstm.convert.formats.keras_graph import Builder, Shape, Value, is_built_in, listed
 from qlstm.convert.formats.keras_layers import KEEPING_MASKS, LAYERS, merge
 from qlstm.convert.formats.keras_operations import OPERATIONS
+from qlstm.convert.formats.writing import assemble
 from qlstm.errors import InvalidModel
 from qlstm.model.signal import MAX_SIGNAL_SIZE, checked_integer
 
@@ -55,11 +56,8 @@ class _Parser(Builder):
             )
         inputs = {name: self._input(name, shape) for name, shape in _input_shapes(model).items()}
         outputs = self._model(model, variables, list(inputs.values()))
-        self.nodes += [helper.make_node("Identity", [value.name], [name]) for name, value in outputs.items()]
         declared = [self._declared(name, value) for name, value in inputs.items()]
-        results = [helper.make_value_info(name, self.types[value.name]) for name, value in outputs.items()]
-        graph = helper.make_graph(self.nodes, "keras", declared, results, list(self.constants.values()))
-        proto = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET), helper.make_opsetid(DOMAIN, 1)])
+        proto = assemble(self.nodes, declared, {name: y.name for name, y in outputs.items()}, self.constants.values())
         timed = len(declared[0].type.tensor_type.shape.dim) > 2 or declared[0].name in self.tokens
         time_axis = 1 if timed and (self.recurrent or not self.planar) else None
         answers = [name for name, value in outputs.items() if value.name not in self.states]
@@ -223,7 +221,7 @@ class _Parser(Builder):
             ("forward", layer, given[:half]),
             ("backward", backward_layer or turned, given[half:]),
         ):
-            arguments = {"initial_state": start, "zero_output_for_mask": sequences, "whole": True}
+            arguments = {"initial_state": start, "zero_output_for_mask": sequences}
             y, *last = self._apply(entry, variables.part(f"{side}_layer"), [x], arguments)
             outputs.append(self.cut(y, 1, None, None, -1) if side == "backward" and sequences else y.masked(None))
             states += last

@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, TensorProto, TypeProto, defs, helper, numpy_helper, shape_inference
 
-from qlstm.convert.core.source import DOMAIN
 from qlstm.convert.formats.keras_file import Variables
+from qlstm.convert.formats.writing import FAR, OPSET
 from qlstm.errors import InvalidModel
 from qlstm.model import Array, Layer
 
-OPSET = 20
 Shape = tuple[Any, ...]  # None where a size is open
 
 # Options that change nothing in a trained model's answers.
@@ -119,12 +118,6 @@ class Builder:
         shapes = (tuple(axis.dim_value or None for axis in self.types[name].tensor_type.shape.dim) for name in results)
         return [Value(name, shape) for name, shape in zip(results, shapes, strict=True)]
 
-    def layer(self, layer: Layer, x: Value) -> Value:
-        y = self.value((*x.shape[:-1], layer.output.size))
-        self.nodes.append(helper.make_node("Layer", [x.name], [y.name], y.name, domain=DOMAIN, index=len(self.layers)))
-        self.layers.append(layer)
-        return y
-
     def reshape(self, x: Value, *shape: Any) -> Value:
         return self.op("Reshape", x, ints(*shape))
 
@@ -133,7 +126,7 @@ class Builder:
 
     def cut(self, x: Value, axis: int, start: int | None, stop: int | None, step: int = 1) -> Value:
         """Python's slice along an axis."""
-        first, last = (0, 1 << 62) if step > 0 else (-1, -(1 << 62))
+        first, last = (0, FAR) if step > 0 else (-1, -FAR)
         ends = ints(first if start is None else start), ints(last if stop is None else stop)
         return self.op("Slice", x, *ends, ints(axis), ints(step))
 

@@ -11,6 +11,7 @@ from qlstm.convert.formats.keras_attention import attention, multi_head
 from qlstm.convert.formats.keras_graph import Builder, Value, expect, ints, listed
 from qlstm.convert.formats.keras_operations import ACTIVATION_LAYERS, ACTIVATIONS, Function, activate
 from qlstm.convert.formats.keras_recurrent import CELLS, bare_cell, recurrent, rnn
+from qlstm.convert.formats.writing import same_padding
 from qlstm.errors import InvalidModel
 from qlstm.model import Array
 
@@ -54,7 +55,8 @@ def _window(g: Builder, kernel_size: Any, strides: Any, padding: str, dilation_r
     window |= {"dilations": listed(dilation_rate)} if dilation_rate else {}
     if padding == "causal":
         return window | {"pads": [window["dilations"][0] * (window["kernel_shape"][0] - 1), 0]}
-    return {**window, "auto_pad": "SAME_UPPER"} if padding == "same" else window
+    same = same_padding(window["kernel_shape"], window["strides"], window.get("dilations", ()))
+    return window | same if padding == "same" else window
 
 
 def _filters(kernel: Array) -> Array:
@@ -90,8 +92,9 @@ def _transposed(
     g: Builder, x: Value, filters: int, output_padding: Any = None, groups: int = 1, use_bias: bool = True, **rest: Any
 ) -> Value:
     expect("groups", groups, [1])
-    window = g.build(_window, (), rest)
-    same, taps, before, after = window.pop("auto_pad", None), window["kernel_shape"], [], []
+    window = g.build(_window, (), rest | {"padding": "valid"})
+    expect("padding", rest["padding"], ["valid", "same"])
+    same, taps, before, after = rest["padding"] == "same", window["kernel_shape"], [], []
     extras = listed(output_padding) if output_padding is not None else [None] * len(taps)
     for size, stride, gap, extra in zip(taps, window["strides"], window["dilations"], extras, strict=True):
         span = gap * (size - 1) + 1

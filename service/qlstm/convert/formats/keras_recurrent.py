@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from qlstm.convert.formats.keras_graph import Builder, Value, expect, ints, is_built_in, listed
+from qlstm.convert.formats.keras_graph import Builder, Value, expect, is_built_in, listed
+from qlstm.convert.formats.writing import layer_node
 from qlstm.errors import InvalidModel
-from qlstm.model import Array, Rnn, Signal, Tensor
+from qlstm.model import Rnn, Signal, Tensor
 from qlstm.model.rnn import CELL_GATES
 
-_ONNX_ACTIVATIONS = {"tanh": "Tanh", "relu": "Relu", "sigmoid": "Sigmoid"}
-_OF_THE_LAYER = ("return_sequences", "return_state", "go_backwards", "stateful", "zero_output_for_mask", "whole")
+CELLS = {"LSTMCell": "lstm_cell", "GRUCell": "gru_cell", "SimpleRNNCell": "simple_rnn_cell"}  # as archives name them
+_OF_THE_LAYER = ("return_sequences", "return_state", "go_backwards", "stateful", "zero_output_for_mask")
 
 
 def recurrent(kind: str, g: Builder, x: Any, initial_state: Any = None, **rest: Any) -> list[Value]:
@@ -29,18 +30,19 @@ def rnn(
     go_backwards: bool = False,
     stateful: bool = False,
     zero_output_for_mask: bool = False,
-    whole: bool = False,
 ) -> list[Value]:
     x, *given = listed(x)  # Keras 2 passes the states as further inputs.
     if x.rank != 3:
         raise InvalidModel(f"it does not run over steps: its input is {list(x.shape)}; expected [batch, steps, values]")
     g.recurrent, g.stateful, mask = True, g.stateful or stateful, x.mask
     g.variables = g.variables.part("cell")
-    y, states = _cells(g, x, cell, given or _flat(initial_state or []), go_backwards, whole)
+    y, last, states = _cells(g, x, cell, given or _flat(initial_state or []), go_backwards)
     if mask and zero_output_for_mask:
         y = g.where(g.expand(mask, -1), y, 0)
-    if not return_sequences:
+    if not return_sequences and (mask and zero_output_for_mask):
         y = g.pick(y, 1, 0 if go_backwards else -1)
+    elif not return_sequences:  # The last h, since a window's first position is empty in a young stream
+        y = g.op("Identity", last)
     elif go_backwards:
         y = g.cut(y, 1, None, None, -1)
     return [y.masked(mask if return_sequences and g.passes_masks else None), *states * return_state]
@@ -48,7 +50,7 @@ def rnn(
 
 def bare_cell(kind: str, g: Builder, x: Value, states: Any, **rest: Any) -> list[Value]:
     g.recurrent = True
-    y, states = _cells(g, g.expand(x, 1), {"class_name": kind, "config": rest}, _flat(states), False, False)
+    y, _, states = _cells(g, g.expand(x, 1), {"class_name": kind, "config": rest}, _flat(states), False)
     return [g.pick(y, 1, 0), *states]
 
 
@@ -56,8 +58,8 @@ def _flat(states: Any) -> list[Value]:
     return [state for each in states for state in _flat(each)] if isinstance(states, list) else [states]
 
 
-def _cells(g: Builder, x: Value, cell: Any, given: list[Value], back: bool, whole: bool) -> tuple[Value, list[Value]]:
-    """Every position's output, in the input's order, and the last states."""
+def _cells(g: Builder, x: Value, cell: Any, given: list[Value], back: bool) -> tuple[Value, Value, list[Value]]:
+    """Every position's output, in the input's order, the last output, and the last states."""
     stacked, variables, states = cell["class_name"] == "StackedRNNCells", g.variables, list[Value]()
     cells = cell["config"]["cells"] if stacked else [cell]
     kinds = [each["class_name"] for each in cells]
@@ -68,10 +70,10 @@ def _cells(g: Builder, x: Value, cell: Any, given: list[Value], back: bool, whol
         g.variables = variables.part(f"cells/{CELLS[kind]}" + f"_{number}" * bool(number)) if stacked else variables
         start = given[len(states) :][: 2 if kind == "LSTMCell" else 1]
         options = {name: value for name, value in each["config"].items() if name != "dtype"}
-        y, last = g.build(_cell, (kind, x, start, back, whole), options)
+        y, last = g.build(_cell, (kind, x, start, back), options)
         x, states = y.masked(x.mask), states + last
     g.states.update(state.name for state in states)
-    return x, states
+    return x, last[0], states
 
 
 def _cell(
@@ -80,14 +82,13 @@ def _cell(
     x: Value,
     start: list[Value],
     back: bool,
-    whole: bool,
     units: int,
     activation: str = "tanh",
     recurrent_activation: str = "sigmoid",
     use_bias: bool = True,
     reset_after: bool = False,
 ) -> tuple[Value, list[Value]]:
-    expect("activation", activation, [*_ONNX_ACTIVATIONS, "relu6", "linear"])
+    expect("activation", activation, ["tanh", "relu", "sigmoid", "relu6", "linear"])
     expect("recurrent_activation", recurrent_activation, ["sigmoid", "hard_sigmoid"])
     cell = {"LSTMCell": "lstm", "GRUCell": "gru" if reset_after else "gru_reset_before"}.get(kind, "plain")
     slope = 0.0 if recurrent_activation == "sigmoid" else 0.2 if g.keras_2 else 1 / 6
@@ -96,58 +97,21 @@ def _cell(
     kernel, recurrent, *stored = g.variables.read(*shapes[: 2 + use_bias])
     bias = np.zeros((2, width), np.float32)  # of the input's product and of the state's
     bias[: 1 + (cell == "gru")] = stored[0] if stored else 0
-    if x.mask or activation not in _ONNX_ACTIVATIONS:  # ONNX can say neither.
-        fields = {"cell": cell, "gate_slope": slope, "activation": activation.replace("linear", "identity")}
-        return _as_layer(g, x, start, kernel.T, recurrent.T, bias, whole, reverse=back, **fields)
-
-    def blocks(values: Array) -> Array:
-        parts = np.split(values, width // units)
-        return np.concatenate([parts[gate] for gate in (0, 3, 1, 2)] if cell == "lstm" else parts)[None]
-
-    gates = ["HardSigmoid" if slope else "Sigmoid"] * (cell != "plain")
-    attributes: dict[str, Any] = {"activation_alpha": [slope], "activation_beta": [0.5]} if slope else {}
-    attributes |= {"linear_before_reset": 1} if cell == "gru" else {}
-    y, *states = g.outputs(
-        kind.removeprefix("Simple").removesuffix("Cell"),
-        2 + (cell == "lstm"),
-        g.transpose(x, 1, 0, 2),
-        *(blocks(kernel.T), blocks(recurrent.T), np.concatenate([blocks(row) for row in bias], axis=1), None),
-        *(g.expand(state, 0) for state in start),
-        hidden_size=units,
-        direction="reverse" if back else "forward",
-        activations=gates + [_ONNX_ACTIVATIONS[activation]] * (1 + (cell == "lstm")),
-        **attributes,
+    tensors = {"input_weights": Tensor(kernel.T), "recurrent_weights": Tensor(recurrent.T)}
+    if cell == "gru":  # The candidate's second bias lies inside the reset.
+        tensors["recurrent_bias"], bias[1, -units:] = Tensor(bias[1, -units:].copy()), 0
+    x, size = g.op("Concat", x, g.expand(x.mask, -1), axis=2) if x.mask else x, units * (1 + (cell == "lstm"))
+    layer = Rnn(
+        input=Signal(x.shape[2] + size),
+        output=Signal(size),
+        tensors=tensors | {"bias": Tensor(bias.sum(axis=0))},
+        cell=cell,
+        carried=False,
+        reverse=back,
+        masked=x.shape[2] > len(kernel),
+        activation=activation.replace("linear", "identity"),
+        gate_slope=slope,
     )
-    return g.transpose(g.pick(y, 1, 0), 1, 0, 2), [g.pick(state, 0, 0) for state in states]
-
-
-def _as_layer(
-    g: Builder, x: Value, start: list[Value], kernel: Array, recurrent: Array, bias: Array, whole: bool, **fields: Any
-) -> tuple[Value, list[Value]]:
-    """An `Rnn` that carries its state from step to step, or where that cannot be, one over the whole length."""
-    units, length, masked = recurrent.shape[1], x.shape[1], bool(x.mask)
-    size, tensors = units * (1 + (fields["cell"] == "lstm")), {"bias": Tensor(bias.sum(axis=0))}
-    if fields["cell"] == "gru":
-        summed = np.concatenate([bias.sum(axis=0)[:-units], bias[0, -units:]])
-        tensors = {"bias": Tensor(summed), "recurrent_bias": Tensor(bias[1, -units:])}
-    tensors |= {"input_weights": Tensor(kernel), "recurrent_weights": Tensor(recurrent)}
-    fields |= {"tensors": tensors, "masked": masked}
-    x = g.op("Concat", x, g.expand(x.mask, -1), axis=2) if x.mask else x
-    if not (whole or start or fields["reverse"] or g.distributed):
-        both = g.layer(Rnn(input=Signal(x.shape[2]), output=Signal(size), **fields), x)
-        y, after = g.cut(both, 2, 0, units), g.pick(both, 1, -1)
-    elif length is None:
-        raise InvalidModel(
-            "with a mask or this activation, a layer that reads backwards or is given its state needs a fixed length. "
-            "Give keras.Input one, and save the model again"
-        )
-    else:
-        x = g.reshape(x, 0, length * x.shape[2])
-        x = g.op("Concat", x, *start, axis=1) if start else g.op("Pad", x, ints(0, 0, 0, size))
-        fields |= {"input": Signal(x.shape[1]), "output": Signal((length - 1) * units + size)}
-        after = g.layer(Rnn(carried=False, length=length, **fields), x)
-        y = g.reshape(g.cut(after, 1, 0, length * units), 0, length, units)
-    return y, [g.pick(y, 1, 0 if fields["reverse"] else -1), *[g.cut(after, 1, -units, None)] * (size > units)]
-
-
-CELLS = {"LSTMCell": "lstm_cell", "GRUCell": "gru_cell", "SimpleRNNCell": "simple_rnn_cell"}  # as archives name them
+    y, *states = g.value((*x.shape[:2], units)), *(g.value((x.shape[0], units)) for _ in range(size // units))
+    g.nodes.append(layer_node(g.layers, layer, [each.name for each in (x, *start)], [v.name for v in (y, *states)]))
+    return y, states

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from onnx import TensorProto, ValueInfoProto, helper
+from onnx import TensorProto, helper
 
-from qlstm.convert.core.source import DOMAIN, Source
+from qlstm.convert.core.source import Source
 from qlstm.convert.formats.tflite_file import USE_FLOAT, USE_SOURCE, Graph, Operand, Operator, parse_graph
 from qlstm.convert.formats.tflite_graph import (
     CELLS,
@@ -20,10 +20,10 @@ from qlstm.convert.formats.tflite_graph import (
     shared_code_type,
 )
 from qlstm.convert.formats.tflite_operators import TYPES
+from qlstm.convert.formats.writing import assemble
 from qlstm.errors import InvalidModel
 from qlstm.model import Array
 
-_OPSET = 20
 _RESHAPES = {"RESHAPE", "SQUEEZE", "EXPAND_DIMS"}
 _ROW_BY_ROW = {*_RESHAPES, *ON_CODES, "DEQUANTIZE", "FULLY_CONNECTED", "SOFTMAX", "LOG_SOFTMAX"}
 
@@ -67,10 +67,7 @@ def parse(path: Path) -> Source:
             outputs[states[variable.name]] = variable.assigned
         else:
             g.nodes.insert(0, helper.make_node("Identity", [g.constant(value)], [variable.name]))
-    g.nodes += [helper.make_node("Identity", [result], [name]) for name, result in outputs.items()]
-    declared: list[ValueInfoProto] = list(map(helper.make_empty_tensor_value_info, outputs))
-    opsets = [helper.make_opsetid("", _OPSET), helper.make_opsetid(DOMAIN, 1)]
-    proto = helper.make_model(helper.make_graph(g.nodes, "tflite", inputs, declared, g.constants), opset_imports=opsets)
+    proto = assemble(g.nodes, inputs, outputs, g.constants)
     return Source(proto, shared.layers, codes, _time_axis(graph, shapes[0]), states, fresh, least_window=2)
 
 
@@ -83,9 +80,7 @@ def _all_operators(graph: Graph) -> Iterator[Operator]:
 
 def _refuse_unsupported(names: set[str]) -> None:
     if any(name.startswith("BIDIRECTIONAL") or (name.startswith("REVERSE") and names & set(CELLS)) for name in names):
-        raise InvalidModel(
-            f"it has a fused layer that reads backwards, which cannot be streamed. {USE_SOURCE}, with --hop"
-        )
+        raise InvalidModel(f"it has a fused layer that reads backwards, which cannot be streamed. {USE_SOURCE}")
     if unsupported := sorted(names - SUPPORTED):
         lists = any("TensorList" in name for name in unsupported)
         advice = "Export with a fixed batch size and length, which do not bind the served model"

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper
 
-from qlstm.convert.core.source import DOMAIN
 from qlstm.convert.formats import tflite_layers as build
 from qlstm.convert.formats.tflite_file import USE_SOURCE, Graph, Operand, Operator
-from qlstm.convert.formats.tflite_operators import FAR, MOVES, ROWS, TYPES, Nodes, activate
+from qlstm.convert.formats.tflite_operators import MOVES, ROWS, TYPES, Nodes, activate
+from qlstm.convert.formats.writing import FAR, layer_node
 from qlstm.errors import InvalidModel
 from qlstm.model import Dequantize, IntegerActivation, Layer, Quantize, Signal
 
@@ -91,8 +91,9 @@ class Scope:
         self._values[operand] = self._each(Quantize(input=Signal(1), output=codes), name) if codes else name
 
     def _layer(self, layer: Layer, x: str) -> str:
-        self._shared.layers.append(layer)
-        return self._g.Layer(x, domain=DOMAIN, index=len(self._shared.layers) - 1)
+        y = self._g.name()
+        self._g.nodes.append(layer_node(self._shared.layers, layer, [x], [y], f"{y} of {self._g.place}"))
+        return y
 
     def _each(self, layer: Layer, x: str) -> str:
         """Applies a layer of one value to a tensor of any shape."""

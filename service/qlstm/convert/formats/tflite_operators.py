@@ -13,9 +13,9 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from qlstm.convert.formats.tflite_file import Operand, Operator
+from qlstm.convert.formats.writing import FAR, same_padding
 from qlstm.errors import InvalidModel
 
-FAR = 1 << 62  # beyond the end of any axis
 # Every index is an int64, as ONNX wants it.
 TYPES = {"float32": TensorProto.FLOAT, "float16": TensorProto.FLOAT16, "bool": TensorProto.BOOL}
 TYPES |= dict.fromkeys(("int32", "int64"), TensorProto.INT64)
@@ -146,9 +146,11 @@ def _batch_to_space(g: Nodes, op: Operator, x: str, _: str, crops: str) -> str:
 
 def _window(kind: str, g: Nodes, op: Operator, x: str, *inputs: str, **attributes: Any) -> str:
     """ONNX has the channels first."""
-    attributes |= {"auto_pad": "SAME_UPPER"} if op["Padding"] == "SAME" and "pads" not in attributes else {}
+    strides = [op["StrideH"], op["StrideW"]]
+    if op["Padding"] == "SAME":
+        attributes |= same_padding(attributes["kernel_shape"], strides, attributes.get("dilations", ()))
     x = g.Transpose(x, perm=[0, 3, 1, 2])
-    (y,) = g.several(kind, 1, x, *filter(None, inputs), strides=[op["StrideH"], op["StrideW"]], **attributes)
+    (y,) = g.several(kind, 1, x, *filter(None, inputs), strides=strides, **attributes)
     return g.Transpose(y, perm=[0, 2, 3, 1])
 
 
@@ -158,12 +160,8 @@ def _pool(kind: str, g: Nodes, op: Operator, x: str) -> str:
 
 def _convolution(order: list[int], g: Nodes, op: Operator, x: str, weights: str, bias: str = "") -> str:
     groups = op.required(0).shape[3] // op.required(1).shape[order[1]]
-    dilations, attributes = [op["DilationHFactor"], op["DilationWFactor"]], {}
-    if op["Padding"] == "SAME" and op["StrideH"] == op["StrideW"] == 1:  # ONNX Runtime cannot pad a dilated one itself.
-        reach = (np.array(op.required(1).shape[1:3]) - 1) * dilations
-        attributes = {"pads": [*reach // 2, *(reach + 1) // 2]}
-    weights = g.Transpose(weights, perm=order)
-    return _window("Conv", g, op, x, weights, bias, group=groups, dilations=dilations, **attributes)
+    window = {"kernel_shape": op.required(1).shape[1:3], "dilations": [op["DilationHFactor"], op["DilationWFactor"]]}
+    return _window("Conv", g, op, x, g.Transpose(weights, perm=order), bias, group=groups, **window)
 
 
 def _transposed_convolution(g: Nodes, op: Operator, shape: str, weights: str, x: str, bias: str = "") -> str:

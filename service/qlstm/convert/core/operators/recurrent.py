@@ -9,7 +9,7 @@ import numpy as np
 from qlstm.convert.core.operators.base import Labels, Operators, expect, tensors
 from qlstm.convert.core.tape import Misfit
 from qlstm.errors import InvalidModel
-from qlstm.model import Array
+from qlstm.model import Array, Rnn, Signal
 from qlstm.model.wiring import ZERO, constant_labels
 
 _DEFAULT_ACTIVATIONS = {"lstm": ["Sigmoid", "Tanh", "Tanh"], "gru": ["Sigmoid", "Tanh"], "plain": ["Tanh"]}
@@ -69,9 +69,9 @@ class Recurrent(Operators):
                 values = {name: _in_our_order(each, cells, input_forget) for name, each in values.items()}
             fields |= {"cell": "gru_reset_before" if cell == "gru" and not linear_before_reset else cell}
             state = np.concatenate([start[side] for start in starts[: 1 + (cell == "lstm")]], axis=1)
-            y, last = self.tape.recur(
-                x, state, tensors=tensors(**values), reverse=reverse, masked=mask is not None, **fields
-            )
+            fields |= {"input": Signal(x.shape[2] + state.shape[1]), "output": Signal(state.shape[1])}
+            layer = Rnn(tensors=tensors(**values), carried=False, reverse=reverse, masked=mask is not None, **fields)
+            y, last = self.tape.recur(layer, x, state)
             results.append((y if mask is None else self.map("Where", mask, y, 0), last[:, :cells], last[:, cells:]))
         y, *states = (np.stack(parts, axis=1) for parts in zip(*results, strict=True))
         if layout:
