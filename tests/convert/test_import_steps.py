@@ -4,7 +4,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from onnx_graphs import graph
+from onnx_graphs import graph, lstm
 from qlstm import reference
 from qlstm.cli import main
 from qlstm.convert import Options, convert_file, convert_with_notes
@@ -142,3 +142,40 @@ def test_a_misreading_fails_the_self_check_at_any_length(save, monkeypatch):
     monkeypatch.setattr(reading, "simplify", swap)
     with pytest.raises(InvalidModel, match="differ from the file's output 'y'"):
         convert_file(save("y = Conv<pads = [2, 0]>(x, K)", "float[1, 2, 2000] x", K=normal(2, 2, 3)))
+
+
+def test_the_self_check_sees_through_a_saturated_output(save, monkeypatch):
+    from qlstm.convert.core import reading
+
+    def swap(draft):
+        draft.outputs["y"] = draft.outputs["y"][::-1]
+
+    monkeypatch.setattr(reading, "simplify", swap)
+    with pytest.raises(InvalidModel, match="differ from the file's output 'y'"):
+        convert_file(save("a = Abs(x) m = MatMul(a, K) y = Tanh(m)", "float[1, 8] x", K=[[100.0, 200.0]] * 8))
+
+
+def test_a_long_file_that_does_something_else_in_its_middle_is_not_streamed(save):
+    gain = np.where(np.arange(600) // 100 == 3, 2.0, 1.0)
+    path = save("c = Conv<pads = [2, 0]>(x, K) y = Mul(c, gain)", "float[1, 1, 600] x", K=normal(1, 1, 3), gain=gain)
+    assert convert_file(path).input.size == 600
+
+
+def test_an_input_that_starts_both_h_and_c_is_no_state(save):
+    path = save(lstm(rest=", , z, z") + "y = Relu(s)", "float[1, 1, 3] x, float[1, 1, 4] z")
+    model, x, z = convert_file(path), normal(3, 1, 1, 3), normal(3, 1, 1, 4)
+    assert [port.name for port in model.inputs] == ["x", "z"]
+    source = onnxruntime.InferenceSession(path)
+    expected = [source.run(None, {"x": a, "z": b})[0].ravel() for a, b in zip(x, z, strict=True)]
+    np.testing.assert_allclose(
+        reference.run(model, np.concatenate([x, z], -1).reshape(1, 3, 7))[0], expected, atol=1e-5
+    )
+
+
+def test_a_hop_that_would_mix_channels_is_refused_with_advice_that_works(save):
+    path = save("c = Conv<pads = [1, 1]>(x, K) y = ReduceSum(c, two)", "float[1, 2, 5] x", K=normal(2, 2, 3), two=[2])
+    with pytest.raises(InvalidModel, match=r"between the rows of 'x' \[2, 5\].*--window"):
+        convert_file(path, Options(hop=2))
+    model, x = convert_file(path, Options(window=5)), normal(1, 8, 2)
+    (expected,) = onnxruntime.InferenceSession(path).run(None, {"x": x[:, -5:].swapaxes(1, 2)})
+    np.testing.assert_allclose(reference.run(model, x)[0, -1], expected.ravel(), atol=1e-5)

@@ -7,12 +7,13 @@ from qlstm.convert.core.evaluate import evaluator
 from qlstm.convert.core.reading import Reading
 from qlstm.convert.core.source import Source
 from qlstm.errors import InvalidModel
-from qlstm.model import Array, Port, Quantize
+from qlstm.model import Array, Context, Port, Quantize
 
 _CALLS = 8  # of a file that takes one step and returns its state
 _COMPARED_STEPS = 256  # Over longer streams, rounding alone can carry two recurrences apart.
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 3e-2  # of an output's largest value
 _SMALLEST_PEAK = 0.01
+_QUIET = 0.001  # the scale of a second stream, if the first saturates an output and so may hide a difference
 
 
 def check_reading(source: Source, reading: Reading) -> None:
@@ -23,9 +24,15 @@ def check_reading(source: Source, reading: Reading) -> None:
     half = source.in_half or any(rounds)
     # A model that takes a logarithm or a root of its input gives no number for negative values.
     for lowest in (-1.0, 0.05):
-        results = _run_both(source, reading, lowest)
+        results = _run_both(source, reading, lowest, 1)
         if all(np.isfinite(expected).all() for expected, _ in results.values()):
             break
+    _compare(results, half)
+    if any(np.isin(expected.round(2), (-1, 0, 1)).all() for expected, _ in results.values()):
+        _compare(_run_both(source, reading, lowest, _QUIET), half)
+
+
+def _compare(results: dict[str, tuple[Array, Array]], half: bool) -> None:
     for name, (expected, found) in results.items():
         finite = np.isfinite(expected)
         if not finite.any():
@@ -39,7 +46,7 @@ def check_reading(source: Source, reading: Reading) -> None:
             )
 
 
-def _run_both(source: Source, reading: Reading, lowest: float) -> dict[str, tuple[Array, Array]]:
+def _run_both(source: Source, reading: Reading, lowest: float, scale: float) -> dict[str, tuple[Array, Array]]:
     """For each output, the file's values and the model's."""
     model, layout, length, pairs = reading.model, reading.layout, reading.length, reading.states.pairs
     keeps_own_state = any(layer.fresh_state() for layer in source.layers)
@@ -50,7 +57,7 @@ def _run_both(source: Source, reading: Reading, lowest: float) -> dict[str, tupl
     for port in model.inputs:
         times, _, dtype = grids[port.name]
         shape = (streams if port.name in layout.batch else 1, 1 if times.max() < 0 else calls * length, port.size)
-        values = _random(random, port, dtype, shape, lowest, codes=model.input.quantized)
+        values = _random(random, port, dtype, shape, (lowest * scale, scale), codes=model.input.quantized)
         inputs[port.name] = np.broadcast_to(values, (streams, calls * length, port.size))
     feeds = reading.constants | {
         name: np.resize(source.fresh.get(name, 0), times.shape).astype(dtype)
@@ -69,20 +76,26 @@ def _run_both(source: Source, reading: Reading, lowest: float) -> dict[str, tupl
     with np.errstate(all="ignore"):
         stream = np.concatenate([values.astype(model.input.dtype) for values in inputs.values()], axis=2)
         served = model.split_output(model.wiring.result.read(reference.advance(model, stream)[0], model.output.dtype))
-    results = {}
+    recurs = model.feeds_back or any(layer.fresh_state() for layer in model.layers if not isinstance(layer, Context))
+    results, compared = {}, _COMPARED_STEPS if recurs else None
     for name, found in served.items():
         expected = np.concatenate([answer[name].ravel()[reading.places[name]] for answer in answers], axis=1)
         found = found[:, -expected.shape[1] :].reshape(expected.shape)
-        results[name] = expected[:, :_COMPARED_STEPS].astype(np.float64), found[:, :_COMPARED_STEPS].astype(np.float64)
+        results[name] = expected[:, :compared].astype(np.float64), found[:, :compared].astype(np.float64)
     return results
 
 
 def _random(
-    random: np.random.Generator, port: Port, dtype: np.dtype, shape: tuple[int, ...], lowest: float, codes: bool
+    random: np.random.Generator,
+    port: Port,
+    dtype: np.dtype,
+    shape: tuple[int, ...],
+    span: tuple[float, float],
+    codes: bool,
 ) -> Array:
     if codes:
         return random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape).astype(dtype)
     if dtype.kind == "f" and not port.vocabulary:
-        return random.uniform(lowest, 1, shape).astype(dtype)
+        return random.uniform(*span, shape).astype(dtype)
     # Few ids, so that 0, which may mask a step, is among them.
     return random.integers(0, min(port.vocabulary or 2, 8), shape).astype(dtype)

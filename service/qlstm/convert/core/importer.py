@@ -79,6 +79,11 @@ def _with_hop(model: Model, hop: int) -> Model:
     for port, labels in list(draft.inputs.items()):
         del draft.inputs[port]
         if port.size == size and hop < size:
+            if hop % (row := size // port.shape[0]):
+                raise InvalidModel(
+                    f"--hop is {hop}, which would move values between the rows of {port.name!r} {list(port.shape)}; "
+                    f"expected a multiple of {row}. If time is not its first axis, give --window in place of --hop"
+                )
             draft.substitute(labels, draft.add(Context, draft.add_input(Port(port.name, (hop,))), size))
         else:
             draft.inputs[port] = labels

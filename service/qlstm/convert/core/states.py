@@ -12,6 +12,7 @@ from qlstm.model import Array, Port, Rnn, Signal, State, Tensor
 from qlstm.model.draft import Draft
 from qlstm.model.wiring import CONSTANT, INPUT, constant_of, element_of, labels_of, source_of
 
+_NO_STATE = -1  # in place of a label
 _STATE_WORDS = re.compile(r"state|cache|hidden|buffer|memory|past|(^|[^a-z])[hc]([^a-z]|$)", re.IGNORECASE)
 
 
@@ -36,8 +37,9 @@ def close_states(
     cells = {source: layer for source, layer in draft.layers.items() if isinstance(layer, Rnn) and not layer.carried}
     for source, layer in cells.items():
         initial, final = _ends(draft, source, layer)
-        if one_step and (given := source_of(initial) == INPUT).any():
-            starts |= zip(initial[given].tolist(), final[given].tolist(), strict=True)
+        given = (source_of(initial) == INPUT) & one_step
+        for label, end in zip(initial[given].tolist(), final[given].tolist(), strict=True):
+            starts[label] = _NO_STATE if label in starts else end  # One value cannot follow two states.
     read = np.concatenate(
         [np.fromiter(starts, np.int64), *draft.reads.values(), *map(np.ravel, draft.outputs.values())]
     )
@@ -46,7 +48,7 @@ def close_states(
     for returned in (True, False):
         for port, labels in list(draft.inputs.items()):
             used = labels[np.isin(labels, read)]
-            wired = np.array([starts.get(label, -1) for label in used.tolist()], np.int64)
+            wired = np.array([starts.get(label, _NO_STATE) for label in used.tolist()], np.int64)
             name = options.states.get(port.name) or _returning(draft, port, wired, answers)
             if port.name in options.states:
                 if name not in draft.outputs or draft.outputs[name].size != (port.size if one_step else len(wired)):
