@@ -142,7 +142,7 @@ def test_checkpoints_go_in_slices_of_a_few_megabytes(play, store):  # noqa: F811
         assert (await bench.sessions.checkpoints.save_checkpoint(copy, np.ones(100, bool), True)).all()
         sizes = [sum(len(write[4]) for write in writes) for writes, *_ in written.calls]
         assert sizes[0] <= 2 * MIB and max(sizes) <= 8 * MIB < sum(sizes)
-        assert (bench.sessions.checkpoints.durable_steps(opened.handles) == 1).all()
+        assert [each.step for each in await bench.sessions.list_sessions("")] == [1] * 100
 
     play(scenario)
 
