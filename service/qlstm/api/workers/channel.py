@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 from qlstm.api.workers.arena import Arena
 
 LENT_BYTES = 1 << 14  # A smaller array is cheaper to send than to lend
+_BRIEF_COPY_BYTES = 1 << 20  # NumPy's copy releases the GIL, and getting that back can take longer than this does
 _RETURN_SECONDS = 0.1
 _HEAD = struct.Struct("<QII")  # The pickle's bytes, the loans that it refers to, and the loans that are returned
 
@@ -56,7 +57,7 @@ class Channel(asyncio.Protocol):
         self._borrowed: dict[int, weakref.ref[NDArray[np.uint8]]] = {}
         self._dropped: deque[int] = deque()  # Any thread may drop what was borrowed.
         self._loans: list[tuple[int, NDArray[np.uint8]]] = []  # Of the message being pickled
-        self._reducers = {np.ndarray: _reduce_array, memoryview: _reduce_view, **reducers}
+        self._reducers: dict[type, Reducer] = {np.ndarray: _reduce_array, memoryview: _reduce_view, **reducers}
 
     def send(self, *message: object) -> None:
         """The peer's `receive` gets the same arguments. What lies in the arena must not change afterwards."""
@@ -67,7 +68,7 @@ class Channel(asyncio.Protocol):
         pickler.dispatch_table = self._reducers
         try:
             pickler.dump(message)
-            numbers = []
+            numbers: list[int] = []
             for offset, data in loans:
                 self._lent[number := next(self._numbers)] = data
                 numbers += (number, offset, len(data))
@@ -119,7 +120,10 @@ class Channel(asyncio.Protocol):
         if (offset := self.arena.offset_of(data)) is None:
             if (block := self.arena.allocate(len(data))) is None:
                 return True
-            block[:] = data
+            if len(data) <= _BRIEF_COPY_BYTES:
+                block.data[:] = raw
+            else:
+                block[:] = data
             data, offset = block, cast(int, self.arena.offset_of(block))
         self._loans.append((offset, data))
         return False
@@ -142,7 +146,7 @@ def _reduce_array(array: NDArray[Any]) -> tuple[Any, ...]:
     """Several times faster than NumPy's own way, which pickles the type as an object."""
     if array.dtype.kind not in "biuf" or not array.size:
         return cast(tuple[Any, ...], array.__reduce__())
-    return np.ndarray, (array.shape, array.dtype.str, pickle.PickleBuffer(np.ascontiguousarray(array)))
+    return np.ndarray, (array.shape, array.dtype.str, pickle.PickleBuffer(np.ascontiguousarray(array).data))
 
 
 def _reduce_view(view: memoryview) -> tuple[Any, ...]:
