@@ -1,0 +1,142 @@
+"""Many simple streams at once, whose usual frames take the quick way and are merged, and frames that are not copied."""
+
+from contextlib import ExitStack
+
+import msgpack
+import numpy as np
+import pytest
+
+from qlstm import reference, wire
+from qlstm.api.stream import frames
+from qlstm.errors import QlstmError
+from qlstm.model import Model, write_bundle
+from qlstm.model.clipping import count_clipped
+from serving import serve, wait_until
+from streaming import CODES, MODELS, SMALL, stream_to
+
+HEARING = Model(SMALL.layers, sample_rate=8000)  # Takes codes, real samples and PCM, and clips
+same = np.testing.assert_array_equal
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    for name, model in {"hearing": HEARING, "small": SMALL, "audio": MODELS["audio"]}.items():
+        write_bundle(model, folder / f"{name}.safetensors")
+    with serve(folder) as server:
+        yield server
+        assert "Traceback" not in server.log
+
+
+@pytest.fixture
+def attach(server):
+    with ExitStack() as stack:
+
+        def attach(model, **fields):
+            stream = stack.enter_context(stream_to(server))
+            stream.greeting = stream.call("attach", model=model, **fields)
+            return stream
+
+        yield attach
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_each_caller_gets_its_own_outputs_errors_and_clipped_counts(attach, seed):
+    rng, size = np.random.default_rng(seed), HEARING.input.size
+    real = rng.uniform(-8, 8, (4, 30 * size)).astype(np.float32)
+    signals = [*real, *rng.integers(-32768, 32767, real.shape).astype(np.int16), *CODES[:4].reshape(4, -1)]
+    callers, sent = [attach("hearing") for _ in signals], [[] for _ in signals]
+    for caller, signal, log in zip(callers, signals, sent, strict=True):
+        cuts = np.unique([0, *rng.integers(0, len(signal), 25), len(signal)])
+        for start, stop in zip(cuts[:-1].tolist(), cuts[1:].tolist(), strict=True):
+            if bad := [None, None, np.nan, 9][rng.integers(4)]:
+                caller.send("chunk", input=np.full(stop - start, bad, np.float32), offset=start)
+                log.append("out_of_range" if bad == 9 else "not_finite")
+            caller.send("chunk", input=signal[start:stop], offset=start)
+            log.append((start, stop))
+    for caller, signal, log in zip(callers, signals, sent, strict=True):
+        outputs = []
+        for frame in log:
+            reply = caller.receive()
+            if isinstance(frame, str):
+                assert reply["code"] == frame and reply["error"].startswith("input holds")
+                continue
+            start, stop = frame
+            assert (reply["offset"], reply["step"]) == (stop, stop // size)
+            assert reply.get("clipped", 0) == count_clipped(HEARING, signal[None, start:stop], start % size).item()
+            outputs.extend(reply.get("output", []))
+        expected = reference.run(HEARING, HEARING.encode(signal.reshape(1, -1, size)))[0]
+        same(outputs, HEARING.decode(expected, HEARING.is_real(signal)))
+    assert count_clipped(HEARING, real).all()
+
+
+def test_a_usual_frame_is_answered_like_a_connections_first(attach):
+    """A connection's first step or chunk of each type goes through every check, and so shows what is right."""
+    tensor = wire.pack_tensor(np.arange(8, dtype=np.int16))
+    changes = [
+        {},
+        *({"op": op} for op in ("step", "reset", "steps", None)),
+        *({name: value} for name in ("offset", "step", "ack") for value in (None, -1, 9, True, 1.0, "0", 2**63)),
+        *({"sample_rate": rate} for rate in (8000, 16000, 8000.0, None)),
+        *({"output_dtype": dtype} for dtype in ("float32", "int16", None, [])),
+        *({"input": tensor | {"shape": shape}} for shape in ([], [0], [7], [1, 8], [8.0], b"\x08", {-1: 8})),
+        *({"op": "step", "input": tensor | {"shape": shape}} for shape in ([1, 8], [True, 8], [2, 4], [1, 1, 8])),
+        *({"input": tensor | more} for more in ({"data": "0123456789abcdef"}, {"dtype": "uint16"}, {"more": 1})),
+        *({name: True} for name in ("by_name", "other", "inputs")),
+    ]
+    for change in changes:
+        replies = []
+        for warmed in (False, True):
+            stream = attach("audio")
+            if warmed:
+                stream.call("step", input=np.zeros(8, np.int16))
+            else:
+                stream.call("reset")
+            stream.connection.send(msgpack.packb({"op": "chunk", "input": tensor} | change))
+            replies.append(msgpack.unpackb(stream.connection.recv(60)))
+            replies[-1] = {name: value for name, value in replies[-1].items() if not name.startswith("durable")}
+            stream.connection.close()
+        assert replies[0] == replies[1], change
+
+
+def test_a_silent_caller_holds_back_no_others_checkpoint(attach):
+    silent, talking = attach("small", ack=0), attach("small", ack=0)
+    for stream in (silent, talking):
+        stream.call("step", input=CODES[0, 0])
+
+    def is_saved(stream, ack):
+        stream.call("step", input=CODES[0, 0, :1], ack=ack)  # Refused, so it only brings the ack
+        return stream.progress["durable"] >= 1
+
+    wait_until(lambda: is_saved(talking, 1))
+    assert not is_saved(silent, 0)
+    wait_until(lambda: is_saved(silent, 1))
+
+
+def test_a_large_input_is_a_view_of_its_frame():
+    values = np.arange(1 << 16, dtype=np.int16).reshape(4, -1)
+    message = memoryview(wire.encode_body({"op": "chunk", "input": values, "ack": 3}, wire.MSGPACK))
+    operation, fields = frames.decode(message, {"chunk": None})
+    assert (operation, fields.keys()) == ("chunk", {"input", "ack"}) and np.shares_memory(fields["input"], message)
+    same(fields["input"], values)
+
+
+def test_a_large_frame_means_what_msgpack_says():
+    rng, large = np.random.default_rng(0), np.arange(1 << 15, dtype=np.int16)
+    good = wire.encode_body({"op": "chunk", "ack": 1, "input": large, "offset": 2}, wire.MSGPACK)
+    messages = [
+        wire.encode_body({"op": "chunk", "other": other, "input": large[:3]}, wire.MSGPACK)
+        for other in (good, {"input": large})
+    ]
+    for place in [*range(60), *range(-10, 0)] * 5:
+        messages.append(bytearray(good))
+        messages[-1][place] = rng.integers(256)
+
+    def meaning(message):
+        try:
+            return frames.decode(message, {"chunk": None})
+        except QlstmError as error:
+            return str(error)
+
+    for message in messages:
+        np.testing.assert_equal(meaning(memoryview(message)), meaning(bytes(message)))
