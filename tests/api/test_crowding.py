@@ -36,7 +36,7 @@ def folder(tmp_path_factory):
 def patient(folder):
     """Ends no stalled peer."""
     options = ("--max-connections", CONNECTIONS, "--max-request-seconds", 3600, "--api-key", f"ann:{ANN},bob:{BOB}")
-    prelude = "from qlstm.api.transport import link; link.PRESSED_SECONDS = 3600"
+    prelude = "from qlstm.api.transport import websocket; websocket.PRESSED_SECONDS = 3600"
     with serve(folder, *LIMITS, *options, prelude=prelude) as server:
         yield server
         assert "Traceback" not in server.log
@@ -176,7 +176,7 @@ def test_a_stalled_stream_is_ended_and_an_idle_one_is_not(folder):
 
 
 def test_a_stalled_stream_gives_way_sooner_to_one_that_waits_for_its_memory(folder):
-    prelude = "from qlstm.api.transport import link; link.PRESSED_SECONDS = 1"
+    prelude = "from qlstm.api.transport import websocket; websocket.PRESSED_SECONDS = 1"
     with serve(folder, *LIMITS, "--max-request-seconds", 3600, prelude=prelude) as server, ExitStack() as stack:
         for _ in range(4):
             begin_frame(attached(stack.enter_context(raw_socket(server))), 16 * MB)

@@ -114,7 +114,9 @@ class Connection:
         elif len(self._waiting) > 1 and not self._has_room():
             self.socket.hold()
 
-    def on_large_first_message(self) -> None:
+    def on_oversized(self) -> None:
+        if self._conversation is not None:
+            return self.fail(OverLimit("the message has too many fragments"))
         self._refuse(OverLimit(f"the first frame has more than {SMALL_BYTES} bytes; expected only attach or hello"))
 
     def on_writable(self) -> None:

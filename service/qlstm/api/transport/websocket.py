@@ -22,6 +22,7 @@ PING_SECONDS = 20  # So that proxies keep a quiet connection. No pong is awaited
 CLOSE_SECONDS = 10  # For the peer to answer a close
 FRAMES_PER_TURN = 64  # Then the other connections have their turn
 TLS_FRAGMENT_BYTES = 1 << 18
+_FRAGMENT_BYTES = 64  # What a fragment counts as, so that empty ones cannot go on without end
 
 _FINAL = _MASKED = 0x80
 _RESERVED, _OPCODE, _LENGTH = 0x70, 0x0F, 0x7F
@@ -43,8 +44,8 @@ class Listener(Protocol):
     def on_message(self, message: Payload | None, size: int) -> None:
         """`message` is None for text. Once `frames` is set, `size` must be given back to it."""
 
-    def on_large_first_message(self) -> None:
-        """It must close the connection."""
+    def on_oversized(self) -> None:
+        """A first message is not small, or a message has too many fragments. It must close the connection."""
 
     def on_writable(self) -> None: ...
 
@@ -75,7 +76,7 @@ class WebSocket(asyncio.Protocol):
         self._unparsed = b""
 
         self._message: bytearray | memoryview | None = None  # One that comes in parts
-        self._filled = self._reserved = 0
+        self._filled = self._reserved = self._parts = 0
         self._is_text = self._is_last_frame = False
         self._missing = 0  # Of the present frame's payload
         self._mask = b""  # Turned so that it starts at the next byte
@@ -211,8 +212,9 @@ class WebSocket(asyncio.Protocol):
         """Makes room for the payload of a data frame. After False, its header is read again."""
         is_last, total = bool(first & _FINAL), self._filled + size
         if self.state is State.OPEN:
-            if self.frames is None and total > SMALL_BYTES:
-                self._listener.on_large_first_message()
+            most_bytes = SMALL_BYTES if self.frames is None else 2 * self._largest + SMALL_BYTES
+            if self._parts * _FRAGMENT_BYTES > most_bytes or (self.frames is None and total > SMALL_BYTES):
+                self._listener.on_oversized()
                 return False
             if total > self._largest:
                 self._fail(CloseCode.MESSAGE_TOO_BIG, f"the message has more than {self._largest} bytes")
@@ -226,6 +228,7 @@ class WebSocket(asyncio.Protocol):
             if self._message is None:
                 self._is_text = first & _OPCODE == _TEXT
                 self._message = np.empty(size, np.uint8).data if is_last and size > SMALL_BYTES else bytearray()
+            self._parts = 0 if is_last else self._parts + 1
         self._missing, self._mask, self._is_last_frame = size, mask, is_last
         return True
 
