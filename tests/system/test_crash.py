@@ -11,20 +11,21 @@ import numpy as np
 import pytest
 
 from power_loss import Disk
-from serving import reserved_port, serve
+from serving import reserved_port, serve, wait_until
 from traffic import FULL, Life, Traffic, subject  # noqa: F401
 
 STREAMS = 4
 
 
-def test_kills_at_random_moments_change_no_output(subject, tmp_path):
-    kills = 20 if FULL else 1 if subject.tolerance else 3
+@pytest.mark.parametrize("workers", [1, 2])
+def test_kills_at_random_moments_change_no_output(subject, workers, tmp_path):
+    kills = 20 if FULL else 1 if subject.tolerance else 4 - workers
     rng, disk = np.random.default_rng(5), Disk(tmp_path)
     with reserved_port() as port, ExitStack() as servers:
 
         def start():
-            state = disk.folder / "state.db"
-            return servers.enter_context(serve(subject.folder, "--state", state, env=disk.env, port=port))
+            options = ("--state", disk.folder / "state.db", "--workers", workers)
+            return servers.enter_context(serve(subject.folder, *options, env=disk.env, port=port))
 
         server = start()
         with Traffic(server.url, subject, timeout=60) as traffic:
@@ -47,6 +48,28 @@ def test_kills_at_random_moments_change_no_output(subject, tmp_path):
     assert retried >= kills
     assert reconnects >= STREAMS * (kills - kills // 5)
     assert replayed >= reconnects
+
+
+def test_killing_one_worker_or_all_changes_no_output(subject):
+    kills, rng, deaths = 20 if FULL else 2, np.random.default_rng(7), 0
+    with serve(subject.folder, "--workers", 2) as server:
+        with Traffic(server.url, subject, timeout=60) as traffic:
+            for kill in range(kills):
+                traffic.wait_for_progress()
+                wait_until(lambda: len(server.workers) == 2)
+                time.sleep(rng.uniform(0, 2))
+                workers = server.workers
+                for victim in workers if kill % 2 else [workers[rng.integers(2)]]:
+                    victim.kill()
+                    deaths += 1
+                wait_until(lambda deaths=deaths: server.log.count("worker_died") == deaths)
+            traffic.wait_for_progress()
+        assert "Traceback" not in server.log
+    reconnects, replayed = map(traffic.count, ("reconnects", "replayed"))
+    steps, difference = traffic.check()
+    print(f"{deaths=} {subject.sessions=} {steps=} {difference=:g} {reconnects=} {replayed=}")
+    assert reconnects >= STREAMS * (kills // 2)
+    assert replayed >= STREAMS
 
 
 @pytest.mark.parametrize("fault", ["dropped", "doubled"])

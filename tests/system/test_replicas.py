@@ -25,11 +25,14 @@ CLIENT_TIMEOUT = 4
 
 @contextmanager
 def frozen(server):
-    server.process.send_signal(signal.SIGSTOP)
+    processes = [server.process, *server.workers]
+    for process in processes:
+        process.send_signal(signal.SIGSTOP)
     try:
         yield
     finally:
-        server.process.send_signal(signal.SIGCONT)
+        for process in processes:
+            process.send_signal(signal.SIGCONT)
 
 
 @pytest.mark.parametrize("subject", ["integer", "silero"] if FULL else ["integer"], indirect=True)
@@ -41,7 +44,8 @@ def test_a_killed_an_added_and_a_frozen_replica_change_no_output(subject, tmp_pa
         spare, started = ports[2], []
 
         def start(port):
-            started.append(stack.enter_context(serve(subject.folder, "--state", store.url, port=port)))
+            options = ("--state", store.url, "--workers", 2 - len(started) % 2)  # Both kinds of server
+            started.append(stack.enter_context(serve(subject.folder, *options, port=port)))
             return started[-1]
 
         def busiest():

@@ -93,6 +93,7 @@ class Channel(asyncio.Protocol):
         self._transport = None
         self._lent.clear()
         self._lost()
+        del self.arena, self._peer_memory  # Or they would stay mapped until the next full garbage collection.
 
     def data_received(self, data: bytes) -> None:
         unread = self._unread

@@ -4,10 +4,12 @@ The engine sends the `Model` once, and from then on the name and version. A work
 says how often it has received it. If it was sent no more often, no message with it is under way, and both forget it.
 """
 
+import gc
 import io
 import pickle
 import weakref
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
@@ -64,6 +66,7 @@ class _Received:
     max_rows: int
     times: int = 0
     used: bool = True  # Since the last sweep
+    idle_sweeps: int = 0  # In a row, at which something still held its view for no known reason
     released: bool = False
 
 
@@ -98,8 +101,14 @@ class ReceivedModels:
             view = self._views[version] = ModelView(*version, received.model, received.max_rows)
         return view
 
-    def sweep(self) -> list[tuple[Version, int]]:
-        """The versions to release, each with the times that it was received."""
+    def sweep(self, needed: Collection[Version] = ()) -> list[tuple[Version, int]]:
+        """The versions to release, each with the times that it was received. The `needed` are known to be in use."""
+        idle = {version for version in self._views if version not in needed and not self._received[version].used}
+        for version, received in self._received.items():
+            received.idle_sweeps = received.idle_sweeps + 1 if version in idle else 0
+        # A reference cycle may be all that still holds one. In case it is a long request, each wait is twice the last.
+        if any(received.idle_sweeps.bit_count() == 1 for received in self._received.values()):
+            gc.collect()
         unused = []
         for version, received in self._received.items():
             if not (received.used or received.released or version in self._views):

@@ -66,6 +66,7 @@ class RemoteSessions:
         self._calls: dict[int, asyncio.Future[Any]] = {}
         self._submitted: dict[int, _Submitted] = {}
         self._current: dict[str, ModelView] = {}
+        self._streams: dict[int, Version] = {}
         self._guesses: OrderedDict[Key, Version] = OrderedDict()
         self._loop = asyncio.get_running_loop()
         self._sweep()
@@ -142,6 +143,7 @@ class RemoteSessions:
 
     def begin_stream(self, model: ModelView) -> int:
         self._send("begin_stream", stream := next(self._numbers), model)
+        self._streams[stream] = (model.name, model.version)
         return stream
 
     def watch_streams(self, taken: Callable[[int], None]) -> None:
@@ -169,6 +171,8 @@ class RemoteSessions:
         return self._ask(next(self._numbers), "save_checkpoint", checkpoint, chosen, last)
 
     def end_streams(self, model: ModelView, streams: Sequence[int], withheld: Integers | None) -> None:
+        for stream in streams:
+            self._streams.pop(stream, None)
         self._send("end_streams", model, streams, withheld)
 
     async def health(self) -> Health:
@@ -199,7 +203,8 @@ class RemoteSessions:
 
     def _sweep(self) -> None:
         self._loop.call_later(_SWEEP_SECONDS, self._sweep)
-        for version, times in self._models.sweep():
+        needed = {*self._streams.values(), *((name, model.version) for name, model in self._current.items())}
+        for version, times in self._models.sweep(needed):
             self._send("release", version, times)
 
     def _receive(self, kind: str, *arguments: object) -> None:

@@ -1,0 +1,224 @@
+"""Several workers are one server to their clients."""
+
+import json
+import signal
+import subprocess
+from collections import Counter
+from contextlib import ExitStack
+
+import numpy as np
+import psutil
+import pytest
+
+import qlstm
+from client_models import AUDIO, CODES, EXPECTED, MODEL
+from qlstm import reference
+from qlstm.model import write_bundle
+from random_models import random_codes
+from raw_sockets import raw_socket, request
+from serving import COMMAND, serve, wait_until
+
+TWO = ("--workers", 2, "--max-sessions", 48)
+CONNECTIONS = 16
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    write_bundle(MODEL, folder / "small.safetensors")
+    write_bundle(AUDIO, folder / "audio.safetensors")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def started(folder):
+    with serve(folder, *TWO, "--max-connections", CONNECTIONS) as server:
+        yield server
+        assert "Traceback" not in server.log
+
+
+@pytest.fixture
+def server(started):
+    wait_until(lambda: (started.metric("qlstm_workers"), started.metric("qlstm_connections")) == (2, 1))
+    return started
+
+
+def ask(peer, path, method="POST", **fields):
+    peer.send(request(path, method=method, **fields))
+    return peer.reply()
+
+
+def worker_of(server, peer):
+    """The process that has the other end of a socket on which a request was answered."""
+    address = peer.socket.getsockname()
+    (worker,) = (each for each in server.workers if any(end.raddr == address for end in each.net_connections()))
+    return worker
+
+
+def one_for_each_worker(server, stack):
+    peers = {}
+    while len(peers) < 2:
+        peer = stack.enter_context(raw_socket(server))
+        assert ask(peer, "/healthz", "GET")[0] == 200
+        peers[worker_of(server, peer)] = peer
+    return list(peers.values())
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_workers_load_no_opencl_and_share_one_log_and_port(server, folder):
+    def has_opencl(process):
+        return any("opencl" in each.path.lower() for each in process.memory_maps())
+
+    assert has_opencl(psutil.Process(server.process.pid))
+    assert [has_opencl(worker) for worker in server.workers] == [False, False]
+    assert sum("Listening" in json.loads(line)["message"] for line in server.log.splitlines()) == 1
+    second = subprocess.run(
+        [*COMMAND, folder, "--workers", "2", "--port", str(server.address[1])], capture_output=True, timeout=60
+    )
+    assert second.returncode == 1 and b"cannot listen" in second.stderr
+
+
+def test_streams_are_spread_evenly_even_between_other_connections(server):
+    with ExitStack() as stack:
+        streams = []
+        for _ in range(6):
+            assert ask(stack.enter_context(raw_socket(server)), "/healthz", "GET")[0] == 200
+            streams.append(stack.enter_context(raw_socket(server)).upgrade())
+            streams[-1].call("hello", model="small")
+        assert list(Counter(worker_of(server, stream) for stream in streams).values()) == [3, 3]
+
+
+def test_a_session_takes_steps_from_every_worker_once_each(server):
+    path = server.open("small")
+    with ExitStack() as stack:
+        peers = one_for_each_worker(server, stack)
+        for step, codes in enumerate(CODES[0]):
+            for peer in peers if step % 2 else peers[::-1]:  # The second is a repeat.
+                status, reply = ask(peer, f"{path}/step", input=codes, step=step)
+                assert (status, reply["step"]) == (200, step + 1)
+                np.testing.assert_array_equal(reply["output"], EXPECTED[0, step])
+        status, error = ask(peers[0], f"{path}/step", input=CODES[0, 0], step=3)
+        assert (status, error["code"], error["step"]) == (409, "step_mismatch", len(CODES[0]))
+
+
+def test_http_sees_a_streams_latest_step_from_every_worker_and_does_not_interrupt_it(server):
+    with ExitStack() as stack:
+        peers, stream = one_for_each_worker(server, stack), stack.enter_context(raw_socket(server)).upgrade()
+        path = "/v1/sessions/" + stream.call("attach", model="small")["id"]
+        for step, codes in enumerate(CODES[1]):
+            reply = stream.call("step", input=codes)
+            assert (reply["step"], reply["output"]["data"]) == (step + 1, EXPECTED[1, step].tobytes())
+            assert [ask(peer, path, "GET")[1]["step"] for peer in peers] == [step + 1] * 2
+        copies = [ask(peer, f"{path}/fork")[1] for peer in peers]
+        assert [copy["step"] for copy in copies] == [len(CODES[1])] * 2
+        assert stream.call("step", input=CODES[1, 0])["step"] == len(CODES[1]) + 1
+
+
+def test_large_tensors_and_snapshots_cross_whole(server):
+    codes = random_codes(np.random.default_rng(0), (20, 300, 6))
+    expected = reference.run(MODEL, codes)
+    with qlstm.Client(server.url) as client, client.packed("small") as stream:
+        np.testing.assert_array_equal(client.infer("small", codes), expected)
+        handles = stream.open([f"packed-{row}" for row in range(20)]).check().handles
+        stream.send(handles, codes)
+        np.testing.assert_array_equal(stream.receive().check().output, expected)
+        stream.delete(handles).check()
+    path = server.open("small")
+    server.call("POST", f"{path}/sequence", input=codes[0, :-1])
+    server.http.put("/v1/sessions/copy/state", content=server.http.get(f"{path}/state").content).raise_for_status()
+    last = server.call("POST", "/v1/sessions/copy/step", input=codes[0, -1])["output"]
+    np.testing.assert_array_equal(last, expected[0, -1])
+
+
+def test_an_infer_ends_in_the_engine_when_its_client_goes(server):
+    before, endless = server.metric("qlstm_steps_total"), np.zeros((1_000_000, 6), np.int8)
+    with raw_socket(server) as peer:
+        peer.send(request("/v1/models/small/infer", input=endless))
+        wait_until(lambda: server.metric("qlstm_steps_total") > before)
+    wait_until(lambda: server.metric("qlstm_queue_requests") == 0)
+    assert server.metric("qlstm_steps_total") < before + len(endless)
+
+
+def test_an_old_version_stays_until_no_workers_stream_needs_it(server, folder):
+    write_bundle(AUDIO, folder / "changing.safetensors")
+    wait_until(lambda: server.metric("qlstm_model_versions") == 3)
+    wait_until(lambda: server.http.get("/v1/models/changing").status_code == 200)
+    with ExitStack() as stack:
+        peers, stream = one_for_each_worker(server, stack), stack.enter_context(raw_socket(server)).upgrade()
+        old = stream.call("hello", model="changing")["version"]
+        write_bundle(MODEL, folder / "changing.safetensors")
+        wait_until(lambda: server.http.get("/v1/models/changing").json()["version"] != old)
+        for peer in peers:
+            np.testing.assert_array_equal(ask(peer, "/v1/models/changing/infer", input=CODES)[1]["output"], EXPECTED)
+        assert server.metric("qlstm_model_versions") == 4
+    wait_until(lambda: server.metric("qlstm_model_versions") == 3)
+
+
+def test_a_dead_worker_is_replaced_and_gives_back_its_part_of_the_one_limit(server):
+    def fill(stack, count):
+        peers = [stack.enter_context(raw_socket(server)) for _ in range(count + 1)]
+        assert [ask(peer, "/v1/models", "GET")[0] for peer in peers] == [200] * count + [429]
+        return peers[:-1]
+
+    server.http.get("/v1/models")  # So that this connection counts too
+    with ExitStack() as stack:
+        peers = fill(stack, CONNECTIONS - 1)
+        workers = [worker_of(server, peer) for peer in peers]
+        victim, lost = Counter(workers).most_common()[0]
+        if sum(end.status == psutil.CONN_ESTABLISHED for end in victim.net_connections()) > lost:
+            victim, lost = Counter(workers).most_common()[1]  # The first has the connection that asks for metrics.
+        assert ask(peers[workers.index(victim)], "/v1/sessions/none", "GET")[0] == 404
+        errors = server.metric("qlstm_errors_total", code="unknown_session")
+        victim.kill()
+        wait_until(lambda: (server.metric("qlstm_worker_deaths_total"), server.metric("qlstm_workers")) == (1, 2))
+        assert server.metric("qlstm_errors_total", code="unknown_session") == errors
+        fill(stack, lost)
+
+
+def test_a_hung_worker_is_replaced(folder):
+    prelude = "import sys\nif 'serve' in sys.orig_argv:\n from qlstm.api.workers import pool; pool.CHECK_SECONDS = 0.2"
+    with serve(folder, *TWO, prelude=prelude) as server:
+        hung = server.workers[0]
+        hung.suspend()
+        wait_until(lambda: has_ended(hung) and len(server.workers) == 2)
+        assert "does not answer" in server.log
+
+
+def test_no_worker_outlives_a_killed_parent(folder):
+    with serve(folder, *TWO) as server:
+        workers = server.workers
+        workers[0].suspend()  # Even one that cannot notice
+        server.process.kill()
+        wait_until(lambda: all(map(has_ended, workers)))
+
+
+def test_a_signal_to_all_processes_drains_every_worker_and_saves_the_streams(folder, tmp_path):
+    state = ("--state", tmp_path / "state.db")
+    with serve(folder, *TWO, *state, "--drain-delay", 3) as server, raw_socket(server) as stream:
+        stream.upgrade().call("attach", model="small", id="call")
+        assert stream.call("step", input=CODES[0])["step"] == len(CODES[0])
+        workers = server.workers
+        for process in (*workers, server.process):
+            process.send_signal(signal.SIGTERM)
+        wait_until(lambda: "Stopping" in server.log)
+        for _ in workers:
+            with raw_socket(server) as peer:
+                assert ask(peer, "/readyz", "GET")[0] == 503
+        stream.wait_for_end()
+        stream.socket.shutdown(2)
+        assert server.process.wait(60) == 0 and all(map(has_ended, workers))
+        assert "worker_died" not in server.log and "Traceback" not in server.log
+    with serve(folder, "--max-sessions", 48, *state) as server:
+        assert server.http.get("/v1/sessions/call").json()["step"] == len(CODES[0])
+
+
+def test_a_worker_that_cannot_start_fails_the_start(folder):
+    prelude = "import os, sys\nif 'serve' not in sys.orig_argv: os._exit(7)"
+    with pytest.raises(RuntimeError, match="exited with status 7"), serve(folder, *TWO, prelude=prelude):
+        pass
