@@ -54,6 +54,8 @@ _CLOSE_PAGES = 8 * _SWEEP_PAGES
 _COMPACTED_BYTES = 8 << 20  # Of the sparse blocks that are merged at a time
 # The waste in blocks, beyond as much as is live, past which commits compact too, so that none can outrun the sweeps
 _MOST_WASTE = 64 << 20
+# A long answer's parts move from the log to the file in such portions, or one commit would wait for the whole log.
+_LOGGED_BYTES = 4 * PART_BYTES
 # A disk that refused a commit may still have room for a page or two.
 _PROBE_BYTES_AFTER_FAILURE = 256 * 1024
 
@@ -116,7 +118,7 @@ class SqliteStore(Store):
                 keys, writes = list(taken), list(taken.values())
             if keys or doomed:
                 self._change(keys, writes, doomed)
-                if contents.blocks.size > 2 * contents.blocks.live + _MOST_WASTE:
+                if contents.blocks.total_size > 2 * contents.blocks.total_live + _MOST_WASTE:
                     with suppress(sqlite3.Error):  # The commit stands all the same.
                         self._compact()
         return fenced
@@ -130,6 +132,8 @@ class SqliteStore(Store):
                 self._save([draft.next_part()])
                 draft.advance()
                 self._written_ahead += PART_BYTES
+                if not self._written_ahead % _LOGGED_BYTES:
+                    self._db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
             return draft.written == len(answer)
 
     def put_bundle(self, version: str, data: bytes, now: float | None = None) -> None:

@@ -3,6 +3,7 @@
 from collections import Counter, OrderedDict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Any, cast
 from zlib import crc32
 
@@ -13,7 +14,7 @@ from qlstm.sessions.durability.store import sqlite_rows as rows
 from qlstm.sessions.durability.store.checksums import checksums
 from qlstm.sessions.durability.store.interface import NO_VERSION, owner_of
 from qlstm.sessions.durability.store.sqlite_answers import Answer, Answers
-from qlstm.sessions.durability.store.sqlite_blocks import Blocks, Usage
+from qlstm.sessions.durability.store.sqlite_blocks import Blocks
 from qlstm.sessions.durability.store.sqlite_rows import HEAD, PAGE_BYTES, PAGE_HEADS, Heads, Integers, Name, Timed
 from qlstm.sessions.durability.store.sqlite_tables import Change, Table
 
@@ -27,7 +28,8 @@ class Edit:
     places: Integers
     heads: Heads  # Zeros where a record goes
     changes: list[Change]
-    usage: dict[int, Usage]
+    new_blocks: dict[int, int]  # Their sizes
+    freed: dict[int, int]  # The bytes of each older block that are superseded
     names: dict[int, Name | None] = field(default_factory=dict)  # By place, those that change
     answers: dict[str, Answer | None] = field(default_factory=dict)
     added: int = 0  # Heads
@@ -119,7 +121,8 @@ class Contents:
 
     def apply(self, edit: Edit) -> None:
         rows.as_bytes(self.heads)[edit.places] = rows.as_bytes(edit.heads)
-        self.blocks.update(edit.usage)
+        self.blocks.free(edit.freed)
+        self.blocks.add(edit.new_blocks)
         for place, name in edit.names.items():
             self.rename(place, name)
         for key, answer in edit.answers.items():
@@ -151,11 +154,11 @@ class Contents:
         self, written: list[int], gone: list[int], heads: Heads, data: Sequence[bytes], names: dict[int, Name | None]
     ) -> Edit:
         places, count = np.array(written + gone, np.int64), len(written)
-        usage = self.blocks.without(self.heads_at(places))
+        freed = blocks.live_bytes(self.heads_at(places))
         # What goes comes first, so that the new blocks take its room.
-        changes = [change for block, each in usage.items() if not each.live for change in blocks.drop(block)]
-        new_blocks, new_usage = blocks.pack(data, places[:count], heads[:count], self.new_row)
-        changes += new_blocks
+        changes = [change for block in self.blocks.emptied(freed) for change in blocks.drop(block)]
+        packed, new_blocks = blocks.pack(data, places[:count], heads[:count], self.new_row)
+        changes += packed
         sums = list(map(self._name_checksums.__getitem__, written))
         if names:
             renamed = zip(map(names.get, written), sums, strict=True)
@@ -165,7 +168,7 @@ class Contents:
             changes += rows.put_name(place, name)
             if name is not None and name.key in self.expired:
                 changes.append((Table.EXPIRED, self.expired[name.key].row, None))
-        return Edit(places, heads, changes + self._pages(places, heads), usage | new_usage, names)
+        return Edit(places, heads, changes + self._pages(places, heads), new_blocks, freed, names)
 
     def _pages(self, places: Integers, heads: Heads) -> list[Change]:
         of_each, within = np.divmod(places, PAGE_HEADS)
@@ -173,8 +176,9 @@ class Contents:
         pages = rows.as_bytes(self.heads).reshape(-1, PAGE_HEADS, HEAD.itemsize)[numbers]
         pages[numbers.searchsorted(of_each), within] = rows.as_bytes(heads)
         values = pages.reshape(-1).view(f"V{PAGE_BYTES}").tolist()
-        pairs = zip(numbers.tolist(), values, strict=True)
-        return [(Table.HEADS, number, None if value == _EMPTY_PAGE else value) for number, value in pairs]
+        if not heads["seal"].all():
+            values = [None if value == _EMPTY_PAGE else value for value in values]
+        return list(zip(repeat(Table.HEADS.value), numbers.tolist(), values))
 
     def _plan_answers(
         self, keys: Sequence[str], heads: Heads, new: dict[str, bytes], doomed: Collection[str], most_bytes: int

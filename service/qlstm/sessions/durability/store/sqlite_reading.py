@@ -10,7 +10,7 @@ from qlstm.sessions.durability.store import sqlite_rows as rows
 from qlstm.sessions.durability.store.checksums import version_of
 from qlstm.sessions.durability.store.interface import TOMBSTONE_SECONDS
 from qlstm.sessions.durability.store.sqlite_answers import Answer
-from qlstm.sessions.durability.store.sqlite_blocks import Usage, live_bytes
+from qlstm.sessions.durability.store.sqlite_blocks import live_bytes
 from qlstm.sessions.durability.store.sqlite_contents import Contents
 from qlstm.sessions.durability.store.sqlite_rows import NAME_TABLES, PAGE_BYTES, PAGE_HEADS, UNKNOWN_VERSION, Name
 from qlstm.sessions.durability.store.sqlite_tables import Table, Tables
@@ -51,7 +51,9 @@ def read_contents(tables: Tables) -> Contents:
         raise LostContents(f"the ids of {missing} of its {expected} sessions cannot be read")
 
     live = live_bytes(contents.heads)
-    contents.blocks.update({row: Usage(members[row][0] if row in members else live[row], live[row]) for row in live})
+    sizes = {row: members[row][0] if row in members else live[row] for row in live}
+    contents.blocks.add(sizes)
+    contents.blocks.free({row: sizes[row] - live[row] for row in live})
     reserved = _find_answers(contents, set(numbers[Table.ANSWERS]))
     seen = (row for each in numbers.values() for row in each if row < _LAST_ROW)
     contents.last_row = max(max(seen, default=0), max(live, default=0), reserved)

@@ -134,9 +134,9 @@ def _readable_rows(tables: Tables, contents: Contents) -> Iterator[Change]:
     for place, name, block in zip(places, names, heads["block"][places].tolist(), strict=True):
         members[block].append(place)
         yield from rows.put_name(place, name)
-    for block, usage in contents.blocks.usage.items():
+    for block, size in contents.blocks.sizes.items():
         yield Table.BLOCKS, block, value(Table.BLOCKS, block)
-        yield rows.put_members(block, usage.size, np.array(members[block], "<u4").tobytes())
+        yield rows.put_members(block, size, np.array(members[block], "<u4").tobytes())
     for answer in contents.answers.kept.values():
         yield from ((Table.ANSWERS, row, value(Table.ANSWERS, row)) for row in answer.rows)
     for row, (key, timed) in enumerate(contents.expired.items(), 1):

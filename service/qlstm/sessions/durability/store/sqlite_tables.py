@@ -11,6 +11,7 @@ from contextlib import suppress
 from enum import IntEnum
 from functools import cache
 from itertools import chain
+from operator import itemgetter
 from typing import TypeVar
 
 from qlstm.sessions.durability.store.sqlite_file import APPLICATION_ID, FORMAT, READ_ERRORS, is_damage
@@ -74,7 +75,9 @@ class Tables:
             triggers = "".join(_TRIGGERS.format(name=table.name.lower(), number=table.value) for table in Table)
             self._db.executescript(f"CREATE TEMP VIEW changes (target, id, value) AS SELECT 0, 0, 0; {triggers}")
             self._writable = True
-        parts = list(batches((change, len(change[2] or b"")) for change in changes))
+        size = sum(map(len, filter(None, map(itemgetter(2), changes))))
+        is_small = 0 < len(changes) <= _STATEMENT_ROWS and size <= _STATEMENT_BYTES
+        parts = [changes] if is_small else list(batches((change, len(change[2] or b"")) for change in changes))
         with self._db:
             if len(parts) > 1:  # A lone statement is a transaction already.
                 self._db.execute("BEGIN")
