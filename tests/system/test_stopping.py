@@ -67,13 +67,16 @@ def test_stateless_work_is_dropped_when_its_client_goes_and_other_work_at_the_de
         wait_until(lambda: server.metric("qlstm_queue_requests") == server.metric("qlstm_body_bytes") == 0)
         assert server.metric("qlstm_errors_total", code="abandoned") == 1
         assert server.metric("qlstm_steps_total") < len(ENDLESS)
-        with raw_socket(server) as peer, raw_socket(server) as stalled:
+        with raw_socket(server) as peer, raw_socket(server) as stalled, raw_socket(server) as behind:
             stalled.send(request("/v1/sessions", model="small")[:-1])
-            peer.send(request(server.open("small") + "/sequence", input=ENDLESS))
+            session = server.open("small")
+            peer.send(request(f"{session}/sequence", input=ENDLESS))
             wait_until(lambda: server.metric("qlstm_queue_requests") == 1)
+            behind.send(request(f"{session}/step", input=ENDLESS[0]))  # On the fast way, it has no task to cancel.
+            wait_until(lambda: server.metric("qlstm_queue_requests") == 2)
             server.process.terminate()
             assert server.process.wait(60) == 0
-            assert peer.reply()[0] == stalled.reply()[0] == 503
+            assert peer.reply()[0] == stalled.reply()[0] == behind.reply()[0] == 503
         assert "Traceback" not in server.log
 
 
