@@ -203,6 +203,7 @@ def test_merged_rows_that_outnumber_the_spare_rows_all_run(play, device, bundle)
         bench.sessions.submit(Rows(bench.served, "", *columns, inputs.reshape(-1), handles), deliver)
         await done.wait()
         bench.served.pool.release(hoard)
+        assert 1 < len(outcomes) < 15
         for outcome in outcomes:
             same(outcome.output, bench.expected(inputs)[outcome.rows])
 

@@ -69,6 +69,8 @@ class ChunkCutter:
         if not self._margin:
             return self._rows.reshape(len(members), count, self._size)
         starts = (self._chunk_starts - self._buffered)[members]
+        if len(members) == 1:  # It may be very long, and needs no copy.
+            return self._rows.reshape(-1)[starts.item() :][: count * self._size].reshape(1, count, self._size)
         steps: NDArray[Any] = _windows(self._rows.reshape(-1), count * self._size)[starts]
         return steps.reshape(len(members), count, self._size)
 

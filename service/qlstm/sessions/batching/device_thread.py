@@ -204,10 +204,12 @@ class DeviceThread:
         except DeviceError:
             raise
         except Exception as error:
-            if isinstance(job, RowJob) and job.divisible:  # The cause may be in one row, or in their number.
+            may_wait = isinstance(error, PoolFull) and self._rows_will_return()
+            # The cause may be in one row, or in their number. Where not even one would fit, they wait together.
+            if isinstance(job, RowJob) and job.divisible and not (may_wait and job.model.pool.free < 2):
                 self._start(job.pick(slice(len(job.numbers) // 2)))
                 self._start(job.pick(slice(len(job.numbers) // 2, None)))
-            elif isinstance(error, PoolFull) and self._rows_will_return():
+            elif may_wait:
                 self._short_of_rows.append(job)
             else:  # A stale copy may be the cause, which the committer finds out.
                 self._committer.add(Finished.failed(job, as_job_error(error)))

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Container, Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -43,14 +43,15 @@ class RunPart(Generic[T]):
     sessions: int
     steps: int
     position: int = 0
+    is_short: bool = field(init=False)
 
-    @property
-    def is_short(self) -> bool:
-        return self.budget.stride(self.steps) > 0
+    def __post_init__(self) -> None:
+        self.is_short = self.budget.stride(self.steps) > 0
 
     @property
     def stride(self) -> int:
-        return min(self.budget.stride(self.steps), self.steps - self.position)
+        """The steps of its next batch, if it is short."""
+        return 0 if not self.is_short else 1 if self.budget.steps == 1 else self.steps - self.position
 
 
 class BatchPlan(NamedTuple, Generic[T]):
