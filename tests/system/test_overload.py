@@ -16,7 +16,7 @@ from qlstm.client import errors
 from qlstm.model import write_bundle
 from serving import serve, wait_until
 
-REFUSED = "qlstm_streams_refused_total"
+REFUSED, USED = "qlstm_streams_refused_total", "qlstm_capacity_used"
 
 
 @pytest.fixture(scope="module")
@@ -75,3 +75,14 @@ def test_the_bench_counts_refusals_apart(server, capsys, transport):
     assert main(["bench", server.url, "audio", *options.split()]) == 0
     report = json.loads(capsys.readouterr().out)
     assert (report["refused_sessions"], report["errors"], report["missed_steps"]) == (3, 0, 0)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_silent_caller_has_a_measured_reserve_until_it_leaves(tmp_path, workers):
+    write_bundle(AUDIO, tmp_path / "audio.safetensors")
+    lasting = "import qlstm.sessions.batching.capacity as capacity; capacity.RESERVE_SECONDS = 1e6"
+    with serve(tmp_path, "--workers", workers, prelude=lasting) as server, qlstm.Client(server.url) as client:
+        assert server.metric("qlstm_pool_rows_used") == 0
+        with client.stream("audio"):
+            wait_until(lambda: all(server.metric(USED, resource=name) for name in ("device", "workers")))
+        wait_until(lambda: not server.metric(USED))
