@@ -116,6 +116,7 @@ def test_on_a_cpu_the_workers_and_the_device_share_the_cores():
     [
         lambda capacity, seconds: capacity.note_answers(100, seconds),
         lambda capacity, seconds: capacity.note_loop(1, 0.1, seconds),
+        lambda capacity, seconds: capacity.note_loop(1, 0.91 if seconds else 0.1, 0.0),
         lambda capacity, seconds: setattr(capacity, "checkpoint_age", seconds),
     ],
 )

@@ -57,6 +57,12 @@ class Socket(picows.WSListener):
     def on_ws_connected(self, transport: picows.WSTransport) -> None:
         self._transport = transport
 
+    def pause_writing(self) -> None:
+        """The frames in flight are bounded already. Without these two methods, picows logs a warning."""
+
+    def resume_writing(self) -> None:
+        pass
+
     def on_ws_frame(self, transport: picows.WSTransport, frame: picows.WSFrame) -> None:
         kind = frame.msg_type
         if kind == _BINARY and frame.fin:

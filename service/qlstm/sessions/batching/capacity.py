@@ -22,7 +22,8 @@ RESERVE_SECONDS = 10.0  # For which a new audio stream counts as real time thoug
 SURVEY_SECONDS = 0.5
 CALL_RATE = 50.0  # Frames a second of a stream on its own socket, and steps a second of a model with no sample rate
 ALWAYS_ADMITTED = 16  # So few streams are no crowd, however slow the model is.
-LATE_SECONDS = 0.03
+LATE_SECONDS = 1 / CALL_RATE  # A stream takes one frame at a time, so it falls behind if each takes longer.
+SATURATED = 0.85  # Of a core. Frames then wait in the worker, where no delay of theirs is measured.
 LATE_CHECKPOINT_SECONDS = 3.0
 _MOST_SLOWDOWN = 4.0  # Past this, it is not the streams that make the server late.
 _RECOVERY = 0.9  # What is left of the slowdown after a second on time
@@ -126,7 +127,7 @@ class Capacity:
             return
         is_late = (
             self._late_rows > self._rows / 2
-            or any(loop.lag > LATE_SECONDS for loop in self._loops.values())
+            or any(loop.lag > LATE_SECONDS or loop.busy > SATURATED for loop in self._loops.values())
             or self.checkpoint_age > LATE_CHECKPOINT_SECONDS
         )
         self._late_rows = self._rows = 0
