@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from qlstm.sessions.batching.gatherer import Gatherer
+from qlstm.sessions.batching.scheduler import PIECE_STEPS
 from qlstm.sessions.catalog.versions import Catalog
 from qlstm.sessions.durability.store import open_store
 from qlstm.sessions.errors import EndedOnOtherVersion, OverLimit, Overloaded, StepConflict
@@ -18,7 +19,7 @@ from qlstm.sessions.interface import UNNUMBERED, Operation, Rows, Status
 from qlstm.sessions.limits import Footprint, Limits
 from qlstm.sessions.service import LocalSessions
 from redis_server import RedisServer
-from session_bench import INPUTS, LIMITS, Bench, Gate, bundle, catalog, key, play, serve_once, store  # noqa: F401
+from session_bench import INPUTS, LIMITS, Bench, Gate, bundle, catalog, key, packed, play, serve_once, store  # noqa: F401
 
 same = np.testing.assert_array_equal
 NOTHING = np.empty(0, np.int8)
@@ -93,6 +94,36 @@ def test_chunks_of_any_length_with_repeats_and_resets_apply_once_and_in_order(pl
             0
         }
 
+    play(scenario)
+
+
+@pytest.mark.exactness
+@pytest.mark.parametrize("length", [700 * INPUTS, 700 * INPUTS + 7])
+def test_long_chunks_are_cut_piece_by_piece_and_known_when_repeated(play, monkeypatch, length):
+    joined = []
+
+    def copy_input(target, values):
+        joined.append(values.shape[1])
+        target[...] = values
+
+    async def scenario(bench):
+        handles, inputs, heads = await bench.handles(3), bench.codes(3, 703), np.array([1, 5, 11])
+        flat, expected, caller = inputs.reshape(3, -1), bench.expected(inputs), Caller(bench)
+        for handle, row, head in zip(handles.tolist(), flat, heads, strict=True):
+            await caller.send(handle, Operation.CHUNK, row[:head])
+        chunks = np.array([row[head : head + length] for row, head in zip(flat, heads, strict=True)])
+        for status in (Status.OK, Status.REPEATED):
+            outcome = await packed(bench.sessions, bench.served, Operation.CHUNK, handles, heads, chunks)
+            assert set(outcome.status) == {status}
+            same(outcome.counts, (heads + length) // INPUTS)
+            for row, count in enumerate(outcome.counts):
+                same(outcome.output[row, :count], expected[row, :count])
+        for row, count in enumerate(outcome.counts):
+            rest = await caller.send(handles.item(row), Operation.CHUNK, flat[row, heads[row] + length :])
+            same(rest.output, expected[row, count:])
+        assert max(joined) <= PIECE_STEPS * INPUTS
+
+    monkeypatch.setattr("qlstm.sessions.chunks.copy_input", copy_input)
     play(scenario)
 
 

@@ -36,14 +36,14 @@ def fingerprint_steps(inputs: NDArray[Any], first_step: int = 0) -> NDArray[np.u
     return total
 
 
-def fingerprint_chunks(chunks: NDArray[Any], step_size: int) -> NDArray[np.uint64]:
+def fingerprint_chunks(chunks: NDArray[Any], step_size: int, first_step: int = 0) -> NDArray[np.uint64]:
     """One value per session of `chunks[B,N]`."""
     steps, rest = divmod(chunks.shape[1], step_size)
     total = np.zeros(len(chunks), np.uint64)
     if steps:
-        total += fingerprint_steps(chunks[:, : steps * step_size].reshape(len(chunks), steps, step_size))
+        total += fingerprint_steps(chunks[:, : steps * step_size].reshape(len(chunks), steps, step_size), first_step)
     if rest:
-        total += fingerprint_steps(chunks[:, None, -rest:], steps)
+        total += fingerprint_steps(chunks[:, None, -rest:], first_step + steps)
     return total
 
 

@@ -36,54 +36,15 @@ def cut_rows(values: NDArray[Any], starts: Integers, lengths: Integers) -> NDArr
         first, end = starts.item(0), starts.item(-1) + longest
         if end - first == count * longest:
             return values[first:end].reshape(count, longest)
-        return _windows(values, longest)[starts]
+        return windows(values, longest)[starts]
     if (missing := starts.item(-1) + longest - len(values)) > 0:
         values = np.concatenate([values, np.zeros(missing, values.dtype)])
-    rows = _windows(values, longest)[starts]
+    rows = windows(values, longest)[starts]
     np.copyto(rows, 0, where=np.arange(longest) >= lengths[:, None])
     return rows
 
 
-class ChunkCutter:
-    """Cuts what each session has buffered, followed by its row of `chunks`, into steps and a new tail."""
-
-    def __init__(self, step_size: int, chunks: NDArray[Any], lengths: Integers, buffered: Integers) -> None:
-        self._size, self._rows, self._lengths, self._buffered = step_size, chunks, lengths, buffered
-        self._most_kept, self._most_left = int(buffered.max()), int(((buffered + lengths) % step_size).max())
-        self._margin = max(self._most_kept, self._most_left)  # Before each chunk
-
-    @property
-    def needs_tails(self) -> bool:
-        return self._margin > 0
-
-    def join(self, tails: NDArray[Any], slots: Integers) -> None:
-        """Puts the buffered values, with which the `tails` of these slots end, before the chunks."""
-        chunks, margin, kept = self._rows, self._margin, self._most_kept
-        self._rows = np.empty((len(chunks), margin + chunks.shape[1]), tails.dtype)
-        self._rows[:, margin - kept : margin] = tails[slots, self._size - kept :]
-        copy_input(self._rows[:, margin:], chunks)
-        self._chunk_starts = np.arange(margin, self._rows.size, self._rows.shape[1])
-
-    def steps(self, members: Integers, count: int) -> NDArray[Any]:
-        """As `[members, count, I]`, of the rows that complete so many. Without tails, all rows do."""
-        if not self._margin:
-            return self._rows.reshape(len(members), count, self._size)
-        starts = (self._chunk_starts - self._buffered)[members]
-        if len(members) == 1:  # It may be very long, and needs no copy.
-            return self._rows.reshape(-1)[starts.item() :][: count * self._size].reshape(1, count, self._size)
-        steps: NDArray[Any] = _windows(self._rows.reshape(-1), count * self._size)[starts]
-        return steps.reshape(len(members), count, self._size)
-
-    def new_tails(self) -> NDArray[Any] | None:
-        """Rows that end in what stays buffered, if anything does."""
-        if not (left := self._most_left):
-            return None
-        if not np.count_nonzero(self._lengths != self._rows.shape[1] - self._margin):
-            return self._rows[:, -left:]
-        return _windows(self._rows.reshape(-1), left)[self._chunk_starts + self._lengths - left]
-
-
-def _windows(values: NDArray[Any], width: int) -> NDArray[Any]:
+def windows(values: NDArray[Any], width: int) -> NDArray[Any]:
     """NumPy's `sliding_window_view`, whose checks take longer than a small batch's copy."""
     values = np.ascontiguousarray(values)
     return np.ndarray((len(values) - width + 1, width), values.dtype, values, 0, (values.itemsize, values.itemsize))

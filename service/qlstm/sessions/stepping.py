@@ -11,9 +11,10 @@ from qlstm.engine import FRESH_ROW
 from qlstm.sessions.batching.jobs import NO_SLOTS, OK, Finished, Infer
 from qlstm.sessions.batching.row_job import ENDING, STARTING, RowJob
 from qlstm.sessions.batching.run import Run, Started
+from qlstm.sessions.batching.scheduler import SHORT_STEPS
+from qlstm.sessions.chunks import Chunks, LongChunks
 from qlstm.sessions.durability import records
 from qlstm.sessions.errors import Conflict, not_finite
-from qlstm.sessions.inputs import ChunkCutter
 from qlstm.sessions.interface import ANY_TOKEN, NO_HANDLE, UNNUMBERED, Integers, Operation, Outcome, Status
 from qlstm.sessions.table import Change, SessionTable
 
@@ -73,13 +74,17 @@ class _Stepping:
             self.rows[chosen] = FRESH_ROW
         if not self.width:
             return self._conclude()
+        is_long = self.width > SHORT_STEPS and not count_nonzero(self.lengths != self.lengths[0])
+        needs_cutting = operation is Operation.CHUNK and count_nonzero(
+            (self.buffered | self.lengths % self.size)[chosen]
+        )
         numbered = bool(count_nonzero(self.named != UNNUMBERED))  # Or none can be repeated
-        # A sequence's fingerprint is made piece by piece, while the device works.
-        in_pieces = numbered and operation is not Operation.CHUNK and self.job.submission.rows.fingerprints is None
+        # Where it can be, a fingerprint is made piece by piece, while the device works.
+        in_pieces = numbered and (is_long or not needs_cutting) and self.job.submission.rows.fingerprints is None
         if numbered and not in_pieces:
             self.fingerprints[chosen] = self.job.fingerprints(chosen)
-        if operation is Operation.CHUNK:
-            return self._start_chunks(chosen)
+        if needs_cutting:
+            return self._start_chunks(chosen, is_long, in_pieces)
         self.counts[chosen], self.unfinished = self.width, 1
         inputs = self.job.values(chosen).reshape(-1, self.width, self.size)
         return Run(self.model, self.rows[chosen], inputs, partial(self._take, chosen), fingerprinted=in_pieces)
@@ -163,25 +168,25 @@ class _Stepping:
         is_chunk = self.operation is Operation.CHUNK
         self.counts[repeats] = (self.step - self.named // self.size)[repeats] if is_chunk else self.width
 
-    def _start_chunks(self, chosen: Integers | slice) -> Started:
+    def _start_chunks(self, chosen: Integers | slice, is_long: bool, fingerprinted: bool) -> Started:
         """Whole steps run, and the rest is buffered in the same change."""
-        buffered, lengths = self.buffered[chosen], self.lengths[chosen]
-        cutter = ChunkCutter(self.size, self.job.values(chosen), lengths, buffered)
-        if cutter.needs_tails:
-            cutter.join(self.model.tails_for(self.slots[chosen]), self.slots[chosen])
-        self.counts[chosen] = counts = (buffered + lengths) // self.size
-        if (tails := cutter.new_tails()) is not None:
-            self.tails = tails
+        values, slots = self.job.values(chosen), self.slots[chosen]
+        buffered, lengths, tails = self.buffered[chosen], self.lengths[chosen], self.model.tails_for(slots)[slots]
+        chunks = LongChunks(values, buffered, tails) if is_long else Chunks(values, lengths, buffered, tails)
+        counts, left = np.divmod(buffered + lengths, self.size)
+        self.counts[chosen] = counts
+        if most_left := int(left.max()):
+            self.tails = last = chunks.last_values(most_left)
             if chosen is not _ALL:
-                self.tails = np.zeros((len(self.slots), tails.shape[1]), tails.dtype)
-                self.tails[chosen] = tails
+                self.tails = np.zeros((len(self.slots), most_left), last.dtype)
+                self.tails[chosen] = last
         runs: list[Run] = []
         try:
             for count in (self.width - 1, self.width):
                 if count and len(members := np.flatnonzero(counts == count)):
-                    places = chosen if len(members) == len(counts) else members if chosen is _ALL else chosen[members]  # type: ignore[index]
-                    inputs, take = cutter.steps(members, count), partial(self._take, places)
-                    runs.append(Run(self.model, self.rows[places], inputs, take, fingerprinted=False))
+                    places = members if isinstance(chosen, slice) else chosen[members]
+                    inputs, take = chunks.steps(members, count), partial(self._take, places)
+                    runs.append(Run(self.model, self.rows[places], inputs, take, fingerprinted=fingerprinted))
         except Exception:
             for run in runs:
                 run.abandon()

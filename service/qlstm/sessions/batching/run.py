@@ -11,6 +11,7 @@ from qlstm.engine import FRESH_ROW
 from qlstm.sessions.batching.jobs import Finished
 from qlstm.sessions.batching.scheduler import BatchPlan
 from qlstm.sessions.catalog.versions import ServedModel
+from qlstm.sessions.chunks import LongSteps
 from qlstm.sessions.fingerprint import fingerprint_steps
 from qlstm.sessions.inputs import copy_input
 
@@ -26,7 +27,7 @@ class Run:
         self,
         model: ServedModel,
         source: NDArray[np.int32],
-        inputs: NDArray[Any],
+        inputs: NDArray[Any] | LongSteps,
         finish: Callable[["Run"], Finished | None],
         *,
         fingerprinted: bool,
@@ -44,6 +45,14 @@ class Run:
         # A batch may not write a row that it reads, so the pieces of a sequence alternate between two.
         self._spare = model.allocate(sessions if steps == 1 else 2 * sessions)
         self.rows, self.next_rows = self._spare[:sessions], self._spare[sessions:]
+
+    def add_fingerprint(self, sessions: slice, steps: slice) -> None:
+        if self.fingerprint is None:
+            return
+        if isinstance(self.inputs, LongSteps):
+            self.fingerprint[sessions] += self.inputs.fingerprint(sessions, steps)
+        else:
+            self.fingerprint[sessions] += fingerprint_steps(self.inputs[sessions, steps], steps.start)
 
     def finish(self) -> Finished | None:
         if len(self.next_rows):
@@ -101,8 +110,7 @@ class Flight:
         """Waits for the batch, and hands its results to its runs."""
         for run, _, sessions, steps in self._parts:  # While the device works
             try:
-                if run.fingerprint is not None:
-                    run.fingerprint[sessions] += fingerprint_steps(run.inputs[sessions, steps], steps.start)
+                run.add_fingerprint(sessions, steps)
             except Exception as error:
                 run.error = error
         batch = self._batch
