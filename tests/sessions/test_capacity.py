@@ -104,7 +104,9 @@ def test_workers_that_do_better_than_was_measured_are_given_more():
     server = Server(step_seconds=0.0, frame_seconds=0.8 / (ROOM + 0.1) / RATE)
     server.dial(ROOM)
     server.run(2, meanwhile=lambda: server.capacity.note_loop(1, 0.6, 0.0))
-    assert server.dial(ROOM) == 33
+    assert server.capacity.used["workers"] == pytest.approx(0.75)
+    server.run(1, meanwhile=lambda: server.capacity.note_loop(1, 0.7, 0.0))  # The latest counts, and not the best.
+    assert server.dial(ROOM) == 14
 
 
 def test_on_a_cpu_the_workers_and_the_device_share_the_cores():

@@ -25,7 +25,8 @@ ALWAYS_ADMITTED = 16  # So few streams are no crowd, however slow the model is.
 LATE_SECONDS = 1 / CALL_RATE  # A stream takes one frame at a time, so it falls behind if each takes longer.
 SATURATED = 0.85  # Of a core. Frames then wait in the worker, where no delay of theirs is measured.
 LATE_CHECKPOINT_SECONDS = 3.0
-_MOST_SLOWDOWN = 4.0  # Past this, it is not the streams that make the server late.
+# Past these, it is not the streams that make the server late. A GPU is so fast that the engine's thread fills up first.
+_MOST_SLOWDOWN_ON_CPU, _MOST_SLOWDOWN_ON_GPU = 4.0, 16.0
 _RECOVERY = 0.9  # What is left of the slowdown after a second on time
 _LOOP_SILENCE_SECONDS = 5.0  # After which a worker is taken to be gone
 
@@ -65,7 +66,8 @@ class Capacity:
     ) -> None:
         self._table, self._models, self._clock = table, models, clock
         self._frame_seconds, self._shared_cores, self._max_streams = frame_seconds, shared_cores, max_streams
-        self._count_refused = count_refused
+        self._first_frame_seconds, self._count_refused = frame_seconds, count_refused
+        self._most_slowdown = _MOST_SLOWDOWN_ON_CPU if shared_cores else _MOST_SLOWDOWN_ON_GPU
         self._step = np.zeros(table.size, np.int64)  # At the last survey
         self._pace = np.zeros(table.size)  # Before the last survey, as a share of real time
         self._reserved_until = np.zeros(table.size)
@@ -160,12 +162,12 @@ class Capacity:
     def _learn(self, seconds: float, is_late: bool) -> None:
         loops, frames = self._loops.values(), self._shown.frames
         if frames and not is_late and (busy := sum(loop.busy for loop in loops)) > len(loops) / 2:
-            self._frame_seconds = min(self._frame_seconds, busy / frames)
+            self._frame_seconds = min(self._first_frame_seconds, busy / frames)
         share = max(self._shares(self._shown).values())
-        if share * _MOST_SLOWDOWN < FULL:
+        if share * self._most_slowdown < FULL:
             self._slowdown = 1.0
         elif is_late:
-            self._slowdown = max(self._slowdown, min(1 / share, _MOST_SLOWDOWN))
+            self._slowdown = max(self._slowdown, min(1 / share, self._most_slowdown))
         else:
             self._slowdown = max(1.0, self._slowdown * _RECOVERY**seconds)
 

@@ -16,7 +16,7 @@ _BATCH_SECONDS = 0.003  # Batches grow until one takes this long. Streams that a
 _MOST_SESSIONS = 4096
 _ROUNDS = 50
 _FRAME = {"op": "chunk", "input": {"dtype": "int16", "shape": [320], "data": bytes(640)}, "offset": 0, "ack": 0}
-_PYTHON_WORK = 13  # All of a worker's Python for a frame, as a multiple of packing and unpacking one
+_PYTHON_WORK = 20  # All of a worker's Python for a frame, as a multiple of packing and unpacking one
 
 
 def step_seconds(pipeline: Pipeline) -> float:
