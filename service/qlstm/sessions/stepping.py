@@ -185,7 +185,8 @@ class _Stepping:
             for count in (self.width - 1, self.width):
                 if count and len(members := np.flatnonzero(counts == count)):
                     places = members if isinstance(chosen, slice) else chosen[members]
-                    inputs, take = chunks.steps(members, count), partial(self._take, places)
+                    take = partial(self._take, _ALL if len(places) == len(self.slots) else places)
+                    inputs = chunks.steps(members, count)
                     runs.append(Run(self.model, self.rows[places], inputs, take, fingerprinted=fingerprinted))
         except Exception:
             for run in runs:
