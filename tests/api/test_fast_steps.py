@@ -37,7 +37,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with serve(folder, prelude=LOG_FASTAPI) as server:
+    with serve(folder, "--workers", 1, prelude=LOG_FASTAPI) as server:
         yield server
         assert "Traceback" not in server.log
 
@@ -112,13 +112,21 @@ def test_both_ways_give_the_same_bytes(server):
     assert {200, 400, 409, 422} <= set(statuses) and fast_steps(server) - before == statuses.count(200)
 
 
-def test_a_session_made_anew_steps_with_its_new_model(server):
-    for name, model in [("small", MODEL), ("other", OTHER)] * 2:
-        server.call("PUT", "/v1/sessions/reused", model=name)
-        output = server.call("POST", "/v1/sessions/reused/step", input=CODES[0])["output"]
-        np.testing.assert_array_equal(output, reference.run(model, CODES[None, :1])[0, 0])
-        server.http.delete("/v1/sessions/reused").raise_for_status()
-        assert error_of(server.send("POST", "/v1/sessions/reused/step", input=CODES[0]), 404)
+def test_workers_learn_a_sessions_model_and_are_corrected_when_it_is_made_anew(folder):
+    path = "/v1/sessions/reused"
+    with serve(folder, "--workers", 2) as server, raw_socket(server) as first, raw_socket(server) as second:
+        for name, model in [("small", MODEL), ("other", OTHER)] * 2:
+            server.call("PUT", path, model=name)
+            expected = reference.run(model, CODES[None, :6])[0]
+            for step, peer in enumerate([first, second] * 3):
+                if step == 2:  # Each worker has met the session now.
+                    before = fast_steps(server)
+                peer.send(request(f"{path}/step", input=CODES[step]))
+                np.testing.assert_array_equal(peer.reply()[1]["output"], expected[step])
+            assert fast_steps(server) - before == 4
+            server.http.delete(path).raise_for_status()
+        first.send(request(f"{path}/step", input=CODES[0]))
+        assert first.reply()[0] == 404
 
 
 def test_a_step_that_the_routes_take_over_keeps_its_place_in_a_pipeline(server):
@@ -216,7 +224,7 @@ def test_an_upgrade_that_is_no_websocket_changes_no_answer(server, upgrade):
 
 
 def test_while_draining_the_fast_way_asks_its_client_to_reconnect(folder):
-    with serve(folder, "--drain-delay", 3600) as server, raw_socket(server) as peer:
+    with serve(folder, "--workers", 1, "--drain-delay", 3600) as server, raw_socket(server) as peer:
         step = request(server.open("small") + "/step", input=CODES[0])
         try:
             peer.send(step)
