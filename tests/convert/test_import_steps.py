@@ -179,3 +179,10 @@ def test_a_hop_that_would_mix_channels_is_refused_with_advice_that_works(save):
     model, x = convert_file(path, Options(window=5)), normal(1, 8, 2)
     (expected,) = onnxruntime.InferenceSession(path).run(None, {"x": x[:, -5:].swapaxes(1, 2)})
     np.testing.assert_allclose(reference.run(model, x)[0, -1], expected.ravel(), atol=1e-5)
+
+
+def test_a_file_that_numbers_its_steps_is_traced_far_enough_to_show_it(save):
+    body = "s = Shape(x) n = Gather(s, two) t = Range(first, n, step) k = Div(t, frame) g = Cast<to = 1>(k) "
+    body += "c = Conv<pads = [2, 0]>(x, K) y = Add(c, g)"
+    with pytest.raises(InvalidModel, match="cannot run one step at a time"):
+        convert_file(save(body, "float[1, 1, T] x", K=normal(1, 1, 3), two=2, first=0, step=1, frame=100))

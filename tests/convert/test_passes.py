@@ -140,24 +140,20 @@ def test_a_channels_first_front_end_becomes_a_chain_without_gathers():
     assert all(model.whole_source(wire) for wire in model.wiring.reads[1:])
 
 
-@pytest.mark.parametrize("log", [False, True])
-def test_a_norm_and_a_softmax_in_primitives_become_layers(log):
+def test_a_norm_in_primitives_becomes_a_layer():
     speller = Speller(0)
     graph = speller.graph
     x = graph.input("x", 5)
     centred = x - graph.reduce("Add", x) / 5
     x = centred / graph.map("Sqrt", graph.reduce("Add", centred * centred) * 0.2 + 1e-3) * speller.normal(5) + 1
-    shifted = x - graph.reduce("Max", x)
-    total = graph.reduce("Add", exponentials := graph.map("Exp", shifted))
-    model = finished(speller, shifted - graph.map("Log", total) if log else exponentials / total)
-    assert kinds(model) == ["layer_norm", "softmax"]
+    assert kinds(finished(speller, x)) == ["layer_norm"]
 
 
-def test_duplicates_and_layers_that_change_nothing_go():
+def test_layers_that_change_nothing_go():
     speller = Speller(0)
     x = speller.graph.input("x", 3)
-    model = finished(speller, speller.graph.map("Sin", x * 1) * speller.graph.map("Sin", x + 0))
-    assert [layer.function for layer in model.layers] == ["Sin", "Mul"]
+    model = finished(speller, speller.graph.map("Sin", x * 1) * speller.graph.map("Cos", x + 0))
+    assert [layer.function for layer in model.layers] == ["Sin", "Cos", "Mul"]
 
 
 @pytest.mark.parametrize(("glue", "other_port"), [("wrap", False), ("wrap", True), ("shift", False)])

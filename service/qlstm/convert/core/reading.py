@@ -32,10 +32,6 @@ class Reading:
     states: States
     answers_once: bool  # and not for every step
 
-    @property
-    def has_long_cells(self) -> bool:
-        return any(isinstance(layer, Rnn) and layer.length > 1 for layer in self.model.layers)
-
 
 class Reader:
     def __init__(self, source: Source, options: Options, check: Callable[[Reading], None]) -> None:
@@ -193,5 +189,5 @@ class Reader:
 
 def _is_one_step(whole: Reading) -> bool:
     """Whether the file keeps state from call to call, with no sign of several steps in a call."""
-    carried = [layer for layer in whole.model.layers if isinstance(layer, Rnn) and layer.carried and layer.length > 1]
-    return bool(whole.model.state_bytes) and not (whole.has_long_cells if whole.states.assumed else carried)
+    long_cells = [layer for layer in whole.model.layers if isinstance(layer, Rnn) and layer.length > 1]
+    return bool(whole.model.state_bytes) and not any(whole.states.assumed or layer.carried for layer in long_cells)

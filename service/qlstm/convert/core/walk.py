@@ -30,6 +30,7 @@ Value = Traced | Array
 _Scope = MutableMapping[str, Any]  # of values, and of sequences as lists
 STANDARD = ("", "ai.onnx")
 _MAX_ITERATIONS, _MAX_NODES = 1 << 14, 1 << 19  # of all loops together, and of the nodes that they run
+_COUNTED_REACH = 128  # A file that numbers its steps may treat later ones differently, which a short trace would miss.
 _SHAPE_SIZE = 64  # Larger constants do not say what shape a result has.
 _MALFORMED = (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 _ONNX_ERRORS = (shape_inference.InferenceError, onnx.checker.ValidationError, onnx.defs.SchemaError)
@@ -104,6 +105,8 @@ class _Walk:
         given = {name: value for name, value in zip(node.input, values, strict=True) if name}
         types = {name: _type(value) for name, value in given.items()}
         dtypes = self._infer(schema, node, given, types)
+        if name == "Range" and any(np.array_equal(each, self.tape.length) for each in values):
+            self.tape.reach = max(self.tape.reach, _COUNTED_REACH)
         folding = not any(isinstance(value, Traced) for value in values)
         moves = hasattr(Movers, name) and not (
             name == "Gather" and isinstance(values[1], Traced) and not isinstance(values[0], Traced)

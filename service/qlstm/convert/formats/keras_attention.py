@@ -31,7 +31,7 @@ def attention(
     scale = [*g.variables.read(*[query.shape[2:] * additive] * use_scale), 1.0][0]
     if additive:
         pairs = g.op("Tanh", g.op("Add", g.expand(query, 2), g.expand(key, 1)))
-        scores = g.reduce("Sum", g.op("Mul", pairs, scale), -1)
+        scores = g.reduce(g.op("Mul", pairs, scale), -1, kind="Sum")
     else:
         scores = g.op("Mul", g.op("MatMul", query, g.transpose(key, 0, 2, 1)), scale)
     weights = _weights(g, scores, value.mask and g.expand(value.mask, 1), use_causal_mask)

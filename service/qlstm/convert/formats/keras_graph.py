@@ -136,7 +136,7 @@ class Builder:
     def expand(self, x: Value, axis: int) -> Value:
         return self.op("Unsqueeze", x, ints(axis))
 
-    def compare(self, kind: str, x: Any, y: Any) -> Value:
+    def compare(self, x: Any, y: Any, *, kind: str) -> Value:
         """Truth values are floats, like all others."""
         truth = self.op("Not", self.op("Equal", x, y)) if kind == "NotEqual" else self.op(kind, x, y)
         return self.op("Cast", truth, to=TensorProto.FLOAT)
@@ -144,7 +144,7 @@ class Builder:
     def where(self, chosen: Value, x: Any, y: Any) -> Value:
         return self.op("Where", self.op("Greater", chosen, 0), x, y)
 
-    def reduce(self, kind: str, x: Value, axis: Any = None, keepdims: bool = False) -> Value:
+    def reduce(self, x: Value, axis: Any = None, keepdims: bool = False, *, kind: str) -> Value:
         axes = range(x.rank) if axis is None else listed(axis)
         if not self.distributed and any(each % x.rank == 0 for each in axes):
             raise InvalidModel("it reduces over the batch, which would mix streams. Give it the other axes only")

@@ -29,11 +29,11 @@ def _embedding(g: Builder, x: Value, input_dim: int, output_dim: int, mask_zero:
     else:
         ids = x
     y = g.op("Gather", *g.variables.read((input_dim, output_dim)), g.op("Cast", ids, to=TensorProto.INT64))
-    return y.masked(g.compare("NotEqual", x, 0) if mask_zero else None)
+    return y.masked(g.compare(x, 0, kind="NotEqual") if mask_zero else None)
 
 
 def _masking(g: Builder, x: Value, mask_value: float = 0) -> Value:
-    mask = g.reduce("Max", g.compare("NotEqual", x, mask_value), -1)
+    mask = g.reduce(g.compare(x, mask_value, kind="NotEqual"), -1, kind="Max")
     return (g.where(g.expand(mask, -1), x, 0) if mask_value else x).masked(mask)
 
 
@@ -119,19 +119,15 @@ def _global_pool(kind: str, g: Builder, x: Value, data_format: Any = None, keepd
     axes = list(range(1 + first, x.rank - 1 + first))
     if x.mask and kind == "Mean" and x.rank == 3:
         mask = g.expand(x.mask, 2 - first)
-        return g.op("Div", g.reduce("Sum", g.where(mask, x, 0), axes, keepdims), g.reduce("Sum", mask, axes, keepdims))
-    return g.reduce(kind, x, axes, keepdims)
+        return g.op(
+            "Div", g.reduce(g.where(mask, x, 0), axes, keepdims, kind="Sum"), g.reduce(mask, axes, keepdims, kind="Sum")
+        )
+    return g.reduce(x, axes, keepdims, kind=kind)
 
 
-def _zero_padding(g: Builder, x: Value, padding: Any) -> Value:
-    before, after = np.reshape(padding, (x.rank - 2, 2)).T
+def _pad(g: Builder, x: Value, padding: Any = None, cropping: Any = None) -> Value:
+    before, after = np.reshape(padding if cropping is None else np.negative(cropping), (x.rank - 2, 2)).T
     return g.op("Pad", x, ints(0, 0, *before, 0, 0, *after))
-
-
-def _cropping(g: Builder, x: Value, cropping: Any) -> Value:
-    for axis, (before, after) in enumerate(np.reshape(cropping, (x.rank - 2, 2)).tolist(), 2):
-        x = g.cut(x, axis, before, -after or None)
-    return x
 
 
 def _upsampling(g: Builder, x: Value, size: Any, interpolation: str = "nearest") -> Value:
@@ -192,18 +188,15 @@ def _batch_norm(g: Builder, x: Value, epsilon: float, axis: Any = -1, center: bo
 
 
 def _by_root(g: Builder, x: Value, axis: Any, epsilon: float) -> Value:
-    return g.op("Div", x, g.op("Sqrt", g.op("Add", g.reduce("Mean", g.op("Mul", x, x), axis, True), epsilon)))
+    return g.op("Div", x, g.op("Sqrt", g.op("Add", g.reduce(g.op("Mul", x, x), axis, True, kind="Mean"), epsilon)))
 
 
 def _standardize(g: Builder, x: Value, axis: Any, epsilon: float) -> Value:
-    return _by_root(g, g.op("Sub", x, g.reduce("Mean", x, axis, True)), axis, epsilon)
+    return _by_root(g, g.op("Sub", x, g.reduce(x, axis, True, kind="Mean")), axis, epsilon)
 
 
 def _layer_norm(g: Builder, x: Value, epsilon: float, axis: Any = -1, center: bool = True, scale: bool = True) -> Value:
-    scales = _scales(g, x, axis, scale, center)
-    if listed(axis) not in ([-1], [x.rank - 1]):
-        return _rescale(g, _standardize(g, x, axis, epsilon), *scales)
-    return g.op("LayerNormalization", x, *(each * np.ones(x.shape[-1]) for each in scales), epsilon=float(epsilon))
+    return _rescale(g, _standardize(g, x, axis, epsilon), *_scales(g, x, axis, scale, center))
 
 
 def _group_norm(g: Builder, x: Value, groups: int, axis: int, epsilon: float, center: bool, scale: bool) -> Value:
@@ -215,7 +208,7 @@ def _group_norm(g: Builder, x: Value, groups: int, axis: int, epsilon: float, ce
 
 
 def _unit_norm(g: Builder, x: Value, axis: Any = -1) -> Value:
-    squares = g.reduce("Sum", g.op("Mul", x, x), axis, True)
+    squares = g.reduce(g.op("Mul", x, x), axis, True, kind="Sum")
     return g.op("Div", x, g.op("Sqrt", g.op("Max", squares, 1e-12 if g.keras_2 else 1e-14)))
 
 
@@ -275,8 +268,8 @@ _BY_RANK: dict[str, Function] = {
     "AveragePooling{}D": _spatial(partial(_pool, "AveragePool")),
     "GlobalMaxPooling{}D": partial(_global_pool, "Max"),
     "GlobalAveragePooling{}D": partial(_global_pool, "Mean"),
-    "ZeroPadding{}D": _spatial(_zero_padding),
-    "Cropping{}D": _spatial(_cropping),
+    "ZeroPadding{}D": _spatial(_pad),
+    "Cropping{}D": _spatial(_pad),
     "UpSampling{}D": _spatial(_upsampling),
 }
 # These pass their input's mask on. Any other layer's output has the mask that its function gives it, if any.

@@ -97,17 +97,9 @@ def _split(g: Builder, x: Value, axis: int = 0, indices_or_sections: Any = None,
     return [g.cut(x, axis, start, stop) for start, stop in zip([0, *parts], [*parts, None], strict=True)]
 
 
-def _compare(kind: str, g: Builder, x: Any, y: Any) -> Value:
-    return g.compare(kind, x, y)
-
-
-def _reduce(kind: str, g: Builder, x: Value, axis: Any = None, keepdims: bool = False) -> Value:
-    return g.reduce(kind, x, axis, keepdims)
-
-
 def _cast(g: Builder, x: Value, dtype: Any = None) -> Value:
     expect("dtype", dtype, [None, "float32", "float64", "bool"])
-    return g.compare("NotEqual", x, 0) if dtype == "bool" else x
+    return g.compare(x, 0, kind="NotEqual") if dtype == "bool" else x
 
 
 def _filled(number: int, g: Builder, x: Value, dtype: Any = None) -> Value:
@@ -126,8 +118,8 @@ _COMPARISONS |= {kind.lower(): kind for kind in ("Equal", "NotEqual", "Greater",
 OPERATIONS: dict[str, Function] = {
     **{name.replace("_", ""): function for name, function in ACTIVATIONS.items()},
     **{name: partial(_plain, kind) for name, kind in ({k.lower(): k for k in _SAME_NAME.split()} | _RENAMED).items()},
-    **{name: partial(_reduce, kind) for name, kind in _REDUCTIONS.items()},
-    **{name: partial(_compare, kind) for name, kind in _COMPARISONS.items()},
+    **{name: partial(Builder.reduce, kind=kind) for name, kind in _REDUCTIONS.items()},
+    **{name: partial(Builder.compare, kind=kind) for name, kind in _COMPARISONS.items()},
     **dict.fromkeys(("concat", "concatenate"), lambda g, x, axis=0: g.op("Concat", *x, axis=axis)),
     **dict.fromkeys(("cast", "converttotensor", "identity", "stopgradient"), _cast),
     "getitem": _get_item,
@@ -137,8 +129,8 @@ OPERATIONS: dict[str, Function] = {
     "square": lambda g, x: g.op("Mul", x, x),
     "rsqrt": lambda g, x: g.op("Reciprocal", g.op("Sqrt", x)),
     "log1p": lambda g, x: g.op("Log", g.op("Add", x, 1)),
-    "logicalnot": lambda g, x: g.compare("Equal", x, 0),
-    "where": lambda g, chosen, x, y: g.where(chosen, x, y),
+    "logicalnot": lambda g, x: g.compare(x, 0, kind="Equal"),
+    "where": Builder.where,
     "clip": lambda g, x, x_min, x_max: g.op("Clip", x, x_min, x_max),
     "clipbyvalue": lambda g, x, clip_value_min, clip_value_max: g.op("Clip", x, clip_value_min, clip_value_max),
     "expanddims": lambda g, x, axis: g.op("Unsqueeze", x, ints(*listed(axis))),

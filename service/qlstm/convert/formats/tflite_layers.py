@@ -55,10 +55,6 @@ def signal(operand: Operand, size: int = 1, role: str = "value") -> Signal:
     return Signal(size, operand.dtype, *_quantization(operand, role))
 
 
-def _constant(operand: Operand, name: str) -> Tensor:
-    return Tensor(operand.values()) if name.endswith("bias") else _symmetric(operand, name)  # a bias's scale is implied
-
-
 def _symmetric(operand: Operand, name: str) -> Tensor:
     values = operand.values()
     if operand.zero_points.any():
@@ -69,8 +65,9 @@ def _symmetric(operand: Operand, name: str) -> Tensor:
 
 
 def _constants(operator: Operator, names: dict[int, str]) -> dict[str, Tensor]:
-    operands = {name: operator.optional(position) for position, name in names.items()}
-    return {name: _constant(operand, name) for name, operand in operands.items() if operand is not None}
+    """A bias's scale is implied."""
+    operands = {name: operand for position, name in names.items() if (operand := operator.optional(position))}
+    return {name: Tensor(x.values()) if name.endswith("bias") else _symmetric(x, name) for name, x in operands.items()}
 
 
 def _float_constants(operator: Operator, names: dict[int, str]) -> dict[str, Tensor]:

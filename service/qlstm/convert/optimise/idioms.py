@@ -16,7 +16,6 @@ from qlstm.model import (
     FloatActivation,
     FloatDense,
     FloatLstm,
-    FloatSoftmax,
     LayerNorm,
     Magnitude,
     Map,
@@ -35,14 +34,6 @@ _MAX_GLUE = 6  # Maps between token ids and their embedding
 def _squared(draft: Draft, labels: Array) -> Array | None:
     power, times = operands(draft, labels, "Pow"), operands(draft, labels, "Mul")
     return power[0] if power and number(power[1]) == 2 else times[0] if times and (times[0] == times[1]).all() else None
-
-
-def _reduced(draft: Draft, labels: Array, function: str) -> Array | None:
-    """The row that all these labels are the reduction of."""
-    layer = maker(draft, labels)
-    if not isinstance(layer, Reduce) or layer.function != function or np.ptp(labels):
-        return None
-    return draft.reads[int(source_of(labels[0]))].reshape(-1, layer.length)[element_of(labels[0])]
 
 
 def _same_set(found: Array | None, labels: Array) -> bool:
@@ -67,28 +58,14 @@ def magnitude(editor: Editor, source: int, layer: Map) -> None:
             editor.remove(source, draft.add(Magnitude, reads, len(order), channels=channels, epsilon=shift[0]), order)
 
 
-def softmax(editor: Editor, source: int, layer: Map) -> None:
-    """Over all of a Map's values, or its logarithm."""
-    draft, labels = editor.draft, editor.labels(source)
-    if (found := _quotient(draft, labels)) and _same_set(_reduced(draft, found[1], "Add"), found[0]):
-        shifted = operands(draft, found[0], "Exp")
-    elif (found := operands(draft, labels, "Sub")) and (total := operands(draft, found[1], "Log")):
-        summed = _reduced(draft, total[0], "Add")
-        exponents = [] if summed is None else operands(draft, summed, "Exp")
-        shifted = found[:1] if exponents and _same_set(exponents[0], found[0]) else []
-    else:
-        return
-    for x in shifted:
-        if (found := operands(draft, x, "Sub")) and _same_set(_reduced(draft, found[1], "Max"), found[0]):
-            x = found[0]
-        editor.remove(source, draft.add(FloatSoftmax, x, len(x), log=layer.function == "Sub"))
-
-
 def _mean(draft: Draft, labels: Array) -> tuple[Array | None, float]:
     """The row whose mean these labels are, and the constant that is added to it."""
     labels, factor, shift = unscaled(draft, labels)
-    row = _reduced(draft, labels, "Add")
-    return row if row is not None and abs(uniform(factor) * len(row) - 1) < 1e-6 else None, uniform(shift)
+    layer = maker(draft, labels)
+    if not isinstance(layer, Reduce) or layer.function != "Add" or np.ptp(labels):
+        return None, np.nan
+    row = draft.reads[int(source_of(labels[0]))].reshape(-1, layer.length)[element_of(labels[0])]
+    return row if abs(uniform(factor) * len(row) - 1) < 1e-6 else None, uniform(shift)
 
 
 def _centred(draft: Draft, labels: Array | None) -> Array | None:

@@ -8,6 +8,7 @@ import numpy as np
 from qlstm.convert.optimise import idioms
 from qlstm.convert.optimise.cells import projected_lstm
 from qlstm.convert.optimise.editor import Editor
+from qlstm.convert.optimise.gates import stored
 from qlstm.convert.optimise.patterns import activation, maker, scaling, unscaled
 from qlstm.model import Array, Context, Conv1d, Conv2d, FloatDense, Layer, LayerNorm, Map, Reduce, Rnn, Tensor
 from qlstm.model.draft import Draft
@@ -32,17 +33,6 @@ def simplify(draft: Draft) -> None:
     draft.prune()
 
 
-def _drop_duplicate(editor: Editor, source: int, layer: Layer) -> None:
-    reads = editor.draft.reads
-    for other, twin in editor.draft.layers.items():
-        if other == source or reads[other][0] != reads[source][0] or not np.array_equal(reads[other], reads[source]):
-            continue
-        alike = [(type(each), each.output, each.params, list(each.tensors)) for each in (layer, twin)]
-        pairs = zip(layer.tensors.values(), twin.tensors.values(), strict=True)
-        if alike[0] == alike[1] and all(np.array_equal(one.real(), two.real()) for one, two in pairs):
-            return editor.remove(source, editor.labels(other))
-
-
 def _order_rows(editor: Editor, source: int, layer: Map | Reduce) -> None:
     """Keeps the rows that are read, in the order of the operand that has the most different values."""
     rows, used = editor.draft.reads[source].reshape(layer.output.size, -1), editor.used(source)
@@ -62,7 +52,7 @@ def _trim_dense(editor: Editor, source: int, layer: FloatDense) -> None:
         weights = idioms.rows_of(layer.tensors["weights"], used)
         bias = _bias(layer)[used] + weights.real()[:, fixed] @ constant_of(reads[fixed])
         tensors = {"weights": Tensor(weights.values[:, columns], weights.scale)}
-        editor.change(source, reads[columns], used, tensors=tensors | _floats(bias=bias))
+        editor.change(source, reads[columns], used, tensors=tensors | stored({}, bias=bias))
 
 
 def _trim_convolution(editor: Editor, source: int, layer: Conv1d) -> None:
@@ -82,11 +72,6 @@ def _trim_convolution(editor: Editor, source: int, layer: Conv1d) -> None:
 
 def _bias(layer: Layer, matrix: str = "weights") -> Array:
     return layer.tensors["bias"].values if "bias" in layer.tensors else np.zeros(len(layer.tensors[matrix].values))
-
-
-def _floats(**values: Array) -> dict[str, Tensor]:
-    """A bias of zeros is left out."""
-    return {name: Tensor(each.astype(np.float32)) for name, each in values.items() if name != "bias" or each.any()}
 
 
 def _by_channel(channels: Array, count: int, values: Array, default: float) -> Array | None:
@@ -137,7 +122,8 @@ def _fold_back(editor: Editor, source: int, layer: Map) -> None:
     factor, shift = _by_channel(channels, len(weights), factors, 1.0), _by_channel(channels, len(weights), shifts, 0.0)
     if factor is not None and shift is not None:
         tensors = {**feeder.tensors, "bias": Tensor((_bias(feeder) * factor + shift).astype(np.float32))}
-        editor.change(origin, tensors=tensors | ({} if only_shifts else _floats(weights=(weights.T * factor).T)))
+        tensors |= {} if only_shifts else {"weights": Tensor((weights.T * factor).T.astype(np.float32))}
+        editor.change(origin, tensors=tensors)
         editor.remove(source, x)
 
 
@@ -175,19 +161,19 @@ def _fuse_activation(editor: Editor, source: int, layer: Map) -> None:
         editor.remove(source, x)
 
 
-_TIDYING: list[tuple[Any, Rule]] = [
-    (Map | Reduce, _order_rows),
-    (Conv1d, _trim_convolution),
-    (Conv1d, idioms.one_position),
-    (FloatDense, _trim_dense),
-    (Layer, _drop_duplicate),
-]
 # Each stage runs until it changes nothing. A later one would hide what an earlier one looks for.
 _STAGES: list[list[tuple[Any, Rule]]] = [
     [(Conv2d, idioms.line_convolution), (Conv1d, idioms.one_position), (FloatDense, projected_lstm)],
     [(Map | Reduce, _order_rows)],
-    [(Map, idioms.magnitude), (Map, idioms.softmax), (Map, idioms.layer_norm)],
-    [(Map, _fold_back), (Map, _fuse_activation), *_TIDYING],
+    [(Map, idioms.magnitude), (Map, idioms.layer_norm)],
+    [
+        (Map, _fold_back),
+        (Map, _fuse_activation),
+        (Map | Reduce, _order_rows),
+        (Conv1d, _trim_convolution),
+        (Conv1d, idioms.one_position),
+        (FloatDense, _trim_dense),
+    ],
     [(Product | Rnn, _fold_forward)],
-    [(Rnn, idioms.plain_lstm), (Map, idioms.lone_activation), *_TIDYING],
+    [(Rnn, idioms.plain_lstm), (Map, idioms.lone_activation)],
 ]

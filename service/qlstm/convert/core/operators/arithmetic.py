@@ -8,7 +8,7 @@ import numpy as np
 
 from qlstm.convert.core.operators.base import LOWEST, Ints, Labels, Operators, expect, is_constant, tensors
 from qlstm.errors import InvalidModel
-from qlstm.model import OPERATORS, Array, Conv2d, Embedding, FloatDense, FloatSoftmax, LayerNorm
+from qlstm.model import OPERATORS, Array, Conv2d, Embedding, FloatDense, FloatSoftmax
 from qlstm.model.wiring import ZERO, constant_labels, constant_of
 
 
@@ -131,14 +131,11 @@ class Arithmetic(Operators):
             x = self._product(x, constant_labels(np.tri(x.shape[-1], k=-exclusive).T))
         return np.moveaxis(x[..., :: -1 if reverse else 1], -1, axis.item())
 
-    def _one_row_a_step(self, x: Array) -> bool:
-        times, streams = self.tape.times(x).max(axis=-1), self.tape.streams(x).max(axis=-1)
-        return len(np.unique(times[streams <= 0])) == np.count_nonzero(streams <= 0)
-
     def _softmax(self, log: bool, x: Labels, axis: int | None = None) -> Array:
         axis = (1 if self.opset < 13 else -1) if axis is None else axis
         rows = x.reshape(*x.shape[:axis], -1) if self.opset < 13 else np.moveaxis(x, axis, -1)
-        if self._one_row_a_step(rows):
+        times = self.tape.times(rows).max(axis=-1)[self.tape.streams(rows).max(axis=-1) <= 0]
+        if len(np.unique(times)) == len(times):  # That layer takes one row a step.
             rows = self.tape.add(FloatSoftmax, rows, rows.shape[-1], log=log)
         else:
             shifted = self.map("Sub", rows, self.reduce("Max", rows))
@@ -149,11 +146,6 @@ class Arithmetic(Operators):
     Softmax, LogSoftmax = partialmethod(_softmax, False), partialmethod(_softmax, True)
 
     def _normalize(self, x: Array, first: int, scale: Array, bias: Array, epsilon: float) -> Array:
-        rows = x.reshape(*x.shape[:first], -1)
-        terms = np.broadcast_arrays(scale, bias, x[(0,) * (first % x.ndim)])[:2]
-        if terms[0].size == rows.shape[-1] and all(map(is_constant, terms)) and self._one_row_a_step(rows):
-            values = tensors(weights=constant_of(terms[0]).ravel(), bias=constant_of(terms[1]).ravel())
-            return self.tape.add(LayerNorm, rows, rows.shape[-1], tensors=values, epsilon=epsilon).reshape(x.shape)
         axes = range(first % x.ndim, x.ndim)
         centred = self.map("Sub", x, self.mean(x, axes))
         return self._rescale(centred, self.mean(self.map("Mul", centred, centred), axes), epsilon, scale, bias)
