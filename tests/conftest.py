@@ -7,7 +7,7 @@ import pytest
 # These build many kernels or restart servers. They start first, so that no worker is left alone with one at the end.
 SLOW = {
     *("test_engine", "test_float_engine", "test_gemm", "test_litert_agreement", "test_oclgrind", "test_vectors"),
-    *("test_graph_engine", "test_denoisers", "test_pull", "test_published_models", "test_acknowledged"),
+    *("test_workers", "test_graph_engine", "test_denoisers", "test_pull", "test_published_models", "test_acknowledged"),
     *("test_console", "test_crash", "test_docs", "test_dtln_served", "test_durability", "test_replicas"),
     "test_acknowledged",
 }
