@@ -103,7 +103,7 @@ def test_other_requests_commit_between_the_parts_of_a_long_answer(serve_once, st
             long = bench.advance("long", inputs, 0)
             await until(lambda: parts.calls)
             short = bench.advance("short", inputs[:1], 0)
-            await until(lambda: bench.sessions._worker._committer._sent)
+            await until(lambda: bench.sessions._device_thread._committer._sent)
         answers.append((await long)[0])
         await short
         assert order == ["part", "/short", "part", "part", "/long"]
