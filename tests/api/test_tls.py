@@ -55,8 +55,9 @@ def server(folder, trust):
 
 def test_requests_and_streams_are_served_encrypted(server, trust):
     assert server.url.startswith("https://")
-    path = server.open("small") + "/step"
     with raw_socket(server, trust) as peer:
+        peer.send(request("/v1/sessions", model="small"))
+        path = f"/v1/sessions/{peer.reply()[1]['id']}/step"
         for step in range(3):
             peer.send(request(path, input=CODES[0, step]))
             np.testing.assert_array_equal(peer.reply()[1]["output"], EXPECTED[0, step])

@@ -107,6 +107,16 @@ def test_a_session_takes_steps_from_every_worker_once_each(server):
         assert (status, error["code"], error["step"]) == (409, "step_mismatch", len(CODES[0]))
 
 
+def test_a_wrong_guess_at_a_sessions_model_is_put_right(server):
+    with ExitStack() as stack:
+        maker, other = one_for_each_worker(server, stack)
+        path = "/v1/sessions/" + ask(maker, "/v1/sessions", model="small")[1]["id"]
+        assert ask(other, "/v1/sessions", model="audio")[0] == 200
+        status, reply = ask(other, f"{path}/step", input=np.zeros(AUDIO.input.size, np.int8))
+        assert (status, reply["code"]) == (422, "wrong_shape")
+        np.testing.assert_array_equal(ask(other, f"{path}/step", input=CODES[0, 0])[1]["output"], EXPECTED[0, 0])
+
+
 def test_http_sees_a_streams_latest_step_from_every_worker_and_does_not_interrupt_it(server):
     with ExitStack() as stack:
         peers, stream = one_for_each_worker(server, stack), stack.enter_context(raw_socket(server)).upgrade()

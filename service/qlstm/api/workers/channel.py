@@ -22,7 +22,6 @@ from numpy.typing import NDArray
 from qlstm.api.workers.arena import Arena
 
 LENT_BYTES = 1 << 14  # A smaller array is cheaper to send than to lend
-_BRIEF_COPY_BYTES = 1 << 20  # NumPy's copy releases the GIL, and getting that back can take longer than this does
 _RETURN_SECONDS = 0.1
 _HEAD = struct.Struct("<QII")  # The pickle's bytes, the loans that it refers to, and the loans that are returned
 
@@ -121,10 +120,7 @@ class Channel(asyncio.Protocol):
         if (offset := self.arena.offset_of(data)) is None:
             if (block := self.arena.allocate(len(data))) is None:
                 return True
-            if len(data) <= _BRIEF_COPY_BYTES:
-                block.data[:] = raw
-            else:
-                block[:] = data
+            block[:] = data  # NumPy copies without the GIL, so the device's thread goes on.
             data, offset = block, cast(int, self.arena.offset_of(block))
         self._loans.append((offset, data))
         return False

@@ -6,14 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 
 MOST_BY_DEFAULT = 12  # More would only wait for the one engine
-_ENGINE_CORES = 2  # Its event loop, and the threads that drive the device and the store
 
 
 def default_workers(device_kind: str, cores: float) -> int:
-    """A CPU device needs the cores itself. Beside a GPU, workers take half of those that the engine leaves."""
+    """A CPU device needs the cores itself. Beside a GPU, workers take half, and leave the engine two or more."""
     if device_kind == "cpu" or sys.platform != "linux":
         return 1
-    return min(max(int(cores - _ENGINE_CORES) // 2, 1), MOST_BY_DEFAULT)
+    return min(max(int(cores) // 2, 1), MOST_BY_DEFAULT)
 
 
 def usable_cores(root: Path = Path("/")) -> float:

@@ -24,8 +24,8 @@ _PAUSE_SECONDS = 0.01
 class Dealer:
     """In the engine process. While no worker can take a connection, new ones wait in the listener's backlog."""
 
-    def __init__(self, listener: socket.socket, board: NDArray[np.int64]) -> None:
-        self._listener, self._counts = listener, board[:, :, -1]
+    def __init__(self, listener: socket.socket, board: NDArray[np.int64], most_sockets: int) -> None:
+        self._listener, self._counts, self._most_sockets = listener, board[:, :, -1], most_sockets
         self._loop = asyncio.get_running_loop()
         self._workers: dict[int, socket.socket] = {}  # Whoever got one least recently comes first.
         self._dealt = np.zeros(len(board), np.int64)
@@ -76,9 +76,11 @@ class Dealer:
 
     def _deal(self, connection: socket.socket) -> bool:
         counts = self._counts
-        under_way = self._dealt - counts[:, Counted.ADOPTED]
-        loads = (under_way + counts[:, Counted.SOCKETS] + _STREAM_WEIGHT * counts[:, Counted.STREAMS]).tolist()
-        for worker in sorted(self._workers, key=loads.__getitem__):
+        sockets = counts[:, Counted.SOCKETS] + self._dealt - counts[:, Counted.ADOPTED]
+        loads = (sockets + _STREAM_WEIGHT * counts[:, Counted.STREAMS]).tolist()
+        # In a full server each newcomer displaces a worker's oldest stranger, so they take turns to lose one.
+        is_full = sockets.sum() >= self._most_sockets
+        for worker in list(self._workers) if is_full else sorted(self._workers, key=loads.__getitem__):
             with suppress(OSError):  # It is far behind, or has just died.
                 socket.send_fds(self._workers[worker], [b"c"], [connection.fileno()])
                 self._dealt[worker] += 1

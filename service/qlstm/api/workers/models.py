@@ -77,10 +77,6 @@ class ReceivedModels:
         self._received: dict[Version, _Received] = {}
         self._views: weakref.WeakValueDictionary[Version, ModelView] = weakref.WeakValueDictionary()
 
-    @property
-    def only_version(self) -> Version | None:
-        return next(iter(self._received)) if len(self._received) == 1 else None
-
     def reduce(self, view: ModelView) -> tuple[Any, ...]:
         return resolve_here, ((view.name, view.version),)
 

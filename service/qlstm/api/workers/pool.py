@@ -15,6 +15,7 @@ from prometheus_client import Metric
 
 from qlstm.api import stopping
 from qlstm.api.settings import Settings
+from qlstm.api.transport.peers import SPARE_CONNECTIONS
 from qlstm.api.workers import metrics
 from qlstm.api.workers.agent import Agent
 from qlstm.api.workers.arena import ARENA_BYTES, shared_file
@@ -40,7 +41,7 @@ class WorkerPool:
         self._sessions, self._settings, self._count = sessions, settings, workers
         self._board_file = create_board(workers, settings.access.owners)
         self._board = open_board(self._board_file, settings.access.owners)
-        self._dealer = Dealer(listener, self._board)
+        self._dealer = Dealer(listener, self._board, settings.limits.max_connections + SPARE_CONNECTIONS)
         self._agents: dict[int, Agent] = {}
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         self._keepers: list[asyncio.Task[None]] = []

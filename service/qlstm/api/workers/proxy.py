@@ -68,6 +68,7 @@ class RemoteSessions:
         self._current: dict[str, ModelView] = {}
         self._streams: dict[int, Version] = {}
         self._guesses: OrderedDict[Key, Version] = OrderedDict()
+        self._latest_seen: Version | None = None
         self._loop = asyncio.get_running_loop()
         self._sweep()
 
@@ -126,7 +127,8 @@ class RemoteSessions:
         return cast(Sequence[ListedSession], await self._call("list_sessions", owner, after, limit))
 
     def peek_model(self, key: Key) -> ModelView | None:
-        version = self._models.only_version or self._guesses.get(key)
+        # Most sessions share a model. Without that guess, each would cost every worker a call of its own.
+        version = self._guesses.get(key, self._latest_seen)
         return None if version is None else self._models.view(version)
 
     def current_model(self, name: str) -> ModelView | None:
@@ -222,7 +224,7 @@ class RemoteSessions:
 
     def _on_result(self, number: int, result: object) -> None:
         if isinstance(result, SessionInfo):
-            self._guesses[result.key] = (result.model.name, result.model.version)
+            self._guesses[result.key] = self._latest_seen = (result.model.name, result.model.version)
             if len(self._guesses) > _GUESSES:
                 self._guesses.popitem(last=False)
         if (future := self._calls.pop(number)).cancelled():
