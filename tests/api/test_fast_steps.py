@@ -129,6 +129,32 @@ def test_workers_learn_a_sessions_model_and_are_corrected_when_it_is_made_anew(f
         assert first.reply()[0] == 404
 
 
+def test_a_worker_tries_the_likeliest_model_on_sessions_that_it_has_not_met(folder):
+    with serve(folder, "--workers", 2) as server, raw_socket(server) as first, raw_socket(server) as second:
+        paths = [server.open("small") + "/step" for _ in range(10)]
+        for step, peer in enumerate([first, second]):
+            for _ in range(2):
+                peer.send(request(paths[0], input=CODES[0]))
+                assert peer.reply()[0] == 200
+            before = fast_steps(server)
+            for path in paths[1:]:
+                peer.send(request(path, input=CODES[step]))
+                np.testing.assert_array_equal(peer.reply()[1]["output"], EXPECTED[step])
+            assert fast_steps(server) - before == 9
+            peer.send(request(server.open("other") + "/step", input=CODES[0]))
+            np.testing.assert_array_equal(peer.reply()[1]["output"], reference.run(OTHER, CODES[None, :1])[0, 0])
+
+
+def test_an_idle_connection_is_closed_after_a_fast_step(folder):
+    prelude = "from qlstm.api import web_server; web_server.KEEP_ALIVE_SECONDS = 1"
+    with serve(folder, "--workers", 1, "--max-request-seconds", 3600, prelude=prelude) as server:
+        path = server.open("small") + "/step"
+        with raw_socket(server) as peer:
+            peer.send(request(path, input=CODES[0]))
+            assert peer.reply()[0] == 200 and peer.incoming.read() == b""
+        assert fast_steps(server) == 1
+
+
 def test_a_step_that_the_routes_take_over_keeps_its_place_in_a_pipeline(server):
     path = server.open("small") + "/step"
     with raw_socket(server) as peer:

@@ -5,6 +5,7 @@ It makes the routes' own checks. Whatever fails them, or is unusual, is handed t
 
 import re
 import time
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Protocol
@@ -56,6 +57,7 @@ class FastSteps:
         self._service, self._sessions, self._stepper = service, service.sessions, stepper
         self._most_body_bytes = min(SMALL_BYTES, service.sessions.limits.max_body_bytes)
         self._owners: dict[tuple[bytes | None, bytes | None], str] = {}  # By the headers that `Access` let in
+        self._likely_model: Callable[[], ModelView | None] = lambda: None
         self._seconds = [service.seconds.labels(path) for path in (STEP_PATH, *v2.INFER_PATHS)]  # As `_TARGET`'s groups
 
     def recognise(self, url: bytes, header_list: list[tuple[bytes, bytes]], peer: Peer) -> SmallStep | None:
@@ -87,7 +89,7 @@ class FastSteps:
 
     def _start_v1(self, step: SmallStep, body: bytes, exchange: Exchange) -> bool:
         key, media_type = Key(step.owner, step.target[1].decode()), body_type(step.headers)
-        if media_type is None or (served := self._sessions.peek_model(key)) is None:
+        if media_type is None or (served := self._guess_model(key)) is None:
             return False
         model, fields = served.model, decode_request(AdvanceRequest, body, media_type, INLINE_VALUES)
         check_one_input(fields)
@@ -101,6 +103,13 @@ class FastSteps:
         inputs, token = model.encode(values), fields.token or ANY_TOKEN
         self._stepper.submit(served, key, Operation.STEP, inputs, fields.step, token, answer)
         return True
+
+    def _guess_model(self, key: Key) -> ModelView | None:
+        """A session that this worker has not met most likely has the model of the last one that it knew."""
+        if (served := self._sessions.peek_model(key)) is None:
+            return self._likely_model()
+        self._likely_model = weakref.ref(served)  # A guess must keep no version loaded.
+        return served
 
     def _v1_reply(
         self, served: ModelView, values: Array, form: ReplyForm, media_type: str, output: Array, reached: int

@@ -218,7 +218,7 @@ class _FastExchange:
         protocol.transport.write(head + reply.body)
         if not self.keep_alive:
             protocol.transport.close()
-        protocol.on_response_complete()
+        protocol.on_fast_reply()
 
     def hand_to_routes(self) -> None:
         protocol, scope, path = self._protocol, self.scope, self.step.target[0]
@@ -241,10 +241,18 @@ class _FastExchange:
         protocol.run_in_place_of(self, cycle)
 
 
+class _Idle(float):
+    """When a connection fell idle. It stands in for uvicorn's keep-alive timer, so that a step needs none."""
+
+    def cancel(self) -> None:
+        pass
+
+
 class HttpProtocol(_LimitedHttp):
     """Offers each POST on an idle connection to the fast way for steps, before any task is made for it."""
 
     cycle: Any
+    timeout_keep_alive_task: Any
     _arriving: _FastExchange | None = None  # Its body is not whole yet.
 
     def on_headers_complete(self) -> None:
@@ -274,6 +282,19 @@ class HttpProtocol(_LimitedHttp):
         self._arriving, self._parsing = None, False
         self._messages += 1
         self.app_state["fast_steps"].start(exchange.step, exchange.body, exchange)
+
+    def on_fast_reply(self) -> None:
+        if self.pipeline or self.flow.backlog or self.flow.read_paused:
+            self.on_response_complete()
+        else:
+            self._unset_keepalive_if_required()
+            self.timeout_keep_alive_task = _Idle(time.monotonic())
+
+    def check_progress(self, now: float) -> None:
+        idle = self.timeout_keep_alive_task
+        if isinstance(idle, _Idle) and now - idle >= self.timeout_keep_alive:
+            self.timeout_keep_alive_handler()
+        super().check_progress(now)
 
     def run_in_place_of(self, exchange: _FastExchange, cycle: RequestResponseCycle) -> None:
         if self.cycle is exchange:
