@@ -114,3 +114,27 @@ def test_other_requests_commit_between_the_parts_of_a_long_answer(serve_once, st
 
     serve_once(scenario)
     serve_once(afterwards)
+
+
+def test_the_requests_of_a_commit_share_one_read_of_the_device(serve_once, store, catalog, monkeypatch):
+    commits, pool, reads = Gate(store, "commit"), catalog.find("small").pool, []
+    inputs = np.random.default_rng(0).integers(-128, 128, (5, 8, INPUTS), np.int8)
+
+    async def scenario(bench):
+        await bench.handles(5)
+        async with commits.holding():
+            calls = [bench.create("first")]
+            await until(lambda: commits.calls)
+            for name in range(5):
+                calls.append(bench.advance(name, inputs[name, : name + 1]))
+                await until(lambda: len(bench.sessions._device_thread._committer._finished) == len(calls) - 1)
+            monkeypatch.setattr(pool, "read", lambda rows, read=pool.read: reads.append(len(rows)) or read(rows))
+        await asyncio.gather(*calls)
+        assert reads == [5]
+
+    async def afterwards(bench):
+        for name, expected in enumerate(bench.expected(inputs)):
+            same((await bench.advance(name, inputs[name, name + 1 :]))[0], expected[name + 1 :])
+
+    serve_once(scenario)
+    serve_once(afterwards)

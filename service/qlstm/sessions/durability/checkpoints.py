@@ -5,6 +5,7 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,6 +16,7 @@ from qlstm.sessions.batching.jobs import Checkpoint, Control, Job, Save, Upkeep
 from qlstm.sessions.catalog.versions import ServedModel
 from qlstm.sessions.durability import records
 from qlstm.sessions.durability.store import StoreUnavailable
+from qlstm.sessions.errors import as_job_error
 from qlstm.sessions.limits import MIB
 from qlstm.sessions.table import HoldingStream, SessionTable, Slots
 
@@ -54,6 +56,7 @@ class Checkpoints:
         self._numbers = itertools.count(1)
         self._copies: dict[int, list[_Slice]] = {}  # The rows that await their clients' acknowledgements
         self._endings: set[asyncio.Task[None]] = set()
+        self._assembler = ThreadPoolExecutor(1, "qlstm-records")  # It ends with this object.
         self._closing = False
         self.loss: StoreUnavailable | None = None  # Why the server's stop lost steps that it had answered
 
@@ -64,8 +67,7 @@ class Checkpoints:
         for starts in _paced(range(0, len(handles), width)):
             if slices:
                 await asyncio.sleep(_PAUSE_SECONDS)
-            calls = [partial(_copy, self._table, model, handles, start, width, False) for start in starts]
-            slices += await asyncio.gather(*map(self._on_engine, calls))
+            slices += await asyncio.gather(*(self._copy(model, handles, start, ended=False) for start in starts))
         number = next(self._numbers)
         self._copies[number] = slices
         return number
@@ -116,10 +118,20 @@ class Checkpoints:
         try:
             await self._enqueue(Upkeep(model, handles, let_go))
             for start in range(0, len(handles_to_save), width):
-                copied = await self._on_engine(partial(_copy, table, model, handles_to_save, start, width, True))
+                copied = await self._copy(model, handles_to_save, start, ended=True)
                 await self._save_last(copied.checkpoint)
         except StoreUnavailable as error:
             self._note_loss(handles_to_save % table.size, error)
+
+    async def _copy(self, model: ServedModel, handles: Handles, start: int, *, ended: bool) -> _Slice:
+        """The slice from `start`. The device's thread only reads it, and another puts its records together."""
+        chosen = handles[start : start + _slice_width(model)]
+        is_open, copied, make_records = await self._on_engine(partial(_read, self._table, model, chosen, ended))
+        try:
+            writes = await asyncio.get_running_loop().run_in_executor(self._assembler, make_records)
+        except Exception as error:
+            raise as_job_error(error) from error
+        return _Slice(start + np.flatnonzero(is_open), copied._replace(writes=writes))
 
     async def _save_last(self, checkpoint: Checkpoint) -> None:
         while True:
@@ -158,11 +170,13 @@ def _held_by(table: SessionTable, holders: Sequence[HoldingStream]) -> Handles:
     return table.handles(np.fromiter(set[int]().union(*(holder.slots for holder in holders)), np.int64))
 
 
-def _copy(table: SessionTable, model: ServedModel, handles: Handles, start: int, width: int, ended: bool) -> _Slice:
+def _read(
+    table: SessionTable, model: ServedModel, handles: Handles, ended: bool
+) -> tuple[Mask, Checkpoint, Callable[[], records.Writes]]:
     """Leaves out the sessions that are closed. `ended` says that their stream takes no more steps."""
-    slots, is_open = table.resolve(handles[start : start + width], model)
+    slots, is_open = table.resolve(handles, model)
     slots = slots[is_open]
     may_lose_steps = table.steps_lost[slots] | (table.held[slots] > 0) if ended else True
     columns = (table.epoch[slots], table.generation[slots], table.revision[slots], table.step[slots])
-    writes = records.of_sessions(table, model, slots, may_lose_steps, inline=True)
-    return _Slice(start + np.flatnonzero(is_open), Checkpoint(model, table.latest_revision, slots, *columns, writes))
+    make_records = records.copy_sessions(table, model, slots, may_lose_steps, inline=True)
+    return is_open, Checkpoint(model, table.latest_revision, slots, *columns, []), make_records

@@ -1,8 +1,9 @@
 """The one place where sessions change: at once for a stream's steps, and for all else once the store has synced it."""
 
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from operator import itemgetter
@@ -21,7 +22,7 @@ from qlstm.sessions.errors import SessionMoved, as_job_error
 from qlstm.sessions.interface import UNNUMBERED, Operation
 from qlstm.sessions.limits import MIB
 from qlstm.sessions.metrics import Metrics
-from qlstm.sessions.table import DOUBTED, SessionTable, Slots
+from qlstm.sessions.table import DOUBTED, Change, SessionTable, Slots
 
 _GROUP_BYTES = 64 * MIB  # A group takes no more requests once their states and outputs come to this.
 
@@ -93,14 +94,16 @@ class Committer:
         checkpoints = [each for job in group.saves for each in job.checkpoints]
         for checkpoint in sorted(checkpoints, key=lambda each: each.taken_at):
             self._plan_checkpoint(group, checkpoint)
-        size = 0
+        size, taken = 0, []
         while self._finished and size < _GROUP_BYTES:
-            finished, planned = self._finished.popleft(), len(group.writes)
+            taken.append(self._finished.popleft())
+            size += _most_bytes(self._table, taken[-1])
+        states = _read_states(taken)
+        for index, finished in enumerate(taken):
             try:
-                self._plan(group, finished)
+                self._plan(group, finished, states.get(index))
             except Exception as error:
                 self._abandon(finished, as_job_error(error))
-            size += sum(sum(map(len, map(itemgetter(field), group.writes[planned:]))) for field in (4, 5))
         commit = partial(self._store.commit, group.writes, group.deletes, group.checks, group.models)
         self._store.ask(commit, partial(self._conclude, group))
 
@@ -130,7 +133,7 @@ class Committer:
         group.checkpoints.append((checkpoint, chosen))
         group.models.add(checkpoint.model)
 
-    def _plan(self, group: _Group, finished: Finished) -> None:
+    def _plan(self, group: _Group, finished: Finished, states: NDArray[np.uint8] | None) -> None:
         """Adds a job to the group. If that raises, the group has none of its writes."""
         table, change, held, slots = self._table, finished.change, finished.held, finished.slots
         writes: records.Writes = []
@@ -138,7 +141,8 @@ class Committer:
         if change is not None:
             group.models.add(change.model)
             if not change.closes:
-                writes = records.of_change(table, change, group.now, held is not None)
+                states = records.states_of([change])[0] if states is None else states
+                writes = records.of_change(table, change, states, group.now, held is not None)
             elif change.operation is Operation.EXPIRE:
                 writes = records.of_expiry(table, change)
             elif change.output is not None and change.named_step != UNNUMBERED and table.keeps_answer(change):
@@ -251,3 +255,27 @@ class Committer:
 def _awaits_store(finished: Finished) -> bool:
     """Whether the job names its sessions by id. One with handles waits for the store only to close them."""
     return isinstance(finished.job, Control) or (isinstance(finished.job, RowJob) and finished.job.stored)
+
+
+def _most_bytes(table: SessionTable, finished: Finished) -> int:
+    """About what a job adds to its group."""
+    size = 0
+    if (change := finished.change) is not None:
+        size += 0 if change.closes else len(change.slots) * (change.model.model.state_bytes + records.HEADER.itemsize)
+        size += 0 if change.output is None else change.output.nbytes
+    if (held := finished.held) is not None and len(found := held[~table.runs(held, None)]):
+        size += len(found) * table.model[found[0]].footprint.record
+    return size
+
+
+def _read_states(jobs: list[Finished]) -> dict[int, NDArray[np.uint8]]:
+    """By the index of each job that changes sessions, with one read for each model."""
+    changes: dict[ServedModel, dict[int, Change]] = defaultdict(dict)
+    for index, finished in enumerate(jobs):
+        if finished.change is not None and not finished.change.closes:
+            changes[finished.change.model][index] = finished.change
+    states: dict[int, NDArray[np.uint8]] = {}
+    for members in changes.values():
+        with suppress(Exception):  # Each job then reads for itself, and only those that fail again get an error.
+            states.update(zip(members, records.states_of(list(members.values())), strict=True))
+    return states

@@ -6,8 +6,8 @@ Format 1 had no token, and kept every output inline; it is upgraded as it is rea
 """
 
 import struct
-from collections.abc import Iterator, Sequence
-from itertools import repeat
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,7 +61,14 @@ class Ending(NamedTuple):
     token: int
 
 
-def of_change(table: SessionTable, change: Change, now: float, held: bool) -> Writes:
+def states_of(changes: Sequence[Change]) -> list[NDArray[np.uint8]]:
+    """The states that changes of one model will leave. Each read waits for the device, so they share one."""
+    states = _states(changes[0].model, np.concatenate([change.rows for change in changes]))
+    stops = accumulate(len(change.rows) for change in changes)
+    return [states[stop - len(change.rows) : stop] for change, stop in zip(changes, stops, strict=True)]
+
+
+def of_change(table: SessionTable, change: Change, states: NDArray[np.uint8], now: float, held: bool) -> Writes:
     """The sessions as a change will leave them. `held` says that a stream is taking them."""
     slots, model, output = change.slots, change.model, change.output
     headers = _headers_of(table, change)
@@ -75,8 +82,8 @@ def of_change(table: SessionTable, change: Change, now: float, held: bool) -> Wr
         numbered = headers["named_step"] != UNNUMBERED
         headers["answer_steps"] = output.shape[1] * numbered
         answers = [_view(each) if kept else b"" for each, kept in zip(output, numbered.tolist(), strict=True)]
-    data = _join(model, headers, _states(model, change.rows), inline, change.tails)
-    return _writes(table, model, slots, headers, data, answers)
+    data = _join(model, headers, states, inline, change.tails)
+    return _writes(model, table.name[slots], table.epoch[slots], headers, data, answers)
 
 
 def long_answers(table: SessionTable, change: Change) -> list[memoryview]:
@@ -87,10 +94,18 @@ def long_answers(table: SessionTable, change: Change) -> list[memoryview]:
     return [_view(each) for each in output]
 
 
-def of_sessions(
-    table: SessionTable, model: ServedModel, slots: Slots, steps_lost: NDArray[np.bool_] | bool, *, inline: bool = False
-) -> Writes:
-    """The sessions as they are now, resident or parked. With `inline`, short answers are part of the records."""
+def of_sessions(table: SessionTable, model: ServedModel, slots: Slots, steps_lost: NDArray[np.bool_] | bool) -> Writes:
+    """The sessions as they are now, resident or parked."""
+    return copy_sessions(table, model, slots, steps_lost, inline=False)()
+
+
+def copy_sessions(
+    table: SessionTable, model: ServedModel, slots: Slots, steps_lost: NDArray[np.bool_] | bool, *, inline: bool
+) -> Callable[[], Writes]:
+    """Takes what the records need, and gives the call that makes them, on any thread and at any time.
+
+    With `inline`, short answers are part of the records.
+    """
     headers = _headers_now(table, slots, steps_lost)
     data, steps = np.empty(len(slots), object), headers["answer_steps"].astype(np.int64)
     parked = table.row[slots] == PARKED
@@ -99,16 +114,24 @@ def of_sessions(
     apart = (steps > 1) & (parked | (steps * model.output_bytes > (_INLINE_BYTES if inline else 0)))
     resident = np.flatnonzero(~parked)
     states, inline_steps = _states(model, table.row[slots[resident]]), (steps * ~apart)[resident]
+    groups = []
     for members, outputs in _outputs(table, model, slots[resident], inline_steps):
         chosen = resident[members]
         buffered = headers["buffered"][chosen]
         tails = model.tails[slots[chosen] * (buffered > 0), -int(buffered.max()) :] if buffered.any() else None
-        data[chosen] = _join(model, headers[chosen], states[members], outputs, tails)
+        groups.append((members, outputs, tails))
     answers: list[bytes | memoryview] = [b""] * len(slots)
     for index in np.flatnonzero(apart).tolist():
         if (answer := table.answers.of(slots.item(index))) is not None:
             answers[index] = _view(answer)
-    return _writes(table, model, slots, headers, data.tolist(), answers)
+    names, epochs = table.name[slots], table.epoch[slots]
+
+    def make_records() -> Writes:
+        for members, outputs, tails in groups:
+            data[resident[members]] = _join(model, headers[resident[members]], states[members], outputs, tails)
+        return _writes(model, names, epochs, headers, data.tolist(), answers)
+
+    return make_records
 
 
 def of_ending(table: SessionTable, change: Change, now: float) -> Writes:
@@ -294,13 +317,13 @@ def _view(output: NDArray[Any]) -> memoryview:
 
 
 def _writes(
-    table: SessionTable,
     model: ServedModel,
-    slots: Slots,
+    names: NDArray[Any],
+    epochs: NDArray[np.int64],
     headers: NDArray[Any],
     data: list[bytes],
     answers: Sequence[bytes | memoryview] | None,
 ) -> Writes:
     expires_at = headers["last_use"] + headers["ttl"] + headers["steps_lost"] * _STREAM_GRACE_SECONDS
-    names, epochs = table.name[slots].tolist(), table.epoch[slots].tolist()
-    return list(zip(names, epochs, repeat(model.version), expires_at.tolist(), data, answers or repeat(b"")))
+    columns = names.tolist(), epochs.tolist(), repeat(model.version), expires_at.tolist(), data, answers or repeat(b"")
+    return list(zip(*columns, strict=False))

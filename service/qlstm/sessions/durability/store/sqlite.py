@@ -12,9 +12,9 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain, compress, islice, takewhile
-from operator import itemgetter
 from pathlib import Path
 from threading import Lock
+from typing import Any
 
 import numpy as np
 
@@ -106,18 +106,18 @@ class SqliteStore(Store):
     ) -> set[str]:
         with self._turn():
             contents, epochs = self._contents, self._epochs
-            writes = as_writes(writes)
-            if missing := set(map(itemgetter(2), writes)) - contents.bundles.keys() - {NO_VERSION}:
+            columns = _columns(as_writes(writes))
+            keys, named, versions = columns[:3]
+            if missing := set(versions) - contents.bundles.keys() - {NO_VERSION}:
                 raise MissingBundle(min(missing))
             fenced = {key for key, epoch in chain(deletes, checks) if epochs.get(key) != epoch}
             doomed = {key for key, epoch in deletes if epochs.get(key) == epoch}
-            keys, named = list(map(itemgetter(0), writes)), list(map(itemgetter(1), writes))
-            if doomed or list(map(epochs.get, keys)) != named or len(set(keys)) < len(keys):
+            if doomed or tuple(map(epochs.get, keys)) != named or len(set(keys)) < len(keys):
                 fenced |= {key for key, epoch in zip(keys, named, strict=True) if epochs.get(key) != epoch}
                 taken = {each[0]: each for each in writes if epochs.get(each[0]) == each[1] and each[0] not in doomed}
-                keys, writes = list(taken), list(taken.values())
-            if keys or doomed:
-                self._change(keys, writes, doomed)
+                columns = _columns(as_writes(list(taken.values())))
+            if columns[0] or doomed:
+                self._change(columns, doomed)
                 if contents.blocks.total_size > 2 * contents.blocks.total_live + _MOST_WASTE:
                     with suppress(sqlite3.Error):  # The commit stands all the same.
                         self._compact()
@@ -257,9 +257,9 @@ class SqliteStore(Store):
         found = {key: b"".join(parts.pop(row, b"") for row in answer.rows) for key, answer in wanted.items()}
         return {key: data for key, data in found.items() if (len(data), checksum(data)) == wanted[key][1:]}
 
-    def _change(self, keys: list[str], writes: Sequence[Write], doomed: Collection[str]) -> None:
+    def _change(self, columns: list[tuple[Any, ...]], doomed: Collection[str]) -> None:
         contents = self._contents
-        versions, expires_at, data, answers = (list(map(itemgetter(field), writes)) for field in range(2, 6))
+        keys, _, versions, expires_at, data, answers = columns
         answered = dict(compress(zip(keys, answers, strict=True), answers)) if any(answers) else {}
         removed = [key for key in doomed if key in contents.places]
         edit = contents.plan(keys, versions, expires_at, data, answered, removed, self._bounds.answer_bytes)
@@ -323,3 +323,7 @@ class SqliteStore(Store):
         for key in answers:
             contents.answers.forget(key)
         return aged
+
+
+def _columns(writes: Sequence[Write]) -> list[tuple[Any, ...]]:
+    return list(zip(*writes, strict=True)) or [()] * len(Write._fields)

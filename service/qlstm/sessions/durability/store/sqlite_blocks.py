@@ -13,6 +13,7 @@ from qlstm.sessions.durability.store.sqlite_tables import Change, Table, Tables,
 
 # Large enough that a row's cost hardly counts, and small enough to be read whole for one record.
 BLOCK_BYTES = 64 << 10
+_FEW_HEADS = 256
 
 
 class Blocks:
@@ -55,9 +56,13 @@ class Blocks:
 
 def live_bytes(heads: Heads) -> dict[int, int]:
     """How much of each block these heads point to."""
+    blocks, sizes = heads["block"], heads["size"].astype(np.int64) + 1
+    if len(heads) > _FEW_HEADS:  # A checkpoint's neighbours mostly share a block, so they are added up first.
+        starts = np.flatnonzero(np.diff(blocks, prepend=-1))
+        blocks, sizes = blocks[starts], np.add.reduceat(sizes, starts)
     totals: dict[int, int] = {}
-    for block, size in zip(heads["block"].tolist(), heads["size"].tolist(), strict=True):
-        totals[block] = totals.get(block, 0) + size + 1
+    for block, size in zip(blocks.tolist(), sizes.tolist(), strict=True):
+        totals[block] = totals.get(block, 0) + size
     totals.pop(0, None)
     return totals
 
