@@ -5,26 +5,40 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from qlstm.sessions.copying import gather, in_parts
 from qlstm.sessions.fingerprint import fingerprint_chunks
-from qlstm.sessions.inputs import copy_input, windows
+from qlstm.sessions.inputs import convert, copy_input, windows
 from qlstm.sessions.interface import Integers
 
 
 class Chunks:
-    """`values[B,N]`, of which each row has its `lengths`, behind the `buffered` values at the end of `tails[B,I]`."""
+    """`values[B,N]`, of which each row has its `lengths`, behind the `buffered` values at the end of `tails`.
 
-    def __init__(self, values: NDArray[Any], lengths: Integers, buffered: Integers, tails: NDArray[Any]) -> None:
-        self._size = size = tails.shape[1]
-        self._buffered, self._lengths = buffered, lengths
-        self._joined = np.empty((len(values), size + values.shape[1]), tails.dtype)
-        self._joined[:, :size] = tails
-        copy_input(self._joined[:, size:], values)
-        self._starts = np.arange(size, self._joined.size, self._joined.shape[1])  # Of the chunks, were it flat
+    Steps have `size` values, and the type of `tails`.
+    """
+
+    def __init__(
+        self, values: NDArray[Any], lengths: Integers, buffered: Integers, tails: NDArray[Any], size: int
+    ) -> None:
+        self._size, self._buffered, self._lengths = size, buffered, lengths
+        self._joined = joined = np.empty((len(values), size + values.shape[1]), tails.dtype)
+        first = size - tails.shape[1]
+
+        def join(part: slice) -> None:
+            joined[part, :first] = 0
+            joined[part, first:size] = tails[part]
+            convert(joined[part, size:], values[part])
+
+        in_parts(join, joined)
+        self._starts = np.arange(size, joined.size, joined.shape[1])  # Of the chunks, were it flat
 
     def steps(self, members: Integers | slice, count: int) -> NDArray[Any]:
         """The first `count` steps of these rows, as `[members, count, I]`."""
-        starts = (self._starts - self._buffered)[members]
-        steps: NDArray[Any] = windows(self._joined.reshape(-1), count * self._size)[starts]
+        starts, width = (self._starts - self._buffered)[members], count * self._size
+        if len(starts) == len(self._joined) and not np.count_nonzero(self._buffered != self._buffered[0]):
+            steps = self._joined[:, starts[0] : starts[0] + width]
+        else:
+            steps = gather(windows(self._joined.reshape(-1), width), starts)
         return steps.reshape(len(starts), count, self._size)
 
     def last_values(self, count: int) -> NDArray[Any]:
@@ -36,8 +50,9 @@ class Chunks:
 class LongChunks:
     """The same for chunks of one length, joined piece by piece. At once, that would hold up other sessions."""
 
-    def __init__(self, values: NDArray[Any], buffered: Integers, tails: NDArray[Any]) -> None:
-        self.values, self.buffered, self.tails = values, buffered, tails
+    def __init__(self, values: NDArray[Any], buffered: Integers, tails: NDArray[Any], size: int) -> None:
+        self.values, self.buffered = values, buffered
+        self.tails = np.pad(tails, ((0, 0), (size - tails.shape[1], 0)))
 
     def steps(self, members: Integers, count: int) -> "LongSteps":
         return LongSteps(self, members, count)
@@ -61,7 +76,7 @@ class LongSteps:
         if first:
             copy_input(tails, chunks.values[rows, first - size : first])
         values = chunks.values[rows, first : steps.stop * size]
-        joined = Chunks(values, np.full(len(rows), values.shape[1]), chunks.buffered[rows], tails)
+        joined = Chunks(values, np.full(len(rows), values.shape[1]), chunks.buffered[rows], tails, size)
         return joined.steps(slice(None), steps.stop - steps.start)
 
     def fingerprint(self, sessions: slice, steps: slice) -> NDArray[np.uint64]:

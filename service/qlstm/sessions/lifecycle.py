@@ -91,7 +91,7 @@ def fork(table: SessionTable, slots: Slots, *, named_step: int, token: int) -> R
         named_step=named_step,
         fingerprint=fingerprint,
         buffered=parent.buffered,
-        tails=model.tails[slots[:1]] if parent.buffered else None,
+        tails=model.tails.read(slots[:1], parent.buffered) if parent.buffered else None,
         opens=True,
         ttl=table.ttl.item(slots[0]),
     )
@@ -101,7 +101,7 @@ def fork(table: SessionTable, slots: Slots, *, named_step: int, token: int) -> R
 def export_state(table: SessionTable, slots: Slots, *, token: int) -> tuple[Snapshot, None]:
     session = _info(table, slots, token)
     model = table.model[slots[0]]
-    buffered = model.tails[slots[0], -session.buffered :].tobytes() if session.buffered else b""
+    buffered = model.tails.read(slots[:1], session.buffered).tobytes() if session.buffered else b""
     return Snapshot(model.name, model.version, model.pool.read(table.row[slots]).tobytes(), buffered), None
 
 
@@ -190,7 +190,7 @@ def _check_step(named_step: int, step: int) -> None:
 
 
 def _tails(model: ServedModel, buffered: bytes) -> NDArray[Any]:
-    tails = np.zeros_like(model.tails[:1])
+    tails = np.zeros((1, model.tails.size), model.tails.dtype)
     if len(buffered) >= tails.nbytes or len(buffered) % tails.itemsize:
         raise InvalidInput(f"{len(buffered)} bytes are buffered; expected whole values, and less than one step")
     tails.view(np.uint8)[0, tails.nbytes - len(buffered) :] = np.frombuffer(buffered, np.uint8)

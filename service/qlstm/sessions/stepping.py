@@ -12,7 +12,7 @@ from qlstm.sessions.batching.jobs import NO_SLOTS, OK, Finished, Infer
 from qlstm.sessions.batching.row_job import ENDING, STARTING, RowJob
 from qlstm.sessions.batching.run import Run, Started
 from qlstm.sessions.batching.scheduler import SHORT_STEPS
-from qlstm.sessions.chunks import Chunks, LongChunks
+from qlstm.sessions.chunks import Chunks, LongChunks, LongSteps
 from qlstm.sessions.durability import records
 from qlstm.sessions.errors import Conflict, not_finite
 from qlstm.sessions.interface import ANY_TOKEN, NO_HANDLE, UNNUMBERED, Integers, Operation, Outcome, Status
@@ -87,11 +87,20 @@ class _Stepping:
             return self._start_chunks(chosen, is_long, in_pieces)
         self.counts[chosen], self.unfinished = self.width, 1
         inputs = self.job.values(chosen).reshape(-1, self.width, self.size)
-        return Run(self.model, self.rows[chosen], inputs, partial(self._take, chosen), fingerprinted=in_pieces)
+        return self._run(chosen, inputs, in_pieces)
+
+    def _run(self, places: Integers | slice, inputs: NDArray[Any] | LongSteps, fingerprinted: bool) -> Run:
+        """It writes straight into the job's output."""
+        some = None if isinstance(places, slice) or len(places) == len(self.slots) else places
+        is_whole = some is None and inputs.shape[1] == self.width
+        take, output = partial(self._take, places), None if is_whole else self._output_so_far()
+        return Run(self.model, self.rows[places], inputs, take, fingerprinted=fingerprinted, output=output, places=some)
 
     def _find_by_handle(self, handles: Integers) -> NDArray[np.uint8]:
         table, refusals = self.table, self.job.refusals
         status = np.zeros(len(handles), np.uint8) if refusals is None else refusals.copy()
+        if refusals is None and self.job.submission.resolved_at == table.turnover:
+            return status
         slots, is_open = table.resolve(handles, self.model)
         if count_nonzero(is_open) < len(is_open):
             status[~is_open] = Status.UNKNOWN_SESSION
@@ -171,8 +180,12 @@ class _Stepping:
     def _start_chunks(self, chosen: Integers | slice, is_long: bool, fingerprinted: bool) -> Started:
         """Whole steps run, and the rest is buffered in the same change."""
         values, slots = self.job.values(chosen), self.slots[chosen]
-        buffered, lengths, tails = self.buffered[chosen], self.lengths[chosen], self.model.tails_for(slots)[slots]
-        chunks = LongChunks(values, buffered, tails) if is_long else Chunks(values, lengths, buffered, tails)
+        buffered, lengths, size = self.buffered[chosen], self.lengths[chosen], self.size
+        self.model.tails.reserve(slots)
+        tails = self.model.tails.before(values, slots, buffered)
+        chunks = (
+            LongChunks(values, buffered, tails, size) if is_long else Chunks(values, lengths, buffered, tails, size)
+        )
         counts, left = np.divmod(buffered + lengths, self.size)
         self.counts[chosen] = counts
         if most_left := int(left.max()):
@@ -185,9 +198,8 @@ class _Stepping:
             for count in (self.width - 1, self.width):
                 if count and len(members := np.flatnonzero(counts == count)):
                     places = members if isinstance(chosen, slice) else chosen[members]
-                    take = partial(self._take, _ALL if len(places) == len(self.slots) else places)
                     inputs = chunks.steps(members, count)
-                    runs.append(Run(self.model, self.rows[places], inputs, take, fingerprinted=fingerprinted))
+                    runs.append(self._run(places, inputs, fingerprinted))
         except Exception:
             for run in runs:
                 run.abandon()
@@ -198,17 +210,14 @@ class _Stepping:
     def _take(self, places: Integers | slice, run: Run) -> Finished | None:
         if count_nonzero(run.finite) < len(run.finite):
             failed = np.arange(len(self.slots))[places][~run.finite]
-            self.status[failed], self.counts[failed], run.output[~run.finite] = Status.NOT_FINITE, 0, 0
+            self.status[failed], self.counts[failed], run.output[failed] = Status.NOT_FINITE, 0, 0
             run.discard(~run.finite)
         if self.operation in ENDING:
             run.discard()
         self.rows[places] = run.rows
         if run.fingerprint is not None:
             self.fingerprints[places] = run.fingerprint
-        if places is _ALL and run.output.shape[1] == self.width:
-            self.output = run.output
-        else:
-            self._output_so_far()[places, : run.output.shape[1]] = run.output
+        self.output = run.output
         self.unfinished -= 1
         return None if self.unfinished else self._conclude()
 

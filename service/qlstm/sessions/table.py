@@ -46,7 +46,7 @@ class Change:
     fingerprint: NDArray[np.uint64] | int = 0
     output: NDArray[Any] | None = None  # [B,T,O], for repeats
     buffered: NDArray[np.int64] | int = 0
-    tails: NDArray[Any] | None = None  # [B, up to I], ending in the buffered values
+    tails: NDArray[Any] | None = None  # [B, up to I], ending in the buffered values, which may be PCM
     opens: bool = False
     closes: bool = False
     ttl: int | None = None  # Of the sessions that it opens, unless they get the server's
@@ -84,6 +84,7 @@ class SessionTable:
         self.model = np.full(size, None, object)
         self._model_id = np.zeros(size, np.uint64)  # Comparing numbers is many times quicker than comparing objects.
         self.generation = np.zeros(size, np.int64)  # Sessions that have left this slot
+        self.turnover = 0  # Rises whenever a session comes or leaves. Until then, handles resolve as they did.
         self.token = np.zeros(size, np.int64)
         self.row = np.full(size, FRESH_ROW, np.int32)
         self.step = np.zeros(size, np.int64)
@@ -185,6 +186,7 @@ class SessionTable:
 
     def set_model(self, slots: Slots, model: ServedModel | None) -> None:
         self.model[slots], self._model_id[slots] = model, _identity(model)
+        self.turnover += 1
 
     def repeats(
         self, slots: Slots, operation: Operation, named: Slots | int, fingerprints: NDArray[np.uint64] | int
@@ -250,7 +252,9 @@ class SessionTable:
         self.step[slots] = change.steps
         self.buffered[slots] = change.buffered
         if change.tails is not None:
-            change.model.tails_for(slots)[slots, -change.tails.shape[1] :] = change.tails
+            change.model.tails.write(
+                slots, change.tails if len(change.tails) == len(slots) else change.tails.repeat(len(slots), 0)
+            )
         self.operation[slots] = change.operation
         self.named_step[slots] = change.named_step
         self.fingerprint[slots] = change.fingerprint

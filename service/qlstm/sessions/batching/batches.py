@@ -12,6 +12,10 @@ from qlstm.sessions.batching.scheduler import BatchBudget, BatchPlan, Scheduler
 from qlstm.sessions.errors import as_job_error
 from qlstm.sessions.metrics import Metrics
 
+# A wide frame goes as several batches, so that the device runs one while the next is copied.
+_BATCH_BYTES = 8 << 20
+_WIDE_ENOUGH = 2048  # Sessions that keep a GPU busy
+
 
 @dataclass(slots=True, eq=False)
 class _Work:
@@ -42,7 +46,9 @@ class Batches:
             pipeline = run.model.pipeline
             sessions, steps, _ = run.inputs.shape
             lane = id(run.model)  # The scheduler remembers lanes, and must not keep a version loaded.
-            budget = BatchBudget(pipeline.max_sessions, pipeline.max_work, pipeline.max_steps)
+            step_bytes = max(run.model.model.input.nbytes, run.model.output_bytes)
+            widest = min(pipeline.max_sessions, max(_BATCH_BYTES // step_bytes, _WIDE_ENOUGH))
+            budget = BatchBudget(widest, pipeline.max_work, pipeline.max_steps)
             self._scheduler.add(run, lane, budget, sessions, steps)
             self._work[run] = work
 

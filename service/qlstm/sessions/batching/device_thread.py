@@ -2,6 +2,7 @@
 
 import logging
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -33,6 +34,8 @@ from qlstm.sessions.table import SessionTable, Slots
 log = logging.getLogger(__name__)
 
 _MOST_ATTEMPTS = 8  # Of a request whose session other replicas keep taking
+# NumPy lets go of the GIL in most calls, and Python's default lets another thread keep it for 5 ms each time.
+_SWITCH_SECONDS = 0.0003
 
 
 class _WaitingRow(NamedTuple):
@@ -75,6 +78,7 @@ class DeviceThread:
         self._committer = Committer(table, self.store_thread, metrics, answer, self._repeat)
         self._batches = Batches(metrics, self._commit, answer)
         self._thread = threading.Thread(target=self._work, name="qlstm-device", daemon=True)
+        sys.setswitchinterval(_SWITCH_SECONDS)
         self._thread.start()
 
     def submit(self, jobs: list[Job | Submission]) -> None:
@@ -171,6 +175,7 @@ class DeviceThread:
         all_open = np.count_nonzero(is_open) == len(slots)
         twice = self._turns.repeated(slots if all_open else slots[is_open]) if rows.packed else NO_SLOTS
         if all_open and not len(twice):
+            submission.resolved_at = self._table.turnover
             return RowJob.whole(submission, slots, None)
         refusals = np.where(is_open, np.isin(slots, twice) * Status.DUPLICATE, Status.UNKNOWN_SESSION)
         return RowJob.whole(submission, slots, refusals.astype(np.uint8))

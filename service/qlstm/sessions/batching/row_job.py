@@ -30,6 +30,8 @@ class Submission:
     # For the event loop only
     unanswered: int
     answered: list[Integers] = field(default_factory=list)
+    # For the device thread only: the table's turnover when all of its handles were found open
+    resolved_at: int | None = None
 
 
 @dataclass(slots=True, eq=False)

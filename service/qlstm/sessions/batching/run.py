@@ -12,6 +12,7 @@ from qlstm.sessions.batching.jobs import Finished
 from qlstm.sessions.batching.scheduler import BatchPlan
 from qlstm.sessions.catalog.versions import ServedModel
 from qlstm.sessions.chunks import LongSteps
+from qlstm.sessions.copying import scatter
 from qlstm.sessions.fingerprint import fingerprint_steps
 from qlstm.sessions.inputs import copy_input
 
@@ -20,7 +21,8 @@ class Run:
     """Runs `inputs[B,T,I]` from the `source` rows, which it never writes. Raises PoolFull without spare rows.
 
     `finish` is called when all is done. `rows` then hold the final state, and it must keep or `discard` them.
-    Of the runs of one job, only the last gives a result.
+    Of the runs of one job, only the last gives a result. Given an `output`, it fills the first steps of the rows
+    at `places` in that, or of all rows.
     """
 
     def __init__(
@@ -31,12 +33,16 @@ class Run:
         finish: Callable[["Run"], Finished | None],
         *,
         fingerprinted: bool,
+        output: NDArray[Any] | None = None,
+        places: NDArray[np.int64] | None = None,
     ) -> None:
         sessions, steps, _ = inputs.shape
         self.model = model
         self.inputs = inputs
         self.source = source
-        self.output = np.empty((sessions, steps, model.last_output.shape[1]), model.last_output.dtype)
+        if output is None:
+            output = np.empty((sessions, steps, model.last_output.shape[1]), model.last_output.dtype)
+        self.output, self._places = output, places
         self.finite = np.ones(sessions, bool)
         self.fingerprint = np.zeros(sessions, np.uint64) if fingerprinted else None
         self.work_left = sessions * steps
@@ -53,6 +59,12 @@ class Run:
             self.fingerprint[sessions] += self.inputs.fingerprint(sessions, steps)
         else:
             self.fingerprint[sessions] += fingerprint_steps(self.inputs[sessions, steps], steps.start)
+
+    def add_output(self, sessions: slice, steps: slice, output: NDArray[Any]) -> None:
+        if self._places is None:
+            scatter(self.output[sessions, steps], None, output)
+        else:
+            scatter(self.output[:, steps], self._places[sessions], output)
 
     def finish(self) -> Finished | None:
         if len(self.next_rows):
@@ -116,7 +128,7 @@ class Flight:
         batch = self._batch
         batch.wait()
         for run, place, sessions, steps in self._parts:
-            run.output[sessions, steps] = batch.output[place]
+            run.add_output(sessions, steps, batch.output[place])
             run.finite[sessions] &= batch.finite[place]
             run.work_left -= (place.stop - place.start) * self.plan.steps
         batch.release()

@@ -5,7 +5,7 @@ import math
 import queue
 import threading
 import weakref
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,7 @@ from qlstm.sessions.batching.costs import step_seconds
 from qlstm.sessions.errors import UnknownModel, version_mismatch
 from qlstm.sessions.interface import ModelView
 from qlstm.sessions.limits import Footprint, Limits
+from qlstm.sessions.tails import Tails, with_rows
 
 log = logging.getLogger(__name__)
 
@@ -47,8 +48,7 @@ class ServedModel(ModelView):
         self.step_seconds = step_seconds(self.pipeline) if self.model.sample_rate else math.inf
         # The output of the single step that wrote each row: the answer to a repeat of that step.
         self.last_output = np.zeros((self.pool.rows + 1, self.model.output.size), self.model.output.dtype)
-        # The last input values of the session in each slot. Those that it has buffered are at the end.
-        self.tails = np.zeros((1, self.model.input.size), self.model.input.dtype)
+        self.tails = Tails(self.model.input.size, self.model.input.dtype)
 
     @property
     def rows_used(self) -> int:
@@ -58,27 +58,11 @@ class ServedModel(ModelView):
         """Rows of the pool, each with a place in `last_output`. Raises PoolFull. For the device thread only."""
         rows = self.pool.allocate(count)
         try:
-            self.last_output = _with_rows(self.last_output, self.pool.rows + 1)
+            self.last_output = with_rows(self.last_output, self.pool.rows + 1)
         except PoolFull:
             self.pool.release(rows)
             raise
         return rows
-
-    def tails_for(self, slots: NDArray[np.int64]) -> NDArray[Any]:
-        """`tails`, grown to have these slots. Raises PoolFull. For the device thread only."""
-        self.tails = _with_rows(self.tails, 1 << int(slots.max(initial=0)).bit_length())
-        return self.tails
-
-
-def _with_rows(values: NDArray[Any], count: int) -> NDArray[Any]:
-    if count <= len(values):
-        return values
-    try:
-        grown = np.zeros((count, values.shape[1]), values.dtype)
-    except MemoryError:
-        raise PoolFull("the host has no memory for more sessions of this model") from None
-    grown[: len(values)] = values
-    return grown
 
 
 class Catalog:

@@ -118,7 +118,7 @@ def copy_sessions(
     for members, outputs in _outputs(table, model, slots[resident], inline_steps):
         chosen = resident[members]
         buffered = headers["buffered"][chosen]
-        tails = model.tails[slots[chosen] * (buffered > 0), -int(buffered.max()) :] if buffered.any() else None
+        tails = model.tails.read(slots[chosen] * (buffered > 0), int(buffered.max())) if buffered.any() else None
         groups.append((members, outputs, tails))
     answers: list[bytes | memoryview] = [b""] * len(slots)
     for index in np.flatnonzero(apart).tolist():
@@ -180,10 +180,10 @@ def read_session(record: Record, model: ServedModel) -> Record:
     data, answer, start = record.data, record.answer, _header_bytes(record.data)
     name_bytes, buffered, steps = _SIZES.unpack_from(data)
     state_end = start + name_bytes + model.model.state_bytes
-    tail_bytes = buffered * model.tails.itemsize
+    tail_bytes = buffered * model.tails.dtype.itemsize
     is_inline = steps == 1 or data[0] == 1 or len(data) > state_end + tail_bytes
     output_end = state_end + (steps * model.output_bytes if is_inline else 0)
-    if buffered >= model.tails.shape[1] or len(data) != output_end + tail_bytes:
+    if buffered >= model.tails.size or len(data) != output_end + tail_bytes:
         raise Unreadable("its size does not fit its model")
     if is_inline and steps > 1:
         data, answer = data[:state_end] + data[output_end:], data[state_end:output_end]
@@ -216,13 +216,14 @@ def restore(table: SessionTable, model: ServedModel, slots: Slots, rows: NDArray
     states = np.frombuffer(b"".join(each[start:end] for each in data), np.uint8)
     model.pool.write(rows, states.reshape(len(data), end - start))
     headers = headers_in(data)
-    outputs, tails = model.last_output, model.tails_for(slots[headers["buffered"] > 0])
+    outputs, tails = model.last_output, model.tails
     counts = zip(headers["answer_steps"].tolist(), headers["buffered"].tolist(), strict=True)
     for index, (steps, buffered) in enumerate(counts):
         if steps == 1:
             outputs[rows[index]] = np.frombuffer(data[index], outputs.dtype, outputs.shape[1], end)
         if buffered:
-            tails[slots[index], -buffered:] = np.frombuffer(data[index][-buffered * tails.itemsize :], tails.dtype)
+            values = np.frombuffer(data[index][-buffered * tails.dtype.itemsize :], tails.dtype)
+            tails.write(slots[index : index + 1], values[None])
 
 
 def _header_bytes(data: bytes) -> int:
@@ -295,7 +296,8 @@ def _join(
         columns.append(_as_bytes(outputs))
     padding = None
     if tails is not None and (most := int(headers["buffered"].max())):
-        values, padding = _as_bytes(tails[:, -most:]), (most - headers["buffered"].astype(np.int64)) * tails.itemsize
+        tails = model.tails.widened(tails[:, -most:])
+        values, padding = _as_bytes(tails), (most - headers["buffered"].astype(np.int64)) * tails.itemsize
         if padding.any():  # Each row moves to the left, and what follows its values is cut off below.
             width = values.shape[1]
             flat = np.concatenate([values.reshape(-1), np.zeros(width, np.uint8)])
