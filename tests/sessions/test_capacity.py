@@ -15,8 +15,11 @@ ROOM = 100  # Streams that fit
 
 
 class Server:
-    def __init__(self, step_seconds=0.8 / (ROOM + 0.5) / RATE, frame_seconds=0.0, sample_rate=16000, **options):
-        described = SimpleNamespace(sample_rate=sample_rate, inputs=[SimpleNamespace(shape=(320,))])
+    def __init__(
+        self, step_seconds=0.8 / (ROOM + 0.5) / RATE, frame_seconds=0.0, sample_rate=16000, state=0, **options
+    ):
+        described = SimpleNamespace(sample_rate=sample_rate, inputs=[SimpleNamespace(shape=(320,))], state_bytes=state)
+        described.input = described.output = SimpleNamespace(nbytes=4)
         self.model = SimpleNamespace(name="m", model=described, step_seconds=step_seconds)
         self.table, self.now, self.count = SessionTable(Limits(max_sessions=4096)), 100.0, 0
         self.capacity = Capacity(self.table, lambda: [self.model], frame_seconds, clock=lambda: self.now, **options)
@@ -98,6 +101,18 @@ def test_each_worker_carries_its_share_of_sockets(workers):
         server.capacity.note_loop(worker, 0.0, 0.0)
     server.open(1000)  # Packed, so no frames to speak of
     assert server.dial(1000) == workers * ROOM
+
+
+def test_the_one_engine_limits_streams_by_their_state_however_many_workers_there_are():
+    def admitted(state):
+        server = Server(step_seconds=0.0, frame_seconds=40e-6, state=state)
+        for worker in range(64):
+            server.capacity.note_loop(worker, 0.0, 0.0)
+        return server.dial(2500), server.capacity.used["engine"]
+
+    assert admitted(2_000)[0] == 2500
+    streams, used = admitted(200_000)
+    assert 500 < streams < 1000 and used == pytest.approx(1, abs=0.01)
 
 
 def test_workers_that_do_better_than_was_measured_are_given_more():

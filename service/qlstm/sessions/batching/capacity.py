@@ -2,7 +2,7 @@
 
 How busy the server is says little: batches grow with the load, so it is nearly as busy at a tenth of its capacity. What
 counts is what streams ask for, times what that costs in large batches. A stream asks for real time at most, since one
-that sends faster can wait. Delays correct that estimate, and stand for what it leaves out, such as the store.
+that sends faster can wait. Delays correct that estimate, and stand for what it leaves out, such as a slow disk.
 """
 
 import math
@@ -29,6 +29,11 @@ LATE_CHECKPOINT_SECONDS = 3.0
 _MOST_SLOWDOWN_ON_CPU, _MOST_SLOWDOWN_ON_GPU = 4.0, 16.0
 _RECOVERY = 0.9  # What is left of the slowdown after a second on time
 _LOOP_SILENCE_SECONDS = 5.0  # After which a worker is taken to be gone
+# What the engine's process gets through in the time of a worker's frame, which stands for the machine's speed.
+# These are estimates from profiles of a server with a GPU.
+_ROWS_PER_FRAME = 20
+_STEP_BYTES_PER_FRAME, _PACKED_BYTES_PER_FRAME = 50_000, 400_000  # Of input and output
+_SAVED_BYTES_PER_FRAME = 10_000
 
 
 class Demand(NamedTuple):
@@ -36,9 +41,12 @@ class Demand(NamedTuple):
 
     device_seconds: float = 0.0
     frames: float = 0.0
+    engine_work: float = 0.0  # In units of the time that a worker takes for a frame
 
     def plus(self, other: "Demand") -> "Demand":
-        return Demand(self.device_seconds + other.device_seconds, self.frames + other.frames)
+        return Demand(
+            self.device_seconds + other.device_seconds, self.frames + other.frames, self.engine_work + other.engine_work
+        )
 
 
 class _Loop(NamedTuple):
@@ -174,7 +182,8 @@ class Capacity:
     def _shares(self, demand: Demand) -> dict[str, float]:
         loop_seconds = demand.frames * self._frame_seconds
         device = demand.device_seconds + (loop_seconds / self._shared_cores if self._shared_cores else 0)
-        return {"device": device, "workers": loop_seconds / max(len(self._loops), 1)}
+        engine = demand.engine_work * self._first_frame_seconds
+        return {"device": device, "engine": engine, "workers": loop_seconds / max(len(self._loops), 1)}
 
     def _overloaded(self, asked: Demand, is_alone: bool) -> str | None:
         shares = self._shares(self._shown if is_alone else self._shown.plus(self._reserved).plus(asked))
@@ -210,4 +219,11 @@ def _real_time(model: ServedModel) -> float:
 
 def _demand(model: ServedModel, streams: float, sockets: float) -> Demand:
     cost = model.step_seconds if math.isfinite(model.step_seconds) else 0.0
-    return Demand(float(streams * _real_time(model) * cost), float(sockets * CALL_RATE))
+    described, steps, frames = model.model, _real_time(model), sockets * CALL_RATE
+    step_bytes = described.input.nbytes + described.output.nbytes
+    engine = (
+        frames / _ROWS_PER_FRAME
+        + steps * step_bytes * (sockets / _STEP_BYTES_PER_FRAME + (streams - sockets) / _PACKED_BYTES_PER_FRAME)
+        + streams * described.state_bytes / _SAVED_BYTES_PER_FRAME  # One checkpoint a second
+    )
+    return Demand(float(streams * steps * cost), float(frames), float(engine))

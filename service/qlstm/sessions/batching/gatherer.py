@@ -15,8 +15,10 @@ T = TypeVar("T")
 
 _LONG_BYTES = 64 << 10  # A row of this size goes alone, and is not copied here.
 _MOST_BYTES = 4 << 20
-_MOST_WAIT_SECONDS = 0.002  # For the rows before to come back, which may be waiting for a disk
+_SHORTEST_WAIT_SECONDS = 0.002  # For the rows before to come back, which may be waiting for a disk
 
+# The more rows the engine has yet to answer, the less use it has for a few more, and each job costs it much.
+_WAIT_SECONDS_PER_ROW, _LONGEST_WAIT_SECONDS = 0.0001, 0.02
 _Kind = tuple[ModelView, str, np.dtype[Any], type]  # What all rows of one `Rows` have in common
 _Row = tuple[_Kind, int, int, int, bytes | memoryview, Any, int]  # The arguments of `_gather`
 
@@ -52,6 +54,7 @@ class Gatherer(Generic[T]):
         self._held_back: dict[int, deque[_Row]] = {}
         self._timer: asyncio.Handle | None = None
         self._awaited: list[T] | None = None  # The tickets that went last, until some come back
+        self._rows_away = 0  # Submitted, and not yet answered
 
     def add(
         self,
@@ -110,7 +113,8 @@ class Gatherer(Generic[T]):
         if self._timer is None:
             loop = asyncio.get_running_loop()
             idle = self._awaited is None
-            self._timer = loop.call_soon(self._send) if idle else loop.call_later(_MOST_WAIT_SECONDS, self._send)
+            wait = min(max(self._rows_away * _WAIT_SECONDS_PER_ROW, _SHORTEST_WAIT_SECONDS), _LONGEST_WAIT_SECONDS)
+            self._timer = loop.call_soon(self._send) if idle else loop.call_later(wait, self._send)
         gathered = self._gathered[kind] = _Gathered()
         return gathered
 
@@ -131,6 +135,7 @@ class Gatherer(Generic[T]):
             rows = self._rows(kind, gathered)
             if self._prepare is not None:
                 self._prepare(rows, gathered.tickets)
+            self._rows_away += len(gathered.tickets)
             self._sessions.submit(rows, partial(self._deliver, gathered.tickets, rows.handles))
 
     def _rows(self, kind: _Kind, gathered: _Gathered) -> Rows:
@@ -156,6 +161,7 @@ class Gatherer(Generic[T]):
         return values
 
     def _deliver(self, tickets: list[T], handles: Integers | None, outcome: Outcome) -> None:
+        self._rows_away -= len(outcome.rows)
         unanswered, held_back = self._unanswered, self._held_back
         for handle in () if handles is None else handles[outcome.rows].tolist():
             if (left := unanswered.pop(handle) - 1) > 0:
