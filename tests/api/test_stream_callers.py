@@ -113,6 +113,18 @@ def test_a_silent_caller_holds_back_no_others_checkpoint(attach):
     wait_until(lambda: is_saved(silent, 1))
 
 
+def test_the_checkpoint_age_counts_from_a_streams_first_unsaved_step(server, attach):
+    stream = attach("small")
+
+    def age_after_a_step():
+        stream.call("step", input=CODES[0, 0])
+        return server.metric("qlstm_checkpoint_age_seconds")
+
+    wait_until(lambda: server.metric("qlstm_checkpoint_age_seconds") == 0)
+    wait_until(lambda: age_after_a_step() > 0)
+    wait_until(lambda: server.metric("qlstm_checkpoint_age_seconds") == 0)
+
+
 def test_a_large_input_is_a_view_of_its_frame():
     values = np.arange(1 << 16, dtype=np.int16).reshape(4, -1)
     message = memoryview(wire.encode_body({"op": "chunk", "input": values, "ack": 3}, wire.MSGPACK))

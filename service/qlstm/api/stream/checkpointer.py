@@ -23,6 +23,7 @@ class _Part(NamedTuple):
     stream: Progress
     rows: slice
     covered: int  # The copy has all frames up to this one
+    begun: float  # Monotonic time
 
 
 class Checkpointer:
@@ -83,12 +84,14 @@ class Checkpointer:
         if self.streams:
             self._wind_clock()
         unsaved = [each for each in self.streams.values() if each.changed > each.durable]
-        # A silent client is no fault of the server's.
-        since = (each.unsaved_since for each in unsaved if each.heard is None and each.unsaved_since is not None)
+        for stream in unsaved:
+            if stream.is_silent:  # That time is no fault of the server's.
+                stream.unsaved_since = min(stream.unsaved_since + CHECKPOINT_SECONDS, now)
+        since = (each.unsaved_since for each in unsaved if not each.is_silent)
         self._sessions.note_checkpoint_age(now - min(since, default=now))
         for model, streams in _by_model(each for each in unsaved if not each.in_checkpoint).items():
             for stream in streams:
-                stream.in_checkpoint, stream.unsaved_since = True, stream.unsaved_since or now
+                stream.in_checkpoint = True
             self._start(self._checkpoint(model, streams, self._settle))
 
     def _settle(self, stream: Progress, error: QlstmError | None) -> None:
@@ -109,7 +112,8 @@ class Checkpointer:
         handles = [each.changed_after(each.durable) for each in streams]
         stops = np.cumsum([len(each) for each in handles]).tolist()
         bounds = zip(streams, [0, *stops], stops, strict=False)
-        parts = [_Part(stream, slice(start, stop), stream.answered) for stream, start, stop in bounds]
+        now = time.monotonic()
+        parts = [_Part(stream, slice(start, stop), stream.answered, now) for stream, start, stop in bounds]
         try:
             copy = await self._sessions.copy_checkpoint(model, np.concatenate(handles))
         except Exception as error:
@@ -117,7 +121,7 @@ class Checkpointer:
             for stream in streams:
                 settle(stream, failure)
             return
-        heard, copied = asyncio.Event(), time.monotonic()
+        heard = asyncio.Event()
         waiting = [(part, part.stream.changed) for part in parts]  # Frames taken during the copy may be in it.
         while waiting:
             heard.clear()
@@ -130,7 +134,6 @@ class Checkpointer:
                     continue
                 if stream.heard is heard:
                     stream.heard = None
-                    stream.unsaved_since = stream.unsaved_since and stream.unsaved_since + time.monotonic() - copied
                 if not stream.ended:
                     ready.append(part)
             waiting = unheard
@@ -160,11 +163,11 @@ class Checkpointer:
                 settle(part.stream, failure)
             return
         any_moved = moved.any()
-        for stream, own_rows, covered in parts:
+        for stream, own_rows, covered, begun in parts:
             if any_moved and moved[own_rows].any():
                 settle(stream, SessionMoved.error())
             else:
-                stream.durable, stream.unsaved_since = max(stream.durable, covered), None
+                stream.durable, stream.unsaved_since = max(stream.durable, covered), max(stream.unsaved_since, begun)
                 settle(stream, None)
 
     def _as_failure(self, error: Exception) -> QlstmError:

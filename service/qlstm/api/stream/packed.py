@@ -158,7 +158,7 @@ class Packed(Conversation):
         return self._submit(rows)
 
     def _advance(self, handles: Integers) -> Integers:
-        self._progress.changed = self._progress.taken
+        self._progress.note_change()
         return self._granted.advance(handles, self._progress.taken)
 
     def _handles(self, tensor: object) -> Integers:

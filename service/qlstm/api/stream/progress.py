@@ -1,6 +1,7 @@
 """How far a stream's frames are taken, answered, acknowledged and durable, and which sessions they changed."""
 
 import asyncio
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
@@ -21,9 +22,20 @@ class Progress(ABC):
         self.changed = 0  # The last frame that may have changed a session
         self.ended = False
         self.in_checkpoint = False
-        self.unsaved_since: float | None = None  # Monotonic time
+        self.unsaved_since = 0.0  # Monotonic time. It counts while `changed` is past `durable`.
         self.awaited_ack = 0  # By a checkpoint, which `heard` wakes
         self.heard: asyncio.Event | None = None
+
+    def note_change(self) -> None:
+        """The frame being taken may change a session."""
+        if self.changed <= self.durable:
+            self.unsaved_since = time.monotonic()
+        self.changed = self.taken
+
+    @property
+    def is_silent(self) -> bool:
+        """Whether a checkpoint waits only for the client to acknowledge replies that it has been sent."""
+        return self.heard is not None and self.acked < self.awaited_ack <= self.answered
 
     def acknowledge(self, ack: object) -> None:
         if type(ack) is not int or not 0 <= ack <= self.answered:

@@ -218,7 +218,7 @@ class Simple(Conversation):
 
     def _gather(self, row: Row) -> None:
         if row.operation != Operation.DELETE:
-            self._progress.changed = self._progress.taken
+            self._progress.note_change()
         dtype = np.dtype(self.model.input.dtype) if row.layout is None else row.layout.dtype
         self._gatherer.add(self._view, self._owner, self._handle, row.operation, row.position, row.data, dtype, row)
 
@@ -236,7 +236,7 @@ class Simple(Conversation):
                     self.note_clipped(fields, clipped.item())
             return fields
 
-        self._progress.changed = self._progress.taken
+        self._progress.note_change()
         self._gatherer.flush()
         positions, lengths, handles = np.array([[row.position], [len(inputs)], [self._handle]], np.int64)
         rows = Rows(self._view, self._owner, np.array([row.operation], np.uint8), positions, lengths, inputs, handles)
