@@ -1,6 +1,7 @@
 """Several workers are one server to their clients."""
 
 import json
+import select
 import signal
 import subprocess
 from collections import Counter
@@ -13,6 +14,7 @@ import pytest
 import qlstm
 from client_models import AUDIO, CODES, EXPECTED, MODEL
 from qlstm import reference
+from qlstm.api.transport.peers import SPARE_CONNECTIONS
 from qlstm.model import write_bundle
 from random_models import random_codes
 from raw_sockets import raw_socket, request
@@ -189,6 +191,17 @@ def test_a_dead_worker_is_replaced_and_gives_back_its_part_of_the_one_limit(serv
         wait_until(lambda: (server.metric("qlstm_worker_deaths_total"), server.metric("qlstm_workers")) == (1, 2))
         assert server.metric("qlstm_errors_total", code="unknown_session") == errors
         fill(stack, lost)
+
+
+def test_silent_sockets_are_bounded_over_all_workers_and_keep_nobody_out(server):
+    most = CONNECTIONS + SPARE_CONNECTIONS
+    server.http.get("/v1/models")
+    with ExitStack() as stack:
+        silent = [stack.enter_context(raw_socket(server)).socket for _ in range(2 * most)]
+        for newcomer in [stack.enter_context(raw_socket(server)) for _ in range(4)]:
+            assert ask(newcomer, "/v1/models", "GET")[0] == 200
+        wait_until(lambda: server.metric("qlstm_connections") <= most)
+        wait_until(lambda: len(select.select(silent, [], [], 0)[0]) > most)
 
 
 def test_a_hung_worker_is_replaced(folder):

@@ -59,9 +59,12 @@ class Account:
 
     def add(self, size: int) -> None:
         """Counts bytes or, if negative, gives them back. It checks nothing."""
-        budget, charge = self._budget, self._charge(size)
-        self.held += size
+        budget, before = self._budget, self.held
+        self.held = after = before + size
         budget.held += size
+        if before <= SMALL_BYTES >= after and self._wait is None:  # As for every small frame
+            return
+        charge = _charged(after) - _charged(before)
         if charge:
             budget.shares.add(self._owner, charge)
         if charge < 0:
@@ -119,8 +122,7 @@ class Account:
 
     def _charge(self, size: int) -> int:
         """What `size` more bytes add to the owner's share."""
-        before, after = self.held, self.held + size
-        return (after if after > SMALL_BYTES else 0) - (before if before > SMALL_BYTES else 0)
+        return _charged(self.held + size) - _charged(self.held)
 
     def _end_wait(self, wait: _Wait) -> None:
         self._wait, waits = None, self._budget.waits[self._owner]
@@ -128,3 +130,7 @@ class Account:
         self._budget.waiting.add(self._owner, -1)
         if not waits:
             del self._budget.waits[self._owner]
+
+
+def _charged(held: int) -> int:
+    return held if held > SMALL_BYTES else 0
