@@ -32,6 +32,7 @@ from qlstm.sessions.interface import (
 from qlstm.sessions.limits import Limits
 
 _SWEEP_SECONDS = 1
+_SETTLE_SECONDS = 0.01
 _GUESSES = 1 << 16
 
 
@@ -78,7 +79,9 @@ class RemoteSessions:
         self._send("ready")
 
     async def settle(self) -> None:
-        """Returns once the engine process has all that was sent to it."""
+        """Returns once every row has its answer, and the engine process has all that was sent to it."""
+        while self._submitted:  # When a stop's time is up, the engine refuses the rest.
+            await asyncio.sleep(_SETTLE_SECONDS)
         await self._call("list_models")
 
     def submit(self, rows: Rows, deliver: Callable[[Outcome], None]) -> None:
