@@ -163,7 +163,9 @@ class FastSteps:
             shown = self._service.report(error)
             status, reply = shown.status, error_reply(shown, reply_type(step.headers))
         self._service.fast_steps.inc()
-        self._seconds[(step.target.lastindex or 1) - 1].observe(time.perf_counter() - step.started)
+        seconds = time.perf_counter() - step.started
+        self._seconds[(step.target.lastindex or 1) - 1].observe(seconds)
+        self._service.server_seconds.requests.observe(seconds)
         exchange.reply(status, reply)
 
 

@@ -224,7 +224,9 @@ class BrokenModel(BaseModel):
 
 class ModelsReply(BaseModel):
     models: list[ModelReply]
-    broken: list[BrokenModel] = Field(description="Bundles in the folder that could not be loaded")
+    building: list[str] = Field(description="New or replaced bundles whose kernels are being built")
+    broken: list[BrokenModel] = Field(description="Bundles that could not be loaded. An older version may still serve")
+    stray: list[BrokenModel] = Field(description="Files in the folder, such as an .onnx, that must be converted first")
 
 
 class HealthReply(BaseModel):

@@ -9,6 +9,7 @@ from prometheus_client import Counter, Gauge, Histogram
 
 from qlstm.api.access import Access
 from qlstm.api.codec import Codec
+from qlstm.api.timing import ServerSeconds
 from qlstm.api.transport.allowances import Allowances
 from qlstm.errors import QlstmError
 from qlstm.sessions.errors import StepConflict
@@ -61,6 +62,7 @@ class Service:
         self.seconds = Histogram(
             "qlstm_request_seconds", "From headers to reply", ["route"], buckets=SECONDS, registry=registry
         )
+        self.server_seconds = ServerSeconds(registry)
 
     async def metrics_text(self) -> bytes:
         return await self.sessions.render_metrics()

@@ -119,6 +119,10 @@ class Unavailable(QlstmError):
     code = "unavailable"
 
 
+class ModelBuilding(Unavailable):
+    code = "model_building"
+
+
 class SessionMoved(Unavailable):
     code = "session_moved"
 

@@ -163,6 +163,8 @@ class ListedSession(NamedTuple):
 class Models(NamedTuple):
     current: dict[str, ModelView]  # By name
     broken: dict[str, str]  # Why each bundle did not load
+    building: frozenset[str]  # New or replaced bundles that are not loaded yet
+    stray: dict[str, str]  # By file name, what to do about each model that is no bundle
 
 
 class Health(NamedTuple):

@@ -200,7 +200,9 @@ class LocalSessions:
         return self.catalog.current.get(name)
 
     async def list_models(self) -> Models:
-        return Models(dict(self.catalog.current), self.catalog.broken)
+        catalog = self.catalog
+        building = catalog.building  # First, so that a model whose build ends now is in one list or both
+        return Models(dict(catalog.current), catalog.broken, building, catalog.stray)
 
     def note_loop(self, worker: int, busy: float, lag: float) -> None:
         self._capacity.note_loop(worker, busy, lag)

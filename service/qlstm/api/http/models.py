@@ -21,12 +21,14 @@ router = new_router()
 
 @router.get("/v1/models", response_model=schemas.ModelsReply)
 async def list_models(request: WireRequest, service: TheService) -> Response:
-    """List the served models, and the bundles that could not be loaded"""
-    current, broken = await service.sessions.list_models()
+    """List the served models, and the files in the folder that are not served"""
+    current, broken, building, stray = await service.sessions.list_models()
     return await request.reply(
         {
             "models": [_fields(current[name]) for name in sorted(current)],
-            "broken": [{"name": name, "error": error} for name, error in sorted(broken.items())],
+            "building": sorted(building),
+            "broken": _problems(broken),
+            "stray": _problems(stray),
         }
     )
 
@@ -57,6 +59,10 @@ async def read_csv(
     request.hold(steps.size * _REPLY_BYTES_A_VALUE)
     reply, media_type = {"input": steps, "notes": table.notes}, reply_type(request.raw_headers)
     return RawResponse(Raw(await codec.in_process(wire.encode_body, reply, media_type), media_type))
+
+
+def _problems(errors: dict[str, str]) -> list[dict[str, str]]:
+    return [{"name": name, "error": error} for name, error in sorted(errors.items())]
 
 
 def _fields(served: ModelView) -> dict[str, Any]:

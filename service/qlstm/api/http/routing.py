@@ -20,6 +20,7 @@ from qlstm.sessions.errors import Unavailable
 
 # `Access` judges the header, since a server may have no keys.
 _BEARER = HTTPBearer(scheme_name="key", description="An API key, if the server has any", auto_error=False)
+_RUNS_A_MODEL = ("/step", "/sequence", "/infer")  # The ends of those routes' paths
 
 
 class WireRoute(APIRoute):
@@ -64,7 +65,10 @@ class WireRoute(APIRoute):
         finally:
             if ACCOUNT in scope:
                 scope[ACCOUNT].close()
-            scope["state"]["service"].seconds.labels(self.label).observe(time.perf_counter() - started)
+            service, seconds = scope["state"]["service"], time.perf_counter() - started
+            service.seconds.labels(self.label).observe(seconds)
+            if self.path.endswith(_RUNS_A_MODEL):
+                service.server_seconds.requests.observe(seconds)
 
 
 async def _service(request: WireRequest) -> Service:

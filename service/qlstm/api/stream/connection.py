@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
+from time import perf_counter
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgpack
@@ -20,7 +21,7 @@ from qlstm.api.transport.memory import SMALL_BYTES, Account
 from qlstm.api.transport.peers import Peer, RequestTimeout
 from qlstm.api.transport.websocket import Payload, WebSocket
 from qlstm.errors import InvalidInput, QlstmError
-from qlstm.sessions.errors import OverLimit, Overloaded
+from qlstm.sessions.errors import OverLimit
 from qlstm.sessions.interface import ModelView
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ _FIRST_OPERATIONS: dict[str, Callable[["Connection", str, Fields], Awaitable[Con
     "attach": Simple.attach,
     "hello": Packed.hello,
 }
+_PASSING_REFUSALS = ("too_many_connections", "at_capacity", "model_building")
 _pack = msgpack.Packer(default=wire.pack_tensor).pack
 
 
@@ -54,6 +56,7 @@ class Connection:
         limits = self.service.sessions.limits
         self.socket = WebSocket(peer, self, limits.max_body_bytes, limits.max_request_seconds)
         self._most_bytes = limits.max_body_bytes
+        self._observe = self.service.server_seconds.frames.observe
         self._conversation: Conversation | None = None
         self._waiting: deque[Reply] = deque()
         self._frame_bytes = 0  # Of the waiting replies
@@ -177,7 +180,7 @@ class Connection:
 
     def _refuse(self, error: Exception) -> None:
         self.socket.send(_pack(error_fields(self.service.report(error))))
-        is_busy = isinstance(error, Overloaded) and error.code in ("too_many_connections", "at_capacity")
+        is_busy = isinstance(error, QlstmError) and error.code in _PASSING_REFUSALS
         self.socket.close(CloseCode.TRY_AGAIN_LATER if is_busy else CloseCode.POLICY_VIOLATION)
 
     async def _take(self, conversation: Conversation, message: Payload | None, reply: Reply) -> None:
@@ -217,6 +220,8 @@ class Connection:
                 socket.send(*wire.split_msgpack_body(answer, "output"))
             else:
                 socket.send(_pack(answer))
+            if reply.reply_bytes:  # Only a step or a chunk has output.
+                self._observe(perf_counter() - reply.arrived)
             progress.answered += 1
             if not self._acknowledges:
                 progress.acknowledge(progress.answered)

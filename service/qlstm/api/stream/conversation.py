@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
+from time import perf_counter
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
@@ -31,10 +32,10 @@ _QUEUE_RETRY_SECONDS = 0.005
 class Reply:
     """A frame's place among the replies, and the memory that it holds until its reply is sent."""
 
-    __slots__ = ("answer", "frame_bytes", "reply_bytes")
+    __slots__ = ("answer", "arrived", "frame_bytes", "reply_bytes")
 
     def __init__(self, frame_bytes: int) -> None:
-        self.frame_bytes, self.reply_bytes = frame_bytes, 0
+        self.frame_bytes, self.reply_bytes, self.arrived = frame_bytes, 0, perf_counter()
         self.answer: Fields | QlstmError | None = None
 
 

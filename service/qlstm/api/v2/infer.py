@@ -22,6 +22,7 @@ from qlstm.model import Array, Model
 from qlstm.sessions.errors import (
     Conflict,
     EndedOnOtherVersion,
+    ModelBuilding,
     SessionExpired,
     UnknownModel,
     UnknownSession,
@@ -171,10 +172,10 @@ class _Inference:
             tried = tried or await find_model(sessions, name, self._version)
             return await self._advance(key, tried)
         except EndedOnOtherVersion as ended:
-            with suppress(Conflict, UnknownModel):
+            with suppress(Conflict, UnknownModel, ModelBuilding):
                 return await self._advance(key, await sessions.stored_model(name, ended.version))
             raise
-        except (InvalidInput, UnknownModel, UnknownSession, Conflict):
+        except (InvalidInput, UnknownModel, ModelBuilding, UnknownSession, Conflict):
             actual = None
             with suppress(UnknownSession, SessionExpired):
                 actual = (await sessions.describe(key)).model

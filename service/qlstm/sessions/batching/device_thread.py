@@ -25,7 +25,7 @@ from qlstm.sessions.durability.commits import Committer
 from qlstm.sessions.durability.residency import Residency
 from qlstm.sessions.durability.store import Store, StoreUnavailable
 from qlstm.sessions.durability.store_thread import StoreThread
-from qlstm.sessions.errors import SessionMoved, Unavailable, UnknownModel, as_job_error
+from qlstm.sessions.errors import ModelBuilding, SessionMoved, Unavailable, UnknownModel, as_job_error
 from qlstm.sessions.interface import NO_HANDLE, Key, Opened, Status
 from qlstm.sessions.limits import Limits
 from qlstm.sessions.metrics import Metrics
@@ -263,7 +263,7 @@ class DeviceThread:
         if (change := finished.change) is not None and change.opens:
             try:
                 self._catalog.check_served(change.model)
-            except UnknownModel as error:
+            except (UnknownModel, ModelBuilding) as error:
                 change.model.pool.release(change.rows)
                 finished = Finished.failed(finished.job, error)
         self._committer.add(finished)

@@ -15,7 +15,7 @@ from qlstm.engine.pool import RowLayout
 from qlstm.errors import PoolFull
 from qlstm.model import Bundle, parse_bundle
 from qlstm.sessions.batching.costs import step_seconds
-from qlstm.sessions.errors import UnknownModel, version_mismatch
+from qlstm.sessions.errors import ModelBuilding, UnknownModel, version_mismatch
 from qlstm.sessions.interface import ModelView
 from qlstm.sessions.limits import Footprint, Limits
 from qlstm.sessions.tails import Tails, with_rows
@@ -81,6 +81,8 @@ class Catalog:
         # Replaced and never changed, so that readers need no lock.
         self.current: dict[str, ServedModel] = {}
         self.broken: dict[str, str] = {}
+        self.building: frozenset[str] = frozenset()
+        self.stray: dict[str, str] = {}
 
     @property
     def versions(self) -> int:
@@ -136,8 +138,11 @@ class Catalog:
     def find(self, name: str, version: str | None = None) -> ServedModel:
         if version is not None and (named := self.loaded(name, version)):
             return named
+        is_building = name in self.building  # First, since it leaves that set after it has become current
         served = self.current.get(name)
         if served is None:
+            if is_building:
+                raise ModelBuilding(f"model {name!r} is being built, which can take 10 s or more; try again shortly")
             if reason := self.broken.get(name):
                 raise UnknownModel(f"model {name!r} could not be loaded: {reason}")
             names = ", ".join(sorted(self.current)) or "none"

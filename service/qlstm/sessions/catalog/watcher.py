@@ -30,19 +30,25 @@ class FolderWatcher:
         self._catalog, self._folder = catalog, folder
         self._handled: dict[Path, Stamp] = {}
         self._unreadable = False
+        self._reporting = threading.Lock()
         self._seen = self._scan()
         self.poll()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         stop = threading.Event()
-        thread = threading.Thread(target=self._watch, args=(stop,), name="qlstm-watcher", daemon=True)
-        thread.start()
+        threads = [
+            threading.Thread(target=target, args=(stop,), name=name, daemon=True)
+            for name, target in (("qlstm-watcher", self._watch), ("qlstm-lookout", self._look_out))
+        ]
+        for thread in threads:
+            thread.start()
         try:
             yield
         finally:
             stop.set()
-            thread.join()
+            for thread in threads:
+                thread.join()
 
     def poll(self) -> None:
         try:
@@ -57,9 +63,28 @@ class FolderWatcher:
             del self._handled[path]
             if path.suffix.lower() == SUFFIX and self._catalog.withdraw(path.stem):
                 log.info("%s was removed; its sessions go on, and no new ones open", path.name, extra=_about(path))
+        self._report(self._seen)
         for path, stamp in self._seen.items():
             if stamp == before.get(path) and stamp != self._handled.get(path):
                 self._load(path, stamp)
+                self._handled[path] = stamp
+                with self._reporting:
+                    self._catalog.building -= {path.stem} if path.suffix.lower() == SUFFIX else set()
+
+    def _look_out(self, stop: threading.Event) -> None:
+        """A build holds up the polls, and a bundle that arrives meanwhile must not be called unknown."""
+        while not stop.wait(POLL_SECONDS):
+            with suppress(OSError):  # The next poll logs it.
+                self._report(self._scan())
+
+    def _report(self, stamps: dict[Path, Stamp]) -> None:
+        """Tells the catalog what waits in the folder. A source file beside its bundle is no news."""
+        bundles = {path.stem: path for path in stamps if path.suffix.lower() == SUFFIX}
+        with self._reporting:
+            self._catalog.building = frozenset(
+                name for name, path in bundles.items() if stamps[path] != self._handled.get(path)
+            )
+            self._catalog.stray = {path.name: _not_a_bundle(path) for path in stamps if path.stem not in bundles}
 
     def _watch(self, stop: threading.Event) -> None:
         polls = 0
@@ -82,9 +107,8 @@ class FolderWatcher:
         return stamps
 
     def _load(self, path: Path, stamp: Stamp) -> None:
-        self._handled[path] = stamp
         if path.suffix.lower() in _SOURCES:
-            return log.warning("%s is not a bundle; `qlstm convert` makes one from it", path.name)
+            return log.warning("%s", _not_a_bundle(path))
         serving = getattr(self._catalog.current.get(path.stem), "version", None)
         try:
             if not path.is_file():
@@ -110,6 +134,10 @@ class FolderWatcher:
 def _stamp(path: Path) -> Stamp:
     status = path.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _not_a_bundle(path: Path) -> str:
+    return f"{path.name} is not a bundle; `qlstm convert` makes one from it"
 
 
 def _about(path: Path) -> dict[str, str]:
