@@ -4,7 +4,7 @@ import re
 import textwrap
 
 BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
-FRAMEWORK = re.compile(r"^import (torch|keras)$", re.MULTILINE)
+FRAMEWORK = re.compile(r"^(?:import|from) (?:qlstm\.voice\.)?(torch|keras|pipecat|livekit)\b", re.MULTILINE)
 
 
 def program_of(page):
