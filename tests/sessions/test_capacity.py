@@ -111,7 +111,7 @@ def test_the_one_engine_limits_streams_by_their_state_however_many_workers_there
         return server.dial(2500), server.capacity.used["engine"]
 
     assert admitted(2_000)[0] == 2500
-    streams, used = admitted(200_000)
+    streams, used = admitted(70_000)
     assert 500 < streams < 1000 and used == pytest.approx(1, abs=0.01)
 
 

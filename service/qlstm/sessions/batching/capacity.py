@@ -33,7 +33,7 @@ _LOOP_SILENCE_SECONDS = 5.0  # After which a worker is taken to be gone
 # These are estimates from profiles of a server with a GPU.
 _ROWS_PER_FRAME = 20
 _STEP_BYTES_PER_FRAME, _PACKED_BYTES_PER_FRAME = 50_000, 400_000  # Of input and output
-_SAVED_BYTES_PER_FRAME = 10_000
+_SAVED_BYTES_PER_FRAME = 3_000
 
 
 class Demand(NamedTuple):
