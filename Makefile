@@ -5,12 +5,19 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 COMPILE := uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
 
-.PHONY: run test lint check-wheel benchmark lock
+.PHONY: run denoise test lint check-wheel benchmark lock
 .NOTPARALLEL:
 
 # Serve the bundles in models/, with Silero VAD among them. Options go in ARGS: make run ARGS="--port 9000"
 run: $(VENV)/.opencl
 	$(BIN)/qlstm serve --demo $(ARGS)
+
+# Remove the noise from a recording: make denoise IN=noisy.wav OUT=clean.wav. ARGS go to `qlstm pull`.
+IN = noisy.wav
+OUT = clean.wav
+denoise: $(VENV)/.opencl
+	test -f models/dtln.safetensors || $(BIN)/qlstm pull dtln -o models $(ARGS)
+	$(BIN)/qlstm run models/dtln.safetensors "$(IN)" -o "$(OUT)"
 
 test: $(VENV)/.dev $(VENV)/.opencl
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
