@@ -299,7 +299,7 @@ def test_a_web_page_cannot_post_without_a_preflight(server, session):
 
 
 def test_unknown_routes_methods_and_ids_are_errors_like_any_other(server):
-    for path in ("/nothing", "/docs", "/redoc"):
+    for path in ("/nothing", "/redoc"):
         assert error_of(server.http.get(path), 404)["code"] == "unknown_route"
     response = server.http.get("/v1/sessions/a/step")
     assert (error_of(response, 405)["code"], response.headers["allow"]) == ("method_not_allowed", "POST")

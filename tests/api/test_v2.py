@@ -249,6 +249,7 @@ LENGTH = "inference-header-content-length"
 CLASSES = json.dumps({"inputs": [TENSOR], "outputs": [{"name": "output", "parameters": {"classification": 2}}]})
 BAD_REQUESTS = {
     "web page": (403, "Origin", body(RESTART), {"origin": "https://example.com", "content-type": "text/plain"}),
+    "another site": (403, "Origin", body(RESTART), {"origin": "https://page.test", "content-type": "application/json"}),
     "no JSON": (400, "not valid JSON", b"", {}),
     "name": (400, "'x': expected 'input'", body(RESTART, name="x"), {}),
     "datatype": (400, "'BYTES'", body(RESTART, datatype="BYTES"), {}),

@@ -8,7 +8,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 
 from qlstm import wire
-from qlstm.api import console
+from qlstm.api import console, docs
 from qlstm.api.codec import Raw
 from qlstm.api.fast_steps import FastSteps
 from qlstm.api.http import errors, inference, models, probes, sessions
@@ -23,6 +23,14 @@ from qlstm.api.v2 import metadata as v2_metadata
 _description = new_router()
 V1_ROUTERS = (inference.router, sessions.router, models.router, probes.router)
 V2_ROUTERS = (v2_infer.router, v2_metadata.router, v2_metadata.probes)
+_TAGS = {"/v1/models": "Models", "/v1/sessions": "Sessions", "/v2": "Triton's protocol", "/": "Server"}  # By path
+_INTRODUCTION = """
+A **session** keeps a model's state between calls. Open one with `PUT /v1/sessions/{id}`, then send its input to `step`
+or `sequence`. To run a whole input with no session, use `infer`.
+
+`/v1` takes msgpack wherever it takes JSON. For live streams there is also a WebSocket at `/v1/stream`, which the manual
+describes.
+""".strip()
 
 
 class _App(FastAPI):
@@ -31,6 +39,8 @@ class _App(FastAPI):
         if self.openapi_schema is None:
             for path, operations in super().openapi()["paths"].items():
                 for operation in operations.values():
+                    operation["summary"] = operation.pop("description")
+                    operation["tags"] = [next(tag for start, tag in _TAGS.items() if path.startswith(start))]
                     operation["security"] = [{"key": []}, {}] if "security" in operation else []
                     for body in (operation.get("requestBody", {}), *operation["responses"].values()):
                         content = body.get("content", {})
@@ -63,12 +73,14 @@ def create_app(service: Service) -> FastAPI:
     app = _App(
         title="qlstm",
         summary="Quantized LSTMs whose sessions keep their state on the device",
+        description=_INTRODUCTION,
+        openapi_tags=[{"name": tag} for tag in _TAGS.values()],
         version=version("qlstm-serve"),
         lifespan=lifespan,
-        openapi_url=None,  # Also leaves out FastAPI's documentation pages, which load scripts from a CDN.
+        openapi_url=None,  # Also leaves out FastAPI's own documentation pages, which load scripts from a CDN.
         exception_handlers=errors.HANDLERS,
         generate_unique_id_function=lambda route: route.name,
     )
-    for router in (*V1_ROUTERS, *V2_ROUTERS, _description, console.pages()):
+    for router in (*V1_ROUTERS, *V2_ROUTERS, _description, console.pages(), docs.pages()):
         app.include_router(router)
     return app

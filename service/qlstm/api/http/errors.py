@@ -45,7 +45,7 @@ async def _invalid_parameter(request: Request, error: RequestValidationError) ->
 
 
 async def _unknown_route(request: Request, _: Exception) -> Response:
-    message = f"there is no route {request.scope['path'][:200]!r}; /openapi.json lists the routes"
+    message = f"there is no route {request.scope['path'][:200]!r}; /docs lists the routes"
     return error_response(request, UnknownRoute(message))
 
 

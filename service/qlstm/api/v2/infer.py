@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from fastapi import Response
 
-from qlstm.api.http.messages import RawResponse, WireRequest
+from qlstm import wire
+from qlstm.api.http.messages import RawResponse, WireRequest, body_type
 from qlstm.api.http.routing import Owner, WireRoute, new_router
 from qlstm.api.http.steps import Stepper, TheStepper, check_shape, reply_bytes
 from qlstm.api.ports import ReplyForm, check_sample_rate, join_inputs
@@ -53,8 +54,8 @@ class CheckedInput(NamedTuple):
 class _InferRoute(WireRoute):
     async def decode(self, request: WireRequest, schema: Any) -> object:
         # This route needs no Content-Type, so a page on any site could make a browser post to it, unasked.
-        if b"origin" in request.raw_headers:
-            raise FromWebPage("the request has an Origin header; /v2 takes no requests from web pages, so use /v1")
+        if b"origin" in request.raw_headers and body_type(request.raw_headers) != wire.JSON:
+            raise FromWebPage(f"the request has an Origin header; from a web page, expected Content-Type: {wire.JSON}")
         try:
             body, request.state.tensors = await read_request(request)
         except InvalidInput as error:

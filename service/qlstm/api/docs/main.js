@@ -1,0 +1,58 @@
+// Asks for a key if the server needs one, and shows the API with examples for one of its models.
+
+import { withExamples } from "./examples.js";
+
+const KEY_ITEM = "qlstm-key"; // The console's too
+const FIRST = ["list_models", "put_session", "step", "sequence"]; // As a newcomer needs them
+const element = (id) => document.getElementById(id);
+
+async function get(path, key) {
+  const reply = await fetch(path, { headers: key ? { Authorization: `Bearer ${key}` } : {} });
+  const fields = await reply.json();
+  if (!reply.ok) throw Object.assign(new Error(fields.error), { status: reply.status });
+  return fields;
+}
+
+function rank(operation) {
+  const place = FIRST.indexOf(operation.getIn(["operation", "operationId"]));
+  return place < 0 ? FIRST.length : place;
+}
+
+function show(description, model, key) {
+  const servers = [{ url: new URL(".", location).href.slice(0, -1) }]; // A proxy may add a prefix.
+  const target = document.createElement("div");
+  element("api").replaceChildren(target);
+  const ui = SwaggerUIBundle({
+    domNode: target,
+    spec: { ...withExamples(description, model), servers },
+    tryItOutEnabled: true,
+    validatorUrl: null,
+    defaultModelsExpandDepth: 0,
+    operationsSorter: (one, other) => rank(one) - rank(other),
+    onComplete: () => key && ui.preauthorizeApiKey("key", key),
+  });
+}
+
+async function load(key) {
+  try {
+    const [description, { models }] = await Promise.all([get("openapi.json", key), get("v1/models", key)]);
+    if (key) sessionStorage.setItem(KEY_ITEM, key);
+    element("sign-in").hidden = true;
+    element("choice").hidden = !models.length;
+    element("notice").textContent = models.length ? "" : "No model is served, so there are no examples.";
+    element("model").replaceChildren(...models.map(({ name }) => new Option(name)));
+    element("model").onchange = ({ target }) => show(description, models[target.selectedIndex], key);
+    show(description, models[0], key);
+  } catch (error) {
+    const needsKey = error.status === 401;
+    element("sign-in").hidden = !needsKey;
+    const problem = needsKey ? "That key is not one of this server's." : `The API could not be read: ${error.message}`;
+    element("notice").textContent = needsKey && !key ? "This server needs an API key." : problem;
+  }
+}
+
+element("sign-in").onsubmit = (event) => {
+  event.preventDefault();
+  load(element("key").value.trim());
+};
+load(sessionStorage.getItem(KEY_ITEM));
