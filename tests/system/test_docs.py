@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
 
 from manual import BLOCK, FRAMEWORK, program_of
 from qlstm.api.app import V1_ROUTERS
@@ -23,6 +24,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "models/README.md", *sorted(ROOT.glob("docs/*.md"))]
 TUTORIAL = ROOT / "docs/tutorial.md"
 ADDRESS = re.compile(r"(127\.0\.0\.1|localhost):8000")  # In the examples, where it stands for the fixture `demo`
+SOURCE_FILE = re.compile(r"`([\w*/]+\.(?:py|cl|lua|c))`")
 
 
 def blocks_of(page, language):
@@ -73,6 +75,25 @@ def demo(tmp_path_factory):
     write_bundle(Model([random_integer_lstm(np.random.default_rng(0), 3, 3)]), folder / "sensor.safetensors")
     with serve(folder, "--demo", "--max-sessions", 64) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def source_files():
+    return [file for folder in ROOT.glob("[!.]*/") for file in folder.rglob("*.*")]
+
+
+def test_the_first_command_cleans_a_recording(shared, tmp_path):
+    """With this Python in place of the environment that make would set up, and a folder in place of the download."""
+    script = tmp_path / ".venv/bin/qlstm"
+    script.parent.mkdir(parents=True)
+    script.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m qlstm "$@"\n')
+    script.chmod(0o755)
+    shutil.copy(shared / "models/gtcrn/noisy.wav", tmp_path)
+    command = shlex.split(blocks_of(ROOT / "README.md", "sh")[0].splitlines()[0], comments=True)
+    offline = ["VENV=.venv", "--old-file=.venv/.opencl", f"ARGS=--from {shlex.quote(str(shared / 'models/dtln'))}"]
+    run([*command, f"--file={ROOT / 'Makefile'}", *offline], tmp_path)
+    expected = np.load(shared / "models/dtln/denoised.npy")[384:]  # Past the lag
+    np.testing.assert_allclose(soundfile.read(tmp_path / "clean.wav")[0][: len(expected)], expected, atol=1e-4)
 
 
 @each(filter(program_of, PAGES))
@@ -130,6 +151,18 @@ def test_links_lead_somewhere(page):
     for target, anchor in links_of(page):
         assert target.exists()
         assert not anchor or anchor in anchors_of(target), target
+
+
+@each(PAGES)
+def test_source_files_that_a_page_names_exist(page, source_files):
+    for name in SOURCE_FILE.findall(BLOCK.sub("", page.read_text("utf-8"))):
+        assert any(file.match(name) for file in source_files), name
+
+
+@each(PAGES)
+def test_make_targets_that_a_page_names_exist(page):
+    named = re.findall(r"(?:^|`)make ([\w-]+)", page.read_text("utf-8"), re.MULTILINE)
+    assert set(named) <= set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text("utf-8"), re.MULTILINE))
 
 
 @each(PAGES)
