@@ -106,7 +106,7 @@ _STREAM_STATUS = {
         413: "too_large too_many_steps too_many_values",
         429: "queue_full too_many_sessions too_many_connections at_capacity",
         500: "internal_error damaged_session",
-        503: "device_error pool_full unavailable store_unavailable session_moved",
+        503: "device_error model_building pool_full unavailable store_unavailable session_moved",
     }.items()
     for code in codes.split()
 }

@@ -1,5 +1,6 @@
 """soxr's streaming resampler, with what a session needs beside: going back to an earlier point, and copies."""
 
+import inspect
 import math
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -12,6 +13,9 @@ Samples = NDArray[np.float32]
 NO_SAMPLES: Samples = np.empty(0, np.float32)
 _MEMORY_SECONDS = 0.1  # More than soxr holds back, and than its filters look back, from 8 kHz up
 _MEMORY_SAMPLES = 800
+# The variable-rate engine holds back a steady 30 ms of telephone audio. The others work in blocks of up to 115 ms.
+# soxr 1.0, which Pipecat 1.15 demands, lacks it. There, "LQ" has the shortest blocks that still filter: 60 ms.
+_ENGINE = {"vr": True} if "vr" in inspect.signature(soxr.ResampleStream).parameters else {"quality": "LQ"}
 
 
 class Mark(NamedTuple):
@@ -65,8 +69,7 @@ class Resampler:
 
 
 def _stream(rate_in: int, rate_out: int) -> Any:
-    # The variable-rate engine holds back a steady 30 ms of telephone audio. The others work in blocks of up to 115 ms.
-    return soxr.ResampleStream(rate_in, rate_out, 1, vr=True)
+    return soxr.ResampleStream(rate_in, rate_out, 1, **_ENGINE)
 
 
 @lru_cache(64)
@@ -77,3 +80,15 @@ def _lateness(rate_in: int, rate_out: int) -> int:
     response = _stream(rate_in, rate_out).resample_chunk(click, last=True).astype(np.float64)
     centre = float(response @ np.arange(len(response)) / response.sum())
     return max(0, round(centre * rate_in / rate_out - middle))
+
+
+@lru_cache(64)
+def longest_hold(rate_in: int, rate_out: int) -> float:
+    """The most seconds by which a Resampler's output is behind its input."""
+    if rate_in == rate_out:
+        return 0.0
+    resampler, packet, longest = Resampler(rate_in, rate_out), np.zeros(-(-rate_in // 1000), np.float32), 0.0
+    for _ in range(300):
+        resampler.feed(packet)
+        longest = max(longest, resampler.mark.taken / rate_in - resampler.mark.given / rate_out)
+    return longest + len(packet) / rate_in
