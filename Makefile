@@ -3,9 +3,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 COMPILE := uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
 
-.PHONY: run denoise test lint check-wheel benchmark lock
+.PHONY: run denoise test test-slow lint check-wheel benchmark lock
 .NOTPARALLEL:
 
 # Serve the bundles in models/, with Silero VAD among them. Options go in ARGS: make run ARGS="--port 9000"
@@ -19,8 +20,12 @@ denoise: $(VENV)/.opencl
 	test -f models/dtln.safetensors || $(BIN)/qlstm pull dtln -o models $(ARGS)
 	$(BIN)/qlstm run models/dtln.safetensors "$(IN)" -o "$(OUT)"
 
+# Leaves the slow tests to test-slow, unless ARGS chooses tests by a path, -m or -k.
 test: $(VENV)/.dev $(VENV)/.opencl
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) --quick $(ARGS)
+
+test-slow: $(VENV)/.dev $(VENV)/.opencl
+	$(PYTEST) -m slow $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

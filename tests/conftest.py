@@ -4,13 +4,12 @@ from pathlib import Path
 
 import pytest
 
-# These build many kernels or restart servers. They start first, so that no worker is left alone with one at the end.
-SLOW = {
-    *("test_engine", "test_float_engine", "test_gemm", "test_litert_agreement", "test_oclgrind", "test_vectors"),
-    *("test_workers", "test_graph_engine", "test_denoisers", "test_pull", "test_published_models", "test_acknowledged"),
-    *("test_console", "test_crash", "test_docs", "test_dtln_served", "test_durability", "test_replicas"),
-    "test_acknowledged",
-}
+from selection import NO_SHARED
+
+pytest_plugins = ["selection", "pytester"]
+
+# Each core has a test worker already. NumPy's threads would spin against the other one, for many times the work itself.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session")
@@ -18,7 +17,7 @@ def shared():
     """The folder of other people's models and vectors, which the repository does not hold."""
     folder = Path(os.environ.get("QLSTM_SHARED", Path(__file__).parents[2] / "shared"))
     if not folder.is_dir():
-        pytest.skip("the shared models and vectors are absent")
+        pytest.skip(NO_SHARED)
     return folder
 
 
@@ -46,18 +45,3 @@ def device():
 def each_device(request):
     """The best device with its own kernels (tensor cores or CPU vectors), then with the portable ones."""
     return _open(None if request.param == "native" else "portable")
-
-
-@pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.path.stem not in SLOW)
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item):
-    """With QLSTM_NO_SKIPS set, as on a GPU, an exactness test that did not run is a failure."""
-    report = yield
-    if report.skipped and os.environ.get("QLSTM_NO_SKIPS") and item.get_closest_marker("exactness"):
-        report.outcome = "failed"
-        report.longrepr = f"an exactness test was skipped: {report.longrepr}"
-    return report

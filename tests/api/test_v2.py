@@ -156,11 +156,10 @@ def test_a_sequence_in_the_bodies_of_kserves_client(server, client):
         assert reply.json()["outputs"][0]["data"] == EXPECTED[step].tolist()
 
 
+@pytest.mark.peer
 def test_kserves_own_client(server, client):
-    python = os.environ.get("QLSTM_TEST_KSERVE")
-    if not python:
-        pytest.importorskip("kserve")
-    command = [python or sys.executable, (Path(__file__).parents[1] / "support/kserve_run.py"), server.url, "small"]
+    python = os.environ.get("QLSTM_TEST_KSERVE", sys.executable)
+    command = [python, Path(__file__).parents[1] / "support/kserve_run.py", server.url, "small"]
     done = subprocess.run(command, input=json.dumps(CODES[:4].tolist()), stdout=subprocess.PIPE, text=True, check=True)
     assert json.loads(done.stdout) == [EXPECTED[:4].tolist()] * 8
 

@@ -94,7 +94,8 @@ qlstm.sessions.durability.store.open_store(sys.argv[1]).probe()
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux" or os.geteuid(), reason="only root can be two users")
+@pytest.mark.as_root  # Only root can be two users.
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's users and groups")
 def test_another_users_file_opens_through_its_group():
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "state.db")
