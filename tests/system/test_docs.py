@@ -121,6 +121,7 @@ def test_the_start_says_that_it_builds_kernels(demo):
     assert demo.log.index("Building kernels for sensor") < demo.log.index("Serving sensor")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("framework", "saved"), [("torch", "sensor.onnx"), ("keras", "sensor.keras")])
 def test_the_tutorial_ends_in_a_served_int8_model(framework, saved, tmp_path, monkeypatch):
     python = os.environ.get(f"QLSTM_TEST_{framework.upper()}")
