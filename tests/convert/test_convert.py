@@ -237,6 +237,7 @@ def test_a_cut_file_is_refused_unless_all_of_the_model_is_left(tmp_path, lstm, f
     assert set(whole) <= {bundle_bytes(Model([lstm]))}
 
 
+@pytest.mark.slow
 def test_random_damage_gives_no_other_error(tmp_path, rng, lstm, file):
     file.transpose([1, 0, 2]).reshape([BATCH * STEPS, CELLS]).dense(random_integer_dense(rng, lstm.output, CELLS))
     file.elementwise("SOFTMAX", PROBABILITY, schema.SoftmaxOptionsT(beta=1))

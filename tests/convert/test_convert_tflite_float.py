@@ -185,6 +185,7 @@ def test_refuses_a_state_that_does_not_start_at_zero(tmp_path, rng):
     assert_refused(file, tmp_path, "output state")
 
 
+@pytest.mark.slow
 def test_random_damage_gives_no_other_error(tmp_path, rng):
     file = float_file().lstm(random_float_lstm(rng, INPUTS, 2, precision="fp16"))
     file.pick(1, -1).dense(dense(rng, 2, 3, "int8-weights"))

@@ -202,6 +202,7 @@ def test_token_models(rng):
     assert "random token ids" in convert_precision(model, "fp16")[1].data
 
 
+@pytest.mark.slow
 def test_the_report_is_the_error_on_the_steps_held_out(rng, mixed):
     stream = noise(rng, mixed, 1, 5500)[0]  # its last fifth spans two pieces
     converted, report = convert_precision(mixed, "int8", [stream])
@@ -316,6 +317,7 @@ def test_dtln(dtln):
     assert dtln_snr(model, "int8-weights", [], *test) >= 30
 
 
+@pytest.mark.slow
 def test_dtln_on_another_recording(dtln, shared):
     model, noisy, _ = dtln
     sound, _ = soundfile.read(shared / "models/speech/speech_16k.wav", dtype="float32")

@@ -207,6 +207,7 @@ def test_an_int8_operator_with_no_integer_layer_is_within_one_code(tmp_path, rng
 
 
 @pytest.mark.parametrize("name", ["keras3_rnn", "keras2_streamed_int8"])
+@pytest.mark.slow
 def test_random_damage_gives_no_other_error(tmp_path, rng, name):
     data, path, refused = np.fromfile(EXPORTS / f"{name}.tflite", np.uint8), tmp_path / "damaged.tflite", 0
     for _ in range(50):

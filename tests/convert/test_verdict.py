@@ -89,6 +89,7 @@ def forecaster(readings, scalers):
 
 @pytest.mark.parametrize("window", [None, 6])
 @pytest.mark.parametrize("scalers", ["kept", "folded"])
+@pytest.mark.slow
 def test_raw_units_quantize_as_well_as_standardised_ones(scalers, window):
     readings = weather()
     plain, model = (forecaster(readings, each).with_window(window) for each in ("none", scalers))

@@ -84,6 +84,7 @@ def test_the_reference_matches_litert(tmp_path, options, layout):
 
 @pytest.mark.exactness
 @pytest.mark.parametrize("index", range(8), ids=lambda i: f"{label(COMBINATIONS[i])}+{label(COMBINATIONS[~i])}")
+@pytest.mark.slow
 def test_the_kernels_match_litert(tmp_path, each_device, index):
     """Each model stacks a combination on its opposite, so eight of them cover all sixteen."""
     from qlstm.engine import Pipeline

@@ -39,6 +39,7 @@ def test_lstm_vectors_on_the_reference(shared):
 
 
 @pytest.mark.exactness
+@pytest.mark.slow
 def test_lstm_vectors_on_the_kernels(shared, each_device):
     for case in load_cases(shared, "qlstm"):
         state = initial_state(case)
@@ -64,6 +65,7 @@ def test_float_lstm_vectors_on_the_reference(shared, matrix_dtype):
 
 @pytest.mark.exactness
 @pytest.mark.parametrize("matrix_dtype", FLOAT_BOUNDS)
+@pytest.mark.slow
 def test_float_lstm_vectors_on_the_kernels(shared, each_device, matrix_dtype):
     for case in load_cases(shared, "lstm_float"):
         layer = qlstm.LstmLayer(float_lstm(case, matrix_dtype), each_device)

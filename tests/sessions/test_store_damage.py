@@ -115,6 +115,7 @@ def test_a_flip_in_a_record_or_a_key_costs_that_session_at_most(stopped, tmp_pat
 
 
 @pytest.mark.parametrize("where", ["anywhere", "structure"])
+@pytest.mark.slow
 def test_random_flips_in_the_file_never_change_or_lose_a_session_in_silence(stopped, tmp_path, where):
     (records, content, _), chance, outcomes = stopped, random.Random(1), Counter()
     places = np.flatnonzero(np.frombuffer(content, np.uint8)).tolist()
@@ -142,6 +143,7 @@ def test_a_damaged_or_missing_log_does_not_set_sessions_back(stopped, tmp_path):
     open_store(folder / "state.db").close()
 
 
+@pytest.mark.slow
 def test_flips_in_the_log_of_redis_never_change_or_lose_a_session_in_silence(tmp_path):
     chance, outcomes = random.Random(3), Counter()
     with RedisServer(tmp_path, "--aof-load-truncated", "no") as server:
@@ -171,6 +173,7 @@ def test_flips_in_the_log_of_redis_never_change_or_lose_a_session_in_silence(tmp
     print(outcomes)
 
 
+@pytest.mark.slow
 def test_a_server_answers_rightly_or_names_the_damaged_session(tmp_path):
     write_bundle(MODEL, tmp_path / "models/small.safetensors")
     path, chance, outcomes = tmp_path / "state.db", random.Random(4), Counter()

@@ -26,6 +26,7 @@ def folder(tmp_path):
     return tmp_path / "models"
 
 
+@pytest.mark.slow
 def test_crashes_and_power_loss_keep_all_that_was_acknowledged(folder, tmp_path):
     disk, ledger, rng = Disk(tmp_path), Ledger(), np.random.default_rng(8)
     # In a random order, so that power also fails after a crash has left the files unsynced.

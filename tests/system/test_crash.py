@@ -18,6 +18,7 @@ STREAMS = 4
 
 
 @pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.slow
 def test_kills_at_random_moments_change_no_output(subject, workers, tmp_path):
     kills = 20 if FULL else 1 if subject.tolerance else 4 - workers
     rng, disk = np.random.default_rng(5), Disk(tmp_path)
@@ -50,6 +51,7 @@ def test_kills_at_random_moments_change_no_output(subject, workers, tmp_path):
     assert replayed >= reconnects
 
 
+@pytest.mark.slow
 def test_killing_one_worker_or_all_changes_no_output(subject):
     kills, rng, deaths = 20 if FULL else 2, np.random.default_rng(7), 0
     with serve(subject.folder, "--workers", 2) as server:

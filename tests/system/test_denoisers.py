@@ -18,6 +18,7 @@ from serving import reserved_port, serve
 pytestmark = pytest.mark.exactness
 CHUNK = 320  # 20 ms
 NEIGHBOURS = 3
+PUBLISHED = [pytest.param(name, marks=pytest.mark.slow) for name in ("dtln", "gtcrn")]
 
 
 class Case(NamedTuple):
@@ -32,7 +33,7 @@ def snr(found, expected):
     return 10 * np.log10(np.sum(expected**2) / max(np.sum((found - expected) ** 2), 1e-30))
 
 
-@pytest.fixture(scope="module", params=["doubler", "dtln", "gtcrn"])
+@pytest.fixture(scope="module", params=["doubler", *PUBLISHED])
 def case(request, tmp_path_factory):
     name = request.param
     folder = tmp_path_factory.mktemp(name)

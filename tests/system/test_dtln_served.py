@@ -78,6 +78,7 @@ def busy(server, recorded):
 
 
 @pytest.mark.parametrize("name", ["lstm_out", "y"])
+@pytest.mark.slow
 def test_steps_a_sequence_and_chunks_match_among_busy_sessions(server, recorded, busy, name):
     def in_chunks(cuts):
         path = server.open(name)

@@ -158,6 +158,7 @@ def test_every_damaged_first_frame_gets_a_reply(server):
     assert codes.keys() >= {None, "malformed_body", "invalid_field"}
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(server, tmp_path):
     server.call("PUT", "/v1/sessions/known", model="small")
     (tmp_path / "hooks.py").write_text(SCHEMATHESIS_HOOKS)

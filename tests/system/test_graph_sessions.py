@@ -87,6 +87,7 @@ def test_retries_forks_snapshots_and_resets(server, name):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_chunks_of_one_or_two_steps_survive_a_kill(folder, tmp_path, name):
     x, size, outputs = signal(6, 15), 10, [[] for _ in range(6)]
     chunks = x.reshape(6, -1, size).swapaxes(0, 1)

@@ -37,6 +37,7 @@ def on_device(device, model, x):
         "cases/keras2-h5/model.h5",
     ],
 )
+@pytest.mark.slow
 def test_a_file_matches_its_source(shared, device, file):
     with np.load((shared / file).with_name("expected.npz")) as arrays:
         x, y = arrays["x"], arrays["y"]
@@ -55,6 +56,7 @@ def silero_file(request, shared, tmp_path_factory):
 
 
 @pytest.mark.parametrize("rate, kept, hop", [(16000, 64, 512), (8000, 32, 256)])
+@pytest.mark.slow
 def test_silero_matches_onnx_runtime(shared, device, silero_file, rate, kept, hop):
     audio = soundfile.read(shared / "models/speech/speech_16k.wav", 300 * 512, dtype="float32")[0][:: 16000 // rate]
     source, padded = onnxruntime.InferenceSession(silero_file), np.pad(audio, (kept, 0))

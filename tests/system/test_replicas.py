@@ -36,6 +36,7 @@ def frozen(server):
 
 
 @pytest.mark.parametrize("subject", ["integer", "silero"] if FULL else ["integer"], indirect=True)
+@pytest.mark.slow
 def test_a_killed_an_added_and_a_frozen_replica_change_no_output(subject, tmp_path):
     kills, rng = 20 if FULL else 1, np.random.default_rng(6)
     with ExitStack() as stack:

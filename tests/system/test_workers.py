@@ -204,6 +204,7 @@ def test_silent_sockets_are_bounded_over_all_workers_and_keep_nobody_out(server)
         wait_until(lambda: len(select.select(silent, [], [], 0)[0]) > most)
 
 
+@pytest.mark.slow
 def test_a_hung_worker_is_replaced(folder):
     prelude = "import sys\nif 'serve' in sys.orig_argv:\n from qlstm.api.workers import pool; pool.CHECK_SECONDS = 0.2"
     with serve(folder, *TWO, prelude=prelude) as server:
