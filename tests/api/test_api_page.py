@@ -8,13 +8,15 @@ from playwright.sync_api import expect, sync_playwright
 
 from port_models import MIXER
 from qlstm.model import write_bundle
-from serving import error_of, serve
+from serving import error_of, serve, wait_until
 from streaming import MODELS
 
 KEY = "a-key-of-enough-length"
 ODD_NAME = '<b>a "name", #1?'
 BROWSER_FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 WITH_A_MODELS_BODY = ["put_session", "step", "v2_infer"]
+IS_FILLED_IN = """(block) => !block.querySelector(".opblock-loading-animation")
+    && [...block.querySelectorAll("textarea, [data-param-in=path] input")].every((field) => field.value)"""
 
 expect.set_options(timeout=30_000)
 
@@ -64,6 +66,8 @@ def execute(page, operation):
     block = page.locator(f".opblock[id$='-{operation}']")
     heading = block.locator(".opblock-summary-control")
     heading.dispatch_event("click")  # A real click first waits for the long page to be drawn, several times.
+    block.locator(".responses-wrapper").wait_for()
+    wait_until(lambda: block.evaluate(IS_FILLED_IN))
     with page.expect_response(lambda response: response.request.resource_type == "fetch") as sent:
         block.locator("button.execute").dispatch_event("click")
     assert sent.value.status == 200, (operation, sent.value.text())
