@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from qlstm.cli import bench, convert, devices, inspect, pull, run, serve, sessions
+from qlstm.cli.options import Parser
 from qlstm.errors import QlstmError
 
 _COMMANDS = (serve, convert, pull, run, inspect, devices, sessions, bench)
@@ -13,7 +14,7 @@ _INTERRUPTED = 130
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser: argparse.ArgumentParser = Parser(
         prog="qlstm",
         description="Serve quantized LSTMs on OpenCL.",
         epilog="Start with `qlstm serve --demo`. `qlstm COMMAND --help` lists a command's options.",

@@ -8,14 +8,15 @@ import math
 from collections.abc import Callable
 from dataclasses import asdict
 
-from qlstm.cli.sessions import client_key
+from qlstm.cli.sessions import add_key_setting, client_key
 from qlstm.errors import InvalidInput
 
 
 def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     parser = subparsers.add_parser("bench", help="measure a running server's steps a second and latency")
-    parser.add_argument("url", metavar="URL", help="such as http://127.0.0.1:8000; QLSTM_API_KEY gives its key")
+    parser.add_argument("url", metavar="URL", help="such as http://127.0.0.1:8000")
     parser.add_argument("model", metavar="MODEL", help="a model that it serves")
+    add_key_setting(parser)
     transport = "packed frames on one WebSocket, a WebSocket for each session, or a request a step (default: packed)"
     parser.add_argument("--transport", choices=("packed", "stream", "http"), default="packed", help=transport)
     pace = parser.add_mutually_exclusive_group()
@@ -39,7 +40,7 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
 def run(arguments: argparse.Namespace) -> int:
     from qlstm.bench import Load, measure
 
-    api_key = client_key(None)
+    api_key = client_key(arguments)
     period = arguments.period and arguments.period / 1000
     if arguments.real_time:
         period = _step_seconds(arguments.url, arguments.model, api_key)

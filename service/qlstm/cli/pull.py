@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from qlstm.cli.inspect import summary
+from qlstm.cli.options import default_folder
 
 if TYPE_CHECKING:
     from qlstm.model import Bundle
@@ -38,7 +38,7 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
         "-o",
         "--output",
         type=Path,
-        default=os.environ.get("QLSTM_DIR") or "models",
+        default=default_folder(),
         metavar="DIR",
         help="the folder to write or replace NAME.safetensors in (QLSTM_DIR; default: models)",
     )

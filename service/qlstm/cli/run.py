@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import os
 import sys
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from qlstm.cli.input_files import add_input_options, print_note, read_input_file
+from qlstm.cli.options import add_device_settings
 from qlstm.errors import InvalidInput
 
 if TYPE_CHECKING:
@@ -33,17 +33,7 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
         "-o", "--output", type=Path, help="the .npy, .npz, .csv or .wav to write or replace (default: print CSV)"
     )
     add_input_options(parser)
-    parser.add_argument(
-        "--device",
-        default=os.environ.get("QLSTM_DEVICE") or None,
-        help="gpu, cpu, an index from `qlstm devices`, or part of a name (QLSTM_DEVICE; default: the best)",
-    )
-    parser.add_argument(
-        "--kernels",
-        default=os.environ.get("QLSTM_KERNELS") or None,
-        metavar="K",
-        help="tensor-core, cpu or portable (QLSTM_KERNELS; default: the device's best)",
-    )
+    add_device_settings(parser)
     parser.set_defaults(run=run)
 
 

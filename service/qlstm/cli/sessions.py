@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import sys
 from datetime import UTC, datetime
 from typing import Any
 
+from qlstm.cli.options import add_setting
 from qlstm.errors import InvalidInput
 
 _COLUMNS = ("ID", "MODEL", "VERSION", "STEP", "EXPIRES")
@@ -17,9 +17,7 @@ _COLUMNS = ("ID", "MODEL", "VERSION", "STEP", "EXPIRES")
 def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     parser = subparsers.add_parser("sessions", help="list or delete your sessions on a running server")
     parser.add_argument("url", metavar="URL", help="such as http://127.0.0.1:8000")
-    parser.add_argument(
-        "--api-key", metavar="KEY", help="whose sessions (default: QLSTM_API_KEY, which ps cannot show)"
-    )
+    add_key_setting(parser)
     action = parser.add_mutually_exclusive_group()
     action.add_argument("--delete", nargs="+", action="extend", metavar="ID", help="delete these sessions")
     action.add_argument("--delete-all", action="store_true", help="delete all of them, those in use too")
@@ -30,7 +28,7 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
 def run(arguments: argparse.Namespace) -> int:
     from qlstm.client import Client
 
-    with Client(arguments.url, api_key=client_key(arguments.api_key), retries=2) as client:
+    with Client(arguments.url, api_key=client_key(arguments), retries=2) as client:
         if not (arguments.delete or arguments.delete_all):
             sessions = client.sessions()
             for line in map(json.dumps, sessions) if arguments.json else _table(sessions):
@@ -44,9 +42,13 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if missing else 0
 
 
-def client_key(option: str | None) -> str | None:
+def add_key_setting(parser: argparse.ArgumentParser) -> None:
+    add_setting(parser, "--api-key", "your key; prefer the variable, which other users cannot list", metavar="KEY")
+
+
+def client_key(arguments: argparse.Namespace) -> str | None:
     """Takes OWNER:KEY too, since the server reads the same variable."""
-    given = os.environ.get("QLSTM_API_KEY", "") if option is None else option
+    given: str = arguments.api_key or ""
     if "," in given:
         raise InvalidInput("several API keys were given; expected the one whose sessions you mean")
     return given.rpartition(":")[2] or None

@@ -36,7 +36,9 @@ class Quota(NamedTuple):
 class Limits:
     max_sessions: int = field(default=131072, metadata={"help": "open sessions, over all models", "most": 1 << 24})
     max_resident: int = field(default=131072, metadata={"help": "sessions of a model on the device", "most": 1 << 24})
-    max_resident_bytes: int | None = field(default=None, metadata={"help": "a model's state pool on the device"})
+    max_resident_bytes: int | None = field(
+        default=None, metadata={"help": "a model's state pool (default: an eighth of the device's memory)"}
+    )
     max_parked_bytes: int = field(default=4096 * MIB, metadata={"help": "a model's parked sessions in host memory"})
     session_ttl: int = field(
         default=86400, metadata={"help": "seconds until an unused session expires", "most": MAX_TTL}
