@@ -1,4 +1,4 @@
-"""Use an installed qlstm as a newcomer would: convert a model, serve it, step a session and open the console."""
+"""Use an installed qlstm as a newcomer would: pull a model, convert one, serve both and open the pages."""
 
 import importlib
 import pkgutil
@@ -18,12 +18,13 @@ import qlstm
 START_SECONDS = 300
 QLSTM = Path(sys.executable).with_name("qlstm")
 FIXTURES = Path(__file__).parents[1] / "tests/fixtures/keras"
+NEED_AN_EXTRA = ("qlstm.voice.livekit", "qlstm.voice.pipecat")
 
 
 def import_everything() -> None:
     """Fails if a module needs a package that only the tests install."""
     for module in pkgutil.walk_packages(qlstm.__path__, "qlstm."):
-        if not module.name.endswith("__main__"):
+        if not module.name.endswith("__main__") and module.name not in NEED_AN_EXTRA:
             importlib.import_module(module.name)
 
 
@@ -52,18 +53,25 @@ def check_session(client: httpx.Client) -> None:
         np.testing.assert_allclose(reply.json()["output"], expected, rtol=0, atol=1e-5)
 
 
-def check_console(client: httpx.Client) -> None:
+def check_pulled(client: httpx.Client) -> None:
+    reply = client.post("/v1/models/silero-vad/infer", json={"input": [[0.0] * 512]}).raise_for_status()
+    assert 0 < reply.json()["output"][0][0] < 0.5, "silence is no speech"
+
+
+def check_page(client: httpx.Client, path: str) -> None:
     """The page, and every file that it and its scripts name."""
-    page = client.get("/").raise_for_status()
+    page = client.get(path).raise_for_status()
     assert page.headers["content-type"].startswith("text/html")
     waiting, seen = [page], set()
     while waiting:
         reply = waiting.pop()
+        if "swagger-ui" in reply.url.path:  # Its text names files that it never loads.
+            continue
         for url in {reply.url.join(name) for name in re.findall(r'"([\w./-]+\.(?:js|css|svg))"', reply.text)} - seen:
             seen.add(url)
             waiting.append(client.get(url).raise_for_status())
     assert {".js", ".css"} <= {Path(url.path).suffix for url in seen}
-    print(f"The console and its {len(seen)} files are served.")
+    print(f"The page {path} and its {len(seen)} files are served.")
 
 
 def main() -> None:
@@ -71,13 +79,17 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         convert = [QLSTM, "convert", FIXTURES / "one_layer.keras", "-o", "models/mine.safetensors"]
         subprocess.run(convert, cwd=folder, check=True)
+        subprocess.run([QLSTM, "pull", "silero-vad"], cwd=folder, check=True)
         port = free_port()
         server = subprocess.Popen([QLSTM, "serve", "models", "--port", str(port), "--state", "state.db"], cwd=folder)
         try:
             with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as client:
                 wait_until_ready(server, client)
                 check_session(client)
-                check_console(client)
+                check_pulled(client)
+                check_page(client, "/")
+                check_page(client, "/docs")
+                assert "/v1/sessions" in client.get("/openapi.json").json()["paths"]
         finally:
             server.terminate()
             server.wait()

@@ -88,6 +88,7 @@ def test_it_asks_for_the_key_and_keeps_it(browser, server):
         assert ODD_NAME in [model["name"] for model in execute(page, "list_models").json()["models"]]
 
 
+@pytest.mark.slow
 def test_every_example_works_but_those_that_need_a_file(browser, server):
     paths = server.http.get("/openapi.json", headers={"authorization": f"Bearer {KEY}"}).json()["paths"]
     operations = [
