@@ -11,7 +11,7 @@ from qlstm import wire
 from qlstm.api import console, docs
 from qlstm.api.codec import Raw
 from qlstm.api.fast_steps import FastSteps
-from qlstm.api.http import errors, inference, models, probes, sessions
+from qlstm.api.http import errors, inference, models, probes, sessions, wav_files
 from qlstm.api.http.messages import RawResponse
 from qlstm.api.http.routing import new_router
 from qlstm.api.http.steps import Stepper
@@ -21,7 +21,7 @@ from qlstm.api.v2 import infer as v2_infer
 from qlstm.api.v2 import metadata as v2_metadata
 
 _description = new_router()
-V1_ROUTERS = (inference.router, sessions.router, models.router, probes.router)
+V1_ROUTERS = (inference.router, sessions.router, models.router, wav_files.router, probes.router)
 V2_ROUTERS = (v2_infer.router, v2_metadata.router, v2_metadata.probes)
 _TAGS = {"/v1/models": "Models", "/v1/sessions": "Sessions", "/v2": "Triton's protocol", "/": "Server"}  # By path
 _INTRODUCTION = """

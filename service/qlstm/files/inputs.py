@@ -1,5 +1,6 @@
 """A .npy, .npz, .csv or .wav file to the steps of a model."""
 
+import math
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -12,8 +13,8 @@ from qlstm import wire
 from qlstm.errors import InvalidInput
 from qlstm.files.columns import check_count, find_column
 from qlstm.files.table import Table, read_table
-from qlstm.files.wav import mix, read_sound
-from qlstm.model import Array, Model
+from qlstm.files.wav import TooMuchSound, mix, read_sound
+from qlstm.model import Array, Model, Port
 
 MAX_UPSAMPLING = 64  # a damaged header must not turn a small file into gigabytes
 _SUFFIXES = (".npy", ".npz", ".csv", ".tsv", ".wav")
@@ -61,7 +62,8 @@ def read_recording(
         if columns and suffix in (".wav", ".npz"):
             raise InvalidInput(f"a {suffix} file has no columns; expected --columns with a .csv, .tsv or .npy")
         if suffix == ".wav":
-            return _read_wav(path, model, channel)
+            sound = parse_wav(path.read_bytes(), model.sample_rate, model.inputs, channel)
+            return sound._replace(steps=checked_steps(sound.steps, model))
         if channel is not None:
             raise InvalidInput(f"a {suffix} file has no channels; expected --channel with a .wav")
         notes: list[str] = []
@@ -146,35 +148,44 @@ def parse_csv(data: bytes, input_size: int, audio: bool, columns: Sequence[str] 
     return table._replace(values=table.values.ravel()) if audio else table
 
 
-def _read_wav(path: Path, model: Model, channel: int | None) -> Recording:
+def parse_wav(
+    data: bytes, sample_rate: int | None, ports: Sequence[Port], channel: int | None, max_samples: float = math.inf
+) -> Recording:
+    """For a model with this rate and these inputs. Its `steps` are still to go through `checked_steps`."""
     import soxr
 
-    if not model.sample_rate:
+    if not sample_rate:
         raise InvalidInput(
             "the model has no sample rate, so it takes no audio. If its input is audio samples, convert it with "
             "`qlstm convert --sample-rate HZ`; if it takes features, give those as .npy or .csv"
         )
-    channels, rate, wide, notes = read_sound(path.read_bytes())
+    channels, rate, wide, notes = read_sound(data, max_samples)
     if channel is not None:
         if not 1 <= channel <= channels.shape[1]:
             raise InvalidInput(f"there is no channel {channel}; expected a number from 1 to {channels.shape[1]}")
         channels = channels[:, [channel - 1]]
-    if rate * MAX_UPSAMPLING < model.sample_rate:
-        raise InvalidInput(f"the sample rate is {rate} Hz; expected at least {model.sample_rate / MAX_UPSAMPLING:g} Hz")
-    samples = mix(channels) if takes_samples(model) else _a_channel_each(channels, model)
-    if rate != model.sample_rate:
-        samples = soxr.resample(samples, rate, model.sample_rate)
+    check_rate(rate, sample_rate)
+    samples = mix(channels) if len(ports) == 1 else _a_channel_each(channels, ports)
+    if samples.size * sample_rate / rate > max_samples:
+        raise TooMuchSound
+    if rate != sample_rate:
+        samples = soxr.resample(samples, rate, sample_rate)
     if samples.ndim == 2:
-        hop = model.inputs[0].size
-        blocks = np.pad(samples, ((0, -len(samples) % hop), (0, 0))).reshape(-1, hop, len(model.inputs))
-        samples = blocks.transpose(0, 2, 1).reshape(-1, model.input.size)
-    return Recording(checked_steps(samples, model), len(channels), rate, wide, notes)
+        hop = ports[0].size
+        blocks = np.pad(samples, ((0, -len(samples) % hop), (0, 0))).reshape(-1, hop, len(ports))
+        samples = blocks.transpose(0, 2, 1).reshape(-1, hop * len(ports))
+    return Recording(samples, len(channels), rate, wide, notes)
 
 
-def _a_channel_each(channels: Array, model: Model) -> Array:
-    names = ", ".join(port.name for port in model.inputs)
-    if len({port.size for port in model.inputs}) > 1:
+def check_rate(rate: int, model_rate: int) -> None:
+    if rate * MAX_UPSAMPLING < model_rate:
+        raise InvalidInput(f"the sample rate is {rate} Hz; expected at least {model_rate / MAX_UPSAMPLING:g} Hz")
+
+
+def _a_channel_each(channels: Array, ports: Sequence[Port]) -> Array:
+    names = ", ".join(port.name for port in ports)
+    if len({port.size for port in ports}) > 1:
         raise InvalidInput(f"the model's inputs ({names}) are not all audio; expected a .npz with an array for each")
-    if channels.shape[1] != len(model.inputs):
+    if channels.shape[1] != len(ports):
         raise InvalidInput(f"found {channels.shape[1]} channel(s); expected one for each of the inputs {names}")
     return channels

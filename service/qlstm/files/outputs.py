@@ -1,5 +1,6 @@
 """A model's output to a .npy, .npz, .csv or .wav file."""
 
+import io
 import zipfile
 from pathlib import Path
 from typing import TextIO
@@ -50,6 +51,10 @@ def write_ports(path: Path, values: Array, model: Model) -> None:
 
 
 def write_wav(path: Path, steps: Array, model: Model, like: Recording) -> None:
+    path.write_bytes(encode_wav(steps, model, like))
+
+
+def encode_wav(steps: Array, model: Model, like: Recording) -> bytes:
     """A channel for each output, without the lag. `steps` must go on for that long past the recording's end."""
     import soundfile
     import soxr
@@ -59,9 +64,10 @@ def write_wav(path: Path, steps: Array, model: Model, like: Recording) -> None:
     if like.sample_rate != model.sample_rate:
         channels = soxr.resample(channels, model.sample_rate, like.sample_rate)
     channels = np.pad(channels[: like.samples], ((0, max(0, like.samples - len(channels))), (0, 0)))
-    with path.open("wb") as file:
-        samples, subtype = (channels, "FLOAT") if like.wide else (wire.to_pcm(channels), "PCM_16")
-        soundfile.write(file, samples, like.sample_rate, subtype, format="WAV")
+    samples, subtype = (channels, "FLOAT") if like.wide else (wire.to_pcm(channels), "PCM_16")
+    file = io.BytesIO()
+    soundfile.write(file, samples, like.sample_rate, subtype, format="WAV")
+    return file.getvalue()
 
 
 def write_csv(file: TextIO, values: Array) -> None:

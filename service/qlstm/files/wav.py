@@ -1,6 +1,7 @@
 """A WAV file's samples, all of them, even where its header is wrong about their length."""
 
 import io
+import math
 import re
 from typing import Literal, NamedTuple
 
@@ -16,6 +17,15 @@ _TAGS = (b"LIST", b"id3 ", b"ID3", b"TAG", b"APETAGEX")  # Taggers append some o
 _MOST_PADDING = 512  # zero bytes, to fill a disk sector
 _RF64_LENGTH = slice(28, 36)
 _CANCELLED = 0.25  # of the power that unrelated channels would mix to
+_LEAST_PART_SAMPLES = 4096  # What a joined file counts as, since even an empty one takes time to open
+
+
+class TooMuchSound(InvalidInput):
+    status = 413
+    code = "too_large"
+
+    def __init__(self, message: str = "the recording is too long for the server; `qlstm run` takes any length") -> None:
+        super().__init__(message)
 
 
 class Sound(NamedTuple):
@@ -25,15 +35,16 @@ class Sound(NamedTuple):
     notes: list[str]
 
 
-def read_sound(data: bytes) -> Sound:
-    """Files that were joined byte by byte are read one after another."""
+def read_sound(data: bytes, max_samples: float = math.inf) -> Sound:
+    """Files that were joined byte by byte are read one after another. `max_samples` counts all channels."""
     parts: list[Sound] = []
     start = 0
     while not parts or start < len(data):
         samples = _find_samples(data, start)
         following = _HEADER.search(data, samples) if samples else None
         end = following.start() if following else len(data)
-        parts.append(_read_part(data[start:end], samples and samples - start))
+        parts.append(_read_part(data[start:end], samples and samples - start, max_samples))
+        max_samples -= max(parts[-1].channels.size, _LEAST_PART_SAMPLES)
         start = end
     if len(parts) == 1:
         return parts[0]
@@ -77,18 +88,18 @@ def _find_samples(data: bytes, start: int) -> int | None:
     return None
 
 
-def _read_part(data: bytes, samples: int | None) -> Sound:
+def _read_part(data: bytes, samples: int | None, max_samples: float) -> Sound:
     if samples is None:
-        return _decode(data)
+        return _decode(data, max_samples)
     field = _RF64_LENGTH if data.startswith(b"RF64") else slice(samples - 4, samples)
     order, field_size = _byte_order(data), field.stop - field.start
     stated, present = int.from_bytes(data[field], order), len(data) - samples
     rest = data[samples + stated :]
     # A chunk of odd size should be followed by a byte of padding, which some writers leave out.
     if _holds_no_samples(rest, order) or (stated % 2 and _holds_no_samples(rest[1:], order)):
-        return _decode(data)
+        return _decode(data, max_samples)
     length = min(present, 256**field_size - 1).to_bytes(field_size, order)
-    sound = _decode(data[: field.start] + length + data[field.stop :])
+    sound = _decode(data[: field.start] + length + data[field.stop :], max_samples)
     seconds = len(sound.channels) / sound.rate
     note = f"its header states {stated:,} bytes of samples, but {present:,} follow; all {seconds:.2f} s were read"
     return sound._replace(notes=[note])
@@ -100,11 +111,13 @@ def _holds_no_samples(rest: bytes, order: Literal["big", "little"]) -> bool:
     return bool(_CHUNK_NAME.match(rest)) and 8 + int.from_bytes(rest[4:8], order) <= len(rest)
 
 
-def _decode(data: bytes) -> Sound:
+def _decode(data: bytes, max_samples: float) -> Sound:
     import soundfile
 
     try:
         with soundfile.SoundFile(io.BytesIO(data)) as sound:
+            if sound.frames * sound.channels > max_samples:
+                raise TooMuchSound
             channels = sound.read(sound.frames, dtype="float32", always_2d=True)
             return Sound(channels, sound.samplerate, sound.subtype in _WIDE_SAMPLES, [])
     except soundfile.LibsndfileError as error:

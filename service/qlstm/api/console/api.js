@@ -1,58 +1,87 @@
 // The server's public HTTP interface. Paths are relative, so a proxy may serve all of it under a prefix.
 
+import { sleep } from "./page.js";
+
 const KEY_ITEM = "qlstm-key";
-const TIMEOUT_MILLISECONDS = 30_000;
+const REPLY_SECONDS = 30;
+const FILE_SECONDS = 120;
+const PATIENCE_SECONDS = 30; // After a failure, in which a run keeps trying
+const RETRY_MILLISECONDS = 250;
+const PASSING_STATUSES = [429, 502, 503, 504];
 const SESSION_TTL_SECONDS = 300; // Ends a session whose tab crashed
 
-export const hasKey = () => sessionStorage.getItem(KEY_ITEM) !== null;
-export const setKey = (key) => sessionStorage.setItem(KEY_ITEM, key);
+export const key = () => sessionStorage.getItem(KEY_ITEM);
+export const setKey = (text) => sessionStorage.setItem(KEY_ITEM, text);
 export const forgetKey = () => sessionStorage.removeItem(KEY_ITEM);
 
-/** The response to a request that succeeded. A refusal throws the server's message, with its `code`. */
-export async function request(method, path, { body, type, keepalive } = {}) {
-  const headers = {};
-  if (type) headers["Content-Type"] = type;
-  if (hasKey()) headers.Authorization = `Bearer ${sessionStorage.getItem(KEY_ITEM)}`;
-  const signal = AbortSignal.timeout(TIMEOUT_MILLISECONDS);
-  const response = await fetch(path, { method, headers, body, keepalive, signal }).catch(() => {
-    throw new Error("the server does not answer");
-  });
-  if (response.ok) return response;
-  const refusal = await response.json().catch(() => ({}));
-  throw Object.assign(new Error(refusal.error ?? `the server answered ${response.status}`), { code: refusal.code });
-}
+export const modelPath = (model) => `v1/models/${encodeURIComponent(model.name)}`;
 
-export const get = async (path) => (await request("GET", path)).json();
-
-async function post(path, fields) {
-  return (await request("POST", path, { body: JSON.stringify(fields), type: "application/json" })).json();
-}
-
-/** A CSV file's steps as `input`, with `notes`. The server reads it, so the rules are those of `qlstm run`. */
-export async function readCsv(model, file, columns) {
-  const query = new URLSearchParams({ version: model.version, ...(columns && { columns }) });
-  const path = `v1/models/${encodeURIComponent(model.name)}/csv?${query}`;
-  return (await request("POST", path, { body: await file.arrayBuffer(), type: "text/csv" })).json();
-}
-
-/** Calls `use` with a new session, and deletes that when `use` ends or the page closes. */
-export async function withSession(model, use) {
-  const { id } = await post("v1/sessions", { model: model.name, version: model.version, ttl: SESSION_TTL_SECONDS });
-  const path = `v1/sessions/${id}`;
-  const close = () => request("DELETE", path, { keepalive: true }).catch(() => {}); // Failing that, it expires.
-  addEventListener("pagehide", close);
-  let step = 0;
+/** The reply's body, read `as` json, text or blob. A refusal throws the server's message, `code` and `status`. */
+export async function request(method, path, { as = "json", seconds = REPLY_SECONDS, signal, type, ...options } = {}) {
+  const headers = { ...(type && { "Content-Type": type }), ...(key() && { Authorization: `Bearer ${key()}` }) };
+  const limits = AbortSignal.any([AbortSignal.timeout(1000 * seconds), ...(signal ? [signal] : [])]);
+  let response;
   try {
-    await use({
-      async advance(input) {
-        const reply = await post(`${path}/sequence`, { input, step });
-        step = reply.step;
-        return reply.output;
-      },
-      cells: async () => (await get(`${path}/cells`)).layers.flatMap((layer) => layer.cell_state),
-    });
-  } finally {
-    removeEventListener("pagehide", close);
-    await close();
+    response = await fetch(path, { method, headers, cache: "no-store", signal: limits, ...options });
+    if (response.ok) return await response[as]();
+  } catch {
+    signal?.throwIfAborted();
+    throw Object.assign(new Error("the server does not answer"), { unanswered: true });
   }
+  const { status } = response;
+  const { error = `the server answered ${status}`, code } = await response.json().catch(() => ({}));
+  throw Object.assign(new Error(error), { code, status });
+}
+
+/** For a request that is safe to send again: it outlasts a short cut in the network, or a restart. */
+async function insist(method, path, options) {
+  let deadline;
+  for (;;) {
+    try {
+      return await request(method, path, options);
+    } catch (error) {
+      deadline ??= performance.now() + 1000 * PATIENCE_SECONDS;
+      if (!(error.unanswered || PASSING_STATUSES.includes(error.status)) || performance.now() > deadline) throw error;
+      await sleep(RETRY_MILLISECONDS);
+    }
+  }
+}
+
+function filePath(model, route, fields) {
+  const given = Object.entries({ version: model.version, ...fields }).filter(([, value]) => value);
+  return `${modelPath(model)}/${route}?${new URLSearchParams(given)}`;
+}
+
+/** The server reads files, so the rules are those of `qlstm run`. `route` is csv or wav. */
+export async function readFile(model, route, file, fields, signal) {
+  const options = { body: await file.arrayBuffer(), type: route === "csv" ? "text/csv" : "audio/wav" };
+  return insist("POST", filePath(model, route, fields), { ...options, seconds: FILE_SECONDS, signal });
+}
+
+/** A model's output as a WAV file with the `samples`, `sample_rate` and `wide` of `form`. */
+export function writeWav(model, outputs, form) {
+  const options = { body: outputs, type: "application/octet-stream", as: "blob", seconds: FILE_SECONDS };
+  return request("POST", filePath(model, "wav/output", form), options);
+}
+
+/** A new session, which is deleted when `signal` aborts or the page closes. */
+export async function openSession(model, signal) {
+  // With an id of our own and numbered steps, every request is safe to send again.
+  const path = `v1/sessions/console-${crypto.getRandomValues(new Uint32Array(4)).join("-")}`;
+  const send = (method, route, fields) =>
+    insist(method, path + route, { signal, ...(fields && { body: JSON.stringify(fields), type: "application/json" }) });
+  const close = () => request("DELETE", path, { keepalive: true }).catch(() => {}); // Failing that, it expires.
+  signal.throwIfAborted();
+  signal.addEventListener("abort", close);
+  addEventListener("pagehide", close, { signal });
+  await send("PUT", "", { model: model.name, version: model.version, ttl: SESSION_TTL_SECONDS });
+  let step = 0;
+  return {
+    async advance(input) {
+      const reply = await send("POST", "/sequence", { input, step, by_name: false });
+      step = reply.step;
+      return reply.output;
+    },
+    cells: async () => (await send("GET", "/cells")).layers.flatMap((layer) => layer.cell_state),
+  };
 }

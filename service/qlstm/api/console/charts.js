@@ -3,13 +3,14 @@
 import { brief, byId, colour, onLookChange, stroke, surface, whole } from "./page.js";
 
 const WINDOW_SECONDS = 60;
+const MOST_DOUBT = 0.25; // Of an interval's length
 
 // `value` gives NaN for an interval that has none, such as the mean size of no batches.
 const CHARTS = {
   steps: { format: brief, value: ({ rise, seconds }) => rise("qlstm_steps_total") / seconds },
   latency: {
     format: (seconds) => `${brief(seconds * 1000)} ms`,
-    value: ({ mean }) => (mean("qlstm_queue_wait_seconds") || 0) + mean("qlstm_batch_seconds"),
+    value: ({ mean }) => mean("qlstm_server_seconds"),
   },
   batch: { format: brief, value: ({ mean }) => mean("qlstm_batch_sessions") },
   sessions: { format: whole, value: ({ now }) => now.qlstm_sessions },
@@ -18,10 +19,15 @@ const CHARTS = {
 let history = [];
 let before = null;
 
-/** Adds a reading of /metrics. Null says that there was none, and leaves a gap. */
-export function addReading(text) {
-  const time = performance.now() / 1000;
+/** Adds a reading of /metrics, which the server took between two times. Null is no reading, and leaves a gap. */
+export function addReading(text, asked, answered) {
+  const [time, doubt] = [(asked + answered) / 2, (answered - asked) / 2];
   const now = text === null ? null : totals(text);
+  // A slow reply leaves the interval's length in doubt, and so any rate. Wait for a longer one, from the surer reading.
+  if (now && before?.now && doubt + before.doubt > MOST_DOUBT * (time - before.time)) {
+    if (doubt < before.doubt / 2) before = { time, doubt, now };
+    return;
+  }
   const restarted = now?.process_start_time_seconds !== before?.now?.process_start_time_seconds;
   const rise = (name) => {
     const difference = now && before?.now && !restarted ? (now[name] ?? 0) - (before.now[name] ?? 0) : NaN;
@@ -31,7 +37,7 @@ export function addReading(text) {
   const interval = { now: now ?? {}, rise, mean, seconds: time - before?.time };
   const values = Object.fromEntries(Object.entries(CHARTS).map(([id, chart]) => [id, chart.value(interval)]));
   history = [...history.filter((point) => point.time > time - WINDOW_SECONDS), { time, values }];
-  before = { time, now };
+  before = { time, doubt, now };
   Object.keys(CHARTS).forEach(draw);
 }
 

@@ -1,46 +1,64 @@
 // Polls the server, and asks for a key when it wants one.
 
 import * as api from "./api.js";
+import { showCalls } from "./calls.js";
 import { addReading } from "./charts.js";
 import { showModels } from "./models.js";
 import { byId, setText, sleep } from "./page.js";
-import { offerTrial } from "./trial.js";
+import { clearTrial, offerTrial } from "./trial.js";
 
 const POLL_MILLISECONDS = 1000;
+const PROBE_SECONDS = 2.5;
+const READING_SECONDS = 10;
 
-function showHealth(problem) {
-  setText("health", problem ? "Unavailable" : "Serving");
+function showHealth(label, problem) {
+  setText("health", label);
   byId("health").className = problem ? "bad" : "good";
   setText("server-error", problem ? `Trying again, because ${problem.message}.` : "");
 }
 
-async function refreshModels() {
+async function refreshHealth() {
   try {
-    showModels(await api.get("v1/models"), offerTrial);
-    byId("key-form").hidden = true;
-    byId("workspace").hidden = false;
+    const { device, kernels } = await api.request("GET", "readyz", { seconds: PROBE_SECONDS });
+    setText("device", `${device} · ${kernels} kernels`);
+    showHealth("Serving");
   } catch (error) {
-    if (error.code !== "unauthorized") throw error;
-    setText("key-error", api.hasKey() ? "That key is not one of this server's." : "");
-    api.forgetKey();
-    byId("workspace").hidden = true;
-    byId("key-form").hidden = false;
-    byId("key").focus();
+    const refusal = error.message.includes("shutting down") ? "Stopping" : "Not ready";
+    showHealth(error.unanswered ? "Not answering" : refusal, error);
   }
 }
 
-async function poll() {
-  let metrics = null;
-  try {
-    metrics = await (await api.request("GET", "metrics")).text();
-    const { device, kernels } = await api.get("healthz");
-    setText("device", `${device} · ${kernels} kernels`);
-    if (byId("key-form").hidden) await refreshModels();
-    showHealth(null);
-  } catch (error) {
-    showHealth(error);
+async function refreshCharts() {
+  const asked = performance.now();
+  const text = await api.request("GET", "metrics", { as: "text", seconds: READING_SECONDS }).catch(() => null);
+  addReading(text, asked / 1000, performance.now() / 1000);
+}
+
+function showKeyForm(needed) {
+  const appears = needed && byId("key-form").hidden;
+  byId("key-form").hidden = !needed;
+  byId("workspace").hidden = byId("notices").hidden = needed;
+  byId("sign-out").hidden = !api.key();
+  if (appears) byId("key").focus();
+  if (!needed) setText("key-error", "");
+}
+
+async function refreshModels() {
+  const key = api.key();
+  const listing = await api.request("GET", "v1/models", { seconds: READING_SECONDS }).catch((error) => error);
+  if (key !== api.key()) return; // The reply is about an earlier key.
+  setText("models-error", listing.status === 403 ? `The models cannot be listed: ${listing.message}.` : "");
+  if (listing.code === "unauthorized") {
+    if (key) setText("key-error", "That key is not one of this server's.");
+    api.forgetKey();
+    showKeyForm(true);
+  } else if (listing.models) {
+    showModels(listing, (model) => {
+      offerTrial(model, listing.models);
+      showCalls(model);
+    });
+    showKeyForm(false);
   }
-  addReading(metrics);
 }
 
 byId("key-form").addEventListener("submit", async (event) => {
@@ -49,11 +67,20 @@ byId("key-form").addEventListener("submit", async (event) => {
   byId("key").value = "";
   if (!/^[!-~]+$/.test(key)) return setText("key-error", "A key has only ASCII letters, digits and signs.");
   api.setKey(key);
-  await refreshModels().catch(showHealth);
+  await refreshModels();
   byId("models").querySelector(":checked")?.focus();
 });
 
-for (;;) {
-  await poll();
-  await sleep(POLL_MILLISECONDS);
-}
+byId("sign-out").addEventListener("click", () => {
+  clearTrial(); // First, since deleting its session takes the key.
+  api.forgetKey();
+  showKeyForm(true);
+});
+
+// Each has a loop of its own, so that a slow reply to one does not hold up the status.
+[refreshHealth, refreshCharts, refreshModels].forEach(async (refresh) => {
+  for (;;) {
+    await refresh().catch(reportError);
+    await sleep(POLL_MILLISECONDS);
+  }
+});

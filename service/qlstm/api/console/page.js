@@ -20,6 +20,8 @@ export const whole = new Intl.NumberFormat("en").format;
 export const brief = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 }).format;
 export const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
 
+export const sizeOf = (port) => port.shape.reduce((product, length) => product * length, 1);
+
 export const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 
 /** Clears a canvas, and gives a context that draws sharply in CSS pixels. */

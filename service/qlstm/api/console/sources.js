@@ -1,15 +1,15 @@
-// Where steps come from. A source has `pieces`, which yields arrays of steps, and `span`, the steps that the plot shows.
-// It may have `notes` on how its file was read.
+// Where steps come from. A source has `pieces`, which yields arrays of steps. A file's also has its `total` of steps,
+// `notes` on how it was read, and for a WAV file the `form` in which to save audio.
 
-import { readCsv } from "./api.js";
-import { sleep } from "./page.js";
-import { checkLength, mix } from "./wav.js";
+import { readFile } from "./api.js";
+import { sleep, sizeOf } from "./page.js";
 
 const MAX_WAV_BYTES = 64 << 20;
 const MAX_PIECE_VALUES = 32_768; // In a request or its reply
 const FILE_PIECES = 160;
 const MAX_PAUSE_MILLISECONDS = 30;
-const MICROPHONE_SECONDS = 10; // On the plot, and also the most that may wait to be sent
+const MAX_WAITING_SECONDS = 10; // Of the microphone's audio that is not yet sent
+const MAX_MICROPHONE_SAMPLES = 15 << 20; // The server can still make a WAV file of them
 const MICROPHONE_PAUSE_MILLISECONDS = 40;
 
 const maxPieceSteps = (model) => Math.ceil(MAX_PIECE_VALUES / Math.max(model.input.size, model.output.size));
@@ -19,68 +19,60 @@ export const takesSamples = (model) => Boolean(model.sample_rate) && model.input
 
 export const isTable = (file) => /\.(csv|tsv|txt)$/i.test(file.name);
 
-export async function fileSource(model, file, columns) {
-  if (isTable(file)) {
-    const { input: steps, notes } = await readCsv(model, file, columns).catch((error) => {
-      throw new Error(error.message.replace("with --columns", "in the Columns field"));
+/** `picked` holds the columns of a table, or the channel of a WAV file. */
+export async function fileSource(model, file, picked, signal) {
+  const read = (route, fields) =>
+    readFile(model, route, file, fields, signal).catch(({ message }) => {
+      const columns = message.replace("with --columns", "in the Columns field");
+      throw new Error(columns.replace("with --channel 1", "in the Channel field"));
     });
-    return { ...inPieces(model, steps.length, (start, end) => steps.slice(start, end)), notes };
+  if (isTable(file)) {
+    const { input, notes } = await read("csv", { columns: picked });
+    return { ...inPieces(model, Float32Array.from(input.flat())), notes };
   }
-  if (!takesSamples(model)) {
-    const takes = model.sample_rate ? "has several inputs" : "takes no audio";
-    throw new Error(`this model ${takes}; expected a name that ends in .csv`);
-  }
-  const samples = await readAudio(file, model.sample_rate);
-  const { size } = model.input;
-  return inPieces(model, Math.ceil(samples.length / size), (start, end) => asSteps(samples, size, start, end));
-}
-
-/** Audio goes at its own speed or faster, so that one can watch it and need not wait. */
-function inPieces(model, total, slice) {
-  const length = Math.min(Math.ceil(total / FILE_PIECES), maxPieceSteps(model));
-  const milliseconds = model.sample_rate ? (1000 * length * model.input.size) / model.sample_rate : 0;
-  async function* pieces() {
-    for (let start = 0; start < total; start += length) {
-      const pause = document.hidden ? null : sleep(Math.min(milliseconds, MAX_PAUSE_MILLISECONDS));
-      yield slice(start, Math.min(start + length, total));
-      await pause;
-    }
-  }
-  return { span: total, pieces: pieces() };
-}
-
-/** Steps `start` to `end` of a run of samples. Silence fills the last one. */
-function asSteps(samples, size, start, end) {
-  return Array.from({ length: end - start }, (_, step) =>
-    Array.from({ length: size }, (_, index) => samples[(start + step) * size + index] ?? 0),
-  );
-}
-
-/** The mean of the file's channels, at the model's rate. */
-async function readAudio(file, sampleRate) {
+  if (!model.sample_rate) throw new Error("this model takes no audio; expected a name that ends in .csv");
   if (file.size > MAX_WAV_BYTES) {
     throw new Error(`the file has more than ${MAX_WAV_BYTES >> 20} MiB; give it to \`qlstm run\` instead`);
   }
-  const context = audioContext(OfflineAudioContext, { length: 1, sampleRate });
-  const bytes = await file.arrayBuffer();
-  checkLength(bytes);
-  const audio = await context.decodeAudioData(bytes).catch(() => {
-    throw new Error("the browser found no audio in it; expected a WAV file");
-  });
-  return mix(Array.from({ length: audio.numberOfChannels }, (_, channel) => audio.getChannelData(channel)));
+  const { data, notes, ...form } = await read("wav", { channel: picked });
+  const text = atob(data);
+  const bytes = new Uint8Array(text.length).map((_, index) => text.charCodeAt(index));
+  return { ...inPieces(model, new Float32Array(bytes.buffer)), notes, form };
 }
 
-function audioContext(Context, options) {
-  try {
-    return new Context(options);
-  } catch {
-    throw new Error(`this browser has no audio at the model's ${options.sampleRate} Hz; give the samples as CSV`);
+/** Audio goes at its own speed or faster, so that one can watch it and need not wait. */
+function inPieces(model, values) {
+  const { size } = model.input;
+  const total = values.length / size;
+  const length = Math.min(Math.ceil(total / FILE_PIECES), maxPieceSteps(model));
+  const milliseconds = model.sample_rate ? (1000 * length * sizeOf(model.inputs[0])) / model.sample_rate : 0;
+  async function* pieces() {
+    for (let start = 0; start < total; start += length) {
+      const pause = document.hidden ? null : sleep(Math.min(milliseconds, MAX_PAUSE_MILLISECONDS));
+      yield asSteps(values.subarray(start * size, (start + length) * size), size);
+      await pause;
+    }
+    if (model.gives_audio && model.lag) yield pastTheLag(model, values.subarray(-size));
   }
+  return { total, pieces: pieces() };
+}
+
+/** The silence that pushes out the end of the audio. Inputs of another size are controls, and stay as they are. */
+function pastTheLag({ inputs, lag }, last) {
+  const hop = sizeOf(inputs[0]);
+  const isAudio = inputs.flatMap((port) => Array(sizeOf(port)).fill(sizeOf(port) === hop));
+  return Array(Math.ceil(lag / hop)).fill(isAudio.map((audio, index) => (audio ? 0 : last[index])));
+}
+
+function asSteps(values, size) {
+  return Array.from({ length: values.length / size }, (_, step) => [...values.slice(step * size, (step + 1) * size)]);
 }
 
 export async function microphoneSource(model, signal) {
   if (!navigator.mediaDevices) throw new Error("browsers offer it only to pages on localhost or HTTPS");
-  const stream = await navigator.mediaDevices.getUserMedia({ audio: true }).catch((error) => {
+  // The browser's own denoiser would leave the model's nothing to do.
+  const audio = { noiseSuppression: !model.gives_audio };
+  const stream = await navigator.mediaDevices.getUserMedia({ audio }).catch((error) => {
     const denied = error.name === "NotAllowedError";
     throw new Error(denied ? "it is blocked; allow it in the browser's settings for this site" : error.message);
   });
@@ -90,7 +82,7 @@ export async function microphoneSource(model, signal) {
   signal.addEventListener("abort", () => track.stop());
 
   const { sample_rate: sampleRate, input: { size } } = model;
-  const context = audioContext(AudioContext, { sampleRate });
+  const context = audioContext(sampleRate);
   signal.addEventListener("abort", () => context.close());
   await context.audioWorklet.addModule(new URL("capture.js", import.meta.url));
   const mono = { numberOfOutputs: 0, channelCount: 1, channelCountMode: "explicit" };
@@ -99,16 +91,26 @@ export async function microphoneSource(model, signal) {
   capture.port.onmessage = ({ data }) => waiting.push(...data);
   context.createMediaStreamSource(stream).connect(capture);
 
-  const span = Math.ceil((MICROPHONE_SECONDS * sampleRate) / size);
   async function* pieces() {
-    while (!signal.aborted) {
-      const ready = Math.floor(waiting.length / size);
+    for (let sent = 0; !signal.aborted; ) {
       if (track.readyState === "ended") throw new Error("it was disconnected");
-      if (ready > span) throw new Error(`the server fell more than ${MICROPHONE_SECONDS} seconds behind`);
-      const count = Math.min(ready, maxPieceSteps(model));
-      if (count) yield asSteps(waiting.splice(0, count * size), size, 0, count);
+      if (sent > MAX_MICROPHONE_SAMPLES) throw new Error("the recording is as long as the page can keep");
+      if (waiting.length > MAX_WAITING_SECONDS * sampleRate + size) {
+        throw new Error(`the server fell more than ${MAX_WAITING_SECONDS} seconds behind`);
+      }
+      const count = Math.min(Math.floor(waiting.length / size), maxPieceSteps(model));
+      sent += count * size;
+      if (count) yield asSteps(waiting.splice(0, count * size), size);
       else await sleep(MICROPHONE_PAUSE_MILLISECONDS);
     }
   }
-  return { span, pieces: pieces(), endless: true };
+  return { pieces: pieces() };
+}
+
+export function audioContext(sampleRate) {
+  try {
+    return new AudioContext({ sampleRate });
+  } catch {
+    throw new Error(`this browser has no audio at the model's ${sampleRate} Hz`);
+  }
 }

@@ -1,122 +1,159 @@
 // Trying a model: runs a file or the microphone through a session of its own.
 
-import { withSession } from "./api.js";
-import { byId, counted, element, onLookChange, setText } from "./page.js";
+import { openSession, writeWav } from "./api.js";
+import { byId, counted, element, setText, whole } from "./page.js";
+import { Result } from "./result.js";
 import { fileSource, isTable, microphoneSource, takesSamples } from "./sources.js";
-import { Trace } from "./trace.js";
+import { showResult } from "./viewer.js";
 
 let model;
-let current = null; // The latest run: its `controller`, `name`, `trace` and `outputs`
-let latestFile = null; // To run again with other columns
-let drawPending = false;
+let served = [];
+let run = null; // The one in progress: its `name`, `controller`, and `result` once its source is open
+let result = null; // It stays until another run has output to put in its place.
+let latestFile = null; // To run again with other columns or another channel
 
-/** Makes `chosen` the model to try. Undefined hides the panel. */
-export function offerTrial(chosen) {
-  if (chosen?.name === model?.name && chosen?.version === model?.version) return;
-  model = chosen;
-  latestFile = null;
-  byId("columns").value = "";
-  clear();
-  byId("trial").hidden = !model;
+/** Makes `chosen`, which is one of `models` or undefined, the model to try. */
+export function offerTrial(chosen, models) {
+  const changed = chosen?.name !== model?.name;
+  [model, served] = [chosen, models];
+  if (changed) {
+    latestFile = null;
+    byId("pick").value = "";
+    byId("pick-form").hidden = !model || Boolean(model.sample_rate);
+    offerPick(true);
+  }
+  showControls();
+  setText("trial-title", model ? `Try ${model.name}` : "No model to try");
   if (!model) return;
-  const { vocabulary, input } = model;
   const isAudio = takesSamples(model);
-  const row = counted(input.size, vocabulary ? "token id" : "number");
-  setText("trial-title", `Try ${model.name}`);
+  const row = counted(model.input.size, model.vocabulary ? "token id" : "number");
+  const sound = model.gives_audio ? "Then hear it before and after." : "The output is drawn over the waveform.";
   setText("choose", isAudio ? "Choose WAV" : "Choose CSV");
   setText("drop-title", isAudio ? "Drop a WAV file here, or use the microphone" : "Drop a CSV file here");
-  const hint = isAudio ? "The output is drawn over the waveform as it streams." : `One row for each step, with ${row}.`;
-  setText("drop-hint", hint);
-  byId("columns-form").hidden = isAudio;
-  byId("file").accept = isAudio ? ".wav,audio/*,.csv,.tsv" : ".csv,.tsv,.txt";
+  setText("drop-hint", isAudio ? sound : `One row for each step, with ${row}.`);
+  byId("file").accept = `.csv,.tsv,.txt${model.sample_rate ? ",.wav,audio/*" : ""}`;
 }
 
-function clear() {
-  current?.controller.abort();
-  current = null;
-  setText("trial-status", "");
-  setText("trial-notes", "");
-  setText("trial-error", "");
-  showControls();
+export function clearTrial() {
+  finish();
+  result = latestFile = null;
+  for (const id of ["trial-status", "trial-notes", "trial-error"]) setText(id, "");
+  show();
 }
 
+function offerPick(columns) {
+  const label = columns ? "Columns" : "Channel";
+  if (byId("pick-label").textContent !== label) byId("pick").value = "";
+  setText("pick-label", label);
+  byId("pick").placeholder = columns ? "All, or names or numbers: temp,3,2" : "All mixed, or a number from 1";
+}
+
+/** The buttons that start and stop never move, so the second tap of a double tap meets a disabled one. */
 function showControls() {
-  const running = Boolean(current) && !current.controller.signal.aborted;
-  const hadFocus = byId("trial").contains(document.activeElement);
-  byId("stop").hidden = !running;
-  byId("choose").hidden = running;
-  byId("microphone").hidden = running || !model || !takesSamples(model);
-  byId("download").hidden = running || !current?.outputs.length;
-  showResult();
-  if (hadFocus) byId(running ? "stop" : "choose").focus();
+  byId("trial").hidden = !model && !result;
+  const focused = document.activeElement;
+  byId("stop").disabled = !run;
+  byId("choose").disabled = byId("microphone").disabled = Boolean(run) || !model;
+  byId("microphone").hidden = !model || !takesSamples(model);
+  if (focused.disabled && byId("controls").contains(focused)) byId(run ? "stop" : "choose").focus();
+  byId("drop-zone").hidden = Boolean(result);
+  if (!result) return;
+
+  const { name, version, gives_audio: givesAudio } = result.model;
+  const growing = run?.result === result;
+  const partial = result.partial && !growing;
+  const now = served.find((each) => each.name === name);
+  const gone = now ? `${name} has been replaced since this run.` : `${name} is no longer served.`;
+  const missing = `Partial output: ${whole(result.steps)} of ${counted(result.total, "step")}.`;
+  setText("result-title", `${result.name} through ${name}`);
+  setText("result-note", [partial && missing, now?.version !== version && gone].filter(Boolean).join(" "));
+  setText("save-csv", partial ? "Save partial CSV" : "Save CSV");
+  setText("save-wav", partial ? "Save partial WAV" : "Save WAV");
+  byId("save-csv").disabled = growing;
+  byId("save-wav").disabled = growing || !result.outputSound.length;
+  byId("save-wav").hidden = !givesAudio;
 }
 
-function showResult() {
-  byId("result").hidden = !current?.trace?.steps;
-  byId("drop-zone").hidden = !byId("result").hidden;
-  if (drawPending) return;
-  drawPending = true;
-  requestAnimationFrame(() => {
-    drawPending = false;
-    current?.trace?.draw();
-  });
+function show() {
+  showControls();
+  showResult(result, Boolean(result) && run?.result === result && !result.total);
 }
 
 /** Streams the source that `open` gives, until it ends, fails or is stopped. */
 async function start(name, open) {
-  clear();
-  const run = (current = { name, controller: new AbortController(), trace: null, outputs: [] });
-  const { signal } = run.controller;
-  showControls();
+  finish();
+  const mine = (run = { name, controller: new AbortController() });
+  const [{ signal }, tried] = [mine.controller, model];
   setText("trial-status", `${name}: starting`);
-  let failure = null;
+  setText("trial-error", "");
+  show();
   try {
-    const source = await open(model, signal);
-    signal.throwIfAborted();
-    setText("trial-notes", (source.notes ?? []).map((note) => `Note: ${note}.`).join(" "));
-    run.trace = new Trace(model, source.span);
-    setText("trial-status", `${name}: ${source.endless ? "listening" : "streaming"}`);
-    await withSession(model, (session) => stream(run, source, session));
+    const source = await open(tried, signal);
+    const session = await openSession(tried, signal);
+    mine.result = new Result(name, tried, source);
+    setText("trial-status", `${name}: ${source.total ? "streaming" : "listening"}`);
+    for await (const inputs of source.pieces) {
+      const outputs = await session.advance(inputs);
+      const cells = mine.result.hasCells ? await session.cells() : [];
+      signal.throwIfAborted();
+      mine.result.add(inputs, outputs, cells);
+      result = mine.result;
+      setText("trial-notes", (source.notes ?? []).map((note) => `Note: ${note}.`).join(" "));
+      show();
+    }
+    if (run === mine) finish();
   } catch (error) {
-    if (!signal.aborted) failure = error;
+    if (run === mine) finish(error);
   }
-  const ending = signal.aborted || failure ? "stopped after" : "done,";
-  run.controller.abort();
-  if (run !== current) return;
-  setText("trial-status", run.trace?.steps ? `${name}: ${ending} ${counted(run.trace.steps, "step")}` : "");
-  setText("trial-error", failure ? `${name}: ${failure.message}` : "");
-  showControls();
 }
 
-async function stream(run, source, session) {
-  for await (const inputs of source.pieces) {
-    if (run.controller.signal.aborted) return;
-    const outputs = await session.advance(inputs);
-    run.trace.add(inputs, outputs, await session.cells());
-    if (!source.endless) run.outputs.push(outputs);
-    showResult();
-  }
+/** Ends the run at once. It waits for nothing, since the server may not be answering. */
+function finish(failure) {
+  if (!run) return;
+  const { name, controller, result: own } = run;
+  run = null;
+  controller.abort();
+  const ending = own?.total && !own.partial ? "done," : "stopped after";
+  const earlier = result ? "The result below is the earlier one." : "";
+  setText("trial-status", own?.steps ? `${name}: ${ending} ${counted(own.steps, "step")}` : earlier);
+  setText("trial-error", failure ? `${name}: ${failure.message}` : "");
+  show();
 }
 
 function startFile(file) {
-  if (!file || !model) return;
+  if (!file || !model || byId("workspace").hidden) return;
   latestFile = file;
-  if (isTable(file)) byId("columns-form").hidden = false;
-  start(file.name, (chosen) => fileSource(chosen, file, byId("columns").value.trim()));
+  offerPick(isTable(file) || !model.sample_rate);
+  byId("pick-form").hidden = false;
+  start(file.name, (chosen, signal) => fileSource(chosen, file, byId("pick").value.trim(), signal));
 }
 
-function saveOutput() {
-  const lines = current.outputs.flat().map((output) => `${output.join(",")}\n`);
-  const href = URL.createObjectURL(new Blob(lines, { type: "text/csv" }));
-  element("a", { href, download: `${current.name.replace(/\.\w+$/, "")}-output.csv` }).click();
+function save({ name, partial }, suffix, blob) {
+  const href = URL.createObjectURL(blob);
+  const download = `${name.replace(/\.\w+$/, "")}-output${partial ? "-partial" : ""}.${suffix}`;
+  element("a", { href, download }).click();
   URL.revokeObjectURL(href);
 }
 
+byId("save-csv").addEventListener("click", () => {
+  const lines = Array.from({ length: result.steps }, (_, step) => `${result.outputAt(step).join(",")}\n`);
+  save(result, "csv", new Blob(lines, { type: "text/csv" }));
+});
+byId("save-wav").addEventListener("click", async () => {
+  const saved = result;
+  try {
+    // A version that was replaced is gone, but its successor writes the same file if it has the same form.
+    const form = ({ name, lag, sample_rate: rate, outputs }) => JSON.stringify([name, lag, rate, outputs]);
+    const writer = served.find((each) => form(each) === form(saved.model)) ?? saved.model;
+    save(saved, "wav", await writeWav(writer, saved.outputs, saved.wavForm));
+  } catch (error) {
+    setText("trial-error", `The WAV file was not saved: ${error.message}`);
+  }
+});
 byId("microphone").addEventListener("click", () => start("Microphone", microphoneSource));
 byId("choose").addEventListener("click", () => byId("file").click());
-byId("stop").addEventListener("click", () => (current.trace ? current.controller.abort() : clear()));
-byId("download").addEventListener("click", saveOutput);
-byId("columns-form").addEventListener("submit", (event) => {
+byId("stop").addEventListener("click", () => finish());
+byId("pick-form").addEventListener("submit", (event) => {
   event.preventDefault();
   startFile(latestFile);
 });
@@ -134,5 +171,3 @@ for (const type of ["dragover", "dragleave", "drop"]) {
     if (type === "drop") startFile(event.dataTransfer.files[0]);
   });
 }
-
-onLookChange(byId("plot"), showResult);

@@ -1,0 +1,104 @@
+// What a run has given so far: its input, its output and its cell state.
+
+import { sizeOf } from "./page.js";
+
+const MAX_HEAT_ROWS = 512;
+
+/** A run of float32 values that grows. */
+class Values {
+  #store = new Float32Array(0);
+  all = this.#store;
+
+  add(rows, length = rows[0].length) {
+    const [before, after] = [this.all.length, this.all.length + rows.length * length];
+    if (after > this.#store.length) {
+      this.#store = new Float32Array(2 * after);
+      this.#store.set(this.all);
+    }
+    rows.forEach((row, index) => this.#store.set(row.slice(0, length), before + index * length));
+    this.all = this.#store.subarray(0, after);
+  }
+}
+
+export class Result {
+  cells = []; // For each request: the `end` of its steps, and the `state` there
+  #ran = 0; // Steps, with those past a file's end that push out the lag
+  #input = new Values();
+  #output = new Values();
+  #sound = new Values();
+  #wins = new Map(); // For each output, the steps at which it was the greatest
+
+  /** A live source has no `total`. */
+  constructor(name, model, { total, form }) {
+    Object.assign(this, { name, model, total, form, hop: sizeOf(model.inputs[0]) });
+    this.hasCells = !model.window && model.layers.some((layer) => layer.kind === "lstm");
+  }
+
+  add(inputs, outputs, cells) {
+    this.#ran += inputs.length;
+    this.#output.add(outputs);
+    if (this.model.sample_rate) this.#input.add(inputs, this.hop);
+    if (this.model.gives_audio) this.#sound.add(outputs, this.hop);
+    for (let step = this.#ran - inputs.length; step < this.#ran && !this.model.gives_audio; step++) {
+      const winner = this.greatest(step);
+      this.#wins.set(winner, (this.#wins.get(winner) ?? 0) + 1);
+    }
+    const every = Math.ceil(cells.length / MAX_HEAT_ROWS);
+    this.cells.push({ end: this.#ran, state: Float32Array.from(cells.filter((_, index) => index % every === 0)) });
+  }
+
+  get steps() {
+    return Math.min(this.#ran, this.total ?? Infinity);
+  }
+
+  get partial() {
+    return this.#ran < this.total + (this.model.gives_audio ? Math.ceil(this.model.lag / this.hop) : 0);
+  }
+
+  /** Every output of every step that ran, one step after another. */
+  get outputs() {
+    return this.#output.all;
+  }
+
+  /** The samples of the first input. */
+  get inputSound() {
+    return this.#input.all.subarray(0, this.steps * this.hop);
+  }
+
+  /** The samples of the first output, lined up with `inputSound`. */
+  get outputSound() {
+    return this.#sound.all.subarray(this.model.lag, this.model.lag + this.steps * this.hop);
+  }
+
+  /** The length, rate and width of the WAV file to save. */
+  get wavForm() {
+    const form = this.form ?? { sample_rate: this.model.sample_rate, wide: Boolean(this.total) };
+    if (this.form && !this.partial) return form;
+    return { ...form, samples: Math.floor((this.outputSound.length * form.sample_rate) / this.model.sample_rate) };
+  }
+
+  outputAt(step) {
+    const { size } = this.model.output;
+    return this.outputs.subarray(step * size, (step + 1) * size);
+  }
+
+  greatest(step) {
+    return this.outputAt(step).reduce((best, value, index, row) => (value > row[best] ? index : best), 0);
+  }
+
+  /** At most `count` outputs. A classifier's answers come first: the last one, and then the most frequent. */
+  leading(count) {
+    const frequent = [...this.#wins].sort(([, a], [, b]) => b - a).map(([index]) => index);
+    const first = Array(Math.min(count, this.model.output.size)).keys();
+    return [...new Set([this.greatest(this.steps - 1), ...frequent, ...first])].slice(0, count).sort((a, b) => a - b);
+  }
+
+  outputName(index) {
+    const { outputs } = this.model;
+    let within = index;
+    for (const port of outputs) {
+      if (within < sizeOf(port)) return sizeOf(port) > 1 ? `${port.name}[${within}]` : port.name;
+      within -= sizeOf(port);
+    }
+  }
+}
