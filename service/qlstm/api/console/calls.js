@@ -4,7 +4,6 @@ import { key, modelPath } from "./api.js";
 import { byId, setText } from "./page.js";
 
 const MOST_ZEROS_WRITTEN = 16;
-const COPIED_MILLISECONDS = 1500;
 
 const forShell = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
@@ -44,6 +43,6 @@ for (const id of ["curl", "python"]) {
     getSelection().selectAllChildren(byId(id)); // Without HTTPS, a page gets no clipboard.
     const copied = await navigator.clipboard?.writeText(byId(id).textContent).then(() => true, () => false);
     setText(`copy-${id}`, copied ? "Copied" : "Selected");
-    setTimeout(setText, COPIED_MILLISECONDS, `copy-${id}`, "Copy");
   });
+  byId(`copy-${id}`).addEventListener("blur", () => setText(`copy-${id}`, "Copy"));
 }
