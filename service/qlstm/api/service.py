@@ -1,9 +1,11 @@
 """What all requests and streams of one worker share."""
 
+import asyncio
 import logging
 import ssl
 import traceback
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
 
 from prometheus_client import Counter, Gauge, Histogram
 
@@ -12,12 +14,15 @@ from qlstm.api.codec import Codec
 from qlstm.api.timing import ServerSeconds
 from qlstm.api.transport.allowances import Allowances
 from qlstm.errors import QlstmError
-from qlstm.sessions.errors import StepConflict
+from qlstm.sessions.errors import Overloaded, StepConflict
 from qlstm.sessions.interface import Sessions
 from qlstm.sessions.metrics import SECONDS
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
+_QUEUE_RETRY_SECONDS = 0.005
 _ALERTING_CODES = (
     "internal_error",
     "device_error",
@@ -76,6 +81,17 @@ class Service:
             error = QlstmError("the server failed; its log has the cause")
         self.errors.labels(error.code).inc()
         return error
+
+
+async def when_queue_has_room(call: Callable[[], Awaitable[T]]) -> T:
+    """For callers that wait where others would be refused with `queue_full`."""
+    while True:
+        try:
+            return await call()
+        except Overloaded as error:
+            if error.code != Overloaded.code:
+                raise
+            await asyncio.sleep(_QUEUE_RETRY_SECONDS)
 
 
 def error_fields(error: QlstmError) -> dict[str, Any]:

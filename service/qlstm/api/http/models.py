@@ -9,12 +9,12 @@ from qlstm.api import schemas
 from qlstm.api.codec import Raw
 from qlstm.api.http.messages import RawResponse, WireRequest, reply_type
 from qlstm.api.http.routing import TheService, bytes_content, new_router
+from qlstm.api.http.steps import JSON_NUMBER_BYTES
 from qlstm.files import checked_steps, parse_csv, split_columns, takes_samples
 from qlstm.sessions.errors import OverLimit
 from qlstm.sessions.interface import ModelView
 
 _MAX_CSV_BYTES = 1 << 20
-_REPLY_BYTES_A_VALUE = 24
 
 router = new_router()
 
@@ -56,7 +56,7 @@ async def read_csv(
         raise OverLimit(f"the file has {len(body)} bytes; expected {_MAX_CSV_BYTES} at most. `qlstm run` reads more")
     table = await codec.in_process(parse_csv, body, model.input.size, takes_samples(model), columns)
     steps = await codec.convert(checked_steps, table.values, model)
-    request.hold(steps.size * _REPLY_BYTES_A_VALUE)
+    request.hold(steps.size * JSON_NUMBER_BYTES)
     reply, media_type = {"input": steps, "notes": table.notes}, reply_type(request.raw_headers)
     return RawResponse(Raw(await codec.in_process(wire.encode_body, reply, media_type), media_type))
 

@@ -12,13 +12,13 @@ from qlstm.api.codec import Raw
 from qlstm.api.http.messages import BINARY, RawResponse, WireRequest
 from qlstm.api.http.routing import Owner, PathId, bytes_content, new_router
 from qlstm.api.http.steps import TheSessions
+from qlstm.api.service import when_queue_has_room
 from qlstm.errors import InvalidInput
 from qlstm.sessions.durability.snapshot import Snapshot
-from qlstm.sessions.errors import Conflict, Overloaded, SessionExpired, UnknownSession
+from qlstm.sessions.errors import Conflict, SessionExpired, UnknownSession
 from qlstm.sessions.interface import ANY_TOKEN, Key, SessionInfo, Sessions
 
 _DELETES_AT_ONCE = 256  # They share a commit, and other requests may have to wait behind them.
-_QUEUE_RETRY_SECONDS = 0.005
 _Token = Annotated[schemas.TokenQuery, Query()]
 _NO_RESET_FIELDS, _NO_FORK_FIELDS = schemas.ResetRequest(), schemas.ForkRequest.model_validate({})
 
@@ -146,15 +146,11 @@ async def get_cells(id: PathId, query: _Token, request: WireRequest, owner: Owne
 
 
 async def _delete(sessions: Sessions, key: Key, token: int) -> bool:
-    while True:
-        try:
-            await sessions.delete(key, token)
-        except (UnknownSession, SessionExpired):
-            return False
-        except Overloaded:  # It waits for room, since a 429 would say that none of the request had applied.
-            await asyncio.sleep(_QUEUE_RETRY_SECONDS)
-        else:
-            return True
+    try:  # It waits for room, since a 429 would say that none of the request had applied.
+        await when_queue_has_room(lambda: sessions.delete(key, token))
+    except (UnknownSession, SessionExpired):
+        return False
+    return True
 
 
 def _fields(info: SessionInfo) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from qlstm.sessions.batching.gatherer import Gatherer
 from qlstm.sessions.errors import OverLimit, refusal
 from qlstm.sessions.interface import UNNUMBERED, Key, ModelView, Outcome, Sessions, Status
 
-_JSON_NUMBER_BYTES = 24
+JSON_NUMBER_BYTES = 24
 _LAST_SUCCESS = int(Status.REPEATED)
 
 # Gets a request's output [T,O] or its error, and the step that its session is at.
@@ -93,7 +93,7 @@ def reply_bytes(service: Service, model: Model, values: Array, form: ReplyForm, 
         raise OverLimit(
             f"{message}; send the input in parts, or use msgpack or /v2 binary data", code="too_many_values"
         )
-    return outputs * (_JSON_NUMBER_BYTES if as_json else form.itemsize)
+    return outputs * (JSON_NUMBER_BYTES if as_json else form.itemsize)
 
 
 def _count_clipped(values: Array, model: Model) -> int:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -14,19 +14,17 @@ from qlstm.api.stream.progress import Progress
 from qlstm.errors import InvalidInput, QlstmError
 from qlstm.model import Array
 from qlstm.model.clipping import input_bounds
-from qlstm.sessions.errors import OverLimit, Overloaded
+from qlstm.sessions.errors import OverLimit
 from qlstm.sessions.interface import ModelView, Outcome, Rows
 
 if TYPE_CHECKING:
     from qlstm.api.stream.connection import Connection
 
-T = TypeVar("T")
 Fields = dict[str, Any]
 
 PROTOCOL = 1
 MAX_IN_FLIGHT = 64
 ROW_BYTES = 41  # A row's status, steps, offset, count and clipped values in a reply
-_QUEUE_RETRY_SECONDS = 0.005
 
 
 class Reply:
@@ -113,17 +111,6 @@ class Conversation:
 
     def _may_clip(self, values: Array) -> bool:
         return self.model.is_real(values) and input_bounds(self.model) is not None
-
-
-async def when_queue_has_room(call: Callable[[], Awaitable[T]]) -> T:
-    """A stream is held back where a request would be refused."""
-    while True:
-        try:
-            return await call()
-        except Overloaded as error:
-            if error.code != Overloaded.code:
-                raise
-            await asyncio.sleep(_QUEUE_RETRY_SECONDS)
 
 
 def wrong_shape(values: Array, expected: str) -> InvalidInput:

@@ -15,7 +15,7 @@ from qlstm import wire
 from qlstm.api.schemas import MAX_TOKEN, InferRequest, Request, SampleRate, SessionId, StartStep, Tensor, Token, Ttl
 from qlstm.errors import InvalidInput, QlstmError
 from qlstm.sessions.errors import OverLimit
-from qlstm.sessions.interface import UNNUMBERED
+from qlstm.sessions.interface import ANY_TOKEN, UNNUMBERED
 
 MAX_VALUES = 16384  # Outside binary tensors. The event loop makes an object of each.
 
@@ -126,20 +126,23 @@ def integers(value: object, name: str) -> NDArray[np.int64]:
 
 def starts(value: object, name: str, rows: int) -> NDArray[np.int64]:
     """The steps or offsets that the rows of a frame start from."""
-    given = np.full(rows, UNNUMBERED, np.int64) if value is None else integers(value, name)
-    if len(given) != rows:
-        raise InvalidInput(f"{name} has {len(given)} rows; expected {rows}, as handles has", code="wrong_shape")
-    return given
+    return _column(value, name, UNNUMBERED, rows, "handles")
 
 
 def tokens(value: object, rows: int) -> NDArray[np.int64]:
-    given = np.zeros(rows, np.int64) if value is None else integers(value, "tokens")
-    if len(given) != rows:
-        raise InvalidInput(f"tokens has {len(given)} rows; expected {rows}, as ids has", code="wrong_shape")
+    given = _column(value, "tokens", ANY_TOKEN, rows, "ids")
     if ((given < 0) | (given > MAX_TOKEN)).any():
         raise InvalidInput(
             f"tokens holds what is no token; expected numbers from 0 to {MAX_TOKEN}", code="out_of_range"
         )
+    return given
+
+
+def _column(value: object, name: str, default: int, rows: int, beside: str) -> NDArray[np.int64]:
+    """An optional field with a number for each row of the field `beside`."""
+    given = np.full(rows, default, np.int64) if value is None else integers(value, name)
+    if len(given) != rows:
+        raise InvalidInput(f"{name} has {len(given)} rows; expected {rows}, as {beside} has", code="wrong_shape")
     return given
 
 

@@ -10,10 +10,10 @@ import numpy as np
 from qlstm import wire
 from qlstm.api.ports import ReplyForm, check_sample_rate
 from qlstm.api.schemas import MAX_STEP, check_fields
-from qlstm.api.service import error_fields
+from qlstm.api.service import error_fields, when_queue_has_room
 from qlstm.api.stream import frames
 from qlstm.api.stream.clipping import clipped_counts
-from qlstm.api.stream.conversation import ROW_BYTES, Conversation, Fields, Reply, when_queue_has_room, wrong_shape
+from qlstm.api.stream.conversation import ROW_BYTES, Conversation, Fields, Reply, wrong_shape
 from qlstm.api.stream.merged import Layout, Row
 from qlstm.api.stream.progress import SimpleProgress
 from qlstm.api.transport.memory import SMALL_BYTES

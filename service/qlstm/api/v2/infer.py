@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from fastapi import Response
 
 from qlstm import wire
+from qlstm.api.access import Forbidden
 from qlstm.api.http.messages import RawResponse, WireRequest, body_type
 from qlstm.api.http.routing import Owner, WireRoute, new_router
 from qlstm.api.http.steps import Stepper, TheStepper, check_shape, reply_bytes
@@ -35,11 +36,6 @@ INFER_PATHS = [f"{path}/infer" for path in MODEL_PATHS]
 _BOUNDARIES = {(True, False): Operation.START, (False, True): Operation.END, (True, True): Operation.START_AND_END}
 
 
-class FromWebPage(QlstmError):
-    status = 403
-    code = "forbidden_origin"
-
-
 class CheckedInput(NamedTuple):
     """A request, as one version of its model takes it."""
 
@@ -55,7 +51,8 @@ class _InferRoute(WireRoute):
     async def decode(self, request: WireRequest, schema: Any) -> object:
         # This route needs no Content-Type, so a page on any site could make a browser post to it, unasked.
         if b"origin" in request.raw_headers and body_type(request.raw_headers) != wire.JSON:
-            raise FromWebPage(f"the request has an Origin header; from a web page, expected Content-Type: {wire.JSON}")
+            message = f"the request has an Origin header; from a web page, expected Content-Type: {wire.JSON}"
+            raise Forbidden(message, code="forbidden_origin")
         try:
             body, request.state.tensors = await read_request(request)
         except InvalidInput as error:
