@@ -3,6 +3,7 @@
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -77,9 +78,7 @@ def busy(server, recorded):
         np.testing.assert_array_equal(output, alone)
 
 
-@pytest.mark.parametrize("name", ["lstm_out", "y"])
-@pytest.mark.slow
-def test_steps_a_sequence_and_chunks_match_among_busy_sessions(server, recorded, busy, name):
+def check_steps_a_sequence_and_chunks(server, recorded, name):
     def in_chunks(cuts):
         path = server.open(name)
         replies = [server.call("POST", f"{path}/sequence", input=chunk) for chunk in np.split(recorded["x"], cuts)]
@@ -90,3 +89,10 @@ def test_steps_a_sequence_and_chunks_match_among_busy_sessions(server, recorded,
     assert_matches(name, np.array(steps), recorded[name])
     np.testing.assert_array_equal(in_chunks([]), steps)
     np.testing.assert_array_equal(in_chunks(np.unique(np.random.default_rng(0).integers(1, 1250, 60))), steps)
+
+
+@pytest.mark.slow
+def test_steps_a_sequence_and_chunks_match_among_busy_sessions(server, recorded, busy):
+    # Both at once, since the neighbours do most of the work for as long as the test lasts
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(partial(check_steps_a_sequence_and_chunks, server, recorded), ["lstm_out", "y"]))
