@@ -194,6 +194,7 @@ def test_a_kill_changes_no_byte(connect, server, folder, tmp_path):
             assert stream.reconnects == 1 and len(set(b"".join(expected))) > 10
 
 
+@pytest.mark.slow
 def test_speech_gets_the_decisions_of_qlstm_run(shared, tmp_path):
     if main(["pull", "silero-vad", "-o", str(models := tmp_path / "models")]):
         pytest.skip("Silero cannot be downloaded")

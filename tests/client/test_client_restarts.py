@@ -70,6 +70,7 @@ def test_damaged_sessions_are_named_at_once_and_can_be_deleted(connect, start, p
         assert client.sessions() == []
 
 
+@pytest.mark.slow
 def test_a_packed_stream_keeps_a_replaced_version_only_for_its_sessions(connect, start, port, tmp_path):
     client = connect(f"http://127.0.0.1:{port}")
     with start():

@@ -46,6 +46,7 @@ def from_tflite(folder):
 
 
 @pytest.mark.parametrize("source", [from_onnx, from_keras, from_tflite])
+@pytest.mark.slow
 def test_every_step_is_the_frameworks_through_export_fork_and_a_restart(tmp_path, source):
     (arguments, answers), models, store = source(tmp_path), tmp_path / "models", ("--state", tmp_path / "state.db")
     models.mkdir()
