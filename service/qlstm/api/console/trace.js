@@ -6,6 +6,7 @@ import { paint, spectrogram } from "./spectrogram.js";
 
 export const MARGIN = { left: 44, right: 4, top: 8, bottom: 24 };
 export const SERIES_COLOURS = 6;
+const HEAT_SCALE_COLUMNS = 32;
 
 export const plotWidth = () => byId("plot").clientWidth - MARGIN.left - MARGIN.right;
 
@@ -46,7 +47,7 @@ function drawPlot(result, view, chosen) {
     context.fillText(brief(value), MARGIN.left - 8, y(value), MARGIN.left - 8);
   }
   const perStep = model.sample_rate ? hop / model.sample_rate : 1;
-  for (const time of ticks(view[0] * perStep, view[1] * perStep, Math.max(3, width / 90))) {
+  for (const time of ticks(view[0] * perStep, view[1] * perStep, Math.max(5, width / 90))) {
     if (!model.sample_rate && !Number.isInteger(time)) continue;
     const x = xOf(time / perStep, view);
     context.textAlign = x > width - 24 ? "right" : "center";
@@ -86,7 +87,8 @@ function drawHeat({ cells }, [from, to]) {
     else at++;
   }
   // A few cells grow far beyond the rest, and would wash them out.
-  const sizes = Float32Array.from([...new Set(columns)].flatMap((state) => [...state]), Math.abs).sort();
+  const sampled = columns.filter((_, x) => x % Math.ceil(columns.length / HEAT_SCALE_COLUMNS) === 0);
+  const sizes = Float32Array.from(sampled.flatMap((state) => [...state]), Math.abs).sort();
   const limit = Number((sizes[Math.floor(sizes.length * 0.95)] || sizes.at(-1) || 1).toPrecision(2));
   setText("heat-low", brief(-limit));
   setText("heat-high", brief(limit));

@@ -45,7 +45,7 @@ function offerPick(columns) {
   const label = columns ? "Columns" : "Channel";
   if (byId("pick-label").textContent !== label) byId("pick").value = "";
   setText("pick-label", label);
-  byId("pick").placeholder = columns ? "All, or names or numbers: temp,3,2" : "All mixed, or a number from 1";
+  byId("pick").placeholder = columns ? "All, or names or numbers: temp,3,2" : "All, or one: 2";
 }
 
 /** The buttons that start and stop never move, so the second tap of a double tap meets a disabled one. */
@@ -76,7 +76,7 @@ function showControls() {
 
 function show() {
   showControls();
-  showResult(result, Boolean(result) && run?.result === result && !result.total);
+  showResult(result, Boolean(result) && run?.result === result);
 }
 
 /** Streams the source that `open` gives, until it ends, fails or is stopped. */

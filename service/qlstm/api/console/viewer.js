@@ -7,16 +7,18 @@ import { MARGIN, SERIES_COLOURS, drawResult, plotWidth, xOf } from "./trace.js";
 const LIVE_SECONDS = 10;
 const LEAST_STEPS = 4;
 const MOST_CHOSEN = 24;
+const REST_FACTOR = 8; // Times as long as the drawing took
 const LEAST_DRAG_PIXELS = 8;
 
 let result = null;
 let live = false; // Whether the microphone is still adding to the result
 let zoomed = null; // The steps [from, to], or null for the usual view
-let cursor = null; // The step of the readout, or null for the last
+let cursor = null; // The step of the readout, or null for the last in view
 let picked = null; // The outputs that the user asked for
 let dragFrom = null;
 let playing = null;
 let drawPending = false;
+let restUntil = 0; // Drawing after every reply would slow a run down.
 
 const clamp = (value, low, high) => Math.max(low, Math.min(high, value));
 const stepsASecond = () => result.model.sample_rate / result.hop;
@@ -29,15 +31,16 @@ function view() {
   return [Math.max(0, result.steps - span), Math.max(span, result.steps)];
 }
 
-/** Shows a result, which may have grown. Null hides it. */
-export function showResult(shown, isLive) {
+/** Shows a result, to which a run may still be adding. Null hides it. */
+export function showResult(shown, growing) {
+  if (shown === result && growing && performance.now() < restUntil) return;
   if (shown !== result) {
     stopPlaying();
     zoomed = cursor = picked = null;
     byId("outputs").value = "";
     setText("outputs-error", "");
   }
-  [result, live] = [shown, isLive];
+  [result, live] = [shown, growing && !shown.total];
   byId("result").hidden = !result;
   if (!result) return;
   const { model } = result;
@@ -56,14 +59,16 @@ function redraw() {
     if (!result) return;
     const [from, to] = view();
     Object.assign(byId("position"), { max: length() - (to - from), value: from, disabled: to - from >= length() });
+    const started = performance.now();
     drawResult(result, view(), chosen());
+    restUntil = performance.now() + REST_FACTOR * (performance.now() - started);
     showReadout();
   });
 }
 
 function showReadout() {
   const { model } = result;
-  const step = Math.floor(Math.min(cursor ?? Infinity, result.steps - 1));
+  const step = Math.floor(Math.min(cursor ?? view()[1] - 1, result.steps - 1));
   const number = (value) => Number(value.toPrecision(4));
   const entry = (text, colourName) => {
     const item = element("li", { className: colourName ? "dot" : "" }, text);
@@ -189,7 +194,7 @@ pictures.addEventListener("keydown", (event) => {
   const move = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
   if (!move) return;
   event.preventDefault();
-  cursor = clamp(Math.floor(cursor ?? result.steps - 1) + move, 0, result.steps - 1) + 0.5;
+  cursor = clamp(Math.floor(cursor ?? view()[1] - 1) + move, 0, result.steps - 1) + 0.5;
   showReadout();
 });
 
