@@ -41,9 +41,7 @@ export function withExamples(description, model) {
   for (const { operationId, parameters = [], requestBody } of operations) {
     for (const parameter of parameters) if (parameter.in === "path") parameter.example = inPath[parameter.name];
     if (operationId in examples) {
-      // As text, or Swagger UI would give each value a line of its own.
-      const value = JSON.stringify(examples[operationId]);
-      requestBody.content[JSON_TYPE].examples = { example: { summary: model.name, value } };
+      requestBody.content[JSON_TYPE].examples = { example: { summary: model.name, value: examples[operationId] } };
     }
   }
   return filled;
