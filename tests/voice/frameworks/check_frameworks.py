@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 from contextlib import ExitStack
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
@@ -22,7 +23,7 @@ from pipecat.audio.vad.vad_analyzer import VADAnalyzer, VADState
 
 from manual import BLOCK
 from qlstm.cli import main
-from qlstm.voice.link import Link
+from qlstm.voice.link import DEADLINE, Link
 from qlstm.voice.livekit import VoiceDetector as LiveKitDetector
 from qlstm.voice.turns import TurnRules, Turns
 from serving import reserved_port, serve, wait_until
@@ -134,13 +135,15 @@ def test_another_rate_gives_turns_at_the_same_times(framework, example, server, 
     assert expected and np.array(heard.turns) / rate == pytest.approx(np.array(expected) / RATE, abs=0.1)
 
 
-@pytest.mark.parametrize("outage, deadline", [("killed", NEVER_LATE), ("frozen", 5)])
-def test_the_call_goes_on_after_an_outage(example, folder, shared, tmp_path, monkeypatch, outage, deadline):
+@pytest.mark.parametrize("outage", ["killed", "frozen"])
+def test_the_call_goes_on_after_an_outage(example, folder, shared, tmp_path, monkeypatch, outage):
     speech = read(shared / "models/speech/speech_16k.wav")[: 3 * RATE]
     sent, marks, servers, ask = [], {}, [], Link.ask
     answered = {PACKET: [], WINDOW: []}  # The filter's frames, and the detector's
 
     def recorded(link, pcm):
+        # The usual deadline holds only in the outage, so that a slow machine does not cause another.
+        link._target = replace(link._target, deadline=DEADLINE if marks.keys() == {"away"} else NEVER_LATE)
         answered[len(pcm)].append((answer := ask(link, pcm)) is not None)
         return answer
 
@@ -179,7 +182,7 @@ def test_the_call_goes_on_after_an_outage(example, folder, shared, tmp_path, mon
     with reserved_port() as port, ExitStack() as stack:
         start()
         noise, voice = (
-            kind(servers[0].url, deadline=deadline) for kind in (example.NoiseFilter, example.VoiceDetector)
+            kind(servers[0].url, deadline=NEVER_LATE) for kind in (example.NoiseFilter, example.VoiceDetector)
         )
         heard = asyncio.run(example.call(caller(), RATE, noise, voice))
         wait_until(lambda: servers[-1].metric("qlstm_sessions") == 0)
@@ -201,7 +204,7 @@ def test_the_call_goes_on_after_an_outage(example, folder, shared, tmp_path, mon
 def test_the_example_and_the_page_run(framework, server, shared, tmp_path):
     noisy, script = shared / "models/gtcrn/noisy.wav", ROOT / f"examples/{framework}_call.py"
     command = [sys.executable, script, noisy, tmp_path / "clean.wav", "--url", server.url]
-    assert "speech starts" in subprocess.run(command, check=True, capture_output=True, text=True, timeout=120).stdout
+    assert "speech starts" in subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, timeout=120).stdout
     assert soundfile.info(tmp_path / "clean.wav").frames >= soundfile.info(noisy).frames
 
     async def page():
