@@ -89,7 +89,7 @@ function layerTable(layers) {
     params.function ? `${kind} ${params.function}` : kind,
     precision,
     reads.map((source) => (source < 0 ? "in" : source)).join(", ") || "–",
-    `${input.size}\u00a0→ ${output.size}`,
+    `${input.size}\u00a0→\u00a0${output.size}`,
     parameters ? whole(parameters) : "–",
   ]);
   return table(["#", "Layer", "Type", "Reads", "Size", "Weights"], rows);

@@ -2,7 +2,7 @@
 
 import asyncio
 import base64
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 from fastapi import Query, Response
@@ -20,6 +20,7 @@ from qlstm.model import Array
 MAX_SAMPLES = 1 << 25  # Over all channels: as many as 64 MiB of 16-bit audio hold
 _MAX_SAMPLE_RATE = 768_000
 _WAV = "audio/wav"
+_TAKES_BYTES = {"requestBody": {"required": True, **bytes_content(BINARY)}}
 _WIDE = "Whether samples have more than 16 bits"
 
 router = new_router()
@@ -43,11 +44,7 @@ class WavOutputQuery(VersionQuery):
     wide: bool = Field(False, description=_WIDE)
 
 
-def _takes(media_type: str) -> dict[str, Any]:
-    return {"requestBody": {"required": True, **bytes_content(media_type)}}
-
-
-@router.post("/v1/models/{name}/wav", response_model=WavReply, openapi_extra=_takes(_WAV))
+@router.post("/v1/models/{name}/wav", response_model=WavReply, openapi_extra=_TAKES_BYTES)
 async def read_wav(
     name: str, query: Annotated[WavQuery, Query()], request: WireRequest, service: TheService
 ) -> Response:
@@ -64,7 +61,7 @@ async def read_wav(
     "/v1/models/{name}/wav/output",
     response_class=Response,
     responses={200: bytes_content(_WAV)},
-    openapi_extra=_takes(BINARY),
+    openapi_extra=_TAKES_BYTES,
 )
 async def write_wav(
     name: str, query: Annotated[WavOutputQuery, Query()], request: WireRequest, service: TheService
