@@ -1,24 +1,20 @@
 """The page at /docs, in headless Chromium against a real server."""
 
-import shutil
 from contextlib import contextmanager
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from browsing import KEY, chromium
 from port_models import MIXER
 from qlstm.model import write_bundle
 from serving import error_of, serve, wait_until
 from streaming import MODELS
 
-KEY = "a-key-of-enough-length"
 ODD_NAME = '<b>a "name", #1?'
-BROWSER_FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 WITH_A_MODELS_BODY = ["put_session", "step", "v2_infer"]
 IS_FILLED_IN = """(block) => !block.querySelector(".opblock-loading-animation")
     && [...block.querySelectorAll("textarea, [data-param-in=path] input")].every((field) => field.value)"""
-
-expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
@@ -32,11 +28,7 @@ def server(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def browser():
-    path = shutil.which("chromium") or shutil.which("google-chrome") or pytest.skip("Chromium is not installed")
-    with (
-        sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=path, args=BROWSER_FLAGS) as opened,
-    ):
+    with chromium() as opened:
         yield opened
 
 
