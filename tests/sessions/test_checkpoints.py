@@ -103,7 +103,7 @@ def test_other_requests_commit_between_the_parts_of_a_long_answer(serve_once, st
             long = bench.advance("long", inputs, 0)
             await until(lambda: parts.calls)
             short = bench.advance("short", inputs[:1], 0)
-            await until(lambda: bench.sessions._device_thread._committer._sent)
+            await until(lambda: bench.sessions._dispatcher._committer._sent)
         answers.append((await long)[0])
         await short
         assert order == ["part", "/short", "part", "part", "/long"]
@@ -127,7 +127,7 @@ def test_the_requests_of_a_commit_share_one_read_of_the_device(serve_once, store
             await until(lambda: commits.calls)
             for name in range(5):
                 calls.append(bench.advance(name, inputs[name, : name + 1]))
-                await until(lambda: len(bench.sessions._device_thread._committer._finished) == len(calls) - 1)
+                await until(lambda: len(bench.sessions._dispatcher._committer._finished) == len(calls) - 1)
             monkeypatch.setattr(pool, "read", lambda rows, read=pool.read: reads.append(len(rows)) or read(rows))
         await asyncio.gather(*calls)
         assert reads == [5]

@@ -3,15 +3,17 @@
 import ctypes
 import gc
 import logging
+import os
 import platform
+import signal
 import sys
 from contextlib import suppress
 
-from qlstm.sessions.limits import MIB
-
 log = logging.getLogger(__name__)
 
+_MIB = 1 << 20
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3  # glibc's malloc.h
+_PR_SET_PDEATHSIG = 1
 GC_OBJECTS = 50_000  # More than waiting requests hold, so that most end before a collection has to walk them
 
 
@@ -23,9 +25,27 @@ def tune_memory() -> None:
     # glibc would give each large frame's buffers back to the system, and the next would fault them in page by page.
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 32 * MIB)
-        mallopt(_M_TRIM_THRESHOLD, 128 * MIB)
-        mallopt(_M_TOP_PAD, 16 * MIB)
+        mallopt(_M_MMAP_THRESHOLD, 32 * _MIB)
+        mallopt(_M_TRIM_THRESHOLD, 128 * _MIB)
+        mallopt(_M_TOP_PAD, 16 * _MIB)
+
+
+def follow_parent() -> None:
+    """For the processes that the engine process starts."""
+    # Ctrl-C and service managers signal every process of the server, and the engine process leads the stop.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    # Even one that hangs ends with its parent. One whose parent has ended already finds its channel closed.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def child_environment() -> dict[str, str]:
+    """Their arrays are small, and a pool of BLAS threads for each core would only take memory."""
+    return {"OPENBLAS_NUM_THREADS": "1", **os.environ}
+
+
+def ending(status: int) -> str:
+    return f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
 
 
 def allow_open_files(count: int) -> None:

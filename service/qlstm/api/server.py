@@ -6,8 +6,12 @@ import logging
 import signal
 import socket
 import sys
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
 
 import uvicorn
 
@@ -19,17 +23,18 @@ from qlstm.api.web_server import BACKLOG, WebServer
 from qlstm.api.workers.count import default_workers, usable_cores
 from qlstm.api.workers.metrics import WorkerMetrics
 from qlstm.api.workers.pool import WorkerPool
+from qlstm.api.workers.store_process import StoreProcess
 from qlstm.engine import Device, open_device
 from qlstm.errors import DeviceError, InvalidInput, QlstmError
 from qlstm.sessions.catalog.versions import Catalog
 from qlstm.sessions.catalog.watcher import FolderWatcher
-from qlstm.sessions.durability.store import open_store
+from qlstm.sessions.durability.store import Store, open_store
 from qlstm.sessions.service import LocalSessions
 
 log = logging.getLogger(__name__)
 
 FAULT_SECONDS = 3  # From a device fault to the exit, so that probes and clients learn the cause
-_WATCH_SECONDS = 0.1
+_WATCH_SECONDS, _STOP_POLL_SECONDS = 0.5, 0.02
 _OTHER_FILES = 128  # Open beside the connections
 
 
@@ -42,15 +47,9 @@ def serve(settings: Settings) -> None:
     with _bind(settings.host, settings.port) as listener:
         _check_exposure(listener, settings)
         process.allow_open_files(limits.max_connections + SPARE_CONNECTIONS + _OTHER_FILES)
-        with (
-            open_store(
-                settings.state,
-                folder=settings.folder,
-                max_answer_bytes=limits.max_answer_bytes,
-                max_expired=limits.max_sessions,
-            ) as store,
-            closing(Catalog(open_device(settings.device, settings.kernels), limits)) as catalog,
-        ):
+        device = open_device(settings.device, settings.kernels)
+        settings = replace(settings, workers=settings.workers or default_workers(device.info.kind, usable_cores()))
+        with _open_store(settings) as store, closing(Catalog(device, limits)) as catalog:
             log.info("Keeping sessions in %s", store.location)
             _report_device(catalog.device, chosen=settings.device is not None)
             watcher = FolderWatcher(catalog, settings.folder)
@@ -58,44 +57,67 @@ def serve(settings: Settings) -> None:
                 advice = "`qlstm convert` makes bundles, and --demo pulls one"
                 log.warning("No model to serve in %s; %s", settings.folder, advice)
             sessions = LocalSessions(catalog, limits, store, settings.access.owners)
-            loop_factory = uvicorn.Config("", log_config=None).get_loop_factory()
-            with watcher.watching(), asyncio.Runner(loop_factory=loop_factory) as runner:
-                runner.run(_serve_until_stopped(sessions, settings, listener))
+            with watcher.watching():
+                _run_until_stopped(sessions, settings, listener)
     log.info("Stopped")
 
 
-async def _serve_until_stopped(sessions: LocalSessions, settings: Settings, listener: socket.socket) -> None:
-    loop, clock, told_to_stop = asyncio.get_running_loop(), stopping.StopClock(), asyncio.Event()
+def _open_store(settings: Settings) -> Store:
+    bounds = {"max_answer_bytes": settings.limits.max_answer_bytes, "max_expired": settings.limits.max_sessions}
+    opener = partial(open_store, settings.state, folder=settings.folder, **bounds)
+    return opener() if settings.workers == 1 else StoreProcess(opener, settings.log_format)
+
+
+def _run_until_stopped(sessions: LocalSessions, settings: Settings, listener: socket.socket) -> None:
+    """The event loop gets a thread of its own. It can hang in the device's driver, and this one must take signals."""
+    clock, told_to_stop = stopping.StopClock(), threading.Event()
 
     def start_clock(delay: int) -> None:
         sessions.stop_deadline = sessions.stop_deadline or clock.start(delay)
 
     def on_signal() -> None:
-        start_clock(settings.drain_delay)  # Here, since the loop may be what hangs
-        loop.call_soon_threadsafe(told_to_stop.set)
+        start_clock(settings.drain_delay)
+        told_to_stop.set()
 
-    with _stop_signals(on_signal):
-        async with sessions:
-            workers = await _start_workers(sessions, settings, listener)
-            while not told_to_stop.is_set() and _fault(sessions) is None:
-                await _wait(told_to_stop, _WATCH_SECONDS)
-            await _wait(told_to_stop, FAULT_SECONDS)
-            delay = 0 if _fault(sessions) else settings.drain_delay
-            start_clock(delay)
-            workers.begin_stop(delay)
-            log.info("Stopping: no longer ready, and finishing accepted work")
-            await workers.wait_stopped()
+    def run() -> None:
+        with asyncio.Runner(loop_factory=uvicorn.Config("", log_config=None).get_loop_factory()) as runner:
+            runner.run(_serve(sessions, settings, listener, told_to_stop, start_clock))
+
+    with _stop_signals(on_signal), ThreadPoolExecutor(1, "qlstm-loop") as thread:
+        serving = thread.submit(run)
+        while not wait([serving], _WATCH_SECONDS).done:  # The system may give a signal to any thread.
+            pass
+        serving.result()
+    clock.saved = True
+
+
+async def _serve(
+    sessions: LocalSessions,
+    settings: Settings,
+    listener: socket.socket,
+    told_to_stop: threading.Event,
+    start_clock: Callable[[int], None],
+) -> None:
+    async with sessions:
+        workers = await _start_workers(sessions, settings, listener)
+        while not told_to_stop.is_set() and _fault(sessions) is None:
+            await asyncio.sleep(_STOP_POLL_SECONDS)
+        await asyncio.to_thread(told_to_stop.wait, FAULT_SECONDS)
+        delay = 0 if _fault(sessions) else settings.drain_delay
+        start_clock(delay)
+        workers.begin_stop(delay)
+        log.info("Stopping: no longer ready, and finishing accepted work")
+        await workers.wait_stopped()
     if (fault := _fault(sessions)) is not None:
         raise fault
     if (cause := sessions.unsaved or (workers.unsaved if isinstance(workers, WorkerPool) else None)) is not None:
         raise stopping.Unsaved(f"some answered steps of streams could not be saved: {cause}")
-    clock.saved = True
 
 
 async def _start_workers(
     sessions: LocalSessions, settings: Settings, listener: socket.socket
 ) -> WebServer | WorkerPool:
-    count = settings.workers or default_workers(sessions.catalog.device.info.kind, usable_cores())
+    count = settings.workers or 1
     workers: WebServer | WorkerPool
     if count == 1:
         service = Service(sessions, settings.access, settings.tls.context if settings.tls else None)
@@ -125,13 +147,11 @@ def _stop_signals(handle: Callable[[], None]) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-async def _wait(event: asyncio.Event, seconds: float) -> None:
-    with suppress(TimeoutError):
-        await asyncio.wait_for(event.wait(), seconds)
-
-
-def _fault(sessions: LocalSessions) -> DeviceError | None:
-    return sessions.refusal if isinstance(sessions.refusal, DeviceError) else None
+def _fault(sessions: LocalSessions) -> QlstmError | None:
+    """What only a restart mends."""
+    if isinstance(sessions.refusal, DeviceError):
+        return sessions.refusal
+    return sessions.store.loss if isinstance(sessions.store, StoreProcess) else None
 
 
 def _check_exposure(listener: socket.socket, settings: Settings) -> None:

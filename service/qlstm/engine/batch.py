@@ -1,6 +1,6 @@
 """One batch on its way through the device: the staging memory that it uses, and its launches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -8,6 +8,7 @@ import numpy as np
 import pyopencl as cl
 
 from qlstm.engine import host_memory
+from qlstm.engine.device import device_errors
 from qlstm.engine.families import round_up
 from qlstm.engine.operation import BATCH_SHAPE, Launch, Variant
 from qlstm.errors import DeviceError
@@ -29,6 +30,12 @@ _TAGS_PER_STEP = 16
 def header_bytes(size: int) -> int:
     """Row numbers precede the input, and flags the output, which both stay aligned."""
     return round_up(size, 256)
+
+
+def _watch(done: cl.Event | None) -> None:
+    if done is not None:
+        with device_errors("running a batch"):
+            cl.wait_for_events([done])
 
 
 class Staging:
@@ -161,6 +168,15 @@ class Batch:
             return None
         queue.flush()
         return [self._uploaded]
+
+    @property
+    def has_ended(self) -> bool:
+        """A batch that failed has ended too, and `wait` raises its error."""
+        return self._done is None or self._done.command_execution_status <= cl.command_execution_status.COMPLETE
+
+    def watcher(self) -> Callable[[], None]:
+        """A call for any thread, which returns when this launch has ended. It changes nothing."""
+        return partial(_watch, self._done)
 
     def wait(self) -> None:
         if self._done is None:

@@ -72,7 +72,8 @@ class Device:
 
     def buffer(self, queue: cl.CommandQueue, size: int) -> cl.Buffer:
         """Zeroed memory. Filling it also makes a lazy driver allocate now, and not during a step."""
-        buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(size, 16))
+        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR * self.shares_memory
+        buffer = cl.Buffer(self.context, flags, max(size, 16))
         cl.enqueue_fill_buffer(queue, buffer, np.zeros(1, np.uint8), 0, buffer.size)
         return buffer
 

@@ -22,9 +22,12 @@ def allocate(queue: cl.CommandQueue, size: int) -> HostMemory:
         buffer = _nvidia_host_buffer(queue, size)
     else:
         buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, size)
+    return HostMemory(buffer, mapped(queue, buffer))
+
+
+def mapped(queue: cl.CommandQueue, buffer: cl.Buffer) -> Array:
     access = cast(cl.map_flags, cl.map_flags.READ | cl.map_flags.WRITE)
-    mapped = np.asarray(cl.enqueue_map_buffer(queue, buffer, access, 0, (size,), np.dtype(np.uint8))[0])
-    return HostMemory(buffer, mapped)
+    return np.asarray(cl.enqueue_map_buffer(queue, buffer, access, 0, (buffer.size,), np.dtype(np.uint8))[0])
 
 
 def kernels_can_use(queue: cl.CommandQueue, probe: cl.Program) -> bool:

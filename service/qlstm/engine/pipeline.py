@@ -121,5 +121,5 @@ class Pipeline:
         """Free the device memory. The pipeline cannot be used again."""
         with suppress(cl.Error):  # a failed device has nothing left to finish
             self._queue.finish()
-            self.pool.buffer.release()
+            self.pool.close()
         self._runner.close()

@@ -33,7 +33,10 @@ class RowLayout:
             offsets.append({})
             for name, vector in vectors.items():
                 offsets[-1][name] = padded
-                self.spans.append((slice(padded, padded + vector.nbytes), slice(packed, packed + vector.nbytes)))
+                starts = padded, packed
+                if self.spans and self.spans[-1][0].stop == padded:  # No padding lies between, so one copy takes both.
+                    starts = tuple(span.start for span in self.spans.pop())
+                self.spans.append((slice(starts[0], padded + vector.nbytes), slice(starts[1], packed + vector.nbytes)))
                 padded += round_up(vector.size, ROW_PADDING) * vector.itemsize
                 packed += vector.nbytes
         self.row_bytes = max(padded, 16)
@@ -44,7 +47,8 @@ class _Transfer(NamedTuple):
     """What rows pass through between the pool and the host."""
 
     host: Array
-    dense: cl.Buffer
+    dense: cl.Buffer  # The host's memory itself, where kernels can use that
+    host_numbers: Array
     row_numbers: cl.Buffer
 
     @property
@@ -72,6 +76,8 @@ class StatePool:
         self.used = 0
         self.buffer = device.buffer(queue, (self.rows + 1) * row_bytes)
         self._transfer = self._transfer_for(self.rows)
+        self._in_place = self._mapped(self.buffer)
+        self._reading_queue = device.queue() if device.reaches_host else queue
 
         self._lock = threading.Lock()
         self._free_rows = np.arange(self.rows, 0, -1, dtype=np.int32)  # a stack; the first `rows - used` are free
@@ -80,6 +86,7 @@ class StatePool:
         self._group_size = item_group_size(device, max(row_bytes // 64, 1))
         source = program_source(["pool"], {"GROUP_SIZE": self._group_size})
         self._move_rows = cl.Kernel(device.program(source), "move_rows")
+        self._move_rows.set_scalar_arg_dtypes([None, None, None, np.uint32, np.uint32, np.uint32])
         self.write(np.array([FRESH_ROW]), model.fresh_state()[None])
 
     @property
@@ -118,13 +125,23 @@ class StatePool:
         taken = np.pad(self._taken, (0, rows - self.rows))
         # The wait shows a lazy driver's refusal, and keeps a batch on another queue from overtaking the copy.
         cl.enqueue_copy(self._queue, buffer, self.buffer, byte_count=self.buffer.size).wait()
+        self._in_place = self._mapped(buffer)
         self.buffer, self.rows, self._transfer, self._free_rows, self._taken = buffer, rows, transfer, free_rows, taken
 
+    def _mapped(self, buffer: cl.Buffer) -> Array | None:
+        """The rows themselves, where the device's memory is the host's."""
+        if not self._device.shares_memory:
+            return None
+        return host_memory.mapped(self._queue, buffer).reshape(-1, self.layout.row_bytes)
+
     def _transfer_for(self, rows: int) -> _Transfer:
-        row_bytes, queue = self.layout.row_bytes, self._queue
+        row_bytes, queue, device = self.layout.row_bytes, self._queue, self._device
         count = max(1, min(rows, _TRANSFER_BYTES // row_bytes))
-        host = host_memory.allocate(queue, count * row_bytes).bytes.reshape(count, row_bytes)
-        return _Transfer(host, self._device.buffer(queue, host.nbytes), self._device.buffer(queue, 4 * count))
+        host, numbers = host_memory.allocate(queue, count * row_bytes), host_memory.allocate(queue, 4 * count)
+        dense, row_numbers = (
+            each.buffer if device.reaches_host else device.buffer(queue, each.bytes.size) for each in (host, numbers)
+        )
+        return _Transfer(host.bytes.reshape(count, row_bytes), dense, numbers.bytes.view(np.int32), row_numbers)
 
     def release(self, rows: Array) -> None:
         """Give rows back. FRESH_ROW among them is passed over."""
@@ -144,37 +161,53 @@ class StatePool:
             raise IndexError(f"rows run from {rows.min()} to {rows.max()}; expected 0 to {self.rows}")
 
     def read(self, rows: Array) -> Array:
-        """The rows' states as uint8 [rows, state_bytes], once the batches launched so far have run."""
-        states = np.empty((len(rows), self._state_bytes), np.uint8)
-        with device_errors("reading state"):
-            for start in range(0, len(rows), len(self._transfer.host)):
-                part = states[start : start + len(self._transfer.host)]
-                host = self._transfer.host[: len(part)]
-                self._move(rows[start : start + len(part)], into_pool=False)
-                cl.enqueue_copy(self._queue, host, self._transfer.dense)
-                for padded, packed in self.layout.spans:
-                    part[:, packed] = host[:, padded]
+        """The rows' states as uint8 [rows, state_bytes]. It waits for no batch, so none may be writing them."""
+        states, transfer = np.empty((len(rows), self._state_bytes), np.uint8), self._transfer
+        for start in range(0, len(rows), len(transfer.host)):
+            chosen = np.ascontiguousarray(rows[start : start + len(transfer.host)], np.int32)
+            self.check(chosen)
+            if self._in_place is None:
+                padded_rows = transfer.host[: len(chosen)]
+                with device_errors("reading state"):
+                    self._move(self._reading_queue, chosen, into_pool=False)
+            else:
+                padded_rows = self._in_place[chosen]
+            for padded, packed in self.layout.spans:
+                states[start : start + len(chosen), packed] = padded_rows[:, padded]
         return states
 
     def write(self, rows: Array, states: Array) -> None:
+        """No batch in flight may use these rows."""
         if states.shape != (len(rows), self._state_bytes):
             raise ValueError(f"states have shape {states.shape}; expected {(len(rows), self._state_bytes)}")
-        with device_errors("writing state"):
-            for start in range(0, len(rows), len(self._transfer.host)):
-                part = states[start : start + len(self._transfer.host)]
-                host = self._transfer.host[: len(part)]
-                host[:] = 0
-                for padded, packed in self.layout.spans:
-                    host[:, padded] = part[:, packed]
-                cl.enqueue_copy(self._queue, self._transfer.dense, host)
-                self._move(rows[start : start + len(part)], into_pool=True).wait()
+        for start in range(0, len(rows), len(self._transfer.host)):
+            chosen = np.ascontiguousarray(rows[start : start + len(self._transfer.host)], np.int32)
+            self.check(chosen)
+            padded_rows = self._transfer.host[: len(chosen)]
+            padded_rows[:] = 0
+            for padded, packed in self.layout.spans:
+                padded_rows[:, padded] = states[start : start + len(chosen), packed]
+            if self._in_place is None:
+                with device_errors("writing state"):
+                    self._move(self._queue, chosen, into_pool=True)
+            else:
+                self._in_place[chosen] = padded_rows
 
-    def _move(self, rows: Array, into_pool: bool) -> cl.Event:
-        rows = np.ascontiguousarray(rows, np.int32)
-        self.check(rows)
-        cl.enqueue_copy(self._queue, self._transfer.row_numbers, rows)
+    def _move(self, queue: cl.CommandQueue, rows: Array, into_pool: bool) -> None:
+        """Between these rows and the first of the transfer's host memory."""
+        transfer, copies = self._transfer, not self._device.reaches_host
+        transfer.host_numbers[: len(rows)] = rows
+        if copies:
+            cl.enqueue_copy(queue, transfer.row_numbers, rows)
+        if copies and into_pool:
+            cl.enqueue_copy(queue, transfer.dense, transfer.host[: len(rows)])
         pieces, size = self.layout.row_bytes // 16, self._group_size
         groups = item_groups(self._device, len(rows), 4 * pieces)
-        scalars = np.array([len(rows), pieces, into_pool], np.uint32)
-        buffers = (self.buffer, self._transfer.dense, self._transfer.row_numbers)
-        return self._move_rows(self._queue, (groups * size,), (size,), *buffers, *scalars)
+        arguments = (self.buffer, transfer.dense, transfer.row_numbers, len(rows), pieces, into_pool)
+        self._move_rows(queue, (groups * size,), (size,), *arguments).wait()
+        if copies and not into_pool:
+            cl.enqueue_copy(queue, transfer.host[: len(rows)], transfer.dense)
+
+    def close(self) -> None:
+        self._in_place = None
+        self.buffer.release()

@@ -41,22 +41,25 @@ class KeptAnswers:
         if not np.count_nonzero(numbers):
             return
         self._block[slots] = 0
-        distinct, counts = np.unique(numbers, return_counts=True)
-        for number, users in zip(distinct.tolist(), counts.tolist(), strict=True):
+        if np.count_nonzero(numbers != numbers[0]):
+            distinct, counts = (each.tolist() for each in np.unique(numbers, return_counts=True))
+        else:
+            distinct, counts = [numbers.item(0)], [len(numbers)]
+        for number, users in zip(distinct, counts, strict=True):
             if block := self._blocks.get(number):
                 block.users -= users
                 if not block.users:
                     self._drop(number)
 
-    def recall(self, slots: NDArray[np.int64], output: NDArray[Any]) -> NDArray[np.bool_]:
-        """Fills `output` with each slot's answer, and tells which ones were still kept."""
+    def recall(self, slots: NDArray[np.int64], output: NDArray[Any], places: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """Puts each slot's answer at the start of its place in `output`, and tells which ones were still kept."""
         numbers = self._block[slots]
         found = np.zeros(len(slots), bool)
-        for number in np.unique(numbers):
+        for number in set(numbers.tolist()):
             if block := self._blocks.get(number):
-                members = numbers == number
-                output[members] = block.output[self._index[slots[members]]]
-                found |= members
+                members = np.flatnonzero(numbers == number)
+                output[places[members], : block.output.shape[1]] = block.output[self._index[slots[members]]]
+                found[members] = True
         return found
 
     def of(self, slot: int) -> NDArray[Any] | None:

@@ -62,7 +62,7 @@ def fingerprint_rows(values: NDArray[Any], starts: Integers, lengths: Integers, 
 
 
 def add_fingerprints(rows: Rows) -> None:
-    """Spares the device thread this work, unless no row can be repeated or it would hold up the event loop."""
+    """Spares the engine this work, unless no row can be repeated or it would hold up the event loop."""
     if rows.values.nbytes <= _MOST_BYTES_AT_ONCE and np.count_nonzero(rows.positions != UNNUMBERED):
         starts = rows.lengths.cumsum() - rows.lengths
         rows.fingerprints = fingerprint_rows(rows.values, starts, rows.lengths, rows.model.model.input.size)

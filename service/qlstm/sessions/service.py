@@ -1,4 +1,4 @@
-"""Sessions as the event loop sees them: bounded calls that hand a job to the device thread and await its answer."""
+"""Sessions as their callers see them: bounded calls that hand a job to the dispatcher and await its answer."""
 
 import asyncio
 import itertools
@@ -17,7 +17,7 @@ from qlstm.sessions import lifecycle, opening
 from qlstm.sessions.batching.admission import Cost
 from qlstm.sessions.batching.capacity import Capacity
 from qlstm.sessions.batching.costs import frame_seconds
-from qlstm.sessions.batching.device_thread import DeviceThread
+from qlstm.sessions.batching.dispatcher import Dispatcher
 from qlstm.sessions.batching.intake import Intake
 from qlstm.sessions.batching.jobs import Control, Infer, Upkeep
 from qlstm.sessions.catalog.versions import Catalog, ServedModel
@@ -67,6 +67,7 @@ class LocalSessions:
         self.checkpoints = Checkpoints(
             self._table,
             self._intake.enqueue,
+            lambda work: self._dispatcher.call(work),
             shared=store.shared,
             is_stopping=lambda: self.stop_deadline is not None or self.refusal is not None,
         )
@@ -85,18 +86,18 @@ class LocalSessions:
         self._searches: dict[str, asyncio.Lock] = {}  # By owner
 
     async def __aenter__(self) -> "LocalSessions":
-        self._loop = loop = asyncio.get_running_loop()
-        self._device_thread = DeviceThread(
+        self._loop = asyncio.get_running_loop()
+        self._dispatcher = Dispatcher(
             self._table,
             self.store,
             self.catalog,
             self.limits,
             self.metrics,
-            deliver=lambda finished: loop.call_soon_threadsafe(self._intake.deliver, finished),
-            fail=lambda error: loop.call_soon_threadsafe(self._intake.fail, error),
+            deliver=self._intake.deliver,
+            fail=self._intake.fail,
             is_overdue=lambda: (deadline := self.stop_deadline) is not None and time.monotonic() >= deadline,
         )
-        self._intake.start(self._device_thread.submit)
+        self._intake.start(self._dispatcher.submit)
         await self._tidy_store(())
         self._tidying = asyncio.create_task(self._keep_tidy())
         self.refusal = None
@@ -107,8 +108,7 @@ class LocalSessions:
         self._tidying.cancel()
         self._intake.admission.admit_waiting(past_limits=True)
         await self.checkpoints.close()
-        self._intake.flush()
-        await asyncio.to_thread(self._device_thread.stop)
+        await self._dispatcher.stop()
 
     @property
     def refusal(self) -> QlstmError | None:
@@ -171,7 +171,7 @@ class LocalSessions:
     def control(
         self, keys: Sequence[Key], perform: Callable[[SessionTable, Slots], tuple[T, Change | None]]
     ) -> asyncio.Future[T]:
-        """Runs `perform` on the device thread, in the turn of distinct sessions, and commits its change."""
+        """Runs `perform` in the turn of distinct sessions, and commits its change."""
         return self._intake.submit(Control(keys, perform), _cost(keys))
 
     async def list_sessions(self, owner: str, after: str = "", limit: int = 1000) -> Sequence[ListedSession]:
@@ -210,7 +210,7 @@ class LocalSessions:
     def begin_stream(self, model: ModelView, taken: Callable[[int], None] | None = None) -> int:
         """`taken` stands in for the callback of `watch_streams`."""
         stream = next(self._stream_numbers)
-        notify = partial(self._loop.call_soon_threadsafe, taken or self._taken, stream)
+        notify = partial(self._loop.call_soon, taken or self._taken, stream)
         self._streams[stream] = HoldingStream(notify), self._served(model)
         return stream
 
@@ -271,7 +271,7 @@ class LocalSessions:
             try:
                 parts.append(await self._intake.submit(job, Cost(owner, self._measure(model, job.input))))
             except asyncio.CancelledError:
-                self._device_thread.cancel(job)
+                self._dispatcher.cancel(job)
                 raise
         return parts[0] if len(parts) == 1 else await asyncio.to_thread(np.concatenate, parts)
 
@@ -282,7 +282,7 @@ class LocalSessions:
 
     async def check_ready(self, *, store: bool = True) -> None:
         self._intake.check_accepting()
-        if store and (failure := self._device_thread.store_thread.failure) is not None:
+        if store and (failure := self._dispatcher.store_thread.failure) is not None:
             raise StoreUnavailable(failure)
 
     async def render_metrics(self) -> bytes:
@@ -304,7 +304,7 @@ class LocalSessions:
         metrics.sessions.set(sessions)
         metrics.resident.set(resident)
         metrics.parked.set(max(sessions - resident, 0))
-        metrics.store_failing.set(self._device_thread.store_thread.failure is not None)
+        metrics.store_failing.set(self._dispatcher.store_thread.failure is not None)
         metrics.checkpoint_age.set(self._checkpoint_age())
         for resource, share in self._capacity.used.items():
             metrics.capacity_used.labels(resource).set(share)
@@ -336,8 +336,8 @@ class LocalSessions:
 
     async def _tidy_table(self) -> None:
         self._capacity.checkpoint_age = self._checkpoint_age()
-        await self._intake.enqueue(Control.chore(self._capacity.survey))
-        overdue = await self._intake.enqueue(Control.chore(self._device_thread.residency.tidy))
+        self._dispatcher.call(self._capacity.survey)
+        overdue = self._dispatcher.call(self._dispatcher.residency.tidy)
         for model, handles in overdue.items():
             await self._intake.enqueue(Upkeep(model, handles, partial(opening.expire_all, model=model)))
 
@@ -346,12 +346,12 @@ class LocalSessions:
             if not isinstance(stored, StoreUnavailable):
                 self._table.recount(stored)
 
-        thread = self._device_thread.store_thread
+        thread = self._dispatcher.store_thread
         await asyncio.wrap_future(thread.ask(thread.check_health, lambda _: None))
         await asyncio.wrap_future(thread.ask(partial(thread.sweep, versions), recount))
 
     async def _retry_checkpoints(self) -> None:
-        if (job := self._device_thread.retry_checkpoints()) is not None:
+        if (job := self._dispatcher.retry_checkpoints()) is not None:
             await self._intake.enqueue(job)
 
     def _served(self, model: ModelView) -> ServedModel:

@@ -169,9 +169,8 @@ class _Stepping:
         if self.width == 1:
             output[repeats, 0] = self.model.last_output[self.table.row[slots]]
         elif self.width:
-            answers = output[repeats]
-            kept = self.table.answers.recall(slots, answers)
-            output[repeats], self.status[repeats] = answers, Status.ANSWER_DROPPED
+            kept = self.table.answers.recall(slots, output, repeats)
+            self.status[repeats] = Status.ANSWER_DROPPED
             repeats = repeats[kept]
         self.status[repeats] = Status.REPEATED
         is_chunk = self.operation is Operation.CHUNK

@@ -1,6 +1,6 @@
 """The committed state of every session, as columns indexed by slot.
 
-Only the device thread writes to it.
+Only the dispatcher writes to it.
 """
 
 import os
@@ -62,7 +62,7 @@ class Change:
 class HoldingStream:
     """A stream, as the sessions that it has handles of see it."""
 
-    notify: Callable[[], object]  # Called on the device thread when it is revoked
+    notify: Callable[[], object]  # Called when it is revoked
     slots: set[int] = field(default_factory=set)
     revoked: bool = False  # One of its sessions was rewound or went elsewhere
     ended: bool = False

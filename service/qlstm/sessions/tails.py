@@ -12,7 +12,7 @@ from qlstm.sessions.interface import Integers
 
 
 class Tails:
-    """A row for each slot, which ends in the session's buffered values. For the device thread only.
+    """A row for each slot, which ends in the session's buffered values.
 
     PCM stays 16 bits wide, in an array of its own, until it is stored or joins real samples.
     """

@@ -120,7 +120,7 @@ class Channel(asyncio.Protocol):
         if (offset := self.arena.offset_of(data)) is None:
             if (block := self.arena.allocate(len(data))) is None:
                 return True
-            block[:] = data  # NumPy copies without the GIL, so the device's thread goes on.
+            block[:] = data
             data, offset = block, cast(int, self.arena.offset_of(block))
         self._loans.append((offset, data))
         return False

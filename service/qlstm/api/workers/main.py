@@ -1,22 +1,16 @@
 """A worker process. The engine process runs this module, with a pickled `Assignment` as its standard input."""
 
 import asyncio
-import ctypes
 import os
 import pickle
-import signal
 import socket
 import sys
 
-_PR_SET_PDEATHSIG = 1
+from qlstm.api import process
 
 
 def main() -> None:
-    # Ctrl-C and service managers signal every process of the server, and the engine process leads the stop.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    # Even a worker that hangs ends with its parent. One whose parent has ended already finds its channel closed.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    process.follow_parent()
     import uvloop
 
     uvloop.run(_work())
@@ -24,7 +18,6 @@ def main() -> None:
 
 
 async def _work() -> None:
-    from qlstm.api import process
     from qlstm.api.logs import start_logging
     from qlstm.api.service import Service
     from qlstm.api.transport.allowances import Allowances

@@ -14,6 +14,7 @@ from contextlib import ExitStack, suppress
 from prometheus_client import Metric
 
 from qlstm.api import stopping
+from qlstm.api.process import child_environment, ending
 from qlstm.api.settings import Settings
 from qlstm.api.transport.peers import SPARE_CONNECTIONS
 from qlstm.api.workers import metrics
@@ -159,7 +160,7 @@ class WorkerPool:
         del self._agents[worker], self._processes[worker]
         self._ended_metrics = metrics.add_up([*self._ended_metrics, *metrics.lasting(agent.metrics)])
         status = process.returncode
-        cause = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
+        cause = ending(status)
         if self._stopping.is_set() and agent.abandoned_streams and status:
             self.unsaved = QlstmError(f"worker {worker} {cause} before its streams had ended")
         return cause
@@ -183,8 +184,7 @@ class WorkerPool:
             assignment = Assignment(self._settings, worker, self._sessions.shares_store, *descriptors, arenas)
             os.pwrite(letter, pickle.dumps(assignment), 0)
             agent = Agent(self._sessions, worker, arenas[::-1], self)
-            # A worker's arrays are small, and a pool of BLAS threads for each core would only take memory.
-            environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ}
-            process = subprocess.Popen(_COMMAND, stdin=letter, pass_fds=(*descriptors, *arenas), env=environment)
+            passed_on = (*descriptors, *arenas)
+            process = subprocess.Popen(_COMMAND, stdin=letter, pass_fds=passed_on, env=child_environment())
             life.callback(process.kill)
         return agent, process, channel, handover

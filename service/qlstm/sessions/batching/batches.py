@@ -15,6 +15,7 @@ from qlstm.sessions.metrics import Metrics
 # A wide frame goes as several batches, so that the device runs one while the next is copied.
 _BATCH_BYTES = 8 << 20
 _WIDE_ENOUGH = 2048  # Sessions that keep a GPU busy
+_SHORT_SECONDS = 0.001  # The event loop may wait so long for a batch.
 
 
 @dataclass(slots=True, eq=False)
@@ -24,7 +25,7 @@ class _Work:
 
 
 class Batches:
-    """`finish` gets the work that is complete, and `answer` what failed or was dropped. For the device thread only."""
+    """`finish` gets the work that is complete, and `answer` what failed or was dropped."""
 
     def __init__(
         self, metrics: Metrics, finish: Callable[[Finished], None], answer: Callable[[Finished], None]
@@ -39,6 +40,15 @@ class Batches:
     @property
     def busy(self) -> bool:
         return bool(self._work)
+
+    @property
+    def long_wait(self) -> Callable[[], None] | None:
+        """If the oldest batch is too long for `advance` to wait for, the call that does. It suits any thread."""
+        if not self._flights:
+            return None
+        flight = self._flights[0]
+        is_short = flight.model.step_seconds * flight.plan.sessions * flight.plan.steps <= _SHORT_SECONDS
+        return None if is_short else flight.wait
 
     def add(self, job: Job, runs: list[Run]) -> None:
         work = _Work(job, runs)
@@ -58,13 +68,14 @@ class Batches:
             if job is None or work.job is job:
                 self._dropped.setdefault(work, error)
 
-    def advance(self) -> None:
-        """Fills the device's queue, and waits for the oldest batch."""
-        if self._dropped:
-            self._clear_dropped()
+    def advance(self, *, may_wait: bool) -> None:
+        """Fills the device's queue, and takes the results of the batches that have ended."""
         self._launch()
-        if self._flights:
+        if may_wait and self._flights and self.long_wait is None:
             self._land()
+        while self._flights and self._flights[0].has_ended:
+            self._land()
+        self._launch()
 
     def _clear_dropped(self) -> None:
         self._scheduler.remove({run for work in self._dropped for run in work.runs})
@@ -74,6 +85,8 @@ class Batches:
             self._abandon(work, self._dropped.pop(work))
 
     def _launch(self) -> None:
+        if self._dropped:
+            self._clear_dropped()
         while not self._flights or len(self._flights) < self._flights[0].model.pipeline.depth:
             plan = self._scheduler.next()
             if plan is None:

@@ -1,4 +1,4 @@
-"""The event loop's end of the queue: it admits jobs, hands them to the device thread and passes their answers on."""
+"""The door of the queue: it admits jobs, hands them to the dispatcher and passes their answers on."""
 
 import asyncio
 import logging
@@ -28,11 +28,10 @@ class Intake:
         self.admission = Admission(limits, owners)
         self.refusal: QlstmError | None = Unavailable("the server is starting")  # Why no job is accepted now
         self._max_steps = limits.max_steps
-        self._outbox: list[Job | Submission] = []
         self._futures: dict[Job, tuple[asyncio.Future[Any], Cost | None]] = {}
         self._submissions: dict[Submission, Cost] = {}
 
-    def start(self, hand_over: Callable[[list[Job | Submission]], None]) -> None:
+    def start(self, hand_over: Callable[[Job | Submission], None]) -> None:
         self._loop, self._hand_over = asyncio.get_running_loop(), hand_over
 
     @property
@@ -97,11 +96,6 @@ class Intake:
         self._queue(job, future, None)
         return future
 
-    def flush(self) -> None:
-        jobs, self._outbox = self._outbox, []
-        if jobs:
-            self._hand_over(jobs)
-
     def deliver(self, finished: list[Finished]) -> None:
         for each in finished:
             if isinstance(job := each.job, RowJob):
@@ -113,7 +107,7 @@ class Intake:
         self.admission.admit_waiting()
 
     def fail(self, error: QlstmError) -> None:
-        """The device thread has stopped, and answers nothing more."""
+        """The dispatcher has stopped, and answers nothing more."""
         self.refusal = error
         self.admission.admit_waiting(past_limits=True)
         for job in list(self._futures):
@@ -125,15 +119,11 @@ class Intake:
 
     def _send(self, submission: Submission, cost: Cost) -> None:
         self._submissions[submission] = cost
-        self._outbox.append(submission)
-        self.flush()
+        self._hand_over(submission)
 
     def _queue(self, job: Job, future: asyncio.Future[Any], cost: Cost | None) -> None:
         self._futures[job] = (future, cost)
-        if not self._outbox:
-            # Requests that the loop has already read join this one, so the thread wakes once for them all.
-            self._loop.call_soon(self.flush)
-        self._outbox.append(job)
+        self._hand_over(job)
 
     def _answer_rows(self, submission: Submission, outcome: Outcome) -> None:
         count, cost = len(outcome.rows), self._submissions[submission]

@@ -1,8 +1,7 @@
-"""The requests that the device thread takes, and what it gives back."""
+"""The requests that the dispatcher takes, and what it gives back."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 
 from qlstm.sessions.batching.row_job import RowJob
 from qlstm.sessions.catalog.versions import ServedModel
+from qlstm.sessions.durability.copies import Copies
 from qlstm.sessions.interface import Key, Status
 from qlstm.sessions.table import Change, HoldingStream, SessionTable, Slots
 
@@ -58,11 +58,6 @@ class Control:
     verified: bool = False  # The store has confirmed that no other replica took its sessions
     slots: Slots = field(init=False)
 
-    @classmethod
-    def chore(cls, call: Callable[[], object]) -> "Control":
-        """Just calls a function on the device thread, in no session's turn."""
-        return cls([], lambda table, slots: (call(), None))
-
 
 class Checkpoint(NamedTuple):
     """Copies of some sessions, which may become their resume points."""
@@ -74,12 +69,13 @@ class Checkpoint(NamedTuple):
     generations: NDArray[np.int64]
     revisions: NDArray[np.int64]
     steps: NDArray[np.int64]
-    writes: list[Any]
+    copies: Copies
 
     def take(self, chosen: NDArray[np.bool_]) -> "Checkpoint":
         slots, epochs, generations, revisions, steps = (column[chosen] for column in self[2:-1])
-        writes = list(compress(self.writes, chosen.tolist()))
-        return Checkpoint(self.model, self.taken_at, slots, epochs, generations, revisions, steps, writes)
+        return Checkpoint(
+            self.model, self.taken_at, slots, epochs, generations, revisions, steps, self.copies.take(chosen)
+        )
 
 
 @dataclass(slots=True, eq=False)

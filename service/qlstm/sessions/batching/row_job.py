@@ -21,17 +21,15 @@ _OPERATION_BITS = 8
 
 @dataclass(slots=True, eq=False)
 class Submission:
-    """`Rows` on their way. The device thread cuts them into jobs."""
+    """`Rows` on their way. The dispatcher cuts them into jobs."""
 
     model: ServedModel
     rows: Rows
     widths: Integers  # The steps that each row completes at best. A chunk may complete one fewer.
     deliver: Callable[[Outcome], None]
-    # For the event loop only
     unanswered: int
     answered: list[Integers] = field(default_factory=list)
-    # For the device thread only: the table's turnover when all of its handles were found open
-    resolved_at: int | None = None
+    resolved_at: int | None = None  # The table's turnover when all of its handles were found open
 
 
 @dataclass(slots=True, eq=False)

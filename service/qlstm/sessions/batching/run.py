@@ -117,14 +117,19 @@ class Flight:
             self._parts.append((run, place, sessions, steps))
             offset = place.stop
         batch.launch()
-
-    def land(self) -> None:
-        """Waits for the batch, and hands its results to its runs."""
+        self.wait = batch.watcher()
         for run, _, sessions, steps in self._parts:  # While the device works
             try:
                 run.add_fingerprint(sessions, steps)
             except Exception as error:
                 run.error = error
+
+    @property
+    def has_ended(self) -> bool:
+        return self._batch.has_ended
+
+    def land(self) -> None:
+        """Waits for the batch, and hands its results to its runs."""
         batch = self._batch
         batch.wait()
         for run, place, sessions, steps in self._parts:

@@ -55,7 +55,7 @@ class ServedModel(ModelView):
         return self.pool.used
 
     def allocate(self, count: int) -> NDArray[np.int32]:
-        """Rows of the pool, each with a place in `last_output`. Raises PoolFull. For the device thread only."""
+        """Rows of the pool, each with a place in `last_output`. Raises PoolFull."""
         rows = self.pool.allocate(count)
         try:
             self.last_output = with_rows(self.last_output, self.pool.rows + 1)
@@ -164,7 +164,7 @@ class Catalog:
         with self._building:
             if (served := self.loaded(bundle.name, bundle.version)) is None:
                 served = self._versions[bundle.name, bundle.version] = ServedModel(bundle, self.device, self._limits)
-                # Only queued, since the last reference may go on the event loop or the device thread.
+                # Only queued, since the last reference may go on any thread.
                 weakref.finalize(served, self._unused.put, (bundle.name, bundle.version, served.pipeline))
             return served
 

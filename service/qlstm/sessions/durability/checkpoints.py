@@ -1,36 +1,33 @@
-"""Copies streams' sessions on the device thread and has the copies saved, both in slices that let steps through."""
+"""Copies streams' sessions and has the copies saved, both in slices that let steps through."""
 
 import asyncio
 import itertools
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from qlstm.sessions.batching.jobs import Checkpoint, Control, Job, Save, Upkeep
+from qlstm.sessions.batching.jobs import Checkpoint, Job, Save, Upkeep
 from qlstm.sessions.catalog.versions import ServedModel
 from qlstm.sessions.durability import records
 from qlstm.sessions.durability.store import StoreUnavailable
-from qlstm.sessions.errors import as_job_error
 from qlstm.sessions.limits import MIB
 from qlstm.sessions.table import HoldingStream, SessionTable, Slots
 
-R = TypeVar("R")
 Handles = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
 # A slice takes about a millisecond to copy, and a few to write.
 SLICE_SESSIONS, SLICE_BYTES = 1024, 2 * MIB
 _RETRY_SECONDS = 0.5
-# A copy waits for the device thread, and a save for the disk. Each such span of that wait adds a slice to the next
-# call, so that a slow device or disk does not stretch a checkpoint.
+# Each such span of a save's wait adds a slice to the next, so that a slow disk does not stretch a checkpoint.
 _SECONDS_PER_SLICE, _MOST_SLICES = 0.012, 4
-_PAUSE_SECONDS = 0.002  # Between the slices of a copy, whose burst would hold steps back
+# All copying together takes this share of the engine's time at most, and so much at once. More would hold steps back.
+_COPYING_SHARE, _BURST_SECONDS = 0.25, 0.002
 
 
 class _Slice(NamedTuple):
@@ -48,6 +45,7 @@ class Checkpoints:
         self,
         table: SessionTable,
         enqueue: Callable[[Job], Awaitable[Any]],
+        call: Callable[[Callable[[], Any]], Any],
         *,
         shared: bool,
         is_stopping: Callable[[], bool],
@@ -56,18 +54,14 @@ class Checkpoints:
         self._numbers = itertools.count(1)
         self._copies: dict[int, list[_Slice]] = {}  # The rows that await their clients' acknowledgements
         self._endings: set[asyncio.Task[None]] = set()
-        self._assembler = ThreadPoolExecutor(1, "qlstm-records")  # It ends with this object.
+        self._call, self._copying, self._rested_at = call, asyncio.Lock(), 0.0
         self._closing = False
         self.loss: StoreUnavailable | None = None  # Why the server's stop lost steps that it had answered
 
     async def copy_checkpoint(self, model: ServedModel, handles: Handles) -> int:
         """Copies the sessions as they are committed. It waits for no job of theirs, and delays none."""
-        slices: list[_Slice] = []
-        width = _slice_width(model)
-        for starts in _paced(range(0, len(handles), width)):
-            if slices:
-                await asyncio.sleep(_PAUSE_SECONDS)
-            slices += await asyncio.gather(*(self._copy(model, handles, start, ended=False) for start in starts))
+        starts = range(0, len(handles), _slice_width(model))
+        slices = [await self._copy(model, handles, start, ended=False) for start in starts]
         number = next(self._numbers)
         self._copies[number] = slices
         return number
@@ -113,7 +107,7 @@ class Checkpoints:
                 table.release(holder)
 
         table, width = self._table, _slice_width(model)
-        handles = await self._on_engine(partial(_held_by, table, holders))
+        handles = _held_by(table, holders)
         handles_to_save = handles[:0] if withheld is None else np.setdiff1d(handles, withheld)
         try:
             await self._enqueue(Upkeep(model, handles, let_go))
@@ -124,14 +118,16 @@ class Checkpoints:
             self._note_loss(handles_to_save % table.size, error)
 
     async def _copy(self, model: ServedModel, handles: Handles, start: int, *, ended: bool) -> _Slice:
-        """The slice from `start`. The device's thread only reads it, and another puts its records together."""
+        """The slice from `start`."""
         chosen = handles[start : start + _slice_width(model)]
-        is_open, copied, make_records = await self._on_engine(partial(_read, self._table, model, chosen, ended))
-        try:
-            writes = await asyncio.get_running_loop().run_in_executor(self._assembler, make_records)
-        except Exception as error:
-            raise as_job_error(error) from error
-        return _Slice(start + np.flatnonzero(is_open), copied._replace(writes=writes))
+        async with self._copying:
+            if (rest := self._rested_at - time.monotonic()) > 0:
+                await asyncio.sleep(rest)
+            began = time.monotonic()
+            is_open, copied = self._call(partial(_read, self._table, model, chosen, ended))
+            credited = max(self._rested_at, began - _BURST_SECONDS / _COPYING_SHARE)
+            self._rested_at = credited + (time.monotonic() - began) / _COPYING_SHARE
+        return _Slice(start + np.flatnonzero(is_open), copied)
 
     async def _save_last(self, checkpoint: Checkpoint) -> None:
         while True:
@@ -147,9 +143,6 @@ class Checkpoints:
     def _note_loss(self, slots: Slots, error: StoreUnavailable) -> None:
         if self._is_stopping() and (self._table.saved[slots] < self._table.revision[slots]).any():
             self.loss = StoreUnavailable(f"the last steps of streams were answered but could not be saved: {error}")
-
-    def _on_engine(self, call: Callable[[], R]) -> Awaitable[R]:
-        return self._enqueue(Control.chore(call))
 
 
 def _slice_width(model: ServedModel) -> int:
@@ -170,13 +163,11 @@ def _held_by(table: SessionTable, holders: Sequence[HoldingStream]) -> Handles:
     return table.handles(np.fromiter(set[int]().union(*(holder.slots for holder in holders)), np.int64))
 
 
-def _read(
-    table: SessionTable, model: ServedModel, handles: Handles, ended: bool
-) -> tuple[Mask, Checkpoint, Callable[[], records.Writes]]:
+def _read(table: SessionTable, model: ServedModel, handles: Handles, ended: bool) -> tuple[Mask, Checkpoint]:
     """Leaves out the sessions that are closed. `ended` says that their stream takes no more steps."""
     slots, is_open = table.resolve(handles, model)
     slots = slots[is_open]
     may_lose_steps = table.steps_lost[slots] | (table.held[slots] > 0) if ended else True
     columns = (table.epoch[slots], table.generation[slots], table.revision[slots], table.step[slots])
-    make_records = records.copy_sessions(table, model, slots, may_lose_steps, inline=True)
-    return is_open, Checkpoint(model, table.latest_revision, slots, *columns, []), make_records
+    copies = records.of_sessions(table, model, slots, may_lose_steps, inline=True)
+    return is_open, Checkpoint(model, table.latest_revision, slots, *columns, copies)

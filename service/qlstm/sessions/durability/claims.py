@@ -14,6 +14,7 @@ from qlstm.sessions.batching.jobs import NO_SLOTS, Control, Finished, Job, Upkee
 from qlstm.sessions.batching.row_job import RowJob
 from qlstm.sessions.catalog.versions import Catalog, ServedModel
 from qlstm.sessions.durability import records
+from qlstm.sessions.durability.copies import Writes
 from qlstm.sessions.durability.store import Claim, Record, Store, StoreUnavailable
 from qlstm.sessions.durability.store.interface import NO_VERSION
 from qlstm.sessions.durability.store_thread import Epochs, StoreThread
@@ -36,7 +37,7 @@ class _Fetched(NamedTuple):
 
 
 class Claimer:
-    """Jobs wait here in their turn. One claim is with the store at a time. For the device thread only.
+    """Jobs wait here in their turn. One claim is with the store at a time.
 
     A job leaves through `resume`, to be screened again, or with an error through `answer`.
     """
@@ -249,7 +250,7 @@ def _tokens_of(job: Job) -> list[tuple[int, int]]:
 
 def _fetch(store: StoreThread, checks: Epochs, names: dict[int, str], tokens: dict[int, int]) -> _Fetched:
     """On the store's thread. A claim cuts off a session's stream on another replica, so tokens are checked first."""
-    fenced = store.commit([], [], checks)
+    fenced = store.commit(Writes(), [], checks)
     found = map(records.token_in, store.peek([names[slot] for slot in tokens]))
     others = {slot for (slot, token), stored in zip(tokens.items(), found, strict=True) if stored not in (None, token)}
     wanted = [slot for slot in names if slot not in others]

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from operator import itemgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +14,7 @@ from qlstm.sessions.batching.jobs import NO_SLOTS, Checkpoint, Control, Finished
 from qlstm.sessions.batching.row_job import RowJob, part_of
 from qlstm.sessions.catalog.versions import ServedModel
 from qlstm.sessions.durability import records
+from qlstm.sessions.durability.copies import Writes
 from qlstm.sessions.durability.store import StoreUnavailable
 from qlstm.sessions.durability.store.interface import PART_BYTES
 from qlstm.sessions.durability.store_thread import Epochs, StoreThread
@@ -35,7 +35,7 @@ class _Group:
     saves: list[Save] = field(default_factory=list)
     checkpoints: list[tuple[Checkpoint, NDArray[np.bool_]]] = field(default_factory=list)  # With the rows written
     finished: list[Finished] = field(default_factory=list)
-    writes: records.Writes = field(default_factory=list)
+    writes: Writes = field(default_factory=Writes)
     deletes: Epochs = field(default_factory=list)
     checks: Epochs = field(default_factory=list)
     models: set[ServedModel] = field(default_factory=set)
@@ -44,9 +44,9 @@ class _Group:
 class Committer:
     """One group is with the store at a time, and all that finishes meanwhile goes into the next.
 
-    For the device thread only. A group is formed after the one before it has applied. So the table shows which
-    checkpoints a newer write has overtaken, and within a group the requests' writes follow the checkpoints'. Jobs keep
-    their turn until `answer` gets them, or `repeat`, if they ran on a stale copy.
+    A group is formed after the one before it has applied. So the table shows which checkpoints a newer write has
+    overtaken, and within a group the requests' writes follow the checkpoints'. Jobs keep their turn until `answer` gets
+    them, or `repeat`, if they ran on a stale copy.
     """
 
     def __init__(
@@ -82,8 +82,9 @@ class Committer:
             self._answer(finished)
 
     def save(self, job: Save) -> None:
-        answers = (answer for each in job.checkpoints for answer in filter(None, map(itemgetter(5), each.writes)))
-        self._write_ahead([each for each in answers if len(each) > PART_BYTES], lambda: self._saves.append(job))
+        answers = (answer for each in job.checkpoints for answer in each.copies.answers or ())
+        long_answers = [memoryview(each) for each in answers if len(each) > PART_BYTES]
+        self._write_ahead(long_answers, lambda: self._saves.append(job))
 
     def send(self) -> None:
         """Hands what is waiting to the store, unless that has a group already."""
@@ -129,29 +130,29 @@ class Committer:
 
     def _plan_checkpoint(self, group: _Group, checkpoint: Checkpoint) -> None:
         chosen = self._are_same_copies(checkpoint) & (self._table.saved[checkpoint.slots] <= checkpoint.revisions)
-        group.writes += checkpoint.writes if chosen.all() else checkpoint.take(chosen).writes
+        group.writes.parts.append(checkpoint.copies if chosen.all() else checkpoint.copies.take(chosen))
         group.checkpoints.append((checkpoint, chosen))
         group.models.add(checkpoint.model)
 
     def _plan(self, group: _Group, finished: Finished, states: NDArray[np.uint8] | None) -> None:
         """Adds a job to the group. If that raises, the group has none of its writes."""
         table, change, held, slots = self._table, finished.change, finished.held, finished.slots
-        writes: records.Writes = []
+        writes = Writes().parts
         deleted = slots if finished.erases else NO_SLOTS
         if change is not None:
             group.models.add(change.model)
             if not change.closes:
                 states = records.states_of([change])[0] if states is None else states
-                writes = records.of_change(table, change, states, group.now, held is not None)
+                writes.append(records.of_change(table, change, states, group.now, held is not None))
             elif change.operation is Operation.EXPIRE:
-                writes = records.of_expiry(table, change)
+                writes.append(records.of_expiry(table, change))
             elif change.output is not None and change.named_step != UNNUMBERED and table.keeps_answer(change):
-                writes = records.of_ending(table, change, group.now)
+                writes.append(records.of_ending(table, change, group.now))
             else:
                 deleted = change.slots
         if held is not None and len(found := held[~table.runs(held, None)]):
             group.models.add(table.model[found[0]])
-            writes += records.of_sessions(table, table.model[found[0]], found, True)
+            writes.append(records.of_sessions(table, table.model[found[0]], found, True))
         # A job with several keys was verified before it ran.
         unchanged = change is None or (
             isinstance(finished.job, RowJob) and finished.job.stored and len(change.slots) < len(slots)
@@ -160,7 +161,7 @@ class Committer:
             group.checks += table.epochs(slots[table.epoch[slots] != 0])
         if len(deleted):
             group.deletes += table.epochs(deleted)
-        group.writes += writes
+        group.writes.parts += writes
         group.finished.append(finished)
 
     def _conclude(self, group: _Group, fenced: set[str] | StoreUnavailable) -> None:
@@ -204,7 +205,7 @@ class Committer:
     def _note_saved(self, checkpoint: Checkpoint, chosen: NDArray[np.bool_], fenced: set[str]) -> None:
         table = self._table
         if fenced:
-            lost = np.array([write[0] in fenced for write in checkpoint.writes], bool)
+            lost = np.array([key in fenced for key in checkpoint.copies.keys], bool)
             table.epoch[checkpoint.slots[chosen & lost]] = DOUBTED
             chosen &= ~lost
         slots = checkpoint.slots[chosen]

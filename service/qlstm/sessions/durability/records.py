@@ -6,16 +6,17 @@ Format 1 had no token, and kept every output inline; it is upgraded as it is rea
 """
 
 import struct
-from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, repeat
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from qlstm.engine import FRESH_ROW
 from qlstm.sessions.catalog.versions import ServedModel
-from qlstm.sessions.durability.store.interface import NO_VERSION, PART_BYTES, Record
+from qlstm.sessions.durability.copies import Copies, Ragged, as_bytes
+from qlstm.sessions.durability.store.interface import NO_VERSION, PART_BYTES, Record, Write
 from qlstm.sessions.errors import EndedOnOtherVersion
 from qlstm.sessions.interface import UNNUMBERED
 from qlstm.sessions.table import PARKED, UNRECORDED_TOKEN, Change, SessionTable, Slots
@@ -46,9 +47,6 @@ _STREAM_GRACE_SECONDS = 60
 # A stream's frame often completes a few steps, and an answer apart would cost more than the rest of its checkpoint.
 _INLINE_BYTES = 4096
 
-# Plain tuples with the fields of store.Write, which cost less to make. An answer is a view, and not yet a copy.
-Writes = list[Any]
-
 
 class Unreadable(ValueError):
     """A record that is not what its own header and its model say."""
@@ -68,7 +66,7 @@ def states_of(changes: Sequence[Change]) -> list[NDArray[np.uint8]]:
     return [states[stop - len(change.rows) : stop] for change, stop in zip(changes, stops, strict=True)]
 
 
-def of_change(table: SessionTable, change: Change, states: NDArray[np.uint8], now: float, held: bool) -> Writes:
+def of_change(table: SessionTable, change: Change, states: NDArray[np.uint8], now: float, held: bool) -> Copies:
     """The sessions as a change will leave them. `held` says that a stream is taking them."""
     slots, model, output = change.slots, change.model, change.output
     headers = _headers_of(table, change)
@@ -77,13 +75,12 @@ def of_change(table: SessionTable, change: Change, states: NDArray[np.uint8], no
     headers["steps_lost"] = held or table.held[slots] > 0
     inline, answers = None, None
     if output is not None and output.shape[1] == 1:
-        headers["answer_steps"], inline = 1, output
+        headers["answer_steps"], inline = 1, Ragged(as_bytes(output), np.full(len(slots), model.output_bytes))
     elif output is not None and table.keeps_answer(change):
         numbered = headers["named_step"] != UNNUMBERED
         headers["answer_steps"] = output.shape[1] * numbered
         answers = [_view(each) if kept else b"" for each, kept in zip(output, numbered.tolist(), strict=True)]
-    data = _join(model, headers, states, inline, change.tails)
-    return _writes(model, table.name[slots], table.epoch[slots], headers, data, answers)
+    return _copies(table, model, slots, headers, states, inline, change.tails, answers)
 
 
 def long_answers(table: SessionTable, change: Change) -> list[memoryview]:
@@ -94,58 +91,40 @@ def long_answers(table: SessionTable, change: Change) -> list[memoryview]:
     return [_view(each) for each in output]
 
 
-def of_sessions(table: SessionTable, model: ServedModel, slots: Slots, steps_lost: NDArray[np.bool_] | bool) -> Writes:
-    """The sessions as they are now, resident or parked."""
-    return copy_sessions(table, model, slots, steps_lost, inline=False)()
-
-
-def copy_sessions(
-    table: SessionTable, model: ServedModel, slots: Slots, steps_lost: NDArray[np.bool_] | bool, *, inline: bool
-) -> Callable[[], Writes]:
-    """Takes what the records need, and gives the call that makes them, on any thread and at any time.
-
-    With `inline`, short answers are part of the records.
-    """
-    headers = _headers_now(table, slots, steps_lost)
-    data, steps = np.empty(len(slots), object), headers["answer_steps"].astype(np.int64)
-    parked = table.row[slots] == PARKED
-    for index in np.flatnonzero(parked).tolist():
-        data[index] = bytes([FORMAT, headers["steps_lost"][index]]) + table.parked[slots.item(index)][2:]
-    apart = (steps > 1) & (parked | (steps * model.output_bytes > (_INLINE_BYTES if inline else 0)))
-    resident = np.flatnonzero(~parked)
-    states, inline_steps = _states(model, table.row[slots[resident]]), (steps * ~apart)[resident]
-    groups = []
-    for members, outputs in _outputs(table, model, slots[resident], inline_steps):
-        chosen = resident[members]
-        buffered = headers["buffered"][chosen]
-        tails = model.tails.read(slots[chosen] * (buffered > 0), int(buffered.max())) if buffered.any() else None
-        groups.append((members, outputs, tails))
-    answers: list[bytes | memoryview] = [b""] * len(slots)
+def of_sessions(
+    table: SessionTable, model: ServedModel, slots: Slots, steps_lost: NDArray[np.bool_] | bool, *, inline: bool = False
+) -> Copies:
+    """The sessions as they are now, resident or parked. With `inline`, short answers are part of the records."""
+    headers, rows = _headers_now(table, slots, steps_lost), table.row[slots]
+    steps, is_parked = headers["answer_steps"].astype(np.int64), rows == PARKED
+    apart = (steps > 1) & (is_parked | (steps * model.output_bytes > (_INLINE_BYTES if inline else 0)))
+    answers: list[bytes | memoryview] = [b""] * len(slots) if apart.any() else []
     for index in np.flatnonzero(apart).tolist():
         if (answer := table.answers.of(slots.item(index))) is not None:
             answers[index] = _view(answer)
-    names, epochs = table.name[slots], table.epoch[slots]
+    rows[is_parked], buffered = FRESH_ROW, headers["buffered"] * ~is_parked
+    outputs = _outputs(table, model, slots, steps * ~(apart | is_parked))
+    tails = model.tails.read(slots * (buffered > 0), int(buffered.max())) if buffered.any() else None
+    copies = _copies(table, model, slots, headers, _states(model, rows), outputs, tails, answers)
+    if is_parked.any():
+        records = zip(map(table.parked.get, slots.tolist()), headers["steps_lost"].tolist(), strict=True)
+        copies.parked = [record and bytes([FORMAT, lost]) + record[2:] for record, lost in records]
+    return copies
 
-    def make_records() -> Writes:
-        for members, outputs, tails in groups:
-            data[resident[members]] = _join(model, headers[resident[members]], states[members], outputs, tails)
-        return _writes(model, names, epochs, headers, data.tolist(), answers)
 
-    return make_records
-
-
-def of_ending(table: SessionTable, change: Change, now: float) -> Writes:
+def of_ending(table: SessionTable, change: Change, now: float) -> list[Write]:
     """What stays of a sequence whose last request may be repeated: that request's answer."""
     assert change.output is not None
     headers, version = _headers_of(table, change), change.model.version.encode()
     headers["format"], headers["name_bytes"], headers["answer_steps"] = FORMAT, len(version), change.output.shape[1]
     data, slot = headers.tobytes() + version, change.slots.item()
-    return [(table.name[slot], table.epoch.item(slot), NO_VERSION, now + ENDING_SECONDS, data, _view(change.output))]
+    answer = _view(change.output)
+    return [Write(table.name[slot], table.epoch.item(slot), NO_VERSION, now + ENDING_SECONDS, data, answer)]
 
 
-def of_expiry(table: SessionTable, change: Change) -> Writes:
+def of_expiry(table: SessionTable, change: Change) -> list[Write]:
     """Records that are overdue, which the store takes for expired sessions."""
-    return [(name, epoch, change.model.version, 0.0, b"", b"") for name, epoch in table.epochs(change.slots)]
+    return [Write(name, epoch, change.model.version, 0.0, b"") for name, epoch in table.epochs(change.slots)]
 
 
 def label(data: bytes) -> str:
@@ -262,70 +241,40 @@ def _states(model: ServedModel, rows: NDArray[np.int32]) -> NDArray[np.uint8]:
     return np.broadcast_to(model.model.fresh_state(), (len(rows), model.model.state_bytes))
 
 
-def _outputs(
-    table: SessionTable, model: ServedModel, slots: Slots, steps: NDArray[np.int64]
-) -> Iterator[tuple[NDArray[np.intp] | slice, NDArray[Any] | None]]:
-    """Resident sessions in groups, by the steps of output that their records get, and those outputs."""
-    counts = np.flatnonzero(np.bincount(steps)).tolist()
-    for count in counts:
-        members = np.flatnonzero(steps == count)
-        outputs = model.last_output[table.row[slots[members]]] if count == 1 else None
-        if count > 1:
-            outputs = np.empty((len(members), count, model.last_output.shape[1]), model.last_output.dtype)
-            if not (kept := table.answers.recall(slots[members], outputs)).all():
-                yield members[~kept], None
-                members, outputs = members[kept], outputs[kept]
-        if len(members):
-            yield slice(None) if len(members) == len(slots) else members, outputs
+def _outputs(table: SessionTable, model: ServedModel, slots: Slots, steps: NDArray[np.int64]) -> Ragged | None:
+    """The last `steps` outputs of each session, where they are still kept."""
+    counts, last = np.flatnonzero(np.bincount(steps)).tolist(), model.last_output
+    if not any(counts):
+        return None
+    if counts == [1]:
+        return Ragged(as_bytes(last[table.row[slots]]), steps * model.output_bytes)
+    outputs, sizes = np.zeros((len(slots), counts[-1], last.shape[1]), last.dtype), steps * model.output_bytes
+    single, several = np.flatnonzero(steps == 1), np.flatnonzero(steps > 1)
+    outputs[single, 0] = last[table.row[slots[single]]]
+    sizes[several[~table.answers.recall(slots[several], outputs, several)]] = 0
+    return Ragged(as_bytes(outputs), sizes)
 
 
-def _join(
+def _copies(
+    table: SessionTable,
     model: ServedModel,
+    slots: Slots,
     headers: NDArray[Any],
     states: NDArray[np.uint8],
-    outputs: NDArray[Any] | None,
+    outputs: Ragged | None,
     tails: NDArray[Any] | None,
-) -> list[bytes]:
+    answers: Sequence[bytes | memoryview] | None,
+) -> Copies:
     """Each row of `tails` ends in its session's buffered values."""
-    count, name = len(headers), np.frombuffer(model.name.encode(), np.uint8)
-    if not count:
-        return []
+    name, buffered = model.name.encode(), None
     headers["format"], headers["name_bytes"] = FORMAT, len(name)
-    columns = [_as_bytes(headers), np.broadcast_to(name, (count, len(name))), states]
-    if outputs is not None:
-        columns.append(_as_bytes(outputs))
-    padding = None
     if tails is not None and (most := int(headers["buffered"].max())):
         tails = model.tails.widened(tails[:, -most:])
-        values, padding = _as_bytes(tails), (most - headers["buffered"].astype(np.int64)) * tails.itemsize
-        if padding.any():  # Each row moves to the left, and what follows its values is cut off below.
-            width = values.shape[1]
-            flat = np.concatenate([values.reshape(-1), np.zeros(width, np.uint8)])
-            values = sliding_window_view(flat, width)[np.arange(count) * width + padding]
-        columns.append(values)
-    block = np.concatenate(columns, axis=1, out=np.empty((count, sum(each.shape[1] for each in columns)), np.uint8))
-    data: list[bytes] = block.view(f"V{block.shape[1]}")[:, 0].tolist()
-    if padding is not None and padding.any():
-        data = [each[:size] for each, size in zip(data, (block.shape[1] - padding).tolist(), strict=True)]
-    return data
-
-
-def _as_bytes(rows: NDArray[Any]) -> NDArray[np.uint8]:
-    return np.ascontiguousarray(rows).reshape(len(rows), -1).view(np.uint8)
+        buffered = Ragged(as_bytes(tails), headers["buffered"].astype(np.int64) * tails.itemsize)
+    expires_at = headers["last_use"] + headers["ttl"] + headers["steps_lost"] * _STREAM_GRACE_SECONDS
+    keys, epochs = table.name[slots].tolist(), table.epoch[slots]
+    return Copies(name, model.version, keys, epochs, expires_at, as_bytes(headers), states, outputs, buffered, answers)
 
 
 def _view(output: NDArray[Any]) -> memoryview:
     return np.ascontiguousarray(output).reshape(-1).view(np.uint8).data
-
-
-def _writes(
-    model: ServedModel,
-    names: NDArray[Any],
-    epochs: NDArray[np.int64],
-    headers: NDArray[Any],
-    data: list[bytes],
-    answers: Sequence[bytes | memoryview] | None,
-) -> Writes:
-    expires_at = headers["last_use"] + headers["ttl"] + headers["steps_lost"] * _STREAM_GRACE_SECONDS
-    columns = names.tolist(), epochs.tolist(), repeat(model.version), expires_at.tolist(), data, answers or repeat(b"")
-    return list(zip(*columns, strict=False))

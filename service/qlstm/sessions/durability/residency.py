@@ -1,4 +1,4 @@
-"""Moves sessions between the device and the host's memory, and drops them from both. For the device thread only."""
+"""Moves sessions between the device and the host's memory, and drops them from both."""
 
 from typing import Any
 
@@ -97,7 +97,7 @@ class Residency:
         idle = self._turns.idle(slots)
         self._drop(idle[table.is_spare(idle)])
         slots = slots[table.row[slots] > 0]
-        copies = [data for *_, data, _ in records.of_sessions(table, model, slots, True)]
+        copies = records.of_sessions(table, model, slots, True).records()
         table.parked.update(zip(slots.tolist(), copies, strict=True))
         model.pool.release(table.row[slots])
         table.row[slots] = PARKED

@@ -1,16 +1,16 @@
-"""The thread that waits for the store, so that the device thread never does, and what it learns of its health."""
+"""The thread that waits for the store, so that the event loop never does, and what it learns of its health."""
 
 import logging
 import time
 import uuid
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
 from qlstm.sessions.catalog.versions import ServedModel
-from qlstm.sessions.durability import records
+from qlstm.sessions.durability.copies import Writes
 from qlstm.sessions.durability.store import Claim, MissingBundle, Record, Store, StoreUnavailable, Write
 from qlstm.sessions.durability.store.interface import NO_VERSION
 from qlstm.sessions.metrics import Metrics
@@ -26,7 +26,7 @@ _TRIAL_BYTES = 64 << 10, 4 << 20  # The least and the most that a trial writes
 
 
 class StoreThread:
-    """Calls run one at a time and in order, and `post` hands their results to the device thread in that order."""
+    """Calls run one at a time and in order, and `post` hands their results to the dispatcher in that order."""
 
     def __init__(self, store: Store, metrics: Metrics, post: Callable[[Callable[[], None]], None]) -> None:
         self.shared = store.shared
@@ -47,7 +47,7 @@ class StoreThread:
         return self._failure
 
     def ask(self, call: Callable[[], T], then: Callable[[T | StoreUnavailable], None]) -> Future[None]:
-        """Runs `call` on this thread, and then `then` on the device thread."""
+        """Runs `call` on this thread, and then `then` in a round of the dispatcher."""
 
         def run() -> None:
             result: T | StoreUnavailable
@@ -74,9 +74,7 @@ class StoreThread:
     def peek(self, names: Sequence[str]) -> list[Record | None]:
         return self._call("peek", partial(self._store.peek, names)) if names else []
 
-    def commit(
-        self, writes: records.Writes, deletes: Epochs, checks: Epochs, models: Collection[ServedModel] = ()
-    ) -> set[str]:
+    def commit(self, writes: Writes, deletes: Epochs, checks: Epochs, models: Collection[ServedModel] = ()) -> set[str]:
         """Gives the keys that were fenced out. `models` are those of the writes."""
         if not (writes or deletes or checks):
             return set()
@@ -126,7 +124,7 @@ class StoreThread:
         finally:
             self._call("probe", partial(self._store.commit, [], [(key, claim.epoch)], []))
 
-    def _write(self, name: str, call: Callable[[], T], writes: records.Writes) -> T:
+    def _write(self, name: str, call: Callable[[], T], writes: Iterable[Write]) -> T:
         try:
             return self._call(name, call)
         except MissingBundle:

@@ -25,7 +25,7 @@ def checksums(records: Sequence[bytes]) -> list[int]:
     return list(map(crc32 if max(map(len, records), default=0) <= _PIECE else checksum, records))
 
 
-def seal(data: bytes, start: int = 0) -> bytes:
+def seal(data: bytes | memoryview, start: int = 0) -> bytes:
     """The data behind its checksum. All bits are inverted, or a run of zeros would pass for sealed."""
     return (checksum(data, start) ^ 0xFFFFFFFF).to_bytes(SEAL_BYTES, "little") + data
 

@@ -1,8 +1,10 @@
 """What every state store offers. A key is OWNER/ID, records are opaque here, and times are Unix seconds."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple, Self
+
+import numpy as np
 
 from qlstm.errors import QlstmError
 
@@ -20,6 +22,8 @@ NO_VERSION = ""
 LISTED_BYTES = 512
 # How much of an answer one call of `write_ahead` writes.
 PART_BYTES = 256 << 10
+# How long after its last part an answer that no commit has taken is given up.
+DRAFT_SECONDS = 10
 
 
 class StoreUnavailable(QlstmError):
@@ -35,6 +39,9 @@ class MissingBundle(StoreUnavailable):
     def __init__(self, version: str) -> None:
         super().__init__(f"the state store lacks the bundle of model version {version}; try again")
         self.version = version
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return type(self), (self.version,)
 
 
 class UnusableStore(QlstmError):
@@ -77,7 +84,7 @@ class Write(NamedTuple):
     version: str
     expires_at: float
     data: bytes
-    answer: bytes = b""
+    answer: bytes | memoryview = b""
 
 
 class Listed(NamedTuple):
@@ -105,8 +112,14 @@ def owner_of(key: str) -> str:
     return key.partition("/")[0]
 
 
-def as_writes(writes: Sequence[Write]) -> Sequence[Write]:
+def memory_identity(data: bytes | memoryview) -> tuple[int, int]:
+    """An address and a size: the same for all views of the same memory."""
+    return np.frombuffer(data, np.uint8).ctypes.data, len(data)
+
+
+def as_writes(given: Iterable[Write]) -> list[Write]:
     """Gives an empty answer to the plain tuples that end with their data."""
+    writes = list(given)
     if min(map(len, writes), default=len(Write._fields)) == len(Write._fields):
         return writes
     return [write if len(write) == len(Write._fields) else Write(*write) for write in writes]
@@ -130,7 +143,7 @@ class Store(ABC):
     @abstractmethod
     def commit(
         self,
-        writes: Sequence[Write] = (),
+        writes: Iterable[Write] = (),
         deletes: Sequence[tuple[str, int]] = (),
         checks: Sequence[tuple[str, int]] = (),
     ) -> set[str]:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from operator import itemgetter
 from typing import Any
@@ -63,13 +63,14 @@ class RedisStore(Store):
 
     def commit(
         self,
-        writes: Sequence[Write] = (),
+        writes: Iterable[Write] = (),
         deletes: Sequence[tuple[str, int]] = (),
         checks: Sequence[tuple[str, int]] = (),
     ) -> set[str]:
+        writes = as_writes(writes)
         versions, most = sorted(set(map(itemgetter(2), writes))), self._bounds.answer_bytes
         entries = []
-        for key, epoch, version, expires_at, data, answer in as_writes(writes):
+        for key, epoch, version, expires_at, data, answer in writes:
             head = _head(key, version, expires_at, data)
             entries.append((key, epoch, head, data, seal(answer, checksum(head)) if 0 < len(answer) <= most else b""))
         changes = bool(writes or deletes)

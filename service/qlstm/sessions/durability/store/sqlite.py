@@ -9,7 +9,7 @@ import logging
 import os
 import sqlite3
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain, compress, islice, takewhile
 from pathlib import Path
@@ -100,13 +100,14 @@ class SqliteStore(Store):
 
     def commit(
         self,
-        writes: Sequence[Write] = (),
+        writes: Iterable[Write] = (),
         deletes: Sequence[tuple[str, int]] = (),
         checks: Sequence[tuple[str, int]] = (),
     ) -> set[str]:
+        writes = as_writes(writes)
         with self._turn():
             contents, epochs = self._contents, self._epochs
-            columns = _columns(as_writes(writes))
+            columns = _columns(writes)
             keys, named, versions = columns[:3]
             if missing := set(versions) - contents.bundles.keys() - {NO_VERSION}:
                 raise MissingBundle(min(missing))
@@ -115,7 +116,7 @@ class SqliteStore(Store):
             if doomed or tuple(map(epochs.get, keys)) != named or len(set(keys)) < len(keys):
                 fenced |= {key for key, epoch in zip(keys, named, strict=True) if epochs.get(key) != epoch}
                 taken = {each[0]: each for each in writes if epochs.get(each[0]) == each[1] and each[0] not in doomed}
-                columns = _columns(as_writes(list(taken.values())))
+                columns = _columns(list(taken.values()))
             if columns[0] or doomed:
                 self._change(columns, doomed)
                 if contents.blocks.total_size > 2 * contents.blocks.total_live + _MOST_WASTE:

@@ -8,13 +8,9 @@ from itertools import chain
 from typing import NamedTuple
 from zlib import crc32
 
-import numpy as np
-
 from qlstm.sessions.durability.store.checksums import checksum
-from qlstm.sessions.durability.store.interface import PART_BYTES
+from qlstm.sessions.durability.store.interface import DRAFT_SECONDS, PART_BYTES, memory_identity
 from qlstm.sessions.durability.store.sqlite_tables import Change, Table
-
-_DRAFT_SECONDS = 10  # After its last part, a draft that no commit has taken is given up.
 
 
 class Answer(NamedTuple):
@@ -55,13 +51,13 @@ class Answers:
         self._drafts: dict[tuple[int, int], Draft] = {}
 
     def draft(self, data: bytes | memoryview) -> Draft:
-        if (identity := _identity(data)) not in self._drafts:
+        if (identity := memory_identity(data)) not in self._drafts:
             self._drafts[identity] = Draft(data, self._new_rows(-(-len(data) // PART_BYTES)))
         return self._drafts[identity]
 
     def finish(self, data: bytes | memoryview) -> tuple[Answer, list[Change]]:
         """The answer as a commit will leave it, and the parts that the commit must still write."""
-        draft = self._drafts.pop(_identity(data), None) if self._drafts else None
+        draft = self._drafts.pop(memory_identity(data), None) if self._drafts else None
         draft = draft or Draft(data, self._new_rows(-(-len(data) // PART_BYTES)))
         self.loose += Answer(draft.row, draft.written, 0).rows  # Until `keep`
         answer = Answer(draft.row, len(data), checksum(data[draft.written :], draft.checksum))
@@ -96,11 +92,6 @@ class Answers:
 
     def give_up_old_drafts(self) -> None:
         for identity, draft in list(self._drafts.items()):
-            if draft.touched + _DRAFT_SECONDS <= time.monotonic():
+            if draft.touched + DRAFT_SECONDS <= time.monotonic():
                 self.loose += Answer(draft.row, draft.written, 0).rows
                 del self._drafts[identity]
-
-
-def _identity(data: bytes | memoryview) -> tuple[int, int]:
-    """The same for all views of the same memory."""
-    return np.frombuffer(data, np.uint8).ctypes.data, len(data)

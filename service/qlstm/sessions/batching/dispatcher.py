@@ -1,14 +1,19 @@
-"""The one thread that drives a device and changes sessions."""
+"""Takes each job from its arrival to its answer. It alone drives the device and changes sessions.
 
+It works on the event loop, in rounds. A thread of its own would trade the GIL with the loop at nearly every NumPy call,
+which takes several times as long as the work.
+"""
+
+import asyncio
 import logging
-import queue
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from itertools import repeat
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -33,8 +38,10 @@ from qlstm.sessions.table import SessionTable, Slots
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 _MOST_ATTEMPTS = 8  # Of a request whose session other replicas keep taking
-# NumPy lets go of the GIL in most calls, and Python's default lets another thread keep it for 5 ms each time.
+# By default, the store's thread and the loop could each keep the other waiting for the GIL for 5 ms at a time.
 _SWITCH_SECONDS = 0.0003
 
 
@@ -43,11 +50,11 @@ class _WaitingRow(NamedTuple):
     row: int
 
 
-class DeviceThread:
+class Dispatcher:
     """A job waits for its sessions' turn, for their claim, for the device and for its commit, and is then answered.
 
-    The thread itself waits only for the device. `deliver` gets the answers, and `fail` the error that stopped the
-    thread; both run on it. Once `is_overdue` says so, only the jobs that save sessions go on.
+    `deliver` gets the answers, and `fail` the error that stopped the dispatcher. Once `is_overdue` says so, only the
+    jobs that save sessions go on.
     """
 
     def __init__(
@@ -64,79 +71,125 @@ class DeviceThread:
     ) -> None:
         self._table, self._catalog, self._limits = table, catalog, limits
         self._deliver, self._fail, self._is_overdue = deliver, fail, is_overdue
-        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._loop = asyncio.get_running_loop()
+        self._inbox: list[Callable[[], None]] = []
+        self._round_is_due = False
+        self._fault: DeviceError | None = None
+        self._waiter = ThreadPoolExecutor(1, "qlstm-device")  # For batches that would hold the loop up
+        self._awaited: Callable[[], None] | None = None
         self._turns: Turns[Job | _WaitingRow] = Turns(table.size)
         self._ready: list[Job] = []
         self._short_of_rows: list[Job] = []
         self._answers: list[Finished] = []
         self._unanswered = 0  # Each row counts, since their jobs may be split.
-        self._stopping = False
-        post, answer, restore = self._inbox.put, self._answers.append, partial(restore_model, catalog, store)
+        self._idle = asyncio.Event()
+        post, answer, restore = self._post_from_thread, self._answers.append, partial(restore_model, catalog, store)
         self.store_thread = StoreThread(store, metrics, post)
         self.residency = Residency(table, self._turns, limits)
         self._claimer = Claimer(table, self.store_thread, restore, catalog, post, self._ready.append, answer)
         self._committer = Committer(table, self.store_thread, metrics, answer, self._repeat)
         self._batches = Batches(metrics, self._commit, answer)
-        self._thread = threading.Thread(target=self._work, name="qlstm-device", daemon=True)
         sys.setswitchinterval(_SWITCH_SECONDS)
-        self._thread.start()
 
-    def submit(self, jobs: list[Job | Submission]) -> None:
-        self._inbox.put(partial(self._take, jobs, time.perf_counter()))
+    def submit(self, job: Job | Submission) -> None:
+        self._post(partial(self._take, job, time.perf_counter()))
 
     def cancel(self, job: Infer) -> None:
         job.cancelled = True
-        self._inbox.put(partial(self._batches.drop, _cancelled(), job))
+        self._post(partial(self._batches.drop, _cancelled(), job))
+
+    def call(self, work: Callable[[], T]) -> T:
+        """Runs it now, between two rounds and in no session's turn."""
+        if self._fault is not None:
+            raise DeviceError(str(self._fault))
+        try:
+            return work()
+        except DeviceError as error:
+            self._give_up(error)
+            raise
+        except Exception as error:
+            raise as_job_error(error) from error
 
     def retry_checkpoints(self) -> Save | None:
         """The job that finds out whether checkpoints, which failed, can be saved again."""
         failed = self._committer.failed_checkpoints
         return Save(failed) if failed else None
 
-    def stop(self) -> None:
-        """Blocks until every job submitted so far is answered."""
-        self._inbox.put(partial(setattr, self, "_stopping", True))
-        self._thread.join()
-        self._claimer.close()
-        self.store_thread.close()
+    async def stop(self) -> None:
+        """Returns once every job submitted so far is answered."""
+        while (self._inbox or self._unanswered) and self._fault is None:
+            self._idle.clear()
+            await self._idle.wait()
+        for close in (self._waiter.shutdown, self._claimer.close, self.store_thread.close):
+            await asyncio.to_thread(close)
 
-    def _work(self) -> None:
+    def _post(self, call: Callable[[], None]) -> None:
+        self._inbox.append(call)
+        self._plan_round()
+
+    def _post_from_thread(self, call: Callable[[], None]) -> None:
+        self._loop.call_soon_threadsafe(self._post, call)
+
+    def _plan_round(self) -> None:
+        if not self._round_is_due:
+            self._round_is_due = True
+            self._loop.call_soon(self._round)
+
+    def _round(self) -> None:
+        inbox, self._inbox, self._round_is_due = self._inbox, [], False
+        if self._fault is not None:
+            return
         try:
-            while not self._stopping or self._unanswered:
-                self._read_inbox()
-                self._reply()
-                if self._is_overdue():
-                    self._drop_unfinished()
-                self._start_ready()
-                self._claimer.send()
-                self._committer.send()
-                self._batches.advance()
-                self._committer.send()
-                self._reply()
+            for call in inbox:
+                call()
+            self._reply()
+            if self._is_overdue():
+                self._drop_unfinished()
+            self._start_ready()
+            self._claimer.send()
+            self._committer.send()
+            # While jobs keep coming, their batches are filled as the device runs those before.
+            self._batches.advance(may_wait=not inbox)
+            self._committer.send()
+            self._reply()
+            self._watch_device()
         except Exception as error:
-            # After a fault the device's state cannot be trusted, so nothing more is answered from it.
-            log.exception("The device thread stopped; restart the server")
-            self._fail(DeviceError(f"the device thread stopped and the server must be restarted: {error}"))
+            self._give_up(error)
+        if not self._unanswered:
+            self._idle.set()
 
-    def _read_inbox(self) -> None:
-        if not (self._ready or self._batches.busy):
-            self._inbox.get()()
-        for _ in range(self._inbox.qsize()):
-            self._inbox.get()()
+    def _give_up(self, error: Exception) -> None:
+        """After a fault the device's state cannot be trusted, so nothing more is answered from it."""
+        log.exception("The device has failed; restart the server")
+        self._fault = DeviceError(f"the device has failed and the server must be restarted: {error}")
+        self._fail(self._fault)
+        self._idle.set()
 
-    def _take(self, jobs: list[Job | Submission], submitted_at: float) -> None:
+    def _watch_device(self) -> None:
+        wait = self._batches.long_wait
+        if self._ready or (wait is None and self._batches.busy):
+            self._plan_round()
+        elif wait is not None and wait != self._awaited:
+            self._awaited = wait
+            self._waiter.submit(self._wake_after, wait)
+
+    def _wake_after(self, wait: Callable[[], None]) -> None:
+        with suppress(DeviceError):  # The round meets it too.
+            wait()
+        self._post_from_thread(partial(setattr, self, "_awaited", None))
+
+    def _take(self, job: Job | Submission, submitted_at: float) -> None:
         self._batches.waiting_since = self._batches.waiting_since or submitted_at
-        for job in jobs:
-            try:
-                if isinstance(job, Submission):
-                    self._unanswered += max(len(job.widths), 1)
-                    self._admit_rows(job)
-                else:
-                    self._unanswered += 1
-                    self._admit(job)
-            except Exception as error:
-                failed = RowJob.whole(job, np.zeros_like(job.widths), None) if isinstance(job, Submission) else job
-                self._answers.append(Finished(failed, as_job_error(error), NO_SLOTS))
+        try:
+            if isinstance(job, Submission):
+                self._unanswered += max(len(job.widths), 1)
+                self._admit_rows(job)
+            else:
+                self._unanswered += 1
+                self._admit(job)
+        except Exception as error:
+            failed = RowJob.whole(job, np.zeros_like(job.widths), None) if isinstance(job, Submission) else job
+            self._answers.append(Finished(failed, as_job_error(error), NO_SLOTS))
 
     def _admit(self, job: Job) -> None:
         """Puts a job in line behind the earlier jobs of its sessions."""
@@ -194,8 +247,8 @@ class DeviceThread:
         error = Unavailable("the server is shutting down and dropped this request; nothing was applied")
         self._batches.drop(error)
         self._claimer.drop_waiting(error)
-        self._answers += [Finished.failed(job, error) for job in self._ready if not _helps_saving(job)]
-        self._ready[:] = filter(_helps_saving, self._ready)
+        self._answers += [Finished.failed(job, error) for job in self._ready if not isinstance(job, Upkeep)]
+        self._ready[:] = [job for job in self._ready if isinstance(job, Upkeep)]
 
     def _start_ready(self) -> None:
         ready = self._claimer.screen(self._ready)
@@ -318,10 +371,6 @@ def _as_jobs(next_in_line: list[Job | _WaitingRow]) -> list[Job]:
 
 def _width(job: Job) -> int:
     return len(job.input) if isinstance(job, Infer) else len(slots_of(job))
-
-
-def _helps_saving(job: Job) -> bool:
-    return (isinstance(job, Control) and not job.keys) or isinstance(job, Upkeep)
 
 
 def _cancelled() -> Unavailable:
