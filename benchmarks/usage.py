@@ -23,6 +23,7 @@ class Usage:
     checkpoint_age: float = 0.0  # The largest seen
     engine_threads: dict[str, float] = field(default_factory=dict)  # Shares of a core
     workers: list[float] = field(default_factory=list)
+    store: float = 0.0  # Its process, if it has one
     device_busy: float = 0.0
     batch_sessions: float = 0.0  # The mean
     capacity_used: dict[str, float] = field(default_factory=dict)
@@ -45,7 +46,9 @@ class Usage:
         seconds = time.monotonic() - began
         shares = {name: (now - threads.get(name, 0)) / seconds for name, now in _threads(engine).items()}
         self.engine_threads = {name: share for name, share in shares.items() if share >= _SHOWN}
-        self.workers = [(_seconds(each) - before) / seconds for each, before in zip(workers, used, strict=True)]
+        busy = {each: (_seconds(each) - before) / seconds for each, before in zip(workers, used, strict=True)}
+        self.store = sum(busy.pop(each) for each in workers if "store_process" in " ".join(each.cmdline()))
+        self.workers = list(busy.values())
         grown = {name: value - first.get(name, 0) for name, value in last.items()}
         self.device_busy = grown["qlstm_device_busy_seconds_total"] / seconds
         self.batch_sessions = grown["qlstm_batch_sessions_sum"] / max(grown["qlstm_batch_sessions_count"], 1)
@@ -61,7 +64,7 @@ class Usage:
         memory = ", ".join(map(str, self.memory_mib))
         return (
             f"memory     {memory} MiB; checkpoint age at most {self.checkpoint_age:.1f} s\n"
-            f"cpu        engine: {threads}; workers: {workers or 'none'}\n"
+            f"cpu        engine: {threads}; store: {self.store:.0%}; workers: {workers or 'none'}\n"
             f"device     {self.device_busy:.0%} busy, {self.batch_sessions:,.0f} sessions a batch\n"
             f"capacity   {capacity} used"
         )

@@ -153,6 +153,8 @@ def _as_real(values: NDArray[Any], port: Mapping[str, Any], audio: bool) -> NDAr
 
 
 def pack_tensor(array: NDArray[Any]) -> dict[str, Any]:
+    if (name := _DTYPE_NAMES.get(array.dtype)) and array.size and array.flags.c_contiguous:
+        return {"dtype": name, "shape": array.shape, "data": array.data.cast("B")}
     dtype = array.dtype.newbyteorder("<")
     if dtype not in _DTYPE_NAMES:
         raise InvalidInput(f"a tensor is {array.dtype}; expected one of {', '.join(DTYPES)}", code="wrong_type")

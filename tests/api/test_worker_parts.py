@@ -185,8 +185,8 @@ def test_metrics_are_summed_and_only_counts_outlast_a_process():
         Counter("errors", "", ["code"], registry=registry).labels("a").inc(value)
         Gauge("open", "", registry=registry).set(value)
         Histogram("seconds", "", buckets=[1.5], registry=registry).observe(value)
-        families.append(list(registry.collect()))
-    text = metrics.as_text([*families[0], *metrics.lasting(families[1])]).decode()
+        families.append(metrics.packed(registry.collect()))
+    text = metrics.as_text([families[0], metrics.lasting(families[1:])]).decode()
     samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
     found = {(each.name, *each.labels.values()): each.value for each in samples if "_created" not in each.name}
     buckets = {("seconds_bucket", "1.5"): 1, ("seconds_bucket", "+Inf"): 2}

@@ -123,7 +123,7 @@ def test_long_chunks_are_cut_piece_by_piece_and_known_when_repeated(play, monkey
             same(rest.output, expected[row, count:])
         assert max(joined) <= PIECE_STEPS * INPUTS
 
-    monkeypatch.setattr("qlstm.sessions.chunks.convert", copy_input)
+    monkeypatch.setattr("qlstm.sessions.chunks.copy_input", copy_input)
     play(scenario)
 
 

@@ -1,37 +1,32 @@
 """The fast way in for small steps: from the HTTP parser to the sessions, with no task and no routing.
 
 It makes the routes' own checks. Whatever fails them, or is unusual, is handed to the routes, which have the last word.
+Apart from ids, numbers and data, one client's steps are all alike, so each head and each form of body is checked once.
 """
 
 import re
 import time
-import weakref
-from collections.abc import Callable
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 from urllib.parse import unquote_to_bytes
 
-from qlstm import wire
-from qlstm.api.codec import INLINE_VALUES, Raw, decode_request
-from qlstm.api.http.inference import STEP_PATH, STEP_SHAPE, check_input
-from qlstm.api.http.messages import body_type, error_reply, reply_type
-from qlstm.api.http.steps import Stepper, reply_bytes
-from qlstm.api.ports import ReplyForm
-from qlstm.api.schemas import SESSION_ID_PATTERN, AdvanceRequest, check_one_input
+from qlstm.api.codec import Raw
+from qlstm.api.http.inference import STEP_PATH
+from qlstm.api.http.messages import error_reply, reply_type
+from qlstm.api.http.steps import Stepper
+from qlstm.api.schemas import SESSION_ID_PATTERN
 from qlstm.api.service import Service
+from qlstm.api.step_forms import Step, V1Steps, V2Steps, remember
 from qlstm.api.transport.memory import SMALL_BYTES
 from qlstm.api.transport.peers import Peer
-from qlstm.api.v2 import bodies as v2_bodies
-from qlstm.api.v2 import infer as v2
+from qlstm.api.v2.infer import INFER_PATHS
 from qlstm.errors import QlstmError
-from qlstm.model import Array, Model
-from qlstm.sessions.interface import ANY_TOKEN, Key, ModelView, Operation
+from qlstm.model import Array
 
-_TARGET = re.compile(
-    rb"/v1/sessions/(%b)/step|/v2/models/([\w.-]+)(?:/versions/(\w+))?/infer" % SESSION_ID_PATTERN[1:-1].encode()
-)
+_PATHS = rb"/v1/sessions/(%b)/step|/v2/models/([\w.-]+)(?:/versions/(\w+))?/infer" % SESSION_ID_PATTERN[1:-1].encode()
+_TARGET, _REQUEST_LINE = re.compile(_PATHS), re.compile(rb"POST (?:%b) HTTP/1\.1(?=\r\n)" % _PATHS)
 _UNUSUAL_HEADERS = frozenset((b"transfer-encoding", b"content-encoding", b"expect", b"upgrade", b"origin"))
-_KNOWN_CALLERS = 1024
+_KNOWN_HEAD_BYTES = 2048
 
 
 class Exchange(Protocol):
@@ -43,131 +38,99 @@ class Exchange(Protocol):
         """Nothing of the request has applied."""
 
 
+class Head(NamedTuple):
+    """Headers that allow the fast way."""
+
+    listed: list[tuple[bytes, bytes]]
+    headers: dict[bytes, bytes]
+    owner: str
+    body_bytes: int
+
+
 class SmallStep:
-    """A request whose head allows the fast way."""
+    __slots__ = ("head", "started", "target")
 
-    __slots__ = ("headers", "owner", "started", "target")
+    def __init__(self, target: re.Match[bytes], head: Head) -> None:
+        self.target, self.head, self.started = target, head, time.perf_counter()
 
-    def __init__(self, target: re.Match[bytes], headers: dict[bytes, bytes], owner: str) -> None:
-        self.target, self.headers, self.owner, self.started = target, headers, owner, time.perf_counter()
+    @property
+    def path(self) -> bytes:
+        return self.target[0].split()[self.target.re is _REQUEST_LINE]
 
 
 class FastSteps:
     def __init__(self, service: Service, stepper: Stepper) -> None:
-        self._service, self._sessions, self._stepper = service, service.sessions, stepper
+        self._service, self._stepper = service, stepper
+        self._v1, self._v2 = V1Steps(service), V2Steps(service)
         self._most_body_bytes = min(SMALL_BYTES, service.sessions.limits.max_body_bytes)
         self._owners: dict[tuple[bytes | None, bytes | None], str] = {}  # By the headers that `Access` let in
-        self._likely_model: Callable[[], ModelView | None] = lambda: None
-        self._seconds = [service.seconds.labels(path) for path in (STEP_PATH, *v2.INFER_PATHS)]  # As `_TARGET`'s groups
+        self._heads: dict[bytes, Head] = {}  # By the bytes between the request line and the body
+        self._seconds = [service.seconds.labels(path) for path in (STEP_PATH, *INFER_PATHS)]  # As `_PATHS`' groups
 
-    def recognise(self, url: bytes, header_list: list[tuple[bytes, bytes]], peer: Peer) -> SmallStep | None:
+    def recognise(self, url: bytes, listed: list[tuple[bytes, bytes]], peer: Peer) -> SmallStep | None:
         """Judges the head of a POST."""
         if (target := _TARGET.fullmatch(unquote_to_bytes(url) if b"%" in url else url)) is None:
             return None
-        headers = dict(header_list)
+        headers = dict(listed)
         size = int(headers.get(b"content-length", 0))
         if not 0 < size <= self._most_body_bytes or not _UNUSUAL_HEADERS.isdisjoint(headers):
             return None
         caller = headers.get(b"authorization"), headers.get(b"host")
         try:
             if (owner := self._owners.get(caller)) is None:
-                if len(self._owners) >= _KNOWN_CALLERS:
-                    self._owners.clear()
-                owner = self._owners[caller] = self._service.access.admit(headers)
+                owner = remember(self._owners, caller, self._service.access.admit(headers))
             self._service.peers.admit(peer, owner)
         except QlstmError:
             return None
-        return SmallStep(target, headers, owner)
+        return SmallStep(target, Head(listed, headers, owner, size))
 
-    def start(self, step: SmallStep, body: bytes, exchange: Exchange) -> None:
+    def learn(self, request: bytes, step: SmallStep) -> None:
+        """Takes the bytes that the parser has just found to be this one step, and nothing else."""
+        line, end = _REQUEST_LINE.match(request), request.find(b"\r\n\r\n") + 4
+        if line and len(request) - step.head.body_bytes == end <= _KNOWN_HEAD_BYTES:
+            remember(self._heads, request[line.end() : end], step.head)
+
+    def recognise_whole(self, request: bytes, peer: Peer) -> SmallStep | None:
+        """Spares the parser one whole request, whose headers are those of a step that it has read before."""
+        if line := _REQUEST_LINE.match(request):
+            end = request.find(b"\r\n\r\n", 0, _KNOWN_HEAD_BYTES) + 4
+            head = self._heads.get(request[line.end() : end])
+            if head and len(request) == end + head.body_bytes and peer.owner == head.owner:
+                return SmallStep(line, head)
+        return None
+
+    def start(self, request: SmallStep, body: bytes, exchange: Exchange) -> None:
+        target, (_, headers, owner, _) = request.target, request.head
         try:
-            started = (self._start_v1 if step.target.lastindex == 1 else self._start_v2)(step, body, exchange)
+            if target.lastindex == 1:
+                step = self._v1.read(owner, target[1].decode(), headers, body)
+            else:
+                step = self._v2.read(owner, target[2].decode(), (target[3] or b"1").decode(), headers, body)
+            # So much memory is any request's due, and is not counted.
+            if step and len(body) + step.form.reply_bytes <= min(SMALL_BYTES, self._service.bodies.shares.most(owner)):
+                served, key, form, values, position, token, _ = step
+                answer = partial(self._answer, request, exchange, step)
+                inputs = values if form.takes_codes else served.model.encode(values)
+                return self._stepper.submit(served, key, form.operation, inputs, position, token, answer)
         except Exception:  # The route meets the same error, and reports it.
-            started = False
-        if not started:
-            exchange.hand_to_routes()
-
-    def _start_v1(self, step: SmallStep, body: bytes, exchange: Exchange) -> bool:
-        key, media_type = Key(step.owner, step.target[1].decode()), body_type(step.headers)
-        if media_type is None or (served := self._guess_model(key)) is None:
-            return False
-        model, fields = served.model, decode_request(AdvanceRequest, body, media_type, INLINE_VALUES)
-        check_one_input(fields)
-        values = fields.input if fields.inputs is None else _join(model, fields.inputs)
-        form = check_input(model, fields, values, STEP_SHAPE)
-        if not self._is_small(
-            step, len(body) + reply_bytes(self._service, model, values, form, media_type == wire.JSON)
-        ):
-            return False
-        answer = partial(self._answer, step, exchange, partial(self._v1_reply, served, values, form, media_type))
-        inputs, token = model.encode(values), fields.token or ANY_TOKEN
-        self._stepper.submit(served, key, Operation.STEP, inputs, fields.step, token, answer)
-        return True
-
-    def _guess_model(self, key: Key) -> ModelView | None:
-        """A session that this worker has not met most likely has the model of the last one that it knew."""
-        if (served := self._sessions.peek_model(key)) is None:
-            return self._likely_model()
-        self._likely_model = weakref.ref(served)  # A guess must keep no version loaded.
-        return served
-
-    def _v1_reply(
-        self, served: ModelView, values: Array, form: ReplyForm, media_type: str, output: Array, reached: int
-    ) -> Raw:
-        fields = form.fields(form.decode(output[0]))
-        fields["step"] = reached
-        return Raw(wire.encode_body(fields | self._stepper.clipped_field(served, values), media_type), media_type)
-
-    def _start_v2(self, step: SmallStep, body: bytes, exchange: Exchange) -> bool:
-        fields, tensors = v2_bodies.read_small_request(step.headers, body)
-        if not fields.sequence_id:
-            return False
-        name, version = step.target[2].decode(), (step.target[3] or b"1").decode()
-        key = Key(step.owner, v2.session_id(name, fields.sequence_id))
-        if (served := v2.guess_model(self._sessions, key, name, version, fields)) is None:
-            return False
-        model = served.model
-        if (values := v2.whole_input(model, tensors)) is None:
-            values = _join(model, tensors)
-        checked = v2.check_input(self._service, served, fields, values)
-        if not self._is_small(step, len(body) + checked.reply_bytes):
-            return False
-        answer = partial(self._answer, step, exchange, partial(self._v2_reply, checked, key))
-        self._stepper.submit(served, key, v2.operation(checked), model.encode(values), fields.step, ANY_TOKEN, answer)
-        return True
-
-    def _v2_reply(self, checked: v2.CheckedInput, key: Key, output: Array, reached: int) -> Raw:
-        clipped = self._stepper.clipped_field(checked.served, checked.values)
-        fields, outputs = v2.reply_parts(checked, checked.form.decode(output), clipped, key, reached)
-        return v2_bodies.write_small_reply(fields, outputs, checked.binary)
-
-    def _is_small(self, step: SmallStep, size: int) -> bool:
-        """So much memory is any request's due, and is not counted."""
-        return size <= SMALL_BYTES and size <= self._service.bodies.shares.most(step.owner)
+            pass
+        exchange.hand_to_routes()
 
     def _answer(
-        self,
-        step: SmallStep,
-        exchange: Exchange,
-        write: Callable[[Array, int], Raw],
-        result: Array | QlstmError,
-        reached: int,
+        self, request: SmallStep, exchange: Exchange, step: Step, result: Array | QlstmError, reached: int
     ) -> None:
-        if isinstance(result, QlstmError) and result.status < 429:  # Perhaps the model was guessed wrongly.
-            return exchange.hand_to_routes()
         try:
             if isinstance(result, QlstmError):
+                if result.status < 429:  # Perhaps the model was guessed wrongly.
+                    return exchange.hand_to_routes()
                 raise result
-            status, reply = 200, write(result, reached)
+            clipped = {} if step.form.takes_codes else self._stepper.clipped_field(step.served, step.values)
+            status, reply = 200, step.form.write(step, result, reached, clipped)
         except Exception as error:
             shown = self._service.report(error)
-            status, reply = shown.status, error_reply(shown, reply_type(step.headers))
+            status, reply = shown.status, error_reply(shown, reply_type(request.head.headers))
         self._service.fast_steps.inc()
-        seconds = time.perf_counter() - step.started
-        self._seconds[(step.target.lastindex or 1) - 1].observe(seconds)
+        seconds = time.perf_counter() - request.started
+        self._seconds[(request.target.lastindex or 1) - 1].observe(seconds)
         self._service.server_seconds.requests.observe(seconds)
         exchange.reply(status, reply)
-
-
-def _join(model: Model, tensors: dict[str, Array]) -> Array:
-    return wire.join_ports(tensors, [port.describe() for port in model.inputs], bool(model.sample_rate))

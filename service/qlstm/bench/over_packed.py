@@ -133,6 +133,18 @@ class PackedLoad:
             self._send_next()
 
 
+async def close_sessions(share: Share) -> None:
+    """By the frame, where a request for each would take longer than the run."""
+    socket = await Socket.connect(share.settings)
+    try:
+        rows = (await socket.ask(op="hello", **share.model_fields))["max_rows"]
+        for first in range(0, len(share.ids), rows):
+            opened = await socket.ask(op="open", ids=share.ids[first : first + rows], create=False)
+            await socket.ask(op="close", handles=wire.unpack_tensor(opened["handles"]))
+    finally:
+        socket.close()
+
+
 async def _open(socket: Socket, ids: list[str]) -> Array | None:
     """The sessions' handles, or None if the server has no capacity for them."""
     try:

@@ -11,7 +11,7 @@ import picows
 
 from qlstm.bench.load import Share
 from qlstm.bench.over_http import HttpLoad
-from qlstm.bench.over_packed import PackedLoad
+from qlstm.bench.over_packed import PackedLoad, close_sessions
 from qlstm.bench.over_stream import StreamLoad
 from qlstm.bench.tally import Tally, Window
 from qlstm.client import Client
@@ -68,7 +68,7 @@ async def _work(share: Share, parent: Connection) -> Tally:
         return tally
     finally:
         load.close()
-        await asyncio.to_thread(_delete_sessions, share)
+        await (close_sessions(share) if isinstance(load, PackedLoad) else asyncio.to_thread(_delete_sessions, share))
 
 
 def _delete_sessions(share: Share) -> None:

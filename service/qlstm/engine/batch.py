@@ -1,11 +1,12 @@
 """One batch on its way through the device: the staging memory that it uses, and its launches."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pyopencl as cl
+from numpy.lib.stride_tricks import as_strided
 
 from qlstm.engine import host_memory
 from qlstm.engine.device import device_errors
@@ -23,6 +24,8 @@ _DIRECT_READ_BYTES = 8 << 10
 _DIRECT_READERS = 4
 _DIRECT_WRITE_BYTES = 256 << 10  # of scattered writes; long runs are always quicker
 _LONG_UPLOAD_BYTES = 256 << 10
+# From here on, a copy of its own between a caller's array and the device is quicker than one more on the host.
+_STRAIGHT_BYTES = 256 << 10
 # More exchanges than any step has.
 _TAGS_PER_STEP = 16
 
@@ -30,6 +33,40 @@ _TAGS_PER_STEP = 16
 def header_bytes(size: int) -> int:
     """Row numbers precede the input, and flags the output, which both stay aligned."""
     return round_up(size, 256)
+
+
+def _pays(values: Array, staged: Array) -> bool:
+    return values.nbytes >= _STRAIGHT_BYTES and values.dtype == staged.dtype
+
+
+def _pieces(staged: Array, straight: "_Straight") -> Iterator[tuple[int, Array]]:
+    """The callers' arrays, and the staging memory between them."""
+    done = 0
+    for start, values in straight:
+        if start > done:
+            yield done, staged[done:start]
+        yield start, values
+        done = start + values.nbytes
+    if done < len(staged):
+        yield done, staged[done:]
+
+
+def _download(queue: cl.CommandQueue, buffer: cl.Buffer, start: int, output: Array) -> cl.Event:
+    if output.flags.c_contiguous:
+        return cl.enqueue_copy(queue, output, buffer, src_offset=start, is_blocking=False)
+    rows, row_bytes, pitch = len(output), output[0].nbytes, output.strides[0]
+    span = as_strided(output[0].reshape(-1).view(np.uint8), ((rows - 1) * pitch + row_bytes,))
+    return cl.enqueue_copy(  # type: ignore[call-overload, no-any-return]
+        queue,
+        span,
+        buffer,
+        buffer_origin=(start, 0),
+        host_origin=(0, 0),
+        region=(row_bytes, rows),
+        buffer_pitches=(row_bytes,),
+        host_pitches=(pitch,),
+        is_blocking=False,
+    )
 
 
 def _watch(done: cl.Event | None) -> None:
@@ -55,6 +92,9 @@ class StagingSlot:
         self.download = Staging(runner, runner.output_offset + work * runner.output.nbytes)
         self.download.host.bytes[: runner.output_offset] = 0
         self.taken = False
+
+
+_Straight = list[tuple[int, Array]]  # Callers' arrays, each with its place in the staging memory, in rising order
 
 
 class _BoundLaunch(NamedTuple):
@@ -86,6 +126,9 @@ class Batch:
         self._flags, self._no_flags = self._download[:flags], bytes(flags)
         self._done: cl.Event | None = None
         self._faulted = False
+        self._sources: _Straight = []
+        self._destinations: _Straight = []
+        self._copies_in_flight: list[cl.Event] = []  # pyopencl waits for a copy when its event is dropped.
         self.plan()
 
         self.source: Array = self._rows[:sessions].view(np.int32)
@@ -103,6 +146,7 @@ class Batch:
         waits = any(launch.variant.mail_bytes for launch in launches)
         runner.reserve(launches + (runner.plan_without_teams(self._sessions, self._steps) if waits else []), work)
         self._copy_in, self._copy_out = self._copies(launches)
+        self._copy_out |= bool(self._destinations)
         self._inline_queue = runner.inline_queue if runner.runs_inline(launches, work) else None
         upload = slot.upload.device if self._copy_in else slot.upload.host.buffer
         download = slot.download.device if self._copy_out else slot.download.host.buffer
@@ -129,8 +173,24 @@ class Batch:
             not launches[-1].writes_runs and self._download.size > _DIRECT_WRITE_BYTES,
         )
 
+    def upload_from(self, place: slice, values: Array) -> bool:
+        """Stands in for `input[place] = values`, where that pays. They must not change until the batch has ended."""
+        if is_straight := self._copy_in and values.flags.c_contiguous and _pays(values, self.input):
+            self._sources.append((self._input_offset + place.start * self.input.strides[0], values))
+        return is_straight
+
+    def download_to(self, place: slice, output: Array) -> bool:
+        """Stands in for reading `output[place]` afterwards, where that pays. Its sessions may lie apart."""
+        if self._runner.device.shares_memory or not (_pays(output, self.output) and output[0].flags.c_contiguous):
+            return False
+        start = self._runner.output_offset - self._flag_offset + place.start * self.output.strides[0]
+        self._destinations.append((start, output))
+        if not self._copy_out:
+            self.plan()
+        return True
+
     def launch(self) -> None:
-        runner, slot = self._runner, self._slot
+        runner = self._runner
         inline_queue = None if runner.in_flight else self._inline_queue  # it would overtake the others
         queue = inline_queue or runner.queue
         # One access outside the pool would end every session on the device.
@@ -147,8 +207,7 @@ class Batch:
                     done = cl.enqueue_nd_range_kernel(queue, kernel, grid, group, None, before)
                     before = None
             if self._copy_out:
-                source, offset = slot.download.device, self._flag_offset
-                done = cl.enqueue_copy(queue, self._download, source, src_offset=offset, is_blocking=False)
+                done = self._start_download(queue)
             queue.flush()
             if inline_queue:
                 done.wait()  # or the next batch, on the other queue, could overtake it
@@ -162,12 +221,19 @@ class Batch:
         runner = self._runner
         beside = bool(runner.in_flight) and self._upload.size > _LONG_UPLOAD_BYTES
         queue = runner.upload_queue if beside else runner.queue
-        # pyopencl waits for a copy when its event is dropped, so the event is kept.
-        self._uploaded = cl.enqueue_copy(queue, self._slot.upload.device, self._upload, is_blocking=False)
+        device, copies = self._slot.upload.device, self._copies_in_flight
+        for start, values in _pieces(self._upload, self._sources):
+            copies.append(cl.enqueue_copy(queue, device, values, dst_offset=start, is_blocking=False))
         if not beside:
             return None
         queue.flush()
-        return [self._uploaded]
+        return copies[-1:]
+
+    def _start_download(self, queue: cl.CommandQueue) -> cl.Event:
+        device, copies = self._slot.download.device, self._copies_in_flight
+        for start, output in _pieces(self._download, self._destinations):
+            copies.append(_download(queue, device, self._flag_offset + start, output))
+        return copies[-1]
 
     @property
     def has_ended(self) -> bool:
@@ -214,3 +280,4 @@ class Batch:
             self.wait()
         finally:
             self._slot.taken = False
+            self._sources, self._destinations, self._copies_in_flight = [], [], []

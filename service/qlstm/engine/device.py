@@ -1,9 +1,10 @@
 """An opened device: its context, its kernel family, and the programs built for it."""
 
+import ctypes
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
 
 import numpy as np
@@ -65,6 +66,20 @@ class Device:
         if said.strip():
             log.debug("the compiler of %s said: %s", self.info.name, said)
         return program
+
+    def pin(self, address: int, size: int) -> object:
+        """Speeds up copies to and from this memory while the result lives, which must not outlast it.
+
+        OpenCL has no call for that, but drivers pin the memory that a buffer is made on.
+        """
+        if self.shares_memory:
+            return None
+        memory = (ctypes.c_byte * size).from_address(address)
+        with suppress(cl.Error):  # The copies are right without it.
+            buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR, hostbuf=memory)
+            cl.enqueue_copy(queue := self.queue(), self.buffer(queue, 1), buffer, byte_count=1).wait()
+            return buffer
+        return None
 
     def constant(self, values: Array) -> cl.Buffer:
         flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR

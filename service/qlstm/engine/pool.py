@@ -145,11 +145,12 @@ class StatePool:
 
     def release(self, rows: Array) -> None:
         """Give rows back. FRESH_ROW among them is passed over."""
-        rows = np.asarray(rows, np.int32)
-        rows = rows[rows != FRESH_ROW]
+        rows = np.asarray(rows, np.intp)
+        if np.count_nonzero(rows) < len(rows):
+            rows = rows[rows != FRESH_ROW]
         with self._lock:
             # Two sessions would come to share such a row, so this must never pass in silence.
-            if not self._taken[rows].all():
+            if np.count_nonzero(self._taken[rows]) < len(rows):
                 raise RuntimeError("a row was released that is not allocated")
             self._taken[rows] = False
             self._free_rows[self.rows - self.used :][: len(rows)] = rows

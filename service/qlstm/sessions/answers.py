@@ -14,6 +14,12 @@ class _Block:
     users: int
 
 
+def _is_mapped(array: NDArray[Any]) -> bool:
+    """Whether NumPy does not own its memory."""
+    owner = array.base if isinstance(array.base, np.ndarray) else array
+    return not owner.flags.owndata
+
+
 class KeptAnswers:
     """Holds the `[B,T,O]` output of a request until its sessions have moved on. Past the limit, the oldest go."""
 
@@ -22,7 +28,7 @@ class KeptAnswers:
         self._blocks: OrderedDict[int, _Block] = OrderedDict()
         self._block = np.zeros(slots, np.int64)  # 0: none
         self._index = np.zeros(slots, np.int64)
-        self._last_block = 0
+        self._last_block = self._settled = self._settling = 0
         self.bytes = 0
 
     def keep(self, slots: NDArray[np.int64], output: NDArray[Any]) -> None:
@@ -36,7 +42,21 @@ class KeptAnswers:
         self._index[slots] = np.arange(len(slots))
         self.bytes += output.nbytes
 
+    def settle(self) -> None:
+        """Copies the answers that have stayed since the call before.
+
+        Each lies where its worker read it, and those of idle sessions would crowd that memory.
+        """
+        for number in reversed(self._blocks):
+            if number <= self._settled:
+                break
+            if number <= self._settling and _is_mapped((block := self._blocks[number]).output):
+                block.output = block.output.copy()
+        self._settled, self._settling = self._settling, self._last_block
+
     def forget(self, slots: NDArray[np.int64]) -> None:
+        if not self._blocks:  # The numbers of dropped blocks are never used again.
+            return
         numbers = self._block[slots]
         if not np.count_nonzero(numbers):
             return

@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 from qlstm.errors import InvalidInput
 from qlstm.model import Model
 from qlstm.model.model import MAX_SAMPLE
-from qlstm.sessions.copying import in_parts
 from qlstm.sessions.interface import Integers, Status
 
 _PCM_SCALE = np.float32(1 / 32768)
@@ -22,11 +21,6 @@ def is_ready(model: Model, values: NDArray[Any]) -> bool:
 
 
 def copy_input(target: NDArray[Any], values: NDArray[Any]) -> None:
-    in_parts(lambda part: convert(target[part], values[part]), target)
-
-
-def convert(target: NDArray[Any], values: NDArray[Any]) -> None:
-    """`copy_input` on this thread alone."""
     if values.dtype == target.dtype:
         target[...] = values
     else:

@@ -20,6 +20,7 @@ from qlstm.sessions.batching.costs import frame_seconds
 from qlstm.sessions.batching.dispatcher import Dispatcher
 from qlstm.sessions.batching.intake import Intake
 from qlstm.sessions.batching.jobs import Control, Infer, Upkeep
+from qlstm.sessions.batching.row_job import Allocate
 from qlstm.sessions.catalog.versions import Catalog, ServedModel
 from qlstm.sessions.durability import listing
 from qlstm.sessions.durability.checkpoints import Checkpoints
@@ -124,12 +125,14 @@ class LocalSessions:
         """Why the stop could not save steps that were answered."""
         return self.checkpoints.loss
 
-    def submit(self, rows: Rows, deliver: Callable[[Outcome], None]) -> None:
+    def submit(self, rows: Rows, deliver: Callable[[Outcome], None], allocate: Allocate | None = None) -> None:
+        """`allocate` gives the memory of the outputs, where a caller wants them in its own."""
         try:
             model = self._served(rows.model)
         except QlstmError as error:
             return self._intake.refuse_rows(rows, deliver, error)
-        self._intake.submit_rows(model, rows, deliver if rows.handles is None else self._capacity.timed(deliver))
+        deliver = deliver if rows.handles is None else self._capacity.timed(deliver)
+        self._intake.submit_rows(model, rows, deliver, allocate or self.buffer)
 
     def buffer(self, size: int) -> NDArray[np.uint8]:
         return np.empty(size, np.uint8)
@@ -337,6 +340,7 @@ class LocalSessions:
     async def _tidy_table(self) -> None:
         self._capacity.checkpoint_age = self._checkpoint_age()
         self._dispatcher.call(self._capacity.survey)
+        self._dispatcher.call(self._table.answers.settle)
         overdue = self._dispatcher.call(self._dispatcher.residency.tidy)
         for model, handles in overdue.items():
             await self._intake.enqueue(Upkeep(model, handles, partial(opening.expire_all, model=model)))

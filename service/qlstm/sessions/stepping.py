@@ -1,5 +1,6 @@
 """What a row does to its session: it is checked against the session, runs on the device, and makes a change."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from qlstm.sessions.batching.jobs import NO_SLOTS, OK, Finished, Infer
 from qlstm.sessions.batching.row_job import ENDING, STARTING, RowJob
 from qlstm.sessions.batching.run import Run, Started
 from qlstm.sessions.batching.scheduler import SHORT_STEPS
-from qlstm.sessions.chunks import Chunks, LongChunks, LongSteps
+from qlstm.sessions.chunks import Chunks, EvenChunks, JoinedSteps
 from qlstm.sessions.durability import records
 from qlstm.sessions.errors import Conflict, not_finite
 from qlstm.sessions.interface import ANY_TOKEN, NO_HANDLE, UNNUMBERED, Integers, Operation, Outcome, Status
@@ -31,7 +32,9 @@ def start_infer(job: Infer) -> Run:
         run.discard()
         return Finished(job, run.output if run.finite.all() else not_finite(), NO_SLOTS)
 
-    return Run(job.model, np.full(len(job.input), FRESH_ROW, np.int32), job.input, finish, fingerprinted=False)
+    source, port = np.full(len(job.input), FRESH_ROW, np.int32), job.model.model.output
+    output = np.empty((*job.input.shape[:2], port.size), port.dtype)
+    return Run(job.model, source, job.input, finish, output, fingerprinted=False)
 
 
 class _Stepping:
@@ -74,27 +77,31 @@ class _Stepping:
             self.rows[chosen] = FRESH_ROW
         if not self.width:
             return self._conclude()
-        is_long = self.width > SHORT_STEPS and not count_nonzero(self.lengths != self.lengths[0])
+        are_even = not count_nonzero(self.lengths != self.lengths[0])
         needs_cutting = operation is Operation.CHUNK and count_nonzero(
             (self.buffered | self.lengths % self.size)[chosen]
         )
         numbered = bool(count_nonzero(self.named != UNNUMBERED))  # Or none can be repeated
         # Where it can be, a fingerprint is made piece by piece, while the device works.
+        is_long = are_even and self.width > SHORT_STEPS
         in_pieces = numbered and (is_long or not needs_cutting) and self.job.submission.rows.fingerprints is None
         if numbered and not in_pieces:
             self.fingerprints[chosen] = self.job.fingerprints(chosen)
         if needs_cutting:
-            return self._start_chunks(chosen, is_long, in_pieces)
+            return self._start_chunks(chosen, are_even, in_pieces)
         self.counts[chosen], self.unfinished = self.width, 1
         inputs = self.job.values(chosen).reshape(-1, self.width, self.size)
         return self._run(chosen, inputs, in_pieces)
 
-    def _run(self, places: Integers | slice, inputs: NDArray[Any] | LongSteps, fingerprinted: bool) -> Run:
+    def _run(self, places: Integers | slice, inputs: NDArray[Any] | JoinedSteps, fingerprinted: bool) -> Run:
         """It writes straight into the job's output."""
         some = None if isinstance(places, slice) or len(places) == len(self.slots) else places
-        is_whole = some is None and inputs.shape[1] == self.width
-        take, output = partial(self._take, places), None if is_whole else self._output_so_far()
-        return Run(self.model, self.rows[places], inputs, take, fingerprinted=fingerprinted, output=output, places=some)
+        if self.output is None:
+            self.output = self._new_output()
+            if some is not None or inputs.shape[1] < self.width:  # The runs fill only each row's count.
+                self.output[self.counts == 0] = self.output[self.counts < self.width, -1] = 0
+        take = partial(self._take, places)
+        return Run(self.model, self.rows[places], inputs, take, self.output, fingerprinted=fingerprinted, places=some)
 
     def _find_by_handle(self, handles: Integers) -> NDArray[np.uint8]:
         table, refusals = self.table, self.job.refusals
@@ -176,14 +183,14 @@ class _Stepping:
         is_chunk = self.operation is Operation.CHUNK
         self.counts[repeats] = (self.step - self.named // self.size)[repeats] if is_chunk else self.width
 
-    def _start_chunks(self, chosen: Integers | slice, is_long: bool, fingerprinted: bool) -> Started:
+    def _start_chunks(self, chosen: Integers | slice, are_even: bool, fingerprinted: bool) -> Started:
         """Whole steps run, and the rest is buffered in the same change."""
         values, slots = self.job.values(chosen), self.slots[chosen]
         buffered, lengths, size = self.buffered[chosen], self.lengths[chosen], self.size
         self.model.tails.reserve(slots)
         tails = self.model.tails.before(values, slots, buffered)
         chunks = (
-            LongChunks(values, buffered, tails, size) if is_long else Chunks(values, lengths, buffered, tails, size)
+            EvenChunks(values, buffered, tails, size) if are_even else Chunks(values, lengths, buffered, tails, size)
         )
         counts, left = np.divmod(buffered + lengths, self.size)
         self.counts[chosen] = counts
@@ -216,7 +223,6 @@ class _Stepping:
         self.rows[places] = run.rows
         if run.fingerprint is not None:
             self.fingerprints[places] = run.fingerprint
-        self.output = run.output
         self.unfinished -= 1
         return None if self.unfinished else self._conclude()
 
@@ -255,9 +261,15 @@ class _Stepping:
     def _output_so_far(self) -> NDArray[Any]:
         """With zeros for the rows that have none."""
         if self.output is None:
-            last = self.model.last_output
-            self.output = np.zeros((len(self.slots), self.width, last.shape[1]), last.dtype)
+            self.output = self._new_output()
+            self.output[:] = 0
         return self.output
+
+    def _new_output(self) -> NDArray[Any]:
+        """It may hold what was there before, which is other sessions'."""
+        last, shape = self.model.last_output, (len(self.slots), self.width)
+        memory = self.job.submission.allocate(math.prod(shape) * self.model.output_bytes)
+        return memory.view(last.dtype).reshape(*shape, last.shape[1])
 
     def _finished(self, change: Change | None) -> Finished:
         job, step = self.job, self.step

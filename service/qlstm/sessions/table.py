@@ -246,7 +246,8 @@ class SessionTable:
     def apply(self, change: Change, now: float) -> None:
         slots = change.slots
         replaced = self.row[slots]
-        change.model.pool.release(replaced[replaced != change.rows])
+        differs = replaced != change.rows
+        change.model.pool.release(replaced if np.count_nonzero(differs) == len(slots) else replaced[differs])
         self.row[slots] = change.rows
         self.count_rows(change.model, int(np.count_nonzero(change.rows) - np.count_nonzero(replaced)))
         self.step[slots] = change.steps
@@ -265,7 +266,8 @@ class SessionTable:
         answer_steps = 0
         if change.output is not None and not change.closes:
             if change.output.shape[1] == 1:
-                change.model.last_output[change.rows], answer_steps = change.output[:, 0], 1
+                change.model.keep_outputs(change.rows, change.output)
+                answer_steps = 1
             elif self.keeps_answer(change):
                 self.answers.keep(slots, change.output)
                 answer_steps = change.output.shape[1]

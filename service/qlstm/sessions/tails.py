@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qlstm.errors import PoolFull
-from qlstm.sessions.copying import gather, scatter
 from qlstm.sessions.inputs import copy_input
 from qlstm.sessions.interface import Integers
 
@@ -36,8 +35,8 @@ class Tails:
         """The last `count` values of each, in the model's input type."""
         first, is_pcm = self.size - count, self._is_pcm[slots]
         if not np.count_nonzero(is_pcm):
-            return gather(self._values[:, first:], slots)
-        values = self.widened(gather(self._pcm[:, first:], slots))
+            return self._values[slots, first:]
+        values = self.widened(self._pcm[slots, first:])
         values[~is_pcm] = self._values[slots[~is_pcm], first:]
         return values
 
@@ -53,13 +52,13 @@ class Tails:
         """As `read`, for the most that any has buffered, but as PCM if that is all there is here and in `chunks`."""
         count = int(buffered.max())
         if chunks.dtype != self.dtype and not np.count_nonzero(buffered[~self._is_pcm[slots]]):
-            return gather(self._pcm[:, self.size - count :], slots)
+            return self._pcm[slots, self.size - count :]
         return self.read(slots, count)
 
     def write(self, slots: Integers, values: NDArray[Any]) -> None:
         self.reserve(slots)
         self._is_pcm[slots] = is_pcm = values.dtype != self.dtype
-        scatter((self._pcm if is_pcm else self._values)[:, self.size - values.shape[1] :], slots, values)
+        (self._pcm if is_pcm else self._values)[slots, self.size - values.shape[1] :] = values
 
 
 def with_rows(values: NDArray[Any], count: int) -> NDArray[Any]:

@@ -13,7 +13,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResp
 from qlstm import wire
 from qlstm.api.access import Forbidden, Unauthorized
 from qlstm.api.codec import Raw
-from qlstm.api.fast_steps import SmallStep
+from qlstm.api.fast_steps import FastSteps, SmallStep
 from qlstm.api.service import Service, error_fields
 from qlstm.api.transport.peers import PEER, Peer, RequestTimeout, Stall, TooManyConnections
 from qlstm.api.transport.tls import Handshake
@@ -29,10 +29,14 @@ class HeadTooLarge(OverLimit):
     status = 431
 
 
-@lru_cache(256)
 def _reply_head(status: int, *headers: tuple[bytes, bytes]) -> bytes:
     lines = b"".join(b"%b: %b\r\n" % header for header in headers)
     return b"HTTP/1.1 %d %b\r\n%b\r\n" % (status, HTTPStatus(status).phrase.encode(), lines)
+
+
+@lru_cache(256)
+def _fast_head(status: int, media_type: str, size: int, *headers: tuple[bytes, bytes]) -> bytes:
+    return _reply_head(status, (b"content-type", media_type.encode()), (b"content-length", b"%d" % size), *headers)
 
 
 class _Flow(FlowControl):
@@ -59,12 +63,12 @@ class _LimitedHttp(HttpToolsProtocol):
     _head_bytes: int | None = None  # None outside a head
     _plain_head = b""  # Of a request whose Upgrade is declined
     flow: _Flow
-    _running: RequestResponseCycle | None = None
+    _running: Any = None  # A RequestResponseCycle, or what stands in for one
     _drains = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        self._service: Service = self.app_state["service"]
-        service, self._stall = self._service, Stall()
+        self.service: Service = self.app_state["service"]
+        service, self._stall = self.service, Stall()
         if service.tls is None:
             self._peer = Peer(transport, self)
             self._begin(transport)
@@ -78,7 +82,7 @@ class _LimitedHttp(HttpToolsProtocol):
         if self._running is not None:  # uvicorn tells only the last of pipelined requests.
             self._running.disconnected = True
         super().connection_lost(exc)
-        self._service.peers.remove(self._peer)
+        self.service.peers.remove(self._peer)
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
@@ -126,7 +130,7 @@ class _LimitedHttp(HttpToolsProtocol):
         if self._is_answering():
             return self._peer.socket.abort()
         try:
-            self._service.peers.admit(self._peer, self._service.access.admit(dict(self.headers)))
+            self.service.peers.admit(self._peer, self.service.access.admit(dict(self.headers)))
         except TooManyConnections as error:
             return self._refuse(error)
         except (Unauthorized, Forbidden):
@@ -140,7 +144,7 @@ class _LimitedHttp(HttpToolsProtocol):
         unsent, reading = self._peer.unsent, self._parsing and not self.pipeline
         silent = self.timeout_keep_alive_task is None and not self._is_answering()
         waits = reading or unsent or silent
-        seconds = self._service.sessions.limits.max_request_seconds
+        seconds = self.service.sessions.limits.max_request_seconds
         if self._stall.seconds(now, (self._messages, reading, unsent, self._drains) if waits else None) < seconds:
             return
         if reading and not unsent and (self._head_bytes is not None or not self.cycle.response_started):
@@ -152,7 +156,7 @@ class _LimitedHttp(HttpToolsProtocol):
     def evict(self) -> None:
         if self._is_answering():
             return self._peer.socket.abort()
-        self._refuse(self._service.peers.refusal())
+        self._refuse(self.service.peers.refusal())
         self.loop.call_later(_FAREWELL_SECONDS, self._peer.socket.abort)
 
     def _begin(self, transport: asyncio.Transport) -> asyncio.Protocol:
@@ -190,7 +194,7 @@ class _LimitedHttp(HttpToolsProtocol):
     def _refuse(self, error: QlstmError) -> None:
         if self.transport.is_closing():
             return
-        body = wire.encode_body(error_fields(self._service.report(error)), wire.JSON)
+        body = wire.encode_body(error_fields(self.service.report(error)), wire.JSON)
         kind, length = (b"content-type", wire.JSON.encode()), (b"content-length", b"%d" % len(body))
         self.transport.write(_reply_head(error.status, (b"connection", b"close"), kind, length) + body)
         self.transport.close()
@@ -199,32 +203,30 @@ class _LimitedHttp(HttpToolsProtocol):
 class _FastExchange:
     """A request on the fast way. For uvicorn it stands in for a RequestResponseCycle, so later requests wait for it."""
 
-    __slots__ = ("_protocol", "body", "disconnected", "keep_alive", "response_complete", "scope", "step")
+    __slots__ = ("_protocol", "body", "disconnected", "keep_alive", "response_complete", "step")
     response_started = False
     message_event = asyncio.Event()  # uvicorn sets it, and nothing waits for it.
 
-    def __init__(self, protocol: "HttpProtocol", step: SmallStep) -> None:
-        self._protocol, self.step, self.scope, self.body = protocol, step, protocol.scope, b""
-        self.keep_alive = time.monotonic() < protocol.deadline and not protocol.app_state["service"].draining
+    def __init__(self, protocol: "HttpProtocol", step: SmallStep, body: bytes) -> None:
+        self._protocol, self.step, self.body = protocol, step, body
+        self.keep_alive = time.monotonic() < protocol.deadline and not protocol.service.draining
         self.response_complete = self.disconnected = False
 
     def reply(self, status: int, reply: Raw) -> None:
         protocol, self.response_complete = self._protocol, True
         if protocol.transport.is_closing():
             return
-        kind, length = (b"content-type", reply.media_type.encode()), (b"content-length", b"%d" % len(reply.body))
         headers = reply.headers if self.keep_alive else (*reply.headers, (b"connection", b"close"))
-        head = _reply_head(status, *protocol.server_state.default_headers, kind, length, *headers)
+        head = _fast_head(status, reply.media_type, len(reply.body), *headers, *protocol.server_state.default_headers)
         protocol.transport.write(head + reply.body)
         if not self.keep_alive:
             protocol.transport.close()
         protocol.on_fast_reply()
 
     def hand_to_routes(self) -> None:
-        protocol, scope, path = self._protocol, self.scope, self.step.target[0]
-        scope.update({"method": "POST", "path": path.decode(), "raw_path": path, "query_string": b""})
+        protocol = self._protocol
         cycle = RequestResponseCycle(
-            scope=scope,
+            scope=protocol.scope_of(self.step),
             transport=protocol.transport,
             flow=protocol.flow,
             logger=protocol.logger,
@@ -255,6 +257,39 @@ class HttpProtocol(_LimitedHttp):
     timeout_keep_alive_task: Any
     _arriving: _FastExchange | None = None  # Its body is not whole yet.
 
+    def data_received(self, data: bytes) -> None:
+        if self._parsing or self.pipeline or self.flow.backlog or self.flow.write_paused or self._is_answering():
+            return super().data_received(data)
+        fast_steps: FastSteps = self.app_state["fast_steps"]
+        if not self.transport.is_closing() and (step := fast_steps.recognise_whole(data, self._peer)):
+            self._unset_keepalive_if_required()
+            self._messages += 1
+            self._running = self.cycle = exchange = _FastExchange(self, step, data[-step.head.body_bytes :])
+            return fast_steps.start(step, exchange.body, exchange)
+        before = self.cycle
+        super().data_received(data)
+        if self.cycle is not before and isinstance(self.cycle, _FastExchange) and not self._parsing:
+            fast_steps.learn(data, self.cycle.step)
+
+    def scope_of(self, step: SmallStep) -> Any:
+        """As the parser makes it, which may not have seen this request, or be in the midst of the next."""
+        return {
+            "type": "http",
+            "asgi": {"version": self.asgi_version, "spec_version": "2.3"},
+            "http_version": "1.1",
+            "server": self.server,
+            "client": self.client,
+            "scheme": self.scheme,
+            "root_path": self.root_path,
+            "headers": list(step.head.listed),
+            "state": self.app_state.copy(),
+            "method": "POST",
+            "path": step.path.decode(),
+            "raw_path": step.path,
+            "query_string": b"",
+            PEER: self._peer,
+        }
+
     def on_headers_complete(self) -> None:
         parser = self.parser
         if (
@@ -265,7 +300,7 @@ class HttpProtocol(_LimitedHttp):
             and (step := self.app_state["fast_steps"].recognise(self.url, self.headers, self._peer))
         ):
             self._head_bytes = None
-            self._arriving = self.cycle = _FastExchange(self, step)
+            self._arriving = self.cycle = _FastExchange(self, step, b"")
             self._running = self.cycle
         else:
             super().on_headers_complete()

@@ -25,7 +25,7 @@ from qlstm.sessions.errors import OverLimit
 
 JSON_LENGTH = b"inference-header-content-length"
 _CACHED_BYTES = 1024
-_OWN_FIELDS = TypeAdapter(tuple[RequestId, SequenceId, StartStep])
+_read_own_fields = TypeAdapter(tuple[RequestId, SequenceId, StartStep]).validator.validate_python
 _WINDOW_BITS = {b"gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
 
 
@@ -38,6 +38,22 @@ class InferFields(NamedTuple):
     step: int | None
 
 
+class SmallRequest(NamedTuple):
+    fields: InferFields
+    rest: bytes  # Its JSON, without the ids, numbers and data
+    lists: list[object]  # Each input's data, or None
+    data: bytes  # What follows the JSON
+    is_binary: bool  # All of its inputs
+
+    def tensors(self) -> dict[str, Array]:
+        inputs = self.fields.body.inputs
+        if self.is_binary:
+            return _inputs(inputs, memoryview(self.data))
+        if self.data or any(each.parameters and each.parameters.binary_data_size is not None for each in inputs):
+            raise InvalidInput("the inputs are not all binary, nor all lists")
+        return {tensor.name: _from_lists(tensor, data) for tensor, data in zip(inputs, self.lists, strict=True)}
+
+
 async def read_request(request: WireRequest) -> tuple[V2InferRequest, dict[str, Array]]:
     """The request's fields, and its inputs by name."""
     headers = request.raw_headers
@@ -47,7 +63,7 @@ async def read_request(request: WireRequest) -> tuple[V2InferRequest, dict[str, 
     return fields, _inputs(fields.inputs, memoryview(body)[length:])
 
 
-def read_small_request(headers: Mapping[bytes, bytes], body: bytes) -> tuple[InferFields, dict[str, Array]]:
+def read_small_request(headers: Mapping[bytes, bytes], body: bytes) -> SmallRequest:
     """The same, quickly, for a sequence's step. Where it raises anything, `read_request` has the verdict.
 
     Without their ids, numbers and data, the steps of all sequences have the same JSON, which is checked only once.
@@ -59,15 +75,8 @@ def read_small_request(headers: Mapping[bytes, bytes], body: bytes) -> tuple[Inf
     lists = [tensor.pop("data", None) for tensor in found["inputs"]]
     if len(common := to_json(found)) > _CACHED_BYTES:
         raise OverLimit("the JSON is too long to keep")
-    shared = _cached_fields(common)
-    fields = InferFields(shared, *_OWN_FIELDS.validate_python(own, strict=True))
-    if length < len(body) and lists.count(None) == len(lists):
-        return fields, _inputs(shared.inputs, memoryview(body)[length:])
-    if length < len(body) or any(
-        tensor.parameters and tensor.parameters.binary_data_size is not None for tensor in shared.inputs
-    ):
-        raise InvalidInput("the inputs are not all binary, nor all lists")
-    return fields, {tensor.name: _from_lists(tensor, data) for tensor, data in zip(shared.inputs, lists, strict=True)}
+    fields = InferFields(_cached_fields(common), *_read_own_fields(own, strict=True))
+    return SmallRequest(fields, common, lists, body[length:], length < len(body) and lists.count(None) == len(lists))
 
 
 async def write_reply(codec: Codec, fields: dict[str, Any], outputs: dict[str, Array], binary: dict[str, bool]) -> Raw:

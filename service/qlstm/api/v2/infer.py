@@ -122,7 +122,13 @@ def reply_parts(
     checked: CheckedInput, output: Array, clipped: dict[str, int], key: Key | None, step: int
 ) -> tuple[dict[str, Any], dict[str, Array]]:
     """The reply's fields, and its tensors by name. Only a sequence has a `key`."""
-    served, asked = checked.served, checked.fields
+    served, fields = checked.served, own_fields(checked.fields, clipped, key, step)
+    fields["model_name"], fields["model_version"] = served.name, served.version
+    return fields, _named(served.model, output.reshape(*checked.values.shape[:-1], -1), checked.binary)
+
+
+def own_fields(asked: InferFields, clipped: dict[str, int], key: Key | None, step: int) -> dict[str, Any]:
+    """The first fields of a reply, which differ from step to step."""
     fields: dict[str, Any] = {} if asked.id is None else {"id": asked.id}
     if key is not None:
         fields["parameters"] = {
@@ -134,8 +140,7 @@ def reply_parts(
         }
     if clipped:
         fields.setdefault("parameters", {}).update(clipped)
-    fields["model_name"], fields["model_version"] = served.name, served.version
-    return fields, _named(served.model, output.reshape(*checked.values.shape[:-1], -1), checked.binary)
+    return fields
 
 
 class _Inference:

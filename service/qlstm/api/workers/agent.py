@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
-from prometheus_client import Metric
 
+from qlstm.api.workers import metrics
 from qlstm.api.workers.channel import Channel
 from qlstm.api.workers.models import SentModels, Version
 from qlstm.errors import QlstmError
@@ -21,6 +21,7 @@ from qlstm.sessions.service import LocalSessions
 log = logging.getLogger(__name__)
 
 _ENDED_STREAM = -1
+_PINNING_BYTES = 256 << 10  # Until a worker sends so much at once, pinning its arenas would only take memory.
 
 
 class Colleagues(Protocol):
@@ -28,7 +29,7 @@ class Colleagues(Protocol):
 
     def share_models(self) -> None: ...
 
-    async def render_metrics(self) -> bytes: ...
+    async def collect_metrics(self) -> list[bytes]: ...
 
 
 class Agent:
@@ -40,9 +41,10 @@ class Agent:
         self.channel = Channel(*arenas, self._receive, self._lost, {ServedModel: models.reduce}, models.resolve)
         self._send = self.channel.send
         self.ready, self.gone = asyncio.Event(), asyncio.Event()
-        self.metrics: list[Metric] = []  # As last collected
+        self.metrics = metrics.packed([])  # As last collected
         self._collections: deque[asyncio.Future[None]] = deque()
         self.abandoned_streams = 0
+        self._is_pinned = False
         self._work: dict[int, asyncio.Future[Any]] = {}
         self._infers: set[int] = set()
         self._streams: dict[int, tuple[int, ModelView]] = {}  # By the worker's number, with the engine's
@@ -65,7 +67,11 @@ class Agent:
         self.ready.set()
 
     def _on_submit(self, number: int, *columns: Any) -> None:
-        self._sessions.submit(Rows(*columns), partial(self._deliver, number))
+        rows = Rows(*columns)
+        if rows.values.nbytes >= _PINNING_BYTES and not self._is_pinned:
+            self._is_pinned = True
+            self.channel.pin(self._sessions.catalog.device.pin)
+        self._sessions.submit(rows, partial(self._deliver, number), self.channel.buffer)
 
     def _deliver(self, number: int, outcome: Outcome) -> None:
         self._send("outcome", number, *outcome)
@@ -82,11 +88,11 @@ class Agent:
     def _on_check_ready(self, number: int, store: bool) -> None:
         self._start(number, self._sessions.check_ready, store=store)
 
-    def _on_render_metrics(self, number: int) -> None:
-        self._start(number, self._colleagues.render_metrics)
+    def _on_collect_metrics(self, number: int) -> None:
+        self._start(number, self._colleagues.collect_metrics)
 
-    def _on_collected(self, metrics: list[Metric]) -> None:
-        self.metrics = metrics
+    def _on_collected(self, families: bytes) -> None:
+        self.metrics = families
         self._collections.popleft().set_result(None)
 
     def _on_loop(self, busy: float, lag: float) -> None:

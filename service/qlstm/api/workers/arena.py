@@ -8,6 +8,7 @@ import os
 import weakref
 from bisect import bisect
 from collections import deque
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,13 +25,25 @@ def shared_file(size: int) -> int:
     return descriptor
 
 
+class SharedMemory(mmap.mmap):
+    """Either side's view of an arena."""
+
+    @property
+    def address(self) -> int:
+        return int(np.frombuffer(self, np.uint8).ctypes.data)
+
+    def pin(self, pin: Callable[[int, int], object]) -> None:
+        """Only the pages that stay. What `pin` gives is dropped with the last array that lies here."""
+        self._pinned = pin(self.address, min(len(self), _KEPT_BYTES))
+
+
 class Arena:
     """The writer's side. A block's place is free again once nothing refers to the block or to a view of it."""
 
     def __init__(self, descriptor: int) -> None:
-        self._memory = mmap.mmap(descriptor, 0)
-        self._address = np.frombuffer(self._memory, np.uint8).ctypes.data
-        self._free = [(0, len(self._memory))]  # Starts and ends, in order
+        self.memory = SharedMemory(descriptor, 0)
+        self._address = self.memory.address
+        self._free = [(0, len(self.memory))]  # Starts and ends, in order
         self._blocks: dict[int, weakref.ref[NDArray[np.uint8]]] = {}
         self._dropped: deque[tuple[int, int]] = deque()  # Any thread may drop a block.
 
@@ -47,7 +60,7 @@ class Arena:
     def offset_of(self, data: NDArray[np.uint8]) -> int | None:
         """Where these bytes lie in the arena, if they do."""
         offset: int = data.__array_interface__["data"][0] - self._address
-        return offset if 0 <= offset < len(self._memory) else None
+        return offset if 0 <= offset < len(self.memory) else None
 
     def reclaim(self) -> None:
         free = self._free
@@ -55,7 +68,7 @@ class Arena:
             start, end = self._dropped.popleft()
             del self._blocks[start]
             if end > (first := max(start, _KEPT_BYTES)):
-                self._memory.madvise(mmap.MADV_REMOVE, first, end - first)
+                self.memory.madvise(mmap.MADV_REMOVE, first, end - first)
             index = bisect(free, (start, end))
             if index < len(free) and free[index][0] == end:
                 end = free.pop(index)[1]
@@ -65,6 +78,6 @@ class Arena:
             free.insert(index, (start, end))
 
     def _block(self, start: int, end: int, size: int) -> NDArray[np.uint8]:
-        block, dropped = np.frombuffer(self._memory, np.uint8, size, start), self._dropped
+        block, dropped = np.frombuffer(self.memory, np.uint8, size, start), self._dropped
         self._blocks[start] = weakref.ref(block, lambda _: dropped.append((start, end)))
         return block

@@ -7,7 +7,6 @@ sender lends them in its arena, and the receiver reads them there and returns th
 import asyncio
 import io
 import itertools
-import mmap
 import pickle
 import struct
 import weakref
@@ -19,7 +18,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from qlstm.api.workers.arena import Arena
+from qlstm.api.workers.arena import Arena, SharedMemory
 
 LENT_BYTES = 1 << 14  # A smaller array is cheaper to send than to lend
 _RETURN_SECONDS = 0.1
@@ -47,7 +46,7 @@ class Channel(asyncio.Protocol):
         resolve: Callable[..., object],
     ) -> None:
         self.arena = Arena(own_arena)
-        self._peer_memory = mmap.mmap(peer_arena, 0)
+        self._peer_memory = SharedMemory(peer_arena, 0)
         self._receive, self._lost, self._resolve = receive, lost, resolve
         self._transport: asyncio.WriteTransport | None = None
         self._unread = bytearray()
@@ -79,6 +78,15 @@ class Channel(asyncio.Protocol):
         head = _HEAD.pack(pickled.tell(), len(numbers) // 3, len(returned))
         tail = struct.pack(f"<{len(numbers) + len(returned)}q", *numbers, *returned)
         self._transport.write(b"".join((head, pickled.getbuffer(), tail)))
+
+    def buffer(self, size: int) -> NDArray[np.uint8]:
+        """Memory that `send` need not copy, if it is worth it and there is any."""
+        block = self.arena.allocate(size) if size >= LENT_BYTES and self._transport is not None else None
+        return np.empty(size, np.uint8) if block is None else block
+
+    def pin(self, pin: Callable[[int, int], object]) -> None:
+        for memory in (self.arena.memory, self._peer_memory):
+            memory.pin(pin)
 
     def close(self) -> None:
         if self._transport is not None:

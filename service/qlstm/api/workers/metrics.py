@@ -1,6 +1,8 @@
 """One set of metrics from those of several processes."""
 
+import pickle
 from collections.abc import Iterable
+from itertools import chain
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Metric, generate_latest
 from prometheus_client.registry import Collector
@@ -15,11 +17,15 @@ class WorkerMetrics:
         self.deaths = Counter("qlstm_worker_deaths", "Workers that ended unasked", registry=registry)
 
 
-def add_up(families: Iterable[Metric]) -> list[Metric]:
+def packed(families: Iterable[Metric]) -> bytes:
+    return pickle.dumps(list(families))
+
+
+def add_up(processes: Iterable[bytes]) -> list[Metric]:
     """Sums the samples that have the same name and labels."""
     totals: dict[str, Metric] = {}
     places: dict[tuple[str, frozenset[tuple[str, str]]], int] = {}
-    for family in families:
+    for family in chain.from_iterable(map(pickle.loads, processes)):
         total = totals.setdefault(family.name, Metric(family.name, family.documentation, family.type))
         for sample in family.samples:
             place = places.setdefault((sample.name, frozenset(sample.labels.items())), len(total.samples))
@@ -30,18 +36,18 @@ def add_up(families: Iterable[Metric]) -> list[Metric]:
     return list(totals.values())
 
 
-def lasting(families: Iterable[Metric]) -> list[Metric]:
-    """What still counts of a process that has ended."""
-    return [family for family in families if family.type in _RISING]
+def lasting(processes: Iterable[bytes]) -> bytes:
+    """What still counts of processes that have ended."""
+    return packed(family for family in add_up(processes) if family.type in _RISING)
 
 
-def as_text(families: Iterable[Metric]) -> bytes:
-    return generate_latest(_Summed(families))
+def as_text(processes: Iterable[bytes]) -> bytes:
+    return generate_latest(_Summed(processes))
 
 
 class _Summed(Collector):
-    def __init__(self, families: Iterable[Metric]) -> None:
-        self._families = add_up(families)
+    def __init__(self, processes: Iterable[bytes]) -> None:
+        self._families = add_up(processes)
 
     def collect(self) -> list[Metric]:
         return self._families

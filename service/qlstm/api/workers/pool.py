@@ -11,8 +11,6 @@ import sys
 import time
 from contextlib import ExitStack, suppress
 
-from prometheus_client import Metric
-
 from qlstm.api import stopping
 from qlstm.api.process import child_environment, ending
 from qlstm.api.settings import Settings
@@ -47,7 +45,7 @@ class WorkerPool:
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         self._keepers: list[asyncio.Task[None]] = []
         self._shared_models: object = None
-        self._ended_metrics: list[Metric] = []
+        self._ended_metrics = metrics.packed([])
         self._started, self._stopping = False, asyncio.Event()
         self._stop_delay = 0
         self.unsaved: QlstmError | None = None
@@ -89,13 +87,13 @@ class WorkerPool:
             for agent in self._agents.values():
                 agent.channel.send("models", current)
 
-    async def render_metrics(self) -> bytes:
+    async def collect_metrics(self) -> list[bytes]:
+        """Each process's. The worker that asked adds them up, which would hold up every step here."""
         if asked := [agent.collect_metrics() for agent in self._agents.values() if agent.is_serving]:
             await asyncio.wait(asked, timeout=_COLLECT_SECONDS)
         self._sessions.update_metrics()
         of_workers = (agent.metrics for agent in self._agents.values())
-        families = [*self._sessions.registry.collect(), *itertools.chain(*of_workers), *self._ended_metrics]
-        return metrics.as_text(families)
+        return [metrics.packed(self._sessions.registry.collect()), *of_workers, self._ended_metrics]
 
     async def _follow_models(self) -> None:
         while True:
@@ -158,7 +156,7 @@ class WorkerPool:
                 await asyncio.sleep(_TICK_SECONDS / 10)
         self._board[worker] = 0
         del self._agents[worker], self._processes[worker]
-        self._ended_metrics = metrics.add_up([*self._ended_metrics, *metrics.lasting(agent.metrics)])
+        self._ended_metrics = metrics.lasting([self._ended_metrics, agent.metrics])
         status = process.returncode
         cause = ending(status)
         if self._stopping.is_set() and agent.abandoned_streams and status:

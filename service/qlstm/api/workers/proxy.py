@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from prometheus_client import CollectorRegistry, Counter, ProcessCollector
 
-from qlstm.api.workers.channel import LENT_BYTES, Channel
+from qlstm.api.workers import metrics
+from qlstm.api.workers.channel import Channel
 from qlstm.api.workers.models import ReceivedModels, Version
 from qlstm.sessions.durability.snapshot import Snapshot
 from qlstm.sessions.fingerprint import add_fingerprints
@@ -90,8 +91,7 @@ class RemoteSessions:
         self._send("submit", number, *(getattr(rows, column) for column in Rows.__slots__))
 
     def buffer(self, size: int) -> NDArray[np.uint8]:
-        block = self.channel.arena.allocate(size) if size >= LENT_BYTES else None
-        return np.empty(size, np.uint8) if block is None else block
+        return self.channel.buffer(size)
 
     async def infer(self, model: ModelView, inputs: NDArray[Any], owner: str) -> NDArray[Any]:
         number = next(self._numbers)
@@ -187,7 +187,8 @@ class RemoteSessions:
         await self._ask(next(self._numbers), "check_ready", store)
 
     async def render_metrics(self) -> bytes:
-        return cast(bytes, await self._ask(next(self._numbers), "render_metrics"))
+        collected = await self._ask(next(self._numbers), "collect_metrics")
+        return await asyncio.to_thread(metrics.as_text, collected)
 
     def count_clipped(self, model: str, values: int) -> None:
         self._clipped.labels(model).inc(values)
@@ -241,4 +242,4 @@ class RemoteSessions:
         self._current = current
 
     def _on_collect(self) -> None:
-        self._send("collected", list(self.registry.collect()))
+        self._send("collected", metrics.packed(self.registry.collect()))

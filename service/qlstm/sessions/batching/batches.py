@@ -12,9 +12,6 @@ from qlstm.sessions.batching.scheduler import BatchBudget, BatchPlan, Scheduler
 from qlstm.sessions.errors import as_job_error
 from qlstm.sessions.metrics import Metrics
 
-# A wide frame goes as several batches, so that the device runs one while the next is copied.
-_BATCH_BYTES = 8 << 20
-_WIDE_ENOUGH = 2048  # Sessions that keep a GPU busy
 _SHORT_SECONDS = 0.001  # The event loop may wait so long for a batch.
 
 
@@ -56,9 +53,7 @@ class Batches:
             pipeline = run.model.pipeline
             sessions, steps, _ = run.inputs.shape
             lane = id(run.model)  # The scheduler remembers lanes, and must not keep a version loaded.
-            step_bytes = max(run.model.model.input.nbytes, run.model.output_bytes)
-            widest = min(pipeline.max_sessions, max(_BATCH_BYTES // step_bytes, _WIDE_ENOUGH))
-            budget = BatchBudget(widest, pipeline.max_work, pipeline.max_steps)
+            budget = BatchBudget(pipeline.max_sessions, pipeline.max_work, pipeline.max_steps)
             self._scheduler.add(run, lane, budget, sessions, steps)
             self._work[run] = work
 

@@ -12,7 +12,7 @@ import numpy as np
 from qlstm.errors import DeviceError, InvalidInput, QlstmError
 from qlstm.sessions.batching.admission import Admission, Cost
 from qlstm.sessions.batching.jobs import Finished, Job
-from qlstm.sessions.batching.row_job import RowJob, Submission
+from qlstm.sessions.batching.row_job import Allocate, RowJob, Submission
 from qlstm.sessions.catalog.versions import ServedModel
 from qlstm.sessions.errors import OverLimit, Unavailable
 from qlstm.sessions.interface import Outcome, Rows
@@ -47,7 +47,7 @@ class Intake:
             message = f"the input has {steps} steps and the limit is {self._max_steps} (--max-steps)"
             raise OverLimit(f"{message}; send it in parts", code="too_many_steps")
 
-    def submit_rows(self, model: ServedModel, rows: Rows, deliver: Deliver) -> None:
+    def submit_rows(self, model: ServedModel, rows: Rows, deliver: Deliver, allocate: Allocate) -> None:
         count, port = len(rows.lengths), model.model.input
         try:
             self.check_accepting()
@@ -56,7 +56,7 @@ class Intake:
             return self.refuse_rows(rows, deliver, error)
         widths = (rows.lengths + (port.size - 1)) // port.size
         steps = int(widths.sum())
-        submission = Submission(model, rows, widths, deliver, count)
+        submission = Submission(model, rows, widths, deliver, allocate, count)
         size = rows.values.nbytes + steps * model.output_bytes
         try:
             self.check_steps(steps)
@@ -72,8 +72,8 @@ class Intake:
             if rows.packed or count == 1 or spares_none:
                 return self.refuse_rows(rows, deliver, error)
             # The limits are those of each request, and not of all that happened to be merged.
-            self.submit_rows(model, _span(rows, 0, count // 2), deliver)
-            self.submit_rows(model, _span(rows, count // 2, count), partial(_shifted, deliver, count // 2))
+            self.submit_rows(model, _span(rows, 0, count // 2), deliver, allocate)
+            self.submit_rows(model, _span(rows, count // 2, count), partial(_shifted, deliver, count // 2), allocate)
 
     def refuse_rows(self, rows: Rows, deliver: Deliver, error: QlstmError) -> None:
         self._loop.call_soon(deliver, Outcome.failed(np.arange(len(rows.lengths)), error))

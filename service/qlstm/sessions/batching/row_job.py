@@ -18,6 +18,8 @@ STARTING = frozenset({Operation.START, Operation.START_AND_END})
 ENDING = frozenset({Operation.END, Operation.START_AND_END})
 _OPERATION_BITS = 8
 
+Allocate = Callable[[int], NDArray[np.uint8]]  # Gives so many bytes
+
 
 @dataclass(slots=True, eq=False)
 class Submission:
@@ -27,6 +29,7 @@ class Submission:
     rows: Rows
     widths: Integers  # The steps that each row completes at best. A chunk may complete one fewer.
     deliver: Callable[[Outcome], None]
+    allocate: Allocate  # For the outputs
     unanswered: int
     answered: list[Integers] = field(default_factory=list)
     resolved_at: int | None = None  # The table's turnover when all of its handles were found open

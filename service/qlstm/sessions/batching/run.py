@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from qlstm.engine import FRESH_ROW
+from qlstm.engine import FRESH_ROW, Batch
 from qlstm.sessions.batching.jobs import Finished
 from qlstm.sessions.batching.scheduler import BatchPlan
 from qlstm.sessions.catalog.versions import ServedModel
-from qlstm.sessions.chunks import LongSteps
-from qlstm.sessions.copying import scatter
+from qlstm.sessions.chunks import JoinedSteps
 from qlstm.sessions.fingerprint import fingerprint_steps
 from qlstm.sessions.inputs import copy_input
 
@@ -21,27 +20,25 @@ class Run:
     """Runs `inputs[B,T,I]` from the `source` rows, which it never writes. Raises PoolFull without spare rows.
 
     `finish` is called when all is done. `rows` then hold the final state, and it must keep or `discard` them.
-    Of the runs of one job, only the last gives a result. Given an `output`, it fills the first steps of the rows
-    at `places` in that, or of all rows.
+    Of the runs of one job, only the last gives a result. It fills the first steps of the rows at `places` in
+    `output`, or of all rows.
     """
 
     def __init__(
         self,
         model: ServedModel,
         source: NDArray[np.int32],
-        inputs: NDArray[Any] | LongSteps,
+        inputs: NDArray[Any] | JoinedSteps,
         finish: Callable[["Run"], Finished | None],
+        output: NDArray[Any],
         *,
         fingerprinted: bool,
-        output: NDArray[Any] | None = None,
         places: NDArray[np.int64] | None = None,
     ) -> None:
         sessions, steps, _ = inputs.shape
         self.model = model
         self.inputs = inputs
         self.source = source
-        if output is None:
-            output = np.empty((sessions, steps, model.last_output.shape[1]), model.last_output.dtype)
         self.output, self._places = output, places
         self.finite = np.ones(sessions, bool)
         self.fingerprint = np.zeros(sessions, np.uint64) if fingerprinted else None
@@ -55,16 +52,21 @@ class Run:
     def add_fingerprint(self, sessions: slice, steps: slice) -> None:
         if self.fingerprint is None:
             return
-        if isinstance(self.inputs, LongSteps):
+        if isinstance(self.inputs, JoinedSteps):
             self.fingerprint[sessions] += self.inputs.fingerprint(sessions, steps)
         else:
             self.fingerprint[sessions] += fingerprint_steps(self.inputs[sessions, steps], steps.start)
 
+    def put_on(self, batch: Batch, place: slice, sessions: slice, steps: slice) -> bool:
+        """Gives a piece's input to the batch. True if the device will also bring its output straight here."""
+        if isinstance(self.inputs, JoinedSteps):
+            self.inputs.copy_to(batch.input[place], sessions, steps)
+        elif not batch.upload_from(place, piece := self.inputs[sessions, steps]):
+            copy_input(batch.input[place], piece)
+        return self._places is None and batch.download_to(place, self.output[sessions, steps])
+
     def add_output(self, sessions: slice, steps: slice, output: NDArray[Any]) -> None:
-        if self._places is None:
-            scatter(self.output[sessions, steps], None, output)
-        else:
-            scatter(self.output[:, steps], self._places[sessions], output)
+        self.output[sessions if self._places is None else self._places[sessions], steps] = output
 
     def finish(self) -> Finished | None:
         if len(self.next_rows):
@@ -96,7 +98,7 @@ class Flight:
         self.started = time.perf_counter()
         pcm = all(part.run.inputs.dtype == np.int16 for part in plan.parts)
         self._batch = batch = self.model.pipeline.batch(plan.sessions, plan.steps, pcm)
-        self._parts: list[tuple[Run, slice, slice, slice]] = []
+        self._parts: list[tuple[Run, slice, slice, slice, bool]] = []
         offset = 0
         for part in plan.parts:
             run = part.run
@@ -111,14 +113,14 @@ class Flight:
                 run.next_rows[sessions] = batch.source[place]
             batch.target[place] = run.rows[sessions]
             try:
-                copy_input(batch.input[place], run.inputs[sessions, steps])
+                is_direct = run.put_on(batch, place, sessions, steps)
             except Exception as error:
-                run.error, batch.input[place] = error, 0
-            self._parts.append((run, place, sessions, steps))
+                run.error, batch.input[place], is_direct = error, 0, False
+            self._parts.append((run, place, sessions, steps, is_direct))
             offset = place.stop
         batch.launch()
         self.wait = batch.watcher()
-        for run, _, sessions, steps in self._parts:  # While the device works
+        for run, _, sessions, steps, _ in self._parts:  # While the device works
             try:
                 run.add_fingerprint(sessions, steps)
             except Exception as error:
@@ -132,8 +134,9 @@ class Flight:
         """Waits for the batch, and hands its results to its runs."""
         batch = self._batch
         batch.wait()
-        for run, place, sessions, steps in self._parts:
-            run.add_output(sessions, steps, batch.output[place])
+        for run, place, sessions, steps, is_direct in self._parts:
+            if not is_direct:
+                run.add_output(sessions, steps, batch.output[place])
             run.finite[sessions] &= batch.finite[place]
             run.work_left -= (place.stop - place.start) * self.plan.steps
         batch.release()

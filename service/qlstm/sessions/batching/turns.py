@@ -49,6 +49,8 @@ class Turns(Generic[T]):
 
     def repeated(self, slots: Slots) -> Slots:
         """Those that occur more than once. Of the rows that name a slot, only one finds its own number there."""
+        if not np.count_nonzero(slots[1:] <= slots[:-1]):
+            return slots[:0]
         numbers = np.arange(len(slots))
         self._last_row[slots] = numbers
         twice: Slots = slots[self._last_row[slots] != numbers]
@@ -58,7 +60,7 @@ class Turns(Generic[T]):
         """Ends the current turn on these slots, and returns the jobs that may start now."""
         self._called[slots] += 1
         ready = []
-        for slot in slots[self._watchers[slots] > 0].tolist():
+        for slot in slots[self._watchers[slots] > 0].tolist() if self._waiting else ():
             if waiting := self._waiting.pop((slot, self._called.item(slot)), None):
                 self._watchers[slot] -= 1
                 if self._may_start(*waiting):
@@ -70,10 +72,10 @@ class Turns(Generic[T]):
         return slots[np.equal(self._issued[slots], self._called[slots])]
 
     def _may_start(self, job: T, slots: Slots, tickets: NDArray[np.int64]) -> bool:
-        blocked = np.flatnonzero(self._called[slots] != tickets)
-        if not len(blocked):
+        blocked = self._called[slots] != tickets
+        if not np.count_nonzero(blocked):
             return True
-        slot = slots.item(blocked[0])
+        slot = slots.item(first := blocked.argmax())
         self._watchers[slot] += 1
-        self._waiting[slot, tickets.item(blocked[0])] = (job, slots, tickets)
+        self._waiting[slot, tickets.item(first)] = (job, slots, tickets)
         return False

@@ -5,7 +5,7 @@ import math
 import queue
 import threading
 import weakref
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -63,6 +63,11 @@ class ServedModel(ModelView):
             self.pool.release(rows)
             raise
         return rows
+
+    def keep_outputs(self, rows: NDArray[np.int32], outputs: NDArray[Any]) -> None:
+        """Those of one step. NumPy moves a row several times faster as a single value."""
+        whole = f"V{self.output_bytes}"
+        self.last_output.view(whole)[:, 0][rows] = np.ascontiguousarray(outputs).view(whole).reshape(-1)
 
 
 class Catalog:

@@ -1,0 +1,82 @@
+"""A device whose memory is not the host's: large inputs and outputs cross straight, and state is read by a kernel.
+
+A CPU is told that it has such memory, and then takes the same ways as a GPU.
+"""
+# ruff: noqa: F811
+
+import asyncio
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from qlstm.engine import Device, batch
+from qlstm.sessions.catalog.versions import Catalog
+from qlstm.sessions.interface import Operation, Rows, Status
+from session_bench import INPUTS, LIMITS, bundle, catalog, key, packed, play, store  # noqa: F401
+
+pytestmark = pytest.mark.exactness
+same = np.testing.assert_array_equal
+ROWS = 900
+
+
+@pytest.fixture(scope="module", params=[True, False], ids=["kernels reach the host", "only copies do"])
+def apart(request, device, bundle):
+    device = Device(device.info)
+    device.shares_memory, device.reaches_host = False, device.reaches_host and request.param
+    with closing(Catalog(device, LIMITS)) as catalog:
+        catalog.load(bundle)
+        yield catalog
+
+
+@pytest.fixture
+def straight(monkeypatch):
+    """Gives the number of callers' arrays in each copy to or from the device."""
+    counts, pieces = [], batch._pieces
+    monkeypatch.setattr(batch, "_STRAIGHT_BYTES", 2000)
+    monkeypatch.setattr(batch, "_pieces", lambda staged, arrays: counts.append(len(arrays)) or pieces(staged, arrays))
+    return counts
+
+
+def test_wide_and_narrow_frames_share_a_batch(play, apart, straight):
+    async def scenario(bench):
+        handles, inputs = await bench.handles(ROWS), bench.codes(ROWS, 4)
+        parts, expected = np.split(np.arange(ROWS), [3, 400, 405, 895]), bench.expected(inputs)
+        for step in range(4):
+            frames = [bench.many(handles[part], step, inputs[part, step : step + 1]) for part in parts]
+            same(np.concatenate([each.output for each in await asyncio.gather(*frames)]), expected[:, step : step + 1])
+        await bench.sessions.import_state(key("copy"), await bench.sessions.export_state(key(7)))
+        more = bench.codes(3)
+        same((await bench.advance("copy", more))[0], bench.expected(np.concatenate([inputs[7], more]))[4:])
+
+    play(scenario, apart)
+    assert straight.count(2) == 8
+
+
+def test_sequences_and_chunks_fill_only_their_own_steps(play, apart, straight):
+    async def scenario(bench):
+        handles, inputs = await bench.handles(ROWS), bench.codes(ROWS, 25)
+        flat, expected = inputs.reshape(ROWS, -1), bench.expected(inputs)
+        same((await bench.many(handles, 0, inputs[:, :20])).output, expected[:, :20])
+        for start, counted in ((20 * INPUTS, slice(20, 22)), (22 * INPUTS + 6, slice(22, 25))):
+            outcome = await packed(
+                bench.sessions, bench.served, Operation.CHUNK, handles, start, flat[:, start:][:, :30]
+            )
+            same(outcome.output, np.pad(expected[:, counted], ((0, 0), (0, 3 - outcome.counts[0]), (0, 0))))
+
+    play(scenario, apart)
+    assert sum(straight) >= 2
+
+
+def test_an_answer_holds_nothing_of_what_its_memory_held_before(play):
+    async def scenario(bench):
+        handles, inputs = await bench.handles(3), bench.codes(3, 4).reshape(3, -1)
+        await packed(bench.sessions, bench.served, Operation.CHUNK, handles[:1], 0, inputs[:1, :6])
+        operations, lengths, answer = np.full(3, Operation.CHUNK, np.uint8), np.full(3, 18), asyncio.Future()
+        rows = Rows(bench.served, "", operations, np.array([6, 0, 99]), lengths, inputs[:, 6:24].ravel(), handles)
+        bench.sessions.submit(rows, answer.set_result, lambda size: np.full(size, 77, np.uint8))
+        outcome = await answer
+        assert (outcome.status[2], outcome.counts.tolist()) == (Status.STEP_MISMATCH, [2, 1, 0])
+        assert outcome.output[1, 0].any() and not outcome.output[1, 1].any() and not outcome.output[2].any()
+
+    play(scenario)
