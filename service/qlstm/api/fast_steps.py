@@ -65,7 +65,7 @@ class FastSteps:
         self._most_body_bytes = min(SMALL_BYTES, service.sessions.limits.max_body_bytes)
         self._owners: dict[tuple[bytes | None, bytes | None], str] = {}  # By the headers that `Access` let in
         self._heads: dict[bytes, Head] = {}  # By the bytes between the request line and the body
-        self._seconds = [service.seconds.labels(path) for path in (STEP_PATH, *INFER_PATHS)]  # As `_PATHS`' groups
+        self._seconds = [service.seconds[path] for path in (STEP_PATH, *INFER_PATHS)]  # As `_PATHS`' groups
 
     def recognise(self, url: bytes, listed: list[tuple[bytes, bytes]], peer: Peer) -> SmallStep | None:
         """Judges the head of a POST."""
@@ -132,5 +132,5 @@ class FastSteps:
         self._service.fast_steps.inc()
         seconds = time.perf_counter() - request.started
         self._seconds[(request.target.lastindex or 1) - 1].observe(seconds)
-        self._service.server_seconds.requests.observe(seconds)
+        self._service.request_seconds.observe(seconds)
         exchange.reply(status, reply)

@@ -7,16 +7,15 @@ import traceback
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from prometheus_client import Counter, Gauge, Histogram
+from prometheus_client import Counter, Gauge
 
 from qlstm.api.access import Access
 from qlstm.api.codec import Codec
-from qlstm.api.timing import ServerSeconds
+from qlstm.api.timing import LabelledDurations
 from qlstm.api.transport.allowances import Allowances
 from qlstm.errors import QlstmError
 from qlstm.sessions.errors import Overloaded, StepConflict
 from qlstm.sessions.interface import Sessions
-from qlstm.sessions.metrics import SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -64,10 +63,10 @@ class Service:
         self.errors = Counter("qlstm_errors", "Requests refused or failed", ["code"], registry=registry)
         for code in _ALERTING_CODES:  # Prometheus sees no increase in a series that starts above zero.
             self.errors.labels(code)
-        self.seconds = Histogram(
-            "qlstm_request_seconds", "From headers to reply", ["route"], buckets=SECONDS, registry=registry
-        )
-        self.server_seconds = ServerSeconds(registry)
+        self.seconds = LabelledDurations("qlstm_request_seconds", "From headers to reply", "route", registry).of
+        meaning = "From the arrival of a request or frame that runs a model to its reply"
+        by_kind = LabelledDurations("qlstm_server_seconds", meaning, "kind", registry).of
+        self.request_seconds, self.frame_seconds = by_kind["request"], by_kind["frame"]
 
     async def metrics_text(self) -> bytes:
         return await self.sessions.render_metrics()

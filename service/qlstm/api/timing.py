@@ -1,6 +1,7 @@
-"""The time that requests and frames which run a model spend in the server."""
+"""The time that requests and frames spend in the server."""
 
 from bisect import bisect_left
+from collections import defaultdict
 from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, Metric
@@ -24,15 +25,15 @@ class Durations:
         self.total += seconds
 
 
-class ServerSeconds(Collector):
-    def __init__(self, registry: CollectorRegistry) -> None:
-        self.requests, self.frames = Durations(), Durations()
+class LabelledDurations(Collector):
+    def __init__(self, name: str, meaning: str, label: str, registry: CollectorRegistry) -> None:
+        self._name, self._meaning, self._label = name, meaning, label
+        self.of: defaultdict[str, Durations] = defaultdict(Durations)
         registry.register(self)
 
     def collect(self) -> list[Metric]:
-        meaning = "From the arrival of a request or frame that runs a model to its reply"
-        family = HistogramMetricFamily("qlstm_server_seconds", meaning, labels=["kind"])
+        family = HistogramMetricFamily(self._name, self._meaning, labels=[self._label])
         bounds = [*map(floatToGoString, SECONDS), "+Inf"]
-        for kind, durations in (("request", self.requests), ("frame", self.frames)):
-            family.add_metric([kind], list(zip(bounds, accumulate(durations.counts), strict=True)), durations.total)
+        for value, durations in self.of.items():
+            family.add_metric([value], list(zip(bounds, accumulate(durations.counts), strict=True)), durations.total)
         return [family]

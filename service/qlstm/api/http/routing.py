@@ -66,9 +66,9 @@ class WireRoute(APIRoute):
             if ACCOUNT in scope:
                 scope[ACCOUNT].close()
             service, seconds = scope["state"]["service"], time.perf_counter() - started
-            service.seconds.labels(self.label).observe(seconds)
+            service.seconds[self.label].observe(seconds)
             if self.path.endswith(_RUNS_A_MODEL):
-                service.server_seconds.requests.observe(seconds)
+                service.request_seconds.observe(seconds)
 
 
 async def _service(request: WireRequest) -> Service:

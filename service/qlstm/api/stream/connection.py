@@ -56,7 +56,7 @@ class Connection:
         limits = self.service.sessions.limits
         self.socket = WebSocket(peer, self, limits.max_body_bytes, limits.max_request_seconds)
         self._most_bytes = limits.max_body_bytes
-        self._observe = self.service.server_seconds.frames.observe
+        self._observe = self.service.frame_seconds.observe
         self._conversation: Conversation | None = None
         self._waiting: deque[Reply] = deque()
         self._frame_bytes = 0  # Of the waiting replies
