@@ -47,9 +47,9 @@ _BYSTANDERS = Load(LSTM, "http", 32, period=0.032)
 PARTS = {
     "silero": Part(Load(SILERO, "stream", 2500, processes=6)),
     "dtln": Part(Load(DTLN, "stream", 2500, processes=6)),
-    "packed-silero": Part(Load(SILERO, "packed", 60_000, period=0.032, processes=6)),
-    "packed-dtln": Part(Load(DTLN_FP16, "packed", 10_000, chunks=True, processes=4, frames=2)),
-    "http": Part(Load(SILERO, "http", 5000, processes=4)),
+    "packed-silero": Part(Load(SILERO, "packed", 60_000, period=0.032, processes=6, frames=1)),
+    "packed-dtln": Part(Load(DTLN_FP16, "packed", 10_000, chunks=True, processes=4, frames=1)),
+    "http": Part(Load(SILERO, "http", 5000, processes=4, connections=1250)),
     "alone": Part(_BYSTANDERS),
     "beside": Part(_BYSTANDERS, sequences=True),
     "overload": Part(Load(GTCRN, "stream", 7000, processes=6)),

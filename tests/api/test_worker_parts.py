@@ -29,7 +29,15 @@ ARENA = 1 << 20
 
 @pytest.mark.parametrize(
     ("kind", "cores", "workers"),
-    [("cpu", 64, 1), ("gpu", 0.5, 1), ("gpu", 3.5, 1), ("gpu", 4, 2), ("gpu", 16, 8), ("gpu", 192, 12)],
+    [
+        ("cpu", 64, 1),
+        ("gpu", 0.5, 1),
+        ("gpu", 3.5, 1),
+        ("gpu", 4, 2),
+        ("gpu", 10, 6),
+        ("gpu", 16, 12),
+        ("gpu", 192, 12),
+    ],
 )
 def test_the_default_suits_the_device_and_the_cores(kind, cores, workers):
     assert default_workers(kind, cores) == workers

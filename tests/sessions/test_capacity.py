@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from qlstm.sessions.batching.capacity import ALWAYS_ADMITTED, RESERVE_SECONDS, Capacity
+from qlstm.sessions.batching.capacity import ALWAYS_ADMITTED, OWN_LOOP, RESERVE_SECONDS, Capacity
 from qlstm.sessions.errors import Overloaded
 from qlstm.sessions.limits import Limits
 from qlstm.sessions.table import SessionTable
@@ -22,7 +22,9 @@ class Server:
         described.input = described.output = SimpleNamespace(nbytes=4)
         self.model = SimpleNamespace(name="m", model=described, step_seconds=step_seconds)
         self.table, self.now, self.count = SessionTable(Limits(max_sessions=4096)), 100.0, 0
-        self.capacity = Capacity(self.table, lambda: [self.model], frame_seconds, clock=lambda: self.now, **options)
+        self.capacity = Capacity(
+            self.table, lambda: [self.model], lambda: frame_seconds, clock=lambda: self.now, **options
+        )
 
     def open(self, count=1, already_held=0, new=True):
         slots = np.arange(self.count, self.count + count)
@@ -103,16 +105,25 @@ def test_each_worker_carries_its_share_of_sockets(workers):
     assert server.dial(1000) == workers * ROOM
 
 
-def test_the_one_engine_limits_streams_by_their_state_however_many_workers_there_are():
+def test_the_one_store_limits_streams_by_their_state_however_many_workers_there_are():
     def admitted(state):
         server = Server(step_seconds=0.0, frame_seconds=40e-6, state=state)
         for worker in range(64):
             server.capacity.note_loop(worker, 0.0, 0.0)
-        return server.dial(2500), server.capacity.used["engine"]
+        return server.dial(2500), server.capacity.used["store"]
 
     assert admitted(2_000)[0] == 2500
-    streams, used = admitted(70_000)
-    assert 500 < streams < 1000 and used == pytest.approx(1, abs=0.01)
+    streams, used = admitted(140_000)
+    assert 1000 < streams < 1200 and used == pytest.approx(1, abs=0.01)
+
+
+def test_an_only_worker_also_does_the_engines_work():
+    def admitted(worker):
+        server = Server(step_seconds=0.0, frame_seconds=40e-6, state=10_000)
+        server.capacity.note_loop(worker, 0.0, 0.0)
+        return server.dial(1000)
+
+    assert admitted(OWN_LOOP) < 0.95 * admitted(0)
 
 
 def test_workers_that_do_better_than_was_measured_are_given_more():

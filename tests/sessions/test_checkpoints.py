@@ -83,7 +83,7 @@ def test_a_checkpoint_keeps_buffered_values_and_answers_of_any_length(serve_once
         ):
             repeated = await feed(bench, opened.handles, row, 0, length)
             assert repeated.status == Status.REPEATED
-            same(repeated.output[0], answers[row])
+            same(repeated.output[0, : length // INPUTS], answers[row][: length // INPUTS])
             same((await feed(bench, opened.handles, row, length, None)).output[0], expected[length // INPUTS :])
 
     serve_once(scenario)

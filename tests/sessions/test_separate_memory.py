@@ -62,7 +62,7 @@ def test_sequences_and_chunks_fill_only_their_own_steps(play, apart, straight):
             outcome = await packed(
                 bench.sessions, bench.served, Operation.CHUNK, handles, start, flat[:, start:][:, :30]
             )
-            same(outcome.output, np.pad(expected[:, counted], ((0, 0), (0, 3 - outcome.counts[0]), (0, 0))))
+            same(outcome.output, expected[:, counted])
 
     play(scenario, apart)
     assert sum(straight) >= 2

@@ -269,7 +269,9 @@ def test_any_error_on_a_requests_way_fails_that_request_alone(serve_once, play, 
     async def afterwards(bench):
         path = f"qlstm.sessions.{place}"
         monkeypatch.setattr(path, failing_once(pkgutil.resolve_name(path)))
-        failed, retried = bench.advance("a", inputs[2:], 2), bench.advance("a", inputs[2:], 2)
+        failed = bench.advance("a", inputs[2:], 2)
+        await asyncio.sleep(0)  # Or the two would be rows of one job.
+        retried = bench.advance("a", inputs[2:], 2)
         with pytest.raises(QlstmError) as refusal:
             await failed
         assert refusal.value.code in ("internal_error", "store_unavailable")

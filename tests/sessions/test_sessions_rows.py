@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
+from qlstm.sessions import stepping
 from qlstm.sessions.batching.gatherer import Gatherer
 from qlstm.sessions.batching.scheduler import PIECE_STEPS
 from qlstm.sessions.catalog.versions import Catalog
@@ -264,3 +265,32 @@ def test_errors_cross_between_processes_whole(error):
 
 def test_a_gpu_keeps_sixty_thousand_streams_resident_by_default():
     assert Limits().quota(Footprint(8192, 8192, 80 << 30, 20 << 30)).resident > 60_000
+
+
+def test_rows_that_come_from_several_workers_are_one_job_and_each_gets_its_own(play, monkeypatch):
+    jobs, start_rows = [], stepping.start_rows
+    monkeypatch.setattr(
+        stepping, "start_rows", lambda table, job: jobs.append(len(job.numbers)) or start_rows(table, job)
+    )
+
+    async def scenario(bench):
+        handles, inputs = await bench.handles(9), bench.codes(9, 2)
+        expected, got = bench.expected(inputs), asyncio.Queue()
+        # The last names a session of the first again, and a step that is not its own.
+        parts = [([0, 1, 2], 0), ([3], 0), ([4, 5, 6, 7, 8], 0), ([1, 8], 1), ([3], 7)]
+        for index, (chosen, step) in enumerate(parts):
+            count, values = len(chosen), inputs[chosen, step % 2].ravel()
+            columns = np.full(count, Operation.STEP, np.uint8), np.full(count, step), np.full(count, INPUTS)
+            rows = Rows(bench.served, "", *columns, values, handles[chosen])
+            bench.sessions.submit(rows, lambda outcome, index=index: got.put_nowait((index, outcome)))
+        left = {(index, row) for index, (chosen, _) in enumerate(parts) for row in range(len(chosen))}
+        while left:
+            index, outcome = await got.get()
+            chosen, step = parts[index]
+            for row, status, output in zip(outcome.rows.tolist(), outcome.status, outcome.output, strict=True):
+                left.remove((index, row))
+                assert status == (Status.STEP_MISMATCH if step == 7 else Status.OK)
+                same(output[0], 0 if step == 7 else expected[chosen[row], step])
+        assert jobs == [9, 3]
+
+    play(scenario)

@@ -298,7 +298,7 @@ class Sessions(Protocol):
 
     def count_clipped(self, model: str, values: int) -> None: ...
 
-    def note_loop(self, worker: int, busy: float, lag: float) -> None:
+    def note_loop(self, busy: float, lag: float) -> None:
         """Takes the reports of `loop_watch.watch_loop`, which every loop that owns sockets must run."""
 
     def note_checkpoint_age(self, seconds: float) -> None:

@@ -15,8 +15,8 @@ from prometheus_client import generate_latest
 from qlstm.errors import DeviceError, InvalidInput, QlstmError
 from qlstm.sessions import lifecycle, opening
 from qlstm.sessions.batching.admission import Cost
-from qlstm.sessions.batching.capacity import Capacity
-from qlstm.sessions.batching.costs import frame_seconds
+from qlstm.sessions.batching.capacity import OWN_LOOP, Capacity
+from qlstm.sessions.batching.costs import FrameCost
 from qlstm.sessions.batching.dispatcher import Dispatcher
 from qlstm.sessions.batching.intake import Intake
 from qlstm.sessions.batching.jobs import Control, Infer, Upkeep
@@ -75,7 +75,7 @@ class LocalSessions:
         self._capacity = Capacity(
             self._table,
             catalog.loaded_models,
-            frame_seconds(),
+            FrameCost().measure,
             self.metrics.streams_refused.inc,
             shared_cores=None if catalog.device.info.kind == "gpu" else catalog.device.info.compute_units,
             max_streams=limits.max_streams,
@@ -207,7 +207,7 @@ class LocalSessions:
         building = catalog.building  # First, so that a model whose build ends now is in one list or both
         return Models(dict(catalog.current), catalog.broken, building, catalog.stray)
 
-    def note_loop(self, worker: int, busy: float, lag: float) -> None:
+    def note_loop(self, busy: float, lag: float, worker: int = OWN_LOOP) -> None:
         self._capacity.note_loop(worker, busy, lag)
 
     def begin_stream(self, model: ModelView, taken: Callable[[int], None] | None = None) -> int:

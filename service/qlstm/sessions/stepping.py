@@ -199,6 +199,8 @@ class _Stepping:
             if chosen is not _ALL:
                 self.tails = np.zeros((len(self.slots), most_left), last.dtype)
                 self.tails[chosen] = last
+        if self.output is None and self.width > 2 and not count_nonzero(counts == self.width):
+            self.width -= 1  # Or every row's output would end in a step of zeros.
         runs: list[Run] = []
         try:
             for count in (self.width - 1, self.width):

@@ -96,7 +96,7 @@ class Agent:
         self._collections.popleft().set_result(None)
 
     def _on_loop(self, busy: float, lag: float) -> None:
-        self._sessions.note_loop(self._worker, busy, lag)
+        self._sessions.note_loop(busy, lag, worker=self._worker)
 
     def _on_checkpoint_age(self, seconds: float) -> None:
         self._sessions.note_checkpoint_age(seconds, worker=self._worker)

@@ -9,10 +9,10 @@ MOST_BY_DEFAULT = 12  # More would only wait for the one engine
 
 
 def default_workers(device_kind: str, cores: float) -> int:
-    """A CPU device needs the cores itself. Beside a GPU, workers take half, and leave the engine two or more."""
+    """A CPU device needs the cores itself. Beside a GPU, workers leave four, or half of fewer than eight."""
     if device_kind == "cpu" or sys.platform != "linux":
         return 1
-    return min(max(int(cores) // 2, 1), MOST_BY_DEFAULT)
+    return min(max(int(cores) - 4, int(cores) // 2, 1), MOST_BY_DEFAULT)
 
 
 def usable_cores(root: Path = Path("/")) -> float:

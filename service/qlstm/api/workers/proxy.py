@@ -193,7 +193,7 @@ class RemoteSessions:
     def count_clipped(self, model: str, values: int) -> None:
         self._clipped.labels(model).inc(values)
 
-    def note_loop(self, worker: int, busy: float, lag: float) -> None:
+    def note_loop(self, busy: float, lag: float) -> None:
         self._send("loop", busy, lag)
 
     def note_checkpoint_age(self, seconds: float) -> None:

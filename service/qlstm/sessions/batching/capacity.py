@@ -6,6 +6,7 @@ that sends faster can wait. Delays correct that estimate, and stand for what it 
 """
 
 import math
+import operator
 import time
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from qlstm.sessions.errors import Overloaded
 from qlstm.sessions.interface import Outcome
 from qlstm.sessions.table import SessionTable, Slots
 
+OWN_LOOP = -1  # In place of a worker's number: the engine's loop serves the sockets itself.
 FULL = 0.8  # Of any resource. The rest absorbs bursts, checkpoints and resumes.
 RESERVE_SECONDS = 10.0  # For which a new audio stream counts as real time though it is silent
 SURVEY_SECONDS = 0.5
@@ -25,15 +27,15 @@ ALWAYS_ADMITTED = 16  # So few streams are no crowd, however slow the model is.
 LATE_SECONDS = 1 / CALL_RATE  # A stream takes one frame at a time, so it falls behind if each takes longer.
 SATURATED = 0.85  # Of a core. Frames then wait in the worker, where no delay of theirs is measured.
 LATE_CHECKPOINT_SECONDS = 3.0
-# Past these, it is not the streams that make the server late. A GPU is so fast that the engine's thread fills up first.
+# Past these, it is not the streams that make the server late. A GPU is so fast that the engine's loop fills up first.
 _MOST_SLOWDOWN_ON_CPU, _MOST_SLOWDOWN_ON_GPU = 4.0, 16.0
 _RECOVERY = 0.9  # What is left of the slowdown after a second on time
 _LOOP_SILENCE_SECONDS = 5.0  # After which a worker is taken to be gone
-# What the engine's process gets through in the time of a worker's frame, which stands for the machine's speed.
-# These are estimates from profiles of a server with a GPU.
-_ROWS_PER_FRAME = 20
-_STEP_BYTES_PER_FRAME, _PACKED_BYTES_PER_FRAME = 50_000, 400_000  # Of input and output
-_SAVED_BYTES_PER_FRAME = 3_000
+# What the engine and the store get through in the time of a worker's frame, which stands for the machine's speed.
+# These are from profiles of a server with a GPU, near its capacity.
+_FRAMES_PER_FRAME, _STEPS_PER_FRAME = 16, 160
+_OUTPUT_BYTES_PER_FRAME, _COPIED_BYTES_PER_FRAME = 200_000, 60_000
+_STORED_BYTES_PER_FRAME = 8_000
 
 
 class Demand(NamedTuple):
@@ -42,11 +44,10 @@ class Demand(NamedTuple):
     device_seconds: float = 0.0
     frames: float = 0.0
     engine_work: float = 0.0  # In units of the time that a worker takes for a frame
+    store_work: float = 0.0  # Likewise
 
     def plus(self, other: "Demand") -> "Demand":
-        return Demand(
-            self.device_seconds + other.device_seconds, self.frames + other.frames, self.engine_work + other.engine_work
-        )
+        return Demand(*map(operator.add, self, other))
 
 
 class _Loop(NamedTuple):
@@ -56,25 +57,24 @@ class _Loop(NamedTuple):
 
 
 class Capacity:
-    """`admit` and `survey` run on the device's thread, and any thread may note a measurement.
-
-    `shared_cores` is the number of cores if the device is the CPU, which the workers need too. With `max_streams`,
-    that number alone decides.
+    """`frame_seconds` times a frame anew. `shared_cores` is the number of cores if the device is the CPU, which the
+    workers need too. With `max_streams`, that number alone decides.
     """
 
     def __init__(
         self,
         table: SessionTable,
         models: Callable[[], Iterable[ServedModel]],
-        frame_seconds: float,
+        frame_seconds: Callable[[], float],
         count_refused: Callable[[int], None] = lambda streams: None,
         shared_cores: int | None = None,
         max_streams: int | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._table, self._models, self._clock = table, models, clock
-        self._frame_seconds, self._shared_cores, self._max_streams = frame_seconds, shared_cores, max_streams
-        self._first_frame_seconds, self._count_refused = frame_seconds, count_refused
+        self._shared_cores, self._max_streams, self._count_refused = shared_cores, max_streams, count_refused
+        self._time_frame, self._frame_seconds = frame_seconds, frame_seconds()
+        self._worker_seconds = math.inf  # What a busy worker has lately taken for a frame
         self._most_slowdown = _MOST_SLOWDOWN_ON_CPU if shared_cores else _MOST_SLOWDOWN_ON_GPU
         self._step = np.zeros(table.size, np.int64)  # At the last survey
         self._pace = np.zeros(table.size)  # Before the last survey, as a share of real time
@@ -96,7 +96,7 @@ class Capacity:
 
     def note_loop(self, worker: int, busy: float, lag: float) -> None:
         now = self._clock()
-        alive = {pid: loop for pid, loop in self._loops.items() if now - loop.heard_at < _LOOP_SILENCE_SECONDS}
+        alive = {number: loop for number, loop in self._loops.items() if now - loop.heard_at < _LOOP_SILENCE_SECONDS}
         self._loops = alive | {worker: _Loop(busy, lag, now)}
 
     def note_answers(self, rows: int, seconds: float) -> None:
@@ -168,9 +168,9 @@ class Capacity:
         self._shown, self._reserved = shown, reserved
 
     def _learn(self, seconds: float, is_late: bool) -> None:
-        loops, frames = self._loops.values(), self._shown.frames
+        loops, frames, self._frame_seconds = self._loops.values(), self._shown.frames, self._time_frame()
         if frames and not is_late and (busy := sum(loop.busy for loop in loops)) > len(loops) / 2:
-            self._frame_seconds = min(self._first_frame_seconds, busy / frames)
+            self._worker_seconds = busy / frames
         share = max(self._shares(self._shown).values())
         if share * self._most_slowdown < FULL:
             self._slowdown = 1.0
@@ -180,10 +180,11 @@ class Capacity:
             self._slowdown = max(1.0, self._slowdown * _RECOVERY**seconds)
 
     def _shares(self, demand: Demand) -> dict[str, float]:
-        loop_seconds = demand.frames * self._frame_seconds
+        engine, store = demand.engine_work * self._frame_seconds, demand.store_work * self._frame_seconds
+        by_timing = demand.frames * self._frame_seconds + (engine if OWN_LOOP in self._loops else 0)
+        loop_seconds = min(by_timing, demand.frames * self._worker_seconds) if demand.frames else by_timing
         device = demand.device_seconds + (loop_seconds / self._shared_cores if self._shared_cores else 0)
-        engine = demand.engine_work * self._first_frame_seconds
-        return {"device": device, "engine": engine, "workers": loop_seconds / max(len(self._loops), 1)}
+        return {"device": device, "engine": engine, "store": store, "workers": loop_seconds / max(len(self._loops), 1)}
 
     def _overloaded(self, asked: Demand, is_alone: bool) -> str | None:
         shares = self._shares(self._shown if is_alone else self._shown.plus(self._reserved).plus(asked))
@@ -220,10 +221,10 @@ def _real_time(model: ServedModel) -> float:
 def _demand(model: ServedModel, streams: float, sockets: float) -> Demand:
     cost = model.step_seconds if math.isfinite(model.step_seconds) else 0.0
     described, steps, frames = model.model, _real_time(model), sockets * CALL_RATE
-    step_bytes = described.input.nbytes + described.output.nbytes
+    saved = streams * described.state_bytes  # One checkpoint a second
     engine = (
-        frames / _ROWS_PER_FRAME
-        + steps * step_bytes * (sockets / _STEP_BYTES_PER_FRAME + (streams - sockets) / _PACKED_BYTES_PER_FRAME)
-        + streams * described.state_bytes / _SAVED_BYTES_PER_FRAME  # One checkpoint a second
+        frames / _FRAMES_PER_FRAME
+        + streams * steps * (1 / _STEPS_PER_FRAME + described.output.nbytes / _OUTPUT_BYTES_PER_FRAME)
+        + saved / _COPIED_BYTES_PER_FRAME
     )
-    return Demand(float(streams * steps * cost), float(frames), float(engine))
+    return Demand(float(streams * steps * cost), float(frames), float(engine), float(saved / _STORED_BYTES_PER_FRAME))

@@ -1,10 +1,12 @@
-"""What a step and a frame cost on this machine, measured before any stream depends on it."""
+"""What a step and a frame cost on this machine."""
 
 import socket
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
+from statistics import median
 
 import msgpack
 import numpy as np
@@ -14,9 +16,10 @@ from qlstm.errors import PoolFull
 
 _BATCH_SECONDS = 0.003  # Batches grow until one takes this long. Streams that are on time make none much larger.
 _MOST_SESSIONS = 4096
-_ROUNDS = 50
+_ROUNDS = 20
+_TIMINGS, _FIRST_TIMINGS, _TIMING_PAUSE_SECONDS = 60, 9, 0.004
 _FRAME = {"op": "chunk", "input": {"dtype": "int16", "shape": [320], "data": bytes(640)}, "offset": 0, "ack": 0}
-_PYTHON_WORK = 20  # All of a worker's Python for a frame, as a multiple of packing and unpacking one
+_PYTHON_WORK = 14  # All of a worker's Python for a frame, as a multiple of packing and unpacking one
 
 
 def step_seconds(pipeline: Pipeline) -> float:
@@ -50,15 +53,29 @@ def _batch_seconds(pipeline: Pipeline, sessions: int) -> float:
         pipeline.pool.release(rows)
 
 
-@cache
-def frame_seconds() -> float:
-    """A worker's time for a small frame and its reply: two system calls, and its own work."""
-    message = msgpack.packb(_FRAME)
-    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()) as near:
-        near.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        with listener.accept()[0] as far:
-            system = _quickest(partial(_pass_on, message, near, far))
-    return system + _PYTHON_WORK * _quickest(lambda: msgpack.unpackb(msgpack.packb(_FRAME)))
+class FrameCost:
+    """A worker's time for a small frame and its reply: two system calls, and its own work.
+
+    A shared machine's speed swings by half within moments, so this is the median of the latest timings.
+    """
+
+    def __init__(self) -> None:
+        message = msgpack.packb(_FRAME)
+        with (
+            socket.create_server(("127.0.0.1", 0)) as listener,
+            socket.create_connection(listener.getsockname()) as near,
+        ):
+            near.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            with listener.accept()[0] as far:
+                self._system = _quickest(partial(_pass_on, message, near, far))
+        self._timings: deque[float] = deque(maxlen=_TIMINGS)
+        for _ in range(_FIRST_TIMINGS):
+            time.sleep(_TIMING_PAUSE_SECONDS)
+            self.measure()
+
+    def measure(self) -> float:
+        self._timings.append(_quickest(lambda: msgpack.unpackb(msgpack.packb(_FRAME))))
+        return self._system + _PYTHON_WORK * median(self._timings)
 
 
 def _pass_on(message: bytes, near: socket.socket, far: socket.socket) -> None:

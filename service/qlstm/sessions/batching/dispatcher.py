@@ -21,6 +21,7 @@ from qlstm.errors import DeviceError, PoolFull, QlstmError
 from qlstm.sessions import stepping
 from qlstm.sessions.batching.batches import Batches
 from qlstm.sessions.batching.jobs import NO_SLOTS, OK, Control, Finished, Infer, Job, Save, Upkeep, slots_of
+from qlstm.sessions.batching.merging import merged
 from qlstm.sessions.batching.row_job import RowJob, Submission
 from qlstm.sessions.batching.run import Started
 from qlstm.sessions.batching.turns import Turns
@@ -72,6 +73,7 @@ class Dispatcher:
         self._table, self._catalog, self._limits = table, catalog, limits
         self._deliver, self._fail, self._is_overdue = deliver, fail, is_overdue
         self._loop = asyncio.get_running_loop()
+        self._arrived: list[Job | Submission] = []
         self._inbox: list[Callable[[], None]] = []
         self._round_is_due = False
         self._fault: DeviceError | None = None
@@ -92,7 +94,9 @@ class Dispatcher:
         sys.setswitchinterval(_SWITCH_SECONDS)
 
     def submit(self, job: Job | Submission) -> None:
-        self._post(partial(self._take, job, time.perf_counter()))
+        self._batches.waiting_since = self._batches.waiting_since or time.perf_counter()
+        self._arrived.append(job)
+        self._plan_round()
 
     def cancel(self, job: Infer) -> None:
         job.cancelled = True
@@ -117,7 +121,7 @@ class Dispatcher:
 
     async def stop(self) -> None:
         """Returns once every job submitted so far is answered."""
-        while (self._inbox or self._unanswered) and self._fault is None:
+        while (self._arrived or self._unanswered) and self._fault is None:
             self._idle.clear()
             await self._idle.wait()
         for close in (self._waiter.shutdown, self._claimer.close, self.store_thread.close):
@@ -136,12 +140,15 @@ class Dispatcher:
             self._loop.call_soon(self._round)
 
     def _round(self) -> None:
-        inbox, self._inbox, self._round_is_due = self._inbox, [], False
+        arrived, inbox = self._arrived, self._inbox
+        self._arrived, self._inbox, self._round_is_due = [], [], False
         if self._fault is not None:
             return
         try:
             for call in inbox:
                 call()
+            for job in _merged_if_possible(arrived):
+                self._take(job)
             self._reply()
             if self._is_overdue():
                 self._drop_unfinished()
@@ -149,7 +156,7 @@ class Dispatcher:
             self._claimer.send()
             self._committer.send()
             # While jobs keep coming, their batches are filled as the device runs those before.
-            self._batches.advance(may_wait=not inbox)
+            self._batches.advance(may_wait=not (arrived or inbox))
             self._committer.send()
             self._reply()
             self._watch_device()
@@ -178,8 +185,7 @@ class Dispatcher:
             wait()
         self._post_from_thread(partial(setattr, self, "_awaited", None))
 
-    def _take(self, job: Job | Submission, submitted_at: float) -> None:
-        self._batches.waiting_since = self._batches.waiting_since or submitted_at
+    def _take(self, job: Job | Submission) -> None:
         try:
             if isinstance(job, Submission):
                 self._unanswered += max(len(job.widths), 1)
@@ -355,6 +361,13 @@ class Dispatcher:
         except Exception as error:
             as_job_error(error)  # No job's fault, and the sessions merely stay on the device.
         self._deliver(answers)
+
+
+def _merged_if_possible(jobs: list[Job | Submission]) -> list[Job | Submission]:
+    try:
+        return merged(jobs)
+    except MemoryError:
+        return jobs
 
 
 def _as_jobs(next_in_line: list[Job | _WaitingRow]) -> list[Job]:

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 _LONG_BYTES = 64 << 10  # A row of this size goes alone, and is not copied here.
 _MOST_BYTES = 4 << 20
-_HEAD_START_ROWS = 64  # These go ahead if none are away, so that the engine works while the rest is read.
+_HEAD_START_ROWS = 64  # So many requests go ahead if none are away, so that the store works while the rest is read.
 _SHORTEST_WAIT_SECONDS = 0.002  # For the rows before to come back, which may be waiting for a disk
 
 # The more rows the engine has yet to answer, the less use it has for a few more, and each job costs it much.
@@ -107,7 +107,7 @@ class Gatherer(Generic[T]):
         gathered.data.append(data)
         gathered.tickets.append(ticket)
         gathered.size += size
-        most_rows = kind[0].max_rows if self._rows_away else min(kind[0].max_rows, _HEAD_START_ROWS)
+        most_rows = kind[0].max_rows if self._rows_away or kind[3] is int else min(kind[0].max_rows, _HEAD_START_ROWS)
         if size >= _LONG_BYTES or gathered.size >= _MOST_BYTES or len(gathered.data) >= most_rows:
             self._send()
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Collection
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -12,15 +12,26 @@ import numpy as np
 from qlstm.errors import DeviceError, InvalidInput, QlstmError
 from qlstm.sessions.batching.admission import Admission, Cost
 from qlstm.sessions.batching.jobs import Finished, Job
+from qlstm.sessions.batching.merging import shares_of
 from qlstm.sessions.batching.row_job import Allocate, RowJob, Submission
 from qlstm.sessions.catalog.versions import ServedModel
 from qlstm.sessions.errors import OverLimit, Unavailable
-from qlstm.sessions.interface import Outcome, Rows
+from qlstm.sessions.interface import Integers, Outcome, Rows
 from qlstm.sessions.limits import Limits
 
 log = logging.getLogger(__name__)
 
 Deliver = Callable[[Outcome], None]
+
+
+@dataclass(slots=True)
+class _Awaited:
+    """Of a submission"""
+
+    deliver: Deliver
+    cost: Cost
+    unanswered: int
+    answered: list[Integers] = field(default_factory=list)
 
 
 class Intake:
@@ -29,7 +40,7 @@ class Intake:
         self.refusal: QlstmError | None = Unavailable("the server is starting")  # Why no job is accepted now
         self._max_steps = limits.max_steps
         self._futures: dict[Job, tuple[asyncio.Future[Any], Cost | None]] = {}
-        self._submissions: dict[Submission, Cost] = {}
+        self._submissions: dict[Submission, _Awaited] = {}
 
     def start(self, hand_over: Callable[[Job | Submission], None]) -> None:
         self._loop, self._hand_over = asyncio.get_running_loop(), hand_over
@@ -56,17 +67,17 @@ class Intake:
             return self.refuse_rows(rows, deliver, error)
         widths = (rows.lengths + (port.size - 1)) // port.size
         steps = int(widths.sum())
-        submission = Submission(model, rows, widths, deliver, allocate, count)
+        submission = Submission(model, rows, widths, allocate)
         size = rows.values.nbytes + steps * model.output_bytes
         try:
             self.check_steps(steps)
             if rows.ids is None:
                 cost = Cost(rows.owner, size)
-                self.admission.admit_in_order(cost, partial(self._send, submission, cost))
+                self.admission.admit_in_order(cost, partial(self._send, submission, deliver, cost))
             else:
                 cost = Cost(rows.owner, size, ids=count, requests=count)
                 self.admission.admit(cost)
-                self._send(submission, cost)
+                self._send(submission, deliver, cost)
         except QlstmError as error:
             spares_none = not isinstance(error, OverLimit) and not self.admission.requests.room(rows.owner)
             if rows.packed or count == 1 or spares_none:
@@ -101,7 +112,8 @@ class Intake:
             if isinstance(job := each.job, RowJob):
                 result = each.result
                 outcome = Outcome.failed(job.numbers, result) if isinstance(result, QlstmError) else result
-                self._answer_rows(job.submission, outcome)
+                for submission, share in shares_of(job.submission, outcome):
+                    self._answer_rows(submission, share)
             else:
                 self._answer(job, each.result)
         self.admission.admit_waiting()
@@ -112,13 +124,13 @@ class Intake:
         self.admission.admit_waiting(past_limits=True)
         for job in list(self._futures):
             self._answer(job, error)
-        for submission in list(self._submissions):
-            answered = np.concatenate([np.empty(0, np.int64), *submission.answered])
+        for submission, awaited in list(self._submissions.items()):
+            answered = np.concatenate([np.empty(0, np.int64), *awaited.answered])
             left = np.setdiff1d(np.arange(len(submission.widths)), answered)
             self._answer_rows(submission, Outcome.failed(left, error))
 
-    def _send(self, submission: Submission, cost: Cost) -> None:
-        self._submissions[submission] = cost
+    def _send(self, submission: Submission, deliver: Deliver, cost: Cost) -> None:
+        self._submissions[submission] = _Awaited(deliver, cost, len(submission.widths))
         self._hand_over(submission)
 
     def _queue(self, job: Job, future: asyncio.Future[Any], cost: Cost | None) -> None:
@@ -126,17 +138,17 @@ class Intake:
         self._hand_over(job)
 
     def _answer_rows(self, submission: Submission, outcome: Outcome) -> None:
-        count, cost = len(outcome.rows), self._submissions[submission]
-        submission.unanswered -= count
-        if not submission.unanswered:
-            self.admission.release(self._submissions.pop(submission))
+        count, awaited = len(outcome.rows), self._submissions[submission]
+        awaited.unanswered -= count
+        if not awaited.unanswered:
+            self.admission.release(self._submissions.pop(submission).cost)
         else:
-            submission.answered.append(outcome.rows)
-            if cost.ids:
+            awaited.answered.append(outcome.rows)
+            if (cost := awaited.cost).ids:
                 self.admission.release(Cost(cost.owner, 0, count, count))
-                self._submissions[submission] = cost._replace(ids=cost.ids - count, requests=cost.requests - count)
+                awaited.cost = cost._replace(ids=cost.ids - count, requests=cost.requests - count)
         try:
-            submission.deliver(outcome)
+            awaited.deliver(outcome)
         except Exception:  # The other jobs of this round must still get their answers.
             log.exception("An outcome could not be delivered")
 

@@ -1,7 +1,7 @@
 """The job that steps, resets and closes sessions: some of the rows that were submitted together."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -28,10 +28,8 @@ class Submission:
     model: ServedModel
     rows: Rows
     widths: Integers  # The steps that each row completes at best. A chunk may complete one fewer.
-    deliver: Callable[[Outcome], None]
     allocate: Allocate  # For the outputs
-    unanswered: int
-    answered: list[Integers] = field(default_factory=list)
+    parts: Sequence["Submission"] = ()  # Those that were merged into it
     resolved_at: int | None = None  # The table's turnover when all of its handles were found open
 
 
