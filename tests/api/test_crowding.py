@@ -34,10 +34,10 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def patient(folder):
-    """Ends no stalled peer."""
+    """Ends no stalled peer. With more workers, each would close its own oldest socket."""
     options = ("--max-connections", CONNECTIONS, "--max-request-seconds", 3600, "--api-key", f"ann:{ANN},bob:{BOB}")
     prelude = "from qlstm.api.transport import websocket; websocket.PRESSED_SECONDS = 3600"
-    with serve(folder, *LIMITS, *options, prelude=prelude) as server:
+    with serve(folder, *LIMITS, *options, "--workers", 1, prelude=prelude) as server:
         yield server
         assert "Traceback" not in server.log
 

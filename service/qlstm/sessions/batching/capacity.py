@@ -137,7 +137,9 @@ class Capacity:
             return
         is_late = (
             self._late_rows > self._rows / 2
-            or any(loop.lag > LATE_SECONDS or loop.busy > SATURATED for loop in self._loops.values())
+            or any(loop.lag > LATE_SECONDS for loop in self._loops.values())
+            # The engine's own loop is nearly as busy with small batches as with large ones.
+            or any(loop.busy > SATURATED for worker, loop in self._loops.items() if worker != OWN_LOOP)
             or self.checkpoint_age > LATE_CHECKPOINT_SECONDS
         )
         self._late_rows = self._rows = 0
