@@ -212,6 +212,29 @@ def test_a_body_that_looks_like_a_known_request_stays_a_body(server):
     assert fast_steps(server) - before == 3
 
 
+def test_a_known_head_lets_in_only_the_same_key_and_a_known_form_only_good_values(folder):
+    ann, bob = (f"Authorization: Bearer {key * 24}\r\n" for key in "ab")
+    with (
+        serve(folder, "--workers", 1, "--api-key", f"ann:{'a' * 24},bob:{'b' * 24}") as server,
+        raw_socket(server) as peer,
+    ):
+
+        def send(key, values=CODES[0], **fields):
+            peer.send(request("/v1/sessions/own/step", key, input=values, **fields))
+            return peer.reply()[0]
+
+        peer.send(request("/v1/sessions/own", ann, method="PUT", model="small"))
+        assert peer.reply()[0] == 200
+        assert [send(key) for key in (ann, ann, bob, bob, ann, ann.replace("aaa", "ccc"), "")] == [
+            *(200, 200, 404, 404, 200),
+            *(401, 401),
+        ]
+        real, bad = np.zeros(6, np.float32), np.full(6, np.nan, np.float32)
+        assert [send(ann, values) for values in (real, real, bad, real)] == [200, 200, 422, 200]
+        short = {"dtype": "int8", "shape": [6], "data": bytes(5)}
+        assert [send(ann, step=6), send(ann, step=True), send(ann, step=-1), send(ann, short)] == [200, 422, 422, 422]
+
+
 def test_a_request_to_close_is_kept_every_time(server):
     path, before = server.open("small") + "/step", fast_steps(server)
     for _ in range(3):

@@ -5,7 +5,7 @@ import pytest
 from prometheus_client import CollectorRegistry, Histogram
 from websockets.exceptions import ConnectionClosed
 
-from qlstm.api.timing import ServerSeconds
+from qlstm.api.timing import LabelledDurations
 from qlstm.model import write_bundle
 from qlstm.sessions.metrics import SECONDS
 from serving import error_of, serve, wait_until
@@ -102,9 +102,10 @@ def test_only_work_that_runs_a_model_is_timed(server):
 
 
 def test_the_histogram_counts_as_prometheus_does():
-    ours, theirs = ServerSeconds(CollectorRegistry()), Histogram("h", "", buckets=SECONDS, registry=None)
+    ours = LabelledDurations("h", "", "kind", CollectorRegistry())
+    theirs = Histogram("h", "", buckets=SECONDS, registry=None)
     for seconds in (*SECONDS, *10 ** np.random.default_rng(0).uniform(-5, 2, 200)):
-        ours.frames.observe(seconds)
+        ours.of["frame"].observe(seconds)
         theirs.observe(seconds)
     found = [
         (each.labels.get("le"), each.value) for each in ours.collect()[0].samples if "frame" in each.labels.values()

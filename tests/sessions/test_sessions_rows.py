@@ -2,14 +2,17 @@
 # ruff: noqa: F811
 
 import asyncio
+import mmap
 import pickle
 from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
+import pyopencl as cl
 import pytest
 
 from qlstm.sessions import stepping
+from qlstm.sessions.answers import KeptAnswers
 from qlstm.sessions.batching.gatherer import Gatherer
 from qlstm.sessions.batching.scheduler import PIECE_STEPS
 from qlstm.sessions.catalog.versions import Catalog
@@ -20,7 +23,7 @@ from qlstm.sessions.interface import UNNUMBERED, Operation, Rows, Status
 from qlstm.sessions.limits import Footprint, Limits
 from qlstm.sessions.service import LocalSessions
 from redis_server import RedisServer
-from session_bench import INPUTS, LIMITS, Bench, Gate, bundle, catalog, key, packed, play, serve_once, store  # noqa: F401
+from session_bench import INPUTS, LIMITS, Bench, Gate, bundle, catalog, key, packed, play, serve_once, store, until  # noqa: F401
 
 same = np.testing.assert_array_equal
 NOTHING = np.empty(0, np.int8)
@@ -294,3 +297,32 @@ def test_rows_that_come_from_several_workers_are_one_job_and_each_gets_its_own(p
         assert jobs == [9, 3]
 
     play(scenario)
+
+
+def test_the_loop_goes_on_while_a_long_batch_runs(play, monkeypatch):
+    async def scenario(bench):
+        pipeline, inputs = bench.served.pipeline, bench.codes(1, 1)
+        handles, gate = await bench.handles(2), cl.UserEvent(pipeline.device.context)
+        monkeypatch.setattr(bench.served, "step_seconds", 1.0)
+        monkeypatch.setattr(pipeline._runner, "runs_inline", lambda *_: False)
+        pipeline._runner._batch.cache_clear()
+        cl.enqueue_barrier(pipeline._queue, [gate])
+        running = bench.many(handles[:1], 0, inputs)
+        try:
+            await until(lambda: pipeline._runner.in_flight)
+            assert (await bench.sessions.export_state(key(1))).state and not running.done()
+        finally:
+            gate.set_status(cl.command_execution_status.COMPLETE)
+        same((await running).output, bench.expected(inputs))
+
+    play(scenario)
+
+
+def test_a_kept_answer_leaves_a_workers_memory_once_it_has_stayed():
+    answers, memory = KeptAnswers(4, 1 << 20), mmap.mmap(-1, 4096)
+    output = np.frombuffer(memory, np.int8).reshape(2, 2, -1)
+    output[1] = 7
+    answers.keep(np.array([3, 0]), output)
+    for is_lent in (True, True, False):
+        assert np.shares_memory(answers.of(0), output) == is_lent and (answers.of(0) == 7).all()
+        answers.settle()

@@ -59,6 +59,26 @@ def test_a_stop_that_cannot_save_exits_with_an_error(folder, failure, save_secon
         assert last["code"] == "unsaved" and message in last["message"]
 
 
+def test_a_driver_that_hangs_does_not_hold_up_a_stop(folder):
+    hang = """
+import ctypes, os, sys, pyopencl as cl
+launch = cl.enqueue_nd_range_kernel
+def hanging(*arguments):
+    if os.path.exists(sys.argv[2] + "/broken"):
+        print("The driver hangs", file=sys.stderr, flush=True)
+        mutex, library = ctypes.create_string_buffer(64), ctypes.CDLL(None)
+        library.pthread_mutex_lock(mutex), library.pthread_mutex_lock(mutex)  # No signal ends this wait.
+    return launch(*arguments)
+cl.enqueue_nd_range_kernel = hanging
+"""
+    with serve(folder, *SMALL, prelude=HURRIED.format(1) + hang) as server, raw_socket(server) as peer:
+        (folder / "broken").touch()
+        peer.send(request("/v1/models/small/infer", input=CODES[0]))
+        wait_until(lambda: "The driver hangs" in server.log)
+        server.process.terminate()
+        assert server.process.wait(60) == 1 and "not saved in time" in server.log
+
+
 def test_stateless_work_is_dropped_when_its_client_goes_and_other_work_at_the_deadline(folder):
     with serve(folder, *SMALL, prelude=HURRIED.format(3600) + SLOW_DEVICE) as server:
         with raw_socket(server) as peer:

@@ -57,6 +57,11 @@ def worker_of(server, peer):
     return worker
 
 
+def store_process(server):
+    (found,) = set(psutil.Process(server.process.pid).children()) - set(server.workers)
+    return found
+
+
 def one_for_each_worker(server, stack):
     peers = {}
     while len(peers) < 2:
@@ -216,10 +221,26 @@ def test_a_hung_worker_is_replaced(folder):
 
 def test_no_worker_outlives_a_killed_parent(folder):
     with serve(folder, *TWO) as server:
-        workers = server.workers
-        workers[0].suspend()  # Even one that cannot notice
+        children = [*server.workers, store_process(server)]
+        for child in children[1:]:
+            child.suspend()  # Even one that cannot notice
         server.process.kill()
-        wait_until(lambda: all(map(has_ended, workers)))
+        wait_until(lambda: all(map(has_ended, children)))
+
+
+def test_the_server_stops_if_the_stores_process_dies_and_has_lost_nothing(folder, tmp_path):
+    state = ("--state", tmp_path / "state.db")
+    prelude = "import sys\nif 'serve' in sys.orig_argv:\n from qlstm.api import server; server.FAULT_SECONDS = 1"
+    with serve(folder, *TWO, *state, prelude=prelude) as server:
+        session = server.open("small")
+        server.call("POST", f"{session}/step", input=CODES[0, 0])
+        store_process(server).kill()
+        assert server.process.wait(60) == 1
+        assert "the state store's process was ended by signal 9" in server.log.splitlines()[-1]
+    with serve(folder, "--max-sessions", 48, *state) as server:
+        np.testing.assert_array_equal(
+            server.call("POST", f"{session}/step", input=CODES[0, 1])["output"], EXPECTED[0, 1]
+        )
 
 
 def test_a_signal_to_all_processes_drains_every_worker_and_saves_the_streams(folder, tmp_path):
@@ -228,7 +249,7 @@ def test_a_signal_to_all_processes_drains_every_worker_and_saves_the_streams(fol
         stream.upgrade().call("attach", model="small", id="call")
         assert stream.call("step", input=CODES[0])["step"] == len(CODES[0])
         workers = server.workers
-        for process in (*workers, server.process):
+        for process in (*workers, store_process(server), server.process):
             process.send_signal(signal.SIGTERM)
         wait_until(lambda: "Stopping" in server.log)
         for _ in workers:
