@@ -1,6 +1,7 @@
 """HTTPS and wss with a real certificate, which `openssl` makes."""
 
 import signal
+import socket
 import ssl
 import subprocess
 from contextlib import ExitStack
@@ -137,3 +138,12 @@ def test_a_bad_certificate_or_key_is_named(folder, monkeypatch, capsys, certific
     monkeypatch.setattr("qlstm.api.logs.start_logging", lambda form: None)
     assert main(["serve", ".", "--port", "0", "--tls-cert", certificate, "--tls-key", key]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_no_ticket_comes_while_a_client_may_be_writing(server, trust):
+    with (
+        socket.create_connection(server.address) as plain,
+        trust.wrap_socket(plain, server_hostname="127.0.0.1") as tls,
+    ):
+        tls.sendall(request("/healthz", method="GET"))
+        assert tls.recv(12) == b"HTTP/1.1 200" and tls.version() == "TLSv1.3" and not tls.session.has_ticket

@@ -43,6 +43,8 @@ def load_certificate(certificate: Path, key: Path) -> ssl.SSLContext:
         raise InvalidInput(f"{certificate} holds no certificate; expected PEM, with BEGIN CERTIFICATE") from None
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     context.set_alpn_protocols(["http/1.1"])
+    # A client that reads a ticket on one thread while it writes on another, as websockets does, can lose that write.
+    context.num_tickets = 0
     try:
         context.load_cert_chain(certificate, key, refuse_password)
     except ssl.SSLError as error:
