@@ -11,6 +11,8 @@ from qlstm.api.stream import frames
 from qlstm.errors import QlstmError
 from qlstm.model import Model, write_bundle
 from qlstm.model.clipping import count_clipped
+from raw_sockets import frame as masked_frame
+from raw_sockets import raw_socket
 from serving import serve, wait_until
 from streaming import CODES, MODELS, SMALL, stream_to
 
@@ -152,3 +154,20 @@ def test_a_large_frame_means_what_msgpack_says():
 
     for message in messages:
         np.testing.assert_equal(meaning(memoryview(message)), meaning(bytes(message)))
+
+
+def test_a_caller_that_is_far_ahead_stays_on_the_quick_way(tmp_path):
+    write_bundle(MODELS["gain"], tmp_path / "gain.safetensors")
+    prelude = """
+import sys
+from qlstm.api.stream.connection import Connection
+take = Connection._take
+Connection._take = lambda *arguments: print("The slow way", file=sys.stderr, flush=True) or take(*arguments)
+"""
+    values = np.random.default_rng(0).integers(-9, 9, (61, 60, 8)).astype(np.float32)  # 117 KB come back.
+    with serve(tmp_path, prelude=prelude) as server, raw_socket(server) as peer:
+        peer.upgrade().call("attach", model="gain")
+        peer.call("step", input=values[0])
+        peer.send(b"".join(masked_frame("step", input=each) for each in values[1:]))
+        same([wire.unpack_tensor(peer.message()["output"]) for _ in values[1:]], 4 * values[1:])
+        assert server.log.count("The slow way") == 1

@@ -64,6 +64,19 @@ def test_cores_heed_affinity_and_a_containers_limit(tmp_path, monkeypatch, group
     assert usable_cores(tmp_path) == cores
 
 
+def test_pages_past_the_kept_ones_go_back_only_once_they_are_out_of_use(monkeypatch):
+    monkeypatch.setattr("qlstm.api.workers.arena._KEPT_BYTES", ARENA // 4)
+    monkeypatch.setattr("qlstm.api.workers.arena._UNUSED_SECONDS", 3600)
+    arena = Arena(file := shared_file(ARENA))
+    arena.allocate(ARENA)[:] = 1
+    arena.trim()
+    assert os.fstat(file).st_blocks * 512 == ARENA
+    monkeypatch.setattr("qlstm.api.workers.arena._UNUSED_SECONDS", 0)
+    held = arena.allocate(ARENA // 2)
+    arena.trim()
+    assert os.fstat(file).st_blocks * 512 == ARENA // 2 and held.all()
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_an_arenas_blocks_never_overlap_and_all_room_comes_back(seed):
     rng, arena, held = np.random.default_rng(seed), Arena(shared_file(ARENA)), {}

@@ -113,7 +113,7 @@ def test_the_one_store_limits_streams_by_their_state_however_many_workers_there_
         return server.dial(2500), server.capacity.used["store"]
 
     assert admitted(2_000)[0] == 2500
-    streams, used = admitted(140_000)
+    streams, used = admitted(105_000)
     assert 1000 < streams < 1200 and used == pytest.approx(1, abs=0.01)
 
 

@@ -33,7 +33,9 @@ def test_the_rows_of_a_copy_are_saved_as_they_are_chosen(play):
         await bench.many(opened.handles, 1, bench.codes(10, 1))
         assert (await sessions.save_checkpoint(copy, rows % 3 == 0, False)).all()
         assert await stored_steps(sessions) == [0, 0, 1] * 3
-        assert sum(len(each.rows) for each in sessions.checkpoints._copies[copy]) == 6
+        assert sum(each.unsaved.sum() for each in sessions.checkpoints._copies[copy]) == 6
+        # What remains was not copied again.
+        assert sum(len(each.rows) for each in sessions.checkpoints._copies[copy]) == 9
         assert (await sessions.save_checkpoint(copy, rows % 3 == 1, True)).all()
         assert await stored_steps(sessions) == [1, 0, 1] * 3
         assert not sessions.checkpoints._copies

@@ -5,6 +5,7 @@ import signal
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
+import psutil
 import pytest
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
@@ -64,11 +65,13 @@ class Site:
             yield
             self.redis.start()
         else:
-            pid = self.server.process.pid
-            before = resource.prlimit(pid, resource.RLIMIT_FSIZE)
-            resource.prlimit(pid, resource.RLIMIT_FSIZE, (4096, before[1]))
+            engine = psutil.Process(self.server.process.pid)
+            writers, before = [engine, *engine.children()], engine.rlimit(resource.RLIMIT_FSIZE)
+            for process in writers:
+                process.rlimit(resource.RLIMIT_FSIZE, (4096, before[1]))
             yield
-            resource.prlimit(pid, resource.RLIMIT_FSIZE, before)
+            for process in writers:
+                process.rlimit(resource.RLIMIT_FSIZE, before)
 
 
 @pytest.fixture(scope="module", params=["sqlite", "redis"])

@@ -12,7 +12,7 @@ from contextlib import suppress
 log = logging.getLogger(__name__)
 
 _MIB = 1 << 20
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3  # glibc's malloc.h
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -2, -3, -8  # glibc's malloc.h
 _PR_SET_PDEATHSIG = 1
 GC_OBJECTS = 50_000  # More than waiting requests hold, so that most end before a collection has to walk them
 
@@ -28,6 +28,12 @@ def tune_memory() -> None:
         mallopt(_M_MMAP_THRESHOLD, 32 * _MIB)
         mallopt(_M_TRIM_THRESHOLD, 128 * _MIB)
         mallopt(_M_TOP_PAD, 16 * _MIB)
+
+
+def share_one_heap() -> None:
+    """Call it before any thread starts. A thread's own heap gives memory back, whatever `tune_memory` says."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def follow_parent() -> None:

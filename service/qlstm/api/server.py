@@ -41,6 +41,7 @@ _OTHER_FILES = 128  # Open beside the connections
 def serve(settings: Settings) -> None:
     """Serves until SIGINT or SIGTERM. It raises DeviceError after a fault, and Unsaved if answered steps are lost."""
     limits = settings.limits
+    process.share_one_heap()
     if (settings.workers or 1) > 1 and sys.platform != "linux":
         raise InvalidInput("several workers need Linux; leave --workers out")
     # Bound first: a port in use should not cost the seconds that building kernels takes.

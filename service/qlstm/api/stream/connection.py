@@ -35,6 +35,8 @@ _FIRST_OPERATIONS: dict[str, Callable[["Connection", str, Fields], Awaitable[Con
     "hello": Packed.hello,
 }
 _PASSING_REFUSALS = ("too_many_connections", "at_capacity", "model_building")
+# A simple stream runs one frame at a time. While it is behind, its frames wait in the socket, and are taken in bursts.
+_MOST_AHEAD, _LEAST_AHEAD = 16, 2
 _pack = msgpack.Packer(default=wire.pack_tensor).pack
 
 
@@ -64,6 +66,7 @@ class Connection:
         self._tasks: set[asyncio.Task[None]] = set()
         self._reply_sent: asyncio.Event | None = None
         self._acknowledges = self._has_begun = self._taking = self._stopping = self._ended = False
+        self._is_far_ahead = False
 
     def begin(self, kind: type[P], model: ModelView) -> P:
         """From here on the connection is a stream, which may hold sessions."""
@@ -114,8 +117,11 @@ class Connection:
         self._progress.taken += 1
         if size > frames.MAX_VALUES or type(message) is not bytes or not conversation.take_quickly(message, reply):
             self._take_slowly(self._take(conversation, message, reply))
-        elif len(self._waiting) > 1 and not self._has_room():
-            self.socket.hold()
+        elif len(self._waiting) > 1:
+            # Past SMALL_BYTES, each frame would take the slow way, just when the server can least afford it.
+            self._is_far_ahead = len(self._waiting) >= _MOST_AHEAD or 2 * self.replies.held > SMALL_BYTES
+            if not self._has_room():
+                self.socket.hold()
 
     def on_oversized(self) -> None:
         if self._conversation is not None:
@@ -248,6 +254,9 @@ class Connection:
             self.socket.hold()
 
     def _has_room(self) -> bool:
+        # A client that does not read may be sending all that it is allowed to.
+        if self._is_far_ahead and len(self._waiting) > _LEAST_AHEAD and self.socket.writable:
+            return False
         return (
             len(self._waiting) < MAX_IN_FLIGHT
             and self._frame_bytes + self.replies.held < self._most_bytes

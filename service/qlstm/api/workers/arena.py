@@ -5,6 +5,7 @@ It is a file without a name, so it does not count against the size of /dev/shm, 
 
 import mmap
 import os
+import time
 import weakref
 from bisect import bisect
 from collections import deque
@@ -16,7 +17,8 @@ from numpy.typing import NDArray
 from qlstm.sessions.limits import MIB
 
 ARENA_BYTES = 256 * MIB
-_KEPT_BYTES = 32 * MIB  # Pages beyond these go back to the system after each use
+_KEPT_BYTES = 32 * MIB  # Pages beyond these go back to the system once they are out of use
+_UNUSED_SECONDS = 1  # Not at once: a worker that is behind would fall further behind, faulting them in again.
 
 
 def shared_file(size: int) -> int:
@@ -46,10 +48,11 @@ class Arena:
         self._free = [(0, len(self.memory))]  # Starts and ends, in order
         self._blocks: dict[int, weakref.ref[NDArray[np.uint8]]] = {}
         self._dropped: deque[tuple[int, int]] = deque()  # Any thread may drop a block.
+        self._overflowed_at: float | None = None  # When a block past the kept pages was last dropped
 
     def allocate(self, size: int) -> NDArray[np.uint8] | None:
         """The lowest place that fits, so that few pages are ever touched. None if there is none."""
-        self.reclaim()
+        self._reclaim()
         rounded = -(-max(size, 1) // mmap.PAGESIZE) * mmap.PAGESIZE
         for index, (start, end) in enumerate(self._free):
             if (stop := start + rounded) <= end:
@@ -62,13 +65,21 @@ class Arena:
         offset: int = data.__array_interface__["data"][0] - self._address
         return offset if 0 <= offset < len(self.memory) else None
 
-    def reclaim(self) -> None:
+    def trim(self) -> None:
+        self._reclaim()
+        if self._overflowed_at is not None and time.monotonic() >= self._overflowed_at + _UNUSED_SECONDS:
+            self._overflowed_at = None
+            for start, end in self._free:
+                if end > (first := max(start, _KEPT_BYTES)):
+                    self.memory.madvise(mmap.MADV_REMOVE, first, end - first)
+
+    def _reclaim(self) -> None:
         free = self._free
         while self._dropped:
             start, end = self._dropped.popleft()
             del self._blocks[start]
-            if end > (first := max(start, _KEPT_BYTES)):
-                self.memory.madvise(mmap.MADV_REMOVE, first, end - first)
+            if end > _KEPT_BYTES:
+                self._overflowed_at = time.monotonic()
             index = bisect(free, (start, end))
             if index < len(free) and free[index][0] == end:
                 end = free.pop(index)[1]

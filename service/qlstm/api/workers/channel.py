@@ -142,7 +142,7 @@ class Channel(asyncio.Protocol):
         """For a quiet channel. On a busy one, they go back with the messages."""
         if self._transport is not None:
             asyncio.get_running_loop().call_later(_RETURN_SECONDS, self._return_loans)
-            self.arena.reclaim()
+            self.arena.trim()
             if self._dropped:
                 self.send()
 

@@ -35,7 +35,7 @@ _LOOP_SILENCE_SECONDS = 5.0  # After which a worker is taken to be gone
 # These are from profiles of a server with a GPU, near its capacity.
 _FRAMES_PER_FRAME, _STEPS_PER_FRAME = 16, 160
 _OUTPUT_BYTES_PER_FRAME, _COPIED_BYTES_PER_FRAME = 200_000, 60_000
-_STORED_BYTES_PER_FRAME = 8_000
+_STORED_BYTES_PER_FRAME = 6_000
 
 
 class Demand(NamedTuple):

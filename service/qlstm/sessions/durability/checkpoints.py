@@ -33,9 +33,12 @@ _COPYING_SHARE, _BURST_SECONDS = 0.25, 0.002
 class _Slice(NamedTuple):
     rows: NDArray[np.intp]  # Where its sessions were among the handles
     checkpoint: Checkpoint
+    unsaved: Mask
 
     def take(self, chosen: Mask) -> "_Slice":
-        return self if chosen.all() else _Slice(self.rows[chosen], self.checkpoint.take(chosen))
+        """Copies the rows that are chosen now. The others stay where they are, however many saves it takes."""
+        self.unsaved[chosen] = False
+        return self if chosen.all() else _Slice(self.rows[chosen], self.checkpoint.take(chosen), chosen[chosen])
 
 
 class Checkpoints:
@@ -71,9 +74,9 @@ class Checkpoints:
         slices = self._copies.pop(number, [])
         if last and not chosen.any():  # Whoever only drops a copy need not know its size.
             return np.ones(len(chosen), bool)
-        if not last and (rest := [each.take(~chosen[each.rows]) for each in slices if not chosen[each.rows].all()]):
+        waiting = deque(each.take(now) for each in slices if (now := chosen[each.rows] & each.unsaved).any())
+        if not last and (rest := [each for each in slices if each.unsaved.any()]):
             self._copies[number] = rest
-        waiting = deque(each.take(chosen[each.rows]) for each in slices if chosen[each.rows].any())
         slices.clear()  # So that each slice's memory goes as soon as it is saved
         kept = np.ones(len(chosen), bool)
         for turn in _paced(range(len(waiting))):
@@ -127,7 +130,7 @@ class Checkpoints:
             is_open, copied = self._call(partial(_read, self._table, model, chosen, ended))
             credited = max(self._rested_at, began - _BURST_SECONDS / _COPYING_SHARE)
             self._rested_at = credited + (time.monotonic() - began) / _COPYING_SHARE
-        return _Slice(start + np.flatnonzero(is_open), copied)
+        return _Slice(start + np.flatnonzero(is_open), copied, is_open[is_open])
 
     async def _save_last(self, checkpoint: Checkpoint) -> None:
         while True:
