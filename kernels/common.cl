@@ -13,8 +13,12 @@
 
 // Offsets are in bytes. Input and output are [sessions][steps][size], with no padding.
 typedef struct {
-    uint sessions, steps, input_offset, output_offset, flag_offset, last_tag;
+    uint sessions, steps, input_offset, output_offset, flag_offset, modes, last_tag;
 } batch_shape;
+
+// A launch's modes. A narrow input or output has 16 bits in place of float32: PCM if it is audio, and else float16.
+// A streamed input is large, and lies in the host's memory.
+enum { NARROW_INPUT = 1, NARROW_OUTPUT = 2, STREAMED_INPUT = 4 };
 
 // The arguments that every layer's kernel starts with. `rows` holds each session's source row, then each one's target.
 #define BATCH_ARGUMENTS                                                                                       \

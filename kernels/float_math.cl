@@ -7,6 +7,10 @@
 #define HALF_OPERANDS 0  // the product takes float16 operands, as tensor cores do
 #endif
 
+#ifndef NATIVE_CURVES
+#define NATIVE_CURVES 0  // the device's native_exp2 and native_recip are known to be right to 2^-22
+#endif
+
 #define FLOATING 1
 #define NUMBER float
 typedef float signal;
@@ -39,11 +43,44 @@ INLINE floats clip(const floats x, const float low, const float high) {
     return x < low ? (floats)low : x > high ? (floats)high : x;
 }
 
+// OpenCL's own exp and tanh take several times as long as these, which are within 3e-7.
+#if NATIVE_CURVES
+
+INLINE floats logistic(const floats x) { return native_recip(1.0f + native_exp2(-M_LOG2E_F * x)); }
+
+INLINE floats hyperbolic_tangent(const floats x) {
+    const floats s = x * x, series = fma(fma(fma(62.0f / 2835, s, -17.0f / 315), s, 2.0f / 15), s, -1.0f / 3);
+    return s < 0.0625f ? fma(series * s, x, x) : fma(-2.0f, logistic(-2.0f * x), 1.0f);
+}
+
+#else
+
+// For |x| <= 87. It splits x into n ln(2) + r, and sums Taylor's series for r.
+INLINE floats exp_minus_one(const floats x) {
+    const floats shifted = x * M_LOG2E_F + 0x1.8p23f, n = shifted - 0x1.8p23f;  // its lowest bits are n
+    const floats r = (x - n * 0x1.62e4p-1f) - n * 0x1.7f7d1cp-20f;
+    const floats tail = 1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720 + r * (1.0f / 5040)));
+    const floats power = JOIN(as_, VECTOR(float))((JOIN(as_, VECTOR(uint))(shifted) << 23) + 0x3f800000u);
+    return power * (r + r * r * (0.5f + r * (1.0f / 6 + r * tail))) + (power - 1.0f);
+}
+
+INLINE floats logistic(const floats x) {
+    const floats y = 1.0f / (2.0f + exp_minus_one(clip(-x, -87.0f, 87.0f)));
+    return x < -87.0f ? (floats)0.0f : y;
+}
+
+INLINE floats hyperbolic_tangent(const floats x) {
+    const floats grown = exp_minus_one(clip(x + x, -40.0f, 40.0f));
+    return grown / (grown + 2.0f);
+}
+
+#endif
+
 INLINE floats activate(const int function, const floats x) {
     if (function == RELU) return clip(x, 0.0f, INFINITY);
     if (function == RELU6) return clip(x, 0.0f, 6.0f);
-    if (function == SIGMOID) return 1.0f / (1.0f + exp(-x));
-    return function == TANH ? tanh(x) : x;
+    if (function == SIGMOID) return logistic(x);
+    return function == TANH ? hyperbolic_tangent(x) : x;
 }
 
 typedef float4 piece_value;
@@ -96,3 +133,40 @@ INLINE bool copy_from_operands(global signal *to, SHARED const operand *from, co
     if (piece == 4) return all(isfinite(*(global float4 *)to = LOAD_FOUR_OPERANDS(from)));
     return isfinite(*to = LOAD_OPERAND(from));
 }
+
+// On a GPU, a narrow input or output of a product is float16.
+#define HALVES (LANES == 1)
+#if HALVES
+
+// The bits as they are, since converting them would wait for the load.
+INLINE piece_value load_half_piece(global const ushort *from, const int piece) {
+    return as_float4((uint4)(piece == 4 ? *(global const uint2 *)from : (uint2)(*from), 0, 0));
+}
+
+INLINE void store_half_piece(SHARED operand *to, const piece_value loaded, const int piece) {
+    const uint2 bits = as_uint4(loaded).xy;
+#if HALF_OPERANDS
+    if (piece == 4)
+        *(SHARED uint2 *)to = bits;
+    else
+        *to = bits.x;
+#else
+    store_piece(to, vloada_half4(0, (private const half *)&bits), piece);
+#endif
+}
+
+// What float16 cannot hold becomes its largest value.
+INLINE void store_halves(global half *to, const float4 x, const int piece) {
+    if (piece == 4)
+        vstorea_half4(clamp(x, -65504.0f, 65504.0f), 0, to);
+    else
+        vstore_half(clamp(x.x, -65504.0f, 65504.0f), 0, to);
+}
+
+INLINE bool halve_from_operands(global half *to, SHARED const operand *from, const int piece) {
+    const float4 x = piece == 4 ? LOAD_FOUR_OPERANDS(from) : (float4)(LOAD_OPERAND(from));
+    store_halves(to, x, piece);
+    return all(isfinite(x));
+}
+
+#endif

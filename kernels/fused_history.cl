@@ -3,21 +3,21 @@
 
 // A session's kept values and its inputs form one stream. The output is the window that starts `kept` values before
 // this step's input, and the end of the stream is kept.
-#define RECALL(to, outputs, input, inputs, before, after, kept)                        \
-    {                                                                                  \
-        const int start = time * inputs, from_state = max(kept - start, 0);            \
-        COPY_STREAM(to, outputs, 0, before + start, from_state, input - kept);         \
-        EACH_TASK(k, min(kept, inputs)) CHECKED((input)[inputs - 1 - k]);              \
-        if (time + 1 == batch.steps && !stalled)                                       \
-            COPY_STREAM(after, kept, inputs, before + start, from_state, input - kept) \
+#define RECALL(read, to, outputs, input, inputs, before, after, kept)                        \
+    {                                                                                        \
+        const int start = time * inputs, from_state = max(kept - start, 0);                  \
+        COPY_STREAM(read, to, outputs, 0, before + start, from_state, input - kept);         \
+        EACH_TASK(k, min(kept, inputs)) CHECKED(read((input)[inputs - 1 - k]));              \
+        if (time + 1 == batch.steps && !stalled)                                             \
+            COPY_STREAM(read, after, kept, inputs, before + start, from_state, input - kept) \
     }
 
 // Copies `count` values from `first` on. Those before `boundary` lie in `early`, and the rest in `late`.
-#define COPY_STREAM(to, count, first, early, boundary, late)                     \
-    {                                                                            \
-        const int split = clamp(boundary - first, 0, count);                     \
-        EACH_TASK(k, split) (to)[k] = (early)[first + k];                        \
-        EACH_TASK(k, count - split) (to)[split + k] = (late)[first + split + k]; \
+#define COPY_STREAM(read, to, count, first, early, boundary, late)                     \
+    {                                                                                  \
+        const int split = clamp(boundary - first, 0, count);                           \
+        EACH_TASK(k, split) (to)[k] = (early)[first + k];                              \
+        EACH_TASK(k, count - split) (to)[split + k] = read((late)[first + split + k]); \
     }
 
 // What the state and the blocks so far add up to, oldest first, `k` values after the start of this step's block.

@@ -60,7 +60,6 @@ INLINE float checked(const float x, int *faults) {
 }
 #define CHECKED(x) checked(x, &faults)
 #define PUT(place, x) place = (x)
-#define PUT_OUTPUT(place, x) place = CHECKED(x)
 #define PUT_STATE(place, x) \
     if (!stalled) place = CHECKED(x)
 

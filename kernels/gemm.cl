@@ -1,4 +1,5 @@
-// A constant matrix times every step of every session. A group takes one block of steps, and one tile for each warp.
+// A constant matrix times every step of every session. A group takes one block of steps, and in each turn one tile
+// for each warp. The groups along the second axis share the turns.
 //
 // From the host: INPUTS and their padded DEPTH; OUTPUTS and their OUTPUT_TYPE; the operands' STRIDE in local memory.
 
@@ -30,11 +31,10 @@ enum { FIRST_SUM, STAGE_FACTOR, STAGE_TERM };
 #define LOAD_CHANNELS(values, array) \
     LOAD_PLANES(values, NUMBER, NUMBER, channels + ((array) * TILES + tile) * TILE_CHANNELS)
 
-// Where operand k of a window lies in its step, whether that is inside the step, and its address.
+// Where operand k of a window lies in its step, whether that is inside the step, and its place in the input.
 #define WINDOW_OFFSET(window, k) ((window) % WINDOWS * WINDOW_STRIDE - WINDOW_LEAD + (k))
 #define IN_WINDOW(window, k) ((k) < INPUTS && (!WINDOWS_OVERHANG || (uint)WINDOW_OFFSET(window, k) < STEP_INPUTS))
-#define WINDOW_OPERAND(window, k) \
-    (BATCH_INPUT(signal) + (size_t)((window) / WINDOWS) * STEP_INPUTS + WINDOW_OFFSET(window, k))
+#define WINDOW_INDEX(window, k) (size_t)((window) / WINDOWS) * STEP_INPUTS + WINDOW_OFFSET(window, k)
 
 INLINE void store_planes(global OUTPUT_TYPE *row, const int tile, const sums values[PLANES]) {
 #if LANES == 1 && OUTPUTS % PLANES == 0
@@ -55,45 +55,80 @@ INLINE void store_planes(global OUTPUT_TYPE *row, const int tile, const sums val
 #endif
 }
 
+#if HALVES
+INLINE void store_half_planes(global half *row, const int tile, const float values[PLANES]) {
+    const int first = tile * TILE_CHANNELS + TILE_CHANNEL(0);
+    if (OUTPUTS % PLANES == 0) {
+        if (first < OUTPUTS) store_halves(row + first, (float4)(values[0], values[1], values[2], values[3]), 4);
+    } else {
+        EACH(plane, PLANES)
+            if (first + plane < OUTPUTS) store_halves(row + first + plane, values[plane], 1);
+    }
+}
+#endif
+
+#define STAGE_SPAN(start)                                     \
+    STAGE_INPUT(block, STRIDE, BLOCK, SPAN, PIECE(ALIGNMENT), \
+                first + place < count && IN_WINDOW(first + place, start + k), WINDOW_INDEX(first + place, start + k))
+
 KERNEL gemm(BATCH_ARGUMENTS, global const weight *restrict weights, global const NUMBER *restrict channels) {
     local operand block[BLOCK * STRIDE] __attribute__((aligned(64)));
     const int count = batch.sessions * batch.steps * WINDOWS, first = get_group_id(0) * BLOCK;
-    // Warps past the last tile still stage operands; they repeat that tile's constants and store nothing.
-    const int wanted_tile = get_group_id(1) * WARPS + WARP, tile = min(wanted_tile, TILES - 1);
+#if SPAN >= DEPTH
+    AWAIT_BUS(BLOCK * INPUTS * sizeof(signal));
+    STAGE_SPAN(0);
+    SYNC();
+    LEAVE_BUS();
+#endif
 
-    sums total[PLANES][SLOTS], operand_sums[PLANES][SLOTS], first_sum[PLANES];
-    LOAD_CHANNELS(first_sum, FIRST_SUM);
-    EACH(plane, PLANES)
-        EACH(slot, SLOTS) total[plane][slot] = first_sum[plane], operand_sums[plane][slot] = 0;
+#if SPAN >= DEPTH
+#pragma unroll 1
+    for (int turn = get_group_id(1); turn * WARPS < TILES; turn += get_num_groups(1)) {
+#else
+    {  // Each turn would stage the operands anew, so a group takes only one.
+        const int turn = get_group_id(1);
+#endif
+        // Warps past the last tile still stage operands; they repeat that tile's constants and store nothing.
+        const int wanted_tile = turn * WARPS + WARP, tile = min(wanted_tile, TILES - 1);
+        sums total[PLANES][SLOTS], operand_sums[PLANES][SLOTS], first_sum[PLANES];
+        LOAD_CHANNELS(first_sum, FIRST_SUM);
+        EACH(plane, PLANES)
+            EACH(slot, SLOTS) total[plane][slot] = first_sum[plane], operand_sums[plane][slot] = 0;
 
-    for (int start = 0; start < DEPTH; start += SPAN) {
-        const int depth = min(SPAN, DEPTH - start);
-        if (SPAN < DEPTH) SYNC();
-        STAGE_ROWS(block, STRIDE, BLOCK, SPAN, PIECE(ALIGNMENT),
-                   first + place < count && IN_WINDOW(first + place, start + k),
-                   WINDOW_OPERAND(first + place, start + k));
-        SYNC();
-        if (wanted_tile < TILES) {
+        for (int start = 0; start < DEPTH; start += SPAN) {
+            const int depth = min(SPAN, DEPTH - start);
+#if SPAN < DEPTH
+            SYNC();
+            STAGE_SPAN(start);
+            SYNC();
+#endif
+            if (wanted_tile >= TILES) continue;
             multiply(total, TILE_WEIGHTS(tile, start), block, STRIDE, depth, 0);
             if (WEIGHT_ZERO_POINT) multiply(operand_sums, TILE_WEIGHTS(TILES, start), block, STRIDE, depth, PLANES - 1);
         }
-    }
 
-    sums factor[PLANES], term[PLANES];
-    LOAD_CHANNELS(factor, STAGE_FACTOR);
-    LOAD_CHANNELS(term, STAGE_TERM);
-    EACH(slot, SLOTS) {
-        const int index = first + SLOT_SESSION(slot);
-        if (wanted_tile >= TILES || index >= count) continue;
-        sums values[PLANES];
-        EACH(plane, PLANES) {
-            if (WEIGHT_ZERO_POINT) total[plane][slot] -= WEIGHT_ZERO_POINT * operand_sums[PLANES - 1][slot];
-            values[plane] = output_stage(total[plane][slot], factor[plane], term[plane]);
+        sums factor[PLANES], term[PLANES];
+        LOAD_CHANNELS(factor, STAGE_FACTOR);
+        LOAD_CHANNELS(term, STAGE_TERM);
+        EACH(slot, SLOTS) {
+            const int index = first + SLOT_SESSION(slot);
+            if (wanted_tile >= TILES || index >= count) continue;
+            sums values[PLANES];
+            EACH(plane, PLANES) {
+                if (WEIGHT_ZERO_POINT) total[plane][slot] -= WEIGHT_ZERO_POINT * operand_sums[PLANES - 1][slot];
+                values[plane] = output_stage(total[plane][slot], factor[plane], term[plane]);
 #if CHECK_FINITE
-            if (!ALL_FINITE(values[plane]))
-                REPORT_FAULT(index / (batch.steps * WINDOWS), index / WINDOWS % batch.steps);
+                if (!ALL_FINITE(values[plane]))
+                    REPORT_FAULT(index / (batch.steps * WINDOWS), index / WINDOWS % batch.steps);
 #endif
+            }
+#if HALVES && CHECK_FINITE  // a product that checks nothing is never the model's last
+            if (batch.modes & NARROW_OUTPUT) {
+                store_half_planes(BATCH_OUTPUT(half) + (size_t)index * OUTPUTS, tile, values);
+                continue;
+            }
+#endif
+            store_planes(BATCH_OUTPUT(OUTPUT_TYPE) + (size_t)index * OUTPUTS, tile, values);
         }
-        store_planes(BATCH_OUTPUT(OUTPUT_TYPE) + (size_t)index * OUTPUTS, tile, values);
     }
 }

@@ -5,6 +5,7 @@
 #endif
 
 #define FLOATING 0
+#define HALVES 0
 #define NUMBER int
 #define ALL_FINITE(x) true
 typedef uchar signal;   // as it lies in global memory

@@ -119,11 +119,12 @@ INLINE void project(WEIGHT_SPACE const weight *weights, global const NUMBER *cha
 
 // Stores this member's part of a session's output state, and returns whether that was finite. In a sequence every
 // member has the whole state, so they take turns and write long runs.
-INLINE bool store_state(global signal *to, SHARED const operand *state, const int place) {
+INLINE bool store_state(global void *to, SHARED const operand *state, const int place, const bool as_halves) {
     SHARED const operand *from = state + place * STATE_STRIDE;
-    if (TEAM == 1 || SEQUENCE) return place % TEAM != MEMBER || unstage_row(to, from, OUTPUTS, PIECE(OUTPUTS));
-    const int first = MEMBER * MEMBER_OUTPUTS;
-    return unstage_row(to + first, from + first, min(MEMBER_OUTPUTS, OUTPUTS - first), PIECE(OUTPUTS | MEMBER_OUTPUTS));
+    if (TEAM == 1 || SEQUENCE)
+        return place % TEAM != MEMBER || unstage_row(to, 0, from, OUTPUTS, PIECE(OUTPUTS), as_halves);
+    const int first = MEMBER * MEMBER_OUTPUTS, size = min(MEMBER_OUTPUTS, OUTPUTS - first);
+    return unstage_row(to, first, from, size, PIECE(OUTPUTS | MEMBER_OUTPUTS), as_halves);
 }
 
 // A group's places past the end of the batch work on zeros or on its last session's values, and store nothing.
@@ -179,10 +180,11 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
         gates[LAYER_NORM ? UNITS : 1][SLOTS][PLANES] __attribute__((aligned(16 * LANES)));
 
     const member_weights own = find_weights(weights, workspace + WEIGHT_AREA);
-    if (!SEQUENCE) {
-        STAGE_ROWS(input, INPUT_STRIDE, GROUP_SESSIONS, INPUT_DEPTH, PIECE(INPUTS), place < team.places && k < INPUTS,
-                   BATCH_INPUT(signal) + (size_t)(first_session + place) * INPUTS + k);
-    }
+#if !SEQUENCE
+    AWAIT_BUS(GROUP_SESSIONS * INPUTS * sizeof(signal));
+    STAGE_INPUT(input, INPUT_STRIDE, GROUP_SESSIONS, INPUT_DEPTH, PIECE(INPUTS), place < team.places && k < INPUTS,
+                (size_t)(first_session + place) * INPUTS + k);
+#endif
     STAGE_ROWS(state, STATE_STRIDE, GROUP_SESSIONS, STATE_DEPTH, PIECE(OUTPUTS), place < team.places && k < OUTPUTS,
                (global const signal *)(SOURCE_STATE(first_session + place) + STATE_OFFSET) + k);
     EACH_PLACE(place) {
@@ -194,6 +196,7 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
     finish_weight_copies();
 #endif
     SYNC();
+    if (!SEQUENCE) LEAVE_BUS();
 
     for (int step = 0; step < steps; ++step) {
         EACH_UNIT_OF_STEP(unit, step) {
@@ -269,8 +272,9 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
         EACH_PLACE(place) {
             if (!IN_BATCH(place)) continue;
             const size_t index = (size_t)(first_session + place) * steps + step;
-            if (!store_state(BATCH_OUTPUT(signal) + index * OUTPUTS, state, place))
-                REPORT_FAULT(first_session + place, step);
+            const bool as_halves = HALVES && batch.modes & NARROW_OUTPUT;
+            global uchar *row = BATCH_OUTPUT(uchar) + index * OUTPUTS * (as_halves ? 2 : sizeof(signal));
+            if (!store_state(row, state, place, as_halves)) REPORT_FAULT(first_session + place, step);
         }
     }
 
@@ -278,8 +282,7 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
         EACH_UNIT(unit) STORE_CELLS(unit);
 #if CELL_KIND == LSTM_CELL  // the others' cells are their state
     EACH_PLACE(place) {
-        if (IN_BATCH(place))
-            store_state((global signal *)(TARGET_STATE(first_session + place) + STATE_OFFSET), state, place);
+        if (IN_BATCH(place)) store_state(TARGET_STATE(first_session + place) + STATE_OFFSET, state, place, false);
     }
 #endif
 }

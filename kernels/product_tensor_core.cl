@@ -9,6 +9,77 @@
 #define PAIRS DIVIDE_UP(SLOTS, 2)
 #define SETS (PAIRS == 1 ? 2 : 1)
 
+// The operands of this work-item's column, in the first pair. With one slot, odd columns repeat the even ones, and
+// their sums are dropped.
+INLINE SHARED const operand *own_operands(SHARED const operand *block, const int stride) {
+    const int column = LANE / 4;
+    return block + (column / 2 + (SLOTS > 1 ? column % 2 * 4 : 0)) * stride + LANE % 4 * (CHUNK / 4);
+}
+
+#if FLOATING && !HALF_OPERANDS
+
+// Tensor cores take only 11 bits of a float32, so each is split into those and a rest. One tf32 mma multiplies the high
+// parts, and one bfloat16 mma adds each rest times the other's high part. A product is then right to about 2^-21.
+typedef struct {
+    uint high, both;
+} split_value;
+
+INLINE split_value split(const uint bits, const bool is_weight) {
+    split_value parts = {(bits + 0x1000) & 0xffffe000};
+    const float high = as_float(parts.high), rest = as_float(bits) - high;
+    __asm__("cvt.rn.bf16x2.f32 %0, %1, %2;"
+            : "=r"(parts.both)
+            : "f"(is_weight ? high : rest), "f"(is_weight ? rest : high));
+    return parts;
+}
+
+#define SPLIT_MMA(shape_and_types, sums, a, b, part)                                                     \
+    __asm__("mma.sync.aligned." shape_and_types " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+            : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                 \
+            : "r"((a)[0].part), "r"((a)[1].part), "r"((a)[2].part), "r"((a)[3].part), "r"((b)[0].part),  \
+              "r"((b)[1].part))
+
+INLINE void split_four(__private split_value *parts, const uint4 bits, const bool are_weights) {
+    parts[0] = split(bits.x, are_weights), parts[1] = split(bits.y, are_weights);
+    parts[2] = split(bits.z, are_weights), parts[3] = split(bits.w, are_weights);
+}
+
+// Adds the tile's weights times the block's operands to `total`. Assumes that CHUNK divides `depth`.
+INLINE void multiply(sums total[PLANES][SLOTS], WEIGHT_SPACE const weight *tile, SHARED const operand *block,
+                     const int stride, const int depth, const int first_plane) {
+    WEIGHT_SPACE const uint4 *fragments = (WEIGHT_SPACE const uint4 *)tile + LANE;
+    SHARED const operand *mine = own_operands(block, stride);
+#if SLOTS > 4
+#pragma unroll 1
+#elif SLOTS > 2
+#pragma unroll 2
+#else
+#pragma unroll 4
+#endif
+    for (int k = 0; k < depth; k += CHUNK, fragments += 4 * WARP_SIZE) {
+        split_value a[4][4];
+        EACH(index, 4) split_four(a[index], fragments[index * WARP_SIZE], true);
+        EACH(pair, PAIRS) {
+            split_value b[4];
+            split_four(b, *(SHARED const uint4 *)(mine + 8 * pair * stride + k), false);
+            EACH(fragment, 2) {
+                // An mma cuts its sums off where it should round, so each chunk starts from zero and is added here.
+                float part[4] = {0};
+                EACH(turn, 2)
+                    SPLIT_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", part, a[2 * turn + fragment], b + 2 * turn, both);
+                EACH(turn, 2)
+                    SPLIT_MMA("m16n8k8.row.col.f32.tf32.tf32.f32", part, a[2 * turn + fragment], b + 2 * turn, high);
+                EACH(index, 4) {
+                    if (2 * pair + index % 2 < SLOTS)
+                        total[2 * fragment + index / 2][2 * pair + index % 2] += part[index];
+                }
+            }
+        }
+    }
+}
+
+#else
+
 // `upper` and `lower` are a pair of slots in the fragment's two planes.
 INLINE void mma(__private sums *upper, __private sums *lower, const uint4 a, const uint b0, const uint b1) {
 #if FLOATING
@@ -26,10 +97,7 @@ INLINE void mma(__private sums *upper, __private sums *lower, const uint4 a, con
 INLINE void multiply(sums total[PLANES][SLOTS], WEIGHT_SPACE const weight *tile, SHARED const operand *block,
                      const int stride, const int depth, const int first_plane) {
     WEIGHT_SPACE const uint4 *fragments = (WEIGHT_SPACE const uint4 *)tile + LANE;
-    const int column = LANE / 4;
-    // With one slot, odd columns repeat the even ones and their sums are dropped.
-    SHARED const operand *mine =
-        block + (column / 2 + (SLOTS > 1 ? column % 2 * 4 : 0)) * stride + LANE % 4 * (CHUNK / 4);
+    SHARED const operand *mine = own_operands(block, stride);
     // An mma waits for the last one on the same sums. With few sessions, a second set keeps the tensor cores busy.
     sums sets[SETS][PLANES][2 * PAIRS];
     EACH(set, SETS)
@@ -59,6 +127,8 @@ INLINE void multiply(sums total[PLANES][SLOTS], WEIGHT_SPACE const weight *tile,
             total[plane][slot] = SETS == 1 ? sets[0][plane][slot] : sets[0][plane][slot] + sets[SETS - 1][plane][slot];
         }
 }
+
+#endif
 
 INLINE uint swap_lanes(const uint value, const int distance) {
     uint other;

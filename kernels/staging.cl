@@ -4,6 +4,10 @@
 #define RESIDENT 0  // the group first copies its weights to local memory
 #endif
 
+#ifndef STREAMS
+#define STREAMS 0  // it has the mode STREAMED_INPUT
+#endif
+
 #if RESIDENT
 #define WEIGHT_SPACE local
 #else
@@ -12,33 +16,79 @@
 
 // Fills `places` rows of `depth` operands. PRESENT and SOURCE are expressions in `place` and `k`: whether the piece at
 // k exists, and its address. The others become zeros. `piece` must divide `depth` and the alignment of every row.
-#if GROUP_SIZE == 1
 #define STAGE_ROWS(to, stride, places, depth, piece, PRESENT, SOURCE) \
-    for (int place = 0; place < (places); ++place)                    \
-        for (int k = 0; k < (depth); k += (piece))                    \
-    store_piece((to) + place * (stride) + k, (PRESENT) ? load_piece(SOURCE, piece) : (piece_value)0, piece)
+    STAGE_WITH(load_piece, store_piece, to, stride, places, depth, piece, PRESENT, SOURCE)
+
+#if GROUP_SIZE == 1
+#define STAGE_WITH(load, store, to, stride, places, depth, piece, PRESENT, SOURCE) \
+    for (int place = 0; place < (places); ++place)                                 \
+        for (int k = 0; k < (depth); k += (piece))                                 \
+    store((to) + place * (stride) + k, (PRESENT) ? load(SOURCE, piece) : (piece_value)0, piece)
 #else
 // A work-item starts several loads before it waits for the first.
 #define STAGING_BURST 4
-#define STAGE_ROWS(to, stride, places, depth, piece, PRESENT, SOURCE)                                          \
-    for (int burst = 0; burst < (places) * ((depth) / (piece)); burst += STAGING_BURST * GROUP_SIZE) {         \
-        piece_value loaded[STAGING_BURST];                                                                     \
-        EACH(storing, 2)                                                                                       \
-            EACH(turn, STAGING_BURST) {                                                                        \
-                const uint index = burst + turn * GROUP_SIZE + get_local_id(0);                                \
-                const int place = index / ((depth) / (piece)), k = index % ((depth) / (piece)) * (piece);      \
-                if (!storing)                                                                                  \
-                    loaded[turn] = place < (places) && (PRESENT) ? load_piece(SOURCE, piece) : (piece_value)0; \
-                else if (place < (places))                                                                     \
-                    store_piece((to) + place * (stride) + k, loaded[turn], piece);                             \
-            }                                                                                                  \
+#define STAGE_WITH(load, store, to, stride, places, depth, piece, PRESENT, SOURCE)                        \
+    for (int burst = 0; burst < (places) * ((depth) / (piece)); burst += STAGING_BURST * GROUP_SIZE) {    \
+        piece_value loaded[STAGING_BURST];                                                                \
+        EACH(storing, 2)                                                                                  \
+            EACH(turn, STAGING_BURST) {                                                                   \
+                const uint index = burst + turn * GROUP_SIZE + get_local_id(0);                           \
+                const int place = index / ((depth) / (piece)), k = index % ((depth) / (piece)) * (piece); \
+                if (!storing)                                                                             \
+                    loaded[turn] = place < (places) && (PRESENT) ? load(SOURCE, piece) : (piece_value)0;  \
+                else if (place < (places))                                                                \
+                    store((to) + place * (stride) + k, loaded[turn], piece);                              \
+            }                                                                                             \
     }
 #endif
 
-// One warp stores one row. Returns whether this work-item's share was finite.
-INLINE bool unstage_row(global signal *to, SHARED const operand *from, const int size, const int piece) {
+// The same for the launch's input, where INDEX is the piece's place in it.
+#if HALVES
+#define STAGE_INPUT(to, stride, places, depth, piece, PRESENT, INDEX)                            \
+    if (batch.modes & NARROW_INPUT) {                                                            \
+        STAGE_WITH(load_half_piece, store_half_piece, to, stride, places, depth, piece, PRESENT, \
+                   BATCH_INPUT(ushort) + INDEX);                                                 \
+    } else {                                                                                     \
+        STAGE_ROWS(to, stride, places, depth, piece, PRESENT, BATCH_INPUT(signal) + INDEX);      \
+    }
+#else
+#define STAGE_INPUT(to, stride, places, depth, piece, PRESENT, INDEX) \
+    STAGE_ROWS(to, stride, places, depth, piece, PRESENT, BATCH_INPUT(signal) + INDEX)
+#endif
+
+// Groups that read a streamed input all at once would share the bus, and none could start until all had theirs. So they
+// take turns, and the first compute and write while the last still read. No result depends on it, and the wait is
+// short.
+#if STREAMS
+#define GROUPS_SERVED ((volatile global uint *)(team_memory + 64))
+#define AWAIT_BUS(group_bytes)                                                                  \
+    if (batch.modes & STREAMED_INPUT) {                                                         \
+        const uint at_once = max(16, (384 << 10) / (int)(group_bytes));                         \
+        for (int looks = 0; get_local_id(0) == 0 && looks < 1 << 12; ++looks) {                 \
+            if (get_group_id(0) < at_once || get_group_id(0) - at_once < *GROUPS_SERVED) break; \
+        }                                                                                       \
+        SYNC();                                                                                 \
+    }
+// After a barrier. The last group leaves the count at 0 for the next launch.
+#define LEAVE_BUS()                                                                                                 \
+    if (batch.modes & STREAMED_INPUT && get_local_id(0) == 0 && atomic_inc(GROUPS_SERVED) + 1 == get_num_groups(0)) \
+    *GROUPS_SERVED = 0
+#else
+#define AWAIT_BUS(group_bytes)
+#define LEAVE_BUS()
+#endif
+
+// One warp stores part of a row. Returns whether this work-item's share was finite.
+// With `as_halves`, `to` points at float16.
+INLINE bool unstage_row(global void *to, const int first, SHARED const operand *from, const int size, const int piece,
+                        const bool as_halves) {
     bool finite = true;
-    for (int k = LANE * piece; k < size; k += WARP_SIZE * piece) finite &= copy_from_operands(to + k, from + k, piece);
+    for (int k = first + LANE * piece; k < first + size; k += WARP_SIZE * piece) {
+#if HALVES
+        if (as_halves) finite &= halve_from_operands((global half *)to + k, from + k, piece);
+#endif
+        if (!as_halves) finite &= copy_from_operands((global signal *)to + k, from + k, piece);
+    }
     return finite;
 }
 

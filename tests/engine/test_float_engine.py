@@ -142,12 +142,24 @@ def test_gate_values_explain_the_step(device, options):
     np.testing.assert_allclose(gates["output"] * np.tanh(new_cell), output, atol=1e-6)
 
 
-def test_pcm_gives_what_its_real_samples_give(each_device):
-    model = Model([m.Context(input=Signal(37), output=Signal(40))], sample_rate=8000)
-    pipeline = Pipeline(each_device, model, rows=8, precompile=False)
-    pcm = random_codes(np.random.default_rng(7), (3, 2, 37), "int16")
-    batch = pipeline.batch(3, 2, pcm=True)
-    batch.source[:], batch.target[:], batch.input[:] = FRESH_ROW, pipeline.pool.allocate(3), pcm
-    batch.launch()
-    batch.wait()
-    np.testing.assert_array_equal(batch.output, reference.run(model, pcm))
+@pytest.mark.parametrize(("points", "rows"), [(64, 3), (512, 1)])
+def test_fast_fourier_transforms(each_device, points, rows):
+    rng, signal, spectrum = np.random.default_rng(7), Signal(rows * points), Signal(rows * (points + 2))
+    forward = m.Fourier(input=signal, output=spectrum, points=points)
+    inverse = m.Fourier(input=spectrum, output=signal, points=points, inverse=True)
+    for layer in (forward, inverse):
+        x = rng.normal(size=(3, 2, layer.input.size)).astype(np.float32)
+        expected = reference.run(Model([layer]), x)
+        output = Pipeline(each_device, Model([layer]), rows=6, precompile=False).infer(x)
+        np.testing.assert_allclose(output, expected, rtol=0, atol=3e-7 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("function", ["sigmoid", "tanh"])
+def test_curves_are_right_to_the_last_places(each_device, function):
+    sizes = np.concatenate([np.geomspace(1e-30, 3e38, 1023), np.linspace(0, 20, 3073)])
+    x = np.float32([sizes, -sizes]).reshape(-1, 1, 64)
+    model = Model([m.FloatActivation(input=Signal(64), output=Signal(64), function=function)])
+    output = Pipeline(each_device, model, rows=2 * len(x), precompile=False).infer(x)
+    exact = np.tanh(x.astype(float)) if function == "tanh" else np.exp(-np.logaddexp(0, -x.astype(float)))
+    np.testing.assert_allclose(output, exact, rtol=0, atol=3e-7)
+    np.testing.assert_allclose(output, exact, rtol=1e-5, atol=1e-37)

@@ -162,7 +162,7 @@ def test_memory_grows_with_the_batches_while_others_are_in_flight(device):
     pcm = random_codes(np.random.default_rng(4), (2, 1000, 37), "int16")
     pieces, source, batches = np.split(pcm, [1, 50], axis=1), FRESH_ROW, []
     for piece in pieces:
-        batches.append(batch := pipeline.batch(*piece.shape[:2], pcm=True))
+        batches.append(batch := pipeline.batch(*piece.shape[:2], narrow_input=True))
         batch.source[:], batch.input[:] = source, piece
         batch.target[:] = source = pipeline.pool.allocate(pipeline.pool.rows)[-2:]
         batch.launch()

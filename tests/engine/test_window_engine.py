@@ -48,15 +48,11 @@ def test_token_ids(device):
     expect_reference(device, model, rng.integers(0, 20, (3, 8, 1), np.int32), 1e-5)
 
 
-def test_pcm_on_a_precompiled_model_whose_batches_count_whole_windows(device):
-    model = Model([Context(input=Signal(3), output=Signal(20))], sample_rate=8000, window=4)
-    pipeline, pcm = Pipeline(device, model, rows=4), random_codes(np.random.default_rng(2), (2, 9, 3), "int16")
+def test_a_precompiled_model_whose_batches_count_whole_windows(device):
+    model = Model([Context(input=Signal(3), output=Signal(20))], window=4)
+    pipeline, x = Pipeline(device, model, rows=4), np.random.default_rng(2).random((2, 9, 3), np.float32)
     assert pipeline.max_work <= MAX_WORK // 4
-    batch = pipeline.batch(2, 9, pcm=True)
-    batch.source[:], batch.target[:], batch.input[:] = FRESH_ROW, pipeline.pool.allocate(2), pcm
-    batch.launch()
-    batch.wait()
-    np.testing.assert_array_equal(batch.output, reference.run(model, pcm))
+    np.testing.assert_array_equal(pipeline.infer(x), reference.run(model, x))
 
 
 @pytest.mark.parametrize("feeds_back", [False, True])

@@ -39,8 +39,15 @@ class Route(NamedTuple):
     between: int = 0  # for what one of its launches passes to the next
 
 
+class NarrowTypes(NamedTuple):
+    """The type that may take the place of float32 at each end: "int16" for PCM, "float16", or None."""
+
+    input: str | None = None
+    output: str | None = None
+
+
 class Layout(NamedTuple):
     routes: Sequence[Route] = (Route(),)  # one for each operation
     bytes_per_step: int = 0
-    real_input: int = 0  # where the input lies once it has been converted from PCM
     rounds: range = range(1)  # The operations run once for each. With a window, these are steps of it.
+    narrow: NarrowTypes = NarrowTypes()

@@ -9,9 +9,10 @@ import pyopencl as cl
 from numpy.lib.stride_tricks import as_strided
 
 from qlstm.engine import host_memory
+from qlstm.engine.arena import Route
 from qlstm.engine.device import device_errors
 from qlstm.engine.families import round_up
-from qlstm.engine.operation import BATCH_SHAPE, Launch, Variant
+from qlstm.engine.operation import BATCH_SHAPE, NARROW_INPUT, NARROW_OUTPUT, STREAMED_INPUT, Launch, Variant
 from qlstm.errors import DeviceError
 from qlstm.model import Array
 
@@ -110,18 +111,20 @@ class _BoundLaunch(NamedTuple):
 class Batch:
     """One shape of work in one staging slot. Fill the views, `launch`, `wait`, read the views, `release`."""
 
-    def __init__(self, runner: "Runner", slot: StagingSlot, sessions: int, steps: int, pcm: bool) -> None:
+    def __init__(self, runner: "Runner", slot: StagingSlot, sessions: int, steps: int, modes: int) -> None:
         self._runner, self._slot, self._sessions, self._steps = runner, slot, sessions, steps
-        self._pcm, port = pcm, runner.input._replace(dtype="int16") if pcm else runner.input
+        self._modes, port, result = modes, runner.input, runner.output
+        if modes & NARROW_INPUT and runner.narrow.input:
+            port = port._replace(dtype=runner.narrow.input)
+        if modes & NARROW_OUTPUT and runner.narrow.output:
+            result = result._replace(dtype=runner.narrow.output)
         self._input_offset = header_bytes(8 * sessions)
         self._upload = slot.upload.host.bytes[: self._input_offset + sessions * steps * port.nbytes]
         self._rows = self._upload[: 8 * sessions].view(np.uint32)
-        # NumPy takes microseconds to start, which shows in a batch of a few sessions.
-        self._highest_row = partial(max, self._rows.data) if sessions <= 16 else self._rows.max
         # One flag for a stall, then one for each session. They end where the output starts, so one copy brings both.
         flags = 1 + sessions * runner.can_fault
         self._flag_offset = runner.output_offset - header_bytes(flags)
-        end = runner.output_offset + sessions * steps * runner.output.nbytes
+        end = runner.output_offset + sessions * steps * result.nbytes
         self._download = slot.download.host.bytes[self._flag_offset : end]
         self._flags, self._no_flags = self._download[:flags], bytes(flags)
         self._done: cl.Event | None = None
@@ -135,12 +138,12 @@ class Batch:
         self.target: Array = self._rows[sessions:].view(np.int32)
         self.input: Array = self._upload[self._input_offset :].view(port.dtype).reshape(sessions, steps, -1)
         output = slot.download.host.bytes[runner.output_offset : end]
-        self.output: Array = output.view(runner.output.dtype).reshape(sessions, steps, -1)
+        self.output: Array = output.view(result.dtype).reshape(sessions, steps, -1)
         self.finite: Array = np.ones(sessions, bool)
 
     def plan(self) -> None:
         runner, slot = self._runner, self._slot
-        work, routed = self._sessions * self._steps, runner.routed_plan(self._sessions, self._steps, self._pcm)
+        work, routed = self._sessions * self._steps, runner.routed_plan(self._sessions, self._steps)
         launches = [launch for launch, _ in routed]
         # A batch that stalls runs again without teams, and by then it is too late to refuse it.
         waits = any(launch.variant.mail_bytes for launch in launches)
@@ -148,19 +151,29 @@ class Batch:
         self._copy_in, self._copy_out = self._copies(launches)
         self._copy_out |= bool(self._destinations)
         self._inline_queue = runner.inline_queue if runner.runs_inline(launches, work) else None
-        upload = slot.upload.device if self._copy_in else slot.upload.host.buffer
+        self._calls = self._bind(routed, slot.upload.device if self._copy_in else slot.upload.host.buffer, 0)
+        # Only the first may need the host's memory, since each group of the others would wait for the bus.
+        streams = launches[0].streams and all(route.reads is not None for _, route in routed[1:])
+        may_stream = streams and self._copy_in and runner.device.reaches_host
+        self._streamed_calls = self._bind(routed, slot.upload.host.buffer, STREAMED_INPUT) if may_stream else None
+
+    def _bind(self, routed: list[tuple[Launch, Route]], upload: cl.Buffer, input_mode: int) -> list[_BoundLaunch]:
+        runner, slot, work = self._runner, self._slot, self._sessions * self._steps
         download = slot.download.device if self._copy_out else slot.download.host.buffer
-        self._calls = []
+        input_mode |= self._modes & NARROW_INPUT
+        calls = []
         for launch, (reads, writes, _) in routed:
             source, read_at = (upload, self._input_offset) if reads is None else (runner.arena, reads * work)
             result, write_at = (download, runner.output_offset) if writes is None else (runner.arena, writes * work)
             size = launch.variant.group_size
-            shape = (*(launch.windows or (self._sessions, self._steps)), read_at, write_at, self._flag_offset)
+            modes = input_mode * (reads is None) | self._modes & NARROW_OUTPUT * (writes is None)
+            shape = (*(launch.windows or (self._sessions, self._steps)), read_at, write_at, self._flag_offset, modes)
             grid = (launch.groups * size, launch.group_rows)
             buffers = (source, result, upload, download), runner.arena if launch.windows else None
-            self._calls.append(
+            calls.append(
                 _BoundLaunch(launch.variant, shape, *buffers, runner.last_arguments(launch.variant), grid, (size, 1))
             )
+        return calls
 
     def _copies(self, launches: Sequence[Launch]) -> tuple[bool, bool]:
         """Whether to copy the input and the output. A kernel that uses host memory overlaps that with its work."""
@@ -194,16 +207,20 @@ class Batch:
         inline_queue = None if runner.in_flight else self._inline_queue  # it would overtake the others
         queue = inline_queue or runner.queue
         # One access outside the pool would end every session on the device.
-        if runner.pool is not None and self._highest_row() > runner.pool.rows:
+        if runner.pool is not None and self._rows.item(self._rows.argmax()) > runner.pool.rows:
             runner.pool.check(self._rows.view(np.int32))
         try:
-            before = self._start_upload() if self._copy_in else None
+            # Behind another batch, a copy costs no time. Alone, a kernel that reads the host's memory overlaps that.
+            streamed = None if runner.in_flight or self._sources else self._streamed_calls
+            before = self._start_upload() if self._copy_in and not streamed else None
             pool = runner.pool_buffer
             for first_time in runner.rounds:  # A kernel that needs no tag gets this in its place.
-                for variant, shape, buffers, own_pool, last_buffers, grid, group in self._calls:
+                for variant, shape, buffers, own_pool, last_buffers, grid, group in streamed or self._calls:
                     tag = runner.take_tags(shape[1] * _TAGS_PER_STEP) if variant.mail_bytes else first_time
                     kernel = variant.inline_kernel if inline_queue else variant.kernel
-                    kernel.set_args(BATCH_SHAPE.pack(*shape, tag), *buffers, own_pool or pool, *last_buffers)
+                    if runner.bound.get(id(kernel)) != (arguments := (shape, tag, buffers, pool, last_buffers)):
+                        runner.bound[id(kernel)] = arguments
+                        kernel.set_args(BATCH_SHAPE.pack(*shape, tag), *buffers, own_pool or pool, *last_buffers)
                     done = cl.enqueue_nd_range_kernel(queue, kernel, grid, group, None, before)
                     before = None
             if self._copy_out:

@@ -1,6 +1,6 @@
 """The three kernel families: the shape of their tiles, and the order in which each wants its weights."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import cast
 
@@ -62,10 +62,6 @@ class Family:
     def tile_channels(self) -> int:
         return PLANES * self.tile_rows
 
-    def without_tensor_cores(self) -> "Family":
-        """The family for float32 products, which tensor cores would round."""
-        return replace(self, name="portable", chunk_bytes=16) if self.name == "tensor-core" else self
-
     def block(self, slots: int) -> int:
         """The sessions that one warp multiplies at a time."""
         return slots if self.is_cpu else 4 * slots
@@ -123,12 +119,14 @@ def choose_family(info: DeviceInfo, name: str | None) -> Family:
     if name == "tensor-core":
         if major == 9:
             local_bytes = local_memory.probed_bytes(info, local_memory.HOPPER_BYTES)
-        return Family(name, 1, 64, 16, (1, 2, 4, 8), local_bytes, {"ASYNC_COPIES": True}, teams_can_wait=True)
+        defines = dict.fromkeys(("ASYNC_COPIES", "NATIVE_CURVES", "STREAMS"), True)
+        return Family(name, 1, 64, 16, (1, 2, 4, 8), local_bytes, defines, teams_can_wait=True)
     if name == "cpu":
         flags = _processor_flags()
         # The sums of a tile must fit the vector registers: 32 with AVX-512, else 16.
         lanes, slots = (16, 4) if "avx512bw" in flags else (8, 2)
-        return Family(name, lanes, 4, 1, (1, slots), local_bytes, {"VNNI": "avx512_vnni" in flags})
+        defines = {"VNNI": "avx512_vnni" in flags}
+        return Family(name, lanes, 4, 1, (1, slots), local_bytes, defines)
     if handle.max_work_group_size < 32:
         raise DeviceError(f"{info.name} runs groups of {handle.max_work_group_size} work-items; expected 32 or more")
     extensions = handle.extensions.split()

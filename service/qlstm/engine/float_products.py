@@ -19,8 +19,8 @@ class _FloatProduct(Product):
 
 
 def _product(device: Device, matrix_dtype: str) -> _FloatProduct:
-    family = device.family.without_tensor_cores() if matrix_dtype == "float32" else device.family
-    half = family.name == "tensor-core"
+    family = device.family
+    half = family.name == "tensor-core" and matrix_dtype != "float32"
     # float16 holds every int8 exactly, so tensor cores take int8 weights as that.
     dtype = "float16" if half else matrix_dtype
     defines = {"WEIGHT_BITS": 8 * np.dtype(dtype).itemsize, "HALF_OPERANDS": half}

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from qlstm.engine.arena import plan_places
+from qlstm.engine.arena import NarrowTypes, plan_places
 from qlstm.engine.device import Device
 from qlstm.engine.families import round_up
 from qlstm.engine.operation import Launch, Variant, item_group_size, item_groups
@@ -12,7 +12,7 @@ from qlstm.engine.schedule import Argument, FunctionCall, Fused, Home, Value
 from qlstm.engine.source import C_TYPES, Define, literal
 from qlstm.model import OPERATORS, Array
 
-_FILES = ("tile", "float_math", "fused_points", "fused_history", "fused_rows", "fused")
+_FILES = ("tile", "float_math", "fused_points", "fused_ends", "fused_history", "fused_rows", "fused_fourier", "fused")
 _VECTOR_BYTES = 64  # a load may reach this far past the end of a value
 _MAX_LOCAL_BYTES = 100 << 10  # on a GPU; with more, a compute unit would hold only one group
 _FEW_STAGES = 24
@@ -27,7 +27,9 @@ def _put_for(result: Value) -> str:
 class FusedOperation:
     """`arena` holds the place of each value that passes between kernels."""
 
-    def __init__(self, device: Device, kernel: Fused, arena: Mapping[Value, int], row_bytes: int) -> None:
+    def __init__(
+        self, device: Device, kernel: Fused, arena: Mapping[Value, int], row_bytes: int, narrow: NarrowTypes
+    ) -> None:
         self._device, self._kernel, self._arena = device, kernel, arena
         family, turns = device.family, kernel.values()
         values = {value for turn in turns for value in turn}
@@ -43,6 +45,7 @@ class FusedOperation:
             "STAGES": "; \\\n    NEXT_STAGE; \\\n    ".join(stages),
             "GROUP_SIZE": item_group_size(device, max(value.size for value in values)),
             "LANES": family.lanes,
+            "NATIVE_CURVES": family.defines.get("NATIVE_CURVES", False),
             "WORK_SIZE": work_bytes // 4,
             "UNROLL": len(stages) <= _FEW_STAGES,
             "HIDE_PLACE": device.info.kind == "cpu",
@@ -50,6 +53,9 @@ class FusedOperation:
             "IN_ORDER": kernel.in_order,
             "ROW_BYTES": row_bytes * any(v.home in (Home.STATE_BEFORE, Home.STATE_AFTER) for v in values),
         }
+        for home, dtype in zip((Home.INPUT, Home.OUTPUT), narrow, strict=True):
+            if dtype and any(value.home is home for value in values):
+                defines[f"NARROW_{home.name}_TYPE"] = C_TYPES[dtype]
         for name in kernel.operators:
             defines[f"APPLY_{name}({', '.join(OPERATORS[name].operands)})"] = f"({OPERATORS[name].expression})"
         constants = np.zeros(self._constant_bytes + _VECTOR_BYTES, np.uint8)

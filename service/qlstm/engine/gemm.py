@@ -11,7 +11,8 @@ from qlstm.engine.operation import Launch, Variant
 from qlstm.engine.source import C_TYPES, Defines
 from qlstm.model import Array, FixedPointStage, FloatStage, GemmSpec, IntegerStage
 
-_MAX_STAGED_BYTES = 100 << 10
+_MAX_STAGED_BYTES = 200 << 10
+_STAGING_TURNS = 0.4  # The time that a group takes to stage its operands, in turns of its warps
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class GemmOperation:
         windows: int = 1,
     ) -> None:
         family, operand_bytes = product.family, product.operand_bytes
-        self._windows = windows
+        self._windows, self._family = windows, family
         self._compute_units = device.info.compute_units
         inputs, outputs = weights.shape[1], len(channels[0])
         self.bytes_per_step = windows * outputs * np.dtype(output_dtype).itemsize
@@ -59,12 +60,14 @@ class GemmOperation:
         sizes: Defines = {"INPUTS": inputs, "DEPTH": depth, "OUTPUTS": outputs, "OUTPUT_TYPE": C_TYPES[output_dtype]}
         defines = {**product.defines, **sizes, **defines}
         self._by_block: dict[int, Variant] = {}
+        self._staged_whole: set[int] = set()  # The blocks whose groups can take several turns
         # With no gates to hold, tensor cores have registers for twice the sessions.
         for slots in (family.slot_choices[0], family.slot_choices[-1] * (2 if family.name == "tensor-core" else 1)):
             room = min(family.local_bytes, _MAX_STAGED_BYTES) // (family.block(slots) * operand_bytes)
             spans = divide_up(depth, (room - 16) // ROW_PADDING * ROW_PADDING)
             span = family.depth(divide_up(depth, spans), operand_bytes)
             tiling = {**family.tile_defines(slots, warps), "SPAN": span, "STRIDE": family.stride(span, operand_bytes)}
+            self._staged_whole |= {family.block(slots)} if spans == 1 and not family.is_cpu else set()
             self._by_block[family.block(slots)] = Variant(device, files, {**defines, **tiling}, constants)
         self.variants = list(self._by_block.values())
 
@@ -74,9 +77,14 @@ class GemmOperation:
         # Narrow blocks read the weights more often, which pays only while it puts idle compute units to work.
         narrow_fits = divide_up(count, narrow) * self._group_rows <= 2 * self._compute_units
         block = narrow if count <= narrow or narrow_fits else wide
-        return [
-            Launch(self._by_block[block], divide_up(count, block), self._group_rows, self._group_rows * self._windows)
-        ]
+        groups, rows = divide_up(count, block), self._group_rows
+        if block in self._staged_whole:
+            rows = min((1, rows), key=lambda rows: self._turns(groups, rows))
+        streams = block in self._staged_whole and rows == self._windows == 1 and "STREAMS" in self._family.defines
+        return [Launch(self._by_block[block], groups, rows, rows * self._windows, streams=streams)]
+
+    def _turns(self, groups: int, rows: int) -> float:
+        return divide_up(groups * rows, self._compute_units) * (self._group_rows / rows + _STAGING_TURNS)
 
 
 def operand_shift(family: Family, dtype: str) -> int:

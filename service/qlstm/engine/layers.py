@@ -5,6 +5,7 @@ from functools import singledispatch
 import numpy as np
 
 from qlstm import model
+from qlstm.engine import fourier
 from qlstm.engine.float_products import activation_constant, convolution, float_arithmetic, float_dense, row_scales
 from qlstm.engine.gemm import integer_gemm
 from qlstm.engine.integer_lstm import integer_arithmetic
@@ -129,6 +130,10 @@ def _(layer: model.Conv2d, reads: Array, site: Site) -> Value | Array:
 
 @lower.register
 def _(layer: model.Fourier, reads: Array, site: Site) -> Value | Array:
+    if fourier.has_fast_transform(layer.points):
+        if layer.inverse:
+            return fourier.inverse(site.schedule, reads.reshape(-1, layer.bins, 2)).ravel()
+        return fourier.forward(site.schedule, reads.reshape(-1, layer.points)).ravel()
     if layer.inverse:
         responses = np.fft.irfft(np.eye(2 * layer.bins).view(np.complex128), layer.points)
     else:
@@ -171,8 +176,9 @@ def _recall(layer: model.Context | model.State, name: str, kept: int, reads: Arr
     schedule, dtype = site.schedule, layer.input.dtype
     source, result = schedule.finished(reads, dtype), schedule.value(layer.output.size, dtype)
     before, after = site.state(name, kept, dtype), site.next_state(name, kept, dtype)
+    read = "FROM_INPUT" if source is schedule.input else "COPY"
     schedule.add(
-        FunctionCall("RECALL", result, result.size, source, source.size, before, after, kept),
+        FunctionCall("RECALL", read, result, result.size, source, source.size, before, after, kept),
         cost=8 * (result.size + kept),
     )
     return result
@@ -200,6 +206,8 @@ def _(layer: model.OverlapAdd, reads: Array, site: Site) -> Value | Array:
         total = site.apply("Add", earlier, reads).labels
         site.keep("overlap", total[hop:])
         return total[:hop]
+    if schedule.whole(reads) is schedule.input:  # It may be narrow.
+        reads = schedule.pointwise("COPY", [reads]).labels
     source, result = schedule.finished(reads, "float32"), schedule.value(hop)
     before, after = site.state("overlap", layer.kept), site.next_state("overlap", layer.kept)
     schedule.add(FunctionCall("OVERLAP_ADD", result, hop, source, source.size, before, after), cost=32 * source.size)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable
 
-from qlstm.engine.arena import Layout, Route, plan_places
+from qlstm.engine.arena import Layout, NarrowTypes, Route, plan_places
 from qlstm.engine.device import Device
 from qlstm.engine.fused import FusedOperation
 from qlstm.engine.layers import lower
@@ -11,18 +11,18 @@ from qlstm.engine.lstm import LstmOperation
 from qlstm.engine.operation import Launcher, StatePlace
 from qlstm.engine.schedule import Fused, Home, Schedule, Tiled, Value
 from qlstm.engine.stages import Site
-from qlstm.model import Array, Model, State
+from qlstm.model import Array, Model, Signal, State
 from qlstm.model.wiring import CONSTANT, FIRST_LAYER, INPUT, Wire
 
 # The time to compile a kernel grows faster than its length.
 _MAX_STAGES = 128
 
 
-def lower_model(device: Device, model: Model, places: list[StatePlace], pcm: bool) -> tuple[list[Launcher], Layout]:
-    """With `pcm`, the arena has room for the input."""
+def lower_model(device: Device, model: Model, places: list[StatePlace]) -> tuple[list[Launcher], Layout]:
     schedule = _schedule(device, model, places)
-    sizes: dict[Hashable, int] = {schedule.input: schedule.input.nbytes} if pcm else {}
-    turns: list[list[Hashable]] = [[schedule.input]]
+    narrow = _narrow_types(device, model, schedule)
+    sizes: dict[Hashable, int] = {}
+    turns: list[list[Hashable]] = []
     for kernel in schedule.kernels:
         if isinstance(kernel, Fused):
             values = [value for stage in kernel.values() for value in stage]
@@ -38,21 +38,29 @@ def lower_model(device: Device, model: Model, places: list[StatePlace], pcm: boo
     arena = {value: at for value, at in found.items() if isinstance(value, Value) and value.home is Home.ARENA}
     row_bytes = places[0].row_bytes if places else 0
     operations = [
-        each.operation if isinstance(each, Tiled) else FusedOperation(device, each, arena, row_bytes)
+        each.operation if isinstance(each, Tiled) else FusedOperation(device, each, arena, row_bytes, narrow)
         for each in schedule.kernels
     ]
     routes = [
         Route(arena.get(each.reads), arena.get(each.writes), found.get(each, 0)) if isinstance(each, Tiled) else Route()
         for each in schedule.kernels
     ]
-    return operations, Layout(routes, total, found.get(schedule.input, 0))
+    return operations, Layout(routes, total, narrow=narrow)
 
 
-def pcm_to_real(device: Device, size: int) -> Launcher:
-    """Turns int16 PCM into an audio model's input, so that half as many bytes cross the bus."""
-    schedule = Schedule(size, "int16", device.family.lanes)
-    schedule.pointwise("DEQUANTIZE", [schedule.input.labels], schedule.value(size, home=Home.OUTPUT), [2.0**-15, 0])
-    return FusedOperation(device, schedule.open, {}, 0)
+def _narrow_types(device: Device, model: Model, schedule: Schedule) -> NarrowTypes:
+    """Only fused kernels know PCM, and only a GPU gains from float16."""
+    tiled = {value.home for each in schedule.kernels if isinstance(each, Tiled) for value in (each.reads, each.writes)}
+
+    def narrow_type(signal: Signal, home: Home, is_audio: bool) -> str | None:
+        if signal.dtype != "float32" or (home in tiled if is_audio else device.family.is_cpu):
+            return None
+        return "int16" if is_audio else "float16"
+
+    takes_audio = bool(model.sample_rate)
+    return NarrowTypes(
+        narrow_type(model.input, Home.INPUT, takes_audio), narrow_type(model.output, Home.OUTPUT, model.gives_audio)
+    )
 
 
 def _schedule(device: Device, model: Model, places: list[StatePlace]) -> Schedule:

@@ -78,7 +78,8 @@ class LstmOperation:
         shape = self._best_shape(steps > 1, self._chooser.bucket(sessions), waiting)
         hoisted = self._arithmetic.input_product.plan(sessions, steps, waiting) if shape.sequence else []
         long_runs = shape.sequence or shape.team == 1
-        return [*hoisted, Launch(self._by_shape[shape], shape.groups(sessions), 1, shape.team, long_runs)]
+        streams = shape.team == 1 and "STREAMS" in self._device.family.defines
+        return [*hoisted, Launch(self._by_shape[shape], shape.groups(sessions), 1, shape.team, long_runs, streams)]
 
     def _variant(self, shape: Shape) -> Variant:
         product, chooser = self._arithmetic.product, self._chooser

@@ -11,6 +11,7 @@ _STREAMED_WEIGHT_BYTES = 90e3, 12e3  # by a whole group, and by one warp
 _NEAR_WEIGHT_BYTES = 200e3, 60e3
 _STAGED_BYTES = 50e3
 _TENSOR_CORE_OPERAND_BYTES = 3e6  # multiplications, times the bytes of an operand
+_SPLITTING_SESSIONS = 16  # Splitting a float32 weight takes as long as multiplying it by so many.
 _PORTABLE_MULTIPLICATIONS = 1e5
 _CELLS = 700
 _EXCHANGE_MICROSECONDS = 1.2
@@ -128,9 +129,10 @@ class ShapeChooser:
         # A lone group's few weights stay in its cache from step to step.
         near = shape.resident or (shape.sequence and shape.team == 1 and self._weight_bytes(shape) <= _CACHE_BYTES)
         group_rate, warp_rate = _NEAR_WEIGHT_BYTES if near else _STREAMED_WEIGHT_BYTES
-        rate = _PORTABLE_MULTIPLICATIONS
+        rate, columns = _PORTABLE_MULTIPLICATIONS, shape.sessions
         if family.name == "tensor-core":
             rate = _TENSOR_CORE_OPERAND_BYTES / self.operand_bytes
+            columns += _SPLITTING_SESSIONS * shape.blocks * (self.operand_bytes == 4)
 
         time = self._weight_bytes(shape) / _STREAMED_WEIGHT_BYTES[0] if shape.resident and not shape.sequence else 0.0
         for (count, size), splits in list(zip(products, (1, self.splits(shape)), strict=True))[: 1 + layer.projection]:
@@ -143,7 +145,7 @@ class ShapeChooser:
                 reading,
                 count * shape.blocks * tile_bytes / _NEAR_WEIGHT_BYTES[0],
                 divide_up(count * shape.blocks, shape.warps) * tile_bytes / warp_rate,
-                count * family.tile_channels * size * shape.sessions / (rate * busy),
+                count * family.tile_channels * size * columns / (rate * busy),
             )
         time += max(tiles * family.tile_rows * shape.sessions, 128 * shape.slots) * (1 + layer.layer_norm) / _CELLS
         places = min(shape.sessions, sessions)

@@ -15,7 +15,8 @@ from qlstm.engine.source import Defines, program_source
 
 # The arguments in kernels/common.cl's BATCH_ARGUMENTS.
 BATCH_ARGUMENT_COUNT = 7
-BATCH_SHAPE = struct.Struct("6I")  # the first of them
+BATCH_SHAPE = struct.Struct("7I")  # the first of them
+NARROW_INPUT, NARROW_OUTPUT, STREAMED_INPUT = 1, 2, 4  # its modes
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ class Launch(NamedTuple):
     group_rows: int = 1
     input_reads: int = 1  # how many groups read each input value
     writes_runs: bool = False  # whether it stores its output in runs long enough to cross a bus well
+    streams: bool = False  # whether it can read a large input from the host's memory, and compute meanwhile
     windows: tuple[int, int] | None = None  # its own sessions and steps, if it runs on the windows of a batch
 
 

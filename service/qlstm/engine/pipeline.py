@@ -7,7 +7,8 @@ import pyopencl as cl
 
 from qlstm.engine.batch import Batch
 from qlstm.engine.device import Device, device_errors
-from qlstm.engine.lowering import lower_model, pcm_to_real
+from qlstm.engine.lowering import lower_model
+from qlstm.engine.operation import NARROW_INPUT, NARROW_OUTPUT
 from qlstm.engine.pool import FRESH_ROW, StatePool
 from qlstm.engine.runner import Port, Runner
 from qlstm.engine.window import lower_windowed
@@ -30,12 +31,11 @@ class Pipeline:
         with device_errors("loading a model"):
             self._queue = device.queue()
             self.pool = StatePool(device, self._queue, model, rows)
-            self._takes_pcm = bool(model.sample_rate) and model.input.dtype == "float32"
             places = self.pool.layout.places
             if model.window:
-                operations, layout = lower_windowed(device, model, places[0], self._takes_pcm)
+                operations, layout = lower_windowed(device, model, places[0])
             else:
-                operations, layout = lower_model(device, model, places, self._takes_pcm)
+                operations, layout = lower_model(device, model, places)
             ports = Port(model.input.size, model.input.dtype), Port(model.output.size, model.output.dtype)
             signals = [model.output, *(signal for layer in model.layers for signal in (layer.input, layer.output))]
             self._runner = Runner(
@@ -47,26 +47,26 @@ class Pipeline:
                 depth=self.depth,
                 layout=layout,
                 can_fault=not all(signal.quantized for signal in signals),
-                from_pcm=pcm_to_real(device, model.input.size) if self._takes_pcm else None,
                 max_work=max_work,
             )
             if precompile:
                 self._runner.precompile()
+        self.narrow = layout.narrow
         self.max_sessions, self.max_work = self._runner.max_sessions, self._runner.max_work
         # Of one session in a batch. Windows do not wait for each other.
         self.max_steps = 1 if model.feeds_back and not model.window else self.max_work
 
-    def batch(self, sessions: int, steps: int, pcm: bool = False) -> Batch:
+    def batch(self, sessions: int, steps: int, narrow_input: bool = False, narrow_output: bool = False) -> Batch:
         """Take a staging slot. Targets must be distinct, and none may be a source in the same batch.
 
-        With `pcm`, the input of an audio model that takes real samples is int16 instead.
+        A narrow end has the 16-bit type that `self.narrow` names for it, so half as many bytes cross the bus.
         Raises PoolFull, and changes nothing, if there is no memory for a batch of this size.
         """
-        if pcm and not self._takes_pcm:
-            raise ValueError(f"asked for PCM input; expected {self.model.input}")
+        if (narrow_input and not self.narrow.input) or (narrow_output and not self.narrow.output):
+            raise ValueError(f"asked for a narrow end; the model has only {self.narrow}")
         if steps > self.max_steps:
             raise ValueError(f"asked for {steps} steps of a session; expected up to {self.max_steps}")
-        return self._runner.batch(sessions, steps, pcm)
+        return self._runner.batch(sessions, steps, narrow_input * NARROW_INPUT | narrow_output * NARROW_OUTPUT)
 
     def run(self, source: Array, target: Array, inputs: Array) -> tuple[Array, Array]:
         """Run one batch of [sessions, steps, inputs]. Returns the output, and which sessions stayed finite."""

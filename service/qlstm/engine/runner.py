@@ -56,20 +56,13 @@ class Runner:
         depth: int,
         layout: Layout = _NO_ARENA,
         can_fault: bool = False,
-        from_pcm: Launcher | None = None,
         max_work: int | None = None,
     ) -> None:
         self.device, self.queue, self.pool, self.can_fault = device, queue, pool, can_fault
         self.input, self.output = ports
-        self._routed = self._pcm_routed = list(zip(operations, layout.routes, strict=True))
-        if from_pcm:
-            real = layout.real_input
-            moved = [
-                (each, route._replace(reads=real) if route.reads is None else route) for each, route in self._routed
-            ]
-            self._pcm_routed = [(from_pcm, Route(writes=real)), *moved]
-        self._variants = [variant for operation, _ in self._pcm_routed for variant in operation.variants]
-        self._arena_bytes, self.rounds = layout.bytes_per_step, layout.rounds
+        self._routed = list(zip(operations, layout.routes, strict=True))
+        self._variants = [variant for operation in operations for variant in operation.variants]
+        self._arena_bytes, self.rounds, self.narrow = layout.bytes_per_step, layout.rounds, layout.narrow
         widest = max(1, self._arena_bytes // 2, *(operation.bytes_per_step for operation in operations))
         self.max_work = max_work or self._default_work(widest)
         self.max_sessions = min(self.max_work, pool.capacity) if pool else self.max_work
@@ -82,9 +75,11 @@ class Runner:
         self.teams_may_wait = True
         self._pause, self._pause_ends = 0.0, 0.0
         self.in_flight: list[Batch] = []
+        self.bound: dict[int, tuple[object, ...]] = {}  # By kernel, the arguments that it has
+        self._last_pool = self._spill
         self.upload_queue = device.queue()
         self.inline_queue = device.queue(inline=True) if device.info.inline_handle and device.family.is_cpu else None
-        self._inline_variants = {launch.variant for launch in self.plan(1, 1, pcm=True) if self.inline_queue}
+        self._inline_variants = {launch.variant for launch in self.plan(1, 1) if self.inline_queue}
         if not self.runs_inline(self.plan(1, 1), 1):
             self._inline_variants.clear()
         self._slots = [StagingSlot(self, 1) for _ in range(depth)]
@@ -99,7 +94,7 @@ class Runner:
         most = MAX_WORK // self.rounds.stop  # a step counts as its whole window
         return max(1, min(most, min(scratch, self.device.largest_buffer // 2) // widest, staging))
 
-    def batch(self, sessions: int, steps: int, pcm: bool = False) -> Batch:
+    def batch(self, sessions: int, steps: int, modes: int = 0) -> Batch:
         if not (0 < sessions <= self.max_sessions and 0 < sessions * steps <= self.max_work):
             raise ValueError(
                 f"asked for {sessions} x {steps}; expected up to {self.max_sessions} sessions and {self.max_work} steps"
@@ -110,7 +105,7 @@ class Runner:
             if not slot.taken:
                 if sessions * steps > slot.work:
                     slot = self._slots[index] = self._grown(StagingSlot, self, self._with_headroom(sessions * steps))
-                batch = self._batch(slot, sessions, steps, pcm)
+                batch = self._batch(slot, sessions, steps, modes)
                 slot.taken = True
                 return batch
         raise RuntimeError(f"all {len(self._slots)} batches are in flight; release one first")
@@ -136,17 +131,18 @@ class Runner:
         except (cl.Error, DeviceError, MemoryError) as error:
             raise PoolFull(f"{self.device.info.name} has no memory for this batch: {error}") from error
         self._batch.cache_clear()  # they hold the old memory
+        self.bound.clear()
         return memory
 
     def plan_without_teams(self, sessions: int, steps: int) -> list[Launch]:
         return [launch for operation, _ in self._routed for launch in operation.plan(sessions, steps, False)]
 
-    def plan(self, sessions: int, steps: int, pcm: bool = False) -> list[Launch]:
-        return [launch for launch, _ in self.routed_plan(sessions, steps, pcm)]
+    def plan(self, sessions: int, steps: int) -> list[Launch]:
+        return [launch for launch, _ in self.routed_plan(sessions, steps)]
 
-    def routed_plan(self, sessions: int, steps: int, pcm: bool) -> list[tuple[Launch, Route]]:
+    def routed_plan(self, sessions: int, steps: int) -> list[tuple[Launch, Route]]:
         planned = []
-        for operation, route in self._pcm_routed if pcm else self._routed:
+        for operation, route in self._routed:
             launches = operation.plan(sessions, steps, self.teams_may_wait)
             places = [route.reads, *[route.between] * (len(launches) - 1), route.writes]
             planned += [(launch, Route(*ends)) for launch, ends in zip(launches, pairwise(places), strict=True)]
@@ -161,7 +157,10 @@ class Runner:
     @property
     def pool_buffer(self) -> cl.Buffer:
         """The pool replaces it as it grows."""
-        return self.pool.buffer if self.pool else self._spill
+        if (buffer := self.pool.buffer if self.pool else self._spill) is not self._last_pool:
+            self._last_pool = buffer
+            self.bound.clear()
+        return buffer
 
     def last_arguments(self, variant: Variant) -> list[cl.Buffer]:
         """The kernel's arguments after the pool."""
@@ -217,7 +216,7 @@ class Runner:
             runs += [(self.inline_queue, variant, variant.inline_kernel) for variant in self._inline_variants]
         for queue, variant, kernel in runs:
             buffers = [self.arena, self.arena, rows, self.arena, self.pool_buffer, *self.last_arguments(variant)]
-            kernel.set_args(BATCH_SHAPE.pack(0, 1, 0, 0, 0, 0), *buffers)  # with no sessions it stores nothing
+            kernel.set_args(BATCH_SHAPE.pack(0, 1, 0, 0, 0, 0, 0), *buffers)  # with no sessions it stores nothing
             size = (variant.group_size, 1)
             cl.enqueue_nd_range_kernel(queue, kernel, size, size).wait()
 

@@ -142,7 +142,8 @@ class Schedule:
     def anywhere(self, labels: Array) -> Argument:
         """As `in_work`, for a macro that can read any memory."""
         value = self.whole(labels)
-        return self._readable(value) if value and value.dtype == "float32" else self.in_work(labels)
+        is_float32 = value and value.dtype == "float32" and value is not self.input  # The input may be narrow.
+        return self._readable(value) if value and is_float32 else self.in_work(labels)
 
     def give(self, labels: Array, dtype: str) -> None:
         """Makes these the model's output. A value that nothing else reads is written straight there, and checked."""
@@ -189,6 +190,8 @@ class Schedule:
                 indices, strides = lists[row, entries], box.strides[row] if box else None
                 if vector:
                     element = _element(vector, indices, strides)
+                    if vector is self.input:
+                        element = FunctionCall("FROM_INPUT", element)
                     # An id may be too large for float32 to hold.
                     arguments.append(element if name == "EMBED" else FunctionCall("REAL", element))
                 elif (bits := labels[row - 1, entries]).min() == bits.max():

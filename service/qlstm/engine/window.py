@@ -14,19 +14,19 @@ from qlstm.engine.source import C_TYPES, Defines
 from qlstm.model import Model, Signal
 
 
-def lower_windowed(device: Device, model: Model, place: StatePlace, pcm: bool) -> tuple[list[Launcher], Layout]:
+def lower_windowed(device: Device, model: Model, place: StatePlace) -> tuple[list[Launcher], Layout]:
     """As `lower_model`. The windows, their outputs and the layers' state all lie in the arena."""
     window, inner = model.window or 1, model.with_window(None)
     span, scratch = 1 if model.feeds_back else window, RowLayout(inner)
-    layers, layout = lower_model(device, inner, scratch.places, pcm=False)
+    layers, layout = lower_model(device, inner, scratch.places)
     fresh = np.zeros(scratch.row_bytes, np.uint8)
     state = inner.fresh_state()
     for padded, packed in scratch.spans:
         fresh[padded] = state[packed]
 
     sizes = [span * layout.bytes_per_step, span * model.input.nbytes, span * model.output.nbytes]
-    sizes += [pcm * model.input.nbytes, 2 * scratch.row_bytes, ALIGNMENT]
-    inputs, outputs, real, rows, entries, total = np.cumsum([round_up(size, ALIGNMENT) for size in sizes]).tolist()
+    sizes += [2 * scratch.row_bytes, ALIGNMENT]
+    inputs, outputs, rows, entries, total = np.cumsum([round_up(size, ALIGNMENT) for size in sizes]).tolist()
     places = {"SCRATCH_PLACE": rows, "SCRATCH_BYTES": scratch.row_bytes, "ENTRY_PLACE": entries}
 
     def mover(name: str, signal: Signal, values: int, defines: Defines) -> Variant:
@@ -46,9 +46,7 @@ def lower_windowed(device: Device, model: Model, place: StatePlace, pcm: bool) -
         Route(inputs if reads is None else span * reads, outputs if writes is None else span * writes, span * between)
         for reads, writes, between in layout.routes
     ]
-    return operations, Layout(
-        [Route(writes=inputs), *routes, Route(reads=outputs)], total, real, range(0, window, span)
-    )
+    return operations, Layout([Route(writes=inputs), *routes, Route(reads=outputs)], total, range(0, window, span))
 
 
 class _Mover:
@@ -79,4 +77,7 @@ class _OnWindows:
     def plan(self, sessions: int, steps: int, waiting: bool) -> list[Launch]:
         shape = sessions * steps, self._span
         launches = self._operation.plan(*shape, waiting)
-        return [each._replace(variant=self._twins[each.variant], input_reads=1, windows=shape) for each in launches]
+        return [
+            each._replace(variant=self._twins[each.variant], input_reads=1, streams=False, windows=shape)
+            for each in launches
+        ]
