@@ -28,6 +28,7 @@ DTYPES = {
 }
 # As a model's description lists them: each has a name, a shape and a vocabulary.
 Ports = Sequence[Mapping[str, Any]]
+_MAX_FLOAT16 = 65504
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _KIND_NAMES = {dict: "a map", list: "a list", str: "text", bytes: "bytes", bool: "a boolean", type(None): "null"}
 
@@ -130,6 +131,11 @@ def to_pcm(samples: NDArray[Any]) -> NDArray[np.int16]:
     with np.errstate(invalid="ignore"):  # A refused row's output may hold anything.
         pcm: NDArray[np.int16] = np.rint(samples.clip(-1, 32767 / 32768) * np.float32(32768)).astype(np.int16)
     return pcm
+
+
+def to_float16(values: NDArray[Any]) -> NDArray[Any]:
+    """Rounds to the nearest, and saturates."""
+    return values.clip(-_MAX_FLOAT16, _MAX_FLOAT16).astype(np.float16)
 
 
 def _check_names(tensors: Mapping[str, object], ports: Ports) -> None:

@@ -216,8 +216,8 @@ def test_a_row_that_is_not_finite_commits_nothing(play, catalog, monkeypatch):
     real_batch = pipeline.batch
 
     class FirstRowOverflows:
-        def __init__(self, sessions, steps, pcm):
-            self._batch, self.finite = real_batch(sessions, steps, pcm), np.arange(sessions) > 0
+        def __init__(self, sessions, *others):
+            self._batch, self.finite = real_batch(sessions, *others), np.arange(sessions) > 0
 
         def __getattr__(self, name):
             return getattr(self._batch, name)

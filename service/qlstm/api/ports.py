@@ -8,6 +8,7 @@ from qlstm import wire
 from qlstm.api.codec import Codec
 from qlstm.errors import InvalidInput
 from qlstm.model import Array, Model
+from qlstm.sessions.inputs import as_type
 
 
 async def join_inputs(codec: Codec, model: Model, tensors: dict[str, Array], *, chunk: bool = False) -> Array:
@@ -32,20 +33,20 @@ def check_sample_rate(model: Model, stated: int | None) -> None:
 class ReplyForm:
     """How a request wants its output. It is made before anything advances, since it may refuse."""
 
-    __slots__ = ("_model", "_pcm", "_real", "by_name")
+    __slots__ = ("_model", "_real", "by_name", "dtype")
 
     def __init__(self, model: Model, values: Array, dtype: str | None, by_name: bool | None, named: bool) -> None:
         """`named` says that the request's own tensors had names."""
-        self._model, self._pcm = model, dtype == "int16"
-        self._real = dtype is not None or model.is_real(values)
+        self._model, self._real = model, dtype is not None or model.is_real(values)
+        self.dtype = dtype or ("float32" if self._real else model.output.dtype)
         self.by_name = (named or len(model.outputs) > 1) if by_name is None else by_name
-        if self._pcm and not model.gives_audio:
-            message = "output_dtype is int16, which is PCM, but the model gives no audio; expected float32 or none"
+        if dtype == "int16" and not model.gives_audio:
+            message = "output_dtype is int16, which is PCM, but the model gives no audio; expected a float type"
             raise InvalidInput(message, code="invalid_field")
 
     @property
     def converts(self) -> bool:
-        return self._pcm or (self._real and self._model.output.quantized)
+        return self._real and (self.dtype != "float32" or self._model.output.quantized)
 
     def count(self, steps: int) -> int:
         """The values in a reply for this many steps."""
@@ -53,11 +54,10 @@ class ReplyForm:
 
     @property
     def itemsize(self) -> int:
-        return 2 if self._pcm else 4 if self._real else np.dtype(self._model.output.dtype).itemsize
+        return np.dtype(self.dtype).itemsize
 
     def decode(self, output: Array) -> Array:
-        decoded = self._model.decode(output, self._real)
-        return wire.to_pcm(decoded) if self._pcm else decoded
+        return as_type(self._model.decode(output, self._real), self.dtype)
 
     def fields(self, output: Array) -> dict[str, Any]:
         return {"output": output, "outputs": self._model.split_output(output)} if self.by_name else {"output": output}

@@ -41,7 +41,7 @@ def _tensor_schema(axes: int) -> dict[str, Any]:
 Tensor = Annotated[Any, WithJsonSchema(_tensor_schema(MAX_AXES))]
 NamedTensors = dict[str, Annotated[Any, WithJsonSchema(_tensor_schema(MAX_NAMED_AXES))]]
 OutputType = Annotated[
-    Literal["float32", "int16"] | None, Field(description="int16 is PCM, from a model that gives audio")
+    Literal["float32", "float16", "int16"] | None, Field(description="int16 is PCM, from a model that gives audio")
 ]
 SampleRate = Annotated[
     int | None, Field(ge=1, le=2**31, description="Of the audio sent. Refused unless it is the model's")

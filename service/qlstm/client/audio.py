@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from qlstm import wire
 from qlstm.client.encodings import BYTES, AudioFormat, Bytes
 from qlstm.client.resampler import NO_SAMPLES, Mark, Resampler, Samples
 from qlstm.errors import InvalidInput
@@ -98,13 +99,16 @@ class Converter:
         if output is None:
             output = np.empty((0, self.output_size), np.float32)
         if not self._model["gives_audio"]:
-            return output
+            return self._narrowed(output)
         given = self._outward.mark.given
         samples = self._outward.feed(output.ravel()[: output.size - packet.excess], last=packet.total is not None)
         if packet.total is not None and self._resamples:  # Rounding to two rates may have added or lost a few.
             owed = max(0, packet.total - given)
             samples = np.pad(samples[:owed], (0, max(0, owed - len(samples))))
-        return self._format.encode(samples, packet.form)
+        return self._format.encode(samples if packet.form == BYTES else self._narrowed(samples), packet.form)
+
+    def _narrowed(self, output: NDArray[Any]) -> NDArray[Any]:
+        return wire.to_float16(output) if self._output_dtype == "float16" else output
 
     def restart_input(self) -> Packet:
         """Drops what is held. Gives a packet by which to take that back."""

@@ -63,9 +63,10 @@ def input_fields(values: Input) -> Fields:
 def type_name(output_dtype: DTypeLike | None) -> str | None:
     """Checked here, so that no session is opened whose every step would be refused."""
     with suppress(TypeError):
-        if (name := None if output_dtype is None else np.dtype(output_dtype).name) in (None, "float32", "int16"):
+        name = None if output_dtype is None else np.dtype(output_dtype).name
+        if name in (None, "float32", "float16", "int16"):
             return name
-    raise InvalidInput(f"output_dtype is {output_dtype!r}; expected int16 for PCM, float32 or None")
+    raise InvalidInput(f"output_dtype is {output_dtype!r}; expected int16 for PCM, float32, float16 or None")
 
 
 def new_id() -> str:

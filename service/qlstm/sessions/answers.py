@@ -1,4 +1,4 @@
-"""Answers to sequences, kept so that a repeat gets the same one."""
+"""Answers, kept so that a repeat gets the same one. Those in 16 bits are widened only when they are read."""
 
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -6,6 +6,37 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from qlstm.model import Signal
+from qlstm.sessions.inputs import as_type
+from qlstm.sessions.tails import with_rows
+
+
+class LastOutputs:
+    """For each row of a pool, the output of the single step that wrote it."""
+
+    def __init__(self, signal: Signal, narrow_type: str | None, rows: int) -> None:
+        self._size, self._narrow_type = signal.size, np.dtype(narrow_type)
+        self._values, self._is_narrow = np.zeros((rows, signal.size), signal.dtype), np.zeros(rows, bool)
+
+    @property
+    def nbytes(self) -> int:
+        return self._values.nbytes
+
+    def reserve(self, rows: int) -> None:
+        """Raises PoolFull."""
+        self._values, self._is_narrow = with_rows(self._values, rows), with_rows(self._is_narrow, rows)
+
+    def write(self, rows: NDArray[np.int32], outputs: NDArray[Any]) -> None:
+        self._is_narrow[rows] = outputs.dtype != self._values.dtype
+        whole = f"V{self._size * outputs.itemsize}"  # NumPy moves a row several times faster as a single value.
+        self._values.view(whole)[:, 0][rows] = np.ascontiguousarray(outputs).view(whole).reshape(-1)
+
+    def read(self, rows: NDArray[np.int32]) -> NDArray[Any]:
+        outputs = self._values[rows]
+        if np.count_nonzero(is_narrow := self._is_narrow[rows]):
+            outputs[is_narrow] = as_type(outputs.view(self._narrow_type)[is_narrow, : self._size], np.float32)
+        return outputs
 
 
 @dataclass(slots=True)
@@ -78,13 +109,14 @@ class KeptAnswers:
         for number in set(numbers.tolist()):
             if block := self._blocks.get(number):
                 members = np.flatnonzero(numbers == number)
-                output[places[members], : block.output.shape[1]] = block.output[self._index[slots[members]]]
+                kept = block.output[self._index[slots[members]]]
+                output[places[members], : block.output.shape[1]] = as_type(kept, output.dtype)
                 found[members] = True
         return found
 
-    def of(self, slot: int) -> NDArray[Any] | None:
+    def of(self, slot: int, dtype: str) -> NDArray[Any] | None:
         block = self._blocks.get(self._block.item(slot))
-        return None if block is None else block.output[self._index[slot]]
+        return None if block is None else as_type(block.output[self._index[slot]], dtype)
 
     def _drop(self, number: int) -> None:
         self.bytes -= self._blocks.pop(number).output.nbytes

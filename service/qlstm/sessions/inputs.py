@@ -3,12 +3,13 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from qlstm.errors import InvalidInput
 from qlstm.model import Model
 from qlstm.model.model import MAX_SAMPLE
 from qlstm.sessions.interface import Integers, Status
+from qlstm.wire import to_float16, to_pcm
 
 _PCM_SCALE = np.float32(1 / 32768)
 
@@ -21,10 +22,20 @@ def is_ready(model: Model, values: NDArray[Any]) -> bool:
 
 
 def copy_input(target: NDArray[Any], values: NDArray[Any]) -> None:
-    if values.dtype == target.dtype:
-        target[...] = values
-    else:
+    if values.dtype == np.int16 and target.dtype == np.float32:
         np.multiply(values, _PCM_SCALE, out=target)
+    else:
+        target[...] = values
+
+
+def as_type(output: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
+    """Turns real output into PCM or float16, or back."""
+    if output.dtype == dtype:
+        return output
+    if output.dtype == np.float32:
+        return to_pcm(output) if np.dtype(dtype) == np.int16 else to_float16(output)
+    copy_input(wide := np.empty(output.shape, np.float32), output)
+    return wide
 
 
 def cut_rows(values: NDArray[Any], starts: Integers, lengths: Integers) -> NDArray[Any]:
@@ -50,21 +61,25 @@ def windows(values: NDArray[Any], width: int) -> NDArray[Any]:
     return np.ndarray((len(values) - width + 1, width), values.dtype, values, 0, (values.itemsize, values.itemsize))
 
 
-def encode_rows(values: NDArray[Any], model: Model) -> tuple[NDArray[Any], NDArray[np.uint8] | None]:
+def encode_rows(
+    values: NDArray[Any], model: Model, keep_half: bool = False
+) -> tuple[NDArray[Any], NDArray[np.uint8] | None]:
     """Encodes `values[B,...]`, with zeros for the bad rows. If there are any, it also gives a Status for each row."""
     try:
-        return encode_values(values, model), None
+        return encode_values(values, model, keep_half), None
     except InvalidInput as error:
         if error.code not in ("not_finite", "out_of_range"):
             raise
     faults = _faults(model, values.reshape(len(values), -1))
     cleaned = values.copy()
     cleaned[faults != Status.OK] = 0
-    return encode_values(cleaned, model), faults
+    return encode_values(cleaned, model, keep_half), faults
 
 
-def encode_values(values: NDArray[Any], model: Model) -> NDArray[Any]:
-    """`Model.encode` for any number of values."""
+def encode_values(values: NDArray[Any], model: Model, keep_half: bool = False) -> NDArray[Any]:
+    """`Model.encode` for any number of values. With `keep_half`, for whole steps, float16 may stay as it is."""
+    if keep_half and values.dtype == np.float16 and _takes_any_real(model) and np.isfinite(values).all():
+        return values
     flat, size = values.reshape(-1), model.input.size
     if values.shape[-1] % size and not model.vocabulary and any(port.vocabulary for port in model.inputs):
         # Which of the values are token ids would depend on what each session has buffered.
@@ -73,6 +88,10 @@ def encode_values(values: NDArray[Any], model: Model) -> NDArray[Any]:
     if missing := -len(flat) % size:
         flat = np.concatenate([flat, np.zeros(missing, flat.dtype)])
     return model.encode(flat.reshape(-1, size)).reshape(-1)[: values.size].reshape(values.shape)
+
+
+def _takes_any_real(model: Model) -> bool:
+    return not (model.input.quantized or model.sample_rate or any(port.vocabulary for port in model.inputs))
 
 
 def _faults(model: Model, rows: NDArray[Any]) -> NDArray[np.uint8]:

@@ -99,7 +99,7 @@ class Rows:
     operations: NDArray[np.uint8]  # STEP, SEQUENCE, CHUNK, RESET, DELETE or, by id, START, END and START_AND_END
     positions: Integers  # The step that each starts from, a chunk's offset, or UNNUMBERED
     lengths: Integers  # In values: whole steps, any number above 0 for a chunk, and 0 for RESET and DELETE
-    # All rows' values, flat, as `Model.encode` gives them. By handle, whatever `inputs.is_ready` takes will do.
+    # All rows' values, flat, as `inputs.encode_values` gives them. By handle, whatever `inputs.is_ready` takes will do.
     # They must stay unchanged until every row is answered.
     values: NDArray[Any]
     handles: Integers | None = None
@@ -109,6 +109,8 @@ class Rows:
     # A packed frame, whose rows have one operation and one length. It gets a single outcome, with all rows in order,
     # and a handle that it names twice is a DUPLICATE.
     packed: bool = False
+    # In a packed frame, the type that the caller will turn the output into. If the device can write that, it does.
+    output_dtype: str | None = None
     fingerprints: NDArray[np.uint64] | None = None  # A proxy spares the engine these: `fingerprint.add_fingerprints`
 
 
@@ -121,7 +123,9 @@ class Outcome(NamedTuple):
     offset: Integers  # The same in input values, with those that are buffered
     durable_step: Integers  # Of its resume point
     counts: Integers  # The steps of output that each row has
-    output: NDArray[Any]  # [rows, most steps, O] in the model's output type, with zeros past each row's count
+    output: NDArray[
+        Any
+    ]  # [rows, most steps, O] in the model's type or `output_dtype`, with zeros past each row's count
     error: QlstmError | None = None  # Why all of these rows FAILED
 
     @classmethod
@@ -196,7 +200,9 @@ class Sessions(Protocol):
     def buffer(self, size: int) -> NDArray[np.uint8]:
         """Memory that `submit` need not copy, for the `values` of rows that are submitted before the next `await`."""
 
-    async def infer(self, model: ModelView, inputs: NDArray[Any], owner: str) -> NDArray[Any]:
+    async def infer(
+        self, model: ModelView, inputs: NDArray[Any], owner: str, output_dtype: str | None = None
+    ) -> NDArray[Any]:
         """Runs each sequence of `inputs[B,T,I]` from a fresh state. Cancelling it ends its work on the device."""
 
     # One session

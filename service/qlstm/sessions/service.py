@@ -263,14 +263,16 @@ class LocalSessions:
             holders, served = [holder for holder, _ in ended], ended[0][1]
             self._intake.admission.after_waiting(partial(self.checkpoints.end_streams, served, holders, withheld))
 
-    async def infer(self, model: ModelView, inputs: NDArray[Any], owner: str) -> NDArray[Any]:
+    async def infer(
+        self, model: ModelView, inputs: NDArray[Any], owner: str, output_dtype: str | None = None
+    ) -> NDArray[Any]:
         model = self._served(model)
         self.catalog.check_served(model)
         self._intake.admission.check_size(owner, self._measure(model, inputs))
         width = self.limits.quota(model.footprint).spare_rows // 4  # Two rows a sequence, and half for the sessions
         parts: list[NDArray[Any]] = []
         for first in range(0, len(inputs), width):
-            job = Infer(model, inputs[first : first + width])
+            job = Infer(model, inputs[first : first + width], output_dtype)
             try:
                 parts.append(await self._intake.submit(job, Cost(owner, self._measure(model, job.input))))
             except asyncio.CancelledError:

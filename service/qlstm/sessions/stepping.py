@@ -16,6 +16,7 @@ from qlstm.sessions.batching.scheduler import SHORT_STEPS
 from qlstm.sessions.chunks import Chunks, EvenChunks, JoinedSteps
 from qlstm.sessions.durability import records
 from qlstm.sessions.errors import Conflict, not_finite
+from qlstm.sessions.inputs import as_type
 from qlstm.sessions.interface import ANY_TOKEN, NO_HANDLE, UNNUMBERED, Integers, Operation, Outcome, Status
 from qlstm.sessions.table import Change, SessionTable
 
@@ -33,7 +34,7 @@ def start_infer(job: Infer) -> Run:
         return Finished(job, run.output if run.finite.all() else not_finite(), NO_SLOTS)
 
     source, port = np.full(len(job.input), FRESH_ROW, np.int32), job.model.model.output
-    output = np.empty((*job.input.shape[:2], port.size), port.dtype)
+    output = np.empty((*job.input.shape[:2], port.size), job.model.output_dtype(job.output_dtype))
     return Run(job.model, source, job.input, finish, output, fingerprinted=False)
 
 
@@ -174,7 +175,7 @@ class _Stepping:
     def _recall(self, repeats: Integers) -> None:
         slots, output = self.slots[repeats], self._output_so_far()
         if self.width == 1:
-            output[repeats, 0] = self.model.last_output[self.table.row[slots]]
+            output[repeats, 0] = as_type(self.model.last_output.read(self.table.row[slots]), output.dtype)
         elif self.width:
             kept = self.table.answers.recall(slots, output, repeats)
             self.status[repeats] = Status.ANSWER_DROPPED
@@ -269,9 +270,9 @@ class _Stepping:
 
     def _new_output(self) -> NDArray[Any]:
         """It may hold what was there before, which is other sessions'."""
-        last, shape = self.model.last_output, (len(self.slots), self.width)
-        memory = self.job.submission.allocate(math.prod(shape) * self.model.output_bytes)
-        return memory.view(last.dtype).reshape(*shape, last.shape[1])
+        submission, shape = self.job.submission, (len(self.slots), self.width, self.model.model.output.size)
+        dtype = self.model.output_dtype(submission.rows.output_dtype)
+        return submission.allocate(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
 
     def _finished(self, change: Change | None) -> Finished:
         job, step = self.job, self.step

@@ -266,7 +266,7 @@ class SessionTable:
         answer_steps = 0
         if change.output is not None and not change.closes:
             if change.output.shape[1] == 1:
-                change.model.keep_outputs(change.rows, change.output)
+                change.model.last_output.write(change.rows, change.output)
                 answer_steps = 1
             elif self.keeps_answer(change):
                 self.answers.keep(slots, change.output)

@@ -13,6 +13,7 @@ from qlstm.api.ports import ReplyForm, check_sample_rate, join_inputs
 from qlstm.errors import InvalidInput
 from qlstm.model import Array, Model
 from qlstm.sessions.errors import OverLimit, UnknownSession
+from qlstm.sessions.inputs import encode_values
 from qlstm.sessions.interface import ANY_TOKEN, Key, Operation
 
 STEP_PATH = "/v1/sessions/{id}/step"
@@ -49,7 +50,8 @@ async def infer(
     sessions = request.service.sessions
     served = sessions.current_model(name) or await sessions.find_model(name)
     values, inputs, form = await _read_input(request, served.model, fields, _INFER_SHAPE)
-    output = await request.while_connected(sessions.infer(served, inputs if inputs.ndim == 3 else inputs[None], owner))
+    batch = inputs if inputs.ndim == 3 else inputs[None]
+    output = await request.while_connected(sessions.infer(served, batch, owner, form.dtype))
     output = await request.service.codec.convert(form.decode, output)
     clipped = await stepper.large_clipped_field(served, values)
     return await request.reply(form.fields(output if inputs.ndim == 3 else output[0]) | clipped)
@@ -94,4 +96,4 @@ async def _read_input(
     values = fields.input if fields.inputs is None else await join_inputs(service.codec, model, fields.inputs)
     form = check_input(model, fields, values, shape)
     request.hold(reply_bytes(service, model, values, form, body_type(request.raw_headers) == wire.JSON))
-    return values, await service.codec.convert(model.encode, values), form
+    return values, await service.codec.convert(encode_values, values, model, shape is _INFER_SHAPE), form

@@ -26,7 +26,7 @@ class Layout:
 
     dtype: np.dtype[Any]
     form: ReplyForm
-    decoding: tuple[bool, int] | None  # The same for rows whose outputs are decoded alike. None if they are named.
+    decoding: tuple[bool, str] | None  # The same for rows whose outputs are decoded alike. None if they are named.
     step_bytes: int  # Of output
     most_steps: int  # In a frame that is merged
     chunk_unit: int  # A chunk's length is a multiple of it

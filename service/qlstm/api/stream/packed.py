@@ -126,7 +126,9 @@ class Packed(Conversation):
     ) -> None:
         model, codec, values = self.model, self._codec, values.reshape(len(handles), -1)
         await self._make_room(reply, *values.shape, form)
-        inputs, faults = (values, None) if is_ready(model, values) else await codec.convert(encode_rows, values, model)
+        inputs, faults = values, None
+        if not is_ready(model, values):
+            inputs, faults = await codec.convert(encode_rows, values, model, operation != Operation.CHUNK)
         as_sent = values if self._may_clip(values) else None
 
         async def answer(outcome: Outcome) -> Fields:
@@ -140,7 +142,7 @@ class Packed(Conversation):
                     fields["clipped"] = clipped
             return fields | own_fields(outcome)
 
-        running = self._queue(operation, self._advance(handles), starts, inputs, faults)
+        running = self._queue(operation, self._advance(handles), starts, inputs, faults, form.dtype)
         self.connection.complete_later(reply, running, answer)
 
     def _queue(
@@ -150,11 +152,13 @@ class Packed(Conversation):
         starts: Integers,
         inputs: Array | None = None,
         faults: Array | None = None,
+        output_dtype: str | None = None,
     ) -> Awaitable[Outcome]:
         count = len(handles)
         values = np.empty(0, self.model.input.dtype) if inputs is None else inputs.reshape(-1)
         operations, lengths = np.full(count, operation, np.uint8), np.full(count, len(values) // count, np.int64)
         rows = Rows(self._view, self._owner, operations, starts, lengths, values, handles, faults=faults, packed=True)
+        rows.output_dtype = output_dtype
         return self._submit(rows)
 
     def _advance(self, handles: Integers) -> Integers:

@@ -209,7 +209,7 @@ class Simple(Conversation):
         return Layout(
             dtype=values.dtype,
             form=form,
-            decoding=None if form.by_name else (form.converts, form.itemsize),
+            decoding=None if form.by_name else (form.converts, form.dtype),
             step_bytes=step_bytes,
             most_steps=min(limits.max_steps, (min(limits.max_body_bytes, _MERGED_BYTES) - ROW_BYTES) // step_bytes),
             chunk_unit=self._size if mixes_tokens else 1,

@@ -30,6 +30,7 @@ from qlstm.sessions.errors import (
     UnknownSession,
     version_mismatch,
 )
+from qlstm.sessions.inputs import encode_values
 from qlstm.sessions.interface import ANY_TOKEN, Key, ModelView, Operation, Sessions
 
 INFER_PATHS = [f"{path}/infer" for path in MODEL_PATHS]
@@ -161,7 +162,8 @@ class _Inference:
         else:
             checked, inputs = await self._check(await find_model(self._sessions, self._name, self._version))
             batch = inputs[(None,) * (3 - inputs.ndim)]
-            output = await self._request.while_connected(self._sessions.infer(checked.served, batch, owner))
+            running = self._sessions.infer(checked.served, batch, owner, checked.form.dtype)
+            output = await self._request.while_connected(running)
         clipped = await self._stepper.large_clipped_field(checked.served, checked.values)
         if checked.form.converts:
             output = await self._codec.convert(checked.form.decode, output)
@@ -211,7 +213,7 @@ class _Inference:
             values = await join_inputs(self._codec, model, tensors)
         checked = check_input(self._request.service, served, self._fields, values)
         self._request.hold(checked.reply_bytes)
-        return checked, await self._codec.convert(model.encode, values)
+        return checked, await self._codec.convert(encode_values, values, model, not self._fields.sequence_id)
 
 
 def whole_input(model: Model, tensors: dict[str, Array]) -> Array | None:

@@ -93,10 +93,12 @@ class RemoteSessions:
     def buffer(self, size: int) -> NDArray[np.uint8]:
         return self.channel.buffer(size)
 
-    async def infer(self, model: ModelView, inputs: NDArray[Any], owner: str) -> NDArray[Any]:
+    async def infer(
+        self, model: ModelView, inputs: NDArray[Any], owner: str, output_dtype: str | None = None
+    ) -> NDArray[Any]:
         number = next(self._numbers)
         try:
-            return cast(NDArray[Any], await self._ask(number, "call", "infer", (model, inputs, owner)))
+            return cast(NDArray[Any], await self._ask(number, "call", "infer", (model, inputs, owner, output_dtype)))
         except asyncio.CancelledError:
             self._send("cancel", number)
             raise

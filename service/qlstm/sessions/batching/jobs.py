@@ -38,6 +38,7 @@ class Infer:
 
     model: ServedModel
     input: NDArray[Any]
+    output_dtype: str | None = None  # As in `Rows`
     cancelled: bool = False  # Its caller has gone
 
 

@@ -13,7 +13,7 @@ from qlstm.sessions.batching.scheduler import BatchPlan
 from qlstm.sessions.catalog.versions import ServedModel
 from qlstm.sessions.chunks import JoinedSteps
 from qlstm.sessions.fingerprint import fingerprint_steps
-from qlstm.sessions.inputs import copy_input
+from qlstm.sessions.inputs import as_type, copy_input
 
 
 class Run:
@@ -66,7 +66,8 @@ class Run:
         return self._places is None and batch.download_to(place, self.output[sessions, steps])
 
     def add_output(self, sessions: slice, steps: slice, output: NDArray[Any]) -> None:
-        self.output[sessions if self._places is None else self._places[sessions], steps] = output
+        rows = sessions if self._places is None else self._places[sessions]
+        self.output[rows, steps] = as_type(output, self.output.dtype)
 
     def finish(self) -> Finished | None:
         if len(self.next_rows):
@@ -96,8 +97,10 @@ class Flight:
         self.plan = plan
         self.model = plan.parts[0].run.model
         self.started = time.perf_counter()
-        pcm = all(part.run.inputs.dtype == np.int16 for part in plan.parts)
-        self._batch = batch = self.model.pipeline.batch(plan.sessions, plan.steps, pcm)
+        pipeline, runs = self.model.pipeline, [part.run for part in plan.parts]
+        narrow_input = all(run.inputs.dtype == pipeline.narrow.input for run in runs)
+        narrow_output = all(run.output.dtype == pipeline.narrow.output for run in runs)
+        self._batch = batch = pipeline.batch(plan.sessions, plan.steps, narrow_input, narrow_output)
         self._parts: list[tuple[Run, slice, slice, slice, bool]] = []
         offset = 0
         for part in plan.parts:

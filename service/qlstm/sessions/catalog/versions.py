@@ -14,11 +14,12 @@ from qlstm.engine import Device, Pipeline
 from qlstm.engine.pool import RowLayout
 from qlstm.errors import PoolFull
 from qlstm.model import Bundle, parse_bundle
+from qlstm.sessions.answers import LastOutputs
 from qlstm.sessions.batching.costs import step_seconds
 from qlstm.sessions.errors import ModelBuilding, UnknownModel, version_mismatch
 from qlstm.sessions.interface import ModelView
 from qlstm.sessions.limits import Footprint, Limits
-from qlstm.sessions.tails import Tails, with_rows
+from qlstm.sessions.tails import Tails
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ class ServedModel(ModelView):
         # The least that a step has cost. Only audio streams need it known before they run.
         self.step_seconds = step_seconds(self.pipeline) if self.model.sample_rate else math.inf
         # The output of the single step that wrote each row: the answer to a repeat of that step.
-        self.last_output = np.zeros((self.pool.rows + 1, self.model.output.size), self.model.output.dtype)
+        self.last_output = LastOutputs(self.model.output, self.pipeline.narrow.output, self.pool.rows + 1)
         self.tails = Tails(self.model.input.size, self.model.input.dtype)
 
     @property
@@ -58,16 +59,15 @@ class ServedModel(ModelView):
         """Rows of the pool, each with a place in `last_output`. Raises PoolFull."""
         rows = self.pool.allocate(count)
         try:
-            self.last_output = with_rows(self.last_output, self.pool.rows + 1)
+            self.last_output.reserve(self.pool.rows + 1)
         except PoolFull:
             self.pool.release(rows)
             raise
         return rows
 
-    def keep_outputs(self, rows: NDArray[np.int32], outputs: NDArray[Any]) -> None:
-        """Those of one step. NumPy moves a row several times faster as a single value."""
-        whole = f"V{self.output_bytes}"
-        self.last_output.view(whole)[:, 0][rows] = np.ascontiguousarray(outputs).view(whole).reshape(-1)
+    def output_dtype(self, wanted: str | None) -> np.dtype[Any]:
+        """The model's own, unless the device can write the wanted one."""
+        return np.dtype(wanted if wanted and wanted == self.pipeline.narrow.output else self.model.output.dtype)
 
 
 class Catalog:

@@ -100,7 +100,7 @@ def of_sessions(
     apart = (steps > 1) & (is_parked | (steps * model.output_bytes > (_INLINE_BYTES if inline else 0)))
     answers: list[bytes | memoryview] = [b""] * len(slots) if apart.any() else []
     for index in np.flatnonzero(apart).tolist():
-        if (answer := table.answers.of(slots.item(index))) is not None:
+        if (answer := table.answers.of(slots.item(index), model.model.output.dtype)) is not None:
             answers[index] = _view(answer)
     rows[is_parked], buffered = FRESH_ROW, headers["buffered"] * ~is_parked
     outputs = _outputs(table, model, slots, steps * ~(apart | is_parked))
@@ -184,7 +184,7 @@ def ending(record: Record, model: ServedModel) -> Ending:
 
 def answer_of(answer: bytes, model: ServedModel) -> NDArray[Any]:
     """As `[1,T,O]`."""
-    return np.frombuffer(answer, model.last_output.dtype).reshape(1, -1, model.last_output.shape[1])
+    return np.frombuffer(answer, model.model.output.dtype).reshape(1, -1, model.model.output.size)
 
 
 def restore(table: SessionTable, model: ServedModel, slots: Slots, rows: NDArray[np.int32]) -> None:
@@ -195,11 +195,11 @@ def restore(table: SessionTable, model: ServedModel, slots: Slots, rows: NDArray
     states = np.frombuffer(b"".join(each[start:end] for each in data), np.uint8)
     model.pool.write(rows, states.reshape(len(data), end - start))
     headers = headers_in(data)
-    outputs, tails = model.last_output, model.tails
+    output, tails = model.model.output, model.tails
     counts = zip(headers["answer_steps"].tolist(), headers["buffered"].tolist(), strict=True)
     for index, (steps, buffered) in enumerate(counts):
         if steps == 1:
-            outputs[rows[index]] = np.frombuffer(data[index], outputs.dtype, outputs.shape[1], end)
+            model.last_output.write(rows[index : index + 1], np.frombuffer(data[index], output.dtype, output.size, end))
         if buffered:
             values = np.frombuffer(data[index][-buffered * tails.dtype.itemsize :], tails.dtype)
             tails.write(slots[index : index + 1], values[None])
@@ -243,14 +243,14 @@ def _states(model: ServedModel, rows: NDArray[np.int32]) -> NDArray[np.uint8]:
 
 def _outputs(table: SessionTable, model: ServedModel, slots: Slots, steps: NDArray[np.int64]) -> Ragged | None:
     """The last `steps` outputs of each session, where they are still kept."""
-    counts, last = np.flatnonzero(np.bincount(steps)).tolist(), model.last_output
+    counts, last, port = np.flatnonzero(np.bincount(steps)).tolist(), model.last_output, model.model.output
     if not any(counts):
         return None
     if counts == [1]:
-        return Ragged(as_bytes(last[table.row[slots]]), steps * model.output_bytes)
-    outputs, sizes = np.zeros((len(slots), counts[-1], last.shape[1]), last.dtype), steps * model.output_bytes
+        return Ragged(as_bytes(last.read(table.row[slots])), steps * model.output_bytes)
+    outputs, sizes = np.zeros((len(slots), counts[-1], port.size), port.dtype), steps * model.output_bytes
     single, several = np.flatnonzero(steps == 1), np.flatnonzero(steps > 1)
-    outputs[single, 0] = last[table.row[slots[single]]]
+    outputs[single, 0] = last.read(table.row[slots[single]])
     sizes[several[~table.answers.recall(slots[several], outputs, several)]] = 0
     return Ragged(as_bytes(outputs), sizes)
 
