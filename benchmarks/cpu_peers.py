@@ -12,12 +12,12 @@ import numpy as np
 import onnxruntime
 from ai_edge_litert.interpreter import Interpreter
 from onnx import TensorProto, helper
-from tests.tflite_models import TfliteFile
 
 from benchmarks.layers import random_lstm
 from benchmarks.onnx_lstm import lstm_node, make_model
 from benchmarks.shapes import POOL_ROWS, Layer, Load
 from benchmarks.timing import Timing, measure
+from tests.support.tflite_models import TfliteFile
 
 
 def describe() -> str:

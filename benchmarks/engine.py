@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 from benchmarks import report
 from benchmarks.floor import measure_limits
-from benchmarks.layers import random_model
+from benchmarks.layers import GRU, random_model
 from benchmarks.pipeline import TimedPipeline
 from benchmarks.report import Comparison
 from benchmarks.shapes import LAYERS, LOADS, POOL_ROWS, Layer, Load
@@ -30,15 +30,17 @@ from qlstm.engine import Device, open_device
 from qlstm.errors import QlstmError
 
 Peers = dict[str, Callable[[Layer, Load, float], Timing]]
-FORMS = ("int8", "int8 with options", "fp16", "int8-weights", "fp32")
-GRAPH, EAGER = "cuDNN graph", "cuDNN eager"
+FORMS = ("int8", "int8 with options", "fp16", "int8-weights", "fp32", GRU)
+GRAPH, EAGER, FP32_GRAPH, GRU_GRAPH = "cuDNN fp16", "cuDNN fp16 eager", "cuDNN fp32", "cuDNN GRU"
 ORT_INT8, ORT_FP32, LITERT = "ONNX Runtime int8", "ONNX Runtime fp32", "LiteRT int8"
 
 
 def _cudnn() -> tuple[str, Peers]:
-    from benchmarks import cudnn  # The peers are no dependencies of the project.
+    from benchmarks import cuda, cudnn  # The peers are no dependencies of the project.
 
-    return cudnn.describe(), {GRAPH: cudnn.time_graph, EAGER: cudnn.time_eager}
+    graphs = {GRAPH: ("lstm", "fp16"), FP32_GRAPH: ("lstm", "fp32"), GRU_GRAPH: ("gru", "fp16")}
+    peers: Peers = {name: partial(cudnn.time_graph, *kind) for name, kind in graphs.items()}
+    return cuda.describe(), peers | {EAGER: cudnn.time_eager}
 
 
 def _cpu_runtimes() -> tuple[str, Peers]:
@@ -56,9 +58,14 @@ class Suite(NamedTuple):
     comparisons: Sequence[tuple[str, str]]  # The chart shows the first two.
 
 
-GPU_PAIRS = [("int8", GRAPH), ("fp16", GRAPH), ("int8-weights", GRAPH), ("int8", EAGER), ("int8", "int8 with options")]
+GPU_PAIRS = [
+    *((form, GRAPH) for form in ("int8", "fp16", "int8-weights")),
+    ("fp32", FP32_GRAPH),
+    (GRU, GRU_GRAPH),
+    ("int8", EAGER),
+]
 CPU_PAIRS = [("int8", ORT_INT8), ("fp32", ORT_FP32), ("int8", LITERT)]
-GPU_SUITE = Suite(LAYERS, LOADS, FORMS[:4], _cudnn, GPU_PAIRS)
+GPU_SUITE = Suite(LAYERS, LOADS, FORMS, _cudnn, GPU_PAIRS)
 CPU_SUITE = Suite(LAYERS[:2], ["1x1", "256x1", "1x256"], ["int8", "fp32"], _cpu_runtimes, CPU_PAIRS)
 
 
@@ -83,9 +90,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     print(report.times_head(names))
     for layer in layers:
         with ExitStack() as stack:
-            engines = {form: TimedPipeline(device, random_model(layer, form)) for form in forms}
+            absent = (GRU, GRU_GRAPH) if layer.projection else ()
+            engines = {form: TimedPipeline(device, random_model(layer, form)) for form in forms if form not in absent}
             contenders = {form: stack.enter_context(closing(each)).time for form, each in engines.items()}
-            contenders |= {name: partial(peer, layer) for name, peer in peers.items()}
+            contenders |= {name: partial(peer, layer) for name, peer in peers.items() if name not in absent}
             for load in loads:
                 results.append(_time_shape(layer, load, contenders, args.seconds))
                 results[-1].floor_us = limits.floor_us(layer, load)

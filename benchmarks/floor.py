@@ -15,8 +15,9 @@ from qlstm.engine import Device, host_memory
 from qlstm.engine.gemm import integer_product
 from qlstm.engine.source import program_source
 
-_CHAINS, _TURNS = 8, 1 << 15
+_TURNS = 1 << 15
 _COPIED_BYTES = 16 << 20
+_SECONDS = 0.3  # For each limit. A shared machine is slow for moments.
 
 
 @dataclass(frozen=True)
@@ -36,29 +37,34 @@ class Limits:
 def measure_limits(device: Device) -> Limits:
     family, queue = device.family, device.queue()
     tensor_cores, warps = family.name == "tensor-core", min(family.max_warps, 8)
-    defines = {**family.tile_defines(1, warps), "CHAINS": _CHAINS, "TENSOR_CORES": tensor_cores}
+    chains = 4 if family.is_cpu and family.lanes == 8 else 8  # Two sums each, which must fit the registers
+    defines = {**family.tile_defines(1, warps), "CHAINS": chains, "TENSOR_CORES": tensor_cores}
     source = program_source(integer_product(family, 0).files(), defines)
     source += Path(__file__).with_suffix(".cl").read_text()
 
     # The engine runs its smallest batches on the calling thread where it can.
     nothing, quick_queue = cl.Kernel(device.program(source, True), "nothing"), device.queue(inline=True)
-    launch = _least(lambda: cl.enqueue_nd_range_kernel(quick_queue, nothing, (1,), (1,)), 200)
+    launch = _least(lambda: cl.enqueue_nd_range_kernel(quick_queue, nothing, (1,), (1,)))
 
     host, target = host_memory.allocate(queue, _COPIED_BYTES), device.buffer(queue, _COPIED_BYTES)
-    copy = _least(lambda: cl.enqueue_copy(queue, target, host.bytes), 5)
+    copy = _least(lambda: cl.enqueue_copy(queue, target, host.bytes))
 
-    group = warps * family.warp_size
-    items = 4 * device.info.compute_units * group
-    products, result = cl.Kernel(device.program(source), "products"), device.buffer(queue, 64 * (items + 2))
-    busy = _least(lambda: products(queue, (items,), (group,), result, np.int32(_TURNS)), 5)
+    # A processor's threads are slow to wake, so one core is timed and stands for all.
+    group, units = warps * family.warp_size, device.info.compute_units
+    items, copies = (1, units) if family.is_cpu else (4 * units * group, 1)
+    products, result = cl.Kernel(device.program(source, True), "products"), device.buffer(quick_queue, 64 * (items + 2))
+    products.set_args(result, np.int32(_TURNS))
+    busy = _least(lambda: cl.enqueue_nd_range_kernel(quick_queue, products, (items,), (group,)))
     # One work-item's share of an mma, or of a chunk.
-    per_turn = _CHAINS // 2 * 16 * 8 * 32 // 32 if tensor_cores else 2 * _CHAINS * family.chunk_bytes * family.lanes
-    return Limits(launch, _COPIED_BYTES / copy, items * _TURNS * per_turn / busy)
+    per_turn = chains // 2 * 16 * 8 * 32 // 32 if tensor_cores else 2 * chains * family.chunk_bytes * family.lanes
+    return Limits(launch, _COPIED_BYTES / copy, copies * items * _TURNS * per_turn / (busy - launch))
 
 
-def _least(start: Callable[[], cl.Event], calls: int) -> float:
-    times = []
-    for _ in range(calls):
+def _least(start: Callable[[], cl.Event]) -> float:
+    start().wait()
+    times: list[float] = []
+    end = time.perf_counter() + _SECONDS
+    while time.perf_counter() < end or not times:
         began = time.perf_counter()
         start().wait()
         times.append(time.perf_counter() - began)

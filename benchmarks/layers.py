@@ -9,8 +9,9 @@ import numpy as np
 
 from benchmarks.shapes import Layer
 from qlstm.convert.quantize import quantize
-from qlstm.model import GATES, FloatLstm, IntegerLstm, Model, Signal, Tensor, gate_names
+from qlstm.model import GATES, FloatLstm, IntegerLstm, Model, Rnn, Signal, Tensor, gate_names
 
+GRU = "fp16 GRU"
 OPTIONS = ("cifg", "peephole", "layer-norm")
 UNIT_SCALE = 1 / 128  # Codes cover [-1, 1).
 
@@ -46,8 +47,20 @@ def random_lstm(layer: Layer, options: Collection[str], rng: np.random.Generator
     )
 
 
+def _random_gru(layer: Layer, rng: np.random.Generator) -> Rnn:
+    def uniform(*shape: int) -> Tensor:
+        return Tensor((rng.uniform(-3, 3, shape) / shape[-1] ** 0.5).astype(np.float32))
+
+    gates = 3 * layer.cells
+    tensors = {"input_weights": uniform(gates, layer.inputs), "recurrent_weights": uniform(gates, layer.cells)}
+    tensors |= {"bias": uniform(gates), "recurrent_bias": uniform(layer.cells)}
+    return Rnn(input=Signal(layer.inputs), output=Signal(layer.cells), tensors=tensors, cell="gru")
+
+
 def random_model(layer: Layer, form: str) -> Model:
-    """`form` is a precision, or "int8 with options" for CIFG, peephole and layer norm together."""
+    """`form` is an LSTM's precision, "int8 with options" for CIFG, peephole and layer norm together, or GRU."""
+    if form == GRU:
+        return quantize(Model([_random_gru(layer, np.random.default_rng(0))]), "fp16")
     lstm = random_lstm(layer, OPTIONS if form == "int8 with options" else (), np.random.default_rng(0))
     if form in ("int8", "int8 with options"):
         return Model([lstm])

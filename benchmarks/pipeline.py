@@ -67,10 +67,13 @@ def _time(pipeline: Pipeline, rows: Array, load: Load, seconds: float, rng: np.r
     states = _random_states(model, sessions, rng)
     pipeline.pool.write(source, states)
     inputs = _random(rng, (REQUESTS, sessions, steps, model.input.size), np.dtype(model.input.dtype))
-    tolerance = TOLERANCES[model.layers[0].precision]
+    tolerance = TOLERANCES[precision := model.layers[0].precision]
+    # float16 in and out, as an fp16 peer has
+    narrow = precision in ("fp16", "int8-weights") and pipeline.narrow == ("float16", "float16")
+    inputs = inputs.astype(np.float16) if narrow else inputs
 
     checked = np.unique([0, *rng.integers(sessions, size=CHECKED_SESSIONS - 2), sessions - 1])
-    outputs, final_states = _expected(model, inputs[:, checked], states[checked])
+    outputs, final_states = _expected(model, inputs[:, checked].astype(model.input.dtype), states[checked])
     turns = itertools.cycle(range(REQUESTS))
     request = 0
     results: list[tuple[int, Array]] = []  # Checked afterwards, so that no more runs between our calls than the peer's.
@@ -79,7 +82,7 @@ def _time(pipeline: Pipeline, rows: Array, load: Load, seconds: float, rng: np.r
         nonlocal request
         request = next(turns)
         start = time.perf_counter()
-        batch = pipeline.batch(sessions, steps)
+        batch = pipeline.batch(sessions, steps, narrow, narrow)
         taken = time.perf_counter()
         batch.source[:], batch.target[:], batch.input[:] = source, target, inputs[request]
         filled = time.perf_counter()

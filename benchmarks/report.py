@@ -35,9 +35,10 @@ class Result:
 
 
 def mean_speedup(results: Sequence[Result], comparison: Comparison) -> float | None:
-    """The geometric mean over all shapes. One failure leaves none, for a mean over the rest could flatter."""
+    """The geometric mean over the shapes that have both. A failure leaves none, for the rest could flatter."""
     speedups = [speedup for result in results if (speedup := result.speedup(comparison))]
-    return geometric_mean(speedups) if len(speedups) == len(results) else None
+    failed = any(name in result.failures for result in results for name in comparison)
+    return geometric_mean(speedups) if speedups and not failed else None
 
 
 def times_head(contenders: Sequence[str]) -> str:
@@ -45,9 +46,9 @@ def times_head(contenders: Sequence[str]) -> str:
 
 
 def times_row(result: Result, contenders: Sequence[str]) -> str:
-    timings = [result.timings.get(name) for name in contenders]
-    times = [f"{timing.median_us:,.0f}" if timing else "failed" for timing in timings]
-    return _line(result.layer, result.load, f"{result.floor_us:,.0f}", *times)
+    times = {name: f"{timing.median_us:,.0f}" for name, timing in result.timings.items()}
+    times |= dict.fromkeys(result.failures, "failed")
+    return _line(result.layer, result.load, f"{result.floor_us:,.0f}", *(times.get(name, "") for name in contenders))
 
 
 def speedup_table(results: Sequence[Result], comparisons: Sequence[Comparison]) -> str:
@@ -86,7 +87,7 @@ def _head(*figures: str) -> str:
 
 
 def _ratio(speedup: float | None) -> str:
-    return "none" if speedup is None else f"{speedup:.2f}x"
+    return "" if speedup is None else f"{speedup:.2f}x"
 
 
 def _line(*cells: str) -> str:

@@ -5,9 +5,11 @@ import re
 
 import pytest
 
-from benchmarks import engine, report
+from benchmarks import engine, models, report
 from benchmarks.timing import Timing
+from port_models import doubler
 from qlstm import reference
+from qlstm.engine import Pipeline
 
 
 def run(tmp_path, *arguments):
@@ -41,4 +43,18 @@ def test_the_mean_is_geometric_and_needs_every_shape():
 
     results = [result(10, 80), result(10, 5)]
     assert report.mean_speedup(results, report.Comparison("int8", "peer")) == pytest.approx(2)
-    assert report.mean_speedup([*results, report.Result("", "")], report.Comparison("int8", "peer")) is None
+    failed = report.Result("", "", failures={"peer": "no memory"})
+    assert report.mean_speedup([*results, failed], report.Comparison("int8", "peer")) is None
+
+
+def test_a_gru_is_timed_where_there_is_no_projection(tmp_path):
+    status, shapes = run(tmp_path, "--layers", "20/24", "20/24/12", "--loads", "2x1", "--forms", "fp16 GRU")
+    assert (status, [list(shape["timings"]) for shape in shapes]) == (0, [["fp16 GRU"], []])
+
+
+def test_a_whole_model_gets_no_time_unless_its_audio_is_right(device):
+    recording = models.Recording.of(doubler(), "fp32")
+    steps = models.EngineSteps(Pipeline(device, doubler(), rows=20, precompile=False), 5)
+    assert recording.timer(steps.step, 5)(0) > 0
+    with pytest.raises(AssertionError, match="Not equal"):  # Its sessions are no longer fresh.
+        recording.timer(steps.step, 5)
