@@ -152,7 +152,7 @@ def _rows(device: Device, cases: Sequence[Case], folder: Path | None, seconds: f
         recording, own_cases = Recording.of(model, precision), [case for case in cases if case[:2] == (name, precision)]
         of_peers = recording if precision else Recording.of(Recipe.named(name).build(read(name), "fp32"), "fp32")
         rows = min(POOL_ROWS, 4 * max(case.sessions for case in own_cases))
-        with closing(Pipeline(device, model, rows=rows)) as pipeline:
+        with closing(Pipeline(device, model, rows=rows, precompile=False)) as pipeline:
             for case in own_cases:
                 timers = {"": recording.timer(EngineSteps(pipeline, case.sessions).step, case.sessions)}
                 timers |= {} if alone else find_peers(case, of_peers, read)

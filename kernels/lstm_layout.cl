@@ -70,8 +70,9 @@ enum { INPUT_BIAS, RECURRENT_BIAS, PEEPHOLE_WEIGHT, NORM_WEIGHT, NORM_BIAS, PROJ
 
 // A CPU walks the units to and fro, so that a step starts with the weights that the last one left in its cache.
 #if LANES > 1 && SEQUENCE
-#define EACH_UNIT_OF_STEP(unit, step) \
-    for (int left = UNITS, unit = (step) % 2 * (UNITS - 1); left > 0; --left, unit += 1 - (step) % 2 * 2)
+#define EACH_UNIT_OF_STEP(unit, step)                                                                     \
+    for (int left = UNITS, unit = (step) % 2 * (UNITS - 1); left > 0; --left, unit += 1 - (step) % 2 * 2) \
+        if (UNIT_EXISTS(unit))
 #else
 #define EACH_UNIT_OF_STEP(unit, step) EACH_UNIT(unit)
 #endif

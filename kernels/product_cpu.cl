@@ -1,10 +1,14 @@
 // The inner product in vector instructions, for one work-item a group.
 //
 // Weights are packed as [depth / CHUNK][plane][row][CHUNK]: a lane holds one row's CHUNK weights, and every lane meets
-// the same operands. 8-bit operands are unsigned, as VNNI wants them.
+// the same operands. 8-bit operands are unsigned with VNNI, which wants them so, and else signed.
 
 #ifndef VNNI
 #define VNNI 0  // the processor has AVX-512 VNNI, whether or not the compiler knows it
+#endif
+
+#ifndef SYMMETRIC_WEIGHTS
+#define SYMMETRIC_WEIGHTS 0  // none is -128, so all can be negated
 #endif
 
 #define CHUNK (4 / (int)sizeof(operand))  // the depth of one turn of the loop
@@ -30,23 +34,32 @@ INLINE chunk load_operands(SHARED const operand *from) { return (ints)(*(SHARED 
 
 #if LANES == 16 && defined(__AVX512BW__)
 #define MULTIPLY_PAIRS __builtin_ia32_pmaddwd512
+#define MULTIPLY_BYTES __builtin_ia32_pmaddubsw512
+#define WITH_SIGNS(values, of) (((values) ^ ((of) >> 7)) - ((of) >> 7))
 #elif LANES == 8 && defined(__AVX2__)
 #define MULTIPLY_PAIRS __builtin_ia32_pmaddwd256
+#define MULTIPLY_BYTES __builtin_ia32_pmaddubsw256
+#define WITH_SIGNS __builtin_ia32_psignb256
 #endif
+typedef short pairs __attribute__((vector_size(4 * LANES)));
+typedef char bytes __attribute__((vector_size(4 * LANES)));
 
 INLINE sums add_chunk(sums total, const chunk a, const chunk b) {
 #if VNNI && LANES == 16 && defined(__AVX512BW__)
     __asm__("vpdpbusd %2, %1, %0" : "+v"(total) : "v"(b), "v"(a));
     return total;
-#elif defined(MULTIPLY_PAIRS)
-    // Even and odd bytes are widened apart, because pmaddubsw saturates.
-    typedef short pairs __attribute__((vector_size(4 * LANES)));
-    const pairs even = __builtin_astype(b & 0x00ff00ff, pairs), odd = __builtin_astype((b >> 8) & 0x00ff00ff, pairs);
-    const pairs weights = __builtin_astype(a, pairs);
-    return total + __builtin_astype(MULTIPLY_PAIRS((weights << 8) >> 8, even), ints) +
-           __builtin_astype(MULTIPLY_PAIRS(weights >> 8, odd), ints);
+#elif defined(MULTIPLY_PAIRS) && !VNNI && SYMMETRIC_WEIGHTS
+    // pmaddubsw saturates, but not on two products of at most 128 x 127. So the operands give the weights their signs.
+    const bytes operands = __builtin_astype(b, bytes);
+    const pairs products =
+        MULTIPLY_BYTES(WITH_SIGNS(operands, operands), WITH_SIGNS(__builtin_astype(a, bytes), operands));
+    return total + __builtin_astype(MULTIPLY_PAIRS(products, __builtin_astype((ints)0x10001, pairs)), ints);
+#elif defined(MULTIPLY_PAIRS) && !VNNI
+    const pairs weights = __builtin_astype(a, pairs), operands = __builtin_astype(b, pairs);
+    return total + __builtin_astype(MULTIPLY_PAIRS((weights << 8) >> 8, (operands << 8) >> 8), ints) +
+           __builtin_astype(MULTIPLY_PAIRS(weights >> 8, operands >> 8), ints);
 #else
-    EACH(byte, 4) total += ((a << (24 - 8 * byte)) >> 24) * ((b >> (8 * byte)) & 255);
+    EACH(byte, 4) total += ((a << (24 - 8 * byte)) >> 24) * (((b << (24 - 8 * byte)) >> 24) & (VNNI ? 255 : -1));
     return total;
 #endif
 }

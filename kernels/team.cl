@@ -14,6 +14,9 @@
 #ifndef PATIENCE
 #define PATIENCE (1 << 18)  // looks at a mailbox before giving up: about a tenth of a second on a GPU
 #endif
+#ifndef FORGIVEN
+#define FORGIVEN 0  // if set, looks add up over the exchanges, less this many for each
+#endif
 
 #define MEMBER ((int)get_group_id(0) % TEAM)
 #define TEAM_INDEX ((int)get_group_id(0) / TEAM)
@@ -27,6 +30,7 @@ typedef struct {
     global uchar *flags;
     uint tag;
     int places;  // the team's sessions
+    int looks;
 } team_link;
 
 // Each session has a row of `words` in every member's `rows`, of which a member has computed its own `share`.
@@ -44,9 +48,10 @@ INLINE void exchange(__private team_link *link, SHARED void *rows, const int str
     SYNC();  // work-items that take turns on one thread must all have posted before any waits
 
     const int count = link->places * words;
+    link->looks = FORGIVEN ? max(link->looks - FORGIVEN, 0) : 0;
     for (int first = get_local_id(0); first < count; first += BURST * GROUP_SIZE) {
         ulong mail[BURST];
-        for (int looks = 1;; ++looks) {
+        for (;;) {
             bool arrived = true;
             EACH(turn, BURST) {
                 const int index = first + turn * GROUP_SIZE;
@@ -54,7 +59,7 @@ INLINE void exchange(__private team_link *link, SHARED void *rows, const int str
             }
             EACH(turn, BURST) arrived &= (uint)(mail[turn] >> 32) == tag;
             if (arrived) break;
-            if (looks % 64 == 0 && (looks >= PATIENCE || STALL_MARK(link->memory))) {
+            if (++link->looks % 64 == 0 && (link->looks >= PATIENCE || STALL_MARK(link->memory))) {
                 STALL_MARK(link->memory) = link->flags[STALL_FLAG] = 1;
                 break;
             }

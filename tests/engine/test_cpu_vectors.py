@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from qlstm import reference
-from qlstm.engine import Device, Pipeline
-from qlstm.model import Model
-from random_models import random_float_lstm, random_integer_dense, random_integer_lstm
+from qlstm.engine import Device, Gemm, Pipeline
+from qlstm.model import GemmSpec, Model
+from random_models import random_codes, random_float_lstm, random_integer_dense, random_integer_lstm
 
 
 class WithoutX86(Device):
@@ -36,6 +36,27 @@ def test_integer_layers(device, path):
     layer = random_integer_lstm(rng, 37, 45, 21, peephole=True, layer_norm=True)
     model = Model([layer, random_integer_dense(rng, layer.output, 43)])
     np.testing.assert_array_equal(*run_both(lesser(device, path), model))
+
+
+@pytest.mark.parametrize("path", ["avx512", "avx2"])
+@pytest.mark.parametrize("lowest", [-127, -128])
+def test_extreme_codes_saturate_no_product(device, path, lowest):
+    rng = np.random.default_rng(3)
+    a, b = rng.choice(np.int8([-128, 127, 0]), (9, 64)), rng.choice(np.int8([lowest, 127]), (64, 32))
+    np.testing.assert_array_equal(Gemm(GemmSpec(b), lesser(device, path))(a), a.astype(int) @ b)
+
+
+@pytest.mark.parametrize("patience", [1 << 30, 1], ids=["patient", "giving up"])
+def test_cores_share_a_long_sequence(device, patience):
+    if device.kernels != "cpu":
+        pytest.skip("the device is no CPU")
+    device, rng = Device(device.info), np.random.default_rng(6)
+    device.family = replace(device.family, defines={**device.family.defines, "PATIENCE": patience})
+    model = Model([random_integer_lstm(rng, 50, 700, 210, peephole=True, layer_norm=True)])
+    pipeline, x = Pipeline(device, model, rows=2, precompile=False), random_codes(rng, (1, 9, 50))
+    assert pipeline._runner.plan(1, 9)[-1].groups == min(device.info.compute_units, 3)
+    np.testing.assert_array_equal(pipeline.infer(x), reference.run(model, x))
+    assert bool(device.team_stalls) == (patience == 1 and device.info.compute_units > 1)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])

@@ -18,7 +18,7 @@ def with_teams(device, patience=1 << 26):
     """The device as a GPU would use it. On a CPU that is the portable kernels, with a team of one group a core."""
     if device.info.compute_units < 2:
         pytest.skip("a team needs two compute units")
-    if device.family.teams_can_wait:
+    if device.kernels == "tensor-core":
         return device
     teamed = Device(device.info, "portable")
     # A processor looks at a mailbox far faster than a GPU does, and its threads may have to wait for a core.
@@ -51,7 +51,7 @@ def test_a_team_computes_what_the_reference_does(device, layer):
         states = np.tile(model.fresh_state(), (sessions, 1))
         output = np.concatenate([pipeline.infer(piece, states) for piece in np.split(x, [1, 5], axis=1)], axis=1)
         np.testing.assert_allclose(output, reference.run(model, x), rtol=0, atol=1e-5)
-    if device.family.teams_can_wait:
+    if device.kernels == "tensor-core":
         assert waits(pipeline, 3, 4), "a team stalled"
 
 

@@ -125,8 +125,9 @@ def choose_family(info: DeviceInfo, name: str | None) -> Family:
         flags = _processor_flags()
         # The sums of a tile must fit the vector registers: 32 with AVX-512, else 16.
         lanes, slots = (16, 4) if "avx512bw" in flags else (8, 2)
-        defines = {"VNNI": "avx512_vnni" in flags}
-        return Family(name, lanes, 4, 1, (1, slots), local_bytes, defines)
+        # Where other programs take the cores, a member waits for a time slice in every step. So its waits add up.
+        own: Defines = {"VNNI": "avx512_vnni" in flags, "PATIENCE": 1 << 22, "FORGIVEN": 1 << 12}
+        return Family(name, lanes, 4, 1, (1, slots), local_bytes, own, teams_can_wait=True)
     if handle.max_work_group_size < 32:
         raise DeviceError(f"{info.name} runs groups of {handle.max_work_group_size} work-items; expected 32 or more")
     extensions = handle.extensions.split()

@@ -88,12 +88,13 @@ class GemmOperation:
 
 
 def operand_shift(family: Family, dtype: str) -> int:
-    """What staging adds to a code, by flipping its top bit: CPU products want uint8, and the others int8."""
-    return 128 * (family.is_cpu - (dtype == "uint8"))
+    """What staging adds to a code, by flipping its top bit: VNNI wants uint8, and other products int8."""
+    return 128 * (bool(family.defines.get("VNNI")) - (dtype == "uint8"))
 
 
-def integer_product(family: Family, shift: int) -> Product:
-    return Product(family, "integer", 1, {"OPERAND_FLIP": abs(shift)})
+def integer_product(family: Family, shift: int, *matrices: Array) -> Product:
+    symmetric = family.is_cpu and all(matrix.min() > -128 for matrix in matrices)
+    return Product(family, "integer", 1, {"OPERAND_FLIP": abs(shift), "SYMMETRIC_WEIGHTS": symmetric})
 
 
 def fold_zero_point(weights: Array, zero_point: int, bias: Array | None) -> Array:
@@ -132,4 +133,4 @@ def integer_gemm(device: Device, spec: GemmSpec) -> GemmOperation:
         "LOWEST": lowest,
         "HIGHEST": highest,
     }
-    return GemmOperation(device, integer_product(family, shift), defines, weights, channels, spec.output_dtype)
+    return GemmOperation(device, integer_product(family, shift, weights), defines, weights, channels, spec.output_dtype)

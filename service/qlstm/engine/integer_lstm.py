@@ -53,7 +53,7 @@ def integer_arithmetic(device: Device, layer: IntegerLstm) -> LstmArithmetic:
     stage = FixedPointStage(multiplier=multipliers[:, 0], exponent=multipliers[:, 1], dtype="int16")
     input_product = GemmSpec(input_weights.T, a_zero_point=layer.input.zero_point, bias=early_bias, stage=stage)
     return LstmArithmetic(
-        product=integer_product(family, shift),
+        product=integer_product(family, shift, *matrices),
         cell_files=("integer_curves", "integer_lstm_math"),
         defines=defines,
         matrices=matrices,

@@ -22,6 +22,7 @@ _CACHE_BYTES = 64 << 10  # of weights that stay beside a compute unit from step 
 _MAX_PARTS_BYTES = 24 << 10
 _MIN_SPLIT_BYTES = 256  # of operands for one warp
 _CPU_BLOCKS = 4
+_CPU_MEMBER_BYTES, _MOST_CPU_MEMBERS = 256 << 10, 8
 _MAILBOXES = 4  # kernels/team.cl's
 
 
@@ -65,8 +66,9 @@ class ShapeChooser:
 
     def best(self, shapes: list[Shape], sessions: int, waiting: bool) -> Shape:
         if self.family.is_cpu:
-            full = [shape for shape in shapes if shape.sessions * self.compute_units <= sessions]
-            return full[-1] if full else shapes[0]
+            units, alone = self.compute_units, [shape for shape in shapes if shape.team == 1]
+            teams = [shape for shape in shapes if waiting and shape.team > 1 and shape.groups(sessions) <= units]
+            return ([shape for shape in alone if shape.sessions * units <= sessions] or teams or alone[:1])[-1]
         # A team that waits needs all its groups on the device at once.
         room = self.compute_units if waiting and self.family.teams_can_wait else 0
         allowed = [shape for shape in shapes if not self.mailbox_words(shape) or shape.groups(sessions) <= room]
@@ -77,6 +79,10 @@ class ShapeChooser:
         if family.is_cpu:
             splits = [*((slots, 1) for slots in family.slot_choices), (family.slot_choices[-1], _CPU_BLOCKS)]
             shapes = [Shape(sequence, slots, blocks, 1, 1, slots * blocks) for slots, blocks in splits]
+            # Cores that would be idle share a sequence whose weights are too many for one core's cache.
+            most = min(self._weight_bytes(shapes[0]) // _CPU_MEMBER_BYTES, self.compute_units, _MOST_CPU_MEMBERS)
+            if sequence and family.teams_can_wait and most > 1:
+                shapes.append(replace(shapes[0], team=divide_up(self._tiles, divide_up(self._tiles, most))))
         else:
             shares = [divide_up(self._tiles, 1 << power) for power in range(self.compute_units.bit_length())]
             teams = sorted({divide_up(self._tiles, share) for share in shares})

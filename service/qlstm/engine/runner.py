@@ -184,7 +184,8 @@ class Runner:
         self.device.team_stalls += 1
         recurs = monotonic() < self._pause_ends + _LONGEST_PAUSE
         self._pause = min(max(2 * self._pause * recurs, _SHORTEST_PAUSE), _LONGEST_PAUSE)
-        log.warning(
+        log.log(
+            logging.INFO if self.device.family.is_cpu else logging.WARNING,  # Sharing a processor is usual.
             "%s did not run a kernel's groups together, perhaps because another program is using it; "
             "for %g s this model uses slower kernels that do not need that",
             self.device.info.name,
