@@ -43,7 +43,7 @@ INLINE floats clip(const floats x, const float low, const float high) {
     return x < low ? (floats)low : x > high ? (floats)high : x;
 }
 
-// OpenCL's own exp and tanh take several times as long as these, which are within 3e-7.
+// OpenCL's own exp and tanh take several times as long as these, which are within 4e-7.
 #if NATIVE_CURVES
 
 INLINE floats logistic(const floats x) { return native_recip(1.0f + native_exp2(-M_LOG2E_F * x)); }
@@ -89,6 +89,15 @@ INLINE piece_value load_piece(global const signal *from, const int piece) {
     return piece == 4 ? *(global const float4 *)from : (float4)(*from);
 }
 
+// NVIDIA's vloada_half4 and vstorea_half4 move each value by itself. Over a bus, that is twenty times slower.
+INLINE float4 four_from_halves(const uint2 bits) { return vloada_half4(0, (private const half *)&bits); }
+
+INLINE uint2 four_to_halves(const float4 x) {
+    ushort4 bits;
+    vstorea_half4(x, 0, (private half *)&bits);
+    return as_uint2(bits);
+}
+
 #if HALF_OPERANDS
 
 typedef ushort operand;
@@ -101,14 +110,14 @@ INLINE void store_operands(SHARED operand *to, const float x) { vstore_half(in_h
 INLINE void store_piece(SHARED operand *to, const piece_value x, const int piece) {
     if (piece == 4) {
         const float4 held = {in_half_range(x.x), in_half_range(x.y), in_half_range(x.z), in_half_range(x.w)};
-        vstorea_half4(held, 0, (SHARED half *)to);
+        *(SHARED uint2 *)to = four_to_halves(held);
     } else {
         store_operands(to, x.x);
     }
 }
 
 #define LOAD_OPERAND(from) vload_half(0, (SHARED const half *)(from))
-#define LOAD_FOUR_OPERANDS(from) vloada_half4(0, (SHARED const half *)(from))
+#define LOAD_FOUR_OPERANDS(from) four_from_halves(*(SHARED const uint2 *)(from))
 
 #else
 
@@ -151,14 +160,14 @@ INLINE void store_half_piece(SHARED operand *to, const piece_value loaded, const
     else
         *to = bits.x;
 #else
-    store_piece(to, vloada_half4(0, (private const half *)&bits), piece);
+    store_piece(to, four_from_halves(bits), piece);
 #endif
 }
 
 // What float16 cannot hold becomes its largest value.
 INLINE void store_halves(global half *to, const float4 x, const int piece) {
     if (piece == 4)
-        vstorea_half4(clamp(x, -65504.0f, 65504.0f), 0, to);
+        *(global uint2 *)to = four_to_halves(clamp(x, -65504.0f, 65504.0f));
     else
         vstore_half(clamp(x.x, -65504.0f, 65504.0f), 0, to);
 }

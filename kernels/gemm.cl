@@ -23,6 +23,7 @@
 #endif
 #define WINDOWS_OVERHANG (WINDOW_LEAD > 0 || (WINDOWS - 1) * WINDOW_STRIDE + INPUTS > STEP_INPUTS)
 
+#define GROUP_INPUT_BYTES (BLOCK * INPUTS * sizeof(signal))
 #define TILES DIVIDE_UP(OUTPUTS, TILE_CHANNELS)
 #define TILE_WEIGHTS(tile, start) (weights + ((size_t)(tile) * DEPTH + (start)) * TILE_CHANNELS)
 
@@ -75,7 +76,7 @@ KERNEL gemm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
     local operand block[BLOCK * STRIDE] __attribute__((aligned(64)));
     const int count = batch.sessions * batch.steps * WINDOWS, first = get_group_id(0) * BLOCK;
 #if SPAN >= DEPTH
-    AWAIT_BUS(BLOCK * INPUTS * sizeof(signal));
+    AWAIT_BUS();
     STAGE_SPAN(0);
     SYNC();
     LEAVE_BUS();

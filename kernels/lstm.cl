@@ -40,11 +40,43 @@ INLINE void finish_sums(sums total[PLANES][SLOTS], global const NUMBER *channels
         EACH(slot, SLOTS) total[plane][slot] = total[plane][slot] * scale[plane] + bias[plane];
 }
 
+// With fewer units than warps, GATE_SPLITS warps each take a part of a unit's depth, and a barrier later the unit's own
+// warp adds those up. Each of a step's two products has its own parts.
+typedef JOIN(NUMBER, 4) plane_sums;
+#define MEMBER_UNITS (MEMBER_TILES * BLOCKS)
+#define GATE_PART(product, warp, slot) \
+    ((SHARED plane_sums *)parts)[(((RECURRENT_BIAS - (product)) * WARPS + (warp)) * SLOTS + (slot)) * WARP_SIZE + LANE]
+
+#if GATE_SPLITS > 1
+INLINE void share_gate_product(SHARED uchar *parts, const int biases, WEIGHT_SPACE const weight *weights,
+                               SHARED const operand *rows, const int stride, const int depth) {
+    const int part_depth = ROUND_UP(DIVIDE_UP(depth, GATE_SPLITS), CHUNK), start = WARP / MEMBER_UNITS * part_depth;
+    // A warp without a tile repeats another's. With no branch, a sequence's few weights stay in registers.
+    const int turn = min(WARP % MEMBER_UNITS / BLOCKS, TILES - 1 - MEMBER * MEMBER_TILES);
+    const bool is_even = part_depth * WARPS == depth * MEMBER_UNITS;
+    sums total[PLANES][SLOTS] = {{0}};
+    multiply(total, weights + ((size_t)turn * depth + start) * TILE_CHANNELS,
+             rows + WARP % BLOCKS * BLOCK * stride + start, stride,
+             is_even ? part_depth : min(part_depth, depth - start), FIRST_PLANE);
+    EACH(slot, SLOTS) {
+        GATE_PART(biases, WARP, slot) = (plane_sums)(total[0][slot], total[1][slot], total[2][slot], total[3][slot]);
+    }
+}
+#endif
+
 INLINE void gate_product(sums total[PLANES][SLOTS], global const NUMBER *channels, const int biases, const int tile,
                          WEIGHT_SPACE const weight *tile_weights, SHARED const operand *block, const int stride,
-                         const int depth) {
+                         const int depth, SHARED uchar *parts) {
     start_sums(total, channels, biases, tile);
+#if GATE_SPLITS > 1
+    EACH(split, GATE_SPLITS)
+        EACH(slot, SLOTS) {
+            const plane_sums part = GATE_PART(biases, split * MEMBER_UNITS + WARP, slot);
+            total[0][slot] += part.x, total[1][slot] += part.y, total[2][slot] += part.z, total[3][slot] += part.w;
+        }
+#else
     multiply(total, tile_weights, block, stride, depth, FIRST_PLANE);
+#endif
     finish_sums(total, channels, biases, tile);
 }
 
@@ -149,6 +181,15 @@ INLINE bool store_state(global void *to, SHARED const operand *state, const int 
         if (!ALL_FINITE(cells[KEPT(unit)][slot])) REPORT_FAULT(session, batch.steps - 1);                         \
     }
 
+// A unit's input terms in a step of a sequence. A work-item with registers to spare loads them a step ahead.
+#define TERMS(unit, slot, step)                                                                            \
+    (BATCH_INPUT(HOISTED_TYPE) + ((size_t)SESSION(UNIT_SESSION(unit, slot)) * steps + (step)) * CHANNELS + \
+     UNIT_TILE(unit) * TILE_CHANNELS)
+#define LOOKS_AHEAD (SEQUENCE && LANES == 1 && UNITS == 1 && SLOTS <= 2)
+typedef JOIN(HOISTED_TYPE, 4) plane_terms;
+#define LOOK_AHEAD(unit, step) \
+    EACH(slot, SLOTS) ahead[slot] = ((global const plane_terms *)TERMS(unit, slot, step))[TILE_ROW]
+
 // For debugging, the state may have four more vectors, GATE_BYTES apart, that take the last step's gate values.
 #ifdef GATES_OFFSET
 #define TRACE_GATES(unit, values)                                                                             \
@@ -173,6 +214,7 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
     SHARED operand *input = (SHARED operand *)(workspace + INPUT_AREA);
     SHARED operand *state = (SHARED operand *)(workspace + STATE_AREA);
     SHARED operand *hidden = (SHARED operand *)(workspace + HIDDEN_AREA);
+    SHARED uchar *parts = workspace + PARTS_AREA;
     const int first_session = TEAM_INDEX * GROUP_SESSIONS, steps = SEQUENCE ? batch.steps : 1;
     team_link team = {team_memory, FLAGS, batch.last_tag, min(GROUP_SESSIONS, (int)batch.sessions - first_session)};
     const int stored_places = found_stall(team_memory, FLAGS) ? 0 : team.places;
@@ -181,7 +223,7 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
 
     const member_weights own = find_weights(weights, workspace + WEIGHT_AREA);
 #if !SEQUENCE
-    AWAIT_BUS(GROUP_SESSIONS * INPUTS * sizeof(signal));
+    AWAIT_BUS();
     STAGE_INPUT(input, INPUT_STRIDE, GROUP_SESSIONS, INPUT_DEPTH, PIECE(INPUTS), place < team.places && k < INPUTS,
                 (size_t)(first_session + place) * INPUTS + k);
 #endif
@@ -192,6 +234,10 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
     }
     if (KEEPS_UNITS)
         EACH_UNIT(unit) LOAD_CELLS(unit);
+#if LOOKS_AHEAD
+    plane_terms ahead[SLOTS];
+    EACH_UNIT(unit) LOOK_AHEAD(unit, 0);
+#endif
 #if RESIDENT
     finish_weight_copies();
 #endif
@@ -199,26 +245,33 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
     if (!SEQUENCE) LEAVE_BUS();
 
     for (int step = 0; step < steps; ++step) {
+#if GATE_SPLITS > 1
+        if (!SEQUENCE) share_gate_product(parts, INPUT_BIAS, own.input, input, INPUT_STRIDE, INPUT_DEPTH);
+        share_gate_product(parts, RECURRENT_BIAS, own.recurrent, state, STATE_STRIDE, STATE_DEPTH);
+        SYNC();
+#endif
         EACH_UNIT_OF_STEP(unit, step) {
             const int tile = UNIT_TILE(unit), block_start = UNIT_BLOCK(unit) * BLOCK;
             __private sums(*mine)[PLANES] = gates[LAYER_NORM ? unit : 0];
             sums total[PLANES][SLOTS];
             if (!KEEPS_UNITS) LOAD_CELLS(unit);
-            if (SEQUENCE) {
-                EACH(slot, SLOTS) {
-                    const size_t index = (size_t)SESSION(UNIT_SESSION(unit, slot)) * steps + step;
-                    LOAD_PLANES(mine[slot], NUMBER, HOISTED_TYPE,
-                                BATCH_INPUT(HOISTED_TYPE) + index * CHANNELS + tile * TILE_CHANNELS);
-                }
-            } else {
-                gate_product(total, channels, INPUT_BIAS, tile, own.input + (size_t)UNIT_TURN(unit) * INPUT_TILE,
-                             input + block_start * INPUT_STRIDE, INPUT_STRIDE, INPUT_DEPTH);
-                EACH(slot, SLOTS)
-                    EACH(gate, PLANES) mine[slot][gate] = input_term(gate, total[gate][slot]);
+#if LOOKS_AHEAD
+            EACH(slot, SLOTS) {
+                mine[slot][0] = ahead[slot].x, mine[slot][1] = ahead[slot].y;
+                mine[slot][2] = ahead[slot].z, mine[slot][3] = ahead[slot].w;
             }
+            LOOK_AHEAD(unit, min(step + 1, steps - 1));
+#elif SEQUENCE
+            EACH(slot, SLOTS) LOAD_PLANES(mine[slot], NUMBER, HOISTED_TYPE, TERMS(unit, slot, step));
+#else
+            gate_product(total, channels, INPUT_BIAS, tile, own.input + (size_t)UNIT_TURN(unit) * INPUT_TILE,
+                         input + block_start * INPUT_STRIDE, INPUT_STRIDE, INPUT_DEPTH, parts);
+            EACH(slot, SLOTS)
+                EACH(gate, PLANES) mine[slot][gate] = input_term(gate, total[gate][slot]);
+#endif
             gate_product(total, channels, RECURRENT_BIAS, tile,
                          own.recurrent + (size_t)UNIT_TURN(unit) * RECURRENT_TILE, state + block_start * STATE_STRIDE,
-                         STATE_STRIDE, STATE_DEPTH);
+                         STATE_STRIDE, STATE_DEPTH, parts);
             EACH(slot, SLOTS)
                 EACH(gate, PLANES) {
                     mine[slot][gate] = add_recurrent_term(gate, mine[slot][gate], total[gate][slot]);
@@ -259,7 +312,7 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
         exchange(&team, hidden, WORDS(HIDDEN_STRIDE), WORDS(MEMBER_TILES * TILE_ROWS), WORDS(TILES * TILE_ROWS));
 #endif
 #if PROJECTION
-        project(own.projection, channels, hidden, state, (SHARED sums *)(workspace + PARTS_AREA));
+        project(own.projection, channels, hidden, state, (SHARED sums *)parts);
         SYNC();
 #if SEQUENCE
         exchange(&team, state, WORDS(STATE_STRIDE), WORDS(MEMBER_OUTPUTS), WORDS(PROJECTION_TILES * TILE_CHANNELS));

@@ -12,6 +12,9 @@
 #ifndef SPLITS
 #define SPLITS 1  // warps that share the depth of one unit of the projection
 #endif
+#ifndef GATE_SPLITS
+#define GATE_SPLITS 1  // and of one unit of the gates
+#endif
 #ifndef SCALES
 #define SCALES 0  // if set, each bias in `channels` has the scale of its row of weights this far behind it
 #endif
@@ -33,6 +36,7 @@ enum { PLAIN_SUM = 3 };
 enum { INPUT_BIAS, RECURRENT_BIAS, PEEPHOLE_WEIGHT, NORM_WEIGHT, NORM_BIAS, PROJECTION_BIAS };
 
 #define GROUP_SESSIONS (BLOCKS * BLOCK)
+#define GROUP_INPUT_BYTES (GROUP_SESSIONS * INPUTS * sizeof(signal))
 #define TILES DIVIDE_UP(CELLS, TILE_ROWS)
 #define CHANNELS (TILES * TILE_CHANNELS)
 #define PROJECTION_TILES DIVIDE_UP(OUTPUTS, TILE_CHANNELS)

@@ -61,20 +61,20 @@
 // short.
 #if STREAMS
 #define GROUPS_SERVED ((volatile global uint *)(team_memory + 64))
-#define AWAIT_BUS(group_bytes)                                                                  \
-    if (batch.modes & STREAMED_INPUT) {                                                         \
-        const uint at_once = max(16, (384 << 10) / (int)(group_bytes));                         \
-        for (int looks = 0; get_local_id(0) == 0 && looks < 1 << 12; ++looks) {                 \
-            if (get_group_id(0) < at_once || get_group_id(0) - at_once < *GROUPS_SERVED) break; \
-        }                                                                                       \
-        SYNC();                                                                                 \
+#define GROUPS_AT_ONCE 16
+#define TAKES_TURNS (GROUP_INPUT_BYTES >= 32 << 10 && batch.modes & STREAMED_INPUT)  // less is not worth the wait
+#define AWAIT_BUS()                                                                                 \
+    if (TAKES_TURNS) {                                                                              \
+        _Pragma("unroll 1") for (int looks = 0; get_local_id(0) == 0 && looks < 1 << 12; ++looks) { \
+            if (get_group_id(0) < *GROUPS_SERVED + GROUPS_AT_ONCE) break;                           \
+        }                                                                                           \
+        SYNC();                                                                                     \
     }
 // After a barrier. The last group leaves the count at 0 for the next launch.
-#define LEAVE_BUS()                                                                                                 \
-    if (batch.modes & STREAMED_INPUT && get_local_id(0) == 0 && atomic_inc(GROUPS_SERVED) + 1 == get_num_groups(0)) \
-    *GROUPS_SERVED = 0
+#define LEAVE_BUS() \
+    if (TAKES_TURNS && get_local_id(0) == 0 && atomic_inc(GROUPS_SERVED) + 1 == get_num_groups(0)) *GROUPS_SERVED = 0
 #else
-#define AWAIT_BUS(group_bytes)
+#define AWAIT_BUS()
 #define LEAVE_BUS()
 #endif
 

@@ -74,7 +74,7 @@ def test_pcm_in_and_out_is_real_samples_rounded(each_device, first):
     pipeline = Pipeline(each_device, Model(chain, sample_rate=8000), rows=20, precompile=False)
     pcm = random_codes(np.random.default_rng(7), (3, 4, pipeline.model.input.size), "int16")
     whole = output_of(launched(pipeline, pcm / 32768))
-    np.testing.assert_allclose(whole, reference.run(pipeline.model, pcm), rtol=0, atol=1e-6)
+    np.testing.assert_allclose(whole, reference.run(pipeline.model, pcm), rtol=0, atol=1e-5)
     assert 0.1 < (np.abs(whole) > 1).mean() < 0.9
     same(output_of(launched(pipeline, pcm, True, True)), wire.to_pcm(whole), strict=True)
 

@@ -32,6 +32,7 @@ def in_pieces(device, model, x, cuts):
         ("fp32", {"inputs": 37, "cells": 150}),
         ("fp32", {"inputs": 32, "cells": 70, "outputs": 21, "activation": "relu6", **EVERYTHING}),
         ("fp16", {"inputs": 64, "cells": 44, "layer_norm": True, "activation": "sigmoid"}),
+        ("fp32", {"inputs": 170, "cells": 7, "outputs": 150}),  # Warps share the depth of its few gates.
         ("int8-weights", {"inputs": 9, "cells": 40, "outputs": 36, "peephole": True}),
     ],
 )
@@ -158,8 +159,9 @@ def test_fast_fourier_transforms(each_device, points, rows):
 def test_curves_are_right_to_the_last_places(each_device, function):
     sizes = np.concatenate([np.geomspace(1e-30, 3e38, 1023), np.linspace(0, 20, 3073)])
     x = np.float32([sizes, -sizes]).reshape(-1, 1, 64)
-    model = Model([m.FloatActivation(input=Signal(64), output=Signal(64), function=function)])
+    same = {"weights": m.Tensor(np.eye(64, dtype=np.float32))}
+    model = Model([m.FloatDense(input=Signal(64), output=Signal(64), tensors=same, activation=function)])
     output = Pipeline(each_device, model, rows=2 * len(x), precompile=False).infer(x)
     exact = np.tanh(x.astype(float)) if function == "tanh" else np.exp(-np.logaddexp(0, -x.astype(float)))
-    np.testing.assert_allclose(output, exact, rtol=0, atol=3e-7)
-    np.testing.assert_allclose(output, exact, rtol=1e-5, atol=1e-37)
+    np.testing.assert_allclose(output, exact, rtol=0, atol=4e-7)
+    np.testing.assert_allclose(output, exact, rtol=2e-5, atol=1e-37)

@@ -20,6 +20,10 @@ for sessions, steps in [(1, 1), (1, 3), (5, 1), (5, 2)]:
     pipeline = Pipeline(device, model, rows=2 * sessions, max_work=sessions * steps, precompile=False)
     x = random_codes(rng, (sessions, steps, 5))
     np.testing.assert_array_equal(pipeline.infer(x), reference.run(model, x))
+deep, x = Model([random_integer_lstm(rng, 530, 7)]), random_codes(rng, (5, 1, 530))  # Warps share its gates' depth.
+np.testing.assert_array_equal(
+    Pipeline(device, deep, rows=10, max_work=5, precompile=False).infer(x), reference.run(deep, x)
+)
 windowed, x = Model([plain], window=3), random_codes(rng, (1, 4, 5))
 pipeline = Pipeline(device, windowed, rows=2, max_work=2, precompile=False)
 np.testing.assert_array_equal(pipeline.infer(x), reference.run(windowed, x))

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 # reads a value or a row number crosses the bus for it.
 _DIRECT_READ_BYTES = 8 << 10
 _DIRECT_READERS = 4
-_DIRECT_WRITE_BYTES = 256 << 10  # of scattered writes; long runs are always quicker
+_DIRECT_WRITE_BYTES = 2 << 20  # of scattered writes; long runs are always quicker
 _LONG_UPLOAD_BYTES = 256 << 10
 # From here on, a copy of its own between a caller's array and the device is quicker than one more on the host.
 _STRAIGHT_BYTES = 256 << 10

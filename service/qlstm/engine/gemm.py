@@ -62,7 +62,8 @@ class GemmOperation:
         self._by_block: dict[int, Variant] = {}
         self._staged_whole: set[int] = set()  # The blocks whose groups can take several turns
         # With no gates to hold, tensor cores have registers for twice the sessions.
-        for slots in (family.slot_choices[0], family.slot_choices[-1] * (2 if family.name == "tensor-core" else 1)):
+        fewest, most = family.slot_choices[0], family.slot_choices[-1]
+        for slots in (fewest, most, 2 * most) if family.name == "tensor-core" else (fewest, most):
             room = min(family.local_bytes, _MAX_STAGED_BYTES) // (family.block(slots) * operand_bytes)
             spans = divide_up(depth, (room - 16) // ROW_PADDING * ROW_PADDING)
             span = family.depth(divide_up(depth, spans), operand_bytes)
@@ -73,10 +74,11 @@ class GemmOperation:
 
     def plan(self, sessions: int, steps: int, waiting: bool) -> list[Launch]:
         count = sessions * steps * self._windows
-        narrow, wide = self._by_block
-        # Narrow blocks read the weights more often, which pays only while it puts idle compute units to work.
-        narrow_fits = divide_up(count, narrow) * self._group_rows <= 2 * self._compute_units
-        block = narrow if count <= narrow or narrow_fits else wide
+        narrow, *others = self._by_block
+        # Narrower blocks read the weights more often, which pays only while it puts idle compute units to work.
+        block = others[0] if divide_up(count, others[0]) <= self._compute_units else others[-1]
+        if count <= narrow or divide_up(count, narrow) * self._group_rows <= 2 * self._compute_units:
+            block = narrow
         groups, rows = divide_up(count, block), self._group_rows
         if block in self._staged_whole:
             rows = min((1, rows), key=lambda rows: self._turns(groups, rows))

@@ -87,6 +87,7 @@ class LstmOperation:
         defines = {**self._defines, **product.family.tile_defines(shape.slots, shape.warps), **workspace}
         defines |= {"SEQUENCE": shape.sequence, "BLOCKS": shape.blocks, "RESIDENT": shape.resident, "SPILL": spills}
         defines |= {"TEAM": shape.team, "SPLITS": chooser.splits(shape), "MAILBOX_WORDS": chooser.mailbox_words(shape)}
+        defines["GATE_SPLITS"] = chooser.gate_splits(shape)
         files = product.files("team", "lstm_layout", *self._arithmetic.cell_files, "lstm_norm", "lstm")
         spill_bytes = workspace["WORKSPACE_BYTES"] * spills
         return Variant(self._device, files, defines, self._constants, spill_bytes, chooser.mail_bytes(shape))

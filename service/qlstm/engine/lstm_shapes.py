@@ -19,11 +19,17 @@ _BUS_MICROSECONDS = 0.6
 _SLIVER_MICROSECONDS = 0.05
 _CACHE_BYTES = 64 << 10  # of weights that stay beside a compute unit from step to step
 
+_REGISTER_BYTES = 256  # of weights that a work-item can hold
 _MAX_PARTS_BYTES = 24 << 10
 _MIN_SPLIT_BYTES = 256  # of operands for one warp
+_DEEP_GATE_BYTES, _MIN_GATE_SPLIT_BYTES = 512, 128
 _CPU_BLOCKS = 4
 _CPU_MEMBER_BYTES, _MOST_CPU_MEMBERS = 256 << 10, 8
 _MAILBOXES = 4  # kernels/team.cl's
+
+
+def _power_of_two_in(count: int) -> int:
+    return 1 << max(count.bit_length() - 1, 0)
 
 
 @dataclass(frozen=True)
@@ -97,7 +103,8 @@ class ShapeChooser:
         while slots > 2 and 2 * blocks * tiles <= family.max_warps:
             slots, blocks = slots // 2, 2 * blocks
         warps = min(family.max_warps // blocks, max(tiles, 8 // blocks)) * blocks
-        return Shape(sequence, slots, blocks, team, warps, family.block(slots) * blocks)
+        shape = Shape(sequence, slots, blocks, team, family.max_warps, family.block(slots) * blocks)
+        return replace(shape, warps=max(warps, min(tiles * blocks * self.gate_splits(shape), family.max_warps)))
 
     def _products(self, shape: Shape) -> list[tuple[int, int]]:
         """A member's tiles for the gates and for the projection, each as a count and a depth."""
@@ -113,6 +120,14 @@ class ShapeChooser:
             (divide_up(projection_tiles, shape.team), depth(layer.cells)),
         ]
 
+    def gate_splits(self, shape: Shape) -> int:
+        """How many warps share the depth of one unit of the gates, which costs a barrier."""
+        tiles, depth = self._products(shape)[0]
+        if shape.slots > 2 or depth * self.operand_bytes < _DEEP_GATE_BYTES:
+            return 1
+        most = min(shape.warps // (tiles * shape.blocks), depth * self.operand_bytes // _MIN_GATE_SPLIT_BYTES)
+        return _power_of_two_in(most)
+
     def splits(self, shape: Shape) -> int:
         """How many warps share the depth of one unit of the projection. Their parts meet in local memory."""
         tiles, depth = self._products(shape)[1]
@@ -120,13 +135,23 @@ class ShapeChooser:
             return 1
         room = 1 + _MAX_PARTS_BYTES // self._part_bytes(shape)
         most = min(shape.warps // (tiles * shape.blocks), depth * self.operand_bytes // _MIN_SPLIT_BYTES, room)
-        return 1 << max(most.bit_length() - 1, 0)
+        return _power_of_two_in(most)
 
     def _part_bytes(self, shape: Shape) -> int:
         return self._products(shape)[1][0] * self.family.tile_channels * shape.sessions * 4
 
     def _weight_bytes(self, shape: Shape) -> int:
         return self.family.tile_channels * self.operand_bytes * sum(n * depth for n, depth in self._products(shape))
+
+    def _keeps_weights_in_registers(self, shape: Shape) -> bool:
+        """The compiler loads them once for a whole sequence, if each warp always multiplies the same few."""
+        if self.family.name != "tensor-core" or not shape.sequence or shape.resident or self.layer.projection:
+            return False
+        (tiles, depth), splits = self._products(shape)[0], self.gate_splits(shape)
+        is_even = tiles * shape.blocks * splits == shape.warps and not depth * self.operand_bytes % (64 * splits)
+        is_even &= splits > 1 or not self._tiles % tiles
+        held = depth // splits * self.operand_bytes * (2 if self.operand_bytes == 4 else 1)  # float32 is held split.
+        return is_even and shape.slots == 1 and not self.layer.layer_norm and held <= _REGISTER_BYTES
 
     def _microseconds(self, shape: Shape, sessions: int) -> float:
         layer, family = self.layer, self.family
@@ -135,15 +160,19 @@ class ShapeChooser:
         # A lone group's few weights stay in its cache from step to step.
         near = shape.resident or (shape.sequence and shape.team == 1 and self._weight_bytes(shape) <= _CACHE_BYTES)
         group_rate, warp_rate = _NEAR_WEIGHT_BYTES if near else _STREAMED_WEIGHT_BYTES
+        all_splits, in_registers = (
+            (self.gate_splits(shape), self.splits(shape)),
+            self._keeps_weights_in_registers(shape),
+        )
         rate, columns = _PORTABLE_MULTIPLICATIONS, shape.sessions
         if family.name == "tensor-core":
             rate = _TENSOR_CORE_OPERAND_BYTES / self.operand_bytes
-            columns += _SPLITTING_SESSIONS * shape.blocks * (self.operand_bytes == 4)
+            columns += _SPLITTING_SESSIONS * shape.blocks * (self.operand_bytes == 4 and not in_registers)
 
         time = self._weight_bytes(shape) / _STREAMED_WEIGHT_BYTES[0] if shape.resident and not shape.sequence else 0.0
-        for (count, size), splits in list(zip(products, (1, self.splits(shape)), strict=True))[: 1 + layer.projection]:
+        for (count, size), splits in list(zip(products, all_splits, strict=True))[: 1 + layer.projection]:
             count, size = count * splits, size // splits
-            tile_bytes = family.tile_channels * size * self.operand_bytes
+            tile_bytes = 0 if in_registers else family.tile_channels * size * self.operand_bytes
             busy = min(count * shape.blocks, 4) / 4  # a compute unit has four schedulers
             reading = count * tile_bytes / group_rate
             # The limits overlap, but not wholly.
@@ -195,7 +224,8 @@ class ShapeChooser:
             offsets[f"{name}_AREA"] = total
             total += round_up(shape.sessions * size, 64)
         offsets["PARTS_AREA"] = total
-        total += (self.splits(shape) - 1) * self._part_bytes(shape)
+        gate_parts = (2 - shape.sequence) * shape.warps * family.tile_channels * family.block(shape.slots) * 4
+        total += max((self.splits(shape) - 1) * self._part_bytes(shape), gate_parts * (self.gate_splits(shape) > 1))
         return offsets | {"WEIGHT_AREA": total, "WORKSPACE_BYTES": total + self._weight_bytes(shape) * shape.resident}
 
     def spills(self, shape: Shape) -> bool:
