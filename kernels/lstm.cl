@@ -185,7 +185,7 @@ INLINE bool store_state(global void *to, SHARED const operand *state, const int 
 #define TERMS(unit, slot, step)                                                                            \
     (BATCH_INPUT(HOISTED_TYPE) + ((size_t)SESSION(UNIT_SESSION(unit, slot)) * steps + (step)) * CHANNELS + \
      UNIT_TILE(unit) * TILE_CHANNELS)
-#define LOOKS_AHEAD (SEQUENCE && LANES == 1 && UNITS == 1 && SLOTS <= 2)
+#define LOOKS_AHEAD (SEQUENCE && LANES == 1 && UNITS == 1 && SLOTS == 1)
 typedef JOIN(HOISTED_TYPE, 4) plane_terms;
 #define LOOK_AHEAD(unit, step) \
     EACH(slot, SLOTS) ahead[slot] = ((global const plane_terms *)TERMS(unit, slot, step))[TILE_ROW]

@@ -18,31 +18,27 @@ INLINE SHARED const operand *own_operands(SHARED const operand *block, const int
 
 #if FLOATING && !HALF_OPERANDS
 
-// Tensor cores take only 11 bits of a float32, so each is split into those and a rest. One tf32 mma multiplies the high
-// parts, and one bfloat16 mma adds each rest times the other's high part. A product is then right to about 2^-21.
+// Tensor cores take only 11 bits of a float32, so each is split into those and a rest. Three products, all but that of
+// the two rests, are then about as right as float32's own. (Two, with the rests in bfloat16, err six times as much.)
 typedef struct {
-    uint high, both;
+    uint high, rest;
 } split_value;
 
-INLINE split_value split(const uint bits, const bool is_weight) {
-    split_value parts = {(bits + 0x1000) & 0xffffe000};
-    const float high = as_float(parts.high), rest = as_float(bits) - high;
-    __asm__("cvt.rn.bf16x2.f32 %0, %1, %2;"
-            : "=r"(parts.both)
-            : "f"(is_weight ? high : rest), "f"(is_weight ? rest : high));
+INLINE split_value split(const uint bits) {
+    const uint high = (bits + 0x1000) & 0xffffe000;
+    const split_value parts = {high, as_uint(as_float(bits) - as_float(high))};
     return parts;
 }
 
-#define SPLIT_MMA(shape_and_types, sums, a, b, part)                                                     \
-    __asm__("mma.sync.aligned." shape_and_types " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-            : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                 \
-            : "r"((a)[0].part), "r"((a)[1].part), "r"((a)[2].part), "r"((a)[3].part), "r"((b)[0].part),  \
-              "r"((b)[1].part))
-
-INLINE void split_four(__private split_value *parts, const uint4 bits, const bool are_weights) {
-    parts[0] = split(bits.x, are_weights), parts[1] = split(bits.y, are_weights);
-    parts[2] = split(bits.z, are_weights), parts[3] = split(bits.w, are_weights);
+INLINE void split_four(__private split_value *parts, const uint4 bits) {
+    parts[0] = split(bits.x), parts[1] = split(bits.y), parts[2] = split(bits.z), parts[3] = split(bits.w);
 }
+
+#define SPLIT_MMA(sums, a, a_part, b, b_part)                                                                          \
+    __asm__("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+            : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                               \
+            : "r"((a)[0].a_part), "r"((a)[1].a_part), "r"((a)[2].a_part), "r"((a)[3].a_part), "r"((b)[0].b_part),      \
+              "r"((b)[1].b_part))
 
 // Adds the tile's weights times the block's operands to `total`. Assumes that CHUNK divides `depth`.
 INLINE void multiply(sums total[PLANES][SLOTS], WEIGHT_SPACE const weight *tile, SHARED const operand *block,
@@ -58,17 +54,16 @@ INLINE void multiply(sums total[PLANES][SLOTS], WEIGHT_SPACE const weight *tile,
 #endif
     for (int k = 0; k < depth; k += CHUNK, fragments += 4 * WARP_SIZE) {
         split_value a[4][4];
-        EACH(index, 4) split_four(a[index], fragments[index * WARP_SIZE], true);
+        EACH(index, 4) split_four(a[index], fragments[index * WARP_SIZE]);
         EACH(pair, PAIRS) {
             split_value b[4];
-            split_four(b, *(SHARED const uint4 *)(mine + 8 * pair * stride + k), false);
+            split_four(b, *(SHARED const uint4 *)(mine + 8 * pair * stride + k));
             EACH(fragment, 2) {
                 // An mma cuts its sums off where it should round, so each chunk starts from zero and is added here.
                 float part[4] = {0};
-                EACH(turn, 2)
-                    SPLIT_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", part, a[2 * turn + fragment], b + 2 * turn, both);
-                EACH(turn, 2)
-                    SPLIT_MMA("m16n8k8.row.col.f32.tf32.tf32.f32", part, a[2 * turn + fragment], b + 2 * turn, high);
+                EACH(turn, 2) SPLIT_MMA(part, a[2 * turn + fragment], rest, b + 2 * turn, high);
+                EACH(turn, 2) SPLIT_MMA(part, a[2 * turn + fragment], high, b + 2 * turn, rest);
+                EACH(turn, 2) SPLIT_MMA(part, a[2 * turn + fragment], high, b + 2 * turn, high);
                 EACH(index, 4) {
                     if (2 * pair + index % 2 < SLOTS)
                         total[2 * fragment + index / 2][2 * pair + index % 2] += part[index];

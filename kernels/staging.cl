@@ -61,8 +61,8 @@
 // short.
 #if STREAMS
 #define GROUPS_SERVED ((volatile global uint *)(team_memory + 64))
-#define GROUPS_AT_ONCE 16
-#define TAKES_TURNS (GROUP_INPUT_BYTES >= 32 << 10 && batch.modes & STREAMED_INPUT)  // less is not worth the wait
+#define GROUPS_AT_ONCE 32
+#define TAKES_TURNS (GROUP_INPUT_BYTES >= 16 << 10 && batch.modes & STREAMED_INPUT)  // less is not worth the wait
 #define AWAIT_BUS()                                                                                 \
     if (TAKES_TURNS) {                                                                              \
         _Pragma("unroll 1") for (int looks = 0; get_local_id(0) == 0 && looks < 1 << 12; ++looks) { \

@@ -12,7 +12,15 @@ from qlstm.engine import host_memory
 from qlstm.engine.arena import Route
 from qlstm.engine.device import device_errors
 from qlstm.engine.families import round_up
-from qlstm.engine.operation import BATCH_SHAPE, NARROW_INPUT, NARROW_OUTPUT, STREAMED_INPUT, Launch, Variant
+from qlstm.engine.operation import (
+    BATCH_SHAPE,
+    DIRECT_READERS,
+    NARROW_INPUT,
+    NARROW_OUTPUT,
+    STREAMED_INPUT,
+    Launch,
+    Variant,
+)
 from qlstm.errors import DeviceError
 from qlstm.model import Array
 
@@ -21,8 +29,7 @@ if TYPE_CHECKING:
 
 # Up to here, a kernel that uses host memory is quicker than a copy. No cache holds that memory, so each group that
 # reads a value or a row number crosses the bus for it.
-_DIRECT_READ_BYTES = 8 << 10
-_DIRECT_READERS = 4
+_DIRECT_READ_BYTES = 24 << 10
 _DIRECT_WRITE_BYTES = 2 << 20  # of scattered writes; long runs are always quicker
 _LONG_UPLOAD_BYTES = 256 << 10
 # From here on, a copy of its own between a caller's array and the device is quicker than one more on the host.
@@ -182,7 +189,7 @@ class Batch:
             return (not device.shares_memory,) * 2
         readers = max(launch.input_reads for launch in launches)
         return (
-            readers > _DIRECT_READERS or self._upload.size * readers > _DIRECT_READ_BYTES,
+            readers > DIRECT_READERS or self._upload.size * readers > _DIRECT_READ_BYTES,
             not launches[-1].writes_runs and self._download.size > _DIRECT_WRITE_BYTES,
         )
 

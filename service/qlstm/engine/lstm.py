@@ -69,6 +69,7 @@ class LstmOperation:
         self._chooser = chooser = ShapeChooser(layer, family, operand_bytes, device.info.compute_units)
         built = {sequence: chooser.worth_building(sequence) for sequence in (False, True)}
         self._best_shape = cache(lambda sequence, sessions, waiting: chooser.best(built[sequence], sessions, waiting))
+        self._can_stream = cache(chooser.can_stream)
         self._by_shape = {shape: self._variant(shape) for shapes in built.values() for shape in shapes}
         self.variants = [*self._by_shape.values(), *arithmetic.input_product.variants]
         spill = max(variant.spill_bytes or 0 for variant in self.variants)
@@ -78,7 +79,7 @@ class LstmOperation:
         shape = self._best_shape(steps > 1, self._chooser.bucket(sessions), waiting)
         hoisted = self._arithmetic.input_product.plan(sessions, steps, waiting) if shape.sequence else []
         long_runs = shape.sequence or shape.team == 1
-        streams = shape.team == 1 and "STREAMS" in self._device.family.defines
+        streams = self._can_stream(shape)
         return [*hoisted, Launch(self._by_shape[shape], shape.groups(sessions), 1, shape.team, long_runs, streams)]
 
     def _variant(self, shape: Shape) -> Variant:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from qlstm.engine.families import PLANES, Family, divide_up, round_up
+from qlstm.engine.operation import DIRECT_READERS
 from qlstm.model import Lstm
 
 # What one compute unit of a large GPU does in a microsecond, measured on an H200. Only their ratios matter.
@@ -15,7 +16,8 @@ _SPLITTING_SESSIONS = 16  # Splitting a float32 weight takes as long as multiply
 _PORTABLE_MULTIPLICATIONS = 1e5
 _CELLS = 700
 _EXCHANGE_MICROSECONDS = 1.2
-_BUS_MICROSECONDS = 0.6
+_BUS_MICROSECONDS, _COPY_MICROSECONDS = 0.6, 1.5
+_BUS_BYTES = 25e3  # of an input that the host has just written
 _SLIVER_MICROSECONDS = 0.05
 _CACHE_BYTES = 64 << 10  # of weights that stay beside a compute unit from step to step
 
@@ -187,12 +189,21 @@ class ShapeChooser:
         if not shape.sequence:
             time += shape.sessions * depth * self.operand_bytes / _STAGED_BYTES
             # Each member reads the input over the bus, until a copy is cheaper, and writes a sliver of the output.
-            time += min(shape.team - 1, 8) * _BUS_MICROSECONDS + shape.team * _SLIVER_MICROSECONDS * (
-                not layer.projection
-            )
+            time += min(shape.team - 1, 8) * _BUS_MICROSECONDS + (shape.team > DIRECT_READERS) * _COPY_MICROSECONDS
+            time += shape.team * _SLIVER_MICROSECONDS * (not layer.projection)
         time += sum(_EXCHANGE_MICROSECONDS + 8 * places * words / _STAGED_BYTES for words in self._exchanges(shape))
         # A little against larger teams, so that near ties do not each cost a kernel.
         return (time + 0.02 * shape.team.bit_length()) * divide_up(shape.groups(sessions), self.compute_units)
+
+    def can_stream(self, shape: Shape) -> bool:
+        """Whether it gains from reading a large input as it goes. Work that far outlasts the bus does not."""
+        if shape.team > 1 or "STREAMS" not in self.family.defines:
+            return False
+        sessions = shape.sessions * self.compute_units
+        return (
+            self._microseconds(shape, sessions)
+            <= 1.5 * sessions * self.layer.input.size * self.operand_bytes / _BUS_BYTES
+        )
 
     def _exchanges(self, shape: Shape) -> list[int]:
         """The words for each session in each exchange of a step, or a few more."""

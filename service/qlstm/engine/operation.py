@@ -17,6 +17,7 @@ from qlstm.engine.source import Defines, program_source
 BATCH_ARGUMENT_COUNT = 7
 BATCH_SHAPE = struct.Struct("7I")  # the first of them
 NARROW_INPUT, NARROW_OUTPUT, STREAMED_INPUT = 1, 2, 4  # its modes
+DIRECT_READERS = 16  # With more groups that read each value of the input, a copy to the device is quicker.
 
 
 @dataclass(frozen=True)
