@@ -34,6 +34,7 @@ def straight(monkeypatch):
     """Gives the number of callers' arrays in each copy to or from the device."""
     counts, pieces = [], batch._pieces
     monkeypatch.setattr(batch, "_STRAIGHT_BYTES", 2000)
+    monkeypatch.setattr(batch, "_DIRECT_READ_BYTES", 2000)
     monkeypatch.setattr(batch, "_pieces", lambda staged, arrays: counts.append(len(arrays)) or pieces(staged, arrays))
     return counts
 

@@ -324,5 +324,6 @@ def test_a_kept_answer_leaves_a_workers_memory_once_it_has_stayed():
     output[1] = 7
     answers.keep(np.array([3, 0]), output)
     for is_lent in (True, True, False):
-        assert np.shares_memory(answers.of(0), output) == is_lent and (answers.of(0) == 7).all()
+        kept = answers.of(0, output.dtype.name)
+        assert np.shares_memory(kept, output) == is_lent and (kept == 7).all()
         answers.settle()
