@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pyopencl as cl
-from numpy.lib.stride_tricks import as_strided
 
 from qlstm.engine import host_memory
 from qlstm.engine.arena import Route
@@ -44,7 +43,8 @@ def header_bytes(size: int) -> int:
 
 
 def _pays(values: Array, staged: Array) -> bool:
-    return values.nbytes >= _STRAIGHT_BYTES and values.dtype == staged.dtype
+    """Only for one run of memory: a driver may copy rows that lie apart one by one."""
+    return values.nbytes >= _STRAIGHT_BYTES and values.dtype == staged.dtype and values.flags.c_contiguous
 
 
 def _pieces(staged: Array, straight: "_Straight") -> Iterator[tuple[int, Array]]:
@@ -57,24 +57,6 @@ def _pieces(staged: Array, straight: "_Straight") -> Iterator[tuple[int, Array]]
         done = start + values.nbytes
     if done < len(staged):
         yield done, staged[done:]
-
-
-def _download(queue: cl.CommandQueue, buffer: cl.Buffer, start: int, output: Array) -> cl.Event:
-    if output.flags.c_contiguous:
-        return cl.enqueue_copy(queue, output, buffer, src_offset=start, is_blocking=False)
-    rows, row_bytes, pitch = len(output), output[0].nbytes, output.strides[0]
-    span = as_strided(output[0].reshape(-1).view(np.uint8), ((rows - 1) * pitch + row_bytes,))
-    return cl.enqueue_copy(  # type: ignore[call-overload, no-any-return]
-        queue,
-        span,
-        buffer,
-        buffer_origin=(start, 0),
-        host_origin=(0, 0),
-        region=(row_bytes, rows),
-        buffer_pitches=(row_bytes,),
-        host_pitches=(pitch,),
-        is_blocking=False,
-    )
 
 
 def _watch(done: cl.Event | None) -> None:
@@ -195,13 +177,13 @@ class Batch:
 
     def upload_from(self, place: slice, values: Array) -> bool:
         """Stands in for `input[place] = values`, where that pays. They must not change until the batch has ended."""
-        if is_straight := self._copy_in and values.flags.c_contiguous and _pays(values, self.input):
+        if is_straight := self._copy_in and _pays(values, self.input):
             self._sources.append((self._input_offset + place.start * self.input.strides[0], values))
         return is_straight
 
     def download_to(self, place: slice, output: Array) -> bool:
-        """Stands in for reading `output[place]` afterwards, where that pays. Its sessions may lie apart."""
-        if self._runner.device.shares_memory or not (_pays(output, self.output) and output[0].flags.c_contiguous):
+        """Stands in for reading `output[place]` afterwards, where that pays."""
+        if self._runner.device.shares_memory or not _pays(output, self.output):
             return False
         start = self._runner.output_offset - self._flag_offset + place.start * self.output.strides[0]
         self._destinations.append((start, output))
@@ -256,7 +238,9 @@ class Batch:
     def _start_download(self, queue: cl.CommandQueue) -> cl.Event:
         device, copies = self._slot.download.device, self._copies_in_flight
         for start, output in _pieces(self._download, self._destinations):
-            copies.append(_download(queue, device, self._flag_offset + start, output))
+            copies.append(
+                cl.enqueue_copy(queue, output, device, src_offset=self._flag_offset + start, is_blocking=False)
+            )
         return copies[-1]
 
     @property
