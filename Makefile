@@ -3,7 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
-PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+# Three workers keep two cores busy, since many tests wait for a server or a disk.
+PYTEST := $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
 COMPILE := uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
 
 .PHONY: run denoise test test-slow lint check-wheel benchmark lock
