@@ -17,14 +17,17 @@
 #define STATE_AFTER(type, offset) ((global type *)(target_row + (offset)))
 #define CONSTANTS(type, offset) ((global const type *)(constants + (offset)))
 
-KERNEL fused(BATCH_ARGUMENTS, global const uchar *restrict constants, global uchar *arena, global float *spill) {
+KERNEL fused(BATCH_ARGUMENTS, global const uchar *RESTRICT constants, global uchar *arena, global float *spill) {
 #if SPILL
     global float *work = spill + get_group_id(0) * (size_t)WORK_SIZE;
 #else
-    local float work[WORK_SIZE] __attribute__((aligned(64)));
+    LOCAL_ARRAY(float, work, WORK_SIZE);
+#endif
+#if LINKED
+    work += OWN_ITEM * WORK_SIZE;
 #endif
     const uint all_steps = batch.sessions * batch.steps;
-    const bool stalled = ROW_BYTES && found_stall(team_memory, FLAGS);
+    const bool stalled = ROW_BYTES && FOUND_STALL();
 #if IN_ORDER
     EACH_ITEM(session, batch.sessions) for (uint time = 0; time < batch.steps; ++time) {
         const uint step = session * batch.steps + time;

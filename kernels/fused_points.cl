@@ -14,10 +14,10 @@ INLINE uint place_in_group(void) {
 #if GROUP_SIZE == 1
     return 0;
 #elif HIDE_PLACE
-    volatile uint place = get_local_id(0);
+    volatile uint place = get_local_id(0) % GROUP_SIZE;
     return place;
 #else
-    return get_local_id(0);
+    return LINKED ? get_local_id(0) % GROUP_SIZE : get_local_id(0);
 #endif
 }
 
@@ -25,7 +25,6 @@ INLINE uint place_in_group(void) {
 #define EACH_TASK(index, count) for (int index = place_in_group(); index < (count); index += GROUP_SIZE)
 
 // A model has hundreds of loops, and unrolling them all would take the compiler minutes.
-#define ROLLED _Pragma("unroll 1")
 #if UNROLL  // the kernel is short, so a work-item may start several loads before it waits for the first
 #define OVERLAPPED _Pragma("unroll 4")
 #else

@@ -72,9 +72,11 @@ INLINE void store_half_planes(global half *row, const int tile, const float valu
     STAGE_INPUT(block, STRIDE, BLOCK, SPAN, PIECE(ALIGNMENT), \
                 first + place < count && IN_WINDOW(first + place, start + k), WINDOW_INDEX(first + place, start + k))
 
-KERNEL gemm(BATCH_ARGUMENTS, global const weight *restrict weights, global const NUMBER *restrict channels) {
-    local operand block[BLOCK * STRIDE] __attribute__((aligned(64)));
-    const int count = batch.sessions * batch.steps * WINDOWS, first = get_group_id(0) * BLOCK;
+INLINE void multiply_block(const batch_shape batch, global const uchar *input_buffer, global uchar *output_buffer,
+                           global uchar *flag_buffer, global uchar *pool, global uchar *team_memory,
+                           global const weight *weights, global const NUMBER *channels, local operand *block,
+                           const int first) {
+    const int count = batch.sessions * batch.steps * WINDOWS;
 #if SPAN >= DEPTH
     AWAIT_BUS();
     STAGE_SPAN(0);
@@ -132,4 +134,19 @@ KERNEL gemm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
             store_planes(BATCH_OUTPUT(OUTPUT_TYPE) + (size_t)index * OUTPUTS, tile, values);
         }
     }
+}
+
+KERNEL gemm(BATCH_ARGUMENTS, global const weight *RESTRICT weights, global const NUMBER *RESTRICT channels) {
+    LOCAL_ARRAY(operand, block, BLOCK * STRIDE);
+#if LINKED
+    ROLLED for (int first = 0; first < batch.sessions * batch.steps * WINDOWS; first += BLOCK) {
+        multiply_block(batch, input_buffer, output_buffer, flag_buffer, pool, team_memory, weights, channels, block,
+                       first);
+        SYNC();
+    }
+#else
+    multiply_block(batch, input_buffer, output_buffer, flag_buffer, pool, team_memory, weights, channels, block,
+                   GROUP_INDEX * BLOCK);
+#endif
+    MARK_END();
 }

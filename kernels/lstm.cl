@@ -204,12 +204,12 @@ typedef JOIN(HOISTED_TYPE, 4) plane_terms;
 #endif
 
 // Assumes that no target row is also a source row, and steps == 1 unless SEQUENCE.
-KERNEL lstm(BATCH_ARGUMENTS, global const weight *restrict weights, global const NUMBER *restrict channels,
-            global const short *restrict tables, global uchar *spill) {
+KERNEL lstm(BATCH_ARGUMENTS, global const weight *RESTRICT weights, global const NUMBER *RESTRICT channels,
+            global const short *RESTRICT tables, global uchar *spill) {
 #if SPILL
     global uchar *workspace = spill + get_group_id(0) * WORKSPACE_BYTES;
 #else
-    local uchar workspace[WORKSPACE_BYTES] __attribute__((aligned(64)));
+    LOCAL_ARRAY(uchar, workspace, WORKSPACE_BYTES);
 #endif
     SHARED operand *input = (SHARED operand *)(workspace + INPUT_AREA);
     SHARED operand *state = (SHARED operand *)(workspace + STATE_AREA);
@@ -217,12 +217,13 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
     SHARED uchar *parts = workspace + PARTS_AREA;
     const int first_session = TEAM_INDEX * GROUP_SESSIONS, steps = SEQUENCE ? batch.steps : 1;
     team_link team = {team_memory, FLAGS, batch.last_tag, min(GROUP_SESSIONS, (int)batch.sessions - first_session)};
-    const int stored_places = found_stall(team_memory, FLAGS) ? 0 : team.places;
+    const int stored_places = FOUND_STALL() ? 0 : team.places;
     sums cells[KEEPS_UNITS ? UNITS : 1][SLOTS],
         gates[LAYER_NORM ? UNITS : 1][SLOTS][PLANES] __attribute__((aligned(16 * LANES)));
 
     const member_weights own = find_weights(weights, workspace + WEIGHT_AREA);
 #if !SEQUENCE
+    RELAY_INPUT(batch.sessions * INPUTS * (batch.modes & NARROW_INPUT ? 2 : sizeof(signal)));
     AWAIT_BUS();
     STAGE_INPUT(input, INPUT_STRIDE, GROUP_SESSIONS, INPUT_DEPTH, PIECE(INPUTS), place < team.places && k < INPUTS,
                 (size_t)(first_session + place) * INPUTS + k);
@@ -338,4 +339,5 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *restrict weights, global const
         if (IN_BATCH(place)) store_state(TARGET_STATE(first_session + place) + STATE_OFFSET, state, place, false);
     }
 #endif
+    MARK_END();
 }

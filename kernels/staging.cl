@@ -4,10 +4,6 @@
 #define RESIDENT 0  // the group first copies its weights to local memory
 #endif
 
-#ifndef STREAMS
-#define STREAMS 0  // it has the mode STREAMED_INPUT
-#endif
-
 #if RESIDENT
 #define WEIGHT_SPACE local
 #else
@@ -54,28 +50,6 @@
 #else
 #define STAGE_INPUT(to, stride, places, depth, piece, PRESENT, INDEX) \
     STAGE_ROWS(to, stride, places, depth, piece, PRESENT, BATCH_INPUT(signal) + INDEX)
-#endif
-
-// Groups that read a streamed input all at once would share the bus, and none could start until all had theirs. So they
-// take turns, and the first compute and write while the last still read. No result depends on it, and the wait is
-// short.
-#if STREAMS
-#define GROUPS_SERVED ((volatile global uint *)(team_memory + 64))
-#define GROUPS_AT_ONCE 32
-#define TAKES_TURNS (GROUP_INPUT_BYTES >= 16 << 10 && batch.modes & STREAMED_INPUT)  // less is not worth the wait
-#define AWAIT_BUS()                                                                                 \
-    if (TAKES_TURNS) {                                                                              \
-        _Pragma("unroll 1") for (int looks = 0; get_local_id(0) == 0 && looks < 1 << 12; ++looks) { \
-            if (get_group_id(0) < *GROUPS_SERVED + GROUPS_AT_ONCE) break;                           \
-        }                                                                                           \
-        SYNC();                                                                                     \
-    }
-// After a barrier. The last group leaves the count at 0 for the next launch.
-#define LEAVE_BUS() \
-    if (TAKES_TURNS && get_local_id(0) == 0 && atomic_inc(GROUPS_SERVED) + 1 == get_num_groups(0)) *GROUPS_SERVED = 0
-#else
-#define AWAIT_BUS()
-#define LEAVE_BUS()
 #endif
 
 // One warp stores part of a row. Returns whether this work-item's share was finite.

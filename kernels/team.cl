@@ -18,8 +18,8 @@
 #define FORGIVEN 0  // if set, looks add up over the exchanges, less this many for each
 #endif
 
-#define MEMBER ((int)get_group_id(0) % TEAM)
-#define TEAM_INDEX ((int)get_group_id(0) / TEAM)
+#define MEMBER (GROUP_INDEX % TEAM)
+#define TEAM_INDEX (GROUP_INDEX / TEAM)
 
 // At least every second exchange hears from all members, so nobody is ever this many exchanges ahead of a reader.
 #define MAILBOXES 4

@@ -79,6 +79,18 @@ def test_pcm_in_and_out_is_real_samples_rounded(each_device, first):
     same(output_of(launched(pipeline, pcm, True, True)), wire.to_pcm(whole), strict=True)
 
 
+def test_a_wide_layer_sees_each_batch_s_own_input_and_rows(device):
+    rng = np.random.default_rng(3)
+    model = Model([random_integer_lstm(rng, 301, 600)])
+    pipeline = Pipeline(device, model, rows=1024, precompile=False)
+    for sessions in (1, 7, 300) if device.info.kind == "gpu" else (1,):
+        x = random_codes(rng, (sessions, 12, 301))
+        rows, source, outputs = pipeline.pool.allocate(2 * sessions).reshape(2, -1), np.full(sessions, FRESH_ROW), []
+        for step in range(12):
+            outputs.append(pipeline.run(source, source := rows[step % 2], x[:, step : step + 1])[0])
+        same(np.concatenate(outputs, axis=1), reference.run(model, x))
+
+
 @pytest.mark.parametrize("steps", [1, 4])
 def test_a_large_batch_is_right_alone_and_behind_another(device, steps):
     rng = np.random.default_rng(2)

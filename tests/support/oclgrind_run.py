@@ -1,10 +1,12 @@
 """Run by test_oclgrind.py inside the simulator: each portable kernel once, on sizes off the tile grid."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from qlstm import reference
 from qlstm.engine import Pipeline, open_device
-from qlstm.model import IntegerActivation, IntegerSoftmax, Model
+from qlstm.model import Context, Dequantize, IntegerActivation, IntegerSoftmax, Model, Signal
 from random_graphs import random_graph
 from random_models import random_codes, random_integer_dense, random_integer_lstm
 
@@ -32,4 +34,12 @@ for seed, feeds_back, window in [(0, False, None), (1, True, None), (2, False, N
     x = rng.normal(size=(2, 4, model.input.size)).astype(np.float32)
     pipeline = Pipeline(device, model, rows=4, max_work=4, precompile=False)
     np.testing.assert_allclose(pipeline.infer(x), reference.run(model, x), rtol=2e-5, atol=2e-5)
+device.family = replace(device.family, chains=True)
+scaled = Dequantize(input=dense.output, output=Signal(33))
+chained = Model([Context(input=replace(plain.input, size=1), output=plain.input), plain, full, dense, scaled])
+for sessions, steps in [(1, 1), (3, 2)]:
+    pipeline = Pipeline(device, chained, rows=2 * sessions, max_work=sessions * steps, precompile=False)
+    assert len(pipeline._runner.plan(sessions, steps)) == 1
+    x = random_codes(rng, (sessions, steps, 1))
+    np.testing.assert_array_equal(pipeline.infer(x), reference.run(chained, x))
 print("matched")

@@ -1,9 +1,11 @@
 """Shares memory among values that are not needed at the same time."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
 from qlstm.engine.families import round_up
+from qlstm.engine.operation import Launcher
 
 ALIGNMENT = 64  # bytes, of the widest vector
 
@@ -38,6 +40,9 @@ class Route(NamedTuple):
     writes: int | None = None  # None is the model's output
     between: int = 0  # for what one of its launches passes to the next
 
+    def shared_by(self, launches: int) -> list["Route"]:
+        return [Route(*ends) for ends in pairwise([self.reads, *[self.between] * (launches - 1), self.writes])]
+
 
 class NarrowTypes(NamedTuple):
     """The type that may take the place of float32 at each end: "int16" for PCM, "float16", or None."""
@@ -51,3 +56,4 @@ class Layout(NamedTuple):
     bytes_per_step: int = 0
     rounds: range = range(1)  # The operations run once for each. With a window, these are steps of it.
     narrow: NarrowTypes = NarrowTypes()
+    chain: Launcher | None = None  # Takes the place of all operations, in the batches that it has a plan for

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import repeat
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -14,8 +15,11 @@ from qlstm.engine.families import round_up
 from qlstm.engine.operation import (
     BATCH_SHAPE,
     DIRECT_READERS,
+    MARKS_END,
     NARROW_INPUT,
     NARROW_OUTPUT,
+    RELAY_BYTES,
+    RELAYED_INPUT,
     STREAMED_INPUT,
     Launch,
     Variant,
@@ -33,6 +37,7 @@ _DIRECT_WRITE_BYTES = 2 << 20  # of scattered writes; long runs are always quick
 _LONG_UPLOAD_BYTES = 256 << 10
 # From here on, a copy of its own between a caller's array and the device is quicker than one more on the host.
 _STRAIGHT_BYTES = 256 << 10
+_MOST_LOOKS = 3000  # at a kernel's end mark: about 0.1 ms, for which this thread keeps the GIL
 # More exchanges than any step has.
 _TAGS_PER_STEP = 16
 
@@ -78,7 +83,9 @@ class StagingSlot:
 
     def __init__(self, runner: "Runner", work: int) -> None:
         self.work = work
-        self.upload = Staging(runner, header_bytes(8 * min(work, runner.max_sessions)) + work * runner.input.nbytes)
+        self.upload = Staging(
+            runner, header_bytes(8 * min(work, runner.max_sessions)) + round_up(work * runner.input.nbytes, 16)
+        )
         self.download = Staging(runner, runner.output_offset + work * runner.output.nbytes)
         self.download.host.bytes[: runner.output_offset] = 0
         self.taken = False
@@ -110,12 +117,13 @@ class Batch:
         self._input_offset = header_bytes(8 * sessions)
         self._upload = slot.upload.host.bytes[: self._input_offset + sessions * steps * port.nbytes]
         self._rows = self._upload[: 8 * sessions].view(np.uint32)
-        # One flag for a stall, then one for each session. They end where the output starts, so one copy brings both.
+        # One flag for a stall, then one for each session. They lie before the output, so one copy brings both.
         flags = 1 + sessions * runner.can_fault
-        self._flag_offset = runner.output_offset - header_bytes(flags)
+        self._flag_offset = runner.output_offset - header_bytes(flags + 1)
         end = runner.output_offset + sessions * steps * result.nbytes
         self._download = slot.download.host.bytes[self._flag_offset : end]
         self._flags, self._no_flags = self._download[:flags], bytes(flags)
+        self._end_mark = slot.download.host.bytes[runner.output_offset - 1 :].data
         self._done: cl.Event | None = None
         self._faulted = False
         self._sources: _Straight = []
@@ -140,22 +148,28 @@ class Batch:
         self._copy_in, self._copy_out = self._copies(launches)
         self._copy_out |= bool(self._destinations)
         self._inline_queue = runner.inline_queue if runner.runs_inline(launches, work) else None
-        self._calls = self._bind(routed, slot.upload.device if self._copy_in else slot.upload.host.buffer, 0)
+        self._marks_end = launches[-1].variant.marks_end and not self._copy_out
+        host, first = slot.upload.host.buffer, launches[0]
+        self._calls = self._bind(routed, slot.upload.device if self._copy_in else host, 0)
+        self._calls_without_copy = None
         # Only the first may need the host's memory, since each group of the others would wait for the bus.
-        streams = launches[0].streams and all(route.reads is not None for _, route in routed[1:])
-        may_stream = streams and self._copy_in and runner.device.reaches_host
-        self._streamed_calls = self._bind(routed, slot.upload.host.buffer, STREAMED_INPUT) if may_stream else None
+        if self._copy_in and runner.device.reaches_host and all(route.reads is not None for _, route in routed[1:]):
+            if first.streams:
+                self._calls_without_copy = self._bind(routed, host, STREAMED_INPUT)
+            elif first.relays and len(launches) == 1 and self._marks_end and self._upload.size <= RELAY_BYTES:
+                self._calls_without_copy = self._bind(routed, host, RELAYED_INPUT)
 
     def _bind(self, routed: list[tuple[Launch, Route]], upload: cl.Buffer, input_mode: int) -> list[_BoundLaunch]:
         runner, slot, work = self._runner, self._slot, self._sessions * self._steps
         download = slot.download.device if self._copy_out else slot.download.host.buffer
         input_mode |= self._modes & NARROW_INPUT
-        calls = []
+        calls: list[_BoundLaunch] = []
         for launch, (reads, writes, _) in routed:
             source, read_at = (upload, self._input_offset) if reads is None else (runner.arena, reads * work)
             result, write_at = (download, runner.output_offset) if writes is None else (runner.arena, writes * work)
             size = launch.variant.group_size
             modes = input_mode * (reads is None) | self._modes & NARROW_OUTPUT * (writes is None)
+            modes |= MARKS_END * (self._marks_end and len(calls) == len(routed) - 1)
             shape = (*(launch.windows or (self._sessions, self._steps)), read_at, write_at, self._flag_offset, modes)
             grid = (launch.groups * size, launch.group_rows)
             buffers = (source, result, upload, download), runner.arena if launch.windows else None
@@ -200,11 +214,12 @@ class Batch:
             runner.pool.check(self._rows.view(np.int32))
         try:
             # Behind another batch, a copy costs no time. Alone, a kernel that reads the host's memory overlaps that.
-            streamed = None if runner.in_flight or self._sources else self._streamed_calls
-            before = self._start_upload() if self._copy_in and not streamed else None
+            uncopied = None if runner.in_flight or self._sources else self._calls_without_copy
+            before = self._start_upload() if self._copy_in and not uncopied else None
+            self._end_mark[0] = 0
             pool = runner.pool_buffer
             for first_time in runner.rounds:  # A kernel that needs no tag gets this in its place.
-                for variant, shape, buffers, own_pool, last_buffers, grid, group in streamed or self._calls:
+                for variant, shape, buffers, own_pool, last_buffers, grid, group in uncopied or self._calls:
                     tag = runner.take_tags(shape[1] * _TAGS_PER_STEP) if variant.mail_bytes else first_time
                     kernel = variant.inline_kernel if inline_queue else variant.kernel
                     if runner.bound.get(id(kernel)) != (arguments := (shape, tag, buffers, pool, last_buffers)):
@@ -246,7 +261,9 @@ class Batch:
     @property
     def has_ended(self) -> bool:
         """A batch that failed has ended too, and `wait` raises its error."""
-        return self._done is None or self._done.command_execution_status <= cl.command_execution_status.COMPLETE
+        if self._done is None or self._end_mark[0]:
+            return True
+        return self._done.command_execution_status <= cl.command_execution_status.COMPLETE
 
     def watcher(self) -> Callable[[], None]:
         """A call for any thread, which returns when this launch has ended. It changes nothing."""
@@ -256,7 +273,8 @@ class Batch:
         if self._done is None:
             return
         try:
-            self._done.wait()
+            if not (self._marks_end and self._sees_end()):
+                self._done.wait()
             if self._faulted or self._flags.tobytes() != self._no_flags:
                 self._read_flags()
         except cl.Error as error:
@@ -264,6 +282,10 @@ class Batch:
         finally:
             self._done = None
             self._runner.in_flight.remove(self)
+
+    def _sees_end(self) -> bool:
+        mark = self._end_mark
+        return any(mark[0] for _ in repeat(None, _MOST_LOOKS))
 
     def _read_flags(self) -> None:
         if self.stalled:

@@ -40,6 +40,7 @@ class Family:
     defines: Defines = field(default_factory=dict)
     # Whether the device in practice runs one group on each compute unit at once, and keeps 64-bit stores whole.
     teams_can_wait: bool = False
+    chains: bool = False  # whether a launch costs so much that a small model is quicker as one kernel
     build_options: tuple[str, ...] = ()
 
     @property
@@ -119,8 +120,8 @@ def choose_family(info: DeviceInfo, name: str | None) -> Family:
     if name == "tensor-core":
         if major == 9:
             local_bytes = local_memory.probed_bytes(info, local_memory.HOPPER_BYTES)
-        defines = dict.fromkeys(("ASYNC_COPIES", "NATIVE_CURVES", "STREAMS"), True)
-        return Family(name, 1, 64, 16, (1, 2, 4, 8), local_bytes, defines, teams_can_wait=True)
+        defines = dict.fromkeys(("ASYNC_COPIES", "NATIVE_CURVES", "USES_BUS"), True)
+        return Family(name, 1, 64, 16, (1, 2, 4, 8), local_bytes, defines, teams_can_wait=True, chains=True)
     if name == "cpu":
         flags = _processor_flags()
         # The sums of a tile must fit the vector registers: 32 with AVX-512, else 16.

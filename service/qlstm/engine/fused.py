@@ -1,13 +1,14 @@
 """kernels/fused.cl on the host: writes out a kernel's stages, and lays out its constants and its work memory."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from qlstm.engine.arena import NarrowTypes, plan_places
 from qlstm.engine.device import Device
 from qlstm.engine.families import round_up
-from qlstm.engine.operation import Launch, Variant, item_group_size, item_groups
+from qlstm.engine.operation import LINK_BYTES, Launch, Link, Variant, item_group_size, item_groups
 from qlstm.engine.schedule import Argument, FunctionCall, Fused, Home, Value
 from qlstm.engine.source import C_TYPES, Define, literal
 from qlstm.model import OPERATORS, Array
@@ -34,7 +35,7 @@ class FusedOperation:
         family, turns = device.family, kernel.values()
         values = {value for turn in turns for value in turn}
         self._work, work_bytes = plan_places(turns, {v: 4 * v.size for v in values if v.home is Home.WORK})
-        work_bytes += _VECTOR_BYTES
+        self._work_bytes = work_bytes = work_bytes + _VECTOR_BYTES
         spills = work_bytes > (family.local_bytes if family.is_cpu else min(family.local_bytes, _MAX_LOCAL_BYTES))
         self.bytes_per_step = work_bytes * spills
 
@@ -73,6 +74,13 @@ class FusedOperation:
         if self.bytes_per_step:
             groups = min(groups, _SPILLING_GROUPS * self._device.info.compute_units)
         return [Launch(self.variants[0], groups, input_reads=2)]
+
+    def links(self, sessions: int, sequence: bool) -> list[Link]:
+        family, (variant,) = self._device.family, self.variants
+        most = min(sessions * (family.max_warps if sequence and not self._kernel.in_order else 1), family.max_warps)
+        at_once = 1 << max(min(most, min(LINK_BYTES, family.local_bytes) // self._work_bytes).bit_length() - 1, 0)
+        sizes = {"ITEMS_AT_ONCE": at_once, "GROUP_SIZE": family.max_warps * family.warp_size // at_once, "SPILL": False}
+        return [Link(replace(variant, defines={**variant.defines, **sizes}), at_once * self._work_bytes)]
 
     def _text(self, argument: Argument) -> str:
         if isinstance(argument, FunctionCall):

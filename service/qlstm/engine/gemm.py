@@ -1,17 +1,18 @@
 """kernels/gemm.cl on the host: its variants, and the constants of low-precision GEMM."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from qlstm.engine.device import Device
 from qlstm.engine.families import ROW_PADDING, Family, divide_up
-from qlstm.engine.operation import Launch, Variant
+from qlstm.engine.operation import LINK_BYTES, Launch, Link, Variant
 from qlstm.engine.source import C_TYPES, Defines
 from qlstm.model import Array, FixedPointStage, FloatStage, GemmSpec, IntegerStage
 
 _MAX_STAGED_BYTES = 200 << 10
+_LINKED_STEPS = 4  # of a short sequence, that share one reading of the weights
 _STAGING_TURNS = 0.4  # The time that a group takes to stage its operands, in turns of its warps
 
 
@@ -25,7 +26,7 @@ class Product:
     defines: Defines
 
     def files(self, *more: str) -> list[str]:
-        return ["tile", f"{self.number}_math", "staging", self.family.product_file, *more]
+        return ["tile", f"{self.number}_math", "bus", "staging", self.family.product_file, *more]
 
 
 class GemmOperation:
@@ -42,7 +43,7 @@ class GemmOperation:
         windows: int = 1,
     ) -> None:
         family, operand_bytes = product.family, product.operand_bytes
-        self._windows, self._family = windows, family
+        self._windows, self._family, self._operand_bytes = windows, family, operand_bytes
         self._compute_units = device.info.compute_units
         inputs, outputs = weights.shape[1], len(channels[0])
         self.bytes_per_step = windows * outputs * np.dtype(output_dtype).itemsize
@@ -56,7 +57,7 @@ class GemmOperation:
             device.constant(np.concatenate([family.pad_channels(values).view(np.int32) for values in channels])),
         ]
         files = product.files(f"{product.number}_gemm_stage", "gemm")
-        depth = family.depth(inputs, operand_bytes)
+        self._depth = depth = family.depth(inputs, operand_bytes)
         sizes: Defines = {"INPUTS": inputs, "DEPTH": depth, "OUTPUTS": outputs, "OUTPUT_TYPE": C_TYPES[output_dtype]}
         defines = {**product.defines, **sizes, **defines}
         self._by_block: dict[int, Variant] = {}
@@ -82,8 +83,18 @@ class GemmOperation:
         groups, rows = divide_up(count, block), self._group_rows
         if block in self._staged_whole:
             rows = min((1, rows), key=lambda rows: self._turns(groups, rows))
-        streams = block in self._staged_whole and rows == self._windows == 1 and "STREAMS" in self._family.defines
+        streams = block in self._staged_whole and rows == self._windows == 1 and "USES_BUS" in self._family.defines
         return [Launch(self._by_block[block], groups, rows, rows * self._windows, streams=streams)]
+
+    def links(self, sessions: int, sequence: bool) -> list[Link]:
+        family, depth, base = self._family, self._depth, self.variants[0]
+        stride, count = family.stride(depth, self._operand_bytes), sessions * self._windows
+        row_bytes, wanted = stride * self._operand_bytes, count * (_LINKED_STEPS if sequence else 1)
+        fitting = [each for each in family.slot_choices if family.block(each) * row_bytes <= LINK_BYTES]
+        slots = max((each for each in fitting if family.block(each) <= wanted), default=family.slot_choices[0])
+        defines = {**base.defines, **family.tile_defines(slots, family.max_warps), "SPAN": depth, "STRIDE": stride}
+        weight_bytes = base.constants[0].size * count // family.block(slots)
+        return [Link(replace(base, defines=defines), family.block(slots) * row_bytes, weight_bytes)]
 
     def _turns(self, groups: int, rows: int) -> float:
         return divide_up(groups * rows, self._compute_units) * (self._group_rows / rows + _STAGING_TURNS)

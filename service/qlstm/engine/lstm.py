@@ -9,7 +9,7 @@ import numpy as np
 from qlstm.engine.device import Device
 from qlstm.engine.gemm import GemmOperation, Product
 from qlstm.engine.lstm_shapes import Shape, ShapeChooser
-from qlstm.engine.operation import Launch, StatePlace, Variant
+from qlstm.engine.operation import Launch, Link, StatePlace, Variant
 from qlstm.engine.source import Defines
 from qlstm.errors import InvalidModel
 from qlstm.model import GATES, Array, Lstm, gate_names
@@ -79,8 +79,17 @@ class LstmOperation:
         shape = self._best_shape(steps > 1, self._chooser.bucket(sessions), waiting)
         hoisted = self._arithmetic.input_product.plan(sessions, steps, waiting) if shape.sequence else []
         long_runs = shape.sequence or shape.team == 1
-        streams = self._can_stream(shape)
-        return [*hoisted, Launch(self._by_shape[shape], shape.groups(sessions), 1, shape.team, long_runs, streams)]
+        launch = Launch(
+            self._by_shape[shape], shape.groups(sessions), 1, shape.team, long_runs, self._can_stream(shape)
+        )
+        return [*hoisted, launch._replace(relays=launch.variant.marks_end and not shape.sequence)]
+
+    def links(self, sessions: int, sequence: bool) -> list[Link]:
+        shape = self._chooser.lone_shape(sequence, sessions)
+        own = Link(
+            self._variant(shape), self._chooser.workspace(shape)["WORKSPACE_BYTES"], self._chooser.weight_bytes(shape)
+        )
+        return [*(self._arithmetic.input_product.links(sessions, sequence) if sequence else []), own]
 
     def _variant(self, shape: Shape) -> Variant:
         product, chooser = self._arithmetic.product, self._chooser

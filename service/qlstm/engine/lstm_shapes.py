@@ -88,7 +88,7 @@ class ShapeChooser:
             splits = [*((slots, 1) for slots in family.slot_choices), (family.slot_choices[-1], _CPU_BLOCKS)]
             shapes = [Shape(sequence, slots, blocks, 1, 1, slots * blocks) for slots, blocks in splits]
             # Cores that would be idle share a sequence whose weights are too many for one core's cache.
-            most = min(self._weight_bytes(shapes[0]) // _CPU_MEMBER_BYTES, self.compute_units, _MOST_CPU_MEMBERS)
+            most = min(self.weight_bytes(shapes[0]) // _CPU_MEMBER_BYTES, self.compute_units, _MOST_CPU_MEMBERS)
             if sequence and family.teams_can_wait and most > 1:
                 shapes.append(replace(shapes[0], team=divide_up(self._tiles, divide_up(self._tiles, most))))
         else:
@@ -98,6 +98,10 @@ class ShapeChooser:
             shapes += [replace(shape, resident=True) for shape in shapes]
         # Only the smallest may keep its workspace in global memory.
         return [shapes[0], *(shape for shape in shapes[1:] if not self.spills(shape))]
+
+    def lone_shape(self, sequence: bool, sessions: int) -> Shape:
+        """One group of the most warps."""
+        return replace(self._gpu_shape(sequence, sessions // self.family.block(1), 1), warps=self.family.max_warps)
 
     def _gpu_shape(self, sequence: bool, slots: int, team: int) -> Shape:
         family, tiles, blocks = self.family, divide_up(self._tiles, team), 1
@@ -142,7 +146,7 @@ class ShapeChooser:
     def _part_bytes(self, shape: Shape) -> int:
         return self._products(shape)[1][0] * self.family.tile_channels * shape.sessions * 4
 
-    def _weight_bytes(self, shape: Shape) -> int:
+    def weight_bytes(self, shape: Shape) -> int:
         return self.family.tile_channels * self.operand_bytes * sum(n * depth for n, depth in self._products(shape))
 
     def _keeps_weights_in_registers(self, shape: Shape) -> bool:
@@ -160,7 +164,7 @@ class ShapeChooser:
         products = self._products(shape)
         tiles, depth = products[0]
         # A lone group's few weights stay in its cache from step to step.
-        near = shape.resident or (shape.sequence and shape.team == 1 and self._weight_bytes(shape) <= _CACHE_BYTES)
+        near = shape.resident or (shape.sequence and shape.team == 1 and self.weight_bytes(shape) <= _CACHE_BYTES)
         group_rate, warp_rate = _NEAR_WEIGHT_BYTES if near else _STREAMED_WEIGHT_BYTES
         all_splits, in_registers = (
             (self.gate_splits(shape), self.splits(shape)),
@@ -171,7 +175,7 @@ class ShapeChooser:
             rate = _TENSOR_CORE_OPERAND_BYTES / self.operand_bytes
             columns += _SPLITTING_SESSIONS * shape.blocks * (self.operand_bytes == 4 and not in_registers)
 
-        time = self._weight_bytes(shape) / _STREAMED_WEIGHT_BYTES[0] if shape.resident and not shape.sequence else 0.0
+        time = self.weight_bytes(shape) / _STREAMED_WEIGHT_BYTES[0] if shape.resident and not shape.sequence else 0.0
         for (count, size), splits in list(zip(products, all_splits, strict=True))[: 1 + layer.projection]:
             count, size = count * splits, size // splits
             tile_bytes = 0 if in_registers else family.tile_channels * size * self.operand_bytes
@@ -197,7 +201,7 @@ class ShapeChooser:
 
     def can_stream(self, shape: Shape) -> bool:
         """Whether it gains from reading a large input as it goes. Work that far outlasts the bus does not."""
-        if shape.team > 1 or "STREAMS" not in self.family.defines:
+        if shape.team > 1 or "USES_BUS" not in self.family.defines:
             return False
         sessions = shape.sessions * self.compute_units
         return (
@@ -237,7 +241,7 @@ class ShapeChooser:
         offsets["PARTS_AREA"] = total
         gate_parts = (2 - shape.sequence) * shape.warps * family.tile_channels * family.block(shape.slots) * 4
         total += max((self.splits(shape) - 1) * self._part_bytes(shape), gate_parts * (self.gate_splits(shape) > 1))
-        return offsets | {"WEIGHT_AREA": total, "WORKSPACE_BYTES": total + self._weight_bytes(shape) * shape.resident}
+        return offsets | {"WEIGHT_AREA": total, "WORKSPACE_BYTES": total + self.weight_bytes(shape) * shape.resident}
 
     def spills(self, shape: Shape) -> bool:
         return self.workspace(shape)["WORKSPACE_BYTES"] > self.family.local_bytes

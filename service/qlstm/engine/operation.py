@@ -4,7 +4,7 @@ import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import pyopencl as cl
@@ -13,10 +13,13 @@ from qlstm.engine.device import Device
 from qlstm.engine.families import divide_up
 from qlstm.engine.source import Defines, program_source
 
-# The arguments in kernels/common.cl's BATCH_ARGUMENTS.
+# The arguments in kernels/batch.cl's BATCH_ARGUMENTS.
 BATCH_ARGUMENT_COUNT = 7
 BATCH_SHAPE = struct.Struct("7I")  # the first of them
-NARROW_INPUT, NARROW_OUTPUT, STREAMED_INPUT = 1, 2, 4  # its modes
+NARROW_INPUT, NARROW_OUTPUT, STREAMED_INPUT, RELAYED_INPUT, MARKS_END = 1, 2, 4, 8, 16  # its modes
+RELAY_BYTES = 512 << 10
+MAILBOX_START = 512 + RELAY_BYTES  # kernels/common.cl's
+LINK_BYTES = 96 << 10  # of local memory, where a link has the choice. The rest of that memory is the group's cache.
 DIRECT_READERS = 16  # With more groups that read each value of the input, a copy to the device is quicker.
 
 
@@ -40,9 +43,9 @@ class Variant:
     spill_bytes: int | None = None
     mail_bytes: int = 0  # the team memory that it needs, if its groups wait for each other
     uses_arena: bool = False  # it takes the arena after its constants, and finds its own places there
-    cost: int | None = (
-        None  # of a step, as the bytes of weights that a product reads in that time; None is its constants
-    )
+    # Of a step, as the bytes of weights that a product reads in that time. None is its constants.
+    cost: int | None = None
+    linked: str = ""  # the source of the functions that its files call
 
     @cached_property
     def group_size(self) -> int:
@@ -54,8 +57,12 @@ class Variant:
     def step_cost(self) -> int:
         return self.cost or sum(constant.size for constant in self.constants)
 
+    @property
+    def marks_end(self) -> bool:
+        return "bus" in self.files and "USES_BUS" in self.defines
+
     def build(self, inline: bool = False) -> cl.Program:
-        return self.device.program(program_source(self.files, self.defines), inline)
+        return self.device.program(program_source(self.files, self.defines, self.linked), inline)
 
     @cached_property
     def kernel(self) -> cl.Kernel:
@@ -80,7 +87,16 @@ class Launch(NamedTuple):
     input_reads: int = 1  # how many groups read each input value
     writes_runs: bool = False  # whether it stores its output in runs long enough to cross a bus well
     streams: bool = False  # whether it can read a large input from the host's memory, and compute meanwhile
+    relays: bool = False  # whether it can itself copy a small input to the device
     windows: tuple[int, int] | None = None  # its own sessions and steps, if it runs on the windows of a batch
+
+
+class Link(NamedTuple):
+    """A kernel as one group of kernels/chain.cl runs it."""
+
+    variant: Variant
+    local_bytes: int
+    weight_bytes: int = 0  # that the group reads in a step
 
 
 class Launcher(Protocol):
@@ -95,6 +111,12 @@ class Launcher(Protocol):
 
     def plan(self, sessions: int, steps: int, waiting: bool) -> list[Launch]:
         """The launches for a batch. Each reads what the one before wrote. `waiting` lets groups wait for each other."""
+
+
+@runtime_checkable
+class Linkable(Protocol):
+    def links(self, sessions: int, sequence: bool) -> list[Link]:
+        """As `plan`, for a group of the most warps that takes so many sessions."""
 
 
 def item_group_size(device: Device, values: int) -> int:

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
-from itertools import pairwise
 from time import monotonic
 from typing import NamedTuple, TypeVar
 
@@ -14,7 +13,7 @@ import pyopencl as cl
 from qlstm.engine.arena import Layout, Route
 from qlstm.engine.batch import Batch, StagingSlot, header_bytes
 from qlstm.engine.device import Device, device_errors
-from qlstm.engine.operation import BATCH_SHAPE, Launch, Launcher, Variant
+from qlstm.engine.operation import BATCH_SHAPE, MAILBOX_START, Launch, Launcher, Variant
 from qlstm.engine.pool import FRESH_ROW, StatePool
 from qlstm.errors import DeviceError, PoolFull
 
@@ -25,7 +24,6 @@ _MAX_STAGING_BYTES = 48 << 20
 _CPU_SCRATCH_BYTES = 16 << 20
 _INLINE_BYTES = 16 << 20  # of weights read; the calling thread keeps the GIL for about 0.2 ms
 _NO_ARENA = Layout()
-_MAILBOX_START = 256  # kernels/common.cl's
 # Seconds without teams after a stall, which costs about a tenth of one. They double while stalls keep coming.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 64.0
 
@@ -61,16 +59,17 @@ class Runner:
         self.device, self.queue, self.pool, self.can_fault = device, queue, pool, can_fault
         self.input, self.output = ports
         self._routed = list(zip(operations, layout.routes, strict=True))
-        self._variants = [variant for operation in operations for variant in operation.variants]
+        self._chain = layout.chain
+        self._variants = [variant for each in (layout.chain, *operations) if each for variant in each.variants]
         self._arena_bytes, self.rounds, self.narrow = layout.bytes_per_step, layout.rounds, layout.narrow
         widest = max(1, self._arena_bytes // 2, *(operation.bytes_per_step for operation in operations))
         self.max_work = max_work or self._default_work(widest)
         self.max_sessions = min(self.max_work, pool.capacity) if pool else self.max_work
-        self.output_offset = header_bytes(1 + self.max_sessions * can_fault)
+        self.output_offset = header_bytes(2 + self.max_sessions * can_fault)
         if self.max_work * self._arena_bytes >= 1 << 32:  # kernels take its offsets as 32 bits
             raise DeviceError(f"{self.max_work} steps need {self._arena_bytes} bytes each; expected under 4 GB in all")
         self.arena, self._spill = device.buffer(queue, 0), device.buffer(queue, 0)
-        self._team_memory = device.buffer(queue, _MAILBOX_START + max(v.mail_bytes for v in self._variants))
+        self._team_memory = device.buffer(queue, MAILBOX_START + max(v.mail_bytes for v in self._variants))
         self._next_tag = 0
         self.teams_may_wait = True
         self._pause, self._pause_ends = 0.0, 0.0
@@ -141,11 +140,12 @@ class Runner:
         return [launch for launch, _ in self.routed_plan(sessions, steps)]
 
     def routed_plan(self, sessions: int, steps: int) -> list[tuple[Launch, Route]]:
-        planned = []
+        if self._chain and (whole := self._chain.plan(sessions, steps, False)):
+            return [(launch, Route()) for launch in whole]
+        planned: list[tuple[Launch, Route]] = []
         for operation, route in self._routed:
             launches = operation.plan(sessions, steps, self.teams_may_wait)
-            places = [route.reads, *[route.between] * (len(launches) - 1), route.writes]
-            planned += [(launch, Route(*ends)) for launch, ends in zip(launches, pairwise(places), strict=True)]
+            planned += zip(launches, route.shared_by(len(launches)), strict=True)
         return planned
 
     def runs_inline(self, launches: Sequence[Launch], work: int) -> bool:
@@ -170,7 +170,7 @@ class Runner:
     def take_tags(self, count: int) -> int:
         """The number after which `count` tags follow that are in no mailbox yet."""
         if self._next_tag + count >= 1 << 32:
-            self._zero_team_memory(_MAILBOX_START)
+            self._zero_team_memory(MAILBOX_START)
             self._next_tag = 0
         self._next_tag += count
         return self._next_tag - count

@@ -1,6 +1,7 @@
 """Joining kernel files into one program, specialised by macros."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib.resources import files
@@ -11,6 +12,10 @@ Define = int | float | str | Multiplier | Sequence["Define"]
 Defines = Mapping[str, Define]
 
 C_TYPES = {"int8": "char", "uint8": "uchar", "int16": "short", "int32": "int", "float16": "half", "float32": "float"}
+# Of a function, a type, a struct's type or an enum's constants, as our files write them
+_DECLARATION = re.compile(
+    r"^(?:(?:INLINE|KERNEL) [^(]*?(\w+)\(|typedef [^;{]*?(\w+);|\} (\w+);|enum \{([^}]*)\})", re.MULTILINE
+)
 
 
 @cache
@@ -18,11 +23,34 @@ def kernel_text(name: str) -> str:
     return files("qlstm.kernels").joinpath(f"{name}.cl").read_text(encoding="utf-8")
 
 
-def program_source(names: Sequence[str], defines: Defines) -> str:
+def program_source(names: Sequence[str], defines: Defines, linked: str = "") -> str:
+    """`linked` holds the functions that the files call."""
+    return "\n".join([_located("common"), linked, _specialised(names, defines)])
+
+
+def linked_source(names: Sequence[str], defines: Defines, suffix: str) -> str:
+    """The files as part of a larger program. Their functions, types and constants get the suffix, and macros end here.
+
+    OpenCL C has no namespaces, and a program that is linked from several gets no cache and may not be inlined.
+    """
+    text = _specialised(names, {**defines, "LINKED": True})
+    code = re.sub("//.*", "", text)
+    own = {
+        name for match in _DECLARATION.finditer(code) for name in re.findall(r"[A-Za-z_]\w*", "".join(match.groups("")))
+    }
+    macros = set(re.findall(r"^#define (\w+)", code, re.MULTILINE))
+    renamed = [f"#define {name} {name}{suffix}" for name in sorted(own)]
+    return "\n".join([*renamed, text, *(f"#undef {name}" for name in sorted(own | macros))])
+
+
+def _specialised(names: Sequence[str], defines: Defines) -> str:
     lines = [f"#define {name} {literal(value)}" for name, value in sorted(defines.items())]
-    # The #line points the compiler's messages at our files.
-    lines += [f'#line 1 "{name}.cl"\n{kernel_text(name)}' for name in ("common", *names)]
-    return "\n".join(lines)
+    return "\n".join([*lines, *map(_located, ("batch", *names))])
+
+
+def _located(name: str) -> str:
+    """The #line points the compiler's messages at our files."""
+    return f'#line 1 "{name}.cl"\n{kernel_text(name)}'
 
 
 def literal(value: Define) -> str:

@@ -18,7 +18,7 @@ def lower_windowed(device: Device, model: Model, place: StatePlace) -> tuple[lis
     """As `lower_model`. The windows, their outputs and the layers' state all lie in the arena."""
     window, inner = model.window or 1, model.with_window(None)
     span, scratch = 1 if model.feeds_back else window, RowLayout(inner)
-    layers, layout = lower_model(device, inner, scratch.places)
+    layers, layout = lower_model(device, inner, scratch.places, may_chain=False)
     fresh = np.zeros(scratch.row_bytes, np.uint8)
     state = inner.fresh_state()
     for padded, packed in scratch.spans:
@@ -78,6 +78,6 @@ class _OnWindows:
         shape = sessions * steps, self._span
         launches = self._operation.plan(*shape, waiting)
         return [
-            each._replace(variant=self._twins[each.variant], input_reads=1, streams=False, windows=shape)
+            each._replace(variant=self._twins[each.variant], input_reads=1, streams=False, relays=False, windows=shape)
             for each in launches
         ]
