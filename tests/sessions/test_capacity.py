@@ -113,7 +113,7 @@ def test_the_one_store_limits_streams_by_their_state_however_many_workers_there_
         return server.dial(2500), server.capacity.used["store"]
 
     assert admitted(2_000)[0] == 2500
-    streams, used = admitted(105_000)
+    streams, used = admitted(84_000)
     assert 1000 < streams < 1200 and used == pytest.approx(1, abs=0.01)
 
 
@@ -135,8 +135,12 @@ def test_workers_that_do_better_than_was_measured_are_given_more():
     assert server.dial(ROOM) == 14
 
 
-def test_on_a_cpu_the_workers_and_the_device_share_the_cores():
-    assert Server(frame_seconds=2 * 0.8 / (ROOM + 0.5) / RATE / 4, shared_cores=2).dial(ROOM) == 80
+@pytest.mark.parametrize(("workers", "admitted"), [(1, 33), (2, 44), (4, 44)])
+def test_on_a_cpu_the_workers_and_the_device_take_turns(workers, admitted):
+    server = Server(frame_seconds=0.8 / (ROOM + 0.5) / RATE, shared_cores=2)
+    for worker in range(workers):
+        server.capacity.note_loop(worker, 0.0, 0.0)
+    assert server.dial(ROOM) == admitted
 
 
 @pytest.mark.parametrize(

@@ -29,13 +29,14 @@ SATURATED = 0.85  # Of a core. Frames then wait in the worker, where no delay of
 LATE_CHECKPOINT_SECONDS = 3.0
 # Past these, it is not the streams that make the server late. A GPU is so fast that the engine's loop fills up first.
 _MOST_SLOWDOWN_ON_CPU, _MOST_SLOWDOWN_ON_GPU = 4.0, 16.0
+_CPU_SLOWDOWN = 1.5  # of work that was timed alone, once it shares the cores and their caches
 _RECOVERY = 0.9  # What is left of the slowdown after a second on time
 _LOOP_SILENCE_SECONDS = 5.0  # After which a worker is taken to be gone
 # What the engine and the store get through in the time of a worker's frame, which stands for the machine's speed.
 # These are from profiles of a server with a GPU, near its capacity.
-_FRAMES_PER_FRAME, _STEPS_PER_FRAME = 16, 160
-_OUTPUT_BYTES_PER_FRAME, _COPIED_BYTES_PER_FRAME = 200_000, 60_000
-_STORED_BYTES_PER_FRAME = 6_000
+_FRAMES_PER_FRAME, _STEPS_PER_FRAME = 13, 130
+_OUTPUT_BYTES_PER_FRAME, _COPIED_BYTES_PER_FRAME = 160_000, 48_000
+_STORED_BYTES_PER_FRAME = 4_800
 
 
 class Demand(NamedTuple):
@@ -185,8 +186,10 @@ class Capacity:
         engine, store = demand.engine_work * self._frame_seconds, demand.store_work * self._frame_seconds
         by_timing = demand.frames * self._frame_seconds + (engine if OWN_LOOP in self._loops else 0)
         loop_seconds = min(by_timing, demand.frames * self._worker_seconds) if demand.frames else by_timing
-        device = demand.device_seconds + (loop_seconds / self._shared_cores if self._shared_cores else 0)
-        return {"device": device, "engine": engine, "store": store, "workers": loop_seconds / max(len(self._loops), 1)}
+        device, workers = demand.device_seconds, loop_seconds / max(len(self._loops), 1)
+        if self._shared_cores:  # A batch needs every core, so it takes turns with all the rest.
+            device = _CPU_SLOWDOWN * (device + max(workers, loop_seconds / self._shared_cores) + store)
+        return {"device": device, "engine": engine, "store": store, "workers": workers}
 
     def _overloaded(self, asked: Demand, is_alone: bool) -> str | None:
         shares = self._shares(self._shown if is_alone else self._shown.plus(self._reserved).plus(asked))

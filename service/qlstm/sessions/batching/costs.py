@@ -19,7 +19,7 @@ _MOST_SESSIONS = 4096
 _ROUNDS = 20
 _TIMINGS, _FIRST_TIMINGS, _TIMING_PAUSE_SECONDS = 60, 9, 0.004
 _FRAME = {"op": "chunk", "input": {"dtype": "int16", "shape": [320], "data": bytes(640)}, "offset": 0, "ack": 0}
-_PYTHON_WORK = 17  # All of a worker's Python for a frame, as a multiple of packing and unpacking one
+_PYTHON_WORK = 11  # A busy worker's Python for a frame, as a multiple of packing and unpacking one
 
 
 def step_seconds(pipeline: Pipeline) -> float:
