@@ -217,13 +217,17 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *RESTRICT weights, global const
     SHARED uchar *parts = workspace + PARTS_AREA;
     const int first_session = TEAM_INDEX * GROUP_SESSIONS, steps = SEQUENCE ? batch.steps : 1;
     team_link team = {team_memory, FLAGS, batch.last_tag, min(GROUP_SESSIONS, (int)batch.sessions - first_session)};
-    const int stored_places = FOUND_STALL() ? 0 : team.places;
+    const bool stalled = FOUND_STALL();
     sums cells[KEEPS_UNITS ? UNITS : 1][SLOTS],
         gates[LAYER_NORM ? UNITS : 1][SLOTS][PLANES] __attribute__((aligned(16 * LANES)));
 
     const member_weights own = find_weights(weights, workspace + WEIGHT_AREA);
 #if !SEQUENCE
     RELAY_INPUT(batch.sessions * INPUTS * (batch.modes & NARROW_INPUT ? 2 : sizeof(signal)));
+#endif
+    // Row numbers may lie in the host's memory. This fetches them into the cache while the input crosses too.
+    const int some_row = USES_BUS ? rows[SESSION(LANE % GROUP_SESSIONS) + WARP % 2 * batch.sessions] : 0;
+#if !SEQUENCE
     AWAIT_BUS();
     STAGE_INPUT(input, INPUT_STRIDE, GROUP_SESSIONS, INPUT_DEPTH, PIECE(INPUTS), place < team.places && k < INPUTS,
                 (size_t)(first_session + place) * INPUTS + k);
@@ -244,6 +248,7 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *RESTRICT weights, global const
 #endif
     SYNC();
     if (!SEQUENCE) LEAVE_BUS();
+    const int stored_places = stalled || some_row < 0 ? 0 : team.places;
 
     for (int step = 0; step < steps; ++step) {
 #if GATE_SPLITS > 1

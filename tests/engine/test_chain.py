@@ -28,7 +28,7 @@ def chaining(device):
 def session_counts(device):
     """Some for each size of group, with a last group that is not full."""
     units = device.info.compute_units
-    return (1, 7, 16 * units - 3, 32 * units - 5) if device.family.name == "tensor-core" else (7,)
+    return (1, 7, 16 * units - 3, 64 * units - 5) if device.family.name == "tensor-core" else (7,)
 
 
 def is_chained(pipeline, sessions, steps):
@@ -44,9 +44,9 @@ def integer_model():
 
 def test_codes_are_exact_under_any_chunking(chaining):
     model = integer_model()
-    pipeline = Pipeline(chaining, model, rows=1 << 14, precompile=False)
+    pipeline = Pipeline(chaining, model, rows=1 << 15, precompile=False)
     for sessions in session_counts(chaining):
-        assert [is_chained(pipeline, sessions, steps) for steps in (1, 3, 50)] == [True, True, False]
+        assert [is_chained(pipeline, sessions, steps) for steps in (1, 3, 50)] == [True, sessions < 10, False]
         x = random_codes(np.random.default_rng(sessions), (sessions, 7, 7))
         states = np.tile(model.fresh_state(), (sessions, 1))
         output = [pipeline.infer(piece, states) for piece in np.split(x, [1, 4, 5], axis=1)]
@@ -63,8 +63,8 @@ def test_pcm_crosses_narrow_and_a_fault_stays_with_its_session(chaining, monkeyp
     graph.output("samples", graph.overlap_add(block, 16) / samples * graph.map("Abs", samples))
     model = graph.model(sample_rate=8000)
     pipeline = Pipeline(chaining, model, rows=1 << 14, precompile=False)
-    for sessions in session_counts(chaining)[-2:]:
-        for steps in (1, 2) if chaining.kernels == "tensor-core" else (1,):
+    for sessions in (count for count in session_counts(chaining) if count > 1):
+        for steps in (1, 2) if chaining.kernels == "tensor-core" and sessions < 10 else (1,):
             assert is_chained(pipeline, sessions, steps)
             pcm = random_codes(rng, (sessions, steps, 16), "int16") | 1
             expected = wire.to_pcm(reference.run(model, pcm))

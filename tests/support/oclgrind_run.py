@@ -35,8 +35,9 @@ for seed, feeds_back, window in [(0, False, None), (1, True, None), (2, False, N
     pipeline = Pipeline(device, model, rows=4, max_work=4, precompile=False)
     np.testing.assert_allclose(pipeline.infer(x), reference.run(model, x), rtol=2e-5, atol=2e-5)
 device.family = replace(device.family, chains=True)
+dense = random_integer_dense(rng, plain.output, 33)
 scaled = Dequantize(input=dense.output, output=Signal(33))
-chained = Model([Context(input=replace(plain.input, size=1), output=plain.input), plain, full, dense, scaled])
+chained = Model([Context(input=replace(plain.input, size=1), output=plain.input), plain, dense, scaled])
 for sessions, steps in [(1, 1), (3, 2)]:
     pipeline = Pipeline(device, chained, rows=2 * sessions, max_work=sessions * steps, precompile=False)
     assert len(pipeline._runner.plan(sessions, steps)) == 1

@@ -2,30 +2,69 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 import pyopencl as cl
 
 from qlstm.engine.arena import ALIGNMENT, Route
 from qlstm.engine.device import Device
 from qlstm.engine.families import divide_up, round_up
-from qlstm.engine.operation import Launch, Link, Linkable, Variant
+from qlstm.engine.operation import Launch, Launcher, Link, Linkable, Variant
 from qlstm.engine.source import Defines, linked_source
 from qlstm.model import Model
 
 # One group reads all the weights, where a kernel of its own spreads them over the device. It reads so many in the time
 # of a launch.
 _BYTES_PER_LAUNCH = 700 << 10
-_MOST_STEPS = 4  # With more, the steps that run side by side in separate kernels gain more than the launches cost.
+_READING_SESSIONS = 8  # A group takes as long for its weights as for so many sessions.
+# Past these, separate kernels gain more by running a sequence's steps side by side than their launches cost.
+_MOST_STEPS, _MOST_ROUNDS = 4, 2
 _OWN_LOCAL_BYTES = 1024
 
-_RoutedLinks = list[tuple[Link, Route]]
+
+class _Form(NamedTuple):
+    """The links for groups of so many sessions."""
+
+    sessions: int
+    links: list[Link]
+    routes: list[Route]
+
+    @property
+    def local_bytes(self) -> int:
+        return max(link.local_bytes for link in self.links)
+
+    def pays(self, device: Device, steps: int) -> bool:
+        fits = self.local_bytes + _OWN_LOCAL_BYTES <= device.family.local_bytes
+        weight_bytes = steps * sum(link.weight_bytes for link in self.links)
+        return fits and weight_bytes <= (len(self.links) - 1) * _BYTES_PER_LAUNCH
+
+
+def chain_of(
+    device: Device, model: Model, operations: Sequence[Launcher], routes: Sequence[Route], arena_bytes: int
+) -> "Chain | None":
+    """None if the separate kernels are quicker. `arena_bytes` is what they need for a step."""
+    family, linkable = device.family, [each for each in operations if isinstance(each, Linkable)]
+    if not family.chains or not 1 < len(linkable) == len(operations):
+        return None
+
+    def form(slots: int, sequence: bool) -> _Form:
+        linked = [each.links(family.block(slots), sequence) for each in linkable]
+        shared = [part for links, route in zip(linked, routes, strict=True) for part in route.shared_by(len(links))]
+        return _Form(family.block(slots), [link for links in linked for link in links], shared)
+
+    fewest, *more = family.slot_choices
+    for_steps, for_sequences = [form(slots, False) for slots in (fewest, *more[-2:])], form(fewest, True)
+    if not all(each.pays(device, 1) for each in for_steps):
+        return None
+    takes_sequences = not model.feeds_back and for_sequences.pays(device, _MOST_STEPS)
+    return Chain(device, model, for_steps, [for_sequences] * takes_sequences, arena_bytes)
 
 
 class Chain:
-    """`arena_bytes` is what the operations need for a step. `bytes_per_step` adds a copy of the input."""
+    """It takes every batch of single steps, and small ones of a few."""
 
     def __init__(
-        self, device: Device, model: Model, routed: Sequence[tuple[Linkable, Route]], arena_bytes: int
+        self, device: Device, model: Model, for_steps: list[_Form], for_sequences: list[_Form], arena_bytes: int
     ) -> None:
         self._device, family = device, device.family
         self.bytes_per_step = arena_bytes + round_up(model.input.nbytes, ALIGNMENT)
@@ -36,60 +75,43 @@ class Chain:
             "ARENA_BYTES": self.bytes_per_step,
             "INPUT_PLACE": arena_bytes,
         }
-        sizes = sorted({family.block(slots) for slots in family.slot_choices if slots != 2})
-        found = {
-            (sequence, sessions): links
-            for sequence in ((False,) if model.feeds_back else (False, True))
-            for sessions in sizes
-            if self._pays(links := _links(routed, sessions, sequence), _MOST_STEPS if sequence else 1)
-        }
-        parts = {id(each): each for links in found.values() for link, _ in links for each in link.variant.constants}
+        links = [link for form in (*for_steps, *for_sequences) for link in form.links]
+        parts = {id(each): each for link in links for each in link.variant.constants}
         offsets = [0, *accumulate(round_up(each.size, 256) for each in parts.values())]
         self._offsets = dict(zip(parts, offsets, strict=False))
         self._constants = _joined(device, list(parts.values()), offsets)
-        self._variants = {key: self._variant(key[1], links) for key, links in found.items()}
-        self.variants = list(self._variants.values())
+        self._for_steps, self._for_sequences = (
+            {form.sessions: self._variant(form) for form in forms} for forms in (for_steps, for_sequences)
+        )
+        self.variants = [*self._for_steps.values(), *self._for_sequences.values()]
 
     def plan(self, sessions: int, steps: int, waiting: bool) -> list[Launch]:
         """Nothing, if the separate kernels are quicker."""
-        for (sequence, size), variant in self._variants.items():
-            groups = divide_up(sessions, size)
-            if sequence == (steps > 1) and steps <= _MOST_STEPS and groups <= self._device.info.compute_units:
-                return [Launch(variant, groups, writes_runs=True, streams=True)]
-        return []
 
-    def _pays(self, links: _RoutedLinks, steps: int) -> bool:
-        fits = max(link.local_bytes for link, _ in links) + _OWN_LOCAL_BYTES <= self._device.family.local_bytes
-        return fits and steps * sum(link.weight_bytes for link, _ in links) <= (len(links) - 1) * _BYTES_PER_LAUNCH
+        def rounds(size: int) -> int:
+            return divide_up(sessions, size * self._device.info.compute_units)
 
-    def _variant(self, sessions: int, links: _RoutedLinks) -> Variant:
+        variants = self._for_steps if steps == 1 else self._for_sequences
+        sizes = [size for size in variants if steps == 1 or (steps <= _MOST_STEPS and rounds(size) <= _MOST_ROUNDS)]
+        if not sizes:
+            return []
+        size = min(sizes, key=lambda size: rounds(size) * (size + _READING_SESSIONS))
+        return [Launch(variants[size], divide_up(sessions, size), writes_runs=True, streams=True)]
+
+    def _variant(self, form: _Form) -> Variant:
         calls, sources = [], []
-        for number, ((variant, *_), (reads, writes, _)) in enumerate(links):
-            source = "THE_INPUT" if reads is None else f"IN_ARENA({reads})"
+        for number, (link, (reads, writes, _)) in enumerate(zip(form.links, form.routes, strict=True)):
+            variant, source = link.variant, "THE_INPUT" if reads is None else f"IN_ARENA({reads})"
             result = "THE_OUTPUT" if writes is None else f"IN_ARENA({writes})"
-            arguments = [
-                f"LINK({source}, {result})",
-                *(f"CONSTANTS({self._offsets[id(c)]})" for c in variant.constants),
-            ]
+            arguments = [f"LINK({source}, {result})"]
+            arguments += [f"CONSTANTS({self._offsets[id(each)]})" for each in variant.constants]
             arguments += ["own_arena"] * variant.uses_arena + ["0"] * (variant.spill_bytes is not None)
             calls.append(f"{variant.files[-1]}_{number}({', '.join(arguments)})")
             sources.append(linked_source(variant.files, variant.defines, f"_{number}"))
-        defines = {
-            **self._defines,
-            "LINKS": "; \\\n    NEXT_LINK; \\\n    ".join(calls),
-            "GROUP_SESSIONS": sessions,
-            "WORKSPACE_BYTES": max(link.local_bytes for link, _ in links),
-        }
+        sizes = {"GROUP_SESSIONS": form.sessions, "WORKSPACE_BYTES": form.local_bytes}
+        defines = {**self._defines, **sizes, "LINKS": "; \\\n    NEXT_LINK; \\\n    ".join(calls)}
         files, constants = ("bus", "chain"), [self._constants]
         return Variant(self._device, files, defines, constants, uses_arena=True, linked="\n".join(sources))
-
-
-def _links(routed: Sequence[tuple[Linkable, Route]], sessions: int, sequence: bool) -> _RoutedLinks:
-    found: _RoutedLinks = []
-    for operation, route in routed:
-        links = operation.links(sessions, sequence)
-        found += zip(links, route.shared_by(len(links)), strict=True)
-    return found
 
 
 def _joined(device: Device, parts: list[cl.Buffer], offsets: list[int]) -> cl.Buffer:

@@ -4,19 +4,19 @@ from collections import defaultdict
 from collections.abc import Hashable
 
 from qlstm.engine.arena import Layout, NarrowTypes, Route, plan_places
-from qlstm.engine.chain import Chain
+from qlstm.engine.chain import chain_of
 from qlstm.engine.device import Device
 from qlstm.engine.fused import FusedOperation
 from qlstm.engine.layers import lower
 from qlstm.engine.lstm import LstmOperation
-from qlstm.engine.operation import Launcher, Linkable, StatePlace
+from qlstm.engine.operation import Launcher, StatePlace
 from qlstm.engine.schedule import Fused, Home, Schedule, Tiled, Value
 from qlstm.engine.stages import Site
 from qlstm.model import Array, Model, Signal, State
 from qlstm.model.wiring import CONSTANT, FIRST_LAYER, INPUT, Wire
 
 # The time to compile a kernel grows faster than its length.
-_MAX_STAGES, _MAX_CHAINED_STAGES, _MAX_LINKS = 128, 64, 24
+_MAX_STAGES, _STAGES_PER_TILED = 128, 6
 
 
 def lower_model(
@@ -48,17 +48,9 @@ def lower_model(
         Route(arena.get(each.reads), arena.get(each.writes), found.get(each, 0)) if isinstance(each, Tiled) else Route()
         for each in schedule.kernels
     ]
-    routed = [(each, route) for each, route in zip(operations, routes, strict=True) if isinstance(each, Linkable)]
-    stages = sum(len(each.stages) for each in schedule.kernels if isinstance(each, Fused))
-    if (
-        may_chain
-        and device.family.chains
-        and 1 < len(operations) == len(routed) <= _MAX_LINKS
-        and stages <= _MAX_CHAINED_STAGES
-    ):
-        chain = Chain(device, model, routed, total)
-        return operations, Layout(routes, chain.bytes_per_step, narrow=narrow, chain=chain)
-    return operations, Layout(routes, total, narrow=narrow)
+    stages = sum(len(each.stages) if isinstance(each, Fused) else _STAGES_PER_TILED for each in schedule.kernels)
+    chain = chain_of(device, model, operations, routes, total) if may_chain and stages <= _MAX_STAGES else None
+    return operations, Layout(routes, chain.bytes_per_step if chain else total, narrow=narrow, chain=chain)
 
 
 def _narrow_types(device: Device, model: Model, schedule: Schedule) -> NarrowTypes:

@@ -1,7 +1,7 @@
 """kernels/lstm.cl on the host: its constants and its variants."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -100,4 +100,5 @@ class LstmOperation:
         defines["GATE_SPLITS"] = chooser.gate_splits(shape)
         files = product.files("team", "lstm_layout", *self._arithmetic.cell_files, "lstm_norm", "lstm")
         spill_bytes = workspace["WORKSPACE_BYTES"] * spills
-        return Variant(self._device, files, defines, self._constants, spill_bytes, chooser.mail_bytes(shape))
+        variant = Variant(self._device, files, defines, self._constants, spill_bytes, chooser.mail_bytes(shape))
+        return replace(variant, single_steps=not shape.sequence)

@@ -45,6 +45,7 @@ class Variant:
     uses_arena: bool = False  # it takes the arena after its constants, and finds its own places there
     # Of a step, as the bytes of weights that a product reads in that time. None is its constants.
     cost: int | None = None
+    single_steps: bool = False  # it is of no use for sequences
     linked: str = ""  # the source of the functions that its files call
 
     @cached_property

@@ -60,7 +60,9 @@ class Runner:
         self.input, self.output = ports
         self._routed = list(zip(operations, layout.routes, strict=True))
         self._chain = layout.chain
-        self._variants = [variant for each in (layout.chain, *operations) if each for variant in each.variants]
+        self._variants = [variant for operation in operations for variant in operation.variants]
+        if layout.chain:
+            self._variants = [*layout.chain.variants, *(each for each in self._variants if not each.single_steps)]
         self._arena_bytes, self.rounds, self.narrow = layout.bytes_per_step, layout.rounds, layout.narrow
         widest = max(1, self._arena_bytes // 2, *(operation.bytes_per_step for operation in operations))
         self.max_work = max_work or self._default_work(widest)
