@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,16 +20,16 @@ from qlstm.model import Array
 
 
 def time_eager(layer: Layer, load: Load, seconds: float) -> Timing:
-    network = _network("lstm", "fp16", layer)
+    network = network_for("lstm", "fp16", layer)
     with torch.inference_mode():
-        server = _Server(network, layer, load)
+        server = Server(network, layer, load)
         return measure(lambda: server.call(server.enqueue), seconds)
 
 
 def time_graph(cell: str, precision: str, layer: Layer, load: Load, seconds: float) -> Timing:
-    network = _network(cell, precision, layer)
+    network = network_for(cell, precision, layer)
     with torch.inference_mode():
-        server = _Server(network, layer, load)
+        server = Server(network, layer, load)
         expected = server.first_output(server.enqueue)
         replay = capture(server.enqueue)
         # A graph that missed part of the work would be fast and wrong.
@@ -37,7 +38,7 @@ def time_graph(cell: str, precision: str, layer: Layer, load: Load, seconds: flo
 
 
 @lru_cache(maxsize=3)
-def _network(cell: str, precision: str, layer: Layer) -> torch.nn.RNNBase:
+def network_for(cell: str, precision: str, layer: Layer) -> torch.nn.RNNBase:
     torch.manual_seed(0)
     options = {"device": DEVICE, "dtype": DTYPES[precision]}
     if cell == "gru":
@@ -49,13 +50,15 @@ def _network(cell: str, precision: str, layer: Layer) -> torch.nn.RNNBase:
     return network
 
 
-class _Server:
-    """The state pool and the staging buffers for one shape."""
+class Server:
+    """The state pool and the staging buffers for one shape. `stand_in` is called in the network's place."""
 
-    def __init__(self, network: torch.nn.RNNBase, layer: Layer, load: Load) -> None:
+    def __init__(
+        self, network: torch.nn.RNNBase, layer: Layer, load: Load, stand_in: Callable[..., Any] | None = None
+    ) -> None:
         rng, dtype = np.random.default_rng(0), network.weight_ih_l0.dtype
         sizes = [layer.outputs, layer.cells] if isinstance(network, torch.nn.LSTM) else [layer.cells]
-        self._network = network
+        self._network = stand_in or network
         self._pools = [torch.zeros(1, POOL_ROWS, size, dtype=dtype, device=DEVICE) for size in sizes]
         inputs = rng.random((load.steps, load.sessions, layer.inputs), dtype=np.float32) * 2 - 1
         self._inputs = torch.from_numpy(inputs).to(dtype).numpy()

@@ -16,6 +16,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,6 +33,7 @@ from qlstm.errors import QlstmError
 Peers = dict[str, Callable[[Layer, Load, float], Timing]]
 FORMS = ("int8", "int8 with options", "fp16", "int8-weights", "fp32", GRU)
 GRAPH, EAGER, FP32_GRAPH, GRU_GRAPH = "cuDNN fp16", "cuDNN fp16 eager", "cuDNN fp32", "cuDNN GRU"
+FLASH = "FlashRNN fp16"
 ORT_INT8, ORT_FP32, LITERT = "ONNX Runtime int8", "ONNX Runtime fp32", "LiteRT int8"
 
 
@@ -40,7 +42,12 @@ def _cudnn() -> tuple[str, Peers]:
 
     graphs = {GRAPH: ("lstm", "fp16"), FP32_GRAPH: ("lstm", "fp32"), GRU_GRAPH: ("gru", "fp16")}
     peers: Peers = {name: partial(cudnn.time_graph, *kind) for name, kind in graphs.items()}
-    return cuda.describe(), peers | {EAGER: cudnn.time_eager}
+    peers[EAGER] = cudnn.time_eager
+    if find_spec("flashrnn"):
+        from benchmarks import flash
+
+        peers[FLASH] = flash.time_best
+    return cuda.describe(), peers
 
 
 def _cpu_runtimes() -> tuple[str, Peers]:
@@ -63,6 +70,7 @@ GPU_PAIRS = [
     ("fp32", FP32_GRAPH),
     (GRU, GRU_GRAPH),
     ("int8", EAGER),
+    ("fp16", FLASH),
 ]
 CPU_PAIRS = [("int8", ORT_INT8), ("fp32", ORT_FP32), ("int8", LITERT)]
 GPU_SUITE = Suite(LAYERS, LOADS, FORMS, _cudnn, GPU_PAIRS)
@@ -90,12 +98,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     print(report.times_head(names))
     for layer in layers:
         with ExitStack() as stack:
-            absent = (GRU, GRU_GRAPH) if layer.projection else ()
+            absent = (GRU, GRU_GRAPH, FLASH) if layer.projection else ()
             engines = {form: TimedPipeline(device, random_model(layer, form)) for form in forms if form not in absent}
             contenders = {form: stack.enter_context(closing(each)).time for form, each in engines.items()}
             contenders |= {name: partial(peer, layer) for name, peer in peers.items() if name not in absent}
             for load in loads:
-                results.append(_time_shape(layer, load, contenders, args.seconds))
+                present = {name: each for name, each in contenders.items() if name != FLASH or load.steps > 1}
+                results.append(_time_shape(layer, load, present, args.seconds))
                 results[-1].floor_us = limits.floor_us(layer, load)
                 print(report.times_row(results[-1], names), flush=True)
                 _write_json(args.json, setup, results, comparisons)  # After each shape: a driver may crash or hang.

@@ -219,13 +219,15 @@ class Batch:
             self._end_mark[0] = 0
             pool = runner.pool_buffer
             for first_time in runner.rounds:  # A kernel that needs no tag gets this in its place.
-                for variant, shape, buffers, own_pool, last_buffers, grid, group in uncopied or self._calls:
-                    tag = runner.take_tags(shape[1] * _TAGS_PER_STEP) if variant.mail_bytes else first_time
+                for call in uncopied or self._calls:
+                    variant = call.variant
                     kernel = variant.inline_kernel if inline_queue else variant.kernel
-                    if runner.bound.get(id(kernel)) != (arguments := (shape, tag, buffers, pool, last_buffers)):
-                        runner.bound[id(kernel)] = arguments
-                        kernel.set_args(BATCH_SHAPE.pack(*shape, tag), *buffers, own_pool or pool, *last_buffers)
-                    done = cl.enqueue_nd_range_kernel(queue, kernel, grid, group, None, before)
+                    if variant.mail_bytes or runner.rounds.stop > 1 or runner.bound.get(id(kernel)) is not call:
+                        runner.bound[id(kernel)] = call
+                        tag = runner.take_tags(call.shape[1] * _TAGS_PER_STEP) if variant.mail_bytes else first_time
+                        shape = BATCH_SHAPE.pack(*call.shape, tag)
+                        kernel.set_args(shape, *call.buffers, call.own_pool or pool, *call.last_buffers)
+                    done = cl.enqueue_nd_range_kernel(queue, kernel, call.grid, call.group, None, before)
                     before = None
             if self._copy_out:
                 done = self._start_download(queue)
@@ -273,7 +275,11 @@ class Batch:
         if self._done is None:
             return
         try:
-            if not (self._marks_end and self._sees_end()):
+            mark = self._end_mark
+            for _ in repeat(None, _MOST_LOOKS * self._marks_end):
+                if mark[0]:
+                    break
+            else:
                 self._done.wait()
             if self._faulted or self._flags.tobytes() != self._no_flags:
                 self._read_flags()
@@ -282,10 +288,6 @@ class Batch:
         finally:
             self._done = None
             self._runner.in_flight.remove(self)
-
-    def _sees_end(self) -> bool:
-        mark = self._end_mark
-        return any(mark[0] for _ in repeat(None, _MOST_LOOKS))
 
     def _read_flags(self) -> None:
         if self.stalled:
@@ -310,4 +312,5 @@ class Batch:
             self.wait()
         finally:
             self._slot.taken = False
-            self._sources, self._destinations, self._copies_in_flight = [], [], []
+            if self._copies_in_flight or self._sources or self._destinations:
+                self._sources, self._destinations, self._copies_in_flight = [], [], []

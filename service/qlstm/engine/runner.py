@@ -76,7 +76,7 @@ class Runner:
         self.teams_may_wait = True
         self._pause, self._pause_ends = 0.0, 0.0
         self.in_flight: list[Batch] = []
-        self.bound: dict[int, tuple[object, ...]] = {}  # By kernel, the arguments that it has
+        self.bound: dict[int, object] = {}  # By kernel, the launch whose arguments it has
         self._last_pool = self._spill
         self.upload_queue = device.queue()
         self.inline_queue = device.queue(inline=True) if device.info.inline_handle and device.family.is_cpu else None
