@@ -2,8 +2,9 @@
 
 Every contender starts with its input and row numbers in pinned memory, filled anew before each call and outside the
 timed region. The time covers the upload, gathering the state from scattered rows of the pool, the steps, scattering
-the state, the download into pinned memory, and the Python around all of it. A GPU is compared with cuDNN, and a CPU
-with ONNX Runtime and LiteRT. The tables go to standard output, the rest to standard error.
+the state, the download into pinned memory, and the Python around all of it. A GPU is compared with cuDNN, and with
+FlashRNN if that is installed; a CPU with ONNX Runtime and LiteRT. The tables go to standard output, the rest to
+standard error.
 """
 
 from __future__ import annotations
