@@ -30,14 +30,16 @@
 #define BATCH_OUTPUT(type) ((global type *)(output_buffer + batch.output_offset))
 
 #ifdef ON_WINDOWS  // This kernel's sessions are windows, and its pool is the arena.
+#define ROW_NUMBER(window, is_target) 0  // `rows` is the real batch's, and has none for a window
 #define OWN_ENTRY(window) WINDOW_ENTRY(pool, batch.sessions, window)
 #define SOURCE_STATE(window) SCRATCH_ROW(pool, batch.sessions, OWN_ENTRY(window).source)
 #define TARGET_STATE(window) SCRATCH_ROW(pool, batch.sessions, OWN_ENTRY(window).target)
 #define REPORT_FAULT(window, time) \
     ((int)(time) < OWN_ENTRY(window).filled ? FLAGS[1 + OWN_ENTRY(window).session] = 1 : 0)
 #else
+#define ROW_NUMBER(session, is_target) rows[(is_target) * batch.sessions + (session)]
 #define SOURCE_STATE(session) (pool + (size_t)rows[session] * ROW_BYTES)
-#define TARGET_STATE(session) (pool + (size_t)rows[batch.sessions + (session)] * ROW_BYTES)
+#define TARGET_STATE(session) (pool + (size_t)ROW_NUMBER(session, 1) * ROW_BYTES)
 #define REPORT_FAULT(session, time) (FLAGS[1 + (session)] = 1)
 #endif
 

@@ -67,6 +67,7 @@ def test_every_operator_equals_its_function(each_device):
 
 def test_heavy_layers_take_tiles_between_fused_kernels(each_device, monkeypatch):
     monkeypatch.setattr(layers, "TILED_WEIGHTS", 200)
+    monkeypatch.setattr(each_device, "family", replace(each_device.family, chains=False))
     rng, graph = np.random.default_rng(1), Graph()
     samples = graph.input("samples", 12)
     spectrum = graph.stft(samples, 24, np.hanning(24))
