@@ -226,7 +226,8 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *RESTRICT weights, global const
     RELAY_INPUT(batch.sessions * INPUTS * (batch.modes & NARROW_INPUT ? 2 : sizeof(signal)));
 #endif
     // Row numbers may lie in the host's memory. This fetches them into the cache while the input crosses too.
-    const int some_row = LANES == 1 ? ROW_NUMBER(SESSION(LANE % GROUP_SESSIONS), WARP % 2) : 0;
+    const int some_row =
+        LANES == 1 && !SEQUENCE ? ROW_NUMBER(SESSION(LANE % GROUP_SESSIONS), WARP % 2) : 0;
 #if !SEQUENCE
     AWAIT_BUS();
     STAGE_INPUT(input, INPUT_STRIDE, GROUP_SESSIONS, INPUT_DEPTH, PIECE(INPUTS), place < team.places && k < INPUTS,
