@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from qlstm.bench.tally import Window
 
 POLL_SECONDS = 0.7  # Out of step with the checkpoints, so that every part of their cycle is seen
+_NAP_SECONDS = 0.01
 _SHOWN = 0.02  # Of a core
 
 
@@ -27,14 +29,18 @@ class Usage:
     device_busy: float = 0.0
     batch_sessions: float = 0.0  # The mean
     capacity_used: dict[str, float] = field(default_factory=dict)
+    # These tell a host that holds the whole machine up from a server that is slow.
+    stolen: float = 0.0  # The share of all cores' time that a hypervisor kept
+    longest_pause: float = 0.0  # Of an idle thread outside the server, in seconds
 
     def watch(self, url: str, pid: int, window: Window) -> None:
         """Takes until the window's end."""
         engine = psutil.Process(pid)
         workers = engine.children(recursive=True)
-        with httpx.Client(base_url=url, trust_env=False, timeout=30) as http:
+        with httpx.Client(base_url=url, trust_env=False, timeout=30) as http, ThreadPoolExecutor(1) as idler:
             time.sleep(max(0, window.measured - time.monotonic()))
             began, threads, used = time.monotonic(), _threads(engine), [_seconds(each) for each in workers]
+            pausing, stolen = idler.submit(_longest_pause, window.end - 0.1), psutil.cpu_times().steal
             first = last = _metrics(http)
             self.memory_mib.append(_memory_mib([engine, *workers]))
             for until in ((window.measured + window.end) / 2, window.end - 0.1):
@@ -44,6 +50,8 @@ class Usage:
                     self.checkpoint_age = max(self.checkpoint_age, last.get("qlstm_checkpoint_age_seconds", 0))
                 self.memory_mib.append(_memory_mib([engine, *workers]))
         seconds = time.monotonic() - began
+        self.longest_pause = pausing.result()
+        self.stolen = (psutil.cpu_times().steal - stolen) / seconds / (psutil.cpu_count() or 1)
         shares = {name: (now - threads.get(name, 0)) / seconds for name, now in _threads(engine).items()}
         self.engine_threads = {name: share for name, share in shares.items() if share >= _SHOWN}
         busy = {each: (_seconds(each) - before) / seconds for each, before in zip(workers, used, strict=True)}
@@ -66,8 +74,17 @@ class Usage:
             f"memory     {memory} MiB; checkpoint age at most {self.checkpoint_age:.1f} s\n"
             f"cpu        engine: {threads}; store: {self.store:.0%}; workers: {workers or 'none'}\n"
             f"device     {self.device_busy:.0%} busy, {self.batch_sessions:,.0f} sessions a batch\n"
+            f"host       {self.stolen:.1%} stolen; an idle thread paused for at most {self.longest_pause * 1e3:.0f} ms\n"
             f"capacity   {capacity} used"
         )
+
+
+def _longest_pause(until: float) -> float:
+    longest = 0.0
+    while (began := time.monotonic()) < until:
+        time.sleep(_NAP_SECONDS)
+        longest = max(longest, time.monotonic() - began - _NAP_SECONDS)
+    return longest
 
 
 def _metrics(http: httpx.Client) -> dict[str, float]:
