@@ -74,7 +74,7 @@ class Usage:
             f"memory     {memory} MiB; checkpoint age at most {self.checkpoint_age:.1f} s\n"
             f"cpu        engine: {threads}; store: {self.store:.0%}; workers: {workers or 'none'}\n"
             f"device     {self.device_busy:.0%} busy, {self.batch_sessions:,.0f} sessions a batch\n"
-            f"host       {self.stolen:.1%} stolen; an idle thread paused for at most {self.longest_pause * 1e3:.0f} ms\n"
+            f"host       {self.stolen:.1%} stolen; an idle thread paused up to {self.longest_pause * 1e3:.0f} ms\n"
             f"capacity   {capacity} used"
         )
 
