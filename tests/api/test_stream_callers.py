@@ -9,21 +9,24 @@ import pytest
 from qlstm import reference, wire
 from qlstm.api.stream import frames
 from qlstm.errors import QlstmError
-from qlstm.model import Model, write_bundle
+from qlstm.model import Context, FloatDense, Model, Signal, Tensor, write_bundle
 from qlstm.model.clipping import count_clipped
 from raw_sockets import frame as masked_frame
 from raw_sockets import raw_socket
 from serving import serve, wait_until
-from streaming import CODES, MODELS, SMALL, stream_to
+from streaming import CODES, EXPECTED, MODELS, SMALL, stream_to
 
 HEARING = Model(SMALL.layers, sample_rate=8000)  # Takes codes, real samples and PCM, and clips
+# It has state, its sums of whole numbers are exact in any order, and a huge input drives it to infinity.
+SUMS = FloatDense(input=Signal(11), output=Signal(4), tensors={"weights": Tensor(np.tri(4, 11, 7, np.float32) * 4)})
+SUMMING = Model([Context(input=Signal(8), output=Signal(11)), SUMS])
 same = np.testing.assert_array_equal
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
-    for name, model in {"hearing": HEARING, "small": SMALL, "audio": MODELS["audio"]}.items():
+    for name, model in {"hearing": HEARING, "small": SMALL, "summing": SUMMING, "audio": MODELS["audio"]}.items():
         write_bundle(model, folder / f"{name}.safetensors")
     with serve(folder) as server:
         yield server
@@ -70,6 +73,52 @@ def test_each_caller_gets_its_own_outputs_errors_and_clipped_counts(attach, seed
         expected = reference.run(HEARING, HEARING.encode(signal.reshape(1, -1, size)))[0]
         same(outputs, HEARING.decode(expected, HEARING.is_real(signal)))
     assert count_clipped(HEARING, real).all()
+
+
+def random_frames(rng, stream, model):
+    """Mostly frames that go on from the one before. Gives them with their replies, when sent one at a time."""
+    size, offset, frames, replies = model.input.size, 0, [], []
+    for _ in range(8):
+        op, is_numbered = rng.choice(["chunk", "step"]), rng.random() < 0.8
+        for _ in range(rng.integers(3, 18)):
+            shape = [(size,), (size,), (2, size)][rng.integers(3)] if op == "step" else (rng.integers(1, 2 * size),)
+            odd = rng.choice(["", "repeat", "gap", "huge", "nan", "long", "reset"], p=[0.76, *[0.04] * 6])
+            values = rng.uniform(-0.9, 0.9, (2000, size) if odd == "long" else shape).astype(np.float32)
+            values = np.round(values * 9) if model is SUMMING else values
+            values.flat[0] = {"huge": 3e38, "nan": np.nan}.get(odd, values.flat[0])
+            position = {"offset": offset} if op == "chunk" else {"step": offset // size}
+            fields = {name: value + (odd == "gap") for name, value in position.items() if is_numbered}
+            frame = {"op": str(op), "input": values.reshape(-1) if op == "chunk" else values, **fields}
+            if odd == "reset" or (op == "step" and offset % size):
+                frame = {"op": "reset"}
+            frames.append(frames[-1] if odd == "repeat" and frames else frame)
+            replies.append(reply := stream.call(**frames[-1]))
+            offset = reply.get("offset", reply["step"] * size if "step" in reply else offset)
+    return frames, replies
+
+
+@pytest.mark.parametrize("name", ["summing", "hearing"])
+@pytest.mark.parametrize("seed", range(3))
+def test_callers_that_are_behind_get_the_replies_of_one_frame_at_a_time(attach, name, seed):
+    rng, model = np.random.default_rng(seed), {"summing": SUMMING, "hearing": HEARING}[name]
+    scripts = [random_frames(rng, attach(name), model) for _ in range(4)]
+    callers = [attach(name) for _ in scripts]
+    for caller, (sent, _) in zip(callers, scripts, strict=True):
+        caller.connection.socket.sendall(b"".join(masked_frame(**each) for each in sent))
+    for caller, (_, replies) in zip(callers, scripts, strict=True):
+        for expected in replies:
+            reply = caller.receive()
+            np.testing.assert_equal(reply | {"error": None}, expected | {"error": None})  # Errors name the session.
+
+
+def test_a_caller_that_is_behind_catches_up_in_few_batches_and_may_repeat_its_last_frame(server, attach):
+    stream = attach("small")
+    stream.call("step", input=CODES[0, 0], step=0)
+    before = server.metric("qlstm_batch_sessions_count")
+    stream.connection.socket.sendall(b"".join(masked_frame("step", input=CODES[0, n], step=n) for n in range(1, 30)))
+    same([stream.receive()["output"] for _ in range(1, 30)], EXPECTED[0, 1:])
+    assert server.metric("qlstm_batch_sessions_count") - before < 15
+    same(stream.call("step", input=CODES[0, 29], step=29)["output"], EXPECTED[0, 29])
 
 
 def test_a_usual_frame_is_answered_like_a_connections_first(attach):

@@ -87,7 +87,7 @@ def test_chunks_of_any_length_with_repeats_and_resets_apply_once_and_in_order(pl
                             (caller.send(*row[:2], other, row[3]), Status.STEP_MISMATCH, offsets[name], output[:0])
                         )
             if flushes:
-                caller.gatherer.flush()
+                caller.gatherer.flush(handles)
         for future, status, offset, output in sent:
             answer = await future
             assert answer[:2] == (status, offset)

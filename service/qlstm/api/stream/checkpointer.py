@@ -27,8 +27,12 @@ class _Part(NamedTuple):
 
 
 class Checkpointer:
-    def __init__(self, sessions: Sessions, report: Callable[[Exception], QlstmError]) -> None:
-        self._sessions, self._report = sessions, report
+    """`flush` submits the rows that streams still have in this worker."""
+
+    def __init__(
+        self, sessions: Sessions, report: Callable[[Exception], QlstmError], flush: Callable[[list[Progress]], None]
+    ) -> None:
+        self._sessions, self._report, self._flush = sessions, report, flush
         self.streams: dict[int, Progress] = {}  # By number
         self._ended: list[Progress] = []
         self._syncing: dict[Progress, asyncio.Future[None]] = {}
@@ -40,7 +44,6 @@ class Checkpointer:
         self._wind_clock()
 
     def end(self, stream: Progress) -> None:
-        """Call it once all of the stream's rows are submitted."""
         del self.streams[stream.number]
         stream.ended = True
         if stream.heard is not None:
@@ -61,6 +64,7 @@ class Checkpointer:
     def _end_all(self) -> None:
         """What a client has not acknowledged stays out of the store, since the client will want to replay it."""
         ended, self._ended = self._ended, []
+        self._flush(ended)
         for model, streams in _by_model(ended).items():
             withheld = [each.changed_after(each.acked if each.acknowledges else each.taken) for each in streams]
             self._sessions.end_streams(model, [each.number for each in streams], np.concatenate(withheld))

@@ -35,7 +35,7 @@ _FIRST_OPERATIONS: dict[str, Callable[["Connection", str, Fields], Awaitable[Con
     "hello": Packed.hello,
 }
 _PASSING_REFUSALS = ("too_many_connections", "at_capacity", "model_building")
-# A simple stream runs one frame at a time. While it is behind, its frames wait in the socket, and are taken in bursts.
+# While a simple stream is far behind, its frames wait in the socket, and are taken in bursts.
 _MOST_AHEAD, _LEAST_AHEAD = 16, 2
 _pack = msgpack.Packer(default=wire.pack_tensor).pack
 
@@ -144,7 +144,7 @@ class Connection:
         for task in self._tasks:
             task.cancel()
         if self._has_begun:
-            self.streams.end(self._progress)
+            self.streams.checkpointer.end(self._progress)
 
     def on_lost(self) -> None:
         if self.socket.frames is not None:

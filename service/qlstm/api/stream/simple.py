@@ -196,6 +196,7 @@ class Simple(Conversation):
         layout = self._layout(values, form)
         row = Row(self, reply, operation, UNNUMBERED if start is None else start, b"", layout, one_axis)
         if max(values.nbytes, reply.reply_bytes) > _MERGED_BYTES:
+            await self._gatherer.make_way(self._handle)
             return self._run_alone(row, form, values, inputs)
         if not form.by_name and len(self.model.outputs) == 1 and values.dtype.name in wire.DTYPES:
             self._layouts[values.dtype.name, output_dtype] = layout
@@ -237,7 +238,6 @@ class Simple(Conversation):
             return fields
 
         self._progress.note_change()
-        self._gatherer.flush()
         positions, lengths, handles = np.array([[row.position], [len(inputs)], [self._handle]], np.int64)
         rows = Rows(self._view, self._owner, np.array([row.operation], np.uint8), positions, lengths, inputs, handles)
         self.connection.complete_later(row.reply, self._submit(rows), answer)

@@ -9,7 +9,7 @@ from qlstm.api.stream import merged
 from qlstm.api.stream.checkpointer import Checkpointer
 from qlstm.api.stream.connection import Connection
 from qlstm.api.stream.handshake import answer_upgrade
-from qlstm.api.stream.progress import Progress
+from qlstm.api.stream.progress import Progress, SimpleProgress
 from qlstm.api.transport.peers import Peer
 from qlstm.sessions.batching.gatherer import Gatherer
 from qlstm.sessions.errors import SessionMoved
@@ -19,7 +19,7 @@ class Streams:
     def __init__(self, service: Service) -> None:
         self.service, sessions = service, service.sessions
         self.gatherer = Gatherer(sessions, merged.answer, prepare=merged.encode)
-        self.checkpointer = Checkpointer(sessions, service.report)
+        self.checkpointer = Checkpointer(sessions, service.report, self._flush)
         self._count = Gauge("qlstm_stream_connections", "Open stream connections", registry=sessions.registry)
         sessions.watch_streams(self._on_taken)
 
@@ -44,9 +44,9 @@ class Streams:
         peer.speaker = connection.socket
         peer.transport.set_protocol(connection.socket)
 
-    def end(self, stream: Progress) -> None:
-        self.gatherer.flush()
-        self.checkpointer.end(stream)
+    def _flush(self, ended: list[Progress]) -> None:
+        simple = (stream for stream in ended if isinstance(stream, SimpleProgress))
+        self.gatherer.flush([handle for stream in simple for handle in stream.handles.tolist()])
 
     def _on_taken(self, number: int) -> None:
         if (stream := self.checkpointer.streams.get(number)) is not None:

@@ -74,7 +74,8 @@ class Agent:
         self._sessions.submit(rows, partial(self._deliver, number), self.channel.buffer)
 
     def _deliver(self, number: int, outcome: Outcome) -> None:
-        self._send("outcome", number, *outcome)
+        # Each array costs the engine more than its bytes do.
+        self._send("outcome", number, np.array(outcome[:-2], np.int64), outcome.output, outcome.error)
 
     def _on_call(self, number: int, method: str, arguments: tuple[object, ...]) -> None:
         if method == "infer":

@@ -14,6 +14,7 @@ from prometheus_client import CollectorRegistry, Counter, ProcessCollector
 from qlstm.api.workers import metrics
 from qlstm.api.workers.channel import Channel
 from qlstm.api.workers.models import ReceivedModels, Version
+from qlstm.errors import QlstmError
 from qlstm.sessions.durability.snapshot import Snapshot
 from qlstm.sessions.fingerprint import add_fingerprints
 from qlstm.sessions.interface import (
@@ -221,8 +222,10 @@ class RemoteSessions:
         except Exception as error:  # One request's callback must not end every connection.
             self._loop.call_exception_handler({"message": f"A callback for {kind} failed", "exception": error})
 
-    def _on_outcome(self, number: int, *columns: Any) -> None:
-        outcome, submitted = Outcome(*columns), self._submitted[number]
+    def _on_outcome(self, number: int, table: Integers, output: NDArray[Any], error: QlstmError | None) -> None:
+        rows, status, *others = table
+        outcome = Outcome._make([rows, status.astype(np.uint8), *others, output, error])
+        submitted = self._submitted[number]
         submitted.unanswered -= len(outcome.rows)
         if not submitted.unanswered:
             del self._submitted[number]

@@ -24,7 +24,7 @@ RESERVE_SECONDS = 10.0  # For which a new audio stream counts as real time thoug
 SURVEY_SECONDS = 0.5
 CALL_RATE = 50.0  # Frames a second of a stream on its own socket, and steps a second of a model with no sample rate
 ALWAYS_ADMITTED = 16  # So few streams are no crowd, however slow the model is.
-LATE_SECONDS = 1 / CALL_RATE  # A stream takes one frame at a time, so it falls behind if each takes longer.
+LATE_SECONDS = 1 / CALL_RATE  # A stream's next frame has then come, and must wait.
 SATURATED = 0.85  # Of a core. Frames then wait in the worker, where no delay of theirs is measured.
 LATE_CHECKPOINT_SECONDS = 3.0
 # Past these, it is not the streams that make the server late. A GPU is so fast that the engine's loop fills up first.

@@ -1,14 +1,18 @@
 """Merges the one-session requests of all of a worker's connections into `Rows`."""
 
 import asyncio
+import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import takewhile
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from qlstm.sessions.batching import backlog
+from qlstm.sessions.batching.row_job import part_of
 from qlstm.sessions.interface import ANY_TOKEN, Integers, ModelView, Outcome, Rows, Sessions
 
 T = TypeVar("T")
@@ -20,18 +24,22 @@ _SHORTEST_WAIT_SECONDS = 0.002  # For the rows before to come back, which may be
 
 # The more rows the engine has yet to answer, the less use it has for a few more, and each job costs it much.
 _WAIT_SECONDS_PER_ROW, _LONGEST_WAIT_SECONDS = 0.0001, 0.02
+# Streams' rows wait for no disk, so their delay is the engine's. If they went sooner than it answers, a slow engine
+# would get as many jobs as a quick one, and spend all its time on taking them.
+_WAIT_PER_DELAY = 2
 _Kind = tuple[ModelView, str, np.dtype[Any], type]  # What all rows of one `Rows` have in common
 _Row = tuple[_Kind, int, int, int, bytes | memoryview, Any, int]  # The arguments of `_gather`
 
 
 class _Gathered:
-    __slots__ = ("data", "numbers", "sessions", "size", "tickets")
+    __slots__ = ("data", "joins", "numbers", "sessions", "size", "tickets")
 
     def __init__(self) -> None:
         self.sessions: list[Any] = []
         self.numbers: list[int] = []  # Each row's operation, position, bytes and token
         self.data: list[bytes | memoryview] = []
         self.tickets: list[Any] = []
+        self.joins: list[int] = []  # The rows that run as one with the row before
         self.size = 0
 
 
@@ -39,6 +47,7 @@ class Gatherer(Generic[T]):
     """Rows go at the end of the loop's turn or, under load, when those before them come back.
 
     A stream's row stays here until the one before it is answered. It could not run sooner, and then joins a full batch.
+    Where several are waiting, they run as one (see `backlog`).
     `answer` gets each outcome with the tickets of its rows, in the outcome's order. `prepare` may change merged rows
     before they are submitted. Neither may raise.
     """
@@ -53,9 +62,11 @@ class Gatherer(Generic[T]):
         self._gathered: dict[_Kind, _Gathered] = {}
         self._unanswered: dict[int, int] = {}  # By handle: the rows that are gathered or submitted
         self._held_back: dict[int, deque[_Row]] = {}
+        self._joined: dict[int, list[_Row]] = {}  # By handle: rows that run as one, and singly should that fail
         self._timer: asyncio.Handle | None = None
         self._awaited: list[T] | None = None  # The tickets that went last, until some come back
         self._rows_away = 0  # Submitted, and not yet answered
+        self._stream_delay = 0.0  # Of the streams' rows that came back last
 
     def add(
         self,
@@ -80,13 +91,21 @@ class Gatherer(Generic[T]):
             self._unanswered[session] = 1
             self._gather(kind, session, operation, position, data, ticket, token)
 
-    def flush(self) -> None:
-        """Submits all rows now. Call it before any other call that must follow them."""
+    def flush(self, handles: Sequence[int] = ()) -> None:
+        """Submits what is gathered, and all rows of these handles. Call it before a call that must follow them."""
         self._send()
-        while self._held_back:
-            for handle in list(self._held_back):
-                self._let_through(handle)
+        for handle in handles:
+            self._joined.pop(handle, None)  # A second try would come after that call.
+        while handles := [handle for handle in set(handles) if handle in self._held_back]:
+            for handle in handles:
+                self._let_through(handle, singly=True)
             self._send()
+
+    async def make_way(self, handle: int) -> None:
+        """As `flush`, but rows that run as one keep their second try. That is for a stream that goes on."""
+        while handle in self._joined:
+            await asyncio.sleep(_SHORTEST_WAIT_SECONDS)
+        self.flush([handle])
 
     def _gather(
         self,
@@ -97,6 +116,7 @@ class Gatherer(Generic[T]):
         data: bytes | memoryview,
         ticket: T,
         token: int,
+        joins_next: bool = False,
     ) -> None:
         size = len(data)
         if size >= _LONG_BYTES:
@@ -107,6 +127,8 @@ class Gatherer(Generic[T]):
         gathered.data.append(data)
         gathered.tickets.append(ticket)
         gathered.size += size
+        if joins_next:
+            return gathered.joins.append(len(gathered.data))
         most_rows = kind[0].max_rows if self._rows_away or kind[3] is int else min(kind[0].max_rows, _HEAD_START_ROWS)
         if size >= _LONG_BYTES or gathered.size >= _MOST_BYTES or len(gathered.data) >= most_rows:
             self._send()
@@ -115,17 +137,24 @@ class Gatherer(Generic[T]):
         if self._timer is None:
             loop = asyncio.get_running_loop()
             idle = self._awaited is None
-            wait = min(max(self._rows_away * _WAIT_SECONDS_PER_ROW, _SHORTEST_WAIT_SECONDS), _LONGEST_WAIT_SECONDS)
+            wait = max(self._rows_away * _WAIT_SECONDS_PER_ROW, self._stream_delay * _WAIT_PER_DELAY)
+            wait = min(max(wait, _SHORTEST_WAIT_SECONDS), _LONGEST_WAIT_SECONDS)
             self._timer = loop.call_soon(self._send) if idle else loop.call_later(wait, self._send)
         gathered = self._gathered[kind] = _Gathered()
         return gathered
 
-    def _let_through(self, handle: int) -> None:
+    def _let_through(self, handle: int, *, singly: bool = False) -> None:
         line = self._held_back[handle]
-        self._unanswered[handle] = self._unanswered.get(handle, 0) + 1
-        self._gather(*line.popleft())
+        count = 1 if singly or len(line) < 3 else _joinable(line)
+        self._unanswered[handle] = self._unanswered.get(handle, 0) + count
+        rows = [line.popleft() for _ in range(count)]
         if not line:
             del self._held_back[handle]
+        if count > 1:
+            self._joined[handle] = rows
+        for row in rows[:-1]:
+            self._gather(*row, joins_next=True)
+        self._gather(*rows[-1])
 
     def _send(self) -> None:
         if self._timer is not None:
@@ -138,7 +167,14 @@ class Gatherer(Generic[T]):
             if self._prepare is not None:
                 self._prepare(rows, gathered.tickets)
             self._rows_away += len(gathered.tickets)
-            self._sessions.submit(rows, partial(self._deliver, gathered.tickets, rows.handles))
+            deliver = partial(self._deliver, gathered.tickets, rows.handles, time.monotonic())
+            if gathered.joins and rows.faults is None:
+                firsts = np.delete(np.arange(len(gathered.tickets)), gathered.joins)
+                rows, deliver = backlog.joined(rows, firsts), partial(self._separate, rows, firsts, deliver)
+            else:
+                for row in gathered.joins:
+                    self._joined.pop(gathered.sessions[row], None)
+            self._sessions.submit(rows, deliver)
 
     def _rows(self, kind: _Kind, gathered: _Gathered) -> Rows:
         model, owner, dtype, named_by = kind
@@ -162,8 +198,25 @@ class Gatherer(Generic[T]):
             start = stop
         return values
 
-    def _deliver(self, tickets: list[T], handles: Integers | None, outcome: Outcome) -> None:
+    def _separate(self, rows: Rows, firsts: Integers, deliver: Callable[[Outcome], None], outcome: Outcome) -> None:
+        """Rows that failed together go again, since those before the one at fault must still apply."""
+        assert rows.handles is not None
+        again = []
+        for handle, status in zip(rows.handles[firsts[outcome.rows]].tolist(), outcome.status.tolist(), strict=True):
+            if (parts := self._joined.pop(handle, None)) and status:
+                self._held_back[handle].extendleft(reversed(parts))
+                self._rows_away -= len(parts)
+                self._unanswered[handle] -= len(parts)
+                again.append(handle)
+        for handle in again:
+            self._let_through(handle, singly=True)
+        outcome = backlog.separated(outcome, rows, firsts)
+        deliver(part_of(outcome, ~np.isin(rows.handles[outcome.rows], again)) if again else outcome)
+
+    def _deliver(self, tickets: list[T], handles: Integers | None, sent_at: float, outcome: Outcome) -> None:
         self._rows_away -= len(outcome.rows)
+        if handles is not None:
+            self._stream_delay = time.monotonic() - sent_at
         unanswered, held_back = self._unanswered, self._held_back
         for handle in () if handles is None else handles[outcome.rows].tolist():
             if (left := unanswered.pop(handle) - 1) > 0:
@@ -175,3 +228,9 @@ class Gatherer(Generic[T]):
             self._send()  # First, so that the engine works while these are answered
         whole = len(outcome.rows) == len(tickets)
         self._answer(outcome, tickets if whole else [tickets[row] for row in outcome.rows.tolist()])
+
+
+def _joinable(line: deque[_Row]) -> int:
+    model, _, dtype, _ = kind = line[0][0]
+    alike = takewhile(lambda row: row[0] == kind and len(row[4]) < _LONG_BYTES, line)
+    return backlog.joinable(((row[2], row[3], len(row[4]) // dtype.itemsize) for row in alike), model.model.input.size)
