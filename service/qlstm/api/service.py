@@ -49,6 +49,7 @@ class Service:
         allowances = allowances or Allowances(limits, owners)
         self.peers, self.bodies = allowances.peers, allowances.bodies
         self.frames, self.replies = allowances.frames, allowances.replies
+        self.worker = allowances.worker
         self.registry = registry = sessions.registry
         Gauge("qlstm_body_bytes", "Bodies and replies in transit", registry=registry).set_function(
             lambda: self.bodies.held

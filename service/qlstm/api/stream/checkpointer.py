@@ -14,6 +14,7 @@ from qlstm.sessions.errors import SessionMoved
 from qlstm.sessions.interface import ModelView, Sessions
 
 CHECKPOINT_SECONDS = 1
+_GOLDEN_RATIO = 1.618  # The fractions of its multiples lie far apart, however many there are.
 _ACK_SECONDS = 0.05  # After one ack, for the others that share its save
 
 
@@ -30,9 +31,15 @@ class Checkpointer:
     """`flush` submits the rows that streams still have in this worker."""
 
     def __init__(
-        self, sessions: Sessions, report: Callable[[Exception], QlstmError], flush: Callable[[list[Progress]], None]
+        self,
+        sessions: Sessions,
+        report: Callable[[Exception], QlstmError],
+        flush: Callable[[list[Progress]], None],
+        worker: int,
     ) -> None:
         self._sessions, self._report, self._flush = sessions, report, flush
+        # Workers whose streams begin together take turns, or all their copies would hold steps back at once.
+        self._first_wait = CHECKPOINT_SECONDS * (1 - worker * _GOLDEN_RATIO % 1)
         self.streams: dict[int, Progress] = {}  # By number
         self._ended: list[Progress] = []
         self._syncing: dict[Progress, asyncio.Future[None]] = {}
@@ -41,7 +48,7 @@ class Checkpointer:
 
     def add(self, stream: Progress) -> None:
         self.streams[stream.number] = stream
-        self._wind_clock()
+        self._wind_clock(self._first_wait)
 
     def end(self, stream: Progress) -> None:
         del self.streams[stream.number]
@@ -79,14 +86,14 @@ class Checkpointer:
         for model, streams in _by_model(waits).items():
             self._start(self._checkpoint(model, streams, settle))
 
-    def _wind_clock(self) -> None:
+    def _wind_clock(self, seconds: float) -> None:
         if self._clock is None:
-            self._clock = asyncio.get_running_loop().call_later(CHECKPOINT_SECONDS, self._tick)
+            self._clock = asyncio.get_running_loop().call_later(seconds, self._tick)
 
     def _tick(self) -> None:
         self._clock, now = None, time.monotonic()
         if self.streams:
-            self._wind_clock()
+            self._wind_clock(CHECKPOINT_SECONDS)
         unsaved = [each for each in self.streams.values() if each.changed > each.durable]
         for stream in unsaved:
             if stream.is_silent:  # That time is no fault of the server's.

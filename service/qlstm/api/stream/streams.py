@@ -19,7 +19,7 @@ class Streams:
     def __init__(self, service: Service) -> None:
         self.service, sessions = service, service.sessions
         self.gatherer = Gatherer(sessions, merged.answer, prepare=merged.encode)
-        self.checkpointer = Checkpointer(sessions, service.report, self._flush)
+        self.checkpointer = Checkpointer(sessions, service.report, self._flush, service.worker)
         self._count = Gauge("qlstm_stream_connections", "Open stream connections", registry=sessions.registry)
         sessions.watch_streams(self._on_taken)
 

@@ -41,7 +41,7 @@ class Allowances:
         def tallies(*kinds: Counted) -> list[Tally]:
             return [Tally(owners, tables[:, kind], worker) for kind in kinds]
 
-        size = limits.max_queue_bytes
+        self.worker, size = worker, limits.max_queue_bytes
         self.peers = Peers(
             limits.max_connections, owners, *tallies(Counted.CONNECTIONS, Counted.SOCKETS, Counted.STREAMS)
         )
