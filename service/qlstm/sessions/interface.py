@@ -133,6 +133,9 @@ class Outcome(NamedTuple):
         status, zeros = np.full(len(rows), Status.FAILED, np.uint8), np.zeros(len(rows), np.int64)
         return cls(rows, status, zeros, zeros, zeros, zeros, np.empty((len(rows), 0, 0)), error)
 
+    def part(self, chosen: Flags) -> "Outcome":
+        return Outcome._make([*(column[chosen] for column in self[:-1]), self.error])
+
 
 class Opened(NamedTuple):
     status: NDArray[np.uint8]  # OK for a new session, and REPEATED for one that was open

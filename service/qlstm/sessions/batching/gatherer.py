@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qlstm.sessions.batching import backlog
-from qlstm.sessions.batching.row_job import part_of
 from qlstm.sessions.interface import ANY_TOKEN, Integers, ModelView, Outcome, Rows, Sessions
 
 T = TypeVar("T")
@@ -211,7 +210,7 @@ class Gatherer(Generic[T]):
         for handle in again:
             self._let_through(handle, singly=True)
         outcome = backlog.separated(outcome, rows, firsts)
-        deliver(part_of(outcome, ~np.isin(rows.handles[outcome.rows], again)) if again else outcome)
+        deliver(outcome.part(~np.isin(rows.handles[outcome.rows], again)) if again else outcome)
 
     def _deliver(self, tickets: list[T], handles: Integers | None, sent_at: float, outcome: Outcome) -> None:
         self._rows_away -= len(outcome.rows)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from qlstm.sessions.catalog.versions import ServedModel
 from qlstm.sessions.fingerprint import fingerprint_rows
 from qlstm.sessions.inputs import cut_rows
-from qlstm.sessions.interface import Flags, Integers, Operation, Outcome, Rows
+from qlstm.sessions.interface import Flags, Integers, Operation, Rows
 from qlstm.sessions.table import Slots
 
 # These open or close a session along with their steps, which a change does to all of its sessions or to none.
@@ -98,7 +98,3 @@ class RowJob:
             else:
                 jobs.append(self if len(distinct) == 1 else self.pick(kinds == kind))
         return jobs
-
-
-def part_of(outcome: Outcome, chosen: Flags) -> Outcome:
-    return Outcome._make([*(column[chosen] for column in outcome[:-1]), outcome.error])

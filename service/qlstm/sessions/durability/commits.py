@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qlstm.sessions.batching.jobs import NO_SLOTS, Checkpoint, Control, Finished, Save
-from qlstm.sessions.batching.row_job import RowJob, part_of
+from qlstm.sessions.batching.row_job import RowJob
 from qlstm.sessions.catalog.versions import ServedModel
 from qlstm.sessions.durability import records
 from qlstm.sessions.durability.copies import Writes
@@ -239,7 +239,7 @@ class Committer:
             return
         table.epoch[slots[lost]] = DOUBTED
         if isinstance(job, RowJob) and job.stored and not lost.all():
-            result = finished.result if isinstance(finished.result, Exception) else part_of(finished.result, ~lost)
+            result = finished.result if isinstance(finished.result, Exception) else finished.result.part(~lost)
             self._answer(Finished(job.pick(~lost), result, slots[~lost]))
             self._repeat(job.pick(lost))
         elif isinstance(job, RowJob | Control) and _awaits_store(finished):
