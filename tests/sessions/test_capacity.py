@@ -70,6 +70,15 @@ def test_streams_that_end_or_stay_idle_give_their_room_back():
     assert server.dial(ROOM) == ROOM - 30
 
 
+@pytest.mark.parametrize(("worker", "has_room"), [(OWN_LOOP, True), (1, False)])
+def test_a_frames_time_in_the_engine_counts_twice_if_another_process_has_its_socket(worker, has_room):
+    server = Server()
+    server.capacity.note_loop(worker, 0.0, 0.0)
+    server.dial(ROOM // 2)
+    server.run(3, meanwhile=lambda: server.capacity.note_answers(100, 0.015))
+    assert server.dial(1) == has_room
+
+
 def test_a_resume_is_never_refused_but_its_load_counts():
     server = Server()
     server.dial(ROOM // 2)

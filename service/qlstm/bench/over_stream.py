@@ -1,6 +1,7 @@
 """A WebSocket for each session, as a voice agent opens one for each call."""
 
 import asyncio
+import math
 import struct
 import time
 from collections import deque
@@ -17,12 +18,13 @@ from qlstm.client.errors import AT_CAPACITY, Overloaded
 IN_FLIGHT = 32  # Later frames wait here, so that a run on an overloaded server still ends on time.
 DIALLING = 32  # Callers of a process that connect at once
 REDIAL_SECONDS = 0.1  # Between a process's attempts for the callers that were refused
+MOST_STAGGER = 16  # Frames by which a caller starts late
 _NUMBERS = struct.Struct(">BQ5sI")  # A frame's end: its position as a uint64, and "ack" as a uint32
 _UINT64, _ACK = 0xCF, msgpack.packb("ack") + b"\xce"
 
 
 class Caller:
-    def __init__(self, share: Share, tally: Tally, session_id: str, inputs: Array) -> None:
+    def __init__(self, share: Share, tally: Tally, session_id: str, inputs: Array, late: int = 0) -> None:
         self._share, self._tally, self._id = share, tally, session_id
         self._frame_values, self._step_values = share.frame_values, share.step_values
         op, self._position, self._stride = (
@@ -31,6 +33,7 @@ class Caller:
         frames = ({"op": op, "input": values, self._position: 0, "ack": 0} for values in inputs)
         self._heads = [wire.encode_body(frame, wire.MSGPACK)[: -len(b"\0\xa3ack\0")] for frame in frames]
         self._sent = self._answered = self._step = 0
+        self._late = late
         self.due: deque[float] = deque()  # Of the frames that are not answered yet
         self.socket: Socket | None = None
         self.sample: Sample | None = None
@@ -48,7 +51,9 @@ class Caller:
             self.socket, socket.on_reply = socket, self.take
 
     def fall_due(self, due: float) -> None:
-        if self.socket:
+        if self._late:
+            self._late -= 1
+        elif self.socket:
             self.due.append(due)
             if len(self.due) <= IN_FLIGHT:
                 self._send(self.socket)
@@ -75,7 +80,9 @@ class Caller:
 class StreamLoad:
     def __init__(self, share: Share, tally: Tally) -> None:
         self._share, self._tally, self._inputs = share, tally, share.inputs()
-        self._callers = [Caller(share, tally, *each) for each in zip(share.ids, self._inputs, strict=True)]
+        # Real callers do not start together, so their frames end at different places in a step. That costs more.
+        phases = min(share.step_values // math.gcd(share.step_values, share.frame_values), MOST_STAGGER)
+        self._callers = [Caller(share, tally, name, self._inputs[n], n % phases) for n, name in enumerate(share.ids)]
 
     async def open(self) -> None:
         waiting = iter(self._callers)

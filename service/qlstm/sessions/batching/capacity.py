@@ -103,7 +103,8 @@ class Capacity:
     def note_answers(self, rows: int, seconds: float) -> None:
         """Rows of streams took this long to answer."""
         self._rows += rows
-        self._late_rows += rows * (seconds > LATE_SECONDS)
+        # Their way from another process and back, behind other rounds, takes about as long again.
+        self._late_rows += rows * (seconds * (1 if OWN_LOOP in self._loops else 2) > LATE_SECONDS)
 
     def timed(self, deliver: Callable[[Outcome], None]) -> Callable[[Outcome], None]:
         """For the rows of streams that are submitted now."""
