@@ -28,7 +28,7 @@ from benchmarks.server import running_server
 from benchmarks.shapes import Layer
 from qlstm import AsyncClient, reference, wire
 from qlstm.bench.load import sleep_until
-from qlstm.bench.over_http import Pool
+from qlstm.bench.requests import Pool
 from qlstm.client import calls
 from qlstm.client.calls import Array, Fields
 from qlstm.client.plans import Settings
@@ -40,6 +40,7 @@ ALLOWED_CHANGE = 0.1
 SCRIPTS, LONGEST_VISIT = 16, 40  # The input sequences that clients choose from, and their steps
 ABANDONED = 0.2  # The share of clients that leave their session to expire
 EXPIRY_PERIODS = 10
+_MSGPACK = {"content-type": wire.MSGPACK, "accept": wire.MSGPACK}
 HEAD = "| Minute | Memory, MiB | Steps/s | Server CPU | Arrivals | Failures |\n|--:|--:|--:|--:|--:|--:|"
 
 
@@ -86,7 +87,10 @@ class Clients:
 
             async def call(method: str, route: str, **fields: object) -> Fields:
                 body = wire.encode_body(fields, wire.MSGPACK) if fields else b""
-                return dict(msgpack.unpackb(await pool.request(pool.head(method, path + route), body)))
+                [(status, reply)] = await pool.all_of([(pool.head(method, path + route, _MSGPACK), body)])
+                if status != 200:
+                    raise QlstmError(f"{method} {path}{route} got {status}: {reply[:200]!r}")
+                return dict(msgpack.unpackb(reply))
 
             async def step(values: Array) -> Array:
                 nonlocal number

@@ -2,6 +2,7 @@
 # ruff: noqa: F811
 
 import json
+import re
 import time
 
 import msgpack
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 
 import qlstm
-from benchmarks import streams
+from benchmarks import soak, streams
 from client_models import CODES, EXPECTED, MAX_SESSIONS, server, started  # noqa: F401
 from qlstm import wire
 from qlstm.bench import Load, Report
@@ -122,3 +123,10 @@ def test_the_benchmark_keeps_its_other_parts_when_one_fails(tmp_path, capsys, mo
     assert "silero-vad" in silero["error"]
     assert beside["passed"] and beside["sequence_seconds"] and len(beside["memory_mib"]) == 3
     assert "500-step sequences" in capsys.readouterr().out
+
+
+def test_every_kind_of_the_soaks_clients_gets_right_outputs(capsys):
+    """Its verdict depends on speed, so only its count of failures is checked."""
+    options = "--minutes 2 --minute-seconds 1 --warm-up 0 --clients 8 --period 0.01 --layer 6/20"
+    soak.main(options.split())
+    assert re.search(r"Steps: [1-9][\d,]* right; errors and wrong outputs: 0\n", capsys.readouterr().out)
