@@ -220,3 +220,28 @@ Connection._take = lambda *arguments: print("The slow way", file=sys.stderr, flu
         peer.send(b"".join(masked_frame("step", input=each) for each in values[1:]))
         same([wire.unpack_tensor(peer.message()["output"]) for _ in values[1:]], 4 * values[1:])
         assert server.log.count("The slow way") == 1
+
+
+def test_an_ended_connection_is_freed_without_a_garbage_collection(tmp_path):
+    write_bundle(SMALL, tmp_path / "small.safetensors")
+    prelude = """
+import gc, sys
+from qlstm.api.transport.peers import Peer
+gc.disable()
+begin = Peer.__init__
+Peer.__init__ = lambda *arguments: print("A peer is made", file=sys.stderr, flush=True) or begin(*arguments)
+Peer.__del__ = lambda peer: print("A peer is freed", file=sys.stderr, flush=True)
+"""
+    with serve(tmp_path, prelude=prelude) as server:
+        with stream_to(server) as simple, stream_to(server) as packed:
+            simple.call("attach", model="small")
+            packed.call("hello", model="small")
+            handles = packed.open(2)
+            for step in range(2):
+                simple.call("step", input=CODES[0, step])
+                packed.call("step", handles=handles, input=CODES[:2, step])
+        path = server.open("small")
+        for step in range(3):
+            server.call("POST", f"{path}/step", input=CODES[0, step])
+        server.http.close()
+        wait_until(lambda: server.log.count("A peer is freed") == server.log.count("A peer is made") >= 3, 20)

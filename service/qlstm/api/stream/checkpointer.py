@@ -52,7 +52,7 @@ class Checkpointer:
 
     def end(self, stream: Progress) -> None:
         del self.streams[stream.number]
-        stream.ended = True
+        stream.ended, stream.fail = True, lambda error: None  # That lets go of its connection.
         if stream.heard is not None:
             stream.heard.set()
         if not self._ended:

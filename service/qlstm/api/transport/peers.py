@@ -32,13 +32,24 @@ class Speaker(Protocol):
         """Ends the connection at once."""
 
 
+class _Nobody:
+    def check_progress(self, now: float) -> None:
+        pass
+
+    def evict(self) -> None:
+        pass
+
+
+_NOBODY = _Nobody()
+
+
 class Peer:
     """One socket, from its accept to its end."""
 
     def __init__(self, socket: asyncio.Transport, speaker: Speaker) -> None:
         self.socket = socket  # Below TLS, if there is any
         self.transport = socket  # Above it
-        self.speaker = speaker
+        self.speaker = speaker  # Until it is gone
         self.owner: str | None = None  # Of its latest request that was let in
         self.gone = self.is_stream = False
         self.on_gone: Callable[[], object] | None = None
@@ -103,6 +114,8 @@ class Peers:
             peer.gone = True
             if peer.on_gone is not None:
                 peer.on_gone()
+            # A reference cycle would keep the connection until a collection, which is rare and stalls all streams.
+            peer.speaker, peer.on_gone = _NOBODY, None
 
     def refusal(self) -> TooManyConnections:
         limit = self._shares.limit

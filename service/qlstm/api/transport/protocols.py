@@ -83,6 +83,7 @@ class _LimitedHttp(HttpToolsProtocol):
             self._running.disconnected = True
         super().connection_lost(exc)
         self.service.peers.remove(self._peer)
+        self.cycle = self._running = None  # type: ignore[assignment]  # They refer back to this.
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
@@ -136,6 +137,8 @@ class _LimitedHttp(HttpToolsProtocol):
         except (Unauthorized, Forbidden):
             pass  # The stream decides, since its first frame may bring a key.
         self.app_state["streams"].accept(self._peer, self.parser.get_method(), self.url, self.headers, self.connections)
+        if self._peer.speaker is not self:
+            self.cycle = self._running = self.parser = None  # type: ignore[assignment]  # They refer back to this.
 
     def _should_upgrade_to_ws(self) -> bool:
         return True

@@ -179,6 +179,7 @@ class WebSocket(asyncio.Protocol):
         self._end(State.DEAF)
         self._unparsed = b""
         self._listener.on_lost()
+        del self._listener  # They refer to each other.
 
     def check_progress(self, now: float) -> None:
         before, self._unsent = self._unsent, self._peer.unsent
