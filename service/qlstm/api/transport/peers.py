@@ -139,8 +139,9 @@ class Peers:
         most = self._shares.limit + SPARE_CONNECTIONS
         while len(self._strangers) > self._own_spare and self._sockets.table[:, -1].sum() > most:
             oldest = next(iter(self._strangers))
+            speaker = oldest.speaker
             self.remove(oldest)
-            oldest.speaker.evict()
+            speaker.evict()
 
     def _make_stranger(self, peer: Peer) -> None:
         if peer.owner is not None:
