@@ -5,15 +5,21 @@ A CPU is told that it has such memory, and then takes the same ways as a GPU.
 # ruff: noqa: F811
 
 import asyncio
+import os
+import socket
 from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from qlstm.api.workers.agent import Agent
+from qlstm.api.workers.arena import shared_file
+from qlstm.api.workers.proxy import RemoteSessions
 from qlstm.engine import Device, batch
 from qlstm.sessions.catalog.versions import Catalog
 from qlstm.sessions.interface import Operation, Rows, Status
-from session_bench import INPUTS, LIMITS, bundle, catalog, key, packed, play, store  # noqa: F401
+from session_bench import INPUTS, LIMITS, bundle, catalog, key, packed, play, store, submit, until  # noqa: F401
 
 pytestmark = pytest.mark.exactness
 same = np.testing.assert_array_equal
@@ -67,6 +73,43 @@ def test_sequences_and_chunks_fill_only_their_own_steps(play, apart, straight):
 
     play(scenario, apart)
     assert sum(straight) >= 2
+
+
+def test_a_large_frame_pins_its_workers_memory_and_a_crowd_of_small_ones_does_not(play, apart, straight, monkeypatch):
+    size, resident, pin = 1 << 20, [], apart.device.pin
+    arenas = shared_file(size), shared_file(size)
+
+    def note_and_pin(*place):
+        resident.append(sum(os.fstat(file).st_blocks * 512 for file in arenas))
+        return pin(*place)
+
+    monkeypatch.setattr("qlstm.api.workers.agent._PINNING_BYTES", 2000)
+    monkeypatch.setattr(apart.device, "pin", note_and_pin)
+
+    async def scenario(bench):
+        agent = Agent(bench.sessions, 0, arenas, SimpleNamespace(share_models=lambda: None))
+        worker = RemoteSessions(LIMITS, [""], False, arenas[::-1], stop=None, lost=lambda: None)
+        for channel, end in zip((agent.channel, worker.channel), socket.socketpair(), strict=True):
+            await asyncio.get_running_loop().create_unix_connection(lambda channel=channel: channel, sock=end)
+        model, handles, inputs = await worker.find_model("small"), await bench.handles(ROWS), bench.codes(ROWS, 3)
+        expected = bench.expected(inputs)
+
+        async def step(number, is_packed):
+            columns = np.full(ROWS, Operation.STEP, np.uint8), np.full(ROWS, number), np.full(ROWS, INPUTS)
+            rows = Rows(model, "", *columns, inputs[:, number].ravel(), handles, packed=is_packed)
+            same((await submit(worker, rows)).output[:, 0], expected[:, number])
+
+        await step(0, False)
+        assert agent._pinning is None
+        await step(1, True)
+        await until(agent._pinning.done)
+        await step(2, True)
+        worker.channel.close()
+        await agent.gone.wait()
+
+    play(scenario, apart)
+    # The driver is called on the loop, so it must find the pages there.
+    assert len(resident) == 2 and resident[0] >= size and resident[1] == 2 * size
 
 
 def test_an_answer_holds_nothing_of_what_its_memory_held_before(play):

@@ -72,8 +72,6 @@ class Device:
 
         OpenCL has no call for that, but drivers pin the memory that a buffer is made on.
         """
-        if self.shares_memory:
-            return None
         memory = (ctypes.c_byte * size).from_address(address)
         with suppress(cl.Error):  # The copies are right without it.
             buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR, hostbuf=memory)

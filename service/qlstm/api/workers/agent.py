@@ -21,7 +21,7 @@ from qlstm.sessions.service import LocalSessions
 log = logging.getLogger(__name__)
 
 _ENDED_STREAM = -1
-_PINNING_BYTES = 256 << 10  # Until a worker sends so much at once, pinning its arenas would only take memory.
+_PINNING_BYTES = 256 << 10  # Until one request is so large, pinning a worker's arenas would only take memory.
 
 
 class Colleagues(Protocol):
@@ -44,7 +44,7 @@ class Agent:
         self.metrics = metrics.packed([])  # As last collected
         self._collections: deque[asyncio.Future[None]] = deque()
         self.abandoned_streams = 0
-        self._is_pinned = False
+        self._pinning: asyncio.Task[None] | None = None
         self._work: dict[int, asyncio.Future[Any]] = {}
         self._infers: set[int] = set()
         self._streams: dict[int, tuple[int, ModelView]] = {}  # By the worker's number, with the engine's
@@ -68,9 +68,11 @@ class Agent:
 
     def _on_submit(self, number: int, *columns: Any) -> None:
         rows = Rows(*columns)
-        if rows.values.nbytes >= _PINNING_BYTES and not self._is_pinned:
-            self._is_pinned = True
-            self.channel.pin(self._sessions.catalog.device.pin)
+        if rows.values.nbytes >= _PINNING_BYTES and self._pinning is None:
+            device = self._sessions.catalog.device
+            # Many small requests are as large together only while the server is behind, the worst time for this.
+            if (rows.packed or len(rows.lengths) == 1) and not device.shares_memory:
+                self._pinning = asyncio.create_task(self.channel.pin(device.pin))
         self._sessions.submit(rows, partial(self._deliver, number), self.channel.buffer)
 
     def _deliver(self, number: int, outcome: Outcome) -> None:

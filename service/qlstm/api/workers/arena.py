@@ -3,6 +3,7 @@
 It is a file without a name, so it does not count against the size of /dev/shm, and goes with its last user.
 """
 
+import asyncio
 import mmap
 import os
 import time
@@ -34,8 +35,10 @@ class SharedMemory(mmap.mmap):
     def address(self) -> int:
         return int(np.frombuffer(self, np.uint8).ctypes.data)
 
-    def pin(self, pin: Callable[[int, int], object]) -> None:
+    async def pin(self, pin: Callable[[int, int], object]) -> None:
         """Only the pages that stay. What `pin` gives is dropped with the last array that lies here."""
+        # Bringing the pages in takes most of the time. A read does that too, and holds neither the loop nor the driver.
+        await asyncio.to_thread(np.frombuffer(self, np.uint8)[: _KEPT_BYTES : mmap.PAGESIZE].max)
         self._pinned = pin(self.address, min(len(self), _KEPT_BYTES))
 
 

@@ -84,9 +84,10 @@ class Channel(asyncio.Protocol):
         block = self.arena.allocate(size) if size >= LENT_BYTES and self._transport is not None else None
         return np.empty(size, np.uint8) if block is None else block
 
-    def pin(self, pin: Callable[[int, int], object]) -> None:
-        for memory in (self.arena.memory, self._peer_memory):
-            memory.pin(pin)
+    async def pin(self, pin: Callable[[int, int], object]) -> None:
+        if self._transport is not None:
+            for memory in (self.arena.memory, self._peer_memory):
+                await memory.pin(pin)
 
     def close(self) -> None:
         if self._transport is not None:
