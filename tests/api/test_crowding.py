@@ -1,6 +1,7 @@
 """Peers that stall, or take all they can, beside others who must still be served."""
 
 import struct
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import numpy as np
@@ -12,7 +13,7 @@ from qlstm import wire
 from qlstm.api.transport.peers import SPARE_CONNECTIONS
 from qlstm.model import FloatDense, Model, Signal, Tensor, write_bundle
 from raw_sockets import frame, raw_socket, request
-from serving import serve, wait_until
+from serving import error_of, serve, wait_until
 
 MB = 1 << 20
 ANN, BOB = "ann-0123456789abcdef", "bob-0123456789abcdef"
@@ -102,10 +103,32 @@ def test_unread_replies_count_and_wait_their_turn(patient, dial):
 def test_a_fragmented_message_counts_and_arrives_whole(patient, dial):
     peer, data = attached(dial(), ANN), wire.encode_body({"op": "step", "input": LONG}, wire.MSGPACK)
     peer.send(Frame(Opcode.BINARY, data[:100_000], fin=False).serialize(mask=True))
-    wait_until(lambda: patient.metric("qlstm_stream_bytes") == 16 * MB)  # Its size is not known.
+    wait_until(lambda: patient.metric("qlstm_stream_bytes") == 200_000)  # It may well double.
     peer.send(Frame(Opcode.CONT, data[100_000:]).serialize(mask=True))
     assert peer.message()["step"] == len(LONG)
     wait_until(lambda: patient.metric("qlstm_stream_bytes") == 0)
+
+
+def test_slow_fragments_hold_up_no_large_frame(patient, dial):
+    for _ in range(6):
+        attached(dial(), ANN).send(Frame(Opcode.BINARY, bytes(100_000), fin=False).serialize(mask=True))
+    wait_until(lambda: patient.metric("qlstm_stream_bytes") == 6 * 200_000)
+    check_steps(attached(dial(), ANN), LONG)
+
+
+def test_fragmented_messages_that_do_not_fit_together_all_arrive(dial):
+    def send(peer):
+        for index in range(15):
+            peer.send(Frame(Opcode.CONT if index else Opcode.BINARY, bytes(MB), index == 14).serialize(mask=True))
+        return peer.message()["code"]
+
+    with ThreadPoolExecutor(10) as threads:
+        assert set(threads.map(send, [attached(dial(), ANN) for _ in range(10)])) == {"malformed_body"}
+
+
+def test_a_request_that_lost_its_upgrade_header_is_told_so(patient):
+    response = patient.http.get("/v1/stream")
+    assert "Upgrade: websocket" in error_of(response, 426)["error"] and response.headers["upgrade"] == "websocket"
 
 
 def test_endless_empty_fragments_end_the_stream(dial):

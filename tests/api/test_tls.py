@@ -120,6 +120,20 @@ def test_stalled_handshakes_count_give_way_and_time_out(server, trust):
         wait_until(lambda: server.metric("qlstm_connections") == 1)
 
 
+@pytest.mark.parametrize("sent", [b"", b"GET / HTTP/1.1\r\n\r\n", b"\x16\x03\x01\x02\x00\x01"])
+def test_connections_that_end_before_their_handshake_leave_no_memory_behind(server, sent):
+    def probe(times):
+        for _ in range(times):
+            with raw_socket(server) as peer:
+                peer.send(sent)
+                peer.socket.shutdown(socket.SHUT_WR)
+                peer.wait_for_end()
+        return server.metric("process_resident_memory_bytes")
+
+    before = probe(200)
+    assert probe(1000) - before < 1000 * 4096
+
+
 @pytest.mark.parametrize(
     ("certificate", "key", "message"),
     [

@@ -11,10 +11,11 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.parser import text_string_to_metric_families
 
 from client_models import MODEL
+from qlstm.api.process import memory_file
 from qlstm.api.transport.allowances import Allowances, board_shape
 from qlstm.api.transport.memory import SMALL_BYTES, Account
 from qlstm.api.workers import metrics
-from qlstm.api.workers.arena import Arena, shared_file
+from qlstm.api.workers.arena import Arena
 from qlstm.api.workers.channel import LENT_BYTES, Channel
 from qlstm.api.workers.count import default_workers, usable_cores
 from qlstm.api.workers.models import ReceivedModels, SentModels
@@ -67,7 +68,7 @@ def test_cores_heed_affinity_and_a_containers_limit(tmp_path, monkeypatch, group
 def test_pages_past_the_kept_ones_go_back_only_once_they_are_out_of_use(monkeypatch):
     monkeypatch.setattr("qlstm.api.workers.arena._KEPT_BYTES", ARENA // 4)
     monkeypatch.setattr("qlstm.api.workers.arena._UNUSED_SECONDS", 3600)
-    arena = Arena(file := shared_file(ARENA))
+    arena = Arena(file := memory_file(ARENA))
     arena.allocate(ARENA)[:] = 1
     arena.trim()
     assert os.fstat(file).st_blocks * 512 == ARENA
@@ -79,7 +80,7 @@ def test_pages_past_the_kept_ones_go_back_only_once_they_are_out_of_use(monkeypa
 
 @pytest.mark.parametrize("seed", range(3))
 def test_an_arenas_blocks_never_overlap_and_all_room_comes_back(seed):
-    rng, arena, held = np.random.default_rng(seed), Arena(shared_file(ARENA)), {}
+    rng, arena, held = np.random.default_rng(seed), Arena(memory_file(ARENA)), {}
     for mark in range(1, 250):
         if held and rng.random() < 0.4:
             del held[rng.choice(list(held))]
@@ -96,7 +97,7 @@ def test_an_arenas_blocks_never_overlap_and_all_room_comes_back(seed):
 @asynccontextmanager
 async def channel(sent=None, received=None):
     """One end of a channel, and the queue of what arrives at the other."""
-    arenas, arrived, ends = (shared_file(ARENA), shared_file(ARENA)), asyncio.Queue(), []
+    arenas, arrived, ends = (memory_file(ARENA), memory_file(ARENA)), asyncio.Queue(), []
     for files, end, models in zip((arenas, arenas[::-1]), socket.socketpair(), (sent, received), strict=True):
         crossing = ({ModelView: models.reduce}, models.resolve) if models else ({}, None)
         ends.append(Channel(*files, lambda *message: arrived.put_nowait(message), lambda: None, *crossing))

@@ -13,7 +13,7 @@ import pytest
 
 import qlstm
 from client_models import AUDIO, CODES, EXPECTED, MODEL
-from qlstm import reference
+from qlstm import reference, wire
 from qlstm.api.transport.peers import SPARE_CONNECTIONS
 from qlstm.model import write_bundle
 from random_models import random_codes
@@ -211,12 +211,43 @@ def test_silent_sockets_are_bounded_over_all_workers_and_keep_nobody_out(server)
 
 @pytest.mark.slow
 def test_a_hung_worker_is_replaced(folder):
-    prelude = "import sys\nif 'serve' in sys.orig_argv:\n from qlstm.api.workers import pool; pool.CHECK_SECONDS = 0.2"
+    prelude = "import sys\nif 'serve' in sys.orig_argv:\n from qlstm.api.workers import pool; pool._MISSES_TO_KILL = 4"
     with serve(folder, *TWO, prelude=prelude) as server:
         hung = server.workers[0]
         hung.suspend()
         wait_until(lambda: has_ended(hung) and len(server.workers) == 2)
         assert "does not answer" in server.log
+
+
+def test_a_hung_worker_gets_no_new_connections(server):
+    def is_answered():
+        with raw_socket(server) as peer:
+            peer.send(request("/readyz", method="GET"))
+            return bool(select.select([peer.socket], [], [], 2)[0])
+
+    for hung in server.workers:
+        hung.suspend()
+        try:
+            wait_until(lambda: all(is_answered() for _ in range(20)), 30)
+        finally:
+            hung.resume()
+    with ExitStack() as stack:
+        assert len(one_for_each_worker(server, stack)) == 2
+
+
+def test_workers_start_on_a_python_without_memfd_create(folder):
+    with serve(folder, *TWO, prelude="import os; vars(os).pop('memfd_create', None)") as server:
+        assert server.call("POST", server.open("small") + "/step", input=CODES[0, 0])["step"] == 1
+
+
+def test_a_stop_after_large_json_logs_only_json(folder):
+    with serve(folder, *TWO) as server:
+        server.call("POST", "/v1/models/small/infer", wire.JSON, input=np.zeros((20_000, 6)))
+        helpers = psutil.Process(server.process.pid).children(recursive=True)
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+        wait_until(lambda: all(map(has_ended, helpers)))
+        assert [json.loads(line) for line in server.log.splitlines()][-1]["message"] == "Stopped"
 
 
 def test_no_worker_outlives_a_killed_parent(folder):
@@ -235,8 +266,10 @@ def test_the_server_stops_if_the_stores_process_dies_and_has_lost_nothing(folder
         session = server.open("small")
         server.call("POST", f"{session}/step", input=CODES[0, 0])
         store_process(server).kill()
+        assert server.send("POST", f"{session}/sequence", input=CODES[0, 1:], step=1).status_code == 503
         assert server.process.wait(60) == 1
-        assert "the state store's process was ended by signal 9" in server.log.splitlines()[-1]
+        last = [json.loads(line) for line in server.log.splitlines()][-1]
+        assert "the state store's process was ended by signal 9" in last["message"]
     with serve(folder, "--max-sessions", 48, *state) as server:
         np.testing.assert_array_equal(
             server.call("POST", f"{session}/step", input=CODES[0, 1])["output"], EXPECTED[0, 1]

@@ -2,6 +2,8 @@
 
 import logging
 import sys
+import threading
+from types import TracebackType
 
 from pythonjsonlogger.json import JsonFormatter
 
@@ -17,3 +19,13 @@ def start_logging(form: str) -> None:
     logging.basicConfig(handlers=[handler], force=True)
     logging.captureWarnings(True)
     logging.getLogger("qlstm").setLevel(logging.INFO)
+    # Python would print these in plain text, between the log's lines.
+    sys.excepthook = _log_uncaught
+    sys.unraisablehook = lambda met: _log_uncaught(met.exc_type, met.exc_value, None)
+    threading.excepthook = lambda met: _log_uncaught(met.exc_type, met.exc_value, None)
+    # The process in which multiprocessing tidies up inherits this, or it would report that work after a quick exit.
+    sys.warnoptions.append("ignore:resource_tracker")
+
+
+def _log_uncaught(kind: type[BaseException], error: BaseException | None, traceback: TracebackType | None) -> None:
+    logging.getLogger(__name__).error("Nothing handled a %s", kind.__name__, exc_info=error)

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 _MIB = 1 << 20
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -2, -3, -8  # glibc's malloc.h
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG = _MFD_CLOEXEC = 1
 GC_OBJECTS = 50_000  # More than waiting requests hold, so that most end before a collection has to walk them
 
 
@@ -43,6 +43,16 @@ def follow_parent() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     # Even one that hangs ends with its parent. One whose parent has ended already finds its channel closed.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def memory_file(size: int) -> int:
+    """The descriptor of a file without a name. It does not count against /dev/shm, and goes with its last user."""
+    # Some builds of Python lack os.memfd_create, though the system has it.
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"qlstm", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    os.ftruncate(descriptor, size)
+    return descriptor
 
 
 def child_environment() -> dict[str, str]:

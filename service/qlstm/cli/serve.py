@@ -58,6 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
     from qlstm.api.settings import Settings
     from qlstm.api.stopping import Unsaved
     from qlstm.api.transport.tls import Certificate
+    from qlstm.api.workers.store_process import StoreLost
 
     start_logging(arguments.log_format)
     keys = _split(",".join(arguments.api_key or []))
@@ -86,7 +87,7 @@ def run(arguments: argparse.Namespace) -> int:
         pull(DEMO_MODEL, arguments.dir)
     try:
         serve(settings)
-    except (DeviceError, Unsaved) as error:
+    except (DeviceError, StoreLost, Unsaved) as error:
         log.critical("Exiting: %s", error, extra={"code": error.code})
         return 1
     return 0

@@ -9,6 +9,7 @@ from fastapi.routing import iter_route_contexts
 
 from qlstm.api.http.messages import RawResponse, error_reply, reply_type
 from qlstm.api.schemas import SESSION_ID_RULE
+from qlstm.api.stream.handshake import PATH as STREAM_PATH
 from qlstm.errors import InvalidInput, QlstmError
 
 
@@ -20,6 +21,11 @@ class UnknownRoute(QlstmError):
 class MethodNotAllowed(QlstmError):
     status = 405
     code = "method_not_allowed"
+
+
+class UpgradeRequired(QlstmError):
+    status = 426
+    code = "upgrade_required"
 
 
 def error_response(request: Request, error: Exception, *headers: tuple[bytes, bytes]) -> Response:
@@ -45,6 +51,12 @@ async def _invalid_parameter(request: Request, error: RequestValidationError) ->
 
 
 async def _unknown_route(request: Request, _: Exception) -> Response:
+    if request.scope["path"] == STREAM_PATH.decode():
+        message = (
+            f"{STREAM_PATH.decode()} is a WebSocket; expected the headers `Upgrade: websocket` and "
+            "`Connection: Upgrade`, which a proxy in front must be told to pass on"
+        )
+        return error_response(request, UpgradeRequired(message), (b"upgrade", b"websocket"))
     message = f"there is no route {request.scope['path'][:200]!r}; /docs lists the routes"
     return error_response(request, UnknownRoute(message))
 

@@ -23,6 +23,7 @@ class Counted(IntEnum):
     REPLIES = auto()
     REPLY_WAITS = auto()
     ADOPTED = auto()  # Sockets that a worker has ever taken from the engine process
+    HEARTBEATS = auto()  # Rises while a worker's event loop runs
 
 
 def board_shape(workers: int, owners: Collection[str]) -> tuple[int, int, int]:

@@ -74,16 +74,15 @@ class _LimitedHttp(HttpToolsProtocol):
             self._begin(transport)
             service.peers.add(self._peer)
         else:
-            handshake = Handshake(transport, service.peers, service.sessions.limits.max_request_seconds)
-            self._peer = handshake.peer
-            handshake.start(service.tls, self._begin)
+            seconds = service.sessions.limits.max_request_seconds
+            self._peer = Handshake(transport, service.peers, seconds, service.tls, self._begin, self._let_go).peer
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self._running is not None:  # uvicorn tells only the last of pipelined requests.
             self._running.disconnected = True
         super().connection_lost(exc)
         self.service.peers.remove(self._peer)
-        self.cycle = self._running = None  # type: ignore[assignment]  # They refer back to this.
+        self._let_go()
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
@@ -138,7 +137,7 @@ class _LimitedHttp(HttpToolsProtocol):
             pass  # The stream decides, since its first frame may bring a key.
         self.app_state["streams"].accept(self._peer, self.parser.get_method(), self.url, self.headers, self.connections)
         if self._peer.speaker is not self:
-            self.cycle = self._running = self.parser = None  # type: ignore[assignment]  # They refer back to this.
+            self._let_go()
 
     def _should_upgrade_to_ws(self) -> bool:
         return True
@@ -167,6 +166,10 @@ class _LimitedHttp(HttpToolsProtocol):
         super().connection_made(transport)
         self.flow = _Flow(transport)
         return self
+
+    def _let_go(self) -> None:
+        """These refer back to this object, and the cycle would keep it until a garbage collection."""
+        self.cycle = self._running = self.parser = None  # type: ignore[assignment]
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         self._running = cycle

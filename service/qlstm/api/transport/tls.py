@@ -4,9 +4,11 @@ import asyncio
 import os
 import ssl
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn, cast
 
+from qlstm.api.process import memory_file
 from qlstm.api.transport.memory import SMALL_BYTES
 from qlstm.api.transport.peers import Peer, Peers, Stall
 from qlstm.errors import InvalidInput
@@ -23,7 +25,7 @@ class Certificate:
         return self._pem
 
     def __setstate__(self, pem: tuple[bytes, bytes]) -> None:
-        files = [os.memfd_create("pem") for _ in pem]  # OpenSSL reads only files.
+        files = [memory_file(0) for _ in pem]  # OpenSSL reads only files.
         for file, text in zip(files, pem, strict=True):
             os.write(file, text)
         self.context, self._pem = load_certificate(*(Path(f"/proc/self/fd/{file}") for file in files)), pem
@@ -57,54 +59,71 @@ def load_certificate(certificate: Path, key: Path) -> ssl.SSLContext:
 
 
 class Handshake(asyncio.Protocol):
-    """Speaks on a new socket until TLS is set up. The event loop's own TLS server would hide the socket until then."""
+    """Handles a new socket until TLS is set up. The event loop's own TLS server would hide the socket until then.
 
-    def __init__(self, socket: asyncio.Transport, peers: Peers, seconds: int) -> None:
+    `then` gets the encrypted transport and returns the protocol that takes over. `failed` is called otherwise.
+    """
+
+    def __init__(
+        self,
+        socket: asyncio.Transport,
+        peers: Peers,
+        seconds: int,
+        context: ssl.SSLContext,
+        then: Callable[[asyncio.Transport], asyncio.Protocol],
+        failed: Callable[[], None],
+    ) -> None:
         self.peer = Peer(socket, self)
-        self._peers, self._seconds = peers, seconds
+        self._peers, self._seconds, self._context = peers, seconds, context
+        self._then, self._failed = then, failed
         self._stall = Stall()
         self._early = b""  # What came before the handshake began, and later what came with its end
-        self._lost = False
-
-    def start(self, context: ssl.SSLContext, then: Callable[[asyncio.Transport], asyncio.Protocol]) -> None:
-        """`then` takes the encrypted transport, and gives the protocol that goes on."""
-        self.peer.socket.set_protocol(self)
-        self.peer.socket.pause_reading()
-        self._task = asyncio.create_task(self._shake(context, then))
-        self._task.add_done_callback(self._end)
-        self._peers.add(self.peer)
+        self._task: asyncio.Task[None] | None = None
+        socket.set_protocol(self)
+        peers.add(self.peer)
 
     def data_received(self, data: bytes) -> None:
         self._early += data
         if self.peer.socket.get_protocol() is self:
             self.peer.socket.pause_reading()
+            # TLS begins with the first bytes, so a load balancer's check, which sends none, takes no memory for it.
+            self._task = self._task or asyncio.create_task(self._shake())
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._lost = True
+        self.evict()
 
     def check_progress(self, now: float) -> None:
-        if self._stall.seconds(now, self) >= self._seconds:
+        if self._stall.seconds(now, "handshake") >= self._seconds:
             self.evict()
 
     def evict(self) -> None:
-        self._task.cancel()
+        if self._task is not None:
+            self._task.cancel()
+            self._task = None
+        self.peer.socket.abort()
+        self._peers.remove(self.peer)
+        self._failed()
 
-    async def _shake(self, context: ssl.SSLContext, then: Callable[[asyncio.Transport], asyncio.Protocol]) -> None:
-        loop = asyncio.get_running_loop()
-        loop.call_soon(self._pass_on_early_bytes)
-        transport = await loop.start_tls(
-            self.peer.socket, self, context, server_side=True, ssl_handshake_timeout=2 * self._seconds
-        )
-        if transport is not None and not self._lost and not self.peer.socket.is_closing():
-            transport.set_write_buffer_limits(SMALL_BYTES)
-            self.peer.transport = transport
-            protocol = then(transport)
-            transport.set_protocol(protocol)
-            if self._early:
-                protocol.data_received(self._early)
+    async def _shake(self) -> None:
+        loop, socket, transport = asyncio.get_running_loop(), self.peer.socket, None
+        # On a closed socket, uvloop would start a timer that keeps the TLS buffers until it runs out.
+        if not socket.is_closing():
+            loop.call_soon(self._pass_on_early_bytes)
+            with suppress(OSError):  # It is not logged: anybody can cause it, and the client has the reason.
+                transport = await loop.start_tls(
+                    socket, self, self._context, server_side=True, ssl_handshake_timeout=2 * self._seconds
+                )
+        self._task = None
+        if transport is None or socket.is_closing():
+            return self.evict()
+        transport.set_write_buffer_limits(SMALL_BYTES)
+        self.peer.transport = transport
+        protocol = self._then(transport)
+        transport.set_protocol(protocol)
+        if self._early:
+            protocol.data_received(self._early)
 
     def _pass_on_early_bytes(self) -> None:
-        """uvloop reads from a new socket even if it is paused, so the client's hello can come too early."""
         early, self._early = self._early, b""
         while early and not self.peer.socket.is_closing():
             tls = cast(asyncio.BufferedProtocol, self.peer.socket.get_protocol())
@@ -112,9 +131,3 @@ class Handshake(asyncio.Protocol):
             size = min(len(buffer), len(early))
             buffer[:size], early = early[:size], early[size:]
             tls.buffer_updated(size)
-
-    def _end(self, task: asyncio.Task[None]) -> None:
-        # A failure is not logged: anybody can cause one, and the client has the reason.
-        if task.cancelled() or task.exception() or self.peer.speaker is self:
-            self.peer.socket.abort()
-            self._peers.remove(self.peer)

@@ -220,9 +220,10 @@ class WebSocket(asyncio.Protocol):
             if total > self._largest:
                 self._fail(CloseCode.MESSAGE_TOO_BIG, f"the message has more than {self._largest} bytes")
                 return False
-            if self.frames is not None and total > SMALL_BYTES and not self._reserved:
-                self._reserved = total if is_last else self._largest
-                if (wait := self.frames.take(self._reserved)) is not None:
+            if self.frames is not None and total > max(SMALL_BYTES, self._reserved):
+                more = (total if is_last else self._expected_size(self.frames, total)) - self._reserved
+                self._reserved += more
+                if (wait := self.frames.take(more)) is not None:
                     self._waits = True
                     wait.add_done_callback(lambda _: self._parse_on())
                     return False
@@ -232,6 +233,15 @@ class WebSocket(asyncio.Protocol):
             self._parts = 0 if is_last else self._parts + 1
         self._missing, self._mask, self._is_last_frame = size, mask, is_last
         return True
+
+    def _expected_size(self, frames: Account, so_far: int) -> int:
+        """What to reserve for a message in fragments, whose size is not known.
+
+        If many grew until the memory was gone, each would wait for the others for ever. So they grow only while the
+        largest message would still fit beside them. After that, each reserves all that it may need.
+        """
+        doubled = min(2 * so_far, self._largest)
+        return doubled if frames.has_room(doubled - self._reserved + self._largest) else self._largest
 
     def _take_payload(self, data: bytes, at: int) -> int:
         size = min(self._missing, len(data) - at)

@@ -1,11 +1,7 @@
-"""Memory that one process fills and another reads.
-
-It is a file without a name, so it does not count against the size of /dev/shm, and goes with its last user.
-"""
+"""Memory that one process fills and another reads."""
 
 import asyncio
 import mmap
-import os
 import time
 import weakref
 from bisect import bisect
@@ -20,12 +16,6 @@ from qlstm.sessions.limits import MIB
 ARENA_BYTES = 256 * MIB
 _KEPT_BYTES = 32 * MIB  # Pages beyond these go back to the system once they are out of use
 _UNUSED_SECONDS = 1  # Not at once: a worker that is behind would fall further behind, faulting them in again.
-
-
-def shared_file(size: int) -> int:
-    descriptor = os.memfd_create("qlstm")
-    os.ftruncate(descriptor, size)
-    return descriptor
 
 
 class SharedMemory(mmap.mmap):

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from qlstm.api.process import memory_file
 from qlstm.api.settings import Settings
 from qlstm.api.transport.allowances import board_shape
-from qlstm.api.workers.arena import shared_file
 
 
 class Assignment(NamedTuple):
@@ -25,7 +25,7 @@ class Assignment(NamedTuple):
 
 
 def create_board(workers: int, owners: Collection[str]) -> int:
-    return shared_file(8 * math.prod(board_shape(workers, owners)))
+    return memory_file(8 * math.prod(board_shape(workers, owners)))
 
 
 def open_board(descriptor: int, owners: Collection[str]) -> NDArray[np.int64]:

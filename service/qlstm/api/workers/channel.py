@@ -33,6 +33,12 @@ def resolve_here(*reference: object) -> object:
     return _resolver.get()(*reference)
 
 
+def uncopied(view: memoryview) -> pickle.PickleBuffer:
+    """CPython crashes if it collects a cycle that holds a PickleBuffer of a memoryview. An array in between is safe."""
+    array: Any = np.frombuffer(view, np.uint8)
+    return pickle.PickleBuffer(array)
+
+
 class Channel(asyncio.Protocol):
     """`reducers` say how objects of some classes cross, as in a pickler's dispatch table."""
 
@@ -152,8 +158,9 @@ def _reduce_array(array: NDArray[Any]) -> tuple[Any, ...]:
     """Several times faster than NumPy's own way, which pickles the type as an object."""
     if array.dtype.kind not in "biuf" or not array.size:
         return cast(tuple[Any, ...], array.__reduce__())
-    return np.ndarray, (array.shape, array.dtype.str, pickle.PickleBuffer(np.ascontiguousarray(array).data))
+    data: Any = np.ascontiguousarray(array)
+    return np.ndarray, (array.shape, array.dtype.str, pickle.PickleBuffer(data))
 
 
 def _reduce_view(view: memoryview) -> tuple[Any, ...]:
-    return memoryview, (pickle.PickleBuffer(view),)
+    return memoryview, (uncopied(view),)

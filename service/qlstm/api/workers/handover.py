@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 _STREAM_WEIGHT = 4  # In connections, most of which are idle
 _ACCEPTS_PER_TURN = 32
 _PAUSE_SECONDS = 0.01
+_HEARTBEAT_SECONDS = 0.2
 
 
 class Dealer:
@@ -29,6 +30,7 @@ class Dealer:
         self._loop = asyncio.get_running_loop()
         self._workers: dict[int, socket.socket] = {}  # Whoever got one least recently comes first.
         self._dealt = np.zeros(len(board), np.int64)
+        self.hung: set[int] = set()  # These get no connection.
         self._waiting: socket.socket | None = None
         self._pause: asyncio.TimerHandle | None = None
 
@@ -41,6 +43,7 @@ class Dealer:
 
     def remove(self, worker: int) -> None:
         self._workers.pop(worker, None)
+        self.hung.discard(worker)
 
     def start(self) -> None:
         self._listener.setblocking(False)
@@ -80,7 +83,8 @@ class Dealer:
         loads = (sockets + _STREAM_WEIGHT * counts[:, Counted.STREAMS]).tolist()
         # In a full server each newcomer displaces a worker's oldest stranger, so they take turns to lose one.
         is_full = sockets.sum() >= self._most_sockets
-        for worker in list(self._workers) if is_full else sorted(self._workers, key=loads.__getitem__):
+        working = [worker for worker in self._workers if worker not in self.hung]
+        for worker in working if is_full else sorted(working, key=loads.__getitem__):
             with suppress(OSError):  # It is far behind, or has just died.
                 socket.send_fds(self._workers[worker], [b"c"], [connection.fileno()])
                 self._dealt[worker] += 1
@@ -100,6 +104,7 @@ class Adopter:
         self._adoptions: set[asyncio.Task[None]] = set()
         handover.setblocking(False)
         self._loop.add_reader(handover.fileno(), self._receive)
+        self._beat()
 
     def close(self) -> None:
         if self._handover.fileno() >= 0:
@@ -108,6 +113,10 @@ class Adopter:
 
     async def wait_closed(self) -> None:
         await asyncio.gather(*self._adoptions)
+
+    def _beat(self) -> None:
+        self._counts[Counted.HEARTBEATS, -1] += 1
+        self._loop.call_later(_HEARTBEAT_SECONDS, self._beat)
 
     def _receive(self) -> None:
         with suppress(BlockingIOError):

@@ -11,13 +11,16 @@ import sys
 import time
 from contextlib import ExitStack, suppress
 
+import numpy as np
+
 from qlstm.api import stopping
-from qlstm.api.process import child_environment, ending
+from qlstm.api.process import child_environment, ending, memory_file
 from qlstm.api.settings import Settings
+from qlstm.api.transport.allowances import Counted
 from qlstm.api.transport.peers import SPARE_CONNECTIONS
 from qlstm.api.workers import metrics
 from qlstm.api.workers.agent import Agent
-from qlstm.api.workers.arena import ARENA_BYTES, shared_file
+from qlstm.api.workers.arena import ARENA_BYTES
 from qlstm.api.workers.assignment import Assignment, create_board, open_board
 from qlstm.api.workers.handover import Dealer
 from qlstm.errors import QlstmError
@@ -31,8 +34,8 @@ _LASTING_SECONDS = 30
 _TICK_SECONDS = 0.05
 _COLLECT_SECONDS = 2  # That /metrics waits for a worker, before it takes that worker's earlier figures
 _EXIT_SECONDS = 5  # For a worker whose time to finish is up
-CHECK_SECONDS = 5
-_MISSED_CHECKS = 12
+CHECK_SECONDS = 0.5
+_MISSES_TO_AVOID, _MISSES_TO_KILL, _CHECKS_PER_COLLECTION = 2, 120, 10
 
 
 class WorkerPool:
@@ -101,17 +104,22 @@ class WorkerPool:
             await asyncio.sleep(_TICK_SECONDS)
 
     async def _check_workers(self) -> None:
-        """Ends a worker that hangs. The answers also keep most of a worker's counts from dying with it."""
-        awaited: dict[Agent, tuple[asyncio.Future[None], int]] = {}
-        for check in itertools.count():
+        """A worker that hangs gets no new connections, and in the end is killed.
+
+        It counts checks and not seconds, so a pause of the whole machine is held against no worker.
+        """
+        beats, missed = self._board[:, Counted.HEARTBEATS, -1], np.zeros(self._count, np.int64)
+        for check in itertools.count(1):
+            before = beats.copy()
             await asyncio.sleep(CHECK_SECONDS)
-            awaited = {agent: asked for agent, asked in awaited.items() if not asked[0].done()}
+            missed = (missed + 1) * ((beats == before) & (beats > 0))
+            self._dealer.hung = set(np.flatnonzero(missed >= _MISSES_TO_AVOID).tolist())
             for worker, agent in self._agents.items():
-                if agent not in awaited:
-                    awaited[agent] = agent.collect_metrics(), check
-                elif check - awaited[agent][1] >= _MISSED_CHECKS and agent.is_serving:
+                if missed[worker] == _MISSES_TO_KILL:
                     log.error("Worker %d does not answer, and is ended", worker)
                     self._processes[worker].kill()
+                elif not check % _CHECKS_PER_COLLECTION:  # So that most of a worker's counts outlive it
+                    agent.collect_metrics()
 
     async def _keep(self, worker: int) -> None:
         """Keeps one place filled until the stop."""
@@ -173,7 +181,7 @@ class WorkerPool:
                 return life.enter_context(ours), passed.enter_context(theirs).fileno()
 
             def file(size: int) -> int:
-                passed.callback(os.close, descriptor := shared_file(size))
+                passed.callback(os.close, descriptor := memory_file(size))
                 return descriptor
 
             (channel, their_channel), (handover, their_handover) = pair(socket.SOCK_STREAM), pair(socket.SOCK_SEQPACKET)

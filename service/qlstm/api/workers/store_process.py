@@ -20,6 +20,7 @@ import numpy as np
 
 from qlstm.api import process
 from qlstm.api.logs import start_logging
+from qlstm.api.workers.channel import uncopied
 from qlstm.errors import QlstmError
 from qlstm.sessions.durability.store import Claim, Counts, Listed, Record, Store, StoreUnavailable, Swept, Write
 from qlstm.sessions.durability.store.interface import DRAFT_SECONDS, PART_BYTES, memory_identity
@@ -29,6 +30,10 @@ log = logging.getLogger(__name__)
 _COMMAND = (sys.executable, "-P", "-c", f"from {__name__} import main; main()")
 _PIPE_BYTES = 1 << 20  # The most that Linux gives any user
 _Identity = tuple[int, int]
+
+
+class StoreLost(StoreUnavailable):
+    """The store's process has died, which stops the server."""
 
 
 @dataclass(slots=True)
@@ -61,7 +66,7 @@ class StoreProcess(Store):
     def loss(self) -> QlstmError | None:
         """Only a restart helps then: nobody knows whether its last commit applied."""
         status = self._process.poll()
-        return None if status is None else StoreUnavailable(f"the state store's process {process.ending(status)}")
+        return None if status is None else StoreLost(f"the state store's process {process.ending(status)}")
 
     def claim(self, keys: Sequence[str], now: float | None = None) -> list[Claim]:
         return cast(list[Claim], self._call("claim", keys, now))
@@ -78,7 +83,7 @@ class StoreProcess(Store):
         with self._lock:
             draft = self._drafts.setdefault(identity := memory_identity(answer), _Draft(answer))
             start, draft.touched = draft.sent, time.monotonic()
-            part = pickle.PickleBuffer(answer[start : start + PART_BYTES])
+            part = uncopied(answer[start : start + PART_BYTES])
             draft.sent = min(start + PART_BYTES, len(answer))
             is_written = self._call("write_part", identity, start, part)
             return bool(is_written) and draft.sent == len(answer)
@@ -142,8 +147,8 @@ class StoreProcess(Store):
 
     def _reduce_answer(self, answer: memoryview) -> tuple[Any, ...]:
         if self._drafts and (draft := self._drafts.pop(identity := memory_identity(answer), None)):
-            return _whole_answer, (identity, draft.sent, pickle.PickleBuffer(answer[draft.sent :]))
-        return bytes, (pickle.PickleBuffer(answer),)
+            return _whole_answer, (identity, draft.sent, uncopied(answer[draft.sent :]))
+        return bytes, (uncopied(answer),)
 
 
 def _widen(pipe: IO[bytes]) -> None:
