@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import filterfalse
 
 import numpy as np
 from numpy.typing import NDArray
@@ -90,15 +91,15 @@ class Committer:
         """Hands what is waiting to the store, unless that has a group already."""
         if self._sent is not None or not (self._finished or self._saves):
             return
-        group = self._sent = _Group(time.time(), self._saves)
-        self._saves = []
+        # A full store refuses a whole commit for one write, so the deletes that would free it go by themselves.
+        if self._store.failure is not None and (taken := list(filter(_only_deletes, self._finished))):
+            self._finished, saves = deque(filterfalse(_only_deletes, self._finished)), []
+        else:
+            taken, saves, self._saves = self._take_finished(), self._saves, []
+        group = self._sent = _Group(time.time(), saves)
         checkpoints = [each for job in group.saves for each in job.checkpoints]
         for checkpoint in sorted(checkpoints, key=lambda each: each.taken_at):
             self._plan_checkpoint(group, checkpoint)
-        size, taken = 0, []
-        while self._finished and size < _GROUP_BYTES:
-            taken.append(self._finished.popleft())
-            size += _most_bytes(self._table, taken[-1])
         states = _read_states(taken)
         for index, finished in enumerate(taken):
             try:
@@ -107,6 +108,13 @@ class Committer:
                 self._abandon(finished, as_job_error(error))
         commit = partial(self._store.commit, group.writes, group.deletes, group.checks, group.models)
         self._store.ask(commit, partial(self._conclude, group))
+
+    def _take_finished(self) -> list[Finished]:
+        size, taken = 0, []
+        while self._finished and size < _GROUP_BYTES:
+            taken.append(self._finished.popleft())
+            size += _most_bytes(self._table, taken[-1])
+        return taken
 
     def _write_ahead(self, answers: list[memoryview], then: Callable[[], None]) -> None:
         """Has long answers written a part at a time, so that other jobs' commits wait for one part at most."""
@@ -256,6 +264,12 @@ class Committer:
 def _awaits_store(finished: Finished) -> bool:
     """Whether the job names its sessions by id. One with handles waits for the store only to close them."""
     return isinstance(finished.job, Control) or (isinstance(finished.job, RowJob) and finished.job.stored)
+
+
+def _only_deletes(finished: Finished) -> bool:
+    if (change := finished.change) is None:
+        return finished.erases
+    return change.closes and change.output is None and change.operation is not Operation.EXPIRE
 
 
 def _most_bytes(table: SessionTable, finished: Finished) -> int:

@@ -21,6 +21,7 @@ local ANSWER_BYTES = PREFIX .. 'answer-bytes'
 local UPGRADING = PREFIX .. 'upgrading' -- The keys that are still in format 1.
 local OLD_SLOT, OLD_EPOCH, OLD_SCHEDULE, OLD_USERS = 'qlstm:slot:', 'qlstm:epoch', 'qlstm:schedule', 'qlstm:users'
 local SEAL_BYTES = 4 -- Of the checksum before an answer
+local FULL_CLAIM_SECONDS = 5 -- How long a server that is out of memory keeps a claim on a key without a record
 
 local call = redis.call
 
@@ -138,7 +139,13 @@ end
 
 local operations = {}
 
+-- A server that is out of memory takes claims too, since a session must be claimed before it can be deleted. Only those
+-- on keys without a record take more memory, so they end soon.
 function operations.claim(keys, now, unused_until, expired_until)
+  if redis.pcall('SET', PREFIX .. 'probe', 0).err then
+    touch()
+    unused_until = now + FULL_CLAIM_SECONDS
+  end
   local epoch, found = next_epoch(), {}
   local epoch_text = string.format('%.0f', epoch)
   for index, key in ipairs(keys) do

@@ -40,7 +40,7 @@ class RedisLink:
     def __init__(self, url: str) -> None:
         options = _options(url)
         self._persistence = options.pop("persistence", "synced")
-        self._chosen_replicas = options.pop("replicas", None if self._persistence == "synced" else 0)
+        self._chosen_replicas = options.pop("replicas", None)
         self._replicas = 0  # That must have a commit before it counts
         self._wait_milliseconds = max(1, int(options["socket_timeout"] * 500))
         address = f"{options.get('host', 'localhost')}:{options.get('port', 6379)}/{options.get('db', 0)}"
@@ -99,6 +99,8 @@ class RedisLink:
 
     def _inspect(self, connection: Any) -> None:
         info = dict(re.findall(r"^(\w+):(.*?)\r$", _ask(connection, "INFO").decode(errors="replace"), re.MULTILINE))
+        if "maxmemory_policy" not in info:  # A managed service or a proxy may leave out any field.
+            info["maxmemory_policy"] = _setting(connection, "maxmemory-policy")
         problem = _unsafe_setting(info, needs_log=self._persistence != "optional")
         if not problem and self._persistence == "synced":
             problem = _unsynced_setting(connection)
@@ -111,6 +113,14 @@ class RedisLink:
 def _ask(connection: Any, *command: object) -> Any:
     connection.send_command(*command)
     return connection.read_response()
+
+
+def _setting(connection: Any, name: str) -> str:
+    """Empty if the server does not show it."""
+    with suppress(ResponseError):
+        if found := _ask(connection, "CONFIG", "GET", name):
+            return str(found[1].decode())
+    return ""
 
 
 def _options(url: str) -> dict[str, Any]:
@@ -140,9 +150,9 @@ def _options(url: str) -> dict[str, Any]:
 
 def _unsafe_setting(info: dict[str, str], needs_log: bool) -> str | None:
     """What about a server would lose sessions in silence, or keep it from holding them."""
-    if int(info["redis_version"].split(".")[0]) < 7:
+    if re.match(r"[0-6]\.", info.get("redis_version", "")):
         return f"is Redis {info['redis_version']}; expected Redis 7 or later, or Valkey"
-    if info.get("cluster_enabled") == "1" or info["role"] != "master":
+    if info.get("cluster_enabled") == "1" or info.get("role", "master") != "master":
         return "is a replica or part of a cluster; expected a single primary"
     if info["maxmemory_policy"].startswith("allkeys"):
         return f"would evict sessions under its maxmemory-policy {info['maxmemory_policy']}; set that to noeviction"
@@ -158,11 +168,8 @@ def _unsynced_setting(connection: Any) -> str | None:
     """What would let a server answer before a write is on its disk."""
     otherwise = "or accept that power loss can set sessions back by adding ?persistence=unsynced to the URL"
     for name, safe in (("appendfsync", "always"), ("no-appendfsync-on-rewrite", "no")):
-        found = []
-        with suppress(ResponseError):
-            found = _ask(connection, "CONFIG", "GET", name)
-        if not found:
+        if not (found := _setting(connection, name)):
             return f"does not show whether it syncs each write; allow this user CONFIG GET, {otherwise}"
-        if found[1].decode() != safe:
-            return f"answers before a write is synced, with {name} {found[1].decode()}; set that to {safe}, {otherwise}"
+        if found != safe:
+            return f"answers before a write is synced, with {name} {found}; set that to {safe}, {otherwise}"
     return None
