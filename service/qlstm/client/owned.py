@@ -1,5 +1,8 @@
 """Plans that list an owner's sessions, and delete many at once."""
 
+import re
+import string
+from bisect import bisect_right
 from collections.abc import Iterable
 
 from qlstm.client.calls import Fields, call, with_query
@@ -7,6 +10,8 @@ from qlstm.client.plans import Plan, Settings
 from qlstm.errors import InvalidInput
 
 _PAGE = 1000  # The most that a server deletes in one request
+_LONGEST_ID = 128
+_ID = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9_.:@+=~-]{0,127}")
 
 
 def list_sessions(settings: Settings) -> Plan[list[Fields]]:
@@ -36,13 +41,20 @@ def delete_sessions(settings: Settings, sessions: Iterable[str | Fields]) -> Pla
 def _look_up(settings: Settings, ids: set[str]) -> Plan[dict[str, int]]:
     """The tokens of those that are open. The list has damaged sessions too, and takes none from its stream."""
     tokens: dict[str, int] = {}
-    after, last = "", max(ids, default="")
-    while after is not None and after < last:
-        page = yield from _page(settings, after)
+    waiting = sorted(filter(_ID.fullmatch, ids))
+    while waiting:
+        page = yield from _page(settings, _id_before(waiting[0]), min(len(waiting), _PAGE))
         tokens |= {each["id"]: each["token"] for each in page["sessions"] if each["id"] in ids}
-        after = page["next"]
+        waiting = [] if page["next"] is None else waiting[bisect_right(waiting, page["next"]) :]
     return tokens
 
 
-def _page(settings: Settings, after: str) -> Plan[Fields]:
-    return call(settings, "GET", with_query("/v1/sessions", after=after or None))
+def _id_before(session_id: str) -> str:
+    """The last possible id before this one, so that a page after it starts with this one."""
+    start = session_id[:-1]
+    earlier = [start + each for each in string.printable if each < session_id[-1] and _ID.fullmatch(start + each)]
+    return max(earlier).ljust(_LONGEST_ID, "~") if earlier else start
+
+
+def _page(settings: Settings, after: str, limit: int | None = None) -> Plan[Fields]:
+    return call(settings, "GET", with_query("/v1/sessions", after=after or None, limit=limit))

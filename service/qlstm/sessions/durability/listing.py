@@ -1,27 +1,31 @@
 """An owner's sessions as the store has them. These calls block, and claim no session."""
 
+from collections.abc import Iterator
+from itertools import islice
+
 from qlstm.sessions.durability import records
 from qlstm.sessions.durability.store import Record, Store
 from qlstm.sessions.interface import Key, ListedSession
 from qlstm.sessions.table import UNRECORDED_TOKEN
 
-_PAGE = 1000
+_PART = 128  # Commits wait while the store reads sessions, so a long page takes several calls.
 
 
 def list_sessions(store: Store, owner: str, after: str, limit: int) -> list[ListedSession]:
-    prefix = Key(owner, "").stored_name
-    return [_describe(key.removeprefix(prefix), record) for key, record in store.list_sessions(owner, after, limit)]
+    return list(islice(_sessions(store, owner, after, min(limit, _PART)), limit))
 
 
 def has_session_of(store: Store, owner: str, model: str, version: str) -> bool:
     if not version.isalnum() or store.get_bundle(version) is None:  # Far quicker than the search
         return False
-    after = ""
-    while page := list_sessions(store, owner, after, _PAGE):
-        if any((each.model, each.version) == (model, version) for each in page):
-            return True
-        after = page[-1].id
-    return False
+    return any((each.model, each.version) == (model, version) for each in _sessions(store, owner, "", _PART))
+
+
+def _sessions(store: Store, owner: str, after: str, at_once: int) -> Iterator[ListedSession]:
+    prefix = Key(owner, "").stored_name
+    while part := store.list_sessions(owner, after, at_once):
+        yield from (_describe(key.removeprefix(prefix), record) for key, record in part)
+        after = part[-1].key.removeprefix(prefix)
 
 
 def _describe(session_id: str, record: Record | None) -> ListedSession:

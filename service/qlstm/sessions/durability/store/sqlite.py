@@ -4,7 +4,6 @@ Nobody else can change the file, so its keys are looked up in memory, and epochs
 planned first, then synced to the file, and only then made in memory.
 """
 
-import heapq
 import logging
 import os
 import sqlite3
@@ -161,8 +160,7 @@ class SqliteStore(Store):
     def list_sessions(self, owner: str, after: str, limit: int, now: float | None = None) -> list[Listed]:
         now, start = time.time() if now is None else now, f"{owner}/{after}"
         with self._turn():
-            later = {key for key in self._contents.owners.get(owner, ()) if key > start}
-            keys = heapq.nsmallest(limit, later.difference(self._contents.overdue(now)))
+            keys = list(islice(self._contents.sessions_after(start, now), limit))
             records = self._read(keys, with_answers=False, most_bytes=LISTED_BYTES)
         return [Listed(key, records.get(key)) for key in keys]
 

@@ -1,13 +1,14 @@
 """What the SQLite file holds, but for the large values, and the rows that change it. It is kept in memory."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import repeat
 from typing import Any, cast
 from zlib import crc32
 
 import numpy as np
+from sortedcontainers import SortedList  # type: ignore[import-untyped]
 
 from qlstm.sessions.durability.store import sqlite_blocks as blocks
 from qlstm.sessions.durability.store import sqlite_rows as rows
@@ -45,7 +46,7 @@ class Contents:
         self.heads: Heads = np.zeros(0, HEAD)
         self.used = np.zeros(0, bool)
         self._name_checksums: list[int] = []
-        self.owners: dict[str, set[str]] = {}  # The keys of each one's sessions
+        self.owners: dict[str, SortedList] = {}  # The keys of each one's sessions
         self.users: Counter[str] = Counter()  # The number of records of each version
         self.blocks, self.answers = Blocks(), Answers(self.new_row)
         self.expired: OrderedDict[str, Timed] = OrderedDict()  # Oldest first
@@ -68,6 +69,12 @@ class Contents:
     def overdue(self, now: float) -> list[str]:
         due = np.flatnonzero(self.used & (self.heads["expires_at"] <= now))
         return cast(list[str], list(map(self.keys.__getitem__, due.tolist())))
+
+    def sessions_after(self, key: str, now: float) -> Iterable[str]:
+        """The keys of the same owner's unexpired sessions that follow this key, in order."""
+        owned, expires_at = self.owners.get(owner_of(key)), self.heads["expires_at"]
+        later = owned.irange(key, inclusive=(False, True)) if owned else ()
+        return (each for each in later if expires_at[self.places[each]] > now)
 
     def vacant_places(self, count: int) -> list[int]:
         self.reserve(len(self.places) + count)
@@ -148,7 +155,9 @@ class Contents:
             self.expired.pop(name.key, None)
             self.users[name.version] += 1
             if name.version != NO_VERSION:
-                self.owners.setdefault(owner_of(name.key), set()).add(name.key)
+                if (owner := owner_of(name.key)) not in self.owners:
+                    self.owners[owner] = SortedList()
+                self.owners[owner].add(name.key)
 
     def _plan_heads(
         self, written: list[int], gone: list[int], heads: Heads, data: Sequence[bytes], names: dict[int, Name | None]
