@@ -48,7 +48,7 @@ def test_the_default_file_is_its_owners_alone(tmp_path, monkeypatch):
         with open_store(folder=tmp_path) as store:
             create(store)
             modes = [path.stat().st_mode & 0o777 for path in (tmp_path / "qlstm").iterdir()]
-        assert ((tmp_path / "qlstm").stat().st_mode & 0o777, modes) == (0o700, [0o600] * 4)
+        assert ((tmp_path / "qlstm").stat().st_mode & 0o777, modes) == (0o700, [0o600] * 5)
         Path(store.location).chmod(0o644)
 
 

@@ -5,11 +5,11 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from qlstm.cli import bench, convert, devices, inspect, pull, run, serve, sessions
+from qlstm.cli import bench, convert, devices, inspect, pull, run, serve, sessions, store
 from qlstm.cli.options import Parser
 from qlstm.errors import QlstmError
 
-_COMMANDS = (serve, convert, pull, run, inspect, devices, sessions, bench)
+_COMMANDS = (serve, convert, pull, run, inspect, devices, sessions, store, bench)
 _INTERRUPTED = 130
 
 

@@ -30,6 +30,7 @@ __all__ = [
     "Swept",
     "UnusableStore",
     "Write",
+    "is_url",
     "open_store",
 ]
 
@@ -43,12 +44,19 @@ def open_store(
 ) -> Store:
     """Opens a redis:// or rediss:// URL, or an SQLite file: by default the one that belongs to the model `folder`."""
     bounds = Bounds(max_answer_bytes, max_expired)
-    if isinstance(location, str) and "://" in location:
+    if is_url(location):
         from qlstm.sessions.durability.store.redis import RedisStore
 
-        return RedisStore(location, bounds)
-    if isinstance(location, str) and re.fullmatch(r"rediss?:.*|[^/\\]+:\d+(/\d+)?", location):
-        raise UnusableStore("--state looks like an address, but is no URL; expected redis://HOST:PORT, or a file")
+        return RedisStore(str(location), bounds)
     from qlstm.sessions.durability.store.sqlite import SqliteStore
 
     return SqliteStore(Path(location).expanduser() if location else default_file(folder or Path.cwd()), bounds)
+
+
+def is_url(location: str | Path | None) -> bool:
+    """Refuses what can only be a mistyped one."""
+    if not isinstance(location, str):
+        return False
+    if "://" not in location and re.fullmatch(r"rediss?:.*|[^/\\]+:\d+(/\d+)?", location):
+        raise UnusableStore("--state looks like an address, but is no URL; expected redis://HOST:PORT, or a file")
+    return "://" in location

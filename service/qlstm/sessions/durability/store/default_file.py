@@ -23,6 +23,9 @@ log = logging.getLogger(__name__)
 
 _MARKER = Path(".qlstm/store")
 _EARLIER_FILE = "state.db"  # Which earlier releases used for every folder
+_ADOPTION = (
+    "The model folder %s adopts the sessions in %s, which all folders used to share; other folders start with none"
+)
 _REGISTER = "CREATE TABLE IF NOT EXISTS folders (file TEXT PRIMARY KEY, path BLOB, inode TEXT, modified INTEGER)"
 
 
@@ -34,7 +37,8 @@ class _Folder(NamedTuple):
     modified: int
 
 
-def default_file(folder: Path) -> Path:
+def default_file(folder: Path, *, assign: bool = True) -> Path:
+    """Without `assign`, this only says which file the folder would get."""
     if not folder.is_dir():
         raise UnusableStore(f"{folder} is not a folder; name the folder that holds your bundles")
     directory, folder = user_state_path("qlstm", appauthor=False), folder.resolve()
@@ -45,7 +49,11 @@ def default_file(folder: Path) -> Path:
             database.execute("BEGIN EXCLUSIVE")
             database.execute(_REGISTER)
             known = {file: _Folder(*rest) for file, *rest in database.execute("SELECT * FROM folders")}
-            file = _own_file(folder, known, directory) or _new_file(folder, known, directory)
+            file = _own_file(folder, known, directory) or _new_file(known, directory)
+            if not assign:
+                return directory / file
+            if file == _EARLIER_FILE and file not in known:
+                log.warning(_ADOPTION, folder, directory / file)
             _mark(folder, file)
             database.execute("UPDATE folders SET path = x'' WHERE path = ?", (bytes(folder),))
             database.execute("REPLACE INTO folders VALUES (?, ?, ?, ?)", (file, *_describe(folder)))
@@ -75,14 +83,9 @@ def _is_still_there(last: _Folder, here: _Folder) -> bool:
     return last.path != here.path and there.is_dir() and _describe(there)[1:] == last[1:]
 
 
-def _new_file(folder: Path, known: dict[str, _Folder], directory: Path) -> str:
+def _new_file(known: dict[str, _Folder], directory: Path) -> str:
     if _EARLIER_FILE in known or not (directory / _EARLIER_FILE).exists():
         return f"state-{secrets.token_hex(8)}.db"
-    log.warning(
-        "The model folder %s adopts the sessions in %s, which all folders used to share; other folders start with none",
-        folder,
-        directory / _EARLIER_FILE,
-    )
     return _EARLIER_FILE
 
 

@@ -41,7 +41,14 @@ from qlstm.sessions.durability.store.interface import (
     as_writes,
 )
 from qlstm.sessions.durability.store.sqlite_contents import Edit
-from qlstm.sessions.durability.store.sqlite_file import READ_ERRORS, connect, explain, is_damage
+from qlstm.sessions.durability.store.sqlite_file import (
+    READ_ERRORS,
+    admit_readers,
+    connect,
+    empty_log,
+    explain,
+    is_damage,
+)
 from qlstm.sessions.durability.store.sqlite_recovery import Witness, recover
 from qlstm.sessions.durability.store.sqlite_rows import Progress, Timed
 from qlstm.sessions.durability.store.sqlite_tables import SCHEMA, Change, Table, Tables
@@ -71,6 +78,7 @@ class SqliteStore(Store):
                 self._witness = Witness(path)
                 undo.callback(self._witness.close, remove=not self._witness.commits)
                 self._contents = recover(self._db, path, found_format, self._witness)
+                admit_readers(self._db)
                 undo.pop_all()
         except (OSError, *READ_ERRORS) as error:
             raise explain(error, path) from error
@@ -201,7 +209,7 @@ class SqliteStore(Store):
             emptied_log = False
             with suppress(sqlite3.Error):  # Every commit is safe in the log already.
                 self._tables.give_back_space(_CLOSE_PAGES)
-                emptied_log = self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0] == 0
+                emptied_log = empty_log(self._db)
             self._witness.close(remove=emptied_log)
             self._db.close()
 

@@ -15,7 +15,7 @@ from qlstm.sessions.durability.store import sqlite_rows as rows
 from qlstm.sessions.durability.store.checksums import seal, unseal
 from qlstm.sessions.durability.store.interface import UnusableStore
 from qlstm.sessions.durability.store.sqlite_contents import Contents
-from qlstm.sessions.durability.store.sqlite_file import FORMAT, beside, create_private, damaged
+from qlstm.sessions.durability.store.sqlite_file import FORMAT, beside, create_private, damaged, empty_log
 from qlstm.sessions.durability.store.sqlite_reading import LostContents, read_contents
 from qlstm.sessions.durability.store.sqlite_rows import PAGE_HEADS, Name, Progress, Timed
 from qlstm.sessions.durability.store.sqlite_tables import SCHEMA, Change, Table, Tables, batches
@@ -40,7 +40,7 @@ class Witness:
         with suppress(PermissionError):
             shutil.copymode(store, self.path)
         self._file = self.path.open("r+b", buffering=0)
-        self.commits = int.from_bytes(unseal(self._file.read(64)) or b"", "little")
+        self.commits = witnessed_commits(store)
 
     def note(self, commits: int) -> None:
         with suppress(OSError):  # The commit stands all the same.
@@ -51,6 +51,13 @@ class Witness:
         self._file.close()
         if remove:
             self.path.unlink(missing_ok=True)
+
+
+def witnessed_commits(store: Path) -> int:
+    """The store must have at least so many."""
+    with suppress(FileNotFoundError):
+        return int.from_bytes(unseal(beside(store, "latest").read_bytes()) or b"", "little")
+    return 0
 
 
 def recover(connection: sqlite3.Connection, path: Path, found_format: int, witness: Witness) -> Contents:
@@ -78,7 +85,7 @@ def recover(connection: sqlite3.Connection, path: Path, found_format: int, witne
         raise damaged(path, lost) from None
     # A server that was killed may have left a commit that is not synced yet, and a retry could be answered from it.
     with suppress(sqlite3.OperationalError):  # A full disk stops the copying, which comes after that sync.
-        connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+        empty_log(connection)
     witness.note(contents.commits)
     return contents
 

@@ -14,7 +14,7 @@ from itertools import chain
 from operator import itemgetter
 from typing import TypeVar
 
-from qlstm.sessions.durability.store.sqlite_file import APPLICATION_ID, FORMAT, READ_ERRORS, is_damage
+from qlstm.sessions.durability.store.sqlite_file import APPLICATION_ID, FORMAT, READ_ERRORS, empty_log, is_damage
 
 _STATEMENT_ROWS = 2048
 _STATEMENT_BYTES = 4 << 20
@@ -118,7 +118,8 @@ class Tables:
         query = "SELECT * FROM pragma_freelist_count, pragma_page_count, pragma_page_size"
         free, total, page_bytes = self._db.execute(query).fetchone()
         if free > 64 + total // 8 + wanted_bytes // page_bytes:
-            self._db.executescript(f"PRAGMA incremental_vacuum({most_pages}); PRAGMA wal_checkpoint(TRUNCATE)")
+            self._db.executescript(f"PRAGMA incremental_vacuum({most_pages})")
+            empty_log(self._db)
 
     def _gather(self, table: Table, rows: list[int], found: dict[int, bytes]) -> bool:
         try:
