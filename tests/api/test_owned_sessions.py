@@ -12,6 +12,7 @@ from client_models import CODES, EXPECTED, MODEL
 from either_client import connect  # noqa: F401
 from qlstm import client as errors
 from qlstm.cli import main
+from qlstm.client import owned
 from qlstm.model import write_bundle
 from serving import error_of, serve
 
@@ -69,6 +70,25 @@ def test_more_sessions_than_a_page_or_the_device_holds(connect, server, ann):
     assert client.delete_sessions(["s1099", "hers", "s0000", "s0000"]) == ["s0000", "s1099"]
     assert client.delete_sessions(client.sessions()) == ids[1:-1]
     assert client.sessions() == []
+
+
+def test_deleting_by_id_lists_only_what_it_must(ann, monkeypatch):
+    ids = sorted(["-", "0", "a", "a+", "a+~", "a-", "a0", "a0~~", "a1", "b" + "~" * 127, "c"])
+    for name in ids:
+        ann.session("small", name)
+    listed = []
+
+    def page(*arguments, real=owned._page):
+        found = yield from real(*arguments)
+        listed.extend(each["id"] for each in found["sessions"])
+        return found
+
+    monkeypatch.setattr(owned, "_page", page)
+    assert ann.delete_sessions(["", "no id", "a00", "z"]) == []
+    listed.clear()
+    for name in reversed(ids):
+        assert ann.delete_sessions([name]) == [name]
+    assert listed == ids[::-1]
 
 
 def test_the_route_says_which_it_deleted(server, ann):

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from qlstm.errors import QlstmError
-from qlstm.sessions.durability.store import StoreUnavailable, UnusableStore, Write, open_store
+from qlstm.sessions.durability.store import StoreUnavailable, UnusableStore, Write, open_store, redis_link
 from qlstm.sessions.durability.store.checksums import version_of
 from redis_server import Proxy, RedisServer, free_port
 from serving import wait_until
@@ -227,8 +227,10 @@ def test_the_new_primary_is_found_and_checked_after_a_failover(server, replica):
         early.probe()
 
 
-def test_a_commit_counts_only_once_a_replica_has_it(server, replica):
-    with open_store(f"{server.url}?socket_timeout=2") as store, open_store(f"{server.url}?replicas=0") as careless:
+@pytest.mark.parametrize("persistence", ["synced", "unsynced", "optional"])
+def test_a_commit_counts_only_once_a_replica_has_it(server, replica, persistence):
+    url = f"{server.url}?socket_timeout=2&persistence={persistence}"
+    with open_store(url) as store, open_store(f"{server.url}?replicas=0") as careless:
         write = create(careless)
         replica.process.send_signal(signal.SIGSTOP)
         with pytest.raises(StoreUnavailable, match="reached 0 of its replicas"):
@@ -248,6 +250,47 @@ def test_a_server_out_of_memory_applies_nothing_but_can_be_swept(server):
         assert store.sweep(3e9).expired == ["b"]
         server.admin.config_set("maxmemory", 0)
         assert store.claim(["a"])[0].record.data == b"state"
+
+
+def test_claims_on_absent_keys_do_not_keep_a_full_server_full(server):
+    with open_store(server.url) as store:
+        server.admin.config_set("maxmemory", 1)
+        assert store.claim(["absent"], now=1000)[0].record is None
+        store.sweep(1010)
+        assert not server.admin.keys("*absent")
+
+
+@pytest.mark.parametrize("field", ["maxmemory_policy", "redis_version", "role"])
+def test_a_server_may_leave_fields_out_of_its_info(server, monkeypatch, field):
+    def ask(connection, *command, real=redis_link._ask):
+        reply = real(connection, *command)
+        return reply.replace(f"\n{field}:".encode(), b"\nother:") if command == ("INFO",) else reply
+
+    monkeypatch.setattr(redis_link, "_ask", ask)
+    server.admin.config_set("maxmemory-policy", "allkeys-lru")
+    with pytest.raises(UnusableStore, match="noeviction"):
+        open_store(server.url)
+    server.admin.config_set("maxmemory-policy", "noeviction")
+    server.admin.execute_command("ACL SETUSER default -config")
+    with open_store(f"{server.url}?persistence=optional") as store:
+        create(store)
+
+
+def test_a_page_looks_only_at_its_own_sessions(tmp_path):
+    class Counting(dict):
+        lookups = 0
+
+        def __getitem__(self, key):
+            self.lookups += 1
+            return super().__getitem__(key)
+
+    with open_store(tmp_path / "state.db") as store:
+        store.put_bundle(V1, b"one")
+        keys = [f"ann/{number:04}" for number in range(5000)]
+        store.commit([Write(key, each.epoch, V1, 4e9, b"") for key, each in zip(keys, store.claim(keys), strict=True)])
+        store._contents.places = places = Counting(store._contents.places)
+        assert [each.key for each in store.list_sessions("ann", "2000", 2)] == keys[2001:2003]
+        assert places.lookups < 10
 
 
 def test_a_server_that_dies_or_freezes_is_unavailable_until_it_is_back(server):

@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from qlstm.errors import DeviceError, InvalidInput, QlstmError
+from qlstm.sessions.durability.store import StoreUnavailable
 from qlstm.sessions.interface import ModelView, Status
 
 log = logging.getLogger(__name__)
@@ -17,6 +18,20 @@ def as_job_error(error: Exception) -> QlstmError:
         return error
     log.error("A request failed in a way that it never should", exc_info=error)
     return QlstmError("the server failed on this request; its log has the cause")
+
+
+def as_save_error(error: Exception) -> QlstmError:
+    """As `as_job_error`, for work that saves sessions. Without memory it can be tried again, as after a full disk."""
+    if not isinstance(error, MemoryError):
+        return as_job_error(error)
+    log.error("The host has no memory to save sessions")
+    return StoreUnavailable("the host has no memory to save sessions; try again")
+
+
+class EngineStopped(DeviceError):
+    """A fault of the server's own that, like one of the device, leaves no session in memory to be trusted."""
+
+    code = "unavailable"
 
 
 class UnknownModel(QlstmError):

@@ -133,7 +133,7 @@ class StoreProcess(Store):
                 pickle.dump((call.getvalue(), buffers), self._requests, 5)
                 self._requests.flush()
                 result = pickle.load(self._replies)
-            except (OSError, EOFError, ValueError, pickle.UnpicklingError) as error:
+            except (OSError, EOFError, ValueError, MemoryError, pickle.UnpicklingError) as error:
                 self._process.kill()
                 raise StoreUnavailable("the state store failed: its process has ended") from error
         if isinstance(result, Exception):

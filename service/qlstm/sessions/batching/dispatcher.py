@@ -31,7 +31,7 @@ from qlstm.sessions.durability.commits import Committer
 from qlstm.sessions.durability.residency import Residency
 from qlstm.sessions.durability.store import Store, StoreUnavailable
 from qlstm.sessions.durability.store_thread import StoreThread
-from qlstm.sessions.errors import ModelBuilding, SessionMoved, Unavailable, UnknownModel, as_job_error
+from qlstm.sessions.errors import EngineStopped, ModelBuilding, SessionMoved, Unavailable, UnknownModel, as_job_error
 from qlstm.sessions.interface import NO_HANDLE, Key, Opened, Status
 from qlstm.sessions.limits import Limits
 from qlstm.sessions.metrics import Metrics
@@ -105,7 +105,7 @@ class Dispatcher:
     def call(self, work: Callable[[], T]) -> T:
         """Runs it now, between two rounds and in no session's turn."""
         if self._fault is not None:
-            raise DeviceError(str(self._fault))
+            raise type(self._fault)(str(self._fault))
         try:
             return work()
         except DeviceError as error:
@@ -167,8 +167,12 @@ class Dispatcher:
 
     def _give_up(self, error: Exception) -> None:
         """After a fault the device's state cannot be trusted, so nothing more is answered from it."""
-        log.exception("The device has failed; restart the server")
-        self._fault = DeviceError(f"the device has failed and the server must be restarted: {error}")
+        if isinstance(error, DeviceError):
+            log.exception("The device has failed; restart the server")
+            self._fault = DeviceError(f"the device has failed and the server must be restarted: {error}")
+        else:
+            log.exception("The server cannot go on after this error; restart it")
+            self._fault = EngineStopped(f"the server must be restarted after {type(error).__name__}; see its log")
         self._fail(self._fault)
         self._idle.set()
 

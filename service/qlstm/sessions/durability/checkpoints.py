@@ -5,8 +5,9 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,9 +16,11 @@ from qlstm.sessions.batching.jobs import Checkpoint, Job, Save, Upkeep
 from qlstm.sessions.catalog.versions import ServedModel
 from qlstm.sessions.durability import records
 from qlstm.sessions.durability.store import StoreUnavailable
+from qlstm.sessions.errors import as_save_error
 from qlstm.sessions.limits import MIB
 from qlstm.sessions.table import HoldingStream, SessionTable, Slots
 
+T = TypeVar("T")
 Handles = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
@@ -71,10 +74,12 @@ class Checkpoints:
 
     async def save_checkpoint(self, number: int, chosen: Mask, last: bool) -> Mask:
         """Makes the chosen rows of a copy their sessions' resume points. False where another replica took one."""
-        slices = self._copies.pop(number, [])
+        slices = self._copies.pop(number, []) if last else self._copies.get(number, [])
         if last and not chosen.any():  # Whoever only drops a copy need not know its size.
             return np.ones(len(chosen), bool)
-        waiting = deque(each.take(now) for each in slices if (now := chosen[each.rows] & each.unsaved).any())
+        with _saving():
+            waiting = deque(each.take(now) for each in slices if (now := chosen[each.rows] & each.unsaved).any())
+        self._copies.pop(number, None)
         if not last and (rest := [each for each in slices if each.unsaved.any()]):
             self._copies[number] = rest
         slices.clear()  # So that each slice's memory goes as soon as it is saved
@@ -115,8 +120,8 @@ class Checkpoints:
         try:
             await self._enqueue(Upkeep(model, handles, let_go))
             for start in range(0, len(handles_to_save), width):
-                copied = await self._copy(model, handles_to_save, start, ended=True)
-                await self._save_last(copied.checkpoint)
+                copied = await self._keep_trying(partial(self._copy, model, handles_to_save, start, ended=True))
+                await self._keep_trying(partial(self._save, copied.checkpoint))
         except StoreUnavailable as error:
             self._note_loss(handles_to_save % table.size, error)
 
@@ -132,12 +137,15 @@ class Checkpoints:
             self._rested_at = credited + (time.monotonic() - began) / _COPYING_SHARE
         return _Slice(start + np.flatnonzero(is_open), copied, is_open[is_open])
 
-    async def _save_last(self, checkpoint: Checkpoint) -> None:
+    async def _save(self, checkpoint: Checkpoint) -> None:
+        await self._enqueue(Save([checkpoint]))
+
+    async def _keep_trying(self, work: Callable[[], Awaitable[T]]) -> T:
+        """For a stream's last checkpoint, which no later one makes up for."""
         while True:
             is_last_try = self._closing
             try:
-                await self._enqueue(Save([checkpoint]))
-                return
+                return await work()
             except StoreUnavailable:
                 if is_last_try or (self._shared and self._is_stopping()):
                     raise
@@ -146,6 +154,14 @@ class Checkpoints:
     def _note_loss(self, slots: Slots, error: StoreUnavailable) -> None:
         if self._is_stopping() and (self._table.saved[slots] < self._table.revision[slots]).any():
             self.loss = StoreUnavailable(f"the last steps of streams were answered but could not be saved: {error}")
+
+
+@contextmanager
+def _saving() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise as_save_error(error) from None
 
 
 def _slice_width(model: ServedModel) -> int:
@@ -166,6 +182,7 @@ def _held_by(table: SessionTable, holders: Sequence[HoldingStream]) -> Handles:
     return table.handles(np.fromiter(set[int]().union(*(holder.slots for holder in holders)), np.int64))
 
 
+@_saving()
 def _read(table: SessionTable, model: ServedModel, handles: Handles, ended: bool) -> tuple[Mask, Checkpoint]:
     """Leaves out the sessions that are closed. `ended` says that their stream takes no more steps."""
     slots, is_open = table.resolve(handles, model)

@@ -19,7 +19,7 @@ from qlstm.sessions.durability.copies import Writes
 from qlstm.sessions.durability.store import StoreUnavailable
 from qlstm.sessions.durability.store.interface import PART_BYTES
 from qlstm.sessions.durability.store_thread import Epochs, StoreThread
-from qlstm.sessions.errors import SessionMoved, as_job_error
+from qlstm.sessions.errors import SessionMoved, as_job_error, as_save_error
 from qlstm.sessions.interface import UNNUMBERED, Operation
 from qlstm.sessions.limits import MIB
 from qlstm.sessions.metrics import Metrics
@@ -77,7 +77,9 @@ class Committer:
         if finished.change is not None:
             self._table.stage(finished.change)
         if self._needs_store(finished):
-            answers = [] if finished.change is None else records.long_answers(self._table, finished.change)
+            answers: list[memoryview] = []
+            with suppress(MemoryError):  # The commit then writes them whole, or fails this job.
+                answers = [] if finished.change is None else records.long_answers(self._table, finished.change)
             self._write_ahead(answers, partial(self._finished.append, finished))
         elif self._apply(finished, time.time(), saved=False):
             self._answer(finished)
@@ -96,16 +98,13 @@ class Committer:
             self._finished, saves = deque(filterfalse(_only_deletes, self._finished)), []
         else:
             taken, saves, self._saves = self._take_finished(), self._saves, []
-        group = self._sent = _Group(time.time(), saves)
-        checkpoints = [each for job in group.saves for each in job.checkpoints]
-        for checkpoint in sorted(checkpoints, key=lambda each: each.taken_at):
-            self._plan_checkpoint(group, checkpoint)
+        group = self._sent = self._plan_saves(saves)
         states = _read_states(taken)
         for index, finished in enumerate(taken):
             try:
                 self._plan(group, finished, states.get(index))
             except Exception as error:
-                self._abandon(finished, as_job_error(error))
+                self._abandon(finished, as_save_error(error))
         commit = partial(self._store.commit, group.writes, group.deletes, group.checks, group.models)
         self._store.ask(commit, partial(self._conclude, group))
 
@@ -113,8 +112,27 @@ class Committer:
         size, taken = 0, []
         while self._finished and size < _GROUP_BYTES:
             taken.append(self._finished.popleft())
-            size += _most_bytes(self._table, taken[-1])
+            try:
+                size += _most_bytes(self._table, taken[-1])
+            except MemoryError:
+                break
         return taken
+
+    def _plan_saves(self, saves: list[Save]) -> _Group:
+        """Starts a group. If that fails, these jobs get the error, and a later checkpoint saves their sessions."""
+        group = _Group(time.time(), saves)
+        try:
+            checkpoints = [each for job in saves for each in job.checkpoints]
+            for checkpoint in sorted(checkpoints, key=lambda each: each.taken_at):
+                self._plan_checkpoint(group, checkpoint)
+        except Exception as error:
+            self._refuse_saves(saves, as_save_error(error))
+            return _Group(group.now)
+        return group
+
+    def _refuse_saves(self, saves: list[Save], error: Exception) -> None:
+        for job in saves:
+            self._answer(Finished(job, error, NO_SLOTS))
 
     def _write_ahead(self, answers: list[memoryview], then: Callable[[], None]) -> None:
         """Has long answers written a part at a time, so that other jobs' commits wait for one part at most."""
@@ -178,11 +196,15 @@ class Committer:
             return self._fail(group, fenced)
         if group.checkpoints and (group.writes or self._store.failure is None):
             self.failed_checkpoints, self.checkpoint_failure = [], None
-        for checkpoint, chosen in group.checkpoints:
-            self._note_saved(checkpoint, chosen & self._are_same_copies(checkpoint), fenced)
-        for job in group.saves:
-            kept = [self._table.epoch[each.slots] != DOUBTED for each in job.checkpoints]
-            self._answer(Finished(job, kept, NO_SLOTS))
+        try:
+            for checkpoint, chosen in group.checkpoints:
+                self._note_saved(checkpoint, chosen & self._are_same_copies(checkpoint), fenced)
+            kept = [[self._table.epoch[each.slots] != DOUBTED for each in job.checkpoints] for job in group.saves]
+        except Exception as error:  # The sessions still count as unsaved, so they are written again.
+            self._refuse_saves(group.saves, as_save_error(error))
+        else:
+            for job, result in zip(group.saves, kept, strict=True):
+                self._answer(Finished(job, result, NO_SLOTS))
         for each in group.finished:
             lost = np.array([name in fenced for name in self._table.name[each.slots]]) if fenced else None
             if lost is not None and lost.any():
@@ -199,8 +221,7 @@ class Committer:
                 self._table.epoch[slots] = DOUBTED
         elif group.checkpoints:
             self.failed_checkpoints, self.checkpoint_failure = [each for each, _ in group.checkpoints], str(error)
-        for job in group.saves:
-            self._answer(Finished(job, error, NO_SLOTS))
+        self._refuse_saves(group.saves, error)
         for each in group.finished:
             self._abandon(each, error)
 

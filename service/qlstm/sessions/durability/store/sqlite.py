@@ -40,7 +40,7 @@ from qlstm.sessions.durability.store.interface import (
     Write,
     as_writes,
 )
-from qlstm.sessions.durability.store.sqlite_contents import Edit
+from qlstm.sessions.durability.store.sqlite_contents import Contents, Edit
 from qlstm.sessions.durability.store.sqlite_file import (
     READ_ERRORS,
     admit_readers,
@@ -49,6 +49,7 @@ from qlstm.sessions.durability.store.sqlite_file import (
     explain,
     is_damage,
 )
+from qlstm.sessions.durability.store.sqlite_reading import read_contents
 from qlstm.sessions.durability.store.sqlite_recovery import Witness, recover
 from qlstm.sessions.durability.store.sqlite_rows import Progress, Timed
 from qlstm.sessions.durability.store.sqlite_tables import SCHEMA, Change, Table, Tables
@@ -77,12 +78,12 @@ class SqliteStore(Store):
                 undo.callback(self._db.close)
                 self._witness = Witness(path)
                 undo.callback(self._witness.close, remove=not self._witness.commits)
-                self._contents = recover(self._db, path, found_format, self._witness)
+                self._known: Contents | None = recover(self._db, path, found_format, self._witness)
                 admit_readers(self._db)
                 undo.pop_all()
         except (OSError, *READ_ERRORS) as error:
             raise explain(error, path) from error
-        self._tables, self._bounds, self._lock = Tables(self._db), bounds, Lock()
+        self._tables, self._bounds, self._lock = Tables(self._db, checked=True), bounds, Lock()
         self._epoch = time.time_ns() // 1000
         self._epochs: dict[str, int] = {}
         self._unused: dict[str, float] = {}  # Until when each claim on a key without a record stays good
@@ -95,6 +96,7 @@ class SqliteStore(Store):
             contents = self._contents
             present = [key for key in dict.fromkeys(keys) if key in contents.places]
             self._retire([key for key in self._select(present, now, due=True) if contents.is_session(key)], now)
+            contents = self._contents
             heads = contents.places
             records = self._read([key for key in present if key in heads], with_answers=True)
             epoch = self._epoch = self._epoch + 1
@@ -127,7 +129,7 @@ class SqliteStore(Store):
             if columns[0] or doomed:
                 self._change(columns, doomed)
                 if contents.blocks.total_size > 2 * contents.blocks.total_live + _MOST_WASTE:
-                    with suppress(sqlite3.Error):  # The commit stands all the same.
+                    with suppress(sqlite3.Error, MemoryError):  # The commit stands all the same.
                         self._compact()
         return fenced
 
@@ -213,6 +215,12 @@ class SqliteStore(Store):
             self._witness.close(remove=emptied_log)
             self._db.close()
 
+    @property
+    def _contents(self) -> Contents:
+        if self._known is None:
+            self._known = read_contents(self._tables)
+        return self._known
+
     @contextmanager
     def _turn(self) -> Iterator[None]:
         with self._lock:
@@ -236,7 +244,10 @@ class SqliteStore(Store):
 
     def _make(self, edit: Edit) -> None:
         self._save(edit.changes, edit.added)
-        self._contents.apply(edit)
+        try:
+            self._contents.apply(edit)
+        except MemoryError:  # The file has the change and the memory only part of it, so the file is read again.
+            self._known = None
 
     def _select(self, keys: list[str], now: float, *, due: bool) -> list[str]:
         """Of keys with records, those that are past their time, or those that are not."""

@@ -65,8 +65,10 @@ WHERE bytes NOT NULL
 
 
 class Tables:
-    def __init__(self, connection: sqlite3.Connection) -> None:
+    def __init__(self, connection: sqlite3.Connection, *, checked: bool = False) -> None:
+        """In a file whose structure was `checked`, no size is absurd, so a MemoryError is the host's and no damage."""
         self._db = connection
+        self._read_errors = tuple(each for each in READ_ERRORS if not (checked and each is MemoryError))
         self._writable = False
 
     def apply(self, changes: Sequence[Change]) -> None:
@@ -101,7 +103,7 @@ class Tables:
         try:
             for (row,) in self._db.execute(f"SELECT rowid FROM {table.name.lower()}"):
                 found.append(row)
-        except READ_ERRORS as error:
+        except self._read_errors as error:
             if not is_damage(error):
                 raise
         return found
@@ -124,7 +126,7 @@ class Tables:
     def _gather(self, table: Table, rows: list[int], found: dict[int, bytes]) -> bool:
         try:
             sizes, data = self._db.execute(_READ.format(name=table.name.lower()), (json.dumps(rows),)).fetchone()
-        except READ_ERRORS as error:
+        except self._read_errors as error:
             if not is_damage(error):
                 raise
             return False
