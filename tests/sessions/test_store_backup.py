@@ -13,6 +13,8 @@ import pytest
 from qlstm.cli import main
 from qlstm.sessions.durability.store import UnusableStore, Write, open_store
 from qlstm.sessions.durability.store.checksums import version_of
+from redis_server import RedisServer
+from serving import wait_until
 
 V1 = version_of(b"one")
 KEYS = [f"/{number}" for number in range(300)]
@@ -63,7 +65,8 @@ def path(tmp_path):
 @pytest.fixture
 def backup(command, path, tmp_path):
     (tmp_path / "backups").mkdir()
-    assert "300 sessions from" in command("backup", backup := tmp_path / "backups/one?.db", "--state", path)
+    backup = tmp_path / "backups/one?.db"
+    assert "300 sessions from" in command("backup", backup, "--state", path)
     assert (names(backup.parent), backup.stat().st_mode & 0o777) == ([backup.name], 0o600)
     assert names(path.parent) == [path.name]
     return backup
@@ -191,6 +194,20 @@ def test_the_default_store_of_a_model_folder(command, backup, tmp_path, monkeypa
     assert states(folder=folder) == {b"first" * 200}
     monkeypatch.chdir(tmp_path)
     assert "300 sessions" in command("backup", "new")
+
+
+@pytest.mark.skipif(not shutil.which("redis-cli"), reason="redis-cli is absent")
+def test_the_manuals_steps_for_redis(tmp_path):
+    (restored := tmp_path / "restored").mkdir()
+    with RedisServer(tmp_path / "old", "--repl-diskless-sync-delay", 0) as old, open_store(old.url) as store:
+        write_all(store, b"first")
+        subprocess.run(["redis-cli", "-u", old.url, "--rdb", restored / "dump.rdb"], check=True, capture_output=True)
+        write_all(store, b"later")
+    with RedisServer(restored, "--appendonly", "no") as server:
+        server.admin.config_set("appendonly", "yes")
+        wait_until(lambda: not any(map(server.admin.info().get, ("aof_rewrite_in_progress", "aof_rewrite_scheduled"))))
+    with RedisServer(restored) as server:
+        assert states(server.url) == {b"first"}
 
 
 @pytest.mark.parametrize("number", [1, 2])
