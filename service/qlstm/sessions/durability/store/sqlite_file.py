@@ -160,7 +160,8 @@ def _prepare(connection: sqlite3.Connection, path: Path, schema: str, shares_log
         with suppress(FileNotFoundError, PermissionError):
             if file.stat().st_mode & 0o077:
                 file.chmod(0o600)
-    connection.executescript("" if found else schema)
+    # SQLite takes no lock on a file that it cannot write, and says so only at the first write.
+    connection.executescript(f"BEGIN; PRAGMA user_version = {found}; ROLLBACK" if found else schema)
     if shares_log and connection.execute("PRAGMA journal_mode").fetchall() != [("wal",)]:
         connection.executescript(f"{first_read}; PRAGMA journal_mode = WAL; {first_read}; {TAKE_LOCK}")
     connection.executescript(_SETTINGS)
