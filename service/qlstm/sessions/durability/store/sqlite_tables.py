@@ -14,7 +14,7 @@ from itertools import chain
 from operator import itemgetter
 from typing import TypeVar
 
-from qlstm.sessions.durability.store.sqlite_file import APPLICATION_ID, FORMAT, READ_ERRORS, is_damage
+from qlstm.sessions.durability.store.sqlite_file import APPLICATION_ID, FORMAT, READ_ERRORS, empty_log, is_damage
 
 _STATEMENT_ROWS = 2048
 _STATEMENT_BYTES = 4 << 20
@@ -65,8 +65,10 @@ WHERE bytes NOT NULL
 
 
 class Tables:
-    def __init__(self, connection: sqlite3.Connection) -> None:
+    def __init__(self, connection: sqlite3.Connection, *, checked: bool = False) -> None:
+        """In a file whose structure was `checked`, no size is absurd, so a MemoryError is the host's and no damage."""
         self._db = connection
+        self._read_errors = tuple(each for each in READ_ERRORS if not (checked and each is MemoryError))
         self._writable = False
 
     def apply(self, changes: Sequence[Change]) -> None:
@@ -101,7 +103,7 @@ class Tables:
         try:
             for (row,) in self._db.execute(f"SELECT rowid FROM {table.name.lower()}"):
                 found.append(row)
-        except READ_ERRORS as error:
+        except self._read_errors as error:
             if not is_damage(error):
                 raise
         return found
@@ -118,12 +120,13 @@ class Tables:
         query = "SELECT * FROM pragma_freelist_count, pragma_page_count, pragma_page_size"
         free, total, page_bytes = self._db.execute(query).fetchone()
         if free > 64 + total // 8 + wanted_bytes // page_bytes:
-            self._db.executescript(f"PRAGMA incremental_vacuum({most_pages}); PRAGMA wal_checkpoint(TRUNCATE)")
+            self._db.executescript(f"PRAGMA incremental_vacuum({most_pages})")
+            empty_log(self._db)
 
     def _gather(self, table: Table, rows: list[int], found: dict[int, bytes]) -> bool:
         try:
             sizes, data = self._db.execute(_READ.format(name=table.name.lower()), (json.dumps(rows),)).fetchone()
-        except READ_ERRORS as error:
+        except self._read_errors as error:
             if not is_damage(error):
                 raise
             return False
