@@ -43,6 +43,10 @@ INLINE floats clip(const floats x, const float low, const float high) {
     return x < low ? (floats)low : x > high ? (floats)high : x;
 }
 
+// A function, so that both values are loaded before the choice. With the loads inside `?:`, the compiler chooses between
+// their addresses and gathers, which is slow, and crashes LLVM 15 (PoCL 3.1) for AVX-512.
+INLINE float choose(const bool first, const float x, const float y) { return first ? x : y; }
+
 // OpenCL's own exp and tanh take several times as long as these, which are within 4e-7.
 #if NATIVE_CURVES
 

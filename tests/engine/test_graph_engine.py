@@ -12,6 +12,7 @@ from qlstm.engine.arena import plan_places
 from qlstm.engine.boxes import find_boxes
 from qlstm.model import OPERATORS, Graph, Model, Port, Signal
 from qlstm.model.draft import Draft
+from random_elementwise import quarters, random_elementwise
 from random_graphs import random_conv2d, random_graph, random_rnn
 from random_models import random_codes, random_float_lstm, random_integer_dense, random_matrix
 
@@ -63,6 +64,14 @@ def test_every_operator_equals_its_function(each_device):
     results, _ = reference.advance(model, x)
     for layer, expected, found in zip(model.layers, results[2:], np.split(output, len(OPERATORS), axis=2), strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-6, err_msg=layer.function)
+
+
+def test_random_comparisons_and_choices_equal_the_reference(each_device):
+    """A compiler optimises across stages, so operators that are right alone can fail together."""
+    for seed in range(12 if each_device.info.kind == "gpu" else 3 if each_device.family.is_cpu else 1):
+        model = random_elementwise(seed)
+        x = quarters(np.random.default_rng(seed), 5, 3, model.input.size)
+        expect_reference(model, Pipeline(each_device, model, rows=16, precompile=False).infer(x), x)
 
 
 def test_heavy_layers_take_tiles_between_fused_kernels(each_device, monkeypatch):

@@ -2,7 +2,8 @@
 
 A row has ONNX's name for the operator, if there is one. Its function's parameters are the variables of its OpenCL C
 expression, and those with defaults are the ONNX attributes of that name. Truth values are 1 and 0. NaN must pass
-through, or a step that went wrong would be answered, so nothing here uses fmin or fmax.
+through, or a step that went wrong would be answered, so nothing here uses fmin or fmax. An operand is a load
+from memory, so a choice between two that the condition does not read needs `choose` (kernels/float_math.cl).
 """
 
 import inspect
@@ -117,7 +118,7 @@ _ROWS: dict[str, tuple[Callable[..., Any], str]] = {
     "And": (lambda x, y: (x != 0) & (y != 0), "x != 0.0f && y != 0.0f ? 1.0f : 0.0f"),
     "Or": (lambda x, y: (x != 0) | (y != 0), "x != 0.0f || y != 0.0f ? 1.0f : 0.0f"),
     "Xor": (lambda x, y: (x != 0) != (y != 0), "(x != 0.0f) != (y != 0.0f) ? 1.0f : 0.0f"),
-    "Where": (lambda chosen, x, y: np.where(chosen != 0, x, y), "chosen != 0.0f ? x : y"),
+    "Where": (lambda chosen, x, y: np.where(chosen != 0, x, y), "choose(chosen != 0.0f, x, y)"),
 }
 
 OPERATORS = {name: Operator(*row) for name, row in _ROWS.items()}
