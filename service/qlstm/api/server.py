@@ -109,6 +109,7 @@ async def _serve(
         workers.begin_stop(delay)
         log.info("Stopping: no longer ready, and finishing accepted work")
         await workers.wait_stopped()
+        sessions.catalog.builder.stop()  # The save must not wait for the build of a stored version.
     if (fault := _fault(sessions)) is not None:
         raise fault
     if (cause := sessions.unsaved or (workers.unsaved if isinstance(workers, WorkerPool) else None)) is not None:

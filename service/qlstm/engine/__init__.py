@@ -1,6 +1,7 @@
 """Models on an OpenCL device. Nothing outside this package uses pyopencl."""
 
 from qlstm.engine.batch import Batch
+from qlstm.engine.builder import Builder
 from qlstm.engine.calls import Gemm, LstmLayer
 from qlstm.engine.device import Device, open_device
 from qlstm.engine.discovery import INSTALL_ADVICE, DeviceInfo, list_devices, probe_device
@@ -13,6 +14,7 @@ __all__ = [
     "FRESH_ROW",
     "INSTALL_ADVICE",
     "Batch",
+    "Builder",
     "Device",
     "DeviceInfo",
     "Gemm",

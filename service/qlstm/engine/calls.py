@@ -77,12 +77,16 @@ class Gemm:
 
     def __init__(self, spec: GemmSpec, device: Device | None = None) -> None:
         self.spec = spec
-        device = device or open_device()
-        inputs, outputs = spec.b.shape
+        (device or open_device()).fit_groups(self._load)
+
+    def _load(self, device: Device) -> None:
+        spec, (inputs, outputs) = self.spec, self.spec.b.shape
         ports = Port(inputs, spec.a_dtype), Port(outputs, spec.output_dtype)
         with device_errors("packing a matrix"):
             queue = device.queue()
             self._runner = Runner(device, queue, [integer_gemm(device, spec)], ports, pool=None, depth=1)
+            if device.may_limit_groups:
+                self._runner.precompile()
 
     def __call__(self, a: Array) -> Array:
         a, (inputs, outputs) = np.asarray(a), self.spec.b.shape

@@ -33,6 +33,12 @@ class DeviceInfo:
     # The same processor through a driver that runs a kernel on the calling thread, where PoCL offers one.
     inline_handle: cl.Device | None = field(default=None, repr=False, compare=False)
 
+    def handle_for(self, inline: bool) -> cl.Device:
+        return self.inline_handle if inline and self.inline_handle else self.handle
+
+    def new_context(self) -> cl.Context:
+        return cl.Context([self.handle, *filter(None, [self.inline_handle])])
+
 
 def list_devices() -> list[DeviceInfo]:
     """Every device, GPUs first. A platform that the loader lists twice appears once."""

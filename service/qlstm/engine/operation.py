@@ -62,8 +62,9 @@ class Variant:
     def marks_end(self) -> bool:
         return "bus" in self.files and "USES_BUS" in self.defines
 
-    def build(self, inline: bool = False) -> cl.Program:
-        return self.device.program(program_source(self.files, self.defines, self.linked), inline)
+    @property
+    def source(self) -> str:
+        return program_source(self.files, self.defines, self.linked)
 
     @cached_property
     def kernel(self) -> cl.Kernel:
@@ -74,7 +75,7 @@ class Variant:
         return self._kernel(inline=True)
 
     def _kernel(self, inline: bool) -> cl.Kernel:
-        kernel = cl.Kernel(self.build(inline), self.files[-1])
+        kernel = self.device.kernel(self.source, self.files[-1], self.group_size, inline)
         # Without the types, pyopencl takes 8 microseconds to find out what the first argument is.
         buffers = BATCH_ARGUMENT_COUNT - 1 + len(self.constants) + self.uses_arena + (self.spill_bytes is not None)
         kernel.set_arg_types([np.dtype(f"V{BATCH_SHAPE.size}"), *[None] * buffers])

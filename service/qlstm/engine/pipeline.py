@@ -6,6 +6,7 @@ import numpy as np
 import pyopencl as cl
 
 from qlstm.engine.batch import Batch
+from qlstm.engine.builder import Builder
 from qlstm.engine.device import Device, device_errors
 from qlstm.engine.lowering import lower_model
 from qlstm.engine.operation import NARROW_INPUT, NARROW_OUTPUT
@@ -20,12 +21,25 @@ class Pipeline:
     """One thread at a time may drive it. Batches run in the order of their launch.
 
     With `precompile` off, a kernel is built when a batch first needs it, which suits a single run.
+    With a `builder`, the kernels that are precompiled are built in a child process first.
     """
 
     depth = 3  # batches in flight
 
     def __init__(
-        self, device: Device, model: Model, rows: int = 4096, *, max_work: int | None = None, precompile: bool = True
+        self,
+        device: Device,
+        model: Model,
+        rows: int = 4096,
+        *,
+        max_work: int | None = None,
+        precompile: bool = True,
+        builder: Builder | None = None,
+    ) -> None:
+        device.fit_groups(lambda fitted: self._load(fitted, model, rows, max_work, precompile, builder))
+
+    def _load(
+        self, device: Device, model: Model, rows: int, max_work: int | None, precompile: bool, builder: Builder | None
     ) -> None:
         self.device, self.model = device, model
         with device_errors("loading a model"):
@@ -49,8 +63,8 @@ class Pipeline:
                 can_fault=not all(signal.quantized for signal in signals),
                 max_work=max_work,
             )
-            if precompile:
-                self._runner.precompile()
+            if precompile or device.may_limit_groups:
+                self._runner.precompile(builder)
         self.narrow = layout.narrow
         self.max_sessions, self.max_work = self._runner.max_sessions, self._runner.max_work
         # Of one session in a batch. Windows do not wait for each other.

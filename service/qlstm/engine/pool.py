@@ -85,7 +85,7 @@ class StatePool:
 
         self._group_size = item_group_size(device, max(row_bytes // 64, 1))
         source = program_source(["pool"], {"GROUP_SIZE": self._group_size})
-        self._move_rows = cl.Kernel(device.program(source), "move_rows")
+        self._move_rows = device.kernel(source, "move_rows", self._group_size)
         self._move_rows.set_scalar_arg_dtypes([None, None, None, np.uint32, np.uint32, np.uint32])
         self.write(np.array([FRESH_ROW]), model.fresh_state()[None])
 

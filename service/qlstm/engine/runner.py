@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from time import monotonic
 from typing import NamedTuple, TypeVar
@@ -12,8 +11,9 @@ import pyopencl as cl
 
 from qlstm.engine.arena import Layout, Route
 from qlstm.engine.batch import Batch, StagingSlot, header_bytes
+from qlstm.engine.builder import Build, Builder, compiler_threads, launch_empty
 from qlstm.engine.device import Device, device_errors
-from qlstm.engine.operation import BATCH_SHAPE, MAILBOX_START, Launch, Launcher, Variant
+from qlstm.engine.operation import MAILBOX_START, Launch, Launcher, Variant
 from qlstm.engine.pool import FRESH_ROW, StatePool
 from qlstm.errors import DeviceError, PoolFull
 
@@ -208,20 +208,24 @@ class Runner:
         self.teams_may_wait = allowed
         self._batch.cache_clear()  # they hold their launches
 
-    def precompile(self) -> None:
+    def precompile(self, builder: Builder | None = None) -> None:
         """Build every variant and run it once, because some drivers finish compiling at the first launch."""
-        with ThreadPoolExecutor(min(16, self.device.info.compute_units)) as builders:
-            list(builders.map(Variant.build, self._variants))
         self.reserve([Launch(variant, 1) for variant in self._variants], 1)
         rows = self.device.constant(np.array([FRESH_ROW], np.int32))
-        runs = [(self.queue, variant, variant.kernel) for variant in self._variants]
-        if self.inline_queue:
-            runs += [(self.inline_queue, variant, variant.inline_kernel) for variant in self._inline_variants]
-        for queue, variant, kernel in runs:
-            buffers = [self.arena, self.arena, rows, self.arena, self.pool_buffer, *self.last_arguments(variant)]
-            kernel.set_args(BATCH_SHAPE.pack(0, 1, 0, 0, 0, 0, 0), *buffers)  # with no sessions it stores nothing
-            size = (variant.group_size, 1)
-            cl.enqueue_nd_range_kernel(queue, kernel, size, size).wait()
+        runs = [(each, False) for each in self._variants] + [(each, True) for each in self._inline_variants]
+
+        def buffers(variant: Variant) -> list[cl.Buffer]:
+            return [self.arena, self.arena, rows, self.arena, self.pool_buffer, *self.last_arguments(variant)]
+
+        if builder:
+            builder.try_first([Build.of(variant, inline, buffers(variant)) for variant, inline in runs])
+        with compiler_threads(self.device.info) as threads:
+            list(threads.map(lambda variant: self.device.program(variant.source, False), self._variants))
+        for variant, inline in runs:
+            queue = self.inline_queue if inline and self.inline_queue else self.queue
+            launch_empty(
+                queue, variant.inline_kernel if inline else variant.kernel, variant.group_size, buffers(variant)
+            )
 
     def close(self) -> None:
         vars(self).clear()  # a runner and its batches refer to each other, which would keep the memory alive

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from qlstm.engine import Device, Pipeline
+from qlstm.engine import Builder, Device, Pipeline
 from qlstm.engine.pool import RowLayout
 from qlstm.errors import PoolFull
 from qlstm.model import Bundle, parse_bundle
@@ -29,7 +29,7 @@ T = TypeVar("T")
 class ServedModel(ModelView):
     """One version of a model, configured on the device. Sessions refer to this object, never to a name."""
 
-    def __init__(self, bundle: Bundle, device: Device, limits: Limits) -> None:
+    def __init__(self, bundle: Bundle, device: Device, limits: Limits, builder: Builder | None = None) -> None:
         self.name = bundle.name
         self.version = bundle.version
         self.bundle = bundle
@@ -43,7 +43,7 @@ class ServedModel(ModelView):
         )
         quota = limits.quota(self.footprint)
         self.max_rows = quota.max_rows
-        self.pipeline = Pipeline(device, bundle.model, rows=quota.resident + quota.spare_rows)
+        self.pipeline = Pipeline(device, bundle.model, rows=quota.resident + quota.spare_rows, builder=builder)
         self.pool = self.pipeline.pool
         # The least that a step has cost. Only audio streams need it known before they run.
         self.step_seconds = step_seconds(self.pipeline) if self.model.sample_rate else math.inf
@@ -79,6 +79,7 @@ class Catalog:
 
     def __init__(self, device: Device, limits: Limits) -> None:
         self.device = device
+        self.builder = Builder(device)
         self._limits = limits
         self._building = threading.RLock()
         self._versions: weakref.WeakValueDictionary[tuple[str, str], ServedModel] = weakref.WeakValueDictionary()
@@ -168,7 +169,8 @@ class Catalog:
     def _build(self, bundle: Bundle) -> ServedModel:
         with self._building:
             if (served := self.loaded(bundle.name, bundle.version)) is None:
-                served = self._versions[bundle.name, bundle.version] = ServedModel(bundle, self.device, self._limits)
+                served = ServedModel(bundle, self.device, self._limits, self.builder)
+                self._versions[bundle.name, bundle.version] = served
                 # Only queued, since the last reference may go on any thread.
                 weakref.finalize(served, self._unused.put, (bundle.name, bundle.version, served.pipeline))
             return served

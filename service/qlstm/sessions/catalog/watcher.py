@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from qlstm.engine.builder import BuildStopped
 from qlstm.errors import InvalidInput, QlstmError
 from qlstm.model import parse_bundle
 from qlstm.model.bundle import SUFFIX
@@ -47,6 +48,7 @@ class FolderWatcher:
             yield
         finally:
             stop.set()
+            self._catalog.builder.stop()  # A stop must not wait for the compiler.
             for thread in threads:
                 thread.join()
 
@@ -120,6 +122,8 @@ class FolderWatcher:
             if not self._catalog.loaded(bundle.name, bundle.version):
                 log.info("Building kernels for %s; the first time can take 10 s or more", path.stem, extra=_about(path))
             served = self._catalog.load(bundle)
+        except BuildStopped:
+            return
         except Exception as error:  # No file may stop the watching.
             self._catalog.note_broken(path.stem, f"{path.name}: {error}")
             kept = f"; version {serving} still serves" if serving else ""
