@@ -28,6 +28,8 @@
 
 #define BATCH_INPUT(type) ((global const type *)(input_buffer + batch.input_offset))
 #define BATCH_OUTPUT(type) ((global type *)(output_buffer + batch.output_offset))
+// Each step has a count of clipped values for each of the model's COUNTERS, the kernels that quantize. It starts at 0.
+#define CLIP_COUNT(step) ((global uint *)(flag_buffer + batch.count_offset))[(step) * COUNTERS + OWN_COUNTER]
 
 #ifdef ON_WINDOWS  // This kernel's sessions are windows, and its pool is the arena.
 #define ROW_NUMBER(window, is_target) 0  // `rows` is the real batch's, and has none for a window
@@ -36,11 +38,15 @@
 #define TARGET_STATE(window) SCRATCH_ROW(pool, batch.sessions, OWN_ENTRY(window).target)
 #define REPORT_FAULT(window, time) \
     ((int)(time) < OWN_ENTRY(window).filled ? FLAGS[1 + OWN_ENTRY(window).session] = 1 : 0)
+// A step is in many windows, and counts in the one that ends with it.
+#define REPORT_CLIPPED(window, time, count) \
+    ((int)(time) + 1 == OWN_ENTRY(window).filled ? CLIP_COUNT(window) = (count) : 0)
 #else
 #define ROW_NUMBER(session, is_target) rows[(is_target) * batch.sessions + (session)]
 #define SOURCE_STATE(session) (pool + (size_t)rows[session] * ROW_BYTES)
 #define TARGET_STATE(session) (pool + (size_t)ROW_NUMBER(session, 1) * ROW_BYTES)
 #define REPORT_FAULT(session, time) (FLAGS[1 + (session)] = 1)
+#define REPORT_CLIPPED(session, time, count) (CLIP_COUNT((session) * batch.steps + (time)) = (count))
 #endif
 
 // Shares `count` independent items among the groups: in runs on a CPU, interleaved on a GPU.

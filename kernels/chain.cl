@@ -2,12 +2,13 @@
 // are functions here. It has its own part of the arena, so no group waits for another.
 //
 // From the host: those functions, and LINKS, which calls them with NEXT_LINK between; for one step, the INPUT_BYTES,
-// OUTPUT_BYTES and ARENA_BYTES; and the INPUT_PLACE in the arena.
+// OUTPUT_BYTES, COUNT_BYTES and ARENA_BYTES; and the INPUT_PLACE in the arena.
 
 // A link's BATCH_ARGUMENTS, from where it reads and writes.
-#define LINK(reads, writes)                                                                                          \
-    (batch_shape){sessions, batch.steps, 0, 0, batch.flag_offset + first, MODES_##reads | MODES_##writes, 0}, reads, \
-        writes, own_rows, flag_buffer, pool, team_memory, workspace
+#define LINK(reads, writes)                                                                                      \
+    (batch_shape){sessions, batch.steps, 0, 0, batch.flag_offset + first, batch.count_offset + first_count_byte, \
+                  MODES_##reads | MODES_##writes, 0},                                                            \
+        reads, writes, own_rows, flag_buffer, pool, team_memory, workspace
 #define THE_INPUT IN_ARENA(INPUT_PLACE)
 #define THE_OUTPUT (BATCH_OUTPUT(uchar) + first_step * (batch.modes & NARROW_OUTPUT ? OUTPUT_BYTES / 2 : OUTPUT_BYTES))
 #define IN_ARENA(place) (own_arena + (size_t)(place) * sessions * batch.steps)
@@ -30,6 +31,7 @@ KERNEL chain(BATCH_ARGUMENTS, global const uchar *restrict constants, global uch
     const uint first = get_group_id(0) * GROUP_SESSIONS;
     const uint present = min((uint)GROUP_SESSIONS, batch.sessions - first);
     const size_t first_step = (size_t)first * batch.steps;
+    const uint first_count_byte = first * batch.steps * COUNT_BYTES;
     global uchar *own_arena = arena + first_step * ARENA_BYTES;
 
     const uint place = get_local_id(0), step_bytes = batch.modes & NARROW_INPUT ? INPUT_BYTES / 2 : INPUT_BYTES;

@@ -14,7 +14,7 @@
 
 // Offsets are in bytes. Input and output are [sessions][steps][size], with no padding.
 typedef struct {
-    uint sessions, steps, input_offset, output_offset, flag_offset, modes, last_tag;
+    uint sessions, steps, input_offset, output_offset, flag_offset, count_offset, modes, last_tag;
 } batch_shape;
 
 // A launch's modes. A narrow input or output has 16 bits in place of float32: PCM if it is audio, and else float16.

@@ -17,6 +17,30 @@
 #define STATE_AFTER(type, offset) ((global type *)(target_row + (offset)))
 #define CONSTANTS(type, offset) ((global const type *)(constants + (offset)))
 
+// A kernel that quantizes reports how many values a step clipped. The count may go to the host's memory, which has no
+// atomics, so the work-items add up their own in the work memory, at TALLY_PLACE, and the first stores any sum.
+#ifndef OWN_COUNTER
+#define START_TALLY()
+#define END_STEP() NEXT_STAGE
+#elif GROUP_SIZE == 1
+#define START_TALLY()
+#define END_STEP() \
+    if (clipped) REPORT_CLIPPED(session, time, clipped)
+#else
+#if SPILL
+#define TALLY ((volatile global int *)WORK(TALLY_PLACE))
+#else
+#define TALLY ((volatile local int *)WORK(TALLY_PLACE))
+#endif
+#define START_TALLY() \
+    if (place_in_group() == 0) *TALLY = 0
+#define END_STEP()                           \
+    NEXT_STAGE;                              \
+    if (clipped) atomic_add(TALLY, clipped); \
+    NEXT_STAGE;                              \
+    if (place_in_group() == 0 && *TALLY) REPORT_CLIPPED(session, time, *TALLY)
+#endif
+
 KERNEL fused(BATCH_ARGUMENTS, global const uchar *RESTRICT constants, global uchar *arena, global float *spill) {
 #if SPILL
     global float *work = spill + get_group_id(0) * (size_t)WORK_SIZE;
@@ -38,9 +62,10 @@ KERNEL fused(BATCH_ARGUMENTS, global const uchar *RESTRICT constants, global uch
 #if ROW_BYTES
         global uchar *source_row = SOURCE_STATE(session), *target_row = TARGET_STATE(session);
 #endif
-        int faults = 0;
+        int faults = 0, clipped = 0;
+        START_TALLY();
         STAGES;
         if (faults) REPORT_FAULT(session, time);
-        NEXT_STAGE;
+        END_STEP();
     }
 }

@@ -81,7 +81,12 @@ INLINE float quantize(const float real, const float scale, const float zero_poin
     const float steps = estimate + fma(-estimate, scale, x) / scale;
     return clamp(round(steps) + zero_point, lowest, highest);
 }
-#define QUANTIZE(scale, zero_point, lowest, highest, x) quantize(CHECKED(x), scale, zero_point, lowest, highest)
+INLINE float counted(const float x, const float low, const float high, int *clipped) {
+    *clipped += (x < low) | (x > high);
+    return x;
+}
+#define QUANTIZE(scale, zero_point, lowest, highest, low, high, x) \
+    quantize(counted(CHECKED(x), low, high, &clipped), scale, zero_point, lowest, highest)
 #define DEQUANTIZE(scale, zero_point, code) ((code - zero_point) * scale)
 #define LOOK_UP(table, code) (table)[(int)code & 255]
 

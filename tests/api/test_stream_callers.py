@@ -10,7 +10,7 @@ from qlstm import reference, wire
 from qlstm.api.stream import frames
 from qlstm.errors import QlstmError
 from qlstm.model import Context, FloatDense, Model, Signal, Tensor, write_bundle
-from qlstm.model.clipping import count_clipped
+from qlstm.model.clipping import count_clipped_input
 from raw_sockets import frame as masked_frame
 from raw_sockets import raw_socket
 from serving import serve, wait_until
@@ -68,11 +68,11 @@ def test_each_caller_gets_its_own_outputs_errors_and_clipped_counts(attach, seed
                 continue
             start, stop = frame
             assert (reply["offset"], reply["step"]) == (stop, stop // size)
-            assert reply.get("clipped", 0) == count_clipped(HEARING, signal[None, start:stop], start % size).item()
+            assert reply.get("clipped", 0) == count_clipped_input(HEARING, signal[None, start:stop]).item()
             outputs.extend(reply.get("output", []))
         expected = reference.run(HEARING, HEARING.encode(signal.reshape(1, -1, size)))[0]
         same(outputs, HEARING.decode(expected, HEARING.is_real(signal)))
-    assert count_clipped(HEARING, real).all()
+    assert count_clipped_input(HEARING, real).all()
 
 
 def random_frames(rng, stream, model):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import soundfile
 
+from client_models import DEEP
 from port_models import HOP, MIXER, RATE, canceller, doubler, flat, mixer_inputs, mixer_outputs
 from qlstm import reference
 from qlstm.cli import main
@@ -154,11 +155,18 @@ def test_channel_picks_one_of_two_that_cancel(capsys):
         assert message in capsys.readouterr().err
 
 
+def test_values_that_are_clipped_inside_the_model_are_counted(capsys):
+    write_bundle(DEEP, "deep.safetensors")
+    np.save("in.npy", np.tile(np.float32([0, 2, 0, -3]), (5000, 1)))
+    assert main(["run", "deep.safetensors", "in.npy", "-o", "out.npy"]) == 0
+    assert "10,000 values were clipped" in capsys.readouterr().err
+
+
 def test_clipped_values_are_counted_on_standard_error(capsys):
     np.save("in.npy", np.float32([[0, 1e3, 0], [-1e3, 0, 0]]))
     assert main(["run", "tiny.safetensors", "in.npy"]) == 0
     printed = capsys.readouterr()
-    assert "2 of 6 input values were clipped" in printed.err
+    assert "2 values were clipped" in printed.err
     assert np.loadtxt(io.StringIO(printed.out), delimiter=",").shape == (2, 5)
     np.save("in.npy", np.zeros((2, 3)))
     assert main(["run", "tiny.safetensors", "in.npy"]) == 0

@@ -12,11 +12,17 @@ from qlstm.convert.accuracy import convert_precision
 from qlstm.convert.quantize.rebuild import Rebuilt
 from qlstm.convert.quantize.verdict import measure
 from qlstm.model import FloatDense, Graph, Model, Signal, Tensor, gate_names, read_bundle
-from qlstm.model.clipping import count_clipped
+from qlstm.model.clipping import count_clipped_input
 from random_models import random_float_lstm
 
 CASES = Path(__file__).parents[1] / "fixtures/cases"
 MEANS, SIZES = np.float32([15, 0.004, 101325]), np.float32([8, 0.001, 600])  # degrees, a ratio and pascals
+
+
+def count_clipped(model, x):
+    """For each step of one stream."""
+    on_device = reference.count_clipped(model, reference.advance(model, model.encode(x[None]))[0])[0]
+    return on_device + count_clipped_input(model, x)
 
 
 def run(model, x):
@@ -51,7 +57,7 @@ def test_every_output_of_a_model_in_raw_units_is_right(name, tmp_path):
     model, x, y = convert_case(name, tmp_path)
     assert precisions(model) == ["int8", "int8"]
     assert snrs(y, run(model, x)).min() > 33
-    assert count_clipped(model, x[None]).tolist() == [0]
+    assert not count_clipped(model, x).any()
 
 
 def test_shocks_are_counted_as_clipped(tmp_path):
@@ -59,6 +65,18 @@ def test_shocks_are_counted_as_clipped(tmp_path):
     shocks = np.flatnonzero(count_clipped(model, x))
     assert shocks.tolist() == np.flatnonzero(np.abs(x).max(axis=1) > 2).tolist() != []
     assert snrs(y[: shocks[0]], run(model, x)[: shocks[0]]).min() > 20
+
+
+def test_values_that_calibration_chose_to_clip_raise_no_alarm_but_larger_ones_do():
+    rng, graph = np.random.default_rng(0), Graph()
+    graph.output("y", graph.apply(random_float_lstm(rng, 32, 8), graph.map("Exp", graph.input("x", 32))))
+    x = rng.normal(size=(3000, 32)).astype(np.float32)
+    x[7, 0] = 6  # One glitch must not hide what is far beyond the rest.
+    model, _ = convert_precision(graph.model(), "int8", [x[:2000]], channel_scales=False)
+    (codes,) = (layer.output for layer in model.layers if layer.kind == "quantize")
+    assert (np.exp(x[2000:]) > codes.real_range[1]).any(axis=1).mean() > 0.05
+    assert np.count_nonzero(count_clipped(model, x[2000:])) < 10
+    assert count_clipped(model, np.full((1, 32), 5, np.float32)).tolist() == [32]
 
 
 def weather(steps=2000, pace=1.0, noise=0.1):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from qlstm import reference
-from qlstm.model import Context, Model, Signal, write_bundle
+from qlstm.model import Context, Map, Model, Quantize, Signal, write_bundle
 from random_models import random_codes, random_integer_dense, random_integer_lstm
 from serving import serve
 
@@ -17,6 +17,8 @@ CODES = random_codes(RNG, (3, 20, 6))
 EXPECTED = reference.run(MODEL, CODES)
 SAMPLES = Signal(4, "int8", 1 / 128)
 AUDIO = Model([Context(input=SAMPLES, output=replace(SAMPLES, size=6))], sample_rate=200)
+# It quantizes the magnitude of its input, so only the device can tell what is clipped.
+DEEP = Model([Map(input=Signal(4), output=Signal(4), function="Abs"), Quantize(input=Signal(4), output=SAMPLES)])
 MAX_SESSIONS = 48
 
 

@@ -63,8 +63,8 @@ class Bench:
     def advance(self, name, inputs, step=None):
         return advance(self.sessions, key(name), self.served, Operation.SEQUENCE, inputs, step)
 
-    def infer(self, inputs):
-        return self.sessions.infer(self.served, inputs, "")
+    async def infer(self, inputs):
+        return (await self.sessions.infer(self.served, inputs, ""))[0]
 
     def many(self, handles, steps, inputs):
         operation = Operation.STEP if inputs.shape[1] == 1 else Operation.SEQUENCE

@@ -117,14 +117,20 @@ class FastSteps:
         exchange.hand_to_routes()
 
     def _answer(
-        self, request: SmallStep, exchange: Exchange, step: Step, result: Array | QlstmError, reached: int
+        self,
+        request: SmallStep,
+        exchange: Exchange,
+        step: Step,
+        result: Array | QlstmError,
+        reached: int,
+        on_device: int,
     ) -> None:
         try:
             if isinstance(result, QlstmError):
                 if result.status < 429:  # Perhaps the model was guessed wrongly.
                     return exchange.hand_to_routes()
                 raise result
-            clipped = {} if step.form.takes_codes else self._stepper.clipped_field(step.served, step.values)
+            clipped = self._stepper.clipped_field(step.served, step.values, on_device)
             status, reply = 200, step.form.write(step, result, reached, clipped)
         except Exception as error:
             shown = self._service.report(error)

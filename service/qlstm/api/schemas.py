@@ -168,7 +168,7 @@ class DeleteReply(BaseModel):
 class InferReply(BaseModel):
     output: Tensor
     outputs: NamedTensors | None = Field(None, description="The same values by port name: see `by_name`")
-    clipped: int = Field(0, description="Present if input values were clipped to the model's calibrated range")
+    clipped: int = Field(0, description="Present if values were clipped to the model's calibrated range")
 
 
 class AdvanceReply(InferReply):

@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
     from qlstm.engine import Pipeline, open_device
     from qlstm.files import check_output, is_wav, write_csv, write_output, write_ports, write_wav
     from qlstm.model import read_bundle
-    from qlstm.model.clipping import count_clipped
+    from qlstm.model.clipping import count_clipped_input
 
     model = read_bundle(arguments.bundle).model
     recording = read_input_file(arguments.input, model, arguments)
@@ -49,12 +49,6 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.output and arguments.output.exists() and arguments.output.samefile(arguments.input):
         raise InvalidInput(f"the output {str(arguments.output)!r} is the input; expected another file")
 
-    if clipped := int(count_clipped(model, recording.steps.reshape(-1, model.input.size)).sum()):
-        print_note(
-            arguments.input,
-            f"{clipped:,} of {recording.steps.size:,} input values were clipped to the calibrated range, so the output "
-            "may be wrong. Calibrate on data like this, or convert with --precision int8-weights",
-        )
     as_audio = is_wav(arguments.output)
     values = _past_the_lag(recording.steps, model) if as_audio else recording.steps
     streams = model.encode(values.reshape(-1, *values.shape[-2:]))
@@ -65,6 +59,12 @@ def run(arguments: argparse.Namespace) -> None:
     with closing(Pipeline(device, model, rows=rows, precompile=False)) as pipeline:
         output = model.decode(_infer(pipeline, streams), as_audio or model.is_real(values)).reshape(
             *values.shape[:-1], -1
+        )
+    if clipped := pipeline.clipped + int(count_clipped_input(model, recording.steps).sum()):
+        print_note(
+            arguments.input,
+            f"{clipped:,} value{' was' if clipped == 1 else 's were'} clipped to the calibrated range, so the output "
+            "may be wrong. Calibrate on data like this, or convert with --precision int8-weights",
         )
 
     if arguments.output is None:

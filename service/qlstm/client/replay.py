@@ -89,7 +89,7 @@ class StreamCore(Generic[Result]):
         self._ended: QlstmError | None = None
         self.reconnects = 0
         self.replayed = 0
-        self.clipped = 0  # Input values that were beyond the model's calibrated range, so far
+        self.clipped = 0  # Values that were beyond the model's calibrated range, so far
 
     @property
     def version(self) -> str:

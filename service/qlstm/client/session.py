@@ -62,7 +62,7 @@ class SessionCore:
         self.token: int | None = fields.get("token") or None  # A server that gives none would refuse one.
         self._settings, self._path = settings, session_path(self.id)
         self._output_dtype, self._format = output_dtype, audio_format or AudioFormat()
-        self.clipped = 0  # Input values that were beyond the model's calibrated range, so far
+        self.clipped = 0  # Values that were beyond the model's calibrated range, so far
         self._description: Fields | None = None
         self._converter: Converter | None = None
         self._buffered = NO_SAMPLES  # HTTP takes only whole steps, so the rest of one waits here.

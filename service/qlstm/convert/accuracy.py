@@ -11,7 +11,6 @@ from qlstm.convert.quantize.streams import count_steps, encode_streams, hold_out
 from qlstm.convert.quantize.verdict import Errors, LayerError, OutputError, measure
 from qlstm.errors import InvalidInput
 from qlstm.model import Array, Model
-from qlstm.model.clipping import count_clipped
 
 # With a fifth held out, this leaves calibration its own minimum.
 _MIN_STEPS_TO_SPLIT = MIN_STEPS * 3 // 2
@@ -89,8 +88,6 @@ def _judged(
             f"Added in float: {' and '.join(plan.scalers)}, for a gain of {plan.gain:.1f} dB on the calibration data.",
             "There the model has real values, never int8 codes. --no-channel-scales adds nothing.",
         ]
-    if clipped := sum(int(count_clipped(rebuilt.model, stream[None])[0]) for stream in streams):
-        notes.append(f"Input values of these steps that lie beyond the calibrated range: {clipped:,}.")
     if errors.worst < min_snr and (
         finer := fewest_exceptions(source, plan, lambda each: measure(source, each, streams, progress).worst, min_snr)
     ):
@@ -101,6 +98,8 @@ def _judged(
             f"All in {plan.precision}, {missed.name} had {missed.snr:.1f} dB. "
             f"Kept finer to reach {min_snr:g} dB: {', '.join(layers)}."
         )
+    if errors.clipped:
+        notes.append(f"Values of these steps that lie beyond the calibrated range: {errors.clipped:,}.")
     return rebuilt.model, Report(data, errors, notes)
 
 

@@ -56,6 +56,6 @@ class Layout(NamedTuple):
     bytes_per_step: int = 0
     rounds: range = range(1)  # The operations run once for each. With a window, these are steps of it.
     narrow: NarrowTypes = NarrowTypes()
-    chain: Launcher | None = (
-        None  # Takes the place of all operations, for single steps and whatever else it has a plan for
-    )
+    # Takes the place of all operations, for single steps and whatever else it has a plan for
+    chain: Launcher | None = None
+    counters: int = 0  # kernels that count clipped values

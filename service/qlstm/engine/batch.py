@@ -14,6 +14,7 @@ from qlstm.engine.device import device_errors
 from qlstm.engine.families import round_up
 from qlstm.engine.operation import (
     BATCH_SHAPE,
+    COUNT_BYTES,
     DIRECT_READERS,
     MARKS_END,
     NARROW_INPUT,
@@ -43,7 +44,7 @@ _TAGS_PER_STEP = 16
 
 
 def header_bytes(size: int) -> int:
-    """Row numbers precede the input, and flags the output, which both stay aligned."""
+    """Row numbers precede the input, and counts and flags the output, which all stay aligned."""
     return round_up(size, 256)
 
 
@@ -117,15 +118,19 @@ class Batch:
         self._input_offset = header_bytes(8 * sessions)
         self._upload = slot.upload.host.bytes[: self._input_offset + sessions * steps * port.nbytes]
         self._rows = self._upload[: 8 * sessions].view(np.uint32)
-        # One flag for a stall, then one for each session. They lie before the output, so one copy brings both.
-        flags = 1 + sessions * runner.can_fault
+        # The counts of clipped values, then one flag for a stall and one for each session. They lie before the output,
+        # so one copy brings all.
+        flags, count_bytes = 1 + sessions * runner.can_fault, sessions * steps * runner.counters * COUNT_BYTES
         self._flag_offset = runner.output_offset - header_bytes(flags + 1)
+        self._download_offset = self._flag_offset - header_bytes(count_bytes)
         end = runner.output_offset + sessions * steps * result.nbytes
-        self._download = slot.download.host.bytes[self._flag_offset : end]
-        self._flags, self._no_flags = self._download[:flags], bytes(flags)
+        self._download = slot.download.host.bytes[self._download_offset : end]
+        self._reports = self._download[: header_bytes(count_bytes) + flags]
+        self._no_reports = bytes(self._reports.size)
+        self._counts, self._flags = self._reports[:count_bytes].view(np.uint32), self._reports[-flags:]
         self._end_mark = slot.download.host.bytes[runner.output_offset - 1 :].data
         self._done: cl.Event | None = None
-        self._faulted = False
+        self._reported = False  # by its last launch
         self._sources: _Straight = []
         self._destinations: _Straight = []
         self._copies_in_flight: list[cl.Event] = []  # pyopencl waits for a copy when its event is dropped.
@@ -137,6 +142,7 @@ class Batch:
         output = slot.download.host.bytes[runner.output_offset : end]
         self.output: Array = output.view(result.dtype).reshape(sessions, steps, -1)
         self.finite: Array = np.ones(sessions, bool)
+        self.clipped: Array | None = None  # [sessions, steps], if a `quantize` layer clipped any value
 
     def plan(self) -> None:
         runner, slot = self._runner, self._slot
@@ -170,7 +176,8 @@ class Batch:
             size = launch.variant.group_size
             modes = input_mode * (reads is None) | self._modes & NARROW_OUTPUT * (writes is None)
             modes |= MARKS_END * (self._marks_end and len(calls) == len(routed) - 1)
-            shape = (*(launch.windows or (self._sessions, self._steps)), read_at, write_at, self._flag_offset, modes)
+            offsets = read_at, write_at, self._flag_offset, self._download_offset
+            shape = (*(launch.windows or (self._sessions, self._steps)), *offsets, modes)
             grid = (launch.groups * size, launch.group_rows)
             buffers = (source, result, upload, download), runner.arena if launch.windows else None
             calls.append(
@@ -199,7 +206,7 @@ class Batch:
         """Stands in for reading `output[place]` afterwards, where that pays."""
         if self._runner.device.shares_memory or not _pays(output, self.output):
             return False
-        start = self._runner.output_offset - self._flag_offset + place.start * self.output.strides[0]
+        start = self._runner.output_offset - self._download_offset + place.start * self.output.strides[0]
         self._destinations.append((start, output))
         if not self._copy_out:
             self.plan()
@@ -256,7 +263,7 @@ class Batch:
         device, copies = self._slot.download.device, self._copies_in_flight
         for start, output in _pieces(self._download, self._destinations):
             copies.append(
-                cl.enqueue_copy(queue, output, device, src_offset=self._flag_offset + start, is_blocking=False)
+                cl.enqueue_copy(queue, output, device, src_offset=self._download_offset + start, is_blocking=False)
             )
         return copies[-1]
 
@@ -281,31 +288,34 @@ class Batch:
                     break
             else:
                 self._done.wait()
-            if self._faulted or self._flags.tobytes() != self._no_flags:
-                self._read_flags()
+            if self._reported or self._reports.tobytes() != self._no_reports:
+                self._read_reports()
         except cl.Error as error:
             raise DeviceError(f"OpenCL failed while running a batch: {error}") from error
         finally:
             self._done = None
             self._runner.in_flight.remove(self)
 
-    def _read_flags(self) -> None:
+    def _read_reports(self) -> None:
         if self.stalled:
             self._runner.repeat_without_waiting()
         self.finite[:] = self._flags[1:] == 0 if self._runner.can_fault else True
-        self._faulted = not self.finite.all()
-        self.clear_flags()
+        self.clipped = None
+        if np.count_nonzero(self._counts):
+            self.clipped = self._counts.reshape(self._sessions, self._steps, -1).sum(axis=2, dtype=np.int64)
+        self._reported = self.clipped is not None or not self.finite.all()
+        self.clear_reports()
 
     @property
     def stalled(self) -> bool:
         return bool(self._flags[0])
 
-    def clear_flags(self) -> None:
-        """Kernels only ever raise a flag."""
-        self._flags[:] = 0
+    def clear_reports(self) -> None:
+        """Kernels only ever raise a flag, and store no count of 0."""
+        self._reports[:] = 0
         if self._copy_out:
             device, zero = self._slot.download.device, np.zeros(1, np.uint8)
-            cl.enqueue_fill_buffer(self._runner.queue, device, zero, self._flag_offset, self._flags.size)
+            cl.enqueue_fill_buffer(self._runner.queue, device, zero, self._download_offset, self._reports.size)
 
     def release(self) -> None:
         try:

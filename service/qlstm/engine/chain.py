@@ -9,7 +9,7 @@ import pyopencl as cl
 from qlstm.engine.arena import ALIGNMENT, Route
 from qlstm.engine.device import Device
 from qlstm.engine.families import divide_up, round_up
-from qlstm.engine.operation import Launch, Launcher, Link, Linkable, Variant
+from qlstm.engine.operation import COUNT_BYTES, Launch, Launcher, Link, Linkable, Variant
 from qlstm.engine.source import Defines, linked_source
 from qlstm.model import Model
 
@@ -40,7 +40,12 @@ class _Form(NamedTuple):
 
 
 def chain_of(
-    device: Device, model: Model, operations: Sequence[Launcher], routes: Sequence[Route], arena_bytes: int
+    device: Device,
+    model: Model,
+    operations: Sequence[Launcher],
+    routes: Sequence[Route],
+    arena_bytes: int,
+    counters: int,
 ) -> "Chain | None":
     """None if the separate kernels are quicker. `arena_bytes` is what they need for a step."""
     family, linkable = device.family, [each for each in operations if isinstance(each, Linkable)]
@@ -57,14 +62,20 @@ def chain_of(
     if not all(each.pays(device, 1) for each in for_steps):
         return None
     takes_sequences = not model.feeds_back and for_sequences.pays(device, _MOST_STEPS)
-    return Chain(device, model, for_steps, [for_sequences] * takes_sequences, arena_bytes)
+    return Chain(device, model, for_steps, [for_sequences] * takes_sequences, arena_bytes, counters)
 
 
 class Chain:
     """It takes every batch of single steps, and small ones of a few."""
 
     def __init__(
-        self, device: Device, model: Model, for_steps: list[_Form], for_sequences: list[_Form], arena_bytes: int
+        self,
+        device: Device,
+        model: Model,
+        for_steps: list[_Form],
+        for_sequences: list[_Form],
+        arena_bytes: int,
+        counters: int,
     ) -> None:
         self._device, family = device, device.family
         self.bytes_per_step = arena_bytes + round_up(model.input.nbytes, ALIGNMENT)
@@ -72,6 +83,7 @@ class Chain:
             **family.tile_defines(1, family.max_warps),
             "INPUT_BYTES": model.input.nbytes,
             "OUTPUT_BYTES": model.output.nbytes,
+            "COUNT_BYTES": counters * COUNT_BYTES,
             "ARENA_BYTES": self.bytes_per_step,
             "INPUT_PLACE": arena_bytes,
         }

@@ -1,6 +1,6 @@
 """kernels/fused.cl on the host: writes out a kernel's stages, and lays out its constants and its work memory."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -26,16 +26,23 @@ def _put_for(result: Value) -> str:
 
 
 class FusedOperation:
-    """`arena` holds the place of each value that passes between kernels."""
+    """`arena` holds the place of each value that passes between kernels, and `counters` the kernels that quantize."""
 
     def __init__(
-        self, device: Device, kernel: Fused, arena: Mapping[Value, int], row_bytes: int, narrow: NarrowTypes
+        self,
+        device: Device,
+        kernel: Fused,
+        arena: Mapping[Value, int],
+        row_bytes: int,
+        narrow: NarrowTypes,
+        counters: Sequence[Fused],
     ) -> None:
         self._device, self._kernel, self._arena = device, kernel, arena
         family, turns = device.family, kernel.values()
         values = {value for turn in turns for value in turn}
         self._work, work_bytes = plan_places(turns, {v: 4 * v.size for v in values if v.home is Home.WORK})
-        self._work_bytes = work_bytes = work_bytes + _VECTOR_BYTES
+        tally_place = work_bytes + _VECTOR_BYTES
+        self._work_bytes = work_bytes = tally_place + _VECTOR_BYTES * kernel.quantizes
         spills = work_bytes > (family.local_bytes if family.is_cpu else min(family.local_bytes, _MAX_LOCAL_BYTES))
         self.bytes_per_step = work_bytes * spills
 
@@ -54,6 +61,12 @@ class FusedOperation:
             "IN_ORDER": kernel.in_order,
             "ROW_BYTES": row_bytes * any(v.home in (Home.STATE_BEFORE, Home.STATE_AFTER) for v in values),
         }
+        if kernel.quantizes:
+            defines |= {
+                "COUNTERS": len(counters),
+                "OWN_COUNTER": counters.index(kernel),
+                "TALLY_PLACE": tally_place // 4,
+            }
         for home, dtype in zip((Home.INPUT, Home.OUTPUT), narrow, strict=True):
             if dtype and any(value.home is home for value in values):
                 defines[f"NARROW_{home.name}_TYPE"] = C_TYPES[dtype]

@@ -287,7 +287,8 @@ def _(layer: model.IntegerActivation, reads: Array, site: Site) -> Value:
 @lower.register
 def _(layer: model.Quantize, reads: Array, site: Site) -> Value:
     codes = layer.output
-    settings = [float(codes.step), codes.zero_point, *codes.code_range]
+    settings = [float(codes.step), codes.zero_point, *codes.code_range, *layer.clip_bounds]
+    site.schedule.open.quantizes = True
     return site.schedule.pointwise("QUANTIZE", [reads], site.schedule.value(codes.size, codes.dtype), settings)
 
 

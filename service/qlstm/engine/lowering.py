@@ -40,8 +40,9 @@ def lower_model(
 
     arena = {value: at for value, at in found.items() if isinstance(value, Value) and value.home is Home.ARENA}
     row_bytes = places[0].row_bytes if places else 0
+    counters = [each for each in schedule.kernels if isinstance(each, Fused) and each.quantizes]
     operations = [
-        each.operation if isinstance(each, Tiled) else FusedOperation(device, each, arena, row_bytes, narrow)
+        each.operation if isinstance(each, Tiled) else FusedOperation(device, each, arena, row_bytes, narrow, counters)
         for each in schedule.kernels
     ]
     routes = [
@@ -49,8 +50,11 @@ def lower_model(
         for each in schedule.kernels
     ]
     stages = sum(len(each.stages) if isinstance(each, Fused) else _STAGES_PER_TILED for each in schedule.kernels)
-    chain = chain_of(device, model, operations, routes, total) if may_chain and stages <= _MAX_STAGES else None
-    return operations, Layout(routes, chain.bytes_per_step if chain else total, narrow=narrow, chain=chain)
+    may_chain &= stages <= _MAX_STAGES
+    chain = chain_of(device, model, operations, routes, total, len(counters)) if may_chain else None
+    return operations, Layout(
+        routes, chain.bytes_per_step if chain else total, narrow=narrow, chain=chain, counters=len(counters)
+    )
 
 
 def _narrow_types(device: Device, model: Model, schedule: Schedule) -> NarrowTypes:

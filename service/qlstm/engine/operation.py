@@ -15,8 +15,9 @@ from qlstm.engine.source import Defines, program_source
 
 # The arguments in kernels/batch.cl's BATCH_ARGUMENTS.
 BATCH_ARGUMENT_COUNT = 7
-BATCH_SHAPE = struct.Struct("7I")  # the first of them
+BATCH_SHAPE = struct.Struct("8I")  # the first of them
 NARROW_INPUT, NARROW_OUTPUT, STREAMED_INPUT, RELAYED_INPUT, MARKS_END = 1, 2, 4, 8, 16  # its modes
+COUNT_BYTES = 4  # of a CLIP_COUNT in kernels/batch.cl
 RELAY_BYTES = 512 << 10
 MAILBOX_START = 512 + RELAY_BYTES  # kernels/common.cl's
 LINK_BYTES = 96 << 10  # of local memory, where a link has the choice. The rest of that memory is the group's cache.

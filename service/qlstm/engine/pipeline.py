@@ -52,6 +52,7 @@ class Pipeline:
             if precompile:
                 self._runner.precompile()
         self.narrow = layout.narrow
+        self.clipped = 0  # Values that `quantize` layers have clipped in `run` and `infer`
         self.max_sessions, self.max_work = self._runner.max_sessions, self._runner.max_work
         # Of one session in a batch. Windows do not wait for each other.
         self.max_steps = 1 if model.feeds_back and not model.window else self.max_work
@@ -76,6 +77,8 @@ class Pipeline:
             batch.source[:], batch.target[:], batch.input[:] = source, target, inputs
             batch.launch()
             batch.wait()
+            if batch.clipped is not None:
+                self.clipped += int(batch.clipped.sum())
             return batch.output.copy(), batch.finite.copy()
         finally:
             batch.release()

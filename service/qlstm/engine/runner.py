@@ -13,7 +13,7 @@ import pyopencl as cl
 from qlstm.engine.arena import Layout, Route
 from qlstm.engine.batch import Batch, StagingSlot, header_bytes
 from qlstm.engine.device import Device, device_errors
-from qlstm.engine.operation import BATCH_SHAPE, MAILBOX_START, Launch, Launcher, Variant
+from qlstm.engine.operation import BATCH_SHAPE, COUNT_BYTES, MAILBOX_START, Launch, Launcher, Variant
 from qlstm.engine.pool import FRESH_ROW, StatePool
 from qlstm.errors import DeviceError, PoolFull
 
@@ -67,7 +67,9 @@ class Runner:
         widest = max(1, self._arena_bytes // 2, *(operation.bytes_per_step for operation in operations))
         self.max_work = max_work or self._default_work(widest)
         self.max_sessions = min(self.max_work, pool.capacity) if pool else self.max_work
-        self.output_offset = header_bytes(2 + self.max_sessions * can_fault)
+        self.counters = layout.counters
+        self.output_offset = header_bytes(self.max_work * self.counters * COUNT_BYTES)
+        self.output_offset += header_bytes(2 + self.max_sessions * can_fault)
         if self.max_work * self._arena_bytes >= 1 << 32:  # kernels take its offsets as 32 bits
             raise DeviceError(f"{self.max_work} steps need {self._arena_bytes} bytes each; expected under 4 GB in all")
         self.arena, self._spill = device.buffer(queue, 0), device.buffer(queue, 0)
@@ -198,7 +200,7 @@ class Runner:
         self._zero_team_memory(0)
         for batch in [batch for batch in self.in_flight if batch.stalled]:
             self.in_flight.remove(batch)
-            batch.clear_flags()
+            batch.clear_reports()
             batch.plan()
             batch.launch()
         self.queue.finish()
@@ -219,7 +221,7 @@ class Runner:
             runs += [(self.inline_queue, variant, variant.inline_kernel) for variant in self._inline_variants]
         for queue, variant, kernel in runs:
             buffers = [self.arena, self.arena, rows, self.arena, self.pool_buffer, *self.last_arguments(variant)]
-            kernel.set_args(BATCH_SHAPE.pack(0, 1, 0, 0, 0, 0, 0), *buffers)  # with no sessions it stores nothing
+            kernel.set_args(BATCH_SHAPE.pack(0, 1, 0, 0, 0, 0, 0, 0), *buffers)  # with no sessions it stores nothing
             size = (variant.group_size, 1)
             cl.enqueue_nd_range_kernel(queue, kernel, size, size).wait()
 

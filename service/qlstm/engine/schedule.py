@@ -71,6 +71,7 @@ class Fused:
     operators: set[str] = field(default_factory=set)
     cost: int = 0  # of a step, in multiplications of a matrix product
     in_order: bool = False  # see IN_ORDER in kernels/fused.cl
+    quantizes: bool = False  # so it counts the values that it clips
 
     def values(self) -> list[list[Value]]:
         """Those that each stage reads or writes."""

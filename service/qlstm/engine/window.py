@@ -46,7 +46,8 @@ def lower_windowed(device: Device, model: Model, place: StatePlace) -> tuple[lis
         Route(inputs if reads is None else span * reads, outputs if writes is None else span * writes, span * between)
         for reads, writes, between in layout.routes
     ]
-    return operations, Layout([Route(writes=inputs), *routes, Route(reads=outputs)], total, range(0, window, span))
+    routes = [Route(writes=inputs), *routes, Route(reads=outputs)]
+    return operations, Layout(routes, total, range(0, window, span), counters=layout.counters)
 
 
 class _Mover:

@@ -101,21 +101,31 @@ class Transpose(Rearrangement):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _Conversion(Layer):
-    def _validate(self) -> None:
-        self._expect_only([])
-        self._expect_output_size(self.input.size)
+class Quantize(Layer):
+    """`usual_range` is the lowest and highest value that it is meant to meet, if its codes hold less than that."""
 
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Quantize(_Conversion):
     kind: ClassVar = "quantize"
     input_types: ClassVar = ("float32",)
     output_types: ClassVar = CODE_TYPES
 
+    @property
+    def clip_bounds(self) -> tuple[float, float]:
+        """A value below the first or above the second counts as clipped."""
+        ends = np.append(self.output.real_range, self.tensors["usual_range"].values if self.tensors else ())
+        return float(ends.min()), float(ends.max())
+
+    def _validate(self) -> None:
+        self._expect_only(["usual_range"])
+        self._expect_if_present("usual_range", "float32", (2,))
+        self._expect_output_size(self.input.size)
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Dequantize(_Conversion):
+class Dequantize(Layer):
     kind: ClassVar = "dequantize"
     input_types: ClassVar = CODE_TYPES
     output_types: ClassVar = ("float32",)
+
+    def _validate(self) -> None:
+        self._expect_only([])
+        self._expect_output_size(self.input.size)

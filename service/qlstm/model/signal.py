@@ -14,6 +14,7 @@ Array = NDArray[Any]
 CODE_TYPES = ("int8", "uint8")
 SIGNAL_TYPES = (*CODE_TYPES, "float32", "int32")  # int32 is token ids
 MAX_SIGNAL_SIZE = 1 << 20
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 def checked_scale(name: str, scale: object) -> float:
@@ -94,6 +95,12 @@ class Signal:
         """The scale of a quantized signal, typed for float32 arithmetic."""
         assert self.scale is not None
         return np.float32(self.scale)
+
+    @property
+    def real_range(self) -> Array:
+        """The lowest and highest real value that its codes hold. Up to half a code past an end, a value only rounds."""
+        held: Array = (np.add(self.code_range, (-0.5, 0.5)) - self.zero_point) * self.step
+        return np.clip(held, -_LARGEST, _LARGEST).astype(np.float32)
 
     @property
     def nbytes(self) -> int:

@@ -1,8 +1,10 @@
 """The layers that move values or change their type."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from qlstm.model import Array, Context, Dequantize, Quantize
+from qlstm.model import Array, Context, Dequantize, Model, Quantize
 from qlstm.model.moving_layers import Rearrangement
 from qlstm.reference.dispatch import State, compute
 
@@ -25,6 +27,16 @@ def _rearrangement(layer: Rearrangement, input: Array, state: State) -> tuple[Ar
 def _quantize(layer: Quantize, input: Array, state: State) -> tuple[Array, State]:
     # A NaN from an earlier layer has no code of its own; it gets the lowest.
     return layer.output.quantize(np.fmax(input, -np.inf)), state
+
+
+def count_clipped(model: Model, values: Sequence[Array]) -> Array:
+    """How many values the model's `quantize` layers clip at each step, as [B, T], from what `advance` gave."""
+    counts = np.zeros(values[0].shape[:2], np.int64)
+    for layer, wire in zip(model.layers, model.wiring.reads, strict=True):
+        if isinstance(layer, Quantize):
+            real, (low, high) = wire.read(values, "float32"), layer.clip_bounds
+            counts += np.count_nonzero((real < low) | (real > high), axis=2)
+    return counts
 
 
 @compute.register

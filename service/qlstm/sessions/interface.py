@@ -126,15 +126,20 @@ class Outcome(NamedTuple):
     output: NDArray[
         Any
     ]  # [rows, most steps, O] in the model's type or `output_dtype`, with zeros past each row's count
+    # [rows, steps]: the values that the device clipped, with a repeat's all in its first step. None if it clipped none.
+    clipped: Integers | None = None
     error: QlstmError | None = None  # Why all of these rows FAILED
 
     @classmethod
     def failed(cls, rows: Integers, error: QlstmError) -> "Outcome":
         status, zeros = np.full(len(rows), Status.FAILED, np.uint8), np.zeros(len(rows), np.int64)
-        return cls(rows, status, zeros, zeros, zeros, zeros, np.empty((len(rows), 0, 0)), error)
+        return cls(rows, status, zeros, zeros, zeros, zeros, np.empty((len(rows), 0, 0)), None, error)
 
-    def part(self, chosen: Flags) -> "Outcome":
-        return Outcome._make([*(column[chosen] for column in self[:-1]), self.error])
+    def part(self, chosen: Flags | slice) -> "Outcome":
+        return Outcome._make([*(None if column is None else column[chosen] for column in self[:-1]), self.error])
+
+    def clipped_by_row(self) -> list[int]:
+        return [0] * len(self.rows) if self.clipped is None else self.clipped.sum(axis=1).tolist()
 
 
 class Opened(NamedTuple):
@@ -205,8 +210,11 @@ class Sessions(Protocol):
 
     async def infer(
         self, model: ModelView, inputs: NDArray[Any], owner: str, output_dtype: str | None = None
-    ) -> NDArray[Any]:
-        """Runs each sequence of `inputs[B,T,I]` from a fresh state. Cancelling it ends its work on the device."""
+    ) -> tuple[NDArray[Any], int]:
+        """Runs each sequence of `inputs[B,T,I]` from a fresh state. Cancelling it ends its work on the device.
+
+        It gives the output, and how many values the device clipped.
+        """
 
     # One session
 

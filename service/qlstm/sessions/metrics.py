@@ -11,7 +11,7 @@ class Metrics:
         ProcessCollector(registry=registry)
         self.steps = Counter("qlstm_steps", "Steps computed", ["model"], registry=registry)
         self.clipped = Counter(
-            "qlstm_clipped_values", "Input values clipped to the calibrated range", ["model"], registry=registry
+            "qlstm_clipped_values", "Values clipped to the calibrated range", ["model"], registry=registry
         )
         self.batch_sessions = Histogram(
             "qlstm_batch_sessions", "Sessions in a batch", buckets=[2**n for n in range(14)], registry=registry

@@ -265,12 +265,12 @@ class LocalSessions:
 
     async def infer(
         self, model: ModelView, inputs: NDArray[Any], owner: str, output_dtype: str | None = None
-    ) -> NDArray[Any]:
+    ) -> tuple[NDArray[Any], int]:
         model = self._served(model)
         self.catalog.check_served(model)
         self._intake.admission.check_size(owner, self._measure(model, inputs))
         width = self.limits.quota(model.footprint).spare_rows // 4  # Two rows a sequence, and half for the sessions
-        parts: list[NDArray[Any]] = []
+        parts: list[tuple[NDArray[Any], int]] = []
         for first in range(0, len(inputs), width):
             job = Infer(model, inputs[first : first + width], output_dtype)
             try:
@@ -278,7 +278,8 @@ class LocalSessions:
             except asyncio.CancelledError:
                 self._dispatcher.cancel(job)
                 raise
-        return parts[0] if len(parts) == 1 else await asyncio.to_thread(np.concatenate, parts)
+        outputs, clipped = zip(*parts, strict=True)
+        return parts[0] if len(parts) == 1 else (await asyncio.to_thread(np.concatenate, outputs), sum(clipped))
 
     async def health(self) -> Health:
         if isinstance(self.refusal, DeviceError):

@@ -31,7 +31,8 @@ def start_rows(table: SessionTable, job: RowJob) -> Started:
 def start_infer(job: Infer) -> Run:
     def finish(run: Run) -> Finished:
         run.discard()
-        return Finished(job, run.output if run.finite.all() else not_finite(), NO_SLOTS)
+        clipped = 0 if run.clipped is None else int(run.clipped.sum())
+        return Finished(job, (run.output, clipped) if run.finite.all() else not_finite(), NO_SLOTS)
 
     source, port = np.full(len(job.input), FRESH_ROW, np.int32), job.model.model.output
     output = np.empty((*job.input.shape[:2], port.size), job.model.output_dtype(job.output_dtype))
@@ -57,6 +58,7 @@ class _Stepping:
             self.step[missing] = self.buffered[missing] = 0
         self.counts = np.zeros(count, np.int64)
         self.output: NDArray[Any] | None = None
+        self.clipped: Integers | None = None
         self.fingerprints = np.zeros(count, np.uint64)
         self.tails: NDArray[Any] | None = None
         self.is_new = False  # Its one row starts a session that is not open
@@ -181,6 +183,8 @@ class _Stepping:
             self.status[repeats] = Status.ANSWER_DROPPED
             repeats = repeats[kept]
         self.status[repeats] = Status.REPEATED
+        if count_nonzero(clipped := self.table.clipped[self.slots[repeats]]):
+            self._clipped_so_far()[repeats, 0] = clipped
         is_chunk = self.operation is Operation.CHUNK
         self.counts[repeats] = (self.step - self.named // self.size)[repeats] if is_chunk else self.width
 
@@ -217,6 +221,8 @@ class _Stepping:
         return runs or self._conclude()
 
     def _take(self, places: Integers | slice, run: Run) -> Finished | None:
+        if run.clipped is not None:
+            self._clipped_so_far()[places, : run.clipped.shape[1]] = run.clipped * run.finite[:, None]
         if count_nonzero(run.finite) < len(run.finite):
             failed = np.arange(len(self.slots))[places][~run.finite]
             self.status[failed], self.counts[failed], run.output[failed] = Status.NOT_FINITE, 0, 0
@@ -254,6 +260,7 @@ class _Stepping:
             named_step=self.named[applied],
             fingerprint=self.fingerprints[applied],
             output=self._output_so_far()[applied] if self.width else None,
+            clipped=0 if self.clipped is None else self.clipped[applied].sum(axis=1),
             buffered=self.buffered[applied],
             tails=None if self.tails is None else self.tails[applied],
             opens=self.is_new,
@@ -268,6 +275,11 @@ class _Stepping:
             self.output[:] = 0
         return self.output
 
+    def _clipped_so_far(self) -> Integers:
+        if self.clipped is None:
+            self.clipped = np.zeros((len(self.slots), self.width), np.int64)
+        return self.clipped
+
     def _new_output(self) -> NDArray[Any]:
         """It may hold what was there before, which is other sessions'."""
         submission, shape = self.job.submission, (len(self.slots), self.width, self.model.model.output.size)
@@ -279,5 +291,7 @@ class _Stepping:
         # The minimum also hides the slots that refused handles point to.
         durable = step if job.stored else np.minimum(self.table.durable_step[self.slots], step)
         offset = step * self.size + self.buffered
-        outcome = Outcome(job.numbers, self.status, step, offset, durable, self.counts, self._output_so_far())
+        outcome = Outcome(
+            job.numbers, self.status, step, offset, durable, self.counts, self._output_so_far(), self.clipped
+        )
         return Finished(job, outcome, job.slots, change)

@@ -45,6 +45,7 @@ class Change:
     named_step: NDArray[np.int64] | int = UNNUMBERED
     fingerprint: NDArray[np.uint64] | int = 0
     output: NDArray[Any] | None = None  # [B,T,O], for repeats
+    clipped: NDArray[np.int64] | int = 0  # By the device, for repeats
     buffered: NDArray[np.int64] | int = 0
     tails: NDArray[Any] | None = None  # [B, up to I], ending in the buffered values, which may be PCM
     opens: bool = False
@@ -94,6 +95,7 @@ class SessionTable:
         self.operation = np.zeros(size, np.uint8)
         self.named_step = np.full(size, UNNUMBERED, np.int64)
         self.fingerprint = np.zeros(size, np.uint64)
+        self.clipped = np.zeros(size, np.int64)  # By the device. The store does not have this.
         self.answers = KeptAnswers(size, limits.max_answer_bytes)
         self.answer_steps = np.zeros(size, np.uint32)
         self.ttl = np.zeros(size, np.uint32)
@@ -259,6 +261,7 @@ class SessionTable:
         self.operation[slots] = change.operation
         self.named_step[slots] = change.named_step
         self.fingerprint[slots] = change.fingerprint
+        self.clipped[slots] = change.clipped
         self.last_use[slots] = now
         self.steps_lost[slots] = False
         self._revise(slots)
@@ -380,7 +383,7 @@ class SessionTable:
     def _vacate(self, slots: Slots) -> None:
         self.generation[slots] += 1
         self.set_model(slots, None)
-        self.epoch[slots] = 0
+        self.epoch[slots] = self.clipped[slots] = 0
         self.steps_lost[slots] = self.expired[slots] = self.damaged[slots] = False
 
 

@@ -51,9 +51,9 @@ async def infer(
     served = sessions.current_model(name) or await sessions.find_model(name)
     values, inputs, form = await _read_input(request, served.model, fields, _INFER_SHAPE)
     batch = inputs if inputs.ndim == 3 else inputs[None]
-    output = await request.while_connected(sessions.infer(served, batch, owner, form.dtype))
+    output, on_device = await request.while_connected(sessions.infer(served, batch, owner, form.dtype))
     output = await request.service.codec.convert(form.decode, output)
-    clipped = await stepper.large_clipped_field(served, values)
+    clipped = await stepper.large_clipped_field(served, values, on_device)
     return await request.reply(form.fields(output if inputs.ndim == 3 else output[0]) | clipped)
 
 
@@ -75,7 +75,7 @@ async def _advance(
     while True:
         try:
             values, inputs, form = await _read_input(request, served.model, fields, shape)
-            output, reached = await stepper.advance(served, key, operation, inputs, fields.step, token)
+            output, reached, on_device = await stepper.advance(served, key, operation, inputs, fields.step, token)
             break
         except (InvalidInput, UnknownSession, OverLimit):
             # The model was a guess: the session may have been made anew, through another worker or replica.
@@ -84,7 +84,7 @@ async def _advance(
             served = actual
     if form.converts:
         output = await request.service.codec.convert(form.decode, output)
-    clipped = await stepper.large_clipped_field(served, values)
+    clipped = await stepper.large_clipped_field(served, values, on_device)
     return form.fields(output[0] if single else output) | {"step": reached} | clipped
 
 

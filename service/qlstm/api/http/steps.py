@@ -15,7 +15,7 @@ from qlstm.api.ports import ReplyForm
 from qlstm.api.service import Service
 from qlstm.errors import InvalidInput, QlstmError
 from qlstm.model import Array, Model
-from qlstm.model.clipping import count_clipped, input_bounds
+from qlstm.model.clipping import clips_input, count_clipped_input
 from qlstm.sessions.batching.gatherer import Gatherer
 from qlstm.sessions.errors import OverLimit, refusal
 from qlstm.sessions.interface import UNNUMBERED, Key, ModelView, Outcome, Sessions, Status
@@ -23,8 +23,8 @@ from qlstm.sessions.interface import UNNUMBERED, Key, ModelView, Outcome, Sessio
 JSON_NUMBER_BYTES = 24
 _LAST_SUCCESS = int(Status.REPEATED)
 
-# Gets a request's output [T,O] or its error, and the step that its session is at.
-Answer = Callable[[Array | QlstmError, int], None]
+# Gets a request's output [T,O] or its error, the step that its session is at, and the values that the device clipped.
+Answer = Callable[[Array | QlstmError, int, int], None]
 
 
 class Stepper:
@@ -46,17 +46,18 @@ class Stepper:
 
     def advance(
         self, model: ModelView, key: Key, operation: int, inputs: Array, step: int | None, token: int
-    ) -> asyncio.Future[tuple[Array, int]]:
-        future: asyncio.Future[tuple[Array, int]] = asyncio.get_running_loop().create_future()
+    ) -> asyncio.Future[tuple[Array, int, int]]:
+        future: asyncio.Future[tuple[Array, int, int]] = asyncio.get_running_loop().create_future()
         self.submit(model, key, operation, inputs, step, token, partial(_settle, future))
         return future
 
-    def clipped_field(self, served: ModelView, values: Array) -> dict[str, int]:
+    def clipped_field(self, served: ModelView, values: Array, on_device: int) -> dict[str, int]:
         """For the reply to few steps that have applied. `values` are as they were sent."""
-        return self._note_clipped(served, _count_clipped(values, served.model))
+        return self._note_clipped(served, on_device + _count_clipped(values, served.model))
 
-    async def large_clipped_field(self, served: ModelView, values: Array) -> dict[str, int]:
-        return self._note_clipped(served, await self._service.codec.convert(_count_clipped, values, served.model))
+    async def large_clipped_field(self, served: ModelView, values: Array, on_device: int) -> dict[str, int]:
+        on_host = await self._service.codec.convert(_count_clipped, values, served.model)
+        return self._note_clipped(served, on_device + on_host)
 
     def _note_clipped(self, served: ModelView, count: int) -> dict[str, int]:
         if not count:
@@ -97,26 +98,25 @@ def reply_bytes(service: Service, model: Model, values: Array, form: ReplyForm, 
 
 
 def _count_clipped(values: Array, model: Model) -> int:
-    if input_bounds(model) is None or not model.is_real(values):
-        return 0
-    return int(count_clipped(model, values[None])[0])
+    return int(count_clipped_input(model, values[None])[0]) if clips_input(model, values) else 0
 
 
 def _answer_each(outcome: Outcome, tickets: list[tuple[Answer, str, int]]) -> None:
     columns = outcome.status.tolist(), outcome.step.tolist(), outcome.counts.tolist()
+    clipped = outcome.clipped_by_row()
     for row, ((answer, session_id, position), status, step, count) in enumerate(zip(tickets, *columns, strict=True)):
         if status <= _LAST_SUCCESS:
-            answer(outcome.output[row, :count], step)
+            answer(outcome.output[row, :count], step, clipped[row])
         elif outcome.error is not None:
-            answer(copy.copy(outcome.error), step)  # A route may change its error's status.
+            answer(copy.copy(outcome.error), step, 0)  # A route may change its error's status.
         else:
-            answer(refusal(session_id, status, position, step), step)
+            answer(refusal(session_id, status, position, step), step, 0)
 
 
-def _settle(future: asyncio.Future[Any], result: Array | QlstmError, step: int) -> None:
+def _settle(future: asyncio.Future[Any], result: Array | QlstmError, step: int, clipped: int) -> None:
     if future.cancelled():
         return
     if isinstance(result, QlstmError):
         future.set_exception(result)
     else:
-        future.set_result((result, step))
+        future.set_result((result, step, clipped))

@@ -13,7 +13,7 @@ from qlstm.api.stream import frames
 from qlstm.api.stream.progress import Progress
 from qlstm.errors import InvalidInput, QlstmError
 from qlstm.model import Array
-from qlstm.model.clipping import input_bounds
+from qlstm.model.clipping import clips_input
 from qlstm.sessions.errors import OverLimit
 from qlstm.sessions.interface import ModelView, Outcome, Rows
 
@@ -110,7 +110,7 @@ class Conversation:
         return delivered
 
     def _may_clip(self, values: Array) -> bool:
-        return self.model.is_real(values) and input_bounds(self.model) is not None
+        return clips_input(self.model, values)
 
 
 def wrong_shape(values: Array, expected: str) -> InvalidInput:

@@ -92,19 +92,20 @@ def answer(outcome: Outcome, tickets: list[Row]) -> None:
                     "shape": shape,
                     "data": data[start : start + count * layout.step_bytes],
                 }
-        if index in clipped and isinstance(result, dict):
+        if clipped[index] and isinstance(result, dict):
             row.stream.note_clipped(result, clipped[index])
         row.stream.connection.complete(row.reply, result)
 
 
-def _count_clipped(outcome: Outcome, tickets: list[Row]) -> dict[int, int]:
-    """By index, for the rows that have any. All rows of an outcome have one model and one type."""
-    by_size, clipped = defaultdict(list), {}
+def _count_clipped(outcome: Outcome, tickets: list[Row]) -> list[int]:
+    """For each row, on the device and on the host. All rows of an outcome have one model and one type."""
+    by_size, clipped = defaultdict(list), outcome.clipped_by_row()
     for index, row in enumerate(tickets):
         if row.layout is not None and row.layout.may_clip:
             by_size[len(row.data), row.layout.dtype].append(index)
     for (_, dtype), indices in by_size.items():
         values = np.frombuffer(b"".join([tickets[each].data for each in indices]), dtype).reshape(len(indices), -1)
-        counts = clipped_counts(values, tickets[0].stream.model, outcome.offset[indices], outcome.status[indices])
-        clipped.update({index: count for index, count in zip(indices, counts.tolist(), strict=True) if count})
+        counts = clipped_counts(values, tickets[0].stream.model, outcome.status[indices])
+        for index, count in zip(indices, counts.tolist(), strict=True):
+            clipped[index] += count
     return clipped

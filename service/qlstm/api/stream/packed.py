@@ -135,11 +135,13 @@ class Packed(Conversation):
             fields = _common_fields(outcome)
             if form.converts:
                 outcome = outcome._replace(output=await codec.convert(form.decode, outcome.output))
+            clipped = None if outcome.clipped is None else outcome.clipped.sum(axis=1)
             if as_sent is not None:
-                clipped = await codec.convert(clipped_counts, as_sent, model, outcome.offset, outcome.status)
-                if total := int(clipped.sum()):
-                    self._sessions.count_clipped(self._view.name, total)
-                    fields["clipped"] = clipped
+                on_host = await codec.convert(clipped_counts, as_sent, model, outcome.status)
+                clipped = on_host if clipped is None else clipped + on_host
+            if clipped is not None and (total := int(clipped.sum())):
+                self._sessions.count_clipped(self._view.name, total)
+                fields["clipped"] = clipped
             return fields | own_fields(outcome)
 
         running = self._queue(operation, self._advance(handles), starts, inputs, faults, form.dtype)

@@ -231,10 +231,11 @@ class Simple(Conversation):
                 return self.answer(row, outcome, 0)
             output = await self._codec.convert(form.decode, outcome.output[0, : outcome.counts[0]])
             fields = self.answer(row, outcome, 0, output)
-            if as_sent is not None and isinstance(fields, dict):
-                clipped = await self._codec.convert(clipped_counts, as_sent, self.model, outcome.offset, outcome.status)
-                if clipped.item():
-                    self.note_clipped(fields, clipped.item())
+            (clipped,) = outcome.clipped_by_row()
+            if as_sent is not None:
+                clipped += (await self._codec.convert(clipped_counts, as_sent, self.model, outcome.status)).item()
+            if clipped and isinstance(fields, dict):
+                self.note_clipped(fields, clipped)
             return fields
 
         self._progress.note_change()

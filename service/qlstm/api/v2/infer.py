@@ -155,7 +155,7 @@ class _Inference:
         fields, key, step = self._fields, None, 0
         if fields.sequence_id:
             key = Key(owner, session_id(self._name, fields.sequence_id))
-            checked, output, step = await self._advance_on_its_version(key)
+            checked, output, step, on_device = await self._advance_on_its_version(key)
         elif fields.body.parameters.sequence_start or fields.body.parameters.sequence_end or fields.step:
             message = "the request has sequence_start, sequence_end or a step, but no sequence to keep its state"
             raise InvalidInput(f'{message}; expected a sequence_id other than 0 and ""', code="invalid_field")
@@ -163,14 +163,14 @@ class _Inference:
             checked, inputs = await self._check(await find_model(self._sessions, self._name, self._version))
             batch = inputs[(None,) * (3 - inputs.ndim)]
             running = self._sessions.infer(checked.served, batch, owner, checked.form.dtype)
-            output = await self._request.while_connected(running)
-        clipped = await self._stepper.large_clipped_field(checked.served, checked.values)
+            output, on_device = await self._request.while_connected(running)
+        clipped = await self._stepper.large_clipped_field(checked.served, checked.values, on_device)
         if checked.form.converts:
             output = await self._codec.convert(checked.form.decode, output)
         reply, outputs = reply_parts(checked, output, clipped, key, step)
         return RawResponse(await write_reply(self._codec, reply, outputs, checked.binary))
 
-    async def _advance_on_its_version(self, key: Key) -> tuple[CheckedInput, Array, int]:
+    async def _advance_on_its_version(self, key: Key) -> tuple[CheckedInput, Array, int, int]:
         sessions, name = self._sessions, self._name
         tried = guess_model(sessions, key, name, self._version, self._fields)
         try:
@@ -192,7 +192,7 @@ class _Inference:
             raise version_mismatch(actual, self._version)
         return await self._advance(key, actual)
 
-    async def _advance(self, key: Key, served: ModelView) -> tuple[CheckedInput, Array, int]:
+    async def _advance(self, key: Key, served: ModelView) -> tuple[CheckedInput, Array, int, int]:
         checked, inputs = await self._check(served)
         step = self._fields.step
         try:

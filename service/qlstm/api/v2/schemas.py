@@ -107,7 +107,7 @@ class V2ReplyParameters(BaseModel):
     sequence_end: bool | None = None
     step: int | None = Field(None, description="The step that the sequence has reached")
     session: str | None = Field(None, description="The sequence's id under /v1/sessions")
-    clipped: int = Field(0, description="Present if input values were clipped to the model's calibrated range")
+    clipped: int = Field(0, description="Present if values were clipped to the model's calibrated range")
 
 
 class V2InferReply(BaseModel):

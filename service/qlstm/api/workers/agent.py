@@ -77,7 +77,7 @@ class Agent:
 
     def _deliver(self, number: int, outcome: Outcome) -> None:
         # Each array costs the engine more than its bytes do.
-        self._send("outcome", number, np.array(outcome[:-2], np.int64), outcome.output, outcome.error)
+        self._send("outcome", number, np.array(outcome[:-3], np.int64), *outcome[-3:])
 
     def _on_call(self, number: int, method: str, arguments: tuple[object, ...]) -> None:
         if method == "infer":

@@ -60,7 +60,7 @@ class RemoteSessions:
         self.limits, self.owners, self.shares_store = limits, owners, shares_store
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
-        self._clipped = Counter("qlstm_clipped_values", "Input values clipped", ["model"], registry=self.registry)
+        self._clipped = Counter("qlstm_clipped_values", "Values clipped", ["model"], registry=self.registry)
         self._models = models = ReceivedModels()
         self.channel = Channel(*arenas, self._receive, lost, {ModelView: models.reduce}, models.resolve)
         self._send, self._on_stop, self._on_forget = self.channel.send, stop, models.forget
@@ -96,10 +96,12 @@ class RemoteSessions:
 
     async def infer(
         self, model: ModelView, inputs: NDArray[Any], owner: str, output_dtype: str | None = None
-    ) -> NDArray[Any]:
+    ) -> tuple[NDArray[Any], int]:
         number = next(self._numbers)
         try:
-            return cast(NDArray[Any], await self._ask(number, "call", "infer", (model, inputs, owner, output_dtype)))
+            return cast(
+                tuple[NDArray[Any], int], await self._ask(number, "call", "infer", (model, inputs, owner, output_dtype))
+            )
         except asyncio.CancelledError:
             self._send("cancel", number)
             raise
@@ -222,9 +224,11 @@ class RemoteSessions:
         except Exception as error:  # One request's callback must not end every connection.
             self._loop.call_exception_handler({"message": f"A callback for {kind} failed", "exception": error})
 
-    def _on_outcome(self, number: int, table: Integers, output: NDArray[Any], error: QlstmError | None) -> None:
+    def _on_outcome(
+        self, number: int, table: Integers, output: NDArray[Any], clipped: Integers | None, error: QlstmError | None
+    ) -> None:
         rows, status, *others = table
-        outcome = Outcome._make([rows, status.astype(np.uint8), *others, output, error])
+        outcome = Outcome._make([rows, status.astype(np.uint8), *others, output, clipped, error])
         submitted = self._submitted[number]
         submitted.unanswered -= len(outcome.rows)
         if not submitted.unanswered:

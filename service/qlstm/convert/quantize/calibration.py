@@ -26,6 +26,7 @@ from qlstm.model.wiring import FIRST_LAYER
 
 FORMAT_VERSION = 1
 MIN_STEPS = 64
+_UNUSUAL_STEPS = 0.001  # the share of them that has values above the usual range, and the share with values below it
 
 _Histograms = defaultdict[str, Histogram]
 
@@ -78,17 +79,21 @@ def calibrate(model: Model, streams: Sequence[Array], progress: bool = False) ->
     layers = {index: layer for index, layer in enumerate(model.layers) if has_integer_form(layer)}
     seen: dict[int, _Histograms] = {index: defaultdict(Histogram) for index in layers}
     excerpts = {index: Excerpts(model, index) for index, layer in layers.items() if isinstance(layer, FloatLstm)}
+    step_extremes: dict[int, list[Array]] = {index: [] for index in layers}
     for values, states in sweeps(model, streams, "Calibrating" if progress else None):
         for index, layer in layers.items():
             input = model.wiring.reads[index].read(values, "float32")
             check_finite(input, f"layer {index} ({layer.kind}) reads")
             seen[index]["input"].add(input)
+            step_extremes[index].append(np.stack([input.min(axis=2).ravel(), input.max(axis=2).ravel()]))
             seen[index]["output"].add(values[FIRST_LAYER + index])
             with np.errstate(all="ignore"):
                 _observe(layer, input, states[index], seen[index])
         for each in excerpts.values():
             each.add(values)
     picked = {index: _pick(model, index, seen[index], excerpts.get(index)) for index in layers}
+    for index, extremes in step_extremes.items():
+        picked[index]["usual_input"] = _usual_range(*np.hstack(extremes))
     return Ranges(
         tuple(layer.kind for layer in model.layers), tuple(picked.get(n, {}) for n in range(len(model.layers)))
     )
@@ -122,6 +127,15 @@ def _observe_lstm(layer: FloatLstm, input: Array, state: reference.State | None,
     for gate in layer.gates if layer.layer_norm else ():
         # The integer gate saturates after each term, so every partial sum must fit.
         seen[f"{gate}_sum"].add(np.cumsum([step.gates[gate].terms for step in steps], axis=1))
+
+
+def _usual_range(lows: Array, highs: Array) -> Range:
+    """From each step's extremes. Codes may hold less on purpose, and a warning at every other step would be ignored."""
+    low, high = (
+        np.quantile(lows, _UNUSUAL_STEPS, method="higher"),
+        np.quantile(highs, 1 - _UNUSUAL_STEPS, method="lower"),
+    )
+    return min(float(low), 0.0), max(float(high), 0.0)
 
 
 def _pick(model: Model, index: int, seen: _Histograms, excerpts: Excerpts | None) -> dict[str, Range]:

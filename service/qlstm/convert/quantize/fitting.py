@@ -63,7 +63,7 @@ def calibrated(source: Model, precision: str, streams: Sequence[Array], progress
         index = next((index for index, layer in enumerate(layers) if input_matrices(layer)), 0)
         if not (pair := equalized(layers[index], plan.moments[index])):
             return []
-        even = rebuild(plan.model, lambda each, _: pair if each == index else [layers[each]])
+        even = rebuild(plan.model, lambda each, _: pair if each == index else [layers[each]], {})
         return [measured(plan.changed(even, even.ends, "a `scale` layer at the input"))]
 
     plain = measured(Plan.of(source, precision))

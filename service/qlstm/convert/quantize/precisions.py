@@ -68,7 +68,8 @@ def in_precisions(
         except KeyError as error:
             raise InvalidInput(f"layer {index} ({layer.kind}) has no range {error}; calibrate this model") from None
 
-    return rebuild(model, form)
+    usual = {index: each["usual_input"] for index, each in enumerate(seen) if "usual_input" in each}
+    return rebuild(model, form, usual)
 
 
 def check_source(model: Model, precision: str, only: Collection[str] | None = None) -> None:

@@ -8,9 +8,9 @@ import numpy as np
 from tqdm import tqdm
 
 from qlstm import reference
+from qlstm.convert.quantize.input_scaler import input_scaler
 from qlstm.errors import InvalidInput
 from qlstm.model import Array, Map, Model, Reduce
-from qlstm.model.clipping import input_scaler
 from qlstm.model.wiring import FIRST_LAYER
 
 _PIECE_VALUES = 1 << 19  # in the widest signal of one piece

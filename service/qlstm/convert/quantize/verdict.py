@@ -11,6 +11,7 @@ from qlstm.convert.quantize.precisions import has_matrices
 from qlstm.convert.quantize.rebuild import Rebuilt
 from qlstm.convert.quantize.streams import Spread, pieces
 from qlstm.model import Array, FloatSoftmax, Layer, Model, Port, Signal
+from qlstm.model.clipping import count_clipped_input
 from qlstm.model.wiring import FIRST_LAYER
 
 _MAX_ROWS = 24  # a longer report shows only the layers that have matrices
@@ -92,6 +93,7 @@ class OutputError:
 class Errors:
     layers: Sequence[LayerError]
     outputs: Sequence[OutputError]  # the worst first
+    clipped: int  # values, as a server would count them
 
     @property
     def worst(self) -> float:
@@ -110,10 +112,14 @@ def measure(model: Model, rebuilt: Rebuilt, streams: Sequence[Array], progress: 
     layers, output = [_Difference(layer.output.size) for layer in model.layers], _Difference(model.output.size)
     may_forecast = not model.sample_rate and model.input.size * model.output.size <= _MAX_FORECAST_PAIRS
     forecasts, states, new_states = _Forecasts(model) if may_forecast else None, None, None
+    clipped = 0
     with np.errstate(all="ignore"):
         for fresh, batch in pieces(model, streams, "Measuring" if progress else None):
             expected, states = reference.advance(model, batch, None if fresh else states)
             found, new_states = reference.advance(converted, converted.encode(batch), None if fresh else new_states)
+            clipped += int(
+                count_clipped_input(converted, batch).sum() + reference.count_clipped(converted, found).sum()
+            )
             for each, values, end in zip(layers, expected[FIRST_LAYER:], ends, strict=True):
                 each.add(values, _real(found[FIRST_LAYER + end], converted.layers[end].output))
             wanted = model.wiring.result.read(expected, "float32")
@@ -131,7 +137,7 @@ def measure(model: Model, rebuilt: Rebuilt, streams: Sequence[Array], progress: 
         for layer, end, each in zip(model.layers, ends, layers, strict=True)
     ]
     repeating = forecasts.repeating_error(output.source) if forecasts else np.full(model.output.size, math.inf)
-    return Errors(rows, sorted(_judge(model, output, repeating), key=lambda each: each.snr))
+    return Errors(rows, sorted(_judge(model, output, repeating), key=lambda each: each.snr), clipped)
 
 
 def _precision(converted: Model, end: int, source: Layer) -> str:

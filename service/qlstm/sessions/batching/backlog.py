@@ -55,7 +55,11 @@ def separated(outcome: Outcome, rows: Rows, firsts: Integers) -> Outcome:
     starts = np.where(numbers == first, 0, np.roll(stops, 1))
     counts = stops - starts
     places = starts[:, None] + np.arange(counts.max(initial=0))
-    output = outcome.output[source[:, None], np.minimum(places, outcome.output.shape[1] - 1)]
-    output[places >= stops[:, None]] = 0
+    taken, beyond = (source[:, None], np.minimum(places, outcome.output.shape[1] - 1)), places >= stops[:, None]
+    output = outcome.output[taken]
+    output[beyond] = 0
+    clipped = None if outcome.clipped is None else np.where(beyond, 0, outcome.clipped[taken])
     step, durable_step = outcome.step[source] - later_steps, outcome.durable_step[source]
-    return Outcome(numbers, status, step, offset, np.minimum(durable_step, step), counts, output, outcome.error)
+    return Outcome(
+        numbers, status, step, offset, np.minimum(durable_step, step), counts, output, clipped, outcome.error
+    )

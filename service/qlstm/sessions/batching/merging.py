@@ -46,8 +46,8 @@ def shares_of(submission: Submission, outcome: Outcome) -> Iterator[tuple[Submis
     places = outcome.rows.searchsorted(firsts).tolist()
     for part, first, start, stop in zip(submission.parts, firsts, places, places[1:], strict=False):
         if start < stop:
-            columns = (column[start:stop] for column in outcome[1:-1])
-            yield part, Outcome._make([outcome.rows[start:stop] - first, *columns, outcome.error])
+            share = outcome.part(slice(start, stop))
+            yield part, Outcome._make([share.rows - first, *share[1:]])
 
 
 def _joined(parts: list[Submission]) -> Submission:

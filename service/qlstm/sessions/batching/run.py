@@ -41,6 +41,7 @@ class Run:
         self.source = source
         self.output, self._places = output, places
         self.finite = np.ones(sessions, bool)
+        self.clipped: NDArray[np.int64] | None = None  # [B,T], once the device has clipped a value
         self.fingerprint = np.zeros(sessions, np.uint64) if fingerprinted else None
         self.work_left = sessions * steps
         self.error: Exception | None = None  # What went wrong on the host
@@ -68,6 +69,11 @@ class Run:
     def add_output(self, sessions: slice, steps: slice, output: NDArray[Any]) -> None:
         rows = sessions if self._places is None else self._places[sessions]
         self.output[rows, steps] = as_type(output, self.output.dtype)
+
+    def add_clipped(self, sessions: slice, steps: slice, counts: NDArray[np.int64]) -> None:
+        if self.clipped is None:
+            self.clipped = np.zeros(self.inputs.shape[:2], np.int64)
+        self.clipped[sessions, steps] = counts
 
     def finish(self) -> Finished | None:
         if len(self.next_rows):
@@ -141,5 +147,7 @@ class Flight:
             if not is_direct:
                 run.add_output(sessions, steps, batch.output[place])
             run.finite[sessions] &= batch.finite[place]
+            if batch.clipped is not None and np.count_nonzero(batch.clipped[place]):
+                run.add_clipped(sessions, steps, batch.clipped[place])
             run.work_left -= (place.stop - place.start) * self.plan.steps
         batch.release()
