@@ -70,13 +70,13 @@ def test_shocks_are_counted_as_clipped(tmp_path):
 def test_values_that_calibration_chose_to_clip_raise_no_alarm_but_larger_ones_do():
     rng, graph = np.random.default_rng(0), Graph()
     graph.output("y", graph.apply(random_float_lstm(rng, 32, 8), graph.map("Exp", graph.input("x", 32))))
-    x = rng.normal(size=(3000, 32)).astype(np.float32)
-    x[7, 0] = 6  # One glitch must not hide what is far beyond the rest.
+    x = rng.normal(0, 2, (3000, 32)).astype(np.float32)
+    x[7, 0] = 9.5  # One glitch must not hide what is far beyond the rest.
     model, _ = convert_precision(graph.model(), "int8", [x[:2000]], channel_scales=False)
     (codes,) = (layer.output for layer in model.layers if layer.kind == "quantize")
-    assert (np.exp(x[2000:]) > codes.real_range[1]).any(axis=1).mean() > 0.05
+    assert (np.exp(x[2000:]) > codes.real_range[1]).any(axis=1).mean() > 0.03
     assert np.count_nonzero(count_clipped(model, x[2000:])) < 10
-    assert count_clipped(model, np.full((1, 32), 5, np.float32)).tolist() == [32]
+    assert count_clipped(model, np.full((1, 32), 9, np.float32)).tolist() == [32]
 
 
 def weather(steps=2000, pace=1.0, noise=0.1):

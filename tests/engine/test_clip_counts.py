@@ -50,7 +50,9 @@ def expect_counts(pipeline, sessions, cuts):
     np.testing.assert_array_equal(np.hstack(found), expected)
 
 
-@pytest.mark.parametrize(("window", "feeds_back"), [(None, False), (3, False), (3, True)])
+@pytest.mark.parametrize(
+    ("window", "feeds_back"), [(None, False), (3, False), pytest.param(3, True, marks=pytest.mark.slow)]
+)
 def test_separate_kernels_count_each_step(each_device, monkeypatch, window, feeds_back):
     monkeypatch.setattr(each_device, "family", replace(each_device.family, chains=False))
     pipeline = Pipeline(each_device, clipping_model(feeds_back=feeds_back).with_window(window), 256, precompile=False)

@@ -6,7 +6,7 @@ import numpy as np
 
 from qlstm import reference
 from qlstm.engine import Pipeline, open_device
-from qlstm.model import Context, Dequantize, IntegerActivation, IntegerSoftmax, Model, Signal
+from qlstm.model import Context, Dequantize, IntegerActivation, IntegerSoftmax, Model, Quantize, Signal
 from random_graphs import random_graph
 from random_models import random_codes, random_integer_dense, random_integer_lstm
 
@@ -43,4 +43,9 @@ for sessions, steps in [(1, 1), (3, 2)]:
     assert len(pipeline._runner.plan(sessions, steps)) == 1
     x = random_codes(rng, (sessions, steps, 1))
     np.testing.assert_array_equal(pipeline.infer(x), reference.run(chained, x))
+clipping = Model([Quantize(input=Signal(5), output=plain.input), plain])
+for model in (clipping, clipping.with_window(2)):  # The first is a chain.
+    pipeline, x = Pipeline(device, model, rows=6, max_work=6, precompile=False), rng.normal(0, 9, (3, 2, 5))
+    pipeline.infer(x := model.encode(x))
+    assert pipeline.clipped == reference.count_clipped(model, reference.advance(model, x)[0]).sum() > 0
 print("matched")
