@@ -106,7 +106,8 @@ class Pipeline:
                 piece = np.s_[:, start : start + length]
                 output[piece], finite = self.run(source, rows[turn % 2], inputs[piece])
                 if not finite.all():
-                    raise InvalidInput("the input drives the model to NaN or infinity", code="not_finite")
+                    message = "the input drives the model to NaN or infinity, or one of its integers to 2^24"
+                    raise InvalidInput(message, code="not_finite")
                 source = rows[turn % 2]
             if states is not None:
                 states[:] = self.pool.read(source)

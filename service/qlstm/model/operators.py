@@ -70,6 +70,8 @@ _ROWS: dict[str, tuple[Callable[..., Any], str]] = {
     "Ceil": (lambda x: np.ceil(x), "ceil(x)"),
     "Round": (lambda x: np.rint(x), "rint(x)"),
     "Trunc": (lambda x: np.trunc(x), "trunc(x)"),
+    # It fails the step by itself, since a comparison would turn its NaN into an answer.
+    "ExactInteger": (lambda x: np.where(np.abs(x) < 2**24, x, np.nan), "CHECKED(fabs(x) < 0x1p24f ? x : NAN)"),
     "RoundToHalf": (lambda x: x.astype(np.float16), "round_to_half(x)"),
     "Relu": (lambda x: np.maximum(x, 0), "x < 0.0f ? 0.0f : x"),
     "Clip": (

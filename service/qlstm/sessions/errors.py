@@ -160,4 +160,5 @@ def refusal(session_id: str, status: int, named_step: int, step: int) -> QlstmEr
 
 
 def not_finite() -> InvalidInput:
-    return InvalidInput("this input would make the state or the output NaN or infinite", code="not_finite")
+    message = "this input would make the state or the output NaN or infinite, or an integer in the model reach 2^24"
+    return InvalidInput(message, code="not_finite")

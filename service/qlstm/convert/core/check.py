@@ -4,6 +4,7 @@ import numpy as np
 
 from qlstm import reference
 from qlstm.convert.core.evaluate import evaluator
+from qlstm.convert.core.integers import checks_integers
 from qlstm.convert.core.reading import Reading
 from qlstm.convert.core.source import Source
 from qlstm.errors import InvalidModel
@@ -27,16 +28,21 @@ def check_reading(source: Source, reading: Reading) -> None:
         results = _run_both(source, reading, lowest, 1)
         if all(np.isfinite(expected).all() for expected, _ in results.values()):
             break
-    _compare(results, half)
+    has_integers = checks_integers(reading.model)
+    _compare(results, half, has_integers)
     if any(np.isin(expected.round(2), (-1, 0, 1)).all() for expected, _ in results.values()):
-        _compare(_run_both(source, reading, lowest, _QUIET), half)
+        _compare(_run_both(source, reading, lowest, _QUIET), half, has_integers)
 
 
-def _compare(results: dict[str, tuple[Array, Array]], half: bool) -> None:
+def _compare(results: dict[str, tuple[Array, Array]], half: bool, has_integers: bool) -> None:
     for name, (expected, found) in results.items():
         finite = np.isfinite(expected)
         if not finite.any():
             raise InvalidModel(f"the output {name!r} is NaN or infinite on random input; expected numbers")
+        if np.isnan(found[finite]).any() and has_integers:
+            raise InvalidModel(
+                f"the output {name!r} needs integers of 2^24 or more; expected less, which float32 holds"
+            )
         peak = max(np.abs(expected[finite]).max(), 1.0 if half else _SMALLEST_PEAK)
         limit = peak * (_HALF_TOLERANCE if half else _TOLERANCE)
         if not (difference := np.abs(found - expected)[finite].max()) <= limit:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qlstm.convert.core.check import check_reading
+from qlstm.convert.core.integers import LIMIT_NOTE, checks_integers
 from qlstm.convert.core.options import Options
 from qlstm.convert.core.reading import Reader, Reading
 from qlstm.convert.core.source import Source
@@ -29,6 +30,8 @@ def import_source(source: Source, options: Options) -> Imported:
     if options.hop:
         model = _with_hop(model, options.hop)
     window, notes = _window(source, options, reading), reading.states.notes
+    if checks_integers(model):
+        notes = [*notes, LIMIT_NOTE]
     if window and options.window is None:
         notes = [
             *notes,

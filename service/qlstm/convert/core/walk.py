@@ -15,6 +15,7 @@ import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TypeProto, helper, numpy_helper, shape_inference
 from onnx.reference import ReferenceEvaluator
 
+from qlstm.convert.core import integers
 from qlstm.convert.core.operators.arithmetic import Arithmetic
 from qlstm.convert.core.operators.base import Labels, Operators, is_constant
 from qlstm.convert.core.operators.movers import Movers
@@ -127,8 +128,11 @@ class _Walk:
         method = getattr(Movers(*context), name) if moves else _method(name, context)
         if method is None or (name == "LayerNormalization" and any(node.output[1:])):
             return self._inline(schema, node, values, types)
-        results = self._call(method, values, attributes, folding)
-        pairs = zip(results if isinstance(results, list) else [results], dtypes, strict=False)
+        operands = integers.checked_operands(self.tape, name, values, self.inputs.values())
+        found = self._call(method, operands, attributes, folding)
+        if integers.computes_integers(name, dtypes[0]):
+            found = integers.checked(self.tape, found)
+        pairs = zip(found if isinstance(found, list) else [found], dtypes, strict=False)
         return [np.asarray(result, dtype) if folding else _value(result, dtype) for result, dtype in pairs]
 
     def _infer(
