@@ -148,7 +148,7 @@ def compiler_threads(info: DeviceInfo) -> ThreadPoolExecutor:
 
 def launch_empty(queue: cl.CommandQueue, kernel: cl.Kernel, group_size: int, buffers: Sequence[cl.Buffer]) -> None:
     """Runs one group on a batch with no sessions, which stores nothing."""
-    kernel.set_args(BATCH_SHAPE.pack(0, 1, 0, 0, 0, 0, 0), *buffers)
+    kernel.set_args(BATCH_SHAPE.pack(0, 1, 0, 0, 0, 0, 0, 0), *buffers)
     cl.enqueue_nd_range_kernel(queue, kernel, (group_size, 1), (group_size, 1)).wait()
 
 

@@ -66,6 +66,7 @@ class Pipeline:
             if precompile or device.may_limit_groups:
                 self._runner.precompile(builder)
         self.narrow = layout.narrow
+        self.clipped = 0  # Values that `quantize` layers have clipped in `run` and `infer`
         self.max_sessions, self.max_work = self._runner.max_sessions, self._runner.max_work
         # Of one session in a batch. Windows do not wait for each other.
         self.max_steps = 1 if model.feeds_back and not model.window else self.max_work
@@ -90,6 +91,8 @@ class Pipeline:
             batch.source[:], batch.target[:], batch.input[:] = source, target, inputs
             batch.launch()
             batch.wait()
+            if batch.clipped is not None:
+                self.clipped += int(batch.clipped.sum())
             return batch.output.copy(), batch.finite.copy()
         finally:
             batch.release()
@@ -117,7 +120,8 @@ class Pipeline:
                 piece = np.s_[:, start : start + length]
                 output[piece], finite = self.run(source, rows[turn % 2], inputs[piece])
                 if not finite.all():
-                    raise InvalidInput("the input drives the model to NaN or infinity", code="not_finite")
+                    message = "the input drives the model to NaN or infinity, or one of its integers to 2^24"
+                    raise InvalidInput(message, code="not_finite")
                 source = rows[turn % 2]
             if states is not None:
                 states[:] = self.pool.read(source)
