@@ -51,10 +51,10 @@ def client(server):
     assert server.metric("qlstm_sessions") == server.metric("qlstm_pool_rows_used") == 0
 
 
-def infer(client, values, sequence=0, *, model="small", start=False, end=False, step=None, binary=True, **options):
+def infer(client, values, sequence=0, *, model="small", start=False, end=False, binary=True, **options):
     tensor = triton.InferInput("input", list(values.shape), np_to_triton_dtype(values.dtype))
     tensor.set_data_from_numpy(values, binary_data=binary)
-    parameters = None if step is None else {"step": step}
+    parameters = {name: value for name in ("step", "token") if (value := options.pop(name, None)) is not None}
     flags = {"sequence_id": sequence, "sequence_start": start, "sequence_end": end}
     return client.infer(model, [tensor], parameters=parameters, **flags, **options)
 
@@ -200,6 +200,31 @@ def test_numbered_requests_are_safe_to_repeat(server, client, length):
     infer(client, CODES[:1], sequence, start=True, step=0)
     infer(client, CODES[:1], sequence, end=True)
     refused(400, "no sequence", client, CODES[last], sequence, end=True, step=last.start)
+
+
+@pytest.mark.parametrize("way", [{}, {"binary": False}, {"request_compression_algorithm": "gzip"}], ids=str)
+def test_a_late_retry_with_its_token_leaves_the_next_sequence_alone(server, client, way):
+    """A compressed request goes through the route, and the others take the fast way."""
+    sequence = next(IDS)
+
+    def token_of(step, **options):
+        result = infer(client, CODES[step : step + 1], sequence, step=step, **options, **way)
+        same(result.as_numpy("output"), EXPECTED[step : step + 1])
+        return result.get_response()["parameters"]["token"]
+
+    old = token_of(0, start=True)
+    assert old == token_of(0, start=True) == server.call("GET", f"/v1/sessions/small:{sequence}")["token"]
+    assert old == token_of(1, end=True, token=old) == token_of(1, end=True, token=old)
+    refused(400, "with this token", client, CODES[:1], sequence, start=True, token=old, **way)
+    new = token_of(0, start=True)
+    assert new != old
+    for flags in ({}, {"end": True}, {"start": True}, {"start": True, "end": True}):
+        refused(400, "with this token", client, CODES[5:6], sequence, step=1, token=old, **flags, **way)
+    assert old == token_of(1, end=True, token=old)  # The old sequence's own answer is still kept.
+    assert new == token_of(1, token=new) == token_of(2, end=True, token=new)
+    refused(400, "with this token", client, CODES[2:3], sequence, step=2, end=True, token=old, **way)
+    refused(400, "no sequence to keep", client, CODES[:1], token=new, **way)
+    refused(400, "parameters.token", client, CODES[:1], sequence, start=True, token=-1, **way)
 
 
 def test_a_numbered_restart_names_the_live_step(client):

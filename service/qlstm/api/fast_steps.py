@@ -117,7 +117,7 @@ class FastSteps:
         exchange.hand_to_routes()
 
     def _answer(
-        self, request: SmallStep, exchange: Exchange, step: Step, result: Array | QlstmError, reached: int
+        self, request: SmallStep, exchange: Exchange, step: Step, result: Array | QlstmError, reached: int, token: int
     ) -> None:
         try:
             if isinstance(result, QlstmError):
@@ -125,7 +125,7 @@ class FastSteps:
                     return exchange.hand_to_routes()
                 raise result
             clipped = {} if step.form.takes_codes else self._stepper.clipped_field(step.served, step.values)
-            status, reply = 200, step.form.write(step, result, reached, clipped)
+            status, reply = 200, step.form.write(step, result, reached, token, clipped)
         except Exception as error:
             shown = self._service.report(error)
             status, reply = shown.status, error_reply(shown, reply_type(request.head.headers))

@@ -41,7 +41,7 @@ class Form:
         self.operation, self.reply, self.reply_bytes = operation, reply, size
         self.takes_codes = not (model.is_real(values) or model.sample_rate or model.vocabulary)
 
-    def write(self, step: "Step", output: Array, reached: int, clipped: dict[str, int]) -> Raw:
+    def write(self, step: "Step", output: Array, reached: int, token: int, clipped: dict[str, int]) -> Raw:
         raise NotImplementedError
 
 
@@ -68,7 +68,7 @@ def remember(known: dict[K, V], key: K, value: V) -> V:
 class _V1Form(Form):
     media_type: str
 
-    def write(self, step: Step, output: Array, reached: int, clipped: dict[str, int]) -> Raw:
+    def write(self, step: Step, output: Array, reached: int, token: int, clipped: dict[str, int]) -> Raw:
         fields = self.reply.fields(self.reply.decode(output[0]))
         fields["step"] = reached
         fields |= clipped
@@ -116,16 +116,16 @@ class _V2Form(Form):
     binary: dict[str, bool]
     _ending: bytes | None = None  # Of the JSON, where that is always the same and all of the output follows it
 
-    def write(self, step: Step, output: Array, reached: int, clipped: dict[str, int]) -> Raw:
+    def write(self, step: Step, output: Array, reached: int, token: int, clipped: dict[str, int]) -> Raw:
         output = self.reply.decode(output)
         if self._ending is not None:
-            head = to_json(v2.own_fields(step.fields, clipped, step.key, reached))[:-1] + self._ending
+            head = to_json(v2.own_fields(step.fields, clipped, step.key, reached, token))[:-1] + self._ending
             return Raw(head + output.tobytes(), BINARY, b"", ((v2_bodies.JSON_LENGTH, b"%d" % len(head)),))
         checked = v2.CheckedInput(step.served, step.fields, step.values, self.reply, self.binary, self.reply_bytes)
-        fields, outputs = v2.reply_parts(checked, output, clipped, step.key, reached)
+        fields, outputs = v2.reply_parts(checked, output, clipped, step.key, reached, token)
         reply = v2_bodies.write_small_reply(fields, outputs, self.binary)
         if all(self.binary.values()) and [each.size for each in outputs.values()] == [output.size]:
-            own = to_json(v2.own_fields(step.fields, clipped, step.key, reached))
+            own = to_json(v2.own_fields(step.fields, clipped, step.key, reached, token))
             self._ending = reply.body[len(own) - 1 : -output.nbytes]
         return reply
 
@@ -145,7 +145,8 @@ class V2Steps:
             return None
         known = self._known.get(served, {}).get(rest) if request.is_binary else None
         if known and len(data) == known.data_bytes:
-            return Step(served, key, known, np.ndarray(known.shape, known.dtype, data), fields.step, ANY_TOKEN, fields)
+            sent = np.ndarray(known.shape, known.dtype, data)
+            return Step(served, key, known, sent, fields.step, fields.token or ANY_TOKEN, fields)
         model, tensors = served.model, request.tensors()
         values = whole = v2.whole_input(model, tensors)
         if values is None:
@@ -155,7 +156,7 @@ class V2Steps:
         form.binary = checked.binary
         if request.is_binary and whole is not None:
             remember(self._known.setdefault(served, {}), rest, form)
-        return Step(served, key, form, values, fields.step, ANY_TOKEN, fields)
+        return Step(served, key, form, values, fields.step, fields.token or ANY_TOKEN, fields)
 
 
 def _join(model: Model, tensors: dict[str, Array]) -> Array:

@@ -123,6 +123,7 @@ class Outcome(NamedTuple):
     offset: Integers  # The same in input values, with those that are buffered
     durable_step: Integers  # Of its resume point
     counts: Integers  # The steps of output that each row has
+    token: Integers  # Of the session, in the rows that succeeded
     output: NDArray[
         Any
     ]  # [rows, most steps, O] in the model's type or `output_dtype`, with zeros past each row's count
@@ -131,7 +132,7 @@ class Outcome(NamedTuple):
     @classmethod
     def failed(cls, rows: Integers, error: QlstmError) -> "Outcome":
         status, zeros = np.full(len(rows), Status.FAILED, np.uint8), np.zeros(len(rows), np.int64)
-        return cls(rows, status, zeros, zeros, zeros, zeros, np.empty((len(rows), 0, 0)), error)
+        return cls(rows, status, zeros, zeros, zeros, zeros, zeros, np.empty((len(rows), 0, 0)), error)
 
     def part(self, chosen: Flags) -> "Outcome":
         return Outcome._make([*(column[chosen] for column in self[:-1]), self.error])

@@ -52,9 +52,10 @@ class _Stepping:
         self.tokens = None if rows.tokens is None else job.column(rows.tokens)
         self.status = self._find_by_id() if rows.handles is None else self._find_by_handle(job.column(rows.handles))
         self.step, self.buffered, self.rows = table.step[self.slots], table.buffered[self.slots], table.row[self.slots]
+        self.own_tokens = table.token[self.slots]
         if count_nonzero(self.status):  # Their slots may be other owners'.
             missing = self.status != OK
-            self.step[missing] = self.buffered[missing] = 0
+            self.step[missing] = self.buffered[missing] = self.own_tokens[missing] = 0
         self.counts = np.zeros(count, np.int64)
         self.output: NDArray[Any] | None = None
         self.fingerprints = np.zeros(count, np.uint64)
@@ -141,7 +142,7 @@ class _Stepping:
             ending = records.ending(record, self.model)
             request = (self.operation, named, self.job.fingerprints(_ALL).item())
             if ending.request == request and token in (ANY_TOKEN, ending.token):
-                self.status[0], self.step[0] = Status.ANSWER_DROPPED, ending.step
+                self.status[0], self.step[0], self.own_tokens[0] = Status.ANSWER_DROPPED, ending.step, ending.token
                 if ending.output is not None:
                     self.status[0], self.counts[0], self.output = Status.REPEATED, self.width, ending.output[None]
         return self.is_new
@@ -279,5 +280,6 @@ class _Stepping:
         # The minimum also hides the slots that refused handles point to.
         durable = step if job.stored else np.minimum(self.table.durable_step[self.slots], step)
         offset = step * self.size + self.buffered
-        outcome = Outcome(job.numbers, self.status, step, offset, durable, self.counts, self._output_so_far())
+        tokens = change.tokens if change is not None and change.opens else self.own_tokens
+        outcome = Outcome(job.numbers, self.status, step, offset, durable, self.counts, tokens, self._output_so_far())
         return Finished(job, outcome, job.slots, change)

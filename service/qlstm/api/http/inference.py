@@ -75,7 +75,7 @@ async def _advance(
     while True:
         try:
             values, inputs, form = await _read_input(request, served.model, fields, shape)
-            output, reached = await stepper.advance(served, key, operation, inputs, fields.step, token)
+            output, reached, _ = await stepper.advance(served, key, operation, inputs, fields.step, token)
             break
         except (InvalidInput, UnknownSession, OverLimit):
             # The model was a guess: the session may have been made anew, through another worker or replica.

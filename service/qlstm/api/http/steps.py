@@ -23,8 +23,8 @@ from qlstm.sessions.interface import UNNUMBERED, Key, ModelView, Outcome, Sessio
 JSON_NUMBER_BYTES = 24
 _LAST_SUCCESS = int(Status.REPEATED)
 
-# Gets a request's output [T,O] or its error, and the step that its session is at.
-Answer = Callable[[Array | QlstmError, int], None]
+# Gets a request's output [T,O] or its error, the step that its session is at, and the session's token.
+Answer = Callable[[Array | QlstmError, int, int], None]
 
 
 class Stepper:
@@ -46,8 +46,8 @@ class Stepper:
 
     def advance(
         self, model: ModelView, key: Key, operation: int, inputs: Array, step: int | None, token: int
-    ) -> asyncio.Future[tuple[Array, int]]:
-        future: asyncio.Future[tuple[Array, int]] = asyncio.get_running_loop().create_future()
+    ) -> asyncio.Future[tuple[Array, int, int]]:
+        future: asyncio.Future[tuple[Array, int, int]] = asyncio.get_running_loop().create_future()
         self.submit(model, key, operation, inputs, step, token, partial(_settle, future))
         return future
 
@@ -103,20 +103,21 @@ def _count_clipped(values: Array, model: Model) -> int:
 
 
 def _answer_each(outcome: Outcome, tickets: list[tuple[Answer, str, int]]) -> None:
-    columns = outcome.status.tolist(), outcome.step.tolist(), outcome.counts.tolist()
-    for row, ((answer, session_id, position), status, step, count) in enumerate(zip(tickets, *columns, strict=True)):
+    columns = outcome.status.tolist(), outcome.step.tolist(), outcome.counts.tolist(), outcome.token.tolist()
+    rows = zip(tickets, *columns, strict=True)
+    for row, ((answer, session_id, position), status, step, count, token) in enumerate(rows):
         if status <= _LAST_SUCCESS:
-            answer(outcome.output[row, :count], step)
+            answer(outcome.output[row, :count], step, token)
         elif outcome.error is not None:
-            answer(copy.copy(outcome.error), step)  # A route may change its error's status.
+            answer(copy.copy(outcome.error), step, token)  # A route may change its error's status.
         else:
-            answer(refusal(session_id, status, position, step), step)
+            answer(refusal(session_id, status, position, step), step, token)
 
 
-def _settle(future: asyncio.Future[Any], result: Array | QlstmError, step: int) -> None:
+def _settle(future: asyncio.Future[Any], result: Array | QlstmError, step: int, token: int) -> None:
     if future.cancelled():
         return
     if isinstance(result, QlstmError):
         future.set_exception(result)
     else:
-        future.set_result((result, step))
+        future.set_result((result, step, token))

@@ -16,7 +16,7 @@ from pydantic_core import from_json, to_json
 from qlstm import wire
 from qlstm.api.codec import INLINE_JSON_BYTES, INLINE_VALUES, Codec, Raw
 from qlstm.api.http.messages import BINARY, UnsupportedMediaType, WireRequest
-from qlstm.api.schemas import StartStep
+from qlstm.api.schemas import StartStep, Token
 from qlstm.api.transport.memory import SMALL_BYTES
 from qlstm.api.v2.schemas import DATATYPE_NAMES, DATATYPES, UNSERVED, RequestId, SequenceId, V2InferRequest, V2Input
 from qlstm.errors import InvalidInput
@@ -25,7 +25,7 @@ from qlstm.sessions.errors import OverLimit
 
 JSON_LENGTH = b"inference-header-content-length"
 _CACHED_BYTES = 1024
-_read_own_fields = TypeAdapter(tuple[RequestId, SequenceId, StartStep]).validator.validate_python
+_read_own_fields = TypeAdapter(tuple[RequestId, SequenceId, StartStep, Token | None]).validator.validate_python
 _WINDOW_BITS = {b"gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
 
 
@@ -36,6 +36,7 @@ class InferFields(NamedTuple):
     id: str | None
     sequence_id: int | str
     step: int | None
+    token: int | None
 
 
 class SmallRequest(NamedTuple):
@@ -71,7 +72,12 @@ def read_small_request(headers: Mapping[bytes, bytes], body: bytes) -> SmallRequ
     length = _json_length(headers, body)
     found = from_json(body[:length])
     parameters = found["parameters"]
-    own = found.pop("id", None), parameters.pop("sequence_id"), parameters.pop("step", None)
+    own = (
+        found.pop("id", None),
+        parameters.pop("sequence_id"),
+        parameters.pop("step", None),
+        parameters.pop("token", None),
+    )
     lists = [tensor.pop("data", None) for tensor in found["inputs"]]
     if len(common := to_json(found)) > _CACHED_BYTES:
         raise OverLimit("the JSON is too long to keep")

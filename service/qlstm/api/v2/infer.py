@@ -77,7 +77,7 @@ async def v2_infer_of_version(
     name: str, version: str, body: V2InferRequest, request: WireRequest, owner: Owner, stepper: TheStepper
 ) -> Response:
     """The same, for one version of the model"""
-    fields = InferFields(body, body.id, body.parameters.sequence_id, body.parameters.step)
+    fields = InferFields(body, body.id, body.parameters.sequence_id, body.parameters.step, body.parameters.token)
     try:
         return await _Inference(request, stepper, name, version, fields).run(owner)
     except (InvalidInput, UnknownSession, SessionExpired) as error:
@@ -120,15 +120,15 @@ def operation(checked: CheckedInput) -> Operation:
 
 
 def reply_parts(
-    checked: CheckedInput, output: Array, clipped: dict[str, int], key: Key | None, step: int
+    checked: CheckedInput, output: Array, clipped: dict[str, int], key: Key | None, step: int, token: int
 ) -> tuple[dict[str, Any], dict[str, Array]]:
     """The reply's fields, and its tensors by name. Only a sequence has a `key`."""
-    served, fields = checked.served, own_fields(checked.fields, clipped, key, step)
+    served, fields = checked.served, own_fields(checked.fields, clipped, key, step, token)
     fields["model_name"], fields["model_version"] = served.name, served.version
     return fields, _named(served.model, output.reshape(*checked.values.shape[:-1], -1), checked.binary)
 
 
-def own_fields(asked: InferFields, clipped: dict[str, int], key: Key | None, step: int) -> dict[str, Any]:
+def own_fields(asked: InferFields, clipped: dict[str, int], key: Key | None, step: int, token: int) -> dict[str, Any]:
     """The first fields of a reply, which differ from step to step."""
     fields: dict[str, Any] = {} if asked.id is None else {"id": asked.id}
     if key is not None:
@@ -137,6 +137,7 @@ def own_fields(asked: InferFields, clipped: dict[str, int], key: Key | None, ste
             "sequence_start": asked.body.parameters.sequence_start,
             "sequence_end": asked.body.parameters.sequence_end,
             "step": step,
+            "token": token,
             "session": key.id,
         }
     if clipped:
@@ -152,12 +153,15 @@ class _Inference:
         self._sessions, self._codec = request.service.sessions, request.service.codec
 
     async def run(self, owner: str) -> Response:
-        fields, key, step = self._fields, None, 0
+        fields, key, step, token = self._fields, None, 0, ANY_TOKEN
+        flags = fields.body.parameters
         if fields.sequence_id:
             key = Key(owner, session_id(self._name, fields.sequence_id))
-            checked, output, step = await self._advance_on_its_version(key)
-        elif fields.body.parameters.sequence_start or fields.body.parameters.sequence_end or fields.step:
-            message = "the request has sequence_start, sequence_end or a step, but no sequence to keep its state"
+            checked, output, step, token = await self._advance_on_its_version(key)
+        elif flags.sequence_start or flags.sequence_end or fields.step or fields.token:
+            message = (
+                "the request has sequence_start, sequence_end, a step or a token, but no sequence to keep its state"
+            )
             raise InvalidInput(f'{message}; expected a sequence_id other than 0 and ""', code="invalid_field")
         else:
             checked, inputs = await self._check(await find_model(self._sessions, self._name, self._version))
@@ -167,10 +171,10 @@ class _Inference:
         clipped = await self._stepper.large_clipped_field(checked.served, checked.values)
         if checked.form.converts:
             output = await self._codec.convert(checked.form.decode, output)
-        reply, outputs = reply_parts(checked, output, clipped, key, step)
+        reply, outputs = reply_parts(checked, output, clipped, key, step, token)
         return RawResponse(await write_reply(self._codec, reply, outputs, checked.binary))
 
-    async def _advance_on_its_version(self, key: Key) -> tuple[CheckedInput, Array, int]:
+    async def _advance_on_its_version(self, key: Key) -> tuple[CheckedInput, Array, int, int]:
         sessions, name = self._sessions, self._name
         tried = guess_model(sessions, key, name, self._version, self._fields)
         try:
@@ -183,7 +187,7 @@ class _Inference:
         except (InvalidInput, UnknownModel, ModelBuilding, UnknownSession, Conflict):
             actual = None
             with suppress(UnknownSession, SessionExpired):
-                actual = (await sessions.describe(key)).model
+                actual = (await sessions.describe(key, self._fields.token or ANY_TOKEN)).model
             if actual is None or actual is tried:
                 raise
         if actual.name != name:
@@ -192,17 +196,18 @@ class _Inference:
             raise version_mismatch(actual, self._version)
         return await self._advance(key, actual)
 
-    async def _advance(self, key: Key, served: ModelView) -> tuple[CheckedInput, Array, int]:
+    async def _advance(self, key: Key, served: ModelView) -> tuple[CheckedInput, Array, int, int]:
         checked, inputs = await self._check(served)
-        step = self._fields.step
+        step, token = self._fields.step, self._fields.token or ANY_TOKEN
         try:
-            return checked, *await self._stepper.advance(served, key, operation(checked), inputs, step, ANY_TOKEN)
+            return checked, *await self._stepper.advance(served, key, operation(checked), inputs, step, token)
         except EndedOnOtherVersion:
             raise
         except UnknownSession:
+            with_token, no_token = (" with this token", " and no token") if token else ("", "")
             raise UnknownSession(
-                f"model {served.name!r} has no sequence {self._fields.sequence_id!r}: it has ended or never started; "
-                "set sequence_start (the START flag) on its first request"
+                f"model {served.name!r} has no sequence {self._fields.sequence_id!r}{with_token}: it has ended or "
+                f"never started; set sequence_start (the START flag){no_token} on its first request"
             ) from None
 
     async def _check(self, served: ModelView) -> tuple[CheckedInput, Array]:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema, model_validator
 from pydantic_core import PydanticCustomError
 
-from qlstm.api.schemas import OutputType, Request, SampleRate, StartStep
+from qlstm.api.schemas import OutputType, Request, SampleRate, StartStep, Token
 from qlstm.model.model import MAX_PORTS
 from qlstm.wire import DTYPES, MAX_NAMED_AXES
 
@@ -75,6 +75,7 @@ class V2Parameters(OpenParameters):
     sequence_end: bool = False
     binary_data_output: bool = False
     step: StartStep = None
+    token: Token | None = None
     sample_rate: SampleRate = None
     output_dtype: OutputType = None
 
@@ -106,6 +107,7 @@ class V2ReplyParameters(BaseModel):
     sequence_start: bool | None = None
     sequence_end: bool | None = None
     step: int | None = Field(None, description="The step that the sequence has reached")
+    token: int | None = Field(None, description="Tells this sequence from earlier and later ones with its id")
     session: str | None = Field(None, description="The sequence's id under /v1/sessions")
     clipped: int = Field(0, description="Present if input values were clipped to the model's calibrated range")
 

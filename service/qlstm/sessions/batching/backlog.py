@@ -58,4 +58,5 @@ def separated(outcome: Outcome, rows: Rows, firsts: Integers) -> Outcome:
     output = outcome.output[source[:, None], np.minimum(places, outcome.output.shape[1] - 1)]
     output[places >= stops[:, None]] = 0
     step, durable_step = outcome.step[source] - later_steps, outcome.durable_step[source]
-    return Outcome(numbers, status, step, offset, np.minimum(durable_step, step), counts, output, outcome.error)
+    token = outcome.token[source]
+    return Outcome(numbers, status, step, offset, np.minimum(durable_step, step), counts, token, output, outcome.error)
