@@ -79,7 +79,7 @@ class AsyncClient(_Closing):
         ssl_context: ssl.SSLContext | None = None,
     ) -> None:
         self._settings = Settings(url, api_key, timeout, retries, patience, replay_bytes, ssl_context)
-        self._http = httpx.AsyncClient(timeout=timeout, verify=self._settings.tls or True)
+        self._http = httpx.AsyncClient(**self._settings.http_options)
 
     @property
     def clipped(self) -> int:

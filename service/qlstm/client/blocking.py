@@ -62,7 +62,7 @@ class Client(_Closing):
         ssl_context: ssl.SSLContext | None = None,
     ) -> None:
         self._settings = Settings(url, api_key, timeout, retries, patience, replay_bytes, ssl_context)
-        self._http = httpx.Client(timeout=timeout, verify=self._settings.tls or True)
+        self._http = httpx.Client(**self._settings.http_options)
 
     @property
     def clipped(self) -> int:

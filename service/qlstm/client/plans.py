@@ -15,6 +15,7 @@ from urllib.parse import quote
 import httpx
 
 from qlstm.client.errors import AT_CAPACITY, ConnectionFailed, Overloaded
+from qlstm.client.proxies import proxy_for
 from qlstm.errors import InvalidInput, QlstmError
 
 T = TypeVar("T")
@@ -109,12 +110,22 @@ class Settings:
         context.load_default_certs()
         return context
 
+    @cached_property
+    def proxy(self) -> str | None:
+        """One for requests and streams, whose libraries would each read other variables."""
+        return proxy_for(httpx.URL(self.url))
+
+    @property
+    def http_options(self) -> dict[str, Any]:
+        return {"timeout": self.timeout, "verify": self.tls or True, "proxy": self.proxy, "trust_env": False}
+
     @property
     def socket_options(self) -> dict[str, Any]:
         return {
             "uri": f"ws{self.url.removeprefix('http')}/v1/stream",
             "additional_headers": self.headers,
             "ssl": self.tls,
+            "proxy": self.proxy,
             "compression": None,
             "open_timeout": self.timeout,
             "ping_timeout": self.timeout,
