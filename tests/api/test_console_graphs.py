@@ -156,7 +156,7 @@ def test_the_wav_routes_refuse_what_is_malformed_or_would_grow_too_large(server)
 
     assert "takes no audio" in refusal("mixer/wav", wav_of(TONE, 16_000), 422)["error"]
     assert refusal("doubler/wav", wav_of(np.full(9, np.nan), 16_000), 422)["code"] == "not_finite"
-    assert refusal("doubler/wav", wav_of(np.zeros(600_000), 250, "PCM_U8"), 413)["code"] == "too_large"
+    assert refusal("doubler/wav", wav_of(np.zeros(2_200_000), 1000, "PCM_U8"), 413)["code"] == "too_large"
     assert refusal("doubler/wav", wav_of(TONE[:1], 16_000) * 9000, 413)["code"] == "too_large"
     packed = io.BytesIO()
     with soundfile.SoundFile(packed, "w", 48_000, 8, format="FLAC") as file:
@@ -168,7 +168,7 @@ def test_the_wav_routes_refuse_what_is_malformed_or_would_grow_too_large(server)
     assert "gives no audio" in refusal(f"mixer/{form(1, 16_000)}", step, 422)["error"]
     assert refusal(f"doubler/{form(1, 16_000)}", step[1:], 422)["code"] == "wrong_shape"
     assert refusal(f"doubler/{form(1, 16_000)}", b"\xff" * len(step), 422)["code"] == "not_finite"
-    assert "at least 250 Hz" in refusal(f"doubler/{form(1, 1)}", step, 422)["error"]
+    assert "at least 1000 Hz" in refusal(f"doubler/{form(1, 1)}", step, 422)["error"]
     assert refusal(f"doubler/{form(10**9, 16_000)}", step, 413)["code"] == "too_large"
     assert refusal(f"doubler/{form(1, 768_000)}", step * 30_000, 413)["code"] == "too_large"
     short = server.http.post(f"/v1/models/doubler/{form(5, 8000)}", content=step)  # It ends within the lag.

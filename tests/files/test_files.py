@@ -152,10 +152,12 @@ def test_samples_in_npy_and_csv_are_cut_into_steps(tmp_path, read_csv):
 
 def test_wav_refusals(tmp_path):
     soundfile.write(tmp_path / "slow.wav", np.zeros(10), 1)
+    soundfile.write(tmp_path / "fast.wav", np.zeros(10), 2_000_000_000)
     (tmp_path / "text.wav").write_text("<html>")
     for name, rate, message in [
         ("slow.wav", None, "--sample-rate"),
-        ("slow.wav", 16000, "1 Hz; expected at least 250 Hz"),
+        ("slow.wav", 16000, "1 Hz; expected at least 1000 Hz"),
+        ("fast.wav", 16000, "2000000000 Hz; expected at most 768000 Hz"),
         ("text.wav", 16000, "expected a WAV file"),
         ("song.mp3", 16000, "expected one of .npy"),
     ]:

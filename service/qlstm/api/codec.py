@@ -5,23 +5,18 @@ helper process, because the JSON and msgpack codecs hold the GIL from start to e
 """
 
 import asyncio
-import multiprocessing
-import os
-import signal
-import threading
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from qlstm import wire
+from qlstm.api.helper_process import HelperProcess
 from qlstm.api.schemas import R, check_fields
+from qlstm.api.uploads import Uploads
 from qlstm.model import Array
-from qlstm.sessions.errors import Unavailable
 
 T = TypeVar("T")
 INLINE_VALUES = 8192  # Python objects that the event loop may make or print at once
@@ -43,8 +38,8 @@ class Codec:
         self.max_values = max(max_body_bytes // 8, INLINE_VALUES)
         # One of each, which also bounds the temporary memory.
         self._thread = ThreadPoolExecutor(1, "qlstm-codec")
-        self._process: ProcessPoolExecutor | None = None
-        self._helpers: set[BaseProcess] = set()
+        self._helper = HelperProcess()
+        self.uploads = Uploads()
 
     async def decode(self, schema: type[R], body: bytes, media_type: str) -> R:
         if media_type == wire.MSGPACK or len(body) <= INLINE_JSON_BYTES:
@@ -73,37 +68,12 @@ class Codec:
     def close(self) -> None:
         """Waits for nothing: what is still being decoded or encoded has no request any more."""
         self._thread.shutdown(wait=False, cancel_futures=True)
-        for helper in self._helpers:
-            helper.kill()
-        if self._process is not None:
-            self._process.shutdown(wait=False, cancel_futures=True)
+        self._helper.close()
+        self.uploads.close()
 
     async def in_process(self, function: Callable[..., T], *arguments: object) -> T:
-        if self._process is None:
-            others = set(multiprocessing.active_children())
-            # Spawned: a fork would copy the OpenCL driver's threads and locks.
-            self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start_helper)
-            self._process.submit(int)  # The first call starts the process.
-            self._helpers = set(multiprocessing.active_children()) - others
-        process = self._process
-        try:
-            return await asyncio.get_running_loop().run_in_executor(process, function, *arguments)
-        except BrokenProcessPool:
-            if self._process is process:
-                self._process = None
-            raise Unavailable("the process that handles large bodies ended, perhaps out of memory; try again") from None
+        return await self._helper.run(function, *arguments)
 
 
 def decode_request(schema: type[R], body: bytes, media_type: str, max_values: int) -> R:
     return check_fields(schema, wire.decode_body(body, media_type, max_values))
-
-
-def _start_helper() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the server, which then ends the helper.
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-
-
-def _exit_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(0)

@@ -13,10 +13,11 @@ from qlstm import wire
 from qlstm.errors import InvalidInput
 from qlstm.files.columns import check_count, find_column
 from qlstm.files.table import Table, read_table
-from qlstm.files.wav import TooMuchSound, mix, read_sound
+from qlstm.files.wav import TooMuchSound, measure_sound, mix, read_sound
 from qlstm.model import Array, Model, Port
 
-MAX_UPSAMPLING = 64  # a damaged header must not turn a small file into gigabytes
+# No recording is beyond these, and a damaged header must not turn a small file into gigabytes.
+_MAX_UPSAMPLING, _MAX_SAMPLE_RATE = 16, 768_000
 _SUFFIXES = (".npy", ".npz", ".csv", ".tsv", ".wav")
 
 
@@ -148,26 +149,28 @@ def parse_csv(data: bytes, input_size: int, audio: bool, columns: Sequence[str] 
     return table._replace(values=table.values.ravel()) if audio else table
 
 
-def parse_wav(
-    data: bytes, sample_rate: int | None, ports: Sequence[Port], channel: int | None, max_samples: float = math.inf
-) -> Recording:
+def measure_wav(data: bytes, sample_rate: int | None, ports: int, max_samples: int) -> tuple[int, int]:
+    """The samples that `parse_wav` would read, and those that it would give, over all channels. It decodes none."""
+    sample_rate = _audio_rate(sample_rate)
+    length, channels, rate = measure_sound(data, max_samples)
+    check_rate(rate, sample_rate)
+    if (resampled := math.ceil(length * sample_rate / rate) * ports) > max_samples:
+        raise TooMuchSound
+    return length * channels, resampled
+
+
+def parse_wav(data: bytes, sample_rate: int | None, ports: Sequence[Port], channel: int | None) -> Recording:
     """For a model with this rate and these inputs. Its `steps` are still to go through `checked_steps`."""
     import soxr
 
-    if not sample_rate:
-        raise InvalidInput(
-            "the model has no sample rate, so it takes no audio. If its input is audio samples, convert it with "
-            "`qlstm convert --sample-rate HZ`; if it takes features, give those as .npy or .csv"
-        )
-    channels, rate, wide, notes = read_sound(data, max_samples)
+    sample_rate = _audio_rate(sample_rate)
+    channels, rate, wide, notes = read_sound(data)
     if channel is not None:
         if not 1 <= channel <= channels.shape[1]:
             raise InvalidInput(f"there is no channel {channel}; expected a number from 1 to {channels.shape[1]}")
         channels = channels[:, [channel - 1]]
     check_rate(rate, sample_rate)
     samples = mix(channels) if len(ports) == 1 else _a_channel_each(channels, ports)
-    if samples.size * sample_rate / rate > max_samples:
-        raise TooMuchSound
     if rate != sample_rate:
         samples = soxr.resample(samples, rate, sample_rate)
     if samples.ndim == 2:
@@ -178,8 +181,19 @@ def parse_wav(
 
 
 def check_rate(rate: int, model_rate: int) -> None:
-    if rate * MAX_UPSAMPLING < model_rate:
-        raise InvalidInput(f"the sample rate is {rate} Hz; expected at least {model_rate / MAX_UPSAMPLING:g} Hz")
+    if rate * _MAX_UPSAMPLING < model_rate:
+        raise InvalidInput(f"the sample rate is {rate} Hz; expected at least {model_rate / _MAX_UPSAMPLING:g} Hz")
+    if rate > (highest := max(model_rate, _MAX_SAMPLE_RATE)):
+        raise InvalidInput(f"the sample rate is {rate} Hz; expected at most {highest} Hz")
+
+
+def _audio_rate(model_rate: int | None) -> int:
+    if not model_rate:
+        raise InvalidInput(
+            "the model has no sample rate, so it takes no audio. If its input is audio samples, convert it with "
+            "`qlstm convert --sample-rate HZ`; if it takes features, give those as .npy or .csv"
+        )
+    return model_rate
 
 
 def _a_channel_each(channels: Array, ports: Sequence[Port]) -> Array:

@@ -1,9 +1,10 @@
 """A WAV file's samples, all of them, even where its header is wrong about their length."""
 
 import io
-import math
 import re
-from typing import Literal, NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -35,22 +36,38 @@ class Sound(NamedTuple):
     notes: list[str]
 
 
-def read_sound(data: bytes, max_samples: float = math.inf) -> Sound:
-    """Files that were joined byte by byte are read one after another. `max_samples` counts all channels."""
-    parts: list[Sound] = []
-    start = 0
-    while not parts or start < len(data):
-        samples = _find_samples(data, start)
-        following = _HEADER.search(data, samples) if samples else None
-        end = following.start() if following else len(data)
-        parts.append(_read_part(data[start:end], samples and samples - start, max_samples))
-        max_samples -= max(parts[-1].channels.size, _LEAST_PART_SAMPLES)
-        start = end
+class Extent(NamedTuple):
+    length: int  # in each channel
+    channels: int
+    rate: int
+
+
+class _Part(NamedTuple):
+    """One of the files that were joined, or the only one."""
+
+    data: bytes
+    mended: str | None = None  # what was wrong with its header
+
+
+def measure_sound(data: bytes, max_samples: int) -> Extent:
+    """What `read_sound` would read, from the headers alone. `max_samples` counts all channels."""
+    extents: list[Extent] = []
+    for part in _parts(data):
+        with _opened(part.data) as file:
+            extents.append(Extent(file.frames, file.channels, file.samplerate))
+            if file.frames * file.channels > max_samples:
+                raise TooMuchSound
+            max_samples -= max(file.frames * file.channels, _LEAST_PART_SAMPLES)
+    _check_one_form([(extent.channels, extent.rate) for extent in extents])
+    return extents[0]._replace(length=sum(extent.length for extent in extents))
+
+
+def read_sound(data: bytes) -> Sound:
+    """Files that were joined byte by byte are read one after another."""
+    parts = [_decode(part) for part in _parts(data)]
     if len(parts) == 1:
         return parts[0]
-    forms = [f"{part.channels.shape[1]} channel(s) at {part.rate} Hz" for part in parts]
-    if other := next((form for form in forms if form != forms[0]), None):
-        raise InvalidInput(f"it is {len(parts)} WAV files joined, with {forms[0]} and {other}; expected one form")
+    _check_one_form([(part.channels.shape[1], part.rate) for part in parts])
     notes = [f"it is {len(parts)} WAV files joined, which were read one after another"]
     notes += [note for part in parts for note in part.notes]
     channels = np.concatenate([part.channels for part in parts])
@@ -88,21 +105,36 @@ def _find_samples(data: bytes, start: int) -> int | None:
     return None
 
 
-def _read_part(data: bytes, samples: int | None, max_samples: float) -> Sound:
-    if samples is None:
-        return _decode(data, max_samples)
+def _parts(data: bytes) -> Iterator[_Part]:
+    start = 0
+    while True:
+        samples = _find_samples(data, start)
+        following = _HEADER.search(data, samples) if samples else None
+        end = following.start() if following else len(data)
+        yield _mend(data[start:end], samples - start) if samples else _Part(data[start:end])
+        if not following:
+            return
+        start = end
+
+
+def _check_one_form(channels_and_rates: list[tuple[int, int]]) -> None:
+    forms = [f"{channels} channel(s) at {rate} Hz" for channels, rate in channels_and_rates]
+    if other := next((form for form in forms if form != forms[0]), None):
+        raise InvalidInput(f"it is {len(forms)} WAV files joined, with {forms[0]} and {other}; expected one form")
+
+
+def _mend(data: bytes, samples: int) -> _Part:
+    """Makes the header state the length of the samples that follow it."""
     field = _RF64_LENGTH if data.startswith(b"RF64") else slice(samples - 4, samples)
     order, field_size = _byte_order(data), field.stop - field.start
     stated, present = int.from_bytes(data[field], order), len(data) - samples
     rest = data[samples + stated :]
     # A chunk of odd size should be followed by a byte of padding, which some writers leave out.
     if _holds_no_samples(rest, order) or (stated % 2 and _holds_no_samples(rest[1:], order)):
-        return _decode(data, max_samples)
+        return _Part(data)
     length = min(present, 256**field_size - 1).to_bytes(field_size, order)
-    sound = _decode(data[: field.start] + length + data[field.stop :], max_samples)
-    seconds = len(sound.channels) / sound.rate
-    note = f"its header states {stated:,} bytes of samples, but {present:,} follow; all {seconds:.2f} s were read"
-    return sound._replace(notes=[note])
+    mended = f"its header states {stated:,} bytes of samples, but {present:,} follow"
+    return _Part(data[: field.start] + length + data[field.stop :], mended)
 
 
 def _holds_no_samples(rest: bytes, order: Literal["big", "little"]) -> bool:
@@ -111,14 +143,19 @@ def _holds_no_samples(rest: bytes, order: Literal["big", "little"]) -> bool:
     return bool(_CHUNK_NAME.match(rest)) and 8 + int.from_bytes(rest[4:8], order) <= len(rest)
 
 
-def _decode(data: bytes, max_samples: float) -> Sound:
+def _decode(part: _Part) -> Sound:
+    with _opened(part.data) as file:
+        channels = file.read(file.frames, dtype="float32", always_2d=True)
+        notes = [f"{part.mended}; all {len(channels) / file.samplerate:.2f} s were read"] if part.mended else []
+        return Sound(channels, file.samplerate, file.subtype in _WIDE_SAMPLES, notes)
+
+
+@contextmanager
+def _opened(data: bytes) -> Iterator[Any]:
     import soundfile
 
     try:
-        with soundfile.SoundFile(io.BytesIO(data)) as sound:
-            if sound.frames * sound.channels > max_samples:
-                raise TooMuchSound
-            channels = sound.read(sound.frames, dtype="float32", always_2d=True)
-            return Sound(channels, sound.samplerate, sound.subtype in _WIDE_SAMPLES, [])
+        with soundfile.SoundFile(io.BytesIO(data)) as file:
+            yield file
     except soundfile.LibsndfileError as error:
         raise InvalidInput(f"{error.error_string.rstrip('.')}; expected a WAV file") from error

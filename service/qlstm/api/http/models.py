@@ -1,5 +1,6 @@
 """The `/v1` routes that describe models, and read a file as a model's input."""
 
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import Query, Response
@@ -54,11 +55,12 @@ async def read_csv(
     columns, body = split_columns(query.columns), await request.read_bytes()
     if len(body) > _MAX_CSV_BYTES:
         raise OverLimit(f"the file has {len(body)} bytes; expected {_MAX_CSV_BYTES} at most. `qlstm run` reads more")
-    table = await codec.in_process(parse_csv, body, model.input.size, takes_samples(model), columns)
+    in_process = partial(codec.uploads.in_process, request.owner)
+    table = await request.while_connected(in_process(parse_csv, body, model.input.size, takes_samples(model), columns))
     steps = await codec.convert(checked_steps, table.values, model)
     request.hold(steps.size * JSON_NUMBER_BYTES)
     reply, media_type = {"input": steps, "notes": table.notes}, reply_type(request.raw_headers)
-    return RawResponse(Raw(await codec.in_process(wire.encode_body, reply, media_type), media_type))
+    return RawResponse(Raw(await request.while_connected(in_process(wire.encode_body, reply, media_type)), media_type))
 
 
 def _problems(errors: dict[str, str]) -> list[dict[str, str]]:

@@ -1,6 +1,5 @@
 """The `/v1` routes that read and write WAV files with the code of `qlstm run`. They run no model."""
 
-import asyncio
 import base64
 from typing import Annotated
 
@@ -11,14 +10,14 @@ from pydantic import BaseModel, Field
 from qlstm import wire
 from qlstm.api.codec import Raw
 from qlstm.api.http.messages import BINARY, RawResponse, WireRequest
+from qlstm.api.http.recordings import decode_recording, encode_recording
 from qlstm.api.http.routing import TheService, bytes_content, new_router
 from qlstm.api.schemas import VersionQuery
 from qlstm.errors import InvalidInput
-from qlstm.files import Recording, TooMuchSound, check_rate, checked_steps, encode_wav, parse_wav
-from qlstm.model import Array
+from qlstm.files import Recording
 
-MAX_SAMPLES = 1 << 25  # Over all channels: as many as 64 MiB of 16-bit audio hold
-_MAX_SAMPLE_RATE = 768_000
+_BASE64_SAMPLE_BYTES = 4 * 4 / 3
+_PIECE_SAMPLES = 3 << 14  # A multiple of three, so that base64 pads only the last piece
 _WAV = "audio/wav"
 _TAKES_BYTES = {"requestBody": {"required": True, **bytes_content(BINARY)}}
 _WIDE = "Whether samples have more than 16 bits"
@@ -40,7 +39,7 @@ class WavReply(BaseModel):
 
 class WavOutputQuery(VersionQuery):
     samples: int = Field(ge=1, description="In each channel of the file")
-    sample_rate: int = Field(ge=1, le=_MAX_SAMPLE_RATE, description="Of the file")
+    sample_rate: int = Field(ge=1, description="Of the file")
     wide: bool = Field(False, description=_WIDE)
 
 
@@ -49,12 +48,9 @@ async def read_wav(
     name: str, query: Annotated[WavQuery, Query()], request: WireRequest, service: TheService
 ) -> Response:
     """Read a WAV file as a model's input [T,I], by the rules of `qlstm run`. Runs nothing"""
-    model, codec = (await service.sessions.find_model(name, query.version)).model, service.codec
-    body = await request.read_bytes()
-    sound = await codec.in_process(parse_wav, body, model.sample_rate, model.inputs, query.channel, MAX_SAMPLES)
-    request.hold(sound.steps.nbytes * 4 // 3)
-    steps = await codec.convert(checked_steps, sound.steps, model)
-    return RawResponse(Raw(await codec.in_process(_encode_reply, steps, sound._replace(steps=steps[:0])), wire.JSON))
+    model = (await service.sessions.find_model(name, query.version)).model
+    sound = await decode_recording(request, await request.read_bytes(), model, query.channel, _BASE64_SAMPLE_BYTES)
+    return RawResponse(await request.while_connected(service.codec.uploads.in_thread(request.owner, _reply, sound)))
 
 
 @router.post(
@@ -70,22 +66,19 @@ async def write_wav(
     model = (await service.sessions.find_model(name, query.version)).model
     if not model.gives_audio or not model.sample_rate:
         raise InvalidInput("the model gives no audio; expected one whose description has `gives_audio`")
-    check_rate(query.sample_rate, model.sample_rate)
     body, step_bytes = await request.read_bytes(), 4 * model.output.size
     if not body or len(body) % step_bytes:
         raise InvalidInput(f"the body has {len(body)} bytes; expected steps of {step_bytes} each", code="wrong_shape")
     steps = np.frombuffer(body, "<f4").reshape(-1, model.output.size)
-    if not await service.codec.convert(lambda values: np.isfinite(values).all(), steps):
-        raise InvalidInput("the body holds NaN or infinity; expected samples", code="not_finite")
-    most = max(query.samples * len(model.outputs), steps.size * query.sample_rate // model.sample_rate)
-    if most > MAX_SAMPLES:
-        raise TooMuchSound
-    request.hold(4 * most)
-    like = Recording(steps, query.samples, query.sample_rate, query.wide)
-    return RawResponse(Raw(await asyncio.to_thread(encode_wav, steps, model, like), _WAV))
+    output = Recording(steps, query.samples, query.sample_rate, query.wide)
+    return RawResponse(Raw(await encode_recording(request, output, model), _WAV))
 
 
-def _encode_reply(steps: Array, sound: Recording) -> bytes:
-    data = base64.b64encode(steps.astype("<f4").tobytes()).decode()
+def _reply(sound: Recording) -> Raw:
+    """It encodes the samples piece by piece, since base64 holds the GIL."""
     fields = {"samples": sound.samples, "sample_rate": sound.sample_rate, "wide": sound.wide, "notes": sound.notes}
-    return wire.encode_body({"data": data, **fields}, wire.JSON)
+    samples, data = np.ascontiguousarray(sound.steps, "<f4").ravel(), bytearray()
+    for start in range(0, len(samples), _PIECE_SAMPLES):
+        data += base64.b64encode(samples[start : start + _PIECE_SAMPLES].data)
+    data += b'"}'
+    return Raw(wire.encode_body(fields, wire.JSON).removesuffix(b"}") + b',"data":"', wire.JSON, memoryview(data))
