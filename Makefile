@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 PYTEST := $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
 COMPILE := uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
 
-.PHONY: run denoise test test-slow lint check-wheel benchmark lock
+.PHONY: run denoise test test-slow lint check-wheel check-versions benchmark lock
 .NOTPARALLEL:
 
 # Serve the bundles in models/, with Silero VAD among them. Options go in ARGS: make run ARGS="--port 9000"
@@ -36,6 +36,10 @@ lint: $(VENV)/.dev
 
 check-wheel: $(VENV)/.run
 	scripts/check-wheel.sh $(BIN)/python
+
+# The lowest versions of the dependencies, and the newest Python, side by side.
+check-versions: $(VENV)/.dev $(VENV)/.opencl
+	printf '%s\n' lowest newest | xargs -n 1 -P 2 scripts/check-versions.sh $(BIN)/python
 
 benchmark: $(VENV)/.opencl
 	$(BIN)/python -m benchmarks.engine $(ARGS)

@@ -12,4 +12,4 @@ configMapGenerator:
 images:
   - name: qlstm
     newName: registry.example.com/qlstm
-    newTag: 0.2.0
+    newTag: 0.3.0
