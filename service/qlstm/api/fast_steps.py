@@ -13,7 +13,7 @@ from urllib.parse import unquote_to_bytes
 from qlstm.api.codec import Raw
 from qlstm.api.http.inference import STEP_PATH
 from qlstm.api.http.messages import error_reply, reply_type
-from qlstm.api.http.steps import Stepper
+from qlstm.api.http.steps import Stepped, Stepper
 from qlstm.api.schemas import SESSION_ID_PATTERN
 from qlstm.api.service import Service
 from qlstm.api.step_forms import Step, V1Steps, V2Steps, remember
@@ -21,7 +21,6 @@ from qlstm.api.transport.memory import SMALL_BYTES
 from qlstm.api.transport.peers import Peer
 from qlstm.api.v2.infer import INFER_PATHS
 from qlstm.errors import QlstmError
-from qlstm.model import Array
 
 _PATHS = rb"/v1/sessions/(%b)/step|/v2/models/([\w.-]+)(?:/versions/(\w+))?/infer" % SESSION_ID_PATTERN[1:-1].encode()
 _TARGET, _REQUEST_LINE = re.compile(_PATHS), re.compile(rb"POST (?:%b) HTTP/1\.1(?=\r\n)" % _PATHS)
@@ -116,22 +115,14 @@ class FastSteps:
             pass
         exchange.hand_to_routes()
 
-    def _answer(
-        self,
-        request: SmallStep,
-        exchange: Exchange,
-        step: Step,
-        result: Array | QlstmError,
-        reached: int,
-        on_device: int,
-    ) -> None:
+    def _answer(self, request: SmallStep, exchange: Exchange, step: Step, result: Stepped | QlstmError) -> None:
         try:
             if isinstance(result, QlstmError):
                 if result.status < 429:  # Perhaps the model was guessed wrongly.
                     return exchange.hand_to_routes()
                 raise result
-            clipped = self._stepper.clipped_field(step.served, step.values, on_device)
-            status, reply = 200, step.form.write(step, result, reached, clipped)
+            clipped = self._stepper.clipped_field(step.served, step.values, result.clipped)
+            status, reply = 200, step.form.write(step, result.output, result.step, result.token, clipped)
         except Exception as error:
             shown = self._service.report(error)
             status, reply = shown.status, error_reply(shown, reply_type(request.head.headers))

@@ -4,7 +4,7 @@ import asyncio
 import copy
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from fastapi import Depends
@@ -23,8 +23,17 @@ from qlstm.sessions.interface import UNNUMBERED, Key, ModelView, Outcome, Sessio
 JSON_NUMBER_BYTES = 24
 _LAST_SUCCESS = int(Status.REPEATED)
 
-# Gets a request's output [T,O] or its error, the step that its session is at, and the values that the device clipped.
-Answer = Callable[[Array | QlstmError, int, int], None]
+
+class Stepped(NamedTuple):
+    """A request that has applied, or was a repeat."""
+
+    output: Array  # [T,O]
+    step: int
+    token: int
+    clipped: int  # By the device
+
+
+Answer = Callable[[Stepped | QlstmError], None]
 
 
 class Stepper:
@@ -46,8 +55,8 @@ class Stepper:
 
     def advance(
         self, model: ModelView, key: Key, operation: int, inputs: Array, step: int | None, token: int
-    ) -> asyncio.Future[tuple[Array, int, int]]:
-        future: asyncio.Future[tuple[Array, int, int]] = asyncio.get_running_loop().create_future()
+    ) -> asyncio.Future[Stepped]:
+        future: asyncio.Future[Stepped] = asyncio.get_running_loop().create_future()
         self.submit(model, key, operation, inputs, step, token, partial(_settle, future))
         return future
 
@@ -102,21 +111,21 @@ def _count_clipped(values: Array, model: Model) -> int:
 
 
 def _answer_each(outcome: Outcome, tickets: list[tuple[Answer, str, int]]) -> None:
-    columns = outcome.status.tolist(), outcome.step.tolist(), outcome.counts.tolist()
-    clipped = outcome.clipped_by_row()
-    for row, ((answer, session_id, position), status, step, count) in enumerate(zip(tickets, *columns, strict=True)):
+    columns = outcome.status.tolist(), outcome.step.tolist(), outcome.counts.tolist(), outcome.token.tolist()
+    rows = zip(tickets, *columns, outcome.clipped_by_row(), strict=True)
+    for row, ((answer, session_id, position), status, step, count, token, clipped) in enumerate(rows):
         if status <= _LAST_SUCCESS:
-            answer(outcome.output[row, :count], step, clipped[row])
+            answer(Stepped(outcome.output[row, :count], step, token, clipped))
         elif outcome.error is not None:
-            answer(copy.copy(outcome.error), step, 0)  # A route may change its error's status.
+            answer(copy.copy(outcome.error))  # A route may change its error's status.
         else:
-            answer(refusal(session_id, status, position, step), step, 0)
+            answer(refusal(session_id, status, position, step))
 
 
-def _settle(future: asyncio.Future[Any], result: Array | QlstmError, step: int, clipped: int) -> None:
+def _settle(future: asyncio.Future[Stepped], result: Stepped | QlstmError) -> None:
     if future.cancelled():
         return
     if isinstance(result, QlstmError):
         future.set_exception(result)
     else:
-        future.set_result((result, step, clipped))
+        future.set_result(result)

@@ -60,6 +60,7 @@ def separated(outcome: Outcome, rows: Rows, firsts: Integers) -> Outcome:
     output[beyond] = 0
     clipped = None if outcome.clipped is None else np.where(beyond, 0, outcome.clipped[taken])
     step, durable_step = outcome.step[source] - later_steps, outcome.durable_step[source]
+    token = outcome.token[source]
     return Outcome(
-        numbers, status, step, offset, np.minimum(durable_step, step), counts, output, clipped, outcome.error
+        numbers, status, step, offset, np.minimum(durable_step, step), counts, token, output, clipped, outcome.error
     )
