@@ -16,11 +16,13 @@ START_SECONDS = 120
 
 
 @contextmanager
-def running_server(folder: Path, options: Sequence[str] = ()) -> Iterator[tuple[str, int]]:
-    """Gives its URL and its process id."""
+def running_server(
+    folder: Path, options: Sequence[str] = (), python: str = sys.executable
+) -> Iterator[tuple[str, int]]:
+    """Gives its URL and its process id. `python` may have another installation of qlstm."""
     log = folder / "server.log"
     with log.open("w") as output:
-        command = [*QLSTM, "serve", str(folder), "--host", "127.0.0.1", "--port", "0", *options]
+        command = [python, *QLSTM[1:], "serve", str(folder), "--host", "127.0.0.1", "--port", "0", *options]
         env = os.environ | {"QLSTM_STATE": str(folder / "state" / "state.db")}
         process = subprocess.Popen(command, stdout=output, stderr=output, env=env)
     try:
