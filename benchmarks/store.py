@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from qlstm.sessions.durability.store import Store, Write, open_store
+from qlstm.sessions.store import Store, Write, open_store
 
 # Sessions in a call, and the bytes of each one's record
 CASES = ((1, 1500), (100, 1500), (10_000, 1500), (1, 72_000), (1000, 72_000))

@@ -4,14 +4,14 @@ import re
 from dataclasses import fields
 from pathlib import Path
 
-import qlstm.api.server  # noqa: F401 - It loads every error that a server can give.
+import qlstm.server.main  # noqa: F401 - It loads every error that a server can give.
 from qlstm.api.schemas import InferRequest
 from qlstm.api.stream import frames
 from qlstm.api.stream.packed import Packed
 from qlstm.api.stream.simple import Simple
 from qlstm.errors import QlstmError
-from qlstm.sessions.interface import Status
 from qlstm.sessions.limits import Limits
+from qlstm.sessions.messages import Status
 
 UNITS = {"": 1, "MiB": 1 << 20, "GiB": 1 << 30}
 

@@ -5,10 +5,10 @@ from functools import partial
 import numpy as np
 import pytest
 
-from qlstm.api.workers.store_process import StoreProcess
-from qlstm.sessions.durability.store import MissingBundle, UnusableStore, Write, open_store
-from qlstm.sessions.durability.store.checksums import version_of
-from qlstm.sessions.durability.store.interface import PART_BYTES
+from qlstm.server.store_process import StoreProcess
+from qlstm.sessions.store import MissingBundle, UnusableStore, Write, open_store
+from qlstm.sessions.store.checksums import version_of
+from qlstm.sessions.store.interface import PART_BYTES
 
 VERSION = version_of(b"bundle")
 

@@ -17,7 +17,7 @@ from manual import program_of
 from qlstm import reference, wire
 from qlstm.model import write_bundle
 from qlstm.sessions.durability.snapshot import Snapshot
-from qlstm.sessions.interface import Status
+from qlstm.sessions.messages import Status
 from random_models import random_codes
 from serving import error_of, serve, wait_until
 from streaming import CODES, EXPECTED, MODELS, SMALL, Stream

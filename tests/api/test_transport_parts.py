@@ -8,8 +8,8 @@ import pytest
 
 from qlstm.api.stream.progress import GrantedHandles
 from qlstm.api.transport.memory import SMALL_BYTES, Account, Budget
-from qlstm.sessions.interface import NO_HANDLE
 from qlstm.sessions.limits import Limits
+from qlstm.sessions.messages import NO_HANDLE
 
 
 @pytest.mark.parametrize("seed", range(5))

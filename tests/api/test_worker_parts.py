@@ -11,18 +11,18 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.parser import text_string_to_metric_families
 
 from client_models import MODEL
-from qlstm.api.process import memory_file
+from qlstm.api import metrics
 from qlstm.api.transport.allowances import Allowances, board_shape
 from qlstm.api.transport.memory import SMALL_BYTES, Account
-from qlstm.api.workers import metrics
-from qlstm.api.workers.arena import Arena
-from qlstm.api.workers.channel import LENT_BYTES, Channel
-from qlstm.api.workers.count import default_workers, usable_cores
-from qlstm.api.workers.models import ReceivedModels, SentModels
 from qlstm.model.bundle import bundle_bytes
+from qlstm.server.arena import Arena
+from qlstm.server.channel import LENT_BYTES, Channel
+from qlstm.server.models import ReceivedModels, SentModels
+from qlstm.server.process import memory_file
+from qlstm.server.workers.count import default_workers, usable_cores
 from qlstm.sessions.errors import Overloaded, StepConflict
-from qlstm.sessions.interface import ModelView
 from qlstm.sessions.limits import Limits
+from qlstm.sessions.messages import ModelView
 from random_graphs import random_graph
 
 ARENA = 1 << 20
@@ -66,13 +66,13 @@ def test_cores_heed_affinity_and_a_containers_limit(tmp_path, monkeypatch, group
 
 
 def test_pages_past_the_kept_ones_go_back_only_once_they_are_out_of_use(monkeypatch):
-    monkeypatch.setattr("qlstm.api.workers.arena._KEPT_BYTES", ARENA // 4)
-    monkeypatch.setattr("qlstm.api.workers.arena._UNUSED_SECONDS", 3600)
+    monkeypatch.setattr("qlstm.server.arena._KEPT_BYTES", ARENA // 4)
+    monkeypatch.setattr("qlstm.server.arena._UNUSED_SECONDS", 3600)
     arena = Arena(file := memory_file(ARENA))
     arena.allocate(ARENA)[:] = 1
     arena.trim()
     assert os.fstat(file).st_blocks * 512 == ARENA
-    monkeypatch.setattr("qlstm.api.workers.arena._UNUSED_SECONDS", 0)
+    monkeypatch.setattr("qlstm.server.arena._UNUSED_SECONDS", 0)
     held = arena.allocate(ARENA // 2)
     arena.trim()
     assert os.fstat(file).st_blocks * 512 == ARENA // 2 and held.all()

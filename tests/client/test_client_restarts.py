@@ -14,7 +14,7 @@ from qlstm import reference
 from qlstm.cli import main
 from qlstm.client import Status
 from qlstm.model import Model, write_bundle
-from qlstm.sessions.durability.store.sqlite_rows import HEAD
+from qlstm.sessions.store.sqlite_rows import HEAD
 from serving import reserved_port, serve
 
 X, Y = CODES[0], EXPECTED[0]

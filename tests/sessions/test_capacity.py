@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from qlstm.sessions.batching.capacity import ALWAYS_ADMITTED, OWN_LOOP, RESERVE_SECONDS, Capacity
+from qlstm.sessions.capacity import ALWAYS_ADMITTED, OWN_LOOP, RESERVE_SECONDS, Capacity
 from qlstm.sessions.errors import Overloaded
 from qlstm.sessions.limits import Limits
 from qlstm.sessions.table import SessionTable

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from qlstm.sessions.durability import checkpoints
-from qlstm.sessions.durability.store.interface import PART_BYTES
-from qlstm.sessions.interface import Operation, Status
+from qlstm.sessions.messages import Operation, Status
+from qlstm.sessions.store.interface import PART_BYTES
 from session_bench import INPUTS, Gate, bundle, catalog, key, packed, play, serve_once, store, until  # noqa: F401
 
 same = np.testing.assert_array_equal

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from qlstm.sessions.batching import gatherer as gathering
-from qlstm.sessions.batching.backlog import joinable
-from qlstm.sessions.batching.gatherer import Gatherer
+from qlstm.api import outbox as gathering
+from qlstm.api.outbox import Gatherer
+from qlstm.sessions.backlog import joinable
 from qlstm.sessions.errors import Unavailable
-from qlstm.sessions.interface import UNNUMBERED, Operation, Outcome
+from qlstm.sessions.messages import UNNUMBERED, Operation, Outcome
 
 
 class Model:

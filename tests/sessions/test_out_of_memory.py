@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from qlstm.errors import QlstmError
-from qlstm.sessions.durability.store import StoreUnavailable, Write, open_store
-from qlstm.sessions.durability.store.checksums import version_of
 from qlstm.sessions.errors import UnknownSession
+from qlstm.sessions.store import StoreUnavailable, Write, open_store
+from qlstm.sessions.store.checksums import version_of
 from redis_server import RedisServer
 from session_bench import bundle, catalog, key, play, serve_once, store, until  # noqa: F401
 

@@ -13,12 +13,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from qlstm.api.workers.agent import Agent
-from qlstm.api.workers.arena import shared_file
-from qlstm.api.workers.proxy import RemoteSessions
+from qlstm.api.engine_client import RemoteSessions
 from qlstm.engine import Device, batch
+from qlstm.server.arena import shared_file
+from qlstm.server.link import Agent
 from qlstm.sessions.catalog.versions import Catalog
-from qlstm.sessions.interface import Operation, Rows, Status
+from qlstm.sessions.messages import Operation, Rows, Status
 from session_bench import INPUTS, LIMITS, bundle, catalog, key, packed, play, store, submit, until  # noqa: F401
 
 pytestmark = pytest.mark.exactness
@@ -83,7 +83,7 @@ def test_a_large_frame_pins_its_workers_memory_and_a_crowd_of_small_ones_does_no
         resident.append(sum(os.fstat(file).st_blocks * 512 for file in arenas))
         return pin(*place)
 
-    monkeypatch.setattr("qlstm.api.workers.agent._PINNING_BYTES", 2000)
+    monkeypatch.setattr("qlstm.server.link._PINNING_BYTES", 2000)
     monkeypatch.setattr(apart.device, "pin", note_and_pin)
 
     async def scenario(bench):

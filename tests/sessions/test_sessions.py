@@ -10,11 +10,11 @@ import pytest
 from qlstm.errors import DeviceError, InvalidInput, QlstmError
 from qlstm.model import Model, bundle_bytes, parse_bundle
 from qlstm.sessions.catalog.versions import Catalog
-from qlstm.sessions.durability.store import StoreUnavailable
 from qlstm.sessions.errors import Conflict, Overloaded, StepConflict, UnknownSession
-from qlstm.sessions.interface import UNNUMBERED, Key, Status
 from qlstm.sessions.limits import Limits
+from qlstm.sessions.messages import UNNUMBERED, Key, Status
 from qlstm.sessions.service import LocalSessions
+from qlstm.sessions.store import StoreUnavailable
 from random_models import random_integer_lstm
 from session_bench import INPUTS, Bench, bundle, catalog, key, play, store  # noqa: F401
 

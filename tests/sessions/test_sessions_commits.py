@@ -12,10 +12,10 @@ import pytest
 
 from qlstm.sessions.catalog.versions import Catalog
 from qlstm.sessions.durability import store_thread
-from qlstm.sessions.durability.store import StoreUnavailable
 from qlstm.sessions.errors import SessionExpired, Unavailable
-from qlstm.sessions.interface import Key, Status
 from qlstm.sessions.limits import Limits
+from qlstm.sessions.messages import Key, Status
+from qlstm.sessions.store import StoreUnavailable
 from session_bench import Gate, bundle, catalog, key, play, serve_once, store, until  # noqa: F401
 
 same = np.testing.assert_array_equal

@@ -11,11 +11,11 @@ import pytest
 
 from qlstm.errors import QlstmError
 from qlstm.sessions.catalog.versions import Catalog
-from qlstm.sessions.durability.store import Write, open_store
 from qlstm.sessions.errors import Conflict, DamagedSession, OverLimit, Overloaded, UnknownModel, UnknownSession
-from qlstm.sessions.interface import Key, Operation, Status
 from qlstm.sessions.limits import Limits
+from qlstm.sessions.messages import Key, Operation, Status
 from qlstm.sessions.service import LocalSessions
+from qlstm.sessions.store import Write, open_store
 from redis_server import RedisServer
 from session_bench import LIMITS, Bench, Gate, advance, bundle, catalog, key, open_keys, play, serve_once, store  # noqa: F401
 
@@ -252,11 +252,11 @@ def failing_once(real):
         "durability.records.read_session",
         "durability.records.restore",
         "stepping._Stepping._check",
-        "batching.run.copy_input",
-        "batching.run.fingerprint_steps",
+        "run.copy_input",
+        "run.fingerprint_steps",
         "table.Change.__post_init__",
         "durability.records.of_change",
-        "durability.store.sqlite.SqliteStore.commit",
+        "store.sqlite.SqliteStore.commit",
     ],
 )
 def test_any_error_on_a_requests_way_fails_that_request_alone(serve_once, play, monkeypatch, place):

@@ -6,11 +6,11 @@ import msgpack
 import numpy as np
 import pytest
 
-from qlstm.sessions.batching.scheduler import PIECE_SECONDS, PIECE_STEPS, BatchBudget, Scheduler
-from qlstm.sessions.batching.turns import Turns
 from qlstm.sessions.durability.snapshot import MAGIC, Snapshot
 from qlstm.sessions.errors import InvalidSnapshot
 from qlstm.sessions.fingerprint import fingerprint_steps
+from qlstm.sessions.scheduler import PIECE_SECONDS, PIECE_STEPS, BatchBudget, Scheduler
+from qlstm.sessions.turns import Turns
 
 
 @pytest.mark.parametrize("seed", range(10))

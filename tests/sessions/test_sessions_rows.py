@@ -11,17 +11,17 @@ import numpy as np
 import pyopencl as cl
 import pytest
 
+from qlstm.api.outbox import Gatherer
 from qlstm.sessions import stepping
 from qlstm.sessions.answers import KeptAnswers
-from qlstm.sessions.batching.gatherer import Gatherer
-from qlstm.sessions.batching.scheduler import PIECE_STEPS
 from qlstm.sessions.catalog.versions import Catalog
-from qlstm.sessions.durability.store import open_store
 from qlstm.sessions.errors import EndedOnOtherVersion, OverLimit, Overloaded, StepConflict
 from qlstm.sessions.fingerprint import add_fingerprints, fingerprint_chunks, fingerprint_rows, fingerprint_steps
-from qlstm.sessions.interface import UNNUMBERED, Operation, Rows, Status
 from qlstm.sessions.limits import Footprint, Limits
+from qlstm.sessions.messages import UNNUMBERED, Operation, Rows, Status
+from qlstm.sessions.scheduler import PIECE_STEPS
 from qlstm.sessions.service import LocalSessions
+from qlstm.sessions.store import open_store
 from redis_server import RedisServer
 from session_bench import INPUTS, LIMITS, Bench, Gate, bundle, catalog, key, packed, play, serve_once, store, until  # noqa: F401
 

@@ -10,9 +10,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from qlstm.sessions.durability.store import Counts, MissingBundle, Record, StoreUnavailable, Write, open_store
-from qlstm.sessions.durability.store.checksums import version_of
-from qlstm.sessions.durability.store.interface import (
+from qlstm.sessions.store import Counts, MissingBundle, Record, StoreUnavailable, Write, open_store
+from qlstm.sessions.store.checksums import version_of
+from qlstm.sessions.store.interface import (
     BUNDLE_SECONDS,
     CLAIM_SECONDS,
     NO_VERSION,
@@ -296,7 +296,7 @@ def test_threads_that_fight_over_a_session_lose_no_update(store):
 
 WRITER = """
 import itertools, sys
-from qlstm.sessions.durability.store import open_store
+from qlstm.sessions.store import open_store
 store = open_store(sys.argv[1])
 store.put_bundle(sys.argv[2], b"one")
 keys = [str(number) for number in range(1500)]

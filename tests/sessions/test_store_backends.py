@@ -15,8 +15,8 @@ from pathlib import Path
 import pytest
 
 from qlstm.errors import QlstmError
-from qlstm.sessions.durability.store import StoreUnavailable, UnusableStore, Write, open_store, redis_link
-from qlstm.sessions.durability.store.checksums import version_of
+from qlstm.sessions.store import StoreUnavailable, UnusableStore, Write, open_store, redis_link
+from qlstm.sessions.store.checksums import version_of
 from redis_server import Proxy, RedisServer, free_port
 from serving import wait_until
 
@@ -61,7 +61,7 @@ def test_two_servers_cannot_share_a_file(tmp_path, new):
     with open_store(path) as store:
         with pytest.raises(UnusableStore, match=r"another process uses .* --state FILE"):
             open_store(path)
-        script = "import sys; from qlstm.sessions.durability.store import open_store; open_store(sys.argv[1])"
+        script = "import sys; from qlstm.sessions.store import open_store; open_store(sys.argv[1])"
         other = subprocess.run([sys.executable, "-c", script, link], capture_output=True, text=True)
         assert "another process uses" in other.stderr
         create(store)
@@ -88,9 +88,9 @@ def test_a_place_that_cannot_hold_a_file(tmp_path):
 
 AS_ANOTHER_USER = """
 import os, sys
-import qlstm.sessions.durability.store.sqlite
+import qlstm.sessions.store.sqlite
 os.setgid(12345), os.setuid(12345)
-qlstm.sessions.durability.store.open_store(sys.argv[1]).probe()
+qlstm.sessions.store.open_store(sys.argv[1]).probe()
 """
 
 
@@ -109,7 +109,7 @@ def test_another_users_file_opens_through_its_group():
 
 EACH_CALL = """
 import os, sys
-from qlstm.sessions.durability.store import open_store
+from qlstm.sessions.store import open_store
 def done(name): os.write(1, f"after {name}".encode())
 store = open_store(sys.argv[1]); done("open")
 store.put_bundle("v", b""); done("put_bundle")

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from qlstm.cli import main
-from qlstm.sessions.durability.store import UnusableStore, Write, open_store
-from qlstm.sessions.durability.store.checksums import version_of
+from qlstm.sessions.store import UnusableStore, Write, open_store
+from qlstm.sessions.store.checksums import version_of
 from redis_server import RedisServer
 from serving import wait_until
 
@@ -21,7 +21,7 @@ KEYS = [f"/{number}" for number in range(300)]
 STORED = Path(__file__).parents[1] / "fixtures/stored"
 CRASH = f"""
 import os, sys
-from qlstm.sessions.durability.store import open_store
+from qlstm.sessions.store import open_store
 store = open_store(sys.argv[1])
 for key in {KEYS[:30]}:
     store.commit([(key, store.claim([key])[0].epoch, {V1!r}, 4e9, b"later" * 200)])

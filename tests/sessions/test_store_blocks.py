@@ -6,9 +6,9 @@ from contextlib import closing
 
 import pytest
 
-from qlstm.sessions.durability.store import Write, open_store, sqlite, sqlite_answers
-from qlstm.sessions.durability.store.checksums import version_of
-from qlstm.sessions.durability.store.interface import PART_BYTES
+from qlstm.sessions.store import Write, open_store, sqlite, sqlite_answers
+from qlstm.sessions.store.checksums import version_of
+from qlstm.sessions.store.interface import PART_BYTES
 
 VERSION = version_of(b"one")
 KEYS = [f"ann/{number}" for number in range(400)]

@@ -16,9 +16,9 @@ import pytest
 from client_models import CODES, EXPECTED, MODEL
 from qlstm import wire
 from qlstm.model import write_bundle
-from qlstm.sessions.durability.store import Record, UnusableStore, Write, open_store
-from qlstm.sessions.durability.store.checksums import version_of
-from qlstm.sessions.durability.store.sqlite_rows import HEAD
+from qlstm.sessions.store import Record, UnusableStore, Write, open_store
+from qlstm.sessions.store.checksums import version_of
+from qlstm.sessions.store.sqlite_rows import HEAD
 from redis_server import RedisServer
 from serving import error_of, serve
 

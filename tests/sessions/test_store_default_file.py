@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from qlstm.sessions.durability.store import open_store
+from qlstm.sessions.store import open_store
 from serving import serve
 from stored_files import FOLDER
 

@@ -12,9 +12,9 @@ import msgpack
 import pytest
 import redis
 
-from qlstm.sessions.durability.store import Record, Write, open_store
-from qlstm.sessions.durability.store.checksums import version_of
-from qlstm.sessions.durability.store.redis_link import RedisLink
+from qlstm.sessions.store import Record, Write, open_store
+from qlstm.sessions.store.checksums import version_of
+from qlstm.sessions.store.redis_link import RedisLink
 from redis_server import RedisServer
 from stored_files import FOLDER
 
@@ -36,11 +36,11 @@ def check_whole(location, others=0):
 # Past the limit the kernel ends the process, in the middle of a write.
 DYING = """
 import resource, signal, sys
-import qlstm.sessions.durability.store.sqlite
+import qlstm.sessions.store.sqlite
 signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[2]),) * 2)
-qlstm.sessions.durability.store.open_store(sys.argv[1])
+qlstm.sessions.store.open_store(sys.argv[1])
 """
 
 

@@ -41,7 +41,7 @@ class Server:
         found = []
         for child in psutil.Process(self.process.pid).children():
             with suppress(psutil.Error):
-                found += [child] if "qlstm.api.workers.main" in child.cmdline() else []
+                found += [child] if "qlstm.server.workers.main" in child.cmdline() else []
         return found
 
     def send(self, method, path, media_type=wire.MSGPACK, **fields):
@@ -123,7 +123,7 @@ def serve(folder, *options, env=None, port=0, prelude="", trust=None):
 
 def _for_workers(prelude, folder):
     """Variables that make worker processes run the prelude too."""
-    code = f"import sys\nif 'qlstm.api.workers.main' in sys.orig_argv:\n    exec({prelude!r})\n"
+    code = f"import sys\nif 'qlstm.server.workers.main' in sys.orig_argv:\n    exec({prelude!r})\n"
     (folder / "sitecustomize.py").write_text(code)
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
 

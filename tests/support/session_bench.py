@@ -11,11 +11,11 @@ import pytest
 from qlstm import reference
 from qlstm.model import Model, bundle_bytes, parse_bundle
 from qlstm.sessions.catalog.versions import Catalog
-from qlstm.sessions.durability.store import open_store
 from qlstm.sessions.errors import refusal
-from qlstm.sessions.interface import UNNUMBERED, Key, Operation, Rows, Status
 from qlstm.sessions.limits import Limits
+from qlstm.sessions.messages import UNNUMBERED, Key, Operation, Rows, Status
 from qlstm.sessions.service import LocalSessions
+from qlstm.sessions.store import open_store
 from random_models import random_codes, random_integer_lstm
 
 INPUTS = 12

@@ -12,7 +12,7 @@ from websockets.sync.client import connect
 
 from qlstm import reference
 from qlstm.model import Model, write_bundle
-from qlstm.sessions.interface import Status
+from qlstm.sessions.messages import Status
 from random_models import random_integer_dense, random_integer_lstm
 from redis_server import RedisServer
 from serving import error_of, serve, wait_until

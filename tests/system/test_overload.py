@@ -80,7 +80,7 @@ def test_the_bench_counts_refusals_apart(server, capsys, transport):
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_silent_caller_has_a_measured_reserve_until_it_leaves(tmp_path, workers):
     write_bundle(AUDIO, tmp_path / "audio.safetensors")
-    lasting = "import qlstm.sessions.batching.capacity as capacity; capacity.RESERVE_SECONDS = 1e6"
+    lasting = "import qlstm.sessions.capacity as capacity; capacity.RESERVE_SECONDS = 1e6"
     with serve(tmp_path, "--workers", workers, prelude=lasting) as server, qlstm.Client(server.url) as client:
         assert server.metric("qlstm_pool_rows_used") == 0
         with client.stream("audio"):

@@ -9,7 +9,7 @@ import pytest
 from qlstm import reference
 from qlstm.model import read_bundle
 from qlstm.model.bundle import FORMAT_VERSION, LAYER_CLASSES
-from qlstm.sessions.durability.store import open_store
+from qlstm.sessions.store import open_store
 from redis_server import RedisServer
 from stored_files import BUFFERED, FOLDER, STEPS, bundles_of, serve_with_key, triton
 from streaming import stream_to

@@ -211,7 +211,7 @@ def test_silent_sockets_are_bounded_over_all_workers_and_keep_nobody_out(server)
 
 @pytest.mark.slow
 def test_a_hung_worker_is_replaced(folder):
-    prelude = "import sys\nif 'serve' in sys.orig_argv:\n from qlstm.api.workers import pool; pool._MISSES_TO_KILL = 4"
+    prelude = "from qlstm.server.workers import supervisor; supervisor._MISSES_TO_KILL = 4"
     with serve(folder, *TWO, prelude=prelude) as server:
         hung = server.workers[0]
         hung.suspend()
@@ -261,7 +261,7 @@ def test_no_worker_outlives_a_killed_parent(folder):
 
 def test_the_server_stops_if_the_stores_process_dies_and_has_lost_nothing(folder, tmp_path):
     state = ("--state", tmp_path / "state.db")
-    prelude = "import sys\nif 'serve' in sys.orig_argv:\n from qlstm.api import server; server.FAULT_SECONDS = 1"
+    prelude = "import sys\nif 'serve' in sys.orig_argv:\n from qlstm.server import main; main.FAULT_SECONDS = 1"
     with serve(folder, *TWO, *state, prelude=prelude) as server:
         session = server.open("small")
         server.call("POST", f"{session}/step", input=CODES[0, 0])

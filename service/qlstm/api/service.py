@@ -15,7 +15,7 @@ from qlstm.api.timing import LabelledDurations
 from qlstm.api.transport.allowances import Allowances
 from qlstm.errors import QlstmError
 from qlstm.sessions.errors import Overloaded, StepConflict
-from qlstm.sessions.interface import Sessions
+from qlstm.sessions.messages import Sessions
 
 log = logging.getLogger(__name__)
 

@@ -23,7 +23,7 @@ from qlstm.api.service import Service
 from qlstm.api.v2 import bodies as v2_bodies
 from qlstm.api.v2 import infer as v2
 from qlstm.model import Array, Model
-from qlstm.sessions.interface import ANY_TOKEN, Key, ModelView, Operation
+from qlstm.sessions.messages import ANY_TOKEN, Key, ModelView, Operation
 
 K = TypeVar("K")
 V = TypeVar("V")

@@ -11,9 +11,9 @@ import uvicorn
 
 from qlstm.api import stopping
 from qlstm.api.app import create_app
+from qlstm.api.http_protocol import HttpProtocol
 from qlstm.api.service import Service
-from qlstm.api.transport.protocols import HttpProtocol
-from qlstm.sessions.batching.loop_watch import watch_loop
+from qlstm.sessions.loop_watch import watch_loop
 
 KEEP_ALIVE_SECONDS = 75  # Longer than most clients and proxies keep a connection, so that they close it first
 BACKLOG = 4096

@@ -20,8 +20,8 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from qlstm.sessions.durability.store import is_url, sqlite_backup
-    from qlstm.sessions.durability.store.default_file import default_file
+    from qlstm.sessions.store import is_url, sqlite_backup
+    from qlstm.sessions.store.default_file import default_file
 
     if is_url(arguments.state):
         raise InvalidInput(

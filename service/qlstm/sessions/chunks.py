@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from qlstm.sessions.fingerprint import fingerprint_chunks
 from qlstm.sessions.inputs import copy_input, windows
-from qlstm.sessions.interface import Integers
+from qlstm.sessions.messages import Integers
 
 
 class Chunks:

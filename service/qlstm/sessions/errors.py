@@ -4,8 +4,8 @@ import logging
 from typing import Any
 
 from qlstm.errors import DeviceError, InvalidInput, QlstmError
-from qlstm.sessions.durability.store import StoreUnavailable
-from qlstm.sessions.interface import ModelView, Status
+from qlstm.sessions.messages import ModelView, Status
+from qlstm.sessions.store import StoreUnavailable
 
 log = logging.getLogger(__name__)
 

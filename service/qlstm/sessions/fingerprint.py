@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qlstm.sessions.inputs import cut_rows
-from qlstm.sessions.interface import UNNUMBERED, Integers, Rows
+from qlstm.sessions.messages import UNNUMBERED, Integers, Rows
 
 _MOST_BYTES_AT_ONCE = 8 << 20  # Of what an event loop fingerprints
 

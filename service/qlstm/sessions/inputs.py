@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike, NDArray
 from qlstm.errors import InvalidInput
 from qlstm.model import Model
 from qlstm.model.model import MAX_SAMPLE
-from qlstm.sessions.interface import Integers, Status
+from qlstm.sessions.messages import Integers, Status
 from qlstm.wire import to_float16, to_pcm
 
 _PCM_SCALE = np.float32(1 / 32768)

@@ -11,7 +11,7 @@ from qlstm.sessions.catalog.versions import Catalog, ServedModel
 from qlstm.sessions.durability.snapshot import Snapshot
 from qlstm.sessions.errors import Conflict, InvalidSnapshot, StepConflict, version_mismatch
 from qlstm.sessions.fingerprint import fingerprint_bytes
-from qlstm.sessions.interface import ANY_TOKEN, UNNUMBERED, Key, Operation, SessionInfo
+from qlstm.sessions.messages import ANY_TOKEN, UNNUMBERED, Key, Operation, SessionInfo
 from qlstm.sessions.table import Change, SessionTable, Slots
 
 Result = tuple[SessionInfo, Change | None]

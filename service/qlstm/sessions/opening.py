@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from qlstm.engine import FRESH_ROW
 from qlstm.sessions.catalog.versions import ServedModel
-from qlstm.sessions.interface import ANY_TOKEN, NO_HANDLE, Opened, Operation, Status
+from qlstm.sessions.messages import ANY_TOKEN, NO_HANDLE, Opened, Operation, Status
 from qlstm.sessions.table import Change, SessionTable, Slots
 
 

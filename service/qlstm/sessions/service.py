@@ -14,21 +14,19 @@ from prometheus_client import generate_latest
 
 from qlstm.errors import DeviceError, InvalidInput, QlstmError
 from qlstm.sessions import lifecycle, opening
-from qlstm.sessions.batching.admission import Cost
-from qlstm.sessions.batching.capacity import OWN_LOOP, Capacity
-from qlstm.sessions.batching.costs import FrameCost
-from qlstm.sessions.batching.dispatcher import Dispatcher
-from qlstm.sessions.batching.intake import Intake
-from qlstm.sessions.batching.jobs import Control, Infer, Upkeep
-from qlstm.sessions.batching.row_job import Allocate
+from qlstm.sessions.admission import Cost
+from qlstm.sessions.capacity import OWN_LOOP, Capacity
 from qlstm.sessions.catalog.versions import Catalog, ServedModel
+from qlstm.sessions.costs import FrameCost
 from qlstm.sessions.durability import listing
 from qlstm.sessions.durability.checkpoints import Checkpoints
 from qlstm.sessions.durability.claims import restore_model
 from qlstm.sessions.durability.snapshot import Snapshot
-from qlstm.sessions.durability.store import Store, StoreUnavailable
 from qlstm.sessions.errors import Unavailable
-from qlstm.sessions.interface import (
+from qlstm.sessions.jobs import Control, Infer, Upkeep
+from qlstm.sessions.limits import Limits
+from qlstm.sessions.loop import Dispatcher
+from qlstm.sessions.messages import (
     ANY_TOKEN,
     UNNUMBERED,
     Flags,
@@ -43,8 +41,10 @@ from qlstm.sessions.interface import (
     Rows,
     SessionInfo,
 )
-from qlstm.sessions.limits import Limits
 from qlstm.sessions.metrics import Metrics
+from qlstm.sessions.queue import Intake
+from qlstm.sessions.row_job import Allocate
+from qlstm.sessions.store import Store, StoreUnavailable
 from qlstm.sessions.table import Change, HoldingStream, SessionTable, Slots
 
 T = TypeVar("T")

@@ -9,15 +9,15 @@ from numpy import count_nonzero  # Several times quicker than `any`
 from numpy.typing import NDArray
 
 from qlstm.engine import FRESH_ROW
-from qlstm.sessions.batching.jobs import NO_SLOTS, OK, Finished, Infer
-from qlstm.sessions.batching.row_job import ENDING, STARTING, RowJob
-from qlstm.sessions.batching.run import Run, Started
-from qlstm.sessions.batching.scheduler import SHORT_STEPS
 from qlstm.sessions.chunks import Chunks, EvenChunks, JoinedSteps
 from qlstm.sessions.durability import records
 from qlstm.sessions.errors import Conflict, not_finite
 from qlstm.sessions.inputs import as_type
-from qlstm.sessions.interface import ANY_TOKEN, NO_HANDLE, UNNUMBERED, Integers, Operation, Outcome, Status
+from qlstm.sessions.jobs import NO_SLOTS, OK, Finished, Infer
+from qlstm.sessions.messages import ANY_TOKEN, NO_HANDLE, UNNUMBERED, Integers, Operation, Outcome, Status
+from qlstm.sessions.row_job import ENDING, STARTING, RowJob
+from qlstm.sessions.run import Run, Started
+from qlstm.sessions.scheduler import SHORT_STEPS
 from qlstm.sessions.table import Change, SessionTable
 
 _ALL = slice(None)

@@ -17,11 +17,11 @@ from qlstm.engine import FRESH_ROW
 from qlstm.errors import QlstmError
 from qlstm.sessions.answers import KeptAnswers
 from qlstm.sessions.catalog.versions import ServedModel
-from qlstm.sessions.durability.store import Record
 from qlstm.sessions.errors import DamagedSession, Overloaded, SessionExpired, UnknownSession
-from qlstm.sessions.interface import ANY_TOKEN, UNNUMBERED, Key, Operation, Status
 from qlstm.sessions.limits import Limits
+from qlstm.sessions.messages import ANY_TOKEN, UNNUMBERED, Key, Operation, Status
 from qlstm.sessions.shares import Shares
+from qlstm.sessions.store import Record
 
 Slots = NDArray[np.int64]
 PARKED = -1  # In place of a row

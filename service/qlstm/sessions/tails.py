@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from qlstm.errors import PoolFull
 from qlstm.sessions.inputs import copy_input
-from qlstm.sessions.interface import Integers
+from qlstm.sessions.messages import Integers
 
 
 class Tails:

@@ -14,7 +14,7 @@ from qlstm.errors import InvalidInput
 from qlstm.model import Array, Model
 from qlstm.sessions.errors import OverLimit, UnknownSession
 from qlstm.sessions.inputs import encode_values
-from qlstm.sessions.interface import ANY_TOKEN, Key, Operation
+from qlstm.sessions.messages import ANY_TOKEN, Key, Operation
 
 STEP_PATH = "/v1/sessions/{id}/step"
 STEP_SHAPE = (1,), "[{}]; several steps go to /sequence"  # The numbers of axes allowed, and how to say so

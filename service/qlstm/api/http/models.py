@@ -13,7 +13,7 @@ from qlstm.api.http.routing import TheService, bytes_content, new_router
 from qlstm.api.http.steps import JSON_NUMBER_BYTES
 from qlstm.files import checked_steps, parse_csv, split_columns, takes_samples
 from qlstm.sessions.errors import OverLimit
-from qlstm.sessions.interface import ModelView
+from qlstm.sessions.messages import ModelView
 
 _MAX_CSV_BYTES = 1 << 20
 

@@ -16,7 +16,7 @@ from qlstm.api.service import when_queue_has_room
 from qlstm.errors import InvalidInput
 from qlstm.sessions.durability.snapshot import Snapshot
 from qlstm.sessions.errors import Conflict, SessionExpired, UnknownSession
-from qlstm.sessions.interface import ANY_TOKEN, Key, SessionInfo, Sessions
+from qlstm.sessions.messages import ANY_TOKEN, Key, SessionInfo, Sessions
 
 _DELETES_AT_ONCE = 256  # They share a commit, and other requests may have to wait behind them.
 _Token = Annotated[schemas.TokenQuery, Query()]

@@ -11,14 +11,14 @@ from fastapi import Depends
 
 from qlstm.api.codec import INLINE_ARRAY_SIZE
 from qlstm.api.http.messages import WireRequest
+from qlstm.api.outbox import Gatherer
 from qlstm.api.ports import ReplyForm
 from qlstm.api.service import Service
 from qlstm.errors import InvalidInput, QlstmError
 from qlstm.model import Array, Model
 from qlstm.model.clipping import clips_input, count_clipped_input
-from qlstm.sessions.batching.gatherer import Gatherer
 from qlstm.sessions.errors import OverLimit, refusal
-from qlstm.sessions.interface import UNNUMBERED, Key, ModelView, Outcome, Sessions, Status
+from qlstm.sessions.messages import UNNUMBERED, Key, ModelView, Outcome, Sessions, Status
 
 JSON_NUMBER_BYTES = 24
 _LAST_SUCCESS = int(Status.REPEATED)

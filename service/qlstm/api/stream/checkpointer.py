@@ -11,7 +11,7 @@ import numpy as np
 from qlstm.api.stream.progress import Progress
 from qlstm.errors import QlstmError
 from qlstm.sessions.errors import SessionMoved
-from qlstm.sessions.interface import ModelView, Sessions
+from qlstm.sessions.messages import ModelView, Sessions
 
 CHECKPOINT_SECONDS = 1
 _GOLDEN_RATIO = 1.618  # The fractions of its multiples lie far apart, however many there are.

@@ -2,7 +2,7 @@
 
 from qlstm.model import Array, Model
 from qlstm.model.clipping import count_clipped_input
-from qlstm.sessions.interface import Integers, Status
+from qlstm.sessions.messages import Integers, Status
 
 
 def clipped_counts(values: Array, model: Model, status: Array) -> Integers:

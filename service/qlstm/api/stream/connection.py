@@ -22,7 +22,7 @@ from qlstm.api.transport.peers import Peer, RequestTimeout
 from qlstm.api.transport.websocket import Payload, WebSocket
 from qlstm.errors import InvalidInput, QlstmError
 from qlstm.sessions.errors import OverLimit
-from qlstm.sessions.interface import ModelView
+from qlstm.sessions.messages import ModelView
 
 if TYPE_CHECKING:
     from qlstm.api.stream.streams import Streams

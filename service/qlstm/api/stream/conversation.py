@@ -15,7 +15,7 @@ from qlstm.errors import InvalidInput, QlstmError
 from qlstm.model import Array
 from qlstm.model.clipping import clips_input
 from qlstm.sessions.errors import OverLimit
-from qlstm.sessions.interface import ModelView, Outcome, Rows
+from qlstm.sessions.messages import ModelView, Outcome, Rows
 
 if TYPE_CHECKING:
     from qlstm.api.stream.connection import Connection

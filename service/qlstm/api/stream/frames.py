@@ -15,7 +15,7 @@ from qlstm import wire
 from qlstm.api.schemas import MAX_TOKEN, InferRequest, Request, SampleRate, SessionId, StartStep, Tensor, Token, Ttl
 from qlstm.errors import InvalidInput, QlstmError
 from qlstm.sessions.errors import OverLimit
-from qlstm.sessions.interface import ANY_TOKEN, UNNUMBERED
+from qlstm.sessions.messages import ANY_TOKEN, UNNUMBERED
 
 MAX_VALUES = 16384  # Outside binary tensors. The event loop makes an object of each.
 

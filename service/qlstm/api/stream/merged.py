@@ -11,7 +11,7 @@ from qlstm.api.stream.clipping import clipped_counts
 from qlstm.api.stream.conversation import Fields, Reply
 from qlstm.errors import InvalidInput, QlstmError
 from qlstm.sessions.inputs import encode_values, is_ready
-from qlstm.sessions.interface import Operation, Outcome, Rows, Status
+from qlstm.sessions.messages import Operation, Outcome, Rows, Status
 
 if TYPE_CHECKING:
     from qlstm.api.stream.simple import Simple

@@ -15,7 +15,7 @@ from qlstm.api.stream.progress import GrantedHandles, PackedProgress
 from qlstm.errors import InvalidInput
 from qlstm.model import Array
 from qlstm.sessions.inputs import encode_rows, is_ready
-from qlstm.sessions.interface import NO_HANDLE, UNNUMBERED, Integers, Opened, Operation, Outcome, Rows, Status
+from qlstm.sessions.messages import NO_HANDLE, UNNUMBERED, Integers, Opened, Operation, Outcome, Rows, Status
 
 if TYPE_CHECKING:
     from qlstm.api.stream.connection import Connection

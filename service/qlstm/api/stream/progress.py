@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qlstm.errors import InvalidInput, QlstmError
-from qlstm.sessions.interface import NO_HANDLE, Flags, Integers, ModelView
+from qlstm.sessions.messages import NO_HANDLE, Flags, Integers, ModelView
 
 
 class Progress(ABC):

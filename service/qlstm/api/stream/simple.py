@@ -29,7 +29,7 @@ from qlstm.sessions.errors import (
     version_mismatch,
 )
 from qlstm.sessions.inputs import encode_values, is_ready
-from qlstm.sessions.interface import (
+from qlstm.sessions.messages import (
     ANY_TOKEN,
     UNNUMBERED,
     Key,

@@ -4,6 +4,7 @@ from typing import Any
 
 from prometheus_client import Gauge
 
+from qlstm.api.outbox import Gatherer
 from qlstm.api.service import Service
 from qlstm.api.stream import merged
 from qlstm.api.stream.checkpointer import Checkpointer
@@ -11,7 +12,6 @@ from qlstm.api.stream.connection import Connection
 from qlstm.api.stream.handshake import answer_upgrade
 from qlstm.api.stream.progress import Progress, SimpleProgress
 from qlstm.api.transport.peers import Peer
-from qlstm.sessions.batching.gatherer import Gatherer
 from qlstm.sessions.errors import SessionMoved
 
 

@@ -8,10 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn, cast
 
-from qlstm.api.process import memory_file
 from qlstm.api.transport.memory import SMALL_BYTES
 from qlstm.api.transport.peers import Peer, Peers, Stall
 from qlstm.errors import InvalidInput
+from qlstm.server.process import memory_file
 
 
 class Certificate:

@@ -31,7 +31,7 @@ from qlstm.sessions.errors import (
     version_mismatch,
 )
 from qlstm.sessions.inputs import encode_values
-from qlstm.sessions.interface import ANY_TOKEN, Key, ModelView, Operation, Sessions
+from qlstm.sessions.messages import ANY_TOKEN, Key, ModelView, Operation, Sessions
 
 INFER_PATHS = [f"{path}/infer" for path in MODEL_PATHS]
 _BOUNDARIES = {(True, False): Operation.START, (False, True): Operation.END, (True, True): Operation.START_AND_END}

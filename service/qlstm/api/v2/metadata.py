@@ -14,7 +14,7 @@ from qlstm.api.v2.schemas import DATATYPE_NAMES
 from qlstm.api.v2.tensors import lists_ports
 from qlstm.model import Model, Port
 from qlstm.sessions.errors import Conflict, UnknownModel
-from qlstm.sessions.interface import ModelView, Sessions
+from qlstm.sessions.messages import ModelView, Sessions
 
 PLATFORM = "qlstm"
 EXTENSIONS = ["sequence", "sequence(string_id)", "binary_tensor_data", "model_configuration"]

@@ -15,10 +15,10 @@ from qlstm.engine.pool import RowLayout
 from qlstm.errors import PoolFull
 from qlstm.model import Bundle, parse_bundle
 from qlstm.sessions.answers import LastOutputs
-from qlstm.sessions.batching.costs import step_seconds
+from qlstm.sessions.costs import step_seconds
 from qlstm.sessions.errors import ModelBuilding, UnknownModel, version_mismatch
-from qlstm.sessions.interface import ModelView
 from qlstm.sessions.limits import Footprint, Limits
+from qlstm.sessions.messages import ModelView
 from qlstm.sessions.tails import Tails
 
 log = logging.getLogger(__name__)

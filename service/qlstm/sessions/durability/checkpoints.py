@@ -12,12 +12,12 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from qlstm.sessions.batching.jobs import Checkpoint, Job, Save, Upkeep
 from qlstm.sessions.catalog.versions import ServedModel
 from qlstm.sessions.durability import records
-from qlstm.sessions.durability.store import StoreUnavailable
 from qlstm.sessions.errors import as_save_error
+from qlstm.sessions.jobs import Checkpoint, Job, Save, Upkeep
 from qlstm.sessions.limits import MIB
+from qlstm.sessions.store import StoreUnavailable
 from qlstm.sessions.table import HoldingStream, SessionTable, Slots
 
 T = TypeVar("T")
@@ -45,7 +45,7 @@ class _Slice(NamedTuple):
 
 
 class Checkpoints:
-    """The checkpoint calls of `sessions/interface.py`. Use it from the event loop."""
+    """The checkpoint calls of `sessions/messages.py`. Use it from the event loop."""
 
     def __init__(
         self,

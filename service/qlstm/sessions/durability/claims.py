@@ -10,17 +10,17 @@ from typing import NamedTuple
 import numpy as np
 
 from qlstm.errors import QlstmError
-from qlstm.sessions.batching.jobs import NO_SLOTS, Control, Finished, Job, Upkeep, slots_of
-from qlstm.sessions.batching.row_job import RowJob
 from qlstm.sessions.catalog.versions import Catalog, ServedModel
 from qlstm.sessions.durability import records
 from qlstm.sessions.durability.copies import Writes
-from qlstm.sessions.durability.store import Claim, Record, Store, StoreUnavailable
-from qlstm.sessions.durability.store.interface import NO_VERSION
 from qlstm.sessions.durability.store_thread import Epochs, StoreThread
 from qlstm.sessions.errors import Unavailable, as_job_error
-from qlstm.sessions.interface import ANY_TOKEN
+from qlstm.sessions.jobs import NO_SLOTS, Control, Finished, Job, Upkeep, slots_of
 from qlstm.sessions.limits import MIB
+from qlstm.sessions.messages import ANY_TOKEN
+from qlstm.sessions.row_job import RowJob
+from qlstm.sessions.store import Claim, Record, Store, StoreUnavailable
+from qlstm.sessions.store.interface import NO_VERSION
 from qlstm.sessions.table import DOUBTED, PARKED, SessionTable, Slots
 
 log = logging.getLogger(__name__)

@@ -11,18 +11,18 @@ from itertools import filterfalse
 import numpy as np
 from numpy.typing import NDArray
 
-from qlstm.sessions.batching.jobs import NO_SLOTS, Checkpoint, Control, Finished, Save
-from qlstm.sessions.batching.row_job import RowJob
 from qlstm.sessions.catalog.versions import ServedModel
 from qlstm.sessions.durability import records
 from qlstm.sessions.durability.copies import Writes
-from qlstm.sessions.durability.store import StoreUnavailable
-from qlstm.sessions.durability.store.interface import PART_BYTES
 from qlstm.sessions.durability.store_thread import Epochs, StoreThread
 from qlstm.sessions.errors import SessionMoved, as_job_error, as_save_error
-from qlstm.sessions.interface import UNNUMBERED, Operation
+from qlstm.sessions.jobs import NO_SLOTS, Checkpoint, Control, Finished, Save
 from qlstm.sessions.limits import MIB
+from qlstm.sessions.messages import UNNUMBERED, Operation
 from qlstm.sessions.metrics import Metrics
+from qlstm.sessions.row_job import RowJob
+from qlstm.sessions.store import StoreUnavailable
+from qlstm.sessions.store.interface import PART_BYTES
 from qlstm.sessions.table import DOUBTED, Change, SessionTable, Slots
 
 _GROUP_BYTES = 64 * MIB  # A group takes no more requests once their states and outputs come to this.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from qlstm.sessions.durability.store import Write
+from qlstm.sessions.store import Write
 
 Bytes = NDArray[np.uint8]
 

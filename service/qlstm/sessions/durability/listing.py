@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from itertools import islice
 
 from qlstm.sessions.durability import records
-from qlstm.sessions.durability.store import Record, Store
-from qlstm.sessions.interface import Key, ListedSession
+from qlstm.sessions.messages import Key, ListedSession
+from qlstm.sessions.store import Record, Store
 from qlstm.sessions.table import UNRECORDED_TOKEN
 
 _PART = 128  # Commits wait while the store reads sessions, so a long page takes several calls.

@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from qlstm.engine import FRESH_ROW
 from qlstm.sessions.catalog.versions import ServedModel
 from qlstm.sessions.durability.copies import Copies, Ragged, as_bytes
-from qlstm.sessions.durability.store.interface import NO_VERSION, PART_BYTES, Record, Write
 from qlstm.sessions.errors import EndedOnOtherVersion
-from qlstm.sessions.interface import UNNUMBERED
+from qlstm.sessions.messages import UNNUMBERED
+from qlstm.sessions.store.interface import NO_VERSION, PART_BYTES, Record, Write
 from qlstm.sessions.table import PARKED, UNRECORDED_TOKEN, Change, SessionTable, Slots
 
 FORMAT = 2

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from qlstm.sessions.batching.jobs import NO_SLOTS
-from qlstm.sessions.batching.turns import Turns
 from qlstm.sessions.catalog.versions import ServedModel
 from qlstm.sessions.durability import records
+from qlstm.sessions.jobs import NO_SLOTS
 from qlstm.sessions.limits import MIB, Limits
 from qlstm.sessions.table import DOUBTED, PARKED, SessionTable, Slots
+from qlstm.sessions.turns import Turns
 
 _MOST_AT_ONCE = 4096  # Sessions that one round of tidying drops, so that steps never wait long behind it
 _MOST_CLAIMED_BYTES = 256 * MIB

@@ -11,9 +11,9 @@ from typing import TypeVar
 
 from qlstm.sessions.catalog.versions import ServedModel
 from qlstm.sessions.durability.copies import Writes
-from qlstm.sessions.durability.store import Claim, MissingBundle, Record, Store, StoreUnavailable, Write
-from qlstm.sessions.durability.store.interface import NO_VERSION
 from qlstm.sessions.metrics import Metrics
+from qlstm.sessions.store import Claim, MissingBundle, Record, Store, StoreUnavailable, Write
+from qlstm.sessions.store.interface import NO_VERSION
 
 log = logging.getLogger(__name__)
 

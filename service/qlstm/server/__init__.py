@@ -1,0 +1,1 @@
+"""The processes of a server, and how they start, talk to each other and stop."""

@@ -1,0 +1,191 @@
+"""The engine process: binds the port, loads the device and the models, starts the workers, and leads the stop."""
+
+import asyncio
+import ipaddress
+import logging
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
+
+import uvicorn
+
+from qlstm.api import stopping
+from qlstm.api.metrics import WorkerMetrics
+from qlstm.api.service import Service
+from qlstm.api.transport.peers import SPARE_CONNECTIONS
+from qlstm.api.web_server import BACKLOG, WebServer
+from qlstm.engine import Device, open_device
+from qlstm.errors import DeviceError, InvalidInput, QlstmError
+from qlstm.server import process
+from qlstm.server.settings import Settings
+from qlstm.server.store_process import StoreProcess
+from qlstm.server.workers.count import default_workers, usable_cores
+from qlstm.server.workers.supervisor import WorkerPool
+from qlstm.sessions.catalog.versions import Catalog
+from qlstm.sessions.catalog.watcher import FolderWatcher
+from qlstm.sessions.service import LocalSessions
+from qlstm.sessions.store import Store, open_store
+
+log = logging.getLogger(__name__)
+
+FAULT_SECONDS = 3  # From a device fault to the exit, so that probes and clients learn the cause
+_WATCH_SECONDS, _STOP_POLL_SECONDS = 0.5, 0.02
+_OTHER_FILES = 128  # Open beside the connections
+
+
+def serve(settings: Settings) -> None:
+    """Serves until SIGINT or SIGTERM. It raises DeviceError after a fault, and Unsaved if answered steps are lost."""
+    limits = settings.limits
+    process.share_one_heap()
+    if (settings.workers or 1) > 1 and sys.platform != "linux":
+        raise InvalidInput("several workers need Linux; leave --workers out")
+    # Bound first: a port in use should not cost the seconds that building kernels takes.
+    with _bind(settings.host, settings.port) as listener:
+        _check_exposure(listener, settings)
+        process.allow_open_files(limits.max_connections + SPARE_CONNECTIONS + _OTHER_FILES)
+        device = open_device(settings.device, settings.kernels)
+        settings = replace(settings, workers=settings.workers or default_workers(device.info.kind, usable_cores()))
+        with _open_store(settings) as store, closing(Catalog(device, limits)) as catalog:
+            log.info("Keeping sessions in %s", store.location)
+            _report_device(catalog.device, chosen=settings.device is not None)
+            watcher = FolderWatcher(catalog, settings.folder)
+            if not catalog.current:
+                advice = "`qlstm convert` makes bundles, and --demo pulls one"
+                log.warning("No model to serve in %s; %s", settings.folder, advice)
+            sessions = LocalSessions(catalog, limits, store, settings.access.owners)
+            with watcher.watching():
+                _run_until_stopped(sessions, settings, listener)
+    log.info("Stopped")
+
+
+def _open_store(settings: Settings) -> Store:
+    bounds = {"max_answer_bytes": settings.limits.max_answer_bytes, "max_expired": settings.limits.max_sessions}
+    opener = partial(open_store, settings.state, folder=settings.folder, **bounds)
+    return opener() if settings.workers == 1 else StoreProcess(opener, settings.log_format)
+
+
+def _run_until_stopped(sessions: LocalSessions, settings: Settings, listener: socket.socket) -> None:
+    """The event loop gets a thread of its own. It can hang in the device's driver, and this one must take signals."""
+    clock, told_to_stop = stopping.StopClock(), threading.Event()
+
+    def start_clock(delay: int) -> None:
+        sessions.stop_deadline = sessions.stop_deadline or clock.start(delay)
+
+    def on_signal() -> None:
+        start_clock(settings.drain_delay)
+        told_to_stop.set()
+
+    def run() -> None:
+        with asyncio.Runner(loop_factory=uvicorn.Config("", log_config=None).get_loop_factory()) as runner:
+            runner.run(_serve(sessions, settings, listener, told_to_stop, start_clock))
+
+    with _stop_signals(on_signal), ThreadPoolExecutor(1, "qlstm-loop") as thread:
+        serving = thread.submit(run)
+        while not wait([serving], _WATCH_SECONDS).done:  # The system may give a signal to any thread.
+            pass
+        serving.result()
+    clock.saved = True
+
+
+async def _serve(
+    sessions: LocalSessions,
+    settings: Settings,
+    listener: socket.socket,
+    told_to_stop: threading.Event,
+    start_clock: Callable[[int], None],
+) -> None:
+    async with sessions:
+        workers = await _start_workers(sessions, settings, listener)
+        while not told_to_stop.is_set() and _fault(sessions) is None:
+            await asyncio.sleep(_STOP_POLL_SECONDS)
+        await asyncio.to_thread(told_to_stop.wait, FAULT_SECONDS)
+        delay = 0 if _fault(sessions) else settings.drain_delay
+        start_clock(delay)
+        workers.begin_stop(delay)
+        log.info("Stopping: no longer ready, and finishing accepted work")
+        await workers.wait_stopped()
+        sessions.catalog.builder.stop()  # The save must not wait for the build of a stored version.
+    if (fault := _fault(sessions)) is not None:
+        raise fault
+    if (cause := sessions.unsaved or (workers.unsaved if isinstance(workers, WorkerPool) else None)) is not None:
+        raise stopping.Unsaved(f"some answered steps of streams could not be saved: {cause}")
+
+
+async def _start_workers(
+    sessions: LocalSessions, settings: Settings, listener: socket.socket
+) -> WebServer | WorkerPool:
+    count = settings.workers or 1
+    workers: WebServer | WorkerPool
+    if count == 1:
+        service = Service(sessions, settings.access, settings.tls.context if settings.tls else None)
+        WorkerMetrics(service.registry).running.set(1)
+        workers = WebServer(service)
+        process.tune_memory()
+        await workers.start([listener])
+    else:
+        log.info("Starting %d workers", count)
+        workers = WorkerPool(sessions, settings, listener, count)
+        process.tune_memory()
+        listener.listen(BACKLOG)
+        await workers.start()
+    scheme, (address, port) = "https" if settings.tls else "http", listener.getsockname()[:2]
+    log.info("Listening on %s://%s:%d", scheme, f"[{address}]" if ":" in address else address, port)
+    return workers
+
+
+@contextmanager
+def _stop_signals(handle: Callable[[], None]) -> Iterator[None]:
+    """A second signal changes nothing, so the sessions are always saved."""
+    before = {number: signal.signal(number, lambda *_: handle()) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _fault(sessions: LocalSessions) -> QlstmError | None:
+    """What only a restart mends."""
+    if isinstance(sessions.refusal, DeviceError):
+        return sessions.refusal
+    return sessions.store.loss if isinstance(sessions.store, StoreProcess) else None
+
+
+def _check_exposure(listener: socket.socket, settings: Settings) -> None:
+    address = listener.getsockname()[0]
+    if settings.access.needs_key:
+        log.info("Requests need an API key; the owners are %s", ", ".join(settings.access.owners))
+        if settings.tls is None and not ipaddress.ip_address(address).is_loopback:
+            log.info("Keys arrive unencrypted; give --tls-cert and --tls-key, unless a proxy in front does TLS")
+    elif not ipaddress.ip_address(address).is_loopback:
+        risk = f"whoever can reach {address} can use and read every session"
+        if not settings.allow_anonymous:
+            raise InvalidInput(f"without an API key, {risk}; set QLSTM_API_KEY, or accept that with --allow-anonymous")
+        log.warning("There is no authentication: %s", risk)
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        message = f"cannot listen on {host} port {port}: {error}; choose another with --host or --port"
+        raise QlstmError(message, code="cannot_listen") from None
+    return listener
+
+
+def _report_device(device: Device, *, chosen: bool) -> None:
+    info = device.info
+    if info.kind != "cpu":
+        log.info("Running on %s (%s) with the %s kernels", info.name, info.platform, device.kernels)
+        return
+    lead = "Running" if chosen else "No GPU was found: running"
+    log.info("%s on the CPU, %s (%s), with the %s kernels", lead, info.name, info.platform, device.kernels)

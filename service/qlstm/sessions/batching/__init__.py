@@ -1,1 +1,0 @@
-"""The queue of jobs, their order, and the batches that run them."""
