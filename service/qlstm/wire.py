@@ -184,9 +184,13 @@ def unpack_tensor(value: object, name: str = "the tensor", max_axes: int = MAX_A
         raise InvalidInput(f"the dtype of {name} is {found}; expected one of {', '.join(DTYPES)}", code="wrong_type")
     if type(shape) is not list or len(shape) > max_axes or not all(type(n) is int and n > 0 for n in shape):
         raise InvalidInput(f"the shape of {name} must list at most {max_axes} sizes above 0", code="wrong_shape")
+    return view_tensor(dtype_name, shape, data, name)
+
+
+def view_tensor(dtype_name: str, shape: Sequence[int], data: bytes | memoryview, name: str) -> NDArray[Any]:
     dtype = DTYPES[dtype_name]
     if len(data) != (expected := math.prod(shape) * dtype.itemsize):
-        message = f"{name} has {len(data)} bytes of data; expected {expected} for {dtype_name} of shape {shape}"
+        message = f"{name} has {len(data)} bytes of data; expected {expected} for {dtype_name} of shape {list(shape)}"
         raise InvalidInput(message, code="wrong_shape")
     return np.frombuffer(data, dtype).reshape(shape)
 

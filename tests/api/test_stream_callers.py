@@ -1,13 +1,13 @@
 """Many simple streams at once, whose usual frames take the quick way and are merged, and frames that are not copied."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import msgpack
 import numpy as np
 import pytest
 
 from qlstm import reference, wire
-from qlstm.api.stream import frames
+from qlstm.api.stream.simple import Simple
 from qlstm.errors import QlstmError
 from qlstm.model import Context, FloatDense, Model, Signal, Tensor, write_bundle
 from qlstm.model.clipping import count_clipped_input
@@ -179,39 +179,32 @@ def test_the_checkpoint_age_counts_from_a_streams_first_unsaved_step(server, att
 def test_a_large_input_is_a_view_of_its_frame():
     values = np.arange(1 << 16, dtype=np.int16).reshape(4, -1)
     message = memoryview(wire.encode_body({"op": "chunk", "input": values, "ack": 3}, wire.MSGPACK))
-    operation, fields = frames.decode(message, {"chunk": None})
-    assert (operation, fields.keys()) == ("chunk", {"input", "ack"}) and np.shares_memory(fields["input"], message)
-    same(fields["input"], values)
+    decoded = Simple.decoder.decode(message).input.array("input")
+    assert np.shares_memory(decoded, message)
+    same(decoded, values)
 
 
-def test_a_large_frame_means_what_msgpack_says():
-    rng, large = np.random.default_rng(0), np.arange(1 << 15, dtype=np.int16)
-    good = wire.encode_body({"op": "chunk", "ack": 1, "input": large, "offset": 2}, wire.MSGPACK)
-    messages = [
-        wire.encode_body({"op": "chunk", "other": other, "input": large[:3]}, wire.MSGPACK)
-        for other in (good, {"input": large})
-    ]
-    for place in [*range(60), *range(-10, 0)] * 5:
-        messages.append(bytearray(good))
-        messages[-1][place] = rng.integers(256)
-
-    def meaning(message):
-        try:
-            return frames.decode(message, {"chunk": None})
-        except QlstmError as error:
-            return str(error)
-
-    for message in messages:
-        np.testing.assert_equal(meaning(memoryview(message)), meaning(bytes(message)))
+def test_a_frame_means_what_msgpack_says():
+    rng, good = np.random.default_rng(0), {"op": "chunk", "ack": 1, "input": np.arange(6, dtype="i2"), "offset": 2}
+    accepted = 0
+    for _ in range(3000):
+        message = bytearray(wire.encode_body(good, wire.MSGPACK))
+        message[rng.integers(len(message))] = rng.integers(256)
+        with suppress(QlstmError):
+            frame = Simple.decoder.decode(bytes(message))
+            found = {"ack": frame.ack, "input": frame.input.array("input"), "offset": frame.position}
+            accepted += 1
+            np.testing.assert_equal(found | {"op": "chunk"}, wire.decode_body(bytes(message), wire.MSGPACK))
+    assert accepted > 100
 
 
 def test_a_caller_that_is_far_ahead_stays_on_the_quick_way(tmp_path):
     write_bundle(MODELS["gain"], tmp_path / "gain.safetensors")
     prelude = """
 import sys
-from qlstm.api.stream.connection import Connection
-take = Connection._take
-Connection._take = lambda *arguments: print("The slow way", file=sys.stderr, flush=True) or take(*arguments)
+from qlstm.api.stream.simple import Simple
+take = Simple._run_slowly
+Simple._run_slowly = lambda *arguments: print("The slow way", file=sys.stderr, flush=True) or take(*arguments)
 """
     values = np.random.default_rng(0).integers(-9, 9, (61, 60, 8)).astype(np.float32)  # 117 KB come back.
     with serve(tmp_path, prelude=prelude) as server, raw_socket(server) as peer:
@@ -219,7 +212,7 @@ Connection._take = lambda *arguments: print("The slow way", file=sys.stderr, flu
         peer.call("step", input=values[0])
         peer.send(b"".join(masked_frame("step", input=each) for each in values[1:]))
         same([wire.unpack_tensor(peer.message()["output"]) for _ in values[1:]], 4 * values[1:])
-        assert server.log.count("The slow way") == 1
+        assert "The slow way" not in server.log
 
 
 def test_an_ended_connection_is_freed_without_a_garbage_collection(tmp_path):

@@ -125,8 +125,9 @@ def test_a_layer_stays_finer_for_the_snr_limit_until_that_is_lowered(capsys):
     assert precisions() == ["int8-weights"]
     output = capsys.readouterr().out
     assert "Kept finer to reach 20 dB: layer 0 (lstm) in int8-weights." in output
-    assert "beyond the calibrated range" in output
+    assert "beyond the calibrated range" not in output  # No layer that is left has a range.
     assert convert("--precision int8 --calibrate uneven.npy --min-snr -10") == 0
+    assert "beyond the calibrated range" in capsys.readouterr().out
     assert precisions() == ["int8"]
 
 

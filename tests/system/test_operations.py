@@ -28,9 +28,9 @@ SMALL = ("--max-sessions", 48)
 # No checkpoint comes by the clock, so a stream is saved only when it syncs or ends.
 FAULTY = """
 import os, sys, pyopencl as cl
-from qlstm.api.stream import checkpointer
+from qlstm.sessions.durability import checkpoints
 from qlstm.cli import main
-checkpointer.CHECKPOINT_SECONDS *= 3600
+checkpoints.CHECKPOINT_SECONDS *= 3600
 launch = cl.enqueue_nd_range_kernel
 def launch_badly(queue, kernel, *rest):
     return launch(queue, kernel, *([(1 << 24, 1)] * 2 if os.path.exists(sys.argv[2] + "/fault") else rest))

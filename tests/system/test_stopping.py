@@ -12,7 +12,7 @@ from serving import serve, wait_until
 
 SMALL = ("--max-sessions", 48)
 HURRIED = "from qlstm.api import stopping; stopping.FINISH_SECONDS = 1; stopping.SAVE_SECONDS = {}"
-NO_CHECKPOINTS = "from qlstm.api.stream import checkpointer; checkpointer.CHECKPOINT_SECONDS = 3600"
+NO_CHECKPOINTS = "from qlstm.sessions.durability import checkpoints; checkpoints.CHECKPOINT_SECONDS = 3600"
 # Once the file `broken` is in the model folder, every SQL statement does this first.
 BROKEN_DISK = """
 import os, sqlite3, sys, time

@@ -14,9 +14,7 @@ from qlstm.api.fast_steps import FastSteps
 from qlstm.api.http import errors, inference, models, probes, sessions, wav_files
 from qlstm.api.http.messages import RawResponse
 from qlstm.api.http.routing import new_router
-from qlstm.api.http.steps import Stepper
 from qlstm.api.service import Service
-from qlstm.api.stream.streams import Streams
 from qlstm.api.v2 import infer as v2_infer
 from qlstm.api.v2 import metadata as v2_metadata
 
@@ -56,19 +54,11 @@ async def _describe(request: Request) -> Response:
 
 
 def create_app(service: Service) -> FastAPI:
-    """The caller starts and stops the service's sessions."""
-
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, object]]:
-        stepper = Stepper(service)
         with closing(service.codec):
-            # Requests have these as their state, and transport/protocols.py reads them too.
-            yield {
-                "service": service,
-                "stepper": stepper,
-                "fast_steps": FastSteps(service, stepper),
-                "streams": Streams(service),
-            }
+            # Requests have these as their state, and http_protocol.py reads them too.
+            yield {"service": service, "fast_steps": FastSteps(service)}
 
     app = _App(
         title="qlstm",

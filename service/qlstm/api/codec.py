@@ -17,11 +17,14 @@ from qlstm.api.helper_process import HelperProcess
 from qlstm.api.schemas import R, check_fields
 from qlstm.api.uploads import Uploads
 from qlstm.model import Array
+from qlstm.sessions.inputs import add_fingerprints
+from qlstm.sessions.messages import Rows
 
 T = TypeVar("T")
 INLINE_VALUES = 8192  # Python objects that the event loop may make or print at once
 INLINE_JSON_BYTES = 1 << 18
 INLINE_ARRAY_SIZE = 1 << 16
+INLINE_FINGERPRINT_BYTES = 8 << 20
 
 
 class Raw(NamedTuple):
@@ -64,6 +67,11 @@ class Codec:
         if array.size <= INLINE_ARRAY_SIZE:
             return function(array, *arguments)
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, array, *arguments)
+
+    async def add_fingerprints(self, rows: Rows, step_size: int) -> None:
+        if rows.values.nbytes <= INLINE_FINGERPRINT_BYTES:
+            return add_fingerprints(rows, step_size)
+        await asyncio.get_running_loop().run_in_executor(self._thread, add_fingerprints, rows, step_size)
 
     def close(self) -> None:
         """Waits for nothing: what is still being decoded or encoded has no request any more."""

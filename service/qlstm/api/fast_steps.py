@@ -13,14 +13,14 @@ from urllib.parse import unquote_to_bytes
 from qlstm.api.codec import Raw
 from qlstm.api.http.inference import STEP_PATH
 from qlstm.api.http.messages import error_reply, reply_type
-from qlstm.api.http.steps import Stepped, Stepper
+from qlstm.api.http.steps import Stepped, count_clipped, submit
 from qlstm.api.schemas import SESSION_ID_PATTERN
 from qlstm.api.service import Service
 from qlstm.api.step_forms import Step, V1Steps, V2Steps, remember
 from qlstm.api.transport.memory import SMALL_BYTES
 from qlstm.api.transport.peers import Peer
-from qlstm.api.v2.infer import INFER_PATHS
-from qlstm.errors import QlstmError
+from qlstm.api.v2.infer import INFER_PATHS, as_triton_answers
+from qlstm.errors import InvalidInput, QlstmError
 
 _PATHS = rb"/v1/sessions/(%b)/step|/v2/models/([\w.-]+)(?:/versions/(\w+))?/infer" % SESSION_ID_PATTERN[1:-1].encode()
 _TARGET, _REQUEST_LINE = re.compile(_PATHS), re.compile(rb"POST (?:%b) HTTP/1\.1(?=\r\n)" % _PATHS)
@@ -58,10 +58,10 @@ class SmallStep:
 
 
 class FastSteps:
-    def __init__(self, service: Service, stepper: Stepper) -> None:
-        self._service, self._stepper = service, stepper
+    def __init__(self, service: Service) -> None:
+        self._service = service
         self._v1, self._v2 = V1Steps(service), V2Steps(service)
-        self._most_body_bytes = min(SMALL_BYTES, service.sessions.limits.max_body_bytes)
+        self._most_body_bytes = min(SMALL_BYTES, service.limits.max_body_bytes)
         self._owners: dict[tuple[bytes | None, bytes | None], str] = {}  # By the headers that `Access` let in
         self._heads: dict[bytes, Head] = {}  # By the bytes between the request line and the body
         self._seconds = [service.seconds[path] for path in (STEP_PATH, *INFER_PATHS)]  # As `_PATHS`' groups
@@ -110,7 +110,7 @@ class FastSteps:
                 served, key, form, values, position, token, _ = step
                 answer = partial(self._answer, request, exchange, step)
                 inputs = values if form.takes_codes else served.model.encode(values)
-                return self._stepper.submit(served, key, form.operation, inputs, position, token, answer)
+                return submit(self._service, served, key, form.operation, inputs, position, token, answer)
         except Exception:  # The route meets the same error, and reports it.
             pass
         exchange.hand_to_routes()
@@ -118,15 +118,18 @@ class FastSteps:
     def _answer(self, request: SmallStep, exchange: Exchange, step: Step, result: Stepped | QlstmError) -> None:
         try:
             if isinstance(result, QlstmError):
-                if result.status < 429:  # Perhaps the model was guessed wrongly.
-                    return exchange.hand_to_routes()
-                raise result
-            clipped = self._stepper.clipped_field(step.served, step.values, result.clipped)
+                if isinstance(result, InvalidInput):  # The device has run the step, which must not happen twice.
+                    raise result if request.target.lastindex == 1 else as_triton_answers(result)
+                if result.status >= 429:
+                    raise result
+                return exchange.hand_to_routes()  # Perhaps the model was guessed wrongly.
+            count = result.clipped + count_clipped(step.values, step.served.model)
+            clipped = self._service.clipped_field(step.served, count)
             status, reply = 200, step.form.write(step, result.output, result.step, result.token, clipped)
+            self._service.fast_steps.inc()
         except Exception as error:
             shown = self._service.report(error)
             status, reply = shown.status, error_reply(shown, reply_type(request.head.headers))
-        self._service.fast_steps.inc()
         seconds = time.perf_counter() - request.started
         self._seconds[(request.target.lastindex or 1) - 1].observe(seconds)
         self._service.request_seconds.observe(seconds)

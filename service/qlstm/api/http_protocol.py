@@ -17,6 +17,7 @@ from qlstm.api.fast_steps import FastSteps, SmallStep
 from qlstm.api.service import Service, error_fields
 from qlstm.api.transport.peers import PEER, Peer, RequestTimeout, Stall, TooManyConnections
 from qlstm.api.transport.tls import Handshake
+from qlstm.api.upgrades import upgrade
 from qlstm.errors import QlstmError
 from qlstm.sessions.errors import OverLimit
 
@@ -65,6 +66,7 @@ class _LimitedHttp(HttpToolsProtocol):
     flow: _Flow
     _running: Any = None  # A RequestResponseCycle, or what stands in for one
     _drains = 0
+    _idle_since: float | None = None  # After a fast step, in place of uvicorn's keep-alive timer
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self.service: Service = self.app_state["service"]
@@ -74,7 +76,7 @@ class _LimitedHttp(HttpToolsProtocol):
             self._begin(transport)
             service.peers.add(self._peer)
         else:
-            seconds = service.sessions.limits.max_request_seconds
+            seconds = service.limits.max_request_seconds
             self._peer = Handshake(transport, service.peers, seconds, service.tls, self._begin, self._let_go).peer
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -87,7 +89,7 @@ class _LimitedHttp(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
         at = 0
-        while at < len(data) and self._peer.speaker is self and not self.transport.is_closing():
+        while at < len(data) and self._peer.handler is self and not self.transport.is_closing():
             if self.pipeline or self.flow.backlog:
                 return self.flow.keep(data[at:])
             self._parse(data[at : at + SLICE_BYTES])
@@ -135,8 +137,8 @@ class _LimitedHttp(HttpToolsProtocol):
             return self._refuse(error)
         except (Unauthorized, Forbidden):
             pass  # The stream decides, since its first frame may bring a key.
-        self.app_state["streams"].accept(self._peer, self.parser.get_method(), self.url, self.headers, self.connections)
-        if self._peer.speaker is not self:
+        upgrade(self.service, self._peer, self.parser.get_method(), self.url, self.headers, self.connections)
+        if self._peer.handler is not self:
             self._let_go()
 
     def _should_upgrade_to_ws(self) -> bool:
@@ -144,9 +146,9 @@ class _LimitedHttp(HttpToolsProtocol):
 
     def check_progress(self, now: float) -> None:
         unsent, reading = self._peer.unsent, self._parsing and not self.pipeline
-        silent = self.timeout_keep_alive_task is None and not self._is_answering()
+        silent = self.timeout_keep_alive_task is None and self._idle_since is None and not self._is_answering()
         waits = reading or unsent or silent
-        seconds = self.service.sessions.limits.max_request_seconds
+        seconds = self.service.limits.max_request_seconds
         if self._stall.seconds(now, (self._messages, reading, unsent, self._drains) if waits else None) < seconds:
             return
         if reading and not unsent and (self._head_bytes is not None or not self.cycle.response_started):
@@ -162,7 +164,7 @@ class _LimitedHttp(HttpToolsProtocol):
         self.loop.call_later(_FAREWELL_SECONDS, self._peer.socket.abort)
 
     def _begin(self, transport: asyncio.Transport) -> asyncio.Protocol:
-        self._peer.speaker = self
+        self._peer.handler = self
         super().connection_made(transport)
         self.flow = _Flow(transport)
         return self
@@ -182,10 +184,10 @@ class _LimitedHttp(HttpToolsProtocol):
                 break
             except httptools.HttpParserError:
                 return self.send_400_response("Invalid HTTP request received.")
-            except httptools.HttpParserUpgrade as upgrade:
+            except httptools.HttpParserUpgrade as asked:
                 if not self._plain_head:
                     return self.handle_websocket_upgrade() if self._should_upgrade() else None
-                data, self._plain_head = self._plain_head + data[upgrade.args[0] :], b""
+                data, self._plain_head = self._plain_head + data[asked.args[0] :], b""
                 self.parser = httptools.HttpRequestParser(self)
                 self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn's own
         if self._head_bytes is not None:
@@ -249,18 +251,10 @@ class _FastExchange:
         protocol.run_in_place_of(self, cycle)
 
 
-class _Idle(float):
-    """When a connection fell idle. It stands in for uvicorn's keep-alive timer, so that a step needs none."""
-
-    def cancel(self) -> None:
-        pass
-
-
 class HttpProtocol(_LimitedHttp):
     """Offers each POST on an idle connection to the fast way for steps, before any task is made for it."""
 
     cycle: Any
-    timeout_keep_alive_task: Any
     _arriving: _FastExchange | None = None  # Its body is not whole yet.
 
     def data_received(self, data: bytes) -> None:
@@ -329,13 +323,16 @@ class HttpProtocol(_LimitedHttp):
             self.on_response_complete()
         else:
             self._unset_keepalive_if_required()
-            self.timeout_keep_alive_task = _Idle(time.monotonic())
+            self._idle_since = time.monotonic()  # A timer for each step would cost too much.
 
     def check_progress(self, now: float) -> None:
-        idle = self.timeout_keep_alive_task
-        if isinstance(idle, _Idle) and now - idle >= self.timeout_keep_alive:
+        if self._idle_since is not None and now - self._idle_since >= self.timeout_keep_alive:
             self.timeout_keep_alive_handler()
         super().check_progress(now)
+
+    def _unset_keepalive_if_required(self) -> None:
+        self._idle_since = None
+        super()._unset_keepalive_if_required()
 
     def run_in_place_of(self, exchange: _FastExchange, cycle: RequestResponseCycle) -> None:
         if self.cycle is exchange:

@@ -4,17 +4,11 @@ import pickle
 from collections.abc import Iterable
 from itertools import chain
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Metric, generate_latest
+from prometheus_client import Metric, generate_latest
 from prometheus_client.registry import Collector
 
 _RISING = ("counter", "histogram")
 _NOT_SUMMED = ("_created", "process_start_time_seconds", "process_max_fds")  # The first process's value stands.
-
-
-class WorkerMetrics:
-    def __init__(self, registry: CollectorRegistry) -> None:
-        self.running = Gauge("qlstm_workers", "Workers that take connections", registry=registry)
-        self.deaths = Counter("qlstm_worker_deaths", "Workers that ended unasked", registry=registry)
 
 
 def packed(families: Iterable[Metric]) -> bytes:

@@ -1,7 +1,8 @@
 """The fields of requests and replies. Requests are checked against these, and OpenAPI is made from them."""
 
 import re
-from typing import Annotated, Any, Literal, TypeVar
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, Protocol, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, RootModel, ValidationError, WithJsonSchema
 
@@ -244,7 +245,15 @@ class ErrorReply(BaseModel):
 R = TypeVar("R", bound=Request)
 
 
-def check_one_input(request: InferRequest) -> None:
+class HasInput(Protocol):
+    @property
+    def input(self) -> object: ...
+
+    @property
+    def inputs(self) -> object: ...
+
+
+def check_one_input(request: HasInput) -> None:
     if request.input is None and request.inputs is None:
         raise InvalidInput("the body has no field 'input'; expected that or 'inputs'", code="invalid_field")
     if request.input is not None and request.inputs is not None:
@@ -258,11 +267,18 @@ def check_fields(schema: type[R], fields: dict[str, Any]) -> R:
         problem = error.errors(include_url=False, include_input=False)[0]
     name = str(problem["loc"][0])[:40] if problem["loc"] else "?"
     if problem["type"] == "missing":
-        message = f"the body has no field {name!r}, which is required"
-    elif name not in schema.model_fields:
-        message = f"the body has an unknown field {name!r}; expected only {', '.join(schema.model_fields)}"
-    elif problem["type"] == "string_pattern_mismatch":
-        message = f"field {name!r} is no valid session id; expected {SESSION_ID_RULE}"
-    else:
-        message = f"field {name!r} is invalid: {problem['msg'].replace('Input should be', 'expected')}"
-    raise InvalidInput(message, code="invalid_field")
+        raise InvalidInput(f"the body has no field {name!r}, which is required", code="invalid_field")
+    if name not in schema.model_fields:
+        raise unknown_field(name, schema.model_fields)
+    is_id = problem["type"] == "string_pattern_mismatch"
+    raise invalid_field(name, problem["msg"].replace("Input should be", "expected"), is_id=is_id)
+
+
+def unknown_field(name: str, known: Iterable[str]) -> InvalidInput:
+    message = f"the body has an unknown field {name!r}; expected only {', '.join(known)}"
+    return InvalidInput(message, code="invalid_field")
+
+
+def invalid_field(name: str, problem: str, *, is_id: bool) -> InvalidInput:
+    found = f"is no valid session id; expected {SESSION_ID_RULE}" if is_id else f"is invalid: {problem}"
+    return InvalidInput(f"field {name!r} {found}", code="invalid_field")

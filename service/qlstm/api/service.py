@@ -11,11 +11,16 @@ from prometheus_client import Counter, Gauge
 
 from qlstm.api.access import Access
 from qlstm.api.codec import Codec
-from qlstm.api.timing import LabelledDurations
-from qlstm.api.transport.allowances import Allowances
+from qlstm.api.engine_client import EngineClient
+from qlstm.api.outbox import Outbox
+from qlstm.api.timing import LabelledDurations, LiveStreams
+from qlstm.api.transport.board import Board, Counted
+from qlstm.api.transport.memory import Budget
+from qlstm.api.transport.peers import Peers
 from qlstm.errors import QlstmError
 from qlstm.sessions.errors import Overloaded, StepConflict
-from qlstm.sessions.messages import Sessions
+from qlstm.sessions.limits import Limits
+from qlstm.sessions.messages import ModelView
 
 log = logging.getLogger(__name__)
 
@@ -33,24 +38,24 @@ _ALERTING_CODES = (
 
 
 class Service:
-    """What all requests share."""
-
     def __init__(
         self,
-        sessions: Sessions,
+        engine: EngineClient,
+        limits: Limits,
         access: Access,
         tls: ssl.SSLContext | None = None,
-        allowances: Allowances | None = None,
+        board: Board | None = None,
     ) -> None:
-        self.sessions, self.access, self.tls = sessions, access, tls
+        self.engine, self.limits, self.access, self.tls = engine, limits, access, tls
+        self.outbox, self.live = Outbox(engine), LiveStreams(engine)
         self.draining = False  # Told to stop: not ready, though it still serves
-        limits, owners = sessions.limits, access.owners
         self.codec = Codec(limits.max_body_bytes)
-        allowances = allowances or Allowances(limits, owners)
-        self.peers, self.bodies = allowances.peers, allowances.bodies
-        self.frames, self.replies = allowances.frames, allowances.replies
-        self.worker = allowances.worker
-        self.registry = registry = sessions.registry
+        board, size, registry = board or Board(access.owners), limits.max_queue_bytes, engine.registry
+        self.peers = Peers(limits.max_connections, board)
+        self.bodies = Budget(size, board, Counted.BODIES, Counted.BODY_WAITS)  # Of HTTP requests and their replies
+        self.frames = Budget(size // 2, board, Counted.FRAMES, Counted.FRAME_WAITS)
+        self.replies = Budget(size // 2, board, Counted.REPLIES, Counted.REPLY_WAITS)
+        self.stream_connections = Gauge("qlstm_stream_connections", "Open stream connections", registry=registry)
         Gauge("qlstm_body_bytes", "Bodies and replies in transit", registry=registry).set_function(
             lambda: self.bodies.held
         )
@@ -69,8 +74,12 @@ class Service:
         by_kind = LabelledDurations("qlstm_server_seconds", meaning, "kind", registry).of
         self.request_seconds, self.frame_seconds = by_kind["request"], by_kind["frame"]
 
-    async def metrics_text(self) -> bytes:
-        return await self.sessions.render_metrics()
+    def clipped_field(self, model: ModelView, count: int) -> dict[str, int]:
+        """Counts clipped values, and gives what a reply says of them."""
+        if not count:
+            return {}
+        self.engine.clipped.labels(model.name).inc(count)
+        return {"clipped": count}
 
     def report(self, error: Exception) -> QlstmError:
         """Counts an error, and gives what a client may see of it."""

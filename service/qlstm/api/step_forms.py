@@ -4,7 +4,6 @@ Where these raise anything or give None, the routes have the verdict.
 """
 
 import weakref
-from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import msgpack
@@ -78,13 +77,12 @@ class _V1Form(Form):
 
 class V1Steps:
     def __init__(self, service: Service) -> None:
-        self._service, self._sessions = service, service.sessions
-        self._likely_model: Callable[[], ModelView | None] = lambda: None
+        self._service, self._engine = service, service.engine
         self._known: _Known = weakref.WeakKeyDictionary()
 
     def read(self, owner: str, session: str, headers: dict[bytes, bytes], body: bytes) -> Step | None:
         key, media_type = Key(owner, session), body_type(headers)
-        if media_type is None or (served := self._guess_model(key)) is None:
+        if media_type is None or (served := self._engine.guess_model(key)) is None:
             return None
         rest = None
         if media_type == wire.MSGPACK and type(tensor := (found := msgpack.unpackb(body)).get("input")) is dict:
@@ -103,13 +101,6 @@ class V1Steps:
         if rest is not None and len(rest) <= _MOST_FORM_BYTES:
             remember(self._known.setdefault(served, {}), rest, form)
         return Step(served, key, form, values, fields.step, fields.token or ANY_TOKEN)
-
-    def _guess_model(self, key: Key) -> ModelView | None:
-        """A session that this worker has not met most likely has the model of the last one that it knew."""
-        if (served := self._sessions.peek_model(key)) is None:
-            return self._likely_model()
-        self._likely_model = weakref.ref(served)  # A guess must keep no version loaded.
-        return served
 
 
 class _V2Form(Form):
@@ -132,7 +123,7 @@ class _V2Form(Form):
 
 class V2Steps:
     def __init__(self, service: Service) -> None:
-        self._service, self._sessions = service, service.sessions
+        self._service, self._engine = service, service.engine
         self._known: _Known = weakref.WeakKeyDictionary()
 
     def read(self, owner: str, name: str, version: str, headers: dict[bytes, bytes], body: bytes) -> Step | None:
@@ -141,7 +132,7 @@ class V2Steps:
         if not fields.sequence_id:
             return None
         key = Key(owner, v2.session_id(name, fields.sequence_id))
-        if (served := v2.guess_model(self._sessions, key, name, version, fields)) is None:
+        if (served := v2.guess_model(self._engine, key, name, version, fields)) is None:
             return None
         known = self._known.get(served, {}).get(rest) if request.is_binary else None
         if known and len(data) == known.data_bytes:

@@ -13,7 +13,6 @@ from qlstm.api import stopping
 from qlstm.api.app import create_app
 from qlstm.api.http_protocol import HttpProtocol
 from qlstm.api.service import Service
-from qlstm.sessions.loop_watch import watch_loop
 
 KEEP_ALIVE_SECONDS = 75  # Longer than most clients and proxies keep a connection, so that they close it first
 BACKLOG = 4096
@@ -68,14 +67,14 @@ class WebServer(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         self._check_progress()
-        self._watching = asyncio.create_task(watch_loop(self._service.sessions.note_loop))
+        self._watching = asyncio.create_task(self._service.live.watch())
         self._ready.set()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._watching.cancel()
         seconds = self.config.timeout_lame_duck + stopping.FINISH_SECONDS
         asyncio.get_running_loop().call_later(seconds, self._service.peers.drop_slow_readers)
         await super().shutdown(sockets)
+        self._watching.cancel()
 
     def _check_progress(self) -> None:
         """Not in `on_tick`, which ends when the stop begins."""

@@ -54,10 +54,9 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
 def run(arguments: argparse.Namespace) -> int:
     from qlstm.api.access import Access, read_keys
     from qlstm.api.stopping import Unsaved
-    from qlstm.api.transport.tls import Certificate
-    from qlstm.server.logs import start_logging
     from qlstm.server.main import serve
-    from qlstm.server.settings import Settings
+    from qlstm.server.process import start_logging
+    from qlstm.server.settings import Certificate, Settings
     from qlstm.server.store_process import StoreLost
 
     start_logging(arguments.log_format)

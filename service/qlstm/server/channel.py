@@ -7,30 +7,96 @@ sender lends them in its arena, and the receiver reads them there and returns th
 import asyncio
 import io
 import itertools
+import mmap
 import pickle
 import struct
+import time
 import weakref
+from bisect import bisect
 from collections import deque
-from collections.abc import Callable, Mapping
-from contextvars import ContextVar
+from collections.abc import Callable
 from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from qlstm.server.arena import Arena, SharedMemory
+from qlstm.sessions.limits import MIB
 
 LENT_BYTES = 1 << 14  # A smaller array is cheaper to send than to lend
 _RETURN_SECONDS = 0.1
 _HEAD = struct.Struct("<QII")  # The pickle's bytes, the loans that it refers to, and the loans that are returned
+ARENA_BYTES = 256 * MIB
+_KEPT_BYTES = 32 * MIB  # Pages beyond these go back to the system once they are out of use
+_UNUSED_SECONDS = 1  # They stay so long, since a worker that is behind would otherwise have to fault them in again.
 
-Reducer = Callable[[Any], tuple[Any, ...]]
-_resolver: ContextVar[Callable[..., object]] = ContextVar("resolver")
+
+class SharedMemory(mmap.mmap):
+    """Either side's view of an arena."""
+
+    @property
+    def address(self) -> int:
+        return int(np.frombuffer(self, np.uint8).ctypes.data)
+
+    async def pin(self, pin: Callable[[int, int], object]) -> None:
+        """Pins the pages that are kept. The result of `pin` lives as long as any array in this memory."""
+        # Bringing the pages in takes most of the time. A read does that too, and holds neither the loop nor the driver.
+        await asyncio.to_thread(np.frombuffer(self, np.uint8)[: _KEPT_BYTES : mmap.PAGESIZE].max)
+        self._pinned = pin(self.address, min(len(self), _KEPT_BYTES))
 
 
-def resolve_here(*reference: object) -> object:
-    """What a reducer names for an object of which each process has its own. The receiver's `resolve` finds that."""
-    return _resolver.get()(*reference)
+class Arena:
+    """The writer's side. A block's place is free again once nothing refers to the block or to a view of it."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.memory = SharedMemory(descriptor, 0)
+        self._address = self.memory.address
+        self._free = [(0, len(self.memory))]  # Starts and ends, in order
+        self._blocks: dict[int, weakref.ref[NDArray[np.uint8]]] = {}
+        self._dropped: deque[tuple[int, int]] = deque()  # Any thread may drop a block.
+        self._overflowed_at: float | None = None  # When a block past the kept pages was last dropped
+
+    def allocate(self, size: int) -> NDArray[np.uint8] | None:
+        """The lowest place that fits, so that few pages are ever touched. None if there is none."""
+        self._reclaim()
+        rounded = -(-max(size, 1) // mmap.PAGESIZE) * mmap.PAGESIZE
+        for index, (start, end) in enumerate(self._free):
+            if (stop := start + rounded) <= end:
+                self._free[index : index + 1] = [(stop, end)] if stop < end else []
+                return self._block(start, stop, size)
+        return None
+
+    def offset_of(self, data: NDArray[np.uint8]) -> int | None:
+        """Where these bytes lie in the arena, if they do."""
+        offset: int = data.__array_interface__["data"][0] - self._address
+        return offset if 0 <= offset < len(self.memory) else None
+
+    def trim(self) -> None:
+        self._reclaim()
+        if self._overflowed_at is not None and time.monotonic() >= self._overflowed_at + _UNUSED_SECONDS:
+            self._overflowed_at = None
+            for start, end in self._free:
+                if end > (first := max(start, _KEPT_BYTES)):
+                    self.memory.madvise(mmap.MADV_REMOVE, first, end - first)
+
+    def _reclaim(self) -> None:
+        free = self._free
+        while self._dropped:
+            start, end = self._dropped.popleft()
+            del self._blocks[start]
+            if end > _KEPT_BYTES:
+                self._overflowed_at = time.monotonic()
+            index = bisect(free, (start, end))
+            if index < len(free) and free[index][0] == end:
+                end = free.pop(index)[1]
+            if index and free[index - 1][1] == start:
+                index -= 1
+                start = free.pop(index)[0]
+            free.insert(index, (start, end))
+
+    def _block(self, start: int, end: int, size: int) -> NDArray[np.uint8]:
+        block, dropped = np.frombuffer(self.memory, np.uint8, size, start), self._dropped
+        self._blocks[start] = weakref.ref(block, lambda _: dropped.append((start, end)))
+        return block
 
 
 def uncopied(view: memoryview) -> pickle.PickleBuffer:
@@ -40,20 +106,10 @@ def uncopied(view: memoryview) -> pickle.PickleBuffer:
 
 
 class Channel(asyncio.Protocol):
-    """`reducers` say how objects of some classes cross, as in a pickler's dispatch table."""
-
-    def __init__(
-        self,
-        own_arena: int,
-        peer_arena: int,
-        receive: Callable[..., None],
-        lost: Callable[[], None],
-        reducers: Mapping[type, Reducer],
-        resolve: Callable[..., object],
-    ) -> None:
+    def __init__(self, own_arena: int, peer_arena: int, receive: Callable[..., None], lost: Callable[[], None]) -> None:
         self.arena = Arena(own_arena)
         self._peer_memory = SharedMemory(peer_arena, 0)
-        self._receive, self._lost, self._resolve = receive, lost, resolve
+        self._receive, self._lost = receive, lost
         self._transport: asyncio.WriteTransport | None = None
         self._unread = bytearray()
         self._numbers = itertools.count()
@@ -61,7 +117,6 @@ class Channel(asyncio.Protocol):
         self._borrowed: dict[int, weakref.ref[NDArray[np.uint8]]] = {}
         self._dropped: deque[int] = deque()  # Any thread may drop what was borrowed.
         self._loans: list[tuple[int, NDArray[np.uint8]]] = []  # Of the message being pickled
-        self._reducers: dict[type, Reducer] = {np.ndarray: _reduce_array, memoryview: _reduce_view, **reducers}
 
     def send(self, *message: object) -> None:
         """The peer's `receive` gets the same arguments. What lies in the arena must not change afterwards."""
@@ -69,7 +124,7 @@ class Channel(asyncio.Protocol):
             return
         pickled, loans = io.BytesIO(), self._loans
         pickler = pickle.Pickler(pickled, 5, buffer_callback=self._lend)
-        pickler.dispatch_table = self._reducers
+        pickler.dispatch_table = _REDUCERS
         try:
             pickler.dump(message)
             numbers: list[int] = []
@@ -123,7 +178,6 @@ class Channel(asyncio.Protocol):
             for number in numbers[3 * loans :]:
                 del self._lent[number]
             buffers = [self._borrow(*numbers[at : at + 3]) for at in range(0, 3 * loans, 3)]
-            _resolver.set(self._resolve)
             if message := pickle.loads(pickled, buffers=buffers):
                 self._receive(*message)
 
@@ -146,7 +200,7 @@ class Channel(asyncio.Protocol):
         return block
 
     def _return_loans(self) -> None:
-        """For a quiet channel. On a busy one, they go back with the messages."""
+        """Returns the loans of a quiet channel. On a busy one, they go back with the messages."""
         if self._transport is not None:
             asyncio.get_running_loop().call_later(_RETURN_SECONDS, self._return_loans)
             self.arena.trim()
@@ -164,3 +218,6 @@ def _reduce_array(array: NDArray[Any]) -> tuple[Any, ...]:
 
 def _reduce_view(view: memoryview) -> tuple[Any, ...]:
     return memoryview, (uncopied(view),)
+
+
+_REDUCERS: dict[type, Callable[[Any], tuple[Any, ...]]] = {np.ndarray: _reduce_array, memoryview: _reduce_view}

@@ -1,178 +1,157 @@
-"""Acts for one worker in the engine process, and remembers what it holds, to give that back if it dies."""
+"""The engine's end of its link to one worker, whose end is an `EngineClient`."""
 
 import asyncio
+import itertools
 import logging
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, Protocol
-
-import numpy as np
+from typing import Any
 
 from qlstm.api import metrics
+from qlstm.api.engine_client import EngineClient
 from qlstm.errors import QlstmError
-from qlstm.server.channel import Channel
-from qlstm.server.models import SentModels, Version
-from qlstm.sessions.catalog.versions import ServedModel
-from qlstm.sessions.messages import Flags, Integers, ModelView, Outcome, Rows
-from qlstm.sessions.service import LocalSessions
+from qlstm.sessions.jobs import Allocate, own_memory
+from qlstm.sessions.messages import Outcome, Rows
+from qlstm.sessions.service import Sessions
 
 log = logging.getLogger(__name__)
 
-_ENDED_STREAM = -1
-_PINNING_BYTES = 256 << 10  # Until one request is so large, pinning a worker's arenas would only take memory.
+_LARGE_BYTES = 256 << 10
+_COLLECT_SECONDS = 2  # That /metrics waits for a worker, before it takes that worker's earlier figures
+_MODEL_SECONDS = 0.05  # Between looks at whether the models have changed
+_STREAM_BITS = 40
 
 
-class Colleagues(Protocol):
-    """What concerns all workers."""
+class Links:
+    """The links to all workers. Use it inside the event loop."""
 
-    def share_models(self) -> None: ...
+    def __init__(self, sessions: Sessions) -> None:
+        self.sessions = sessions
+        self.open: set[WorkerLink] = set()
+        self.numbers = itertools.count(1)
+        self.ended_metrics = metrics.packed([])  # What still counts of workers that have ended
+        self._follow_models()
 
-    async def collect_metrics(self) -> list[bytes]: ...
+    def share_models(self) -> None:
+        catalog = self.sessions.catalog
+        current = [served.id for served in catalog.current.values()]
+        loaded = {served.id: served.view for served in catalog.loaded_models()}
+        for link in self.open:
+            if link.current != current or link.loaded != loaded.keys():
+                new = [view for model_id, view in loaded.items() if model_id not in link.loaded]
+                link.current, link.loaded = current, set(loaded)
+                link.send("models", new, link.loaded, current)
+
+    async def collect_metrics(self) -> list[bytes]:
+        """Each process's."""
+        if asked := [link.collect_metrics() for link in self.open if link.is_ready.is_set()]:
+            await asyncio.wait(asked, timeout=_COLLECT_SECONDS)
+        self.sessions.update_metrics()
+        of_workers = (link.metrics for link in self.open)
+        return [metrics.packed(self.sessions.metrics.registry.collect()), *of_workers, self.ended_metrics]
+
+    def _follow_models(self) -> None:
+        self.share_models()
+        asyncio.get_running_loop().call_later(_MODEL_SECONDS, self._follow_models)
 
 
-class Agent:
-    """The methods that begin with `_on_` take the messages of the worker's `RemoteSessions`."""
+class WorkerLink:
+    """The methods that begin with `_on_` take the worker's messages."""
 
-    def __init__(self, sessions: LocalSessions, worker: int, arenas: tuple[int, int], colleagues: Colleagues) -> None:
-        self._sessions, self._worker, self._colleagues = sessions, worker, colleagues
-        self._models = models = SentModels()
-        self.channel = Channel(*arenas, self._receive, self._lost, {ServedModel: models.reduce}, models.resolve)
-        self._send = self.channel.send
-        self.ready, self.gone = asyncio.Event(), asyncio.Event()
-        self.metrics = metrics.packed([])  # As last collected
-        self._collections: deque[asyncio.Future[None]] = deque()
+    def __init__(self, links: Links) -> None:
+        self._links, self._sessions, self._number = links, links.sessions, next(links.numbers)
+        self.is_ready, self.is_gone = asyncio.Event(), asyncio.Event()
         self.abandoned_streams = 0
-        self._pinning: asyncio.Task[None] | None = None
-        self._work: dict[int, asyncio.Future[Any]] = {}
-        self._infers: set[int] = set()
-        self._streams: dict[int, tuple[int, ModelView]] = {}  # By the worker's number, with the engine's
-        self._checkpoints: set[int] = set()
+        self.on_large_rows: Callable[[], object] | None = None  # It is called once.
+        # As last sent or collected
+        self.current: list[int] = []
+        self.loaded: set[int] = set()
+        self.metrics = metrics.packed([])
+        self._collections: deque[asyncio.Future[None]] = deque()
+        self._calls: dict[int, asyncio.Future[Any]] = {}
 
-    @property
-    def is_serving(self) -> bool:
-        return self.ready.is_set() and not self.gone.is_set()
+    def connect(self, send: Callable[..., None], allocate: Allocate = own_memory) -> None:
+        """`allocate` gives the memory for outputs."""
+        self.send, self._allocate = send, allocate
+        self._sessions.workers[self._number] = send
+        self._links.open.add(self)
+        send("welcome", self._number << _STREAM_BITS)
+        self._links.share_models()
+
+    def receive(self, kind: str, *arguments: object) -> None:
+        getattr(self, f"_on_{kind}")(*arguments)
+
+    def lose(self) -> None:
+        """Gives back all that the worker held."""
+        self._links.open.remove(self)
+        self._links.ended_metrics = metrics.lasting([self._links.ended_metrics, self.metrics])
+        self.abandoned_streams = self._sessions.drop_worker(self._number)
+        for call in self._calls.values():
+            call.cancel()
+        while self._collections:
+            self._collections.popleft().set_result(None)
+        self.is_gone.set()
+        self.is_ready.set()  # Nobody need wait for that any more.
 
     def collect_metrics(self) -> asyncio.Future[None]:
         """Done once `metrics` is fresh."""
         self._collections.append(future := asyncio.get_running_loop().create_future())
-        self._send("collect")
+        self.send("collect")
         return future
 
-    def _receive(self, kind: str, *arguments: object) -> None:
-        getattr(self, f"_on_{kind}")(*arguments)
-
-    def _on_ready(self) -> None:
-        self.ready.set()
-
-    def _on_submit(self, number: int, *columns: Any) -> None:
-        rows = Rows(*columns)
-        if rows.values.nbytes >= _PINNING_BYTES and self._pinning is None:
-            device = self._sessions.catalog.device
-            # Many small requests are as large together only while the server is behind, the worst time for this.
-            if (rows.packed or len(rows.lengths) == 1) and not device.shares_memory:
-                self._pinning = asyncio.create_task(self.channel.pin(device.pin))
-        self._sessions.submit(rows, partial(self._deliver, number), self.channel.buffer)
+    def _on_rows(self, number: int, *fields: Any) -> None:
+        rows = Rows(*fields)
+        # Many small requests are as large together only while the server is behind, which is no time for extra work.
+        if self.on_large_rows and rows.values.nbytes >= _LARGE_BYTES and (rows.packed or rows.table.shape[1] == 1):
+            self.on_large_rows()
+            self.on_large_rows = None
+        self._sessions.submit(rows, partial(self._deliver, number), self._allocate)
 
     def _deliver(self, number: int, outcome: Outcome) -> None:
-        # Each array costs the engine more than its bytes do.
-        self._send("outcome", number, np.array(outcome[:-3], np.int64), *outcome[-3:])
+        self.send("outcome", number, *outcome)
 
-    def _on_call(self, number: int, method: str, arguments: tuple[object, ...]) -> None:
-        if method == "infer":
-            self._infers.add(number)
-        self._start(number, getattr(self._sessions, method), *arguments)
+    def _on_call(self, number: int, method: str, arguments: tuple[object, ...], options: dict[str, object]) -> None:
+        target = self._links if method == "collect_metrics" else self._sessions
+        start: Callable[..., Awaitable[Any]] = getattr(target, method)
+        try:
+            call = self._calls[number] = asyncio.ensure_future(start(*arguments, **options))
+        except Exception as error:
+            self.send("result", number, _for_worker(error))
+        else:
+            call.add_done_callback(partial(self._finish, number))
+
+    def _finish(self, number: int, call: asyncio.Future[Any]) -> None:
+        del self._calls[number]
+        self._links.share_models()  # So that every worker knows the models that this result may tell a client of
+        error = QlstmError("the request was cancelled") if call.cancelled() else call.exception()
+        self.send("result", number, call.result() if error is None else _for_worker(error))
 
     def _on_cancel(self, number: int) -> None:
-        if number in self._work:
-            self._work[number].cancel()
+        if number in self._calls:
+            self._calls[number].cancel()
 
-    def _on_check_ready(self, number: int, store: bool) -> None:
-        self._start(number, self._sessions.check_ready, store=store)
+    def _on_notify(self, method: str, *arguments: object) -> None:
+        getattr(self._sessions, method)(*arguments)
 
-    def _on_collect_metrics(self, number: int) -> None:
-        self._start(number, self._colleagues.collect_metrics)
+    def _on_begin_stream(self, *arguments: Any) -> None:
+        self._sessions.begin_stream(self._number, *arguments)
+
+    def _on_ready(self) -> None:
+        self.is_ready.set()
 
     def _on_collected(self, families: bytes) -> None:
         self.metrics = families
         self._collections.popleft().set_result(None)
 
-    def _on_loop(self, busy: float, lag: float) -> None:
-        self._sessions.note_loop(busy, lag, worker=self._worker)
 
-    def _on_checkpoint_age(self, seconds: float) -> None:
-        self._sessions.note_checkpoint_age(seconds, worker=self._worker)
-
-    def _on_release(self, version: Version, times: int) -> None:
-        if self._models.release(version, times):
-            self._send("forget", version)
-
-    def _on_begin_stream(self, stream: int, model: ModelView) -> None:
-        self._streams[stream] = self._sessions.begin_stream(model, taken=lambda _: self._send("taken", stream)), model
-
-    def _on_open(
-        self, number: int, model: ModelView, owner: str, ids: Sequence[str], stream: int | None, options: dict[str, Any]
-    ) -> None:
-        known = None if stream is None else self._streams[stream][0] if stream in self._streams else _ENDED_STREAM
-        self._start(number, self._sessions.open, model, owner, ids, known, **options)
-
-    def _on_end_streams(self, model: ModelView, streams: Sequence[int], withheld: Integers | None) -> None:
-        numbers = [self._streams.pop(stream)[0] for stream in streams if stream in self._streams]
-        self._sessions.end_streams(model, numbers, withheld)
-
-    def _on_copy_checkpoint(self, number: int, model: ModelView, handles: Integers) -> None:
-        async def keep(copying: Awaitable[int]) -> int:
-            self._checkpoints.add(checkpoint := await copying)
-            if self.gone.is_set():
-                self._drop_checkpoints()
-            return checkpoint
-
-        self._start(number, lambda: keep(self._sessions.copy_checkpoint(model, handles)))
-
-    def _on_save_checkpoint(self, number: int, checkpoint: int, chosen: Flags, last: bool) -> None:
-        if last:
-            self._checkpoints.discard(checkpoint)
-        self._start(number, self._sessions.save_checkpoint, checkpoint, chosen, last)
-
-    def _start(self, number: int, call: Callable[..., Awaitable[Any]], *arguments: object, **options: object) -> None:
-        try:
-            work = self._work[number] = asyncio.ensure_future(call(*arguments, **options))
-        except Exception as error:
-            self._send("result", number, _for_worker(error))
-        else:
-            work.add_done_callback(partial(self._finish, number))
-
-    def _finish(self, number: int, work: asyncio.Future[Any]) -> None:
-        del self._work[number]
-        self._infers.discard(number)
-        self._colleagues.share_models()  # So no worker knows less of the models than an answer has told a client.
-        error = QlstmError("the request was cancelled") if work.cancelled() else work.exception()
-        self._send("result", number, work.result() if error is None else _for_worker(error))
-
-    def _lost(self) -> None:
-        """Nobody knows which answers reached their clients, so no more of its streams' steps may be saved."""
-        self.gone.set()
-        self.ready.set()  # Nobody need wait for that any more.
-        self.abandoned_streams = len(self._streams)
-        by_model: dict[ModelView, list[int]] = {}
-        for stream, model in self._streams.values():
-            by_model.setdefault(model, []).append(stream)
-        self._streams.clear()
-        for model, streams in by_model.items():
-            with suppress(QlstmError):
-                self._sessions.end_streams(model, streams, None)
-        self._drop_checkpoints()
-        for number in self._infers & self._work.keys():
-            self._work[number].cancel()
-        while self._collections:
-            self._collections.popleft().set_result(None)
-        self._sessions.note_checkpoint_age(0, worker=self._worker)
-        self._models.clear()
-
-    def _drop_checkpoints(self) -> None:
-        for checkpoint in list(self._checkpoints):
-            self._on_save_checkpoint(-1 - checkpoint, checkpoint, np.zeros(0, bool), last=True)
+def connect_directly(links: Links) -> EngineClient:
+    """For a worker in the engine's own process."""
+    link, engine = WorkerLink(links), EngineClient()
+    engine.send = link.receive
+    link.connect(engine.receive)
+    link.is_ready.set()
+    return engine
 
 
 def _for_worker(error: BaseException) -> QlstmError:

@@ -16,20 +16,19 @@ from functools import partial
 import uvicorn
 
 from qlstm.api import stopping
-from qlstm.api.metrics import WorkerMetrics
 from qlstm.api.service import Service
 from qlstm.api.transport.peers import SPARE_CONNECTIONS
 from qlstm.api.web_server import BACKLOG, WebServer
 from qlstm.engine import Device, open_device
 from qlstm.errors import DeviceError, InvalidInput, QlstmError
 from qlstm.server import process
+from qlstm.server.link import Links, connect_directly
 from qlstm.server.settings import Settings
 from qlstm.server.store_process import StoreProcess
-from qlstm.server.workers.count import default_workers, usable_cores
-from qlstm.server.workers.supervisor import WorkerPool
+from qlstm.server.workers.supervisor import WorkerPool, default_workers
 from qlstm.sessions.catalog.versions import Catalog
 from qlstm.sessions.catalog.watcher import FolderWatcher
-from qlstm.sessions.service import LocalSessions
+from qlstm.sessions.service import Sessions
 from qlstm.sessions.store import Store, open_store
 
 log = logging.getLogger(__name__)
@@ -50,7 +49,9 @@ def serve(settings: Settings) -> None:
         _check_exposure(listener, settings)
         process.allow_open_files(limits.max_connections + SPARE_CONNECTIONS + _OTHER_FILES)
         device = open_device(settings.device, settings.kernels)
-        settings = replace(settings, workers=settings.workers or default_workers(device.info.kind, usable_cores()))
+        settings = replace(
+            settings, workers=settings.workers or default_workers(device.info.kind, process.usable_cores())
+        )
         with _open_store(settings) as store, closing(Catalog(device, limits)) as catalog:
             log.info("Keeping sessions in %s", store.location)
             _report_device(catalog.device, chosen=settings.device is not None)
@@ -58,7 +59,7 @@ def serve(settings: Settings) -> None:
             if not catalog.current:
                 advice = "`qlstm convert` makes bundles, and --demo pulls one"
                 log.warning("No model to serve in %s; %s", settings.folder, advice)
-            sessions = LocalSessions(catalog, limits, store, settings.access.owners)
+            sessions = Sessions(catalog, limits, store, settings.access.owners)
             with watcher.watching():
                 _run_until_stopped(sessions, settings, listener)
     log.info("Stopped")
@@ -70,7 +71,7 @@ def _open_store(settings: Settings) -> Store:
     return opener() if settings.workers == 1 else StoreProcess(opener, settings.log_format)
 
 
-def _run_until_stopped(sessions: LocalSessions, settings: Settings, listener: socket.socket) -> None:
+def _run_until_stopped(sessions: Sessions, settings: Settings, listener: socket.socket) -> None:
     """The event loop gets a thread of its own. It can hang in the device's driver, and this one must take signals."""
     clock, told_to_stop = stopping.StopClock(), threading.Event()
 
@@ -94,7 +95,7 @@ def _run_until_stopped(sessions: LocalSessions, settings: Settings, listener: so
 
 
 async def _serve(
-    sessions: LocalSessions,
+    sessions: Sessions,
     settings: Settings,
     listener: socket.socket,
     told_to_stop: threading.Event,
@@ -113,24 +114,24 @@ async def _serve(
         sessions.catalog.builder.stop()  # The save must not wait for the build of a stored version.
     if (fault := _fault(sessions)) is not None:
         raise fault
-    if (cause := sessions.unsaved or (workers.unsaved if isinstance(workers, WorkerPool) else None)) is not None:
+    if (
+        cause := sessions.checkpoints.loss or (workers.unsaved if isinstance(workers, WorkerPool) else None)
+    ) is not None:
         raise stopping.Unsaved(f"some answered steps of streams could not be saved: {cause}")
 
 
-async def _start_workers(
-    sessions: LocalSessions, settings: Settings, listener: socket.socket
-) -> WebServer | WorkerPool:
-    count = settings.workers or 1
+async def _start_workers(sessions: Sessions, settings: Settings, listener: socket.socket) -> WebServer | WorkerPool:
+    count, links = settings.workers or 1, Links(sessions)
     workers: WebServer | WorkerPool
     if count == 1:
-        service = Service(sessions, settings.access, settings.tls.context if settings.tls else None)
-        WorkerMetrics(service.registry).running.set(1)
-        workers = WebServer(service)
+        tls = settings.tls.context if settings.tls else None
+        workers = WebServer(Service(connect_directly(links), settings.limits, settings.access, tls))
+        sessions.metrics.workers.set(1)
         process.tune_memory()
         await workers.start([listener])
     else:
         log.info("Starting %d workers", count)
-        workers = WorkerPool(sessions, settings, listener, count)
+        workers = WorkerPool(links, settings, listener, count)
         process.tune_memory()
         listener.listen(BACKLOG)
         await workers.start()
@@ -150,10 +151,10 @@ def _stop_signals(handle: Callable[[], None]) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _fault(sessions: LocalSessions) -> QlstmError | None:
+def _fault(sessions: Sessions) -> QlstmError | None:
     """What only a restart mends."""
-    if isinstance(sessions.refusal, DeviceError):
-        return sessions.refusal
+    if isinstance(sessions.queue.refusal, DeviceError):
+        return sessions.queue.refusal
     return sessions.store.loss if isinstance(sessions.store, StoreProcess) else None
 
 

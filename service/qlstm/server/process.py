@@ -1,4 +1,4 @@
-"""What each process of a server asks of the system and of Python's memory management."""
+"""What each process of a server sets up and asks of the system: its log, its memory, its files and its cores."""
 
 import ctypes
 import gc
@@ -7,7 +7,12 @@ import os
 import platform
 import signal
 import sys
+import threading
 from contextlib import suppress
+from pathlib import Path
+from types import TracebackType
+
+from pythonjsonlogger.json import JsonFormatter
 
 log = logging.getLogger(__name__)
 
@@ -75,3 +80,55 @@ def allow_open_files(count: int) -> None:
                 resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
         if 0 <= (allowed := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) < count:
             log.warning("The system allows %d open files, too few for --max-connections; raise `ulimit -n`", allowed)
+
+
+def start_logging(form: str) -> None:
+    """`form` is json, text, or auto, which takes text on a terminal."""
+    handler = logging.StreamHandler()
+    if form == "text" or (form == "auto" and sys.stderr.isatty()):
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    else:
+        names = {"levelname": "level", "name": "logger", "exc_info": "traceback"}
+        handler.setFormatter(JsonFormatter(["levelname", "name", "message"], rename_fields=names, timestamp="time"))
+    logging.basicConfig(handlers=[handler], force=True)
+    logging.captureWarnings(True)
+    logging.getLogger("qlstm").setLevel(logging.INFO)
+    # Python would print these in plain text, between the log's lines.
+    sys.excepthook = _log_uncaught
+    sys.unraisablehook = lambda met: _log_uncaught(met.exc_type, met.exc_value, None)
+    threading.excepthook = lambda met: _log_uncaught(met.exc_type, met.exc_value, None)
+    # The process in which multiprocessing tidies up inherits this, or it would report that work after a quick exit.
+    sys.warnoptions.append("ignore:resource_tracker")
+
+
+def _log_uncaught(kind: type[BaseException], error: BaseException | None, traceback: TracebackType | None) -> None:
+    log.error("Nothing handled a %s", kind.__name__, exc_info=error)
+
+
+def usable_cores(root: Path = Path("/")) -> float:
+    """The cores that this process may run on, or its container's CPU limit if that is less."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([cores, *_cgroup_limits(root)])
+
+
+def _cgroup_limits(root: Path) -> list[float]:
+    """Those of the process's groups and of all groups above them. A container sees its own group at the top."""
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return []
+    limits = []
+    for line in lines:
+        _, controllers, path = line.split(":", 2)
+        if not controllers:  # Version 2
+            mounts, files = [""], ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            mounts, files = [controllers, "cpu"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        group = Path(path.lstrip("/"))
+        for folder in (root / "sys/fs/cgroup" / mount / each for mount in mounts for each in (group, *group.parents)):
+            with suppress(OSError, ValueError):  # "max" is no limit, and nor is -1.
+                quota, period = map(int, " ".join((folder / name).read_text() for name in files).split())
+                limits += [quota / period] if quota > 0 else []
+    return limits

@@ -21,7 +21,6 @@ import numpy as np
 from qlstm.errors import QlstmError
 from qlstm.server import process
 from qlstm.server.channel import uncopied
-from qlstm.server.logs import start_logging
 from qlstm.sessions.store import Claim, Counts, Listed, Record, Store, StoreUnavailable, Swept, Write
 from qlstm.sessions.store.interface import DRAFT_SECONDS, PART_BYTES, memory_identity
 
@@ -181,7 +180,7 @@ class _Calls:
     store: Store
 
     def open(self, open_store: Callable[[], Store], log_format: str) -> tuple[bool, str]:
-        start_logging(log_format)
+        process.start_logging(log_format)
         self.store = open_store()
         process.tune_memory()
         return self.store.shared, self.store.location

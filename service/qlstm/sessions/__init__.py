@@ -1,10 +1,7 @@
-"""Sessions: their lifecycle, their order, and batching across them. Knows nothing of HTTP.
+"""The engine's side of a server: sessions, their order, and the batches that run them. It knows no socket.
 
-The API sees only interface.py, which `LocalSessions` (service.py) implements. Rows go through the queue's limits
-(batching/intake.py) to the thread that owns the device and the `SessionTable`. There they take their sessions' turn
-(turns.py), are checked (stepping.py), run on the device (batches.py) and yield a `Change`. That applies before the
-answer goes out, and only once the store has synced it (durability/commits.py), unless it is a stream's step: those
-follow in checkpoints. Other operations (lifecycle.py, opening.py) go the same way, but need no batch.
+Workers send what messages.py describes, and call the methods of `Sessions` in service.py. loop.py takes each job from
+its arrival to its answer.
 
-This file imports nothing, so that the command line can read the limits without loading OpenCL.
+This file imports nothing, so that the command line and the workers load no OpenCL.
 """

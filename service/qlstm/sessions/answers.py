@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qlstm.model import Signal
+from qlstm.sessions.chunks import with_rows
 from qlstm.sessions.inputs import as_type
-from qlstm.sessions.tails import with_rows
 
 
 class LastOutputs:
@@ -76,7 +76,7 @@ class KeptAnswers:
     def settle(self) -> None:
         """Copies the answers that have stayed since the call before.
 
-        Each lies where its worker read it, and those of idle sessions would crowd that memory.
+        They lie in the memory that is shared with a worker, which idle sessions' answers would fill.
         """
         for number in reversed(self._blocks):
             if number <= self._settled:
@@ -115,8 +115,11 @@ class KeptAnswers:
         return found
 
     def of(self, slot: int, dtype: str) -> NDArray[Any] | None:
-        block = self._blocks.get(self._block.item(slot))
-        return None if block is None else as_type(block.output[self._index[slot]], dtype)
+        """A copy, if a view would keep other sessions' answers in memory."""
+        if (block := self._blocks.get(self._block.item(slot))) is None:
+            return None
+        answer = block.output[self._index[slot]]
+        return as_type(answer.copy() if len(block.output) > 1 else answer, dtype)
 
     def _drop(self, number: int) -> None:
         self.bytes -= self._blocks.pop(number).output.nbytes

@@ -1,90 +1,200 @@
-"""Keeps the device busy: takes the runs of jobs, launches them in batches, and gives the jobs back when they end."""
+"""Keeps the device busy: launches the jobs' work in batches, and gives each job back when its last batch has landed."""
 
 import time
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
 
-from qlstm.errors import PoolFull, QlstmError
+import numpy as np
+from numpy.typing import NDArray
+
+from qlstm.engine import FRESH_ROW, Batch
+from qlstm.errors import DeviceError, PoolFull, QlstmError
+from qlstm.sessions.catalog.versions import ServedModel
+from qlstm.sessions.chunks import JoinedSteps
 from qlstm.sessions.errors import as_job_error
-from qlstm.sessions.jobs import Finished, Job
+from qlstm.sessions.inputs import as_type, copy_input
+from qlstm.sessions.jobs import Job, RowJob
 from qlstm.sessions.metrics import Metrics
-from qlstm.sessions.run import Flight, Run
-from qlstm.sessions.scheduler import BatchBudget, BatchPlan, Scheduler
+from qlstm.sessions.queue import JobQueue
+from qlstm.sessions.scheduler import MIN_PIECE_WORK, PIECE_SECONDS, BatchBudget, BatchPlan, Scheduler
 
 _SHORT_SECONDS = 0.001  # The event loop may wait so long for a batch.
+_LIVE_SECONDS = 1.0  # For so long after a live row, other work gives way.
 
 
-@dataclass(slots=True, eq=False)
-class _Work:
-    job: Job
-    runs: list[Run]
+class Run:
+    """Runs `inputs[B,T,I]` from the `source` rows, which it never writes. Raises PoolFull without spare rows.
+
+    It fills the first steps of the rows at `places` in `output`, or of all rows. When all is done, `rows` hold the
+    final state, and `finish` must keep or `discard` them.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        model: ServedModel,
+        source: NDArray[np.int32],
+        inputs: NDArray[Any] | JoinedSteps,
+        finish: Callable[["Run"], None],
+        output: NDArray[Any],
+        places: NDArray[np.int64] | None = None,
+    ) -> None:
+        sessions, steps, _ = inputs.shape
+        self.job, self.model, self.source, self.inputs = job, model, source, inputs
+        self.output, self._places, self._finish = output, places, finish
+        self.finite = np.ones(sessions, bool)
+        self.clipped: NDArray[np.int64] | None = None  # [B,T], once the device has clipped a value
+        self.work_left = sessions * steps
+        self.error: Exception | None = None  # What went wrong on the host
+        # A batch may not write a row that it reads, so the pieces of a sequence alternate between two.
+        self._spare = model.allocate(sessions if steps == 1 else 2 * sessions)
+        self.rows, self._next_rows = self._spare[:sessions], self._spare[sessions:]
+
+    def put_on(self, batch: Batch, place: slice, sessions: slice, steps: slice) -> bool:
+        """Puts a piece at `place` in the batch. True if the device will also bring its output straight here."""
+        if steps.start == 0:
+            batch.source[place] = self.source[sessions]
+        else:
+            batch.source[place] = self.rows[sessions]
+            self.rows[sessions], self._next_rows[sessions] = self._next_rows[sessions], batch.source[place]
+        batch.target[place] = self.rows[sessions]
+        try:
+            if isinstance(self.inputs, JoinedSteps):
+                self.inputs.copy_to(batch.input[place], sessions, steps)
+            elif not batch.upload_from(place, piece := self.inputs[sessions, steps]):
+                copy_input(batch.input[place], piece)
+            return self._places is None and batch.download_to(place, self.output[sessions, steps])
+        except Exception as error:  # The other runs in the batch go on.
+            self.error, batch.input[place] = error, 0
+            return False
+
+    def take_off(self, batch: Batch, place: slice, sessions: slice, steps: slice, is_direct: bool) -> None:
+        if not is_direct:
+            rows = sessions if self._places is None else self._places[sessions]
+            self.output[rows, steps] = as_type(batch.output[place], self.output.dtype)
+        self.finite[sessions] &= batch.finite[place]
+        if batch.clipped is not None and np.count_nonzero(batch.clipped[place]):
+            if self.clipped is None:
+                self.clipped = np.zeros(self.inputs.shape[:2], np.int64)
+            self.clipped[sessions, steps] = batch.clipped[place]
+        self.work_left -= (place.stop - place.start) * (steps.stop - steps.start)
+
+    def finish(self) -> None:
+        if len(self._next_rows):
+            self._release(self._next_rows, slice(None))
+        self._finish(self)
+
+    def discard(self, sessions: NDArray[np.bool_] | slice = slice(None)) -> None:
+        """Gives back the rows of sessions that will not have them."""
+        self._release(self.rows, sessions)
+
+    def abandon(self) -> None:
+        """Gives back every row that it still has. None may be on the device."""
+        self._release(self._spare, slice(None))
+
+    def _release(self, rows: NDArray[np.int32], chosen: NDArray[np.bool_] | slice) -> None:
+        self.model.pool.release(rows[chosen])
+        rows[chosen] = FRESH_ROW
+
+
+class _Flight:
+    """One batch on the device."""
+
+    def __init__(self, plan: BatchPlan[Run]) -> None:
+        self.plan, self.model, self.started = plan, plan.parts[0].run.model, time.perf_counter()
+        pipeline, runs = self.model.pipeline, [part.run for part in plan.parts]
+        narrow_input = all(run.inputs.dtype == pipeline.narrow.input for run in runs)
+        narrow_output = all(run.output.dtype == pipeline.narrow.output for run in runs)
+        self.batch = batch = pipeline.batch(plan.sessions, plan.steps, narrow_input, narrow_output)
+        self._parts: list[tuple[Run, slice, slice, slice, bool]] = []
+        offset = 0
+        for part in plan.parts:
+            place, sessions = slice(offset, offset + part.sessions), slice(part.first, part.first + part.sessions)
+            steps, offset = slice(part.position, part.position + plan.steps), place.stop
+            self._parts.append((part.run, place, sessions, steps, part.run.put_on(batch, place, sessions, steps)))
+        batch.launch()
+        self.is_watched = False
+
+    @property
+    def is_short(self) -> bool:
+        return self.model.step_seconds * self.plan.sessions * self.plan.steps <= _SHORT_SECONDS
+
+    def land(self) -> None:
+        self.batch.wait()
+        for run, *piece in self._parts:
+            run.take_off(self.batch, *piece)  # type: ignore[arg-type]
+        self.batch.release()
 
 
 class Batches:
-    """`finish` gets the work that is complete, and `answer` what failed or was dropped."""
-
-    def __init__(
-        self, metrics: Metrics, finish: Callable[[Finished], None], answer: Callable[[Finished], None]
-    ) -> None:
-        self._metrics, self._finish, self._answer = metrics, finish, answer
+    def __init__(self, queue: JobQueue, metrics: Metrics) -> None:
+        self._queue, self._metrics = queue, metrics
         self._scheduler: Scheduler[Run] = Scheduler()
-        self._flights: deque[Flight] = deque()
-        self._work: dict[Run, _Work] = {}
-        self._dropped: dict[_Work, QlstmError] = {}  # Until none of it is on the device
-        self.waiting_since = 0.0  # Of the oldest job that came after the last launch
+        self._flights: deque[_Flight] = deque()
+        self._runs: dict[Job, list[Run]] = {}
+        self._dropped: dict[Job, QlstmError] = {}  # Until nothing of theirs is on the device
+        self._waiter = ThreadPoolExecutor(1, "qlstm-device")  # For batches that would hold the event loop up
+        self._live_until = self._busy_until = 0.0
+        self.waiting_since = 0.0  # When the oldest job came that has not been in a launch
 
     @property
     def busy(self) -> bool:
-        return bool(self._work)
-
-    @property
-    def long_wait(self) -> Callable[[], None] | None:
-        """If the oldest batch is too long for `advance` to wait for, the call that does. It suits any thread."""
-        if not self._flights:
-            return None
-        flight = self._flights[0]
-        is_short = flight.model.step_seconds * flight.plan.sessions * flight.plan.steps <= _SHORT_SECONDS
-        return None if is_short else flight.wait
+        return bool(self._runs)
 
     def add(self, job: Job, runs: list[Run]) -> None:
-        work = _Work(job, runs)
+        """While there are live rows, wide work that is not live runs in short pieces, and theirs pass between them."""
+        self._runs[job], model, now = runs, runs[0].model, time.monotonic()
+        piece_width = None
+        if isinstance(job, RowJob) and job.rows.live:
+            self._live_until = now + _LIVE_SECONDS
+        elif now < self._live_until:
+            piece_width = max(int(PIECE_SECONDS / model.step_seconds), MIN_PIECE_WORK)
+        budget = BatchBudget(model.pipeline.max_sessions, model.pipeline.max_work, model.pipeline.max_steps)
         for run in runs:
-            pipeline = run.model.pipeline
             sessions, steps, _ = run.inputs.shape
-            lane = id(run.model)  # The scheduler remembers lanes, and must not keep a version loaded.
-            budget = BatchBudget(pipeline.max_sessions, pipeline.max_work, pipeline.max_steps)
-            self._scheduler.add(run, lane, budget, sessions, steps)
-            self._work[run] = work
+            is_wide = piece_width is not None and sessions * steps > piece_width
+            self._scheduler.add(run, model.id, budget, sessions, steps, piece_width if is_wide else None)
 
     def drop(self, error: QlstmError, job: Job | None = None) -> None:
         """Ends the work of one job, or of all, without changing a session."""
-        for work in self._work.values():
-            if job is None or work.job is job:
-                self._dropped.setdefault(work, error)
+        for each in self._runs:
+            if job is None or each is job:
+                self._dropped.setdefault(each, error)
 
-    def advance(self, *, may_wait: bool) -> None:
-        """Fills the device's queue, and takes the results of the batches that have ended."""
+    def advance(self, *, may_wait: bool) -> Iterator[Job]:
+        """Fills the device's queue, lands the batches that have ended, and gives each job as it becomes complete."""
         self._launch()
-        if may_wait and self._flights and self.long_wait is None:
-            self._land()
-        while self._flights and self._flights[0].has_ended:
-            self._land()
+        if may_wait and self._flights and self._flights[0].is_short:
+            yield from self._land()
+        while self._flights and self._flights[0].batch.has_ended:
+            yield from self._land()
         self._launch()
 
-    def _clear_dropped(self) -> None:
-        self._scheduler.remove({run for work in self._dropped for run in work.runs})
-        flying = {self._work[part.run] for flight in self._flights for part in flight.plan.parts}
-        for work in self._dropped.keys() - flying:
-            self._forget(work)
-            self._abandon(work, self._dropped.pop(work))
+    def needs_round(self) -> bool:
+        """Whether the loop should go on at once. If the oldest batch is long, its end wakes the loop instead."""
+        if not self._flights or self._flights[0].is_short:
+            return self.busy
+        if not (flight := self._flights[0]).is_watched:
+            flight.is_watched = True
+            self._waiter.submit(self._wake_after, flight.batch.watcher())
+        return False
+
+    def close(self) -> None:
+        self._waiter.shutdown()
+
+    def _wake_after(self, wait: Callable[[], None]) -> None:
+        with suppress(DeviceError):  # The round meets it too.
+            wait()
+        self._queue.post(lambda: None)
 
     def _launch(self) -> None:
         if self._dropped:
             self._clear_dropped()
         while not self._flights or len(self._flights) < self._flights[0].model.pipeline.depth:
-            plan = self._scheduler.next()
-            if plan is None:
+            if (plan := self._scheduler.next()) is None:
                 if not self._flights:
                     self.waiting_since = 0.0  # Those jobs needed no batch.
                 return
@@ -95,45 +205,51 @@ class Batches:
                 self._metrics.queue_seconds.observe(flight.started - self.waiting_since)
                 self.waiting_since = 0.0
 
-    def _launch_what_fits(self, plan: BatchPlan[Run]) -> Flight | None:
+    def _launch_what_fits(self, plan: BatchPlan[Run]) -> _Flight | None:
         while True:
             try:
-                return Flight(plan)
+                return _Flight(plan)
             except PoolFull as error:
                 if (smaller := self._scheduler.halve(plan)) is None:
-                    self._dropped.setdefault(self._work[plan.parts[0].run], error)
+                    self._dropped.setdefault(plan.parts[0].run.job, error)
                     return None
                 plan = smaller
 
-    def _land(self) -> None:
+    def _land(self) -> Iterator[Job]:
         flight = self._flights.popleft()
         flight.land()
         plan, seconds = flight.plan, time.perf_counter() - flight.started
         self._scheduler.done(plan, seconds)
-        for work in dict.fromkeys(self._work[part.run] for part in plan.parts):
-            for run in work.runs:
-                if run.error is not None and work not in self._dropped:
-                    self._dropped[work] = as_job_error(run.error)
-            if work not in self._dropped and not any(run.work_left for run in work.runs):
-                self._complete(work)
-        flight.model.step_seconds = min(flight.model.step_seconds, seconds / (plan.sessions * plan.steps))
-        self._metrics.count_batch(flight.model.name, plan.sessions, plan.steps, flight.started, seconds)
+        self._count(flight, seconds)
+        for job in dict.fromkeys(part.run.job for part in plan.parts):
+            runs = self._runs[job]
+            for run in runs:
+                if run.error is not None and job not in self._dropped:
+                    self._dropped[job] = as_job_error(run.error)
+            if job not in self._dropped and not any(run.work_left for run in runs):
+                try:
+                    for run in runs:
+                        run.finish()
+                except Exception as error:
+                    self._dropped[job] = as_job_error(error)
+                else:
+                    del self._runs[job]
+                    yield job
 
-    def _complete(self, work: _Work) -> None:
-        self._forget(work)
-        try:
-            *_, finished = [run.finish() for run in work.runs]
-            assert finished is not None
-        except Exception as error:
-            self._abandon(work, as_job_error(error))
-        else:
-            self._finish(finished)
+    def _count(self, flight: _Flight, seconds: float) -> None:
+        metrics, model, work = self._metrics, flight.model, flight.plan.sessions * flight.plan.steps
+        model.step_seconds = min(model.step_seconds, seconds / work)
+        metrics.steps.labels(model.name).inc(work)
+        metrics.batch_sessions.observe(flight.plan.sessions)
+        metrics.batch_seconds.observe(seconds)
+        # Batches overlap, and time counts once.
+        metrics.busy_seconds.inc(max(flight.started + seconds - max(flight.started, self._busy_until), 0))
+        self._busy_until = flight.started + seconds
 
-    def _forget(self, work: _Work) -> None:
-        for run in work.runs:
-            del self._work[run]
-
-    def _abandon(self, work: _Work, error: QlstmError) -> None:
-        for run in work.runs:
-            run.abandon()
-        self._answer(Finished.failed(work.job, error))
+    def _clear_dropped(self) -> None:
+        self._scheduler.remove({run for job in self._dropped for run in self._runs[job]})
+        flying = {part.run.job for flight in self._flights for part in flight.plan.parts}
+        for job in self._dropped.keys() - flying:
+            for run in self._runs.pop(job):
+                run.abandon()
+            self._queue.fail(job, self._dropped.pop(job))

@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from qlstm.errors import DeviceError, InvalidInput, QlstmError
-from qlstm.sessions.messages import ModelView, Status
+from qlstm.sessions.messages import Status
 from qlstm.sessions.store import StoreUnavailable
 
 log = logging.getLogger(__name__)
@@ -129,6 +129,10 @@ class Overloaded(QlstmError):
     code = "queue_full"
 
 
+class AtCapacity(Overloaded):
+    code = "at_capacity"
+
+
 class Unavailable(QlstmError):
     status = 503
     code = "unavailable"
@@ -146,8 +150,8 @@ class SessionMoved(Unavailable):
         return cls("a session was taken by another connection or replica; try again, or on a stream resume it")
 
 
-def version_mismatch(served: ModelView, version: str) -> Conflict:
-    message = f"model {served.name!r} has version {served.version} here, not {version[:100]!r}"
+def version_mismatch(name: str, served: str, asked: str) -> Conflict:
+    message = f"model {name!r} has version {served} here, not {asked[:100]!r}"
     return Conflict(message, code="version_mismatch")
 
 

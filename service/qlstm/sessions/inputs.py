@@ -1,5 +1,11 @@
-"""The inputs of many sessions on their way to the device: each row checked for itself, and copied few times."""
+"""The inputs of many sessions on their way to the device: each row checked for itself, and copied few times.
 
+A 64-bit fingerprint tells a repeated input from a different one. It guards a client against its own mistakes and is no
+cryptographic hash. Every process computes the same value.
+"""
+
+import hashlib
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -8,7 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 from qlstm.errors import InvalidInput
 from qlstm.model import Model
 from qlstm.model.model import MAX_SAMPLE
-from qlstm.sessions.messages import Integers, Status
+from qlstm.sessions.messages import UNNUMBERED, Columns, Integers, Rows, Status
 from qlstm.wire import to_float16, to_pcm
 
 _PCM_SCALE = np.float32(1 / 32768)
@@ -61,19 +67,17 @@ def windows(values: NDArray[Any], width: int) -> NDArray[Any]:
     return np.ndarray((len(values) - width + 1, width), values.dtype, values, 0, (values.itemsize, values.itemsize))
 
 
-def encode_rows(
-    values: NDArray[Any], model: Model, keep_half: bool = False
-) -> tuple[NDArray[Any], NDArray[np.uint8] | None]:
-    """Encodes `values[B,...]`, with zeros for the bad rows. If there are any, it also gives a Status for each row."""
+def encode_rows(values: NDArray[Any], model: Model, columns: Columns, keep_half: bool = False) -> NDArray[Any]:
+    """Encodes the values of several rows. A row with bad values gets zeros, and its Status in `columns.fault`."""
     try:
-        return encode_values(values, model, keep_half), None
+        return encode_values(values, model, keep_half).reshape(-1)
     except InvalidInput as error:
         if error.code not in ("not_finite", "out_of_range"):
             raise
-    faults = _faults(model, values.reshape(len(values), -1))
-    cleaned = values.copy()
-    cleaned[faults != Status.OK] = 0
-    return encode_values(cleaned, model, keep_half), faults
+    cleaned, lengths = values.flatten(), columns.length
+    columns.fault[:] = _faults(model, cut_rows(cleaned, lengths.cumsum() - lengths, lengths))
+    cleaned[np.repeat(columns.fault > 0, lengths)] = 0
+    return encode_values(cleaned, model, keep_half)
 
 
 def encode_values(values: NDArray[Any], model: Model, keep_half: bool = False) -> NDArray[Any]:
@@ -113,3 +117,62 @@ def _faults(model: Model, rows: NDArray[Any]) -> NDArray[np.uint8]:
 
 def _are_tokens(rows: NDArray[Any], vocabulary: int) -> NDArray[np.bool_]:
     return np.asarray(((rows >= 0) & (rows < vocabulary) & (rows == np.floor(rows))).all(axis=1))
+
+
+@lru_cache(256)
+def _multipliers(count: int) -> NDArray[np.uint64]:
+    return np.frombuffer(hashlib.shake_128(b"qlstm fingerprint").digest(8 * count), "<u8")
+
+
+def fingerprint_steps(inputs: NDArray[Any], first_step: int = 0) -> NDArray[np.uint64]:
+    """One value per session of `inputs[B,T,I]`. The values of consecutive pieces add up to that of the whole."""
+    words = np.ascontiguousarray(inputs).view(np.uint8)
+    if words.shape[2] % 4 == 0:
+        words = words.view(np.uint32)
+    mixed: NDArray[np.uint64] = np.einsum("bti,i->bt", words, _multipliers(words.shape[2]), dtype=np.uint64)
+    # Mixing each step with its position, non-linearly, makes the order of steps count.
+    mixed += np.arange(first_step + 1, first_step + 1 + words.shape[1], dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    mixed ^= mixed >> np.uint64(32)
+    mixed *= np.uint64(0xD6E8FEB86659FD93)
+    mixed ^= mixed >> np.uint64(32)
+    total: NDArray[np.uint64] = mixed.sum(axis=1)
+    return total
+
+
+def fingerprint_chunks(chunks: NDArray[Any], step_size: int) -> NDArray[np.uint64]:
+    """One value per session of `chunks[B,N]`."""
+    steps, rest = divmod(chunks.shape[1], step_size)
+    total = np.zeros(len(chunks), np.uint64)
+    if steps:
+        total += fingerprint_steps(chunks[:, : steps * step_size].reshape(len(chunks), steps, step_size))
+    if rest:
+        total += fingerprint_steps(chunks[:, None, -rest:], steps)
+    return total
+
+
+def fingerprint_rows(values: NDArray[Any], starts: Integers, lengths: Integers, step_size: int) -> NDArray[np.uint64]:
+    """`fingerprint_chunks` for rows of any lengths among flat values."""
+    if not np.count_nonzero(lengths != lengths[:1]):
+        return fingerprint_chunks(cut_rows(values, starts, lengths), step_size)
+    # Zeros at its end leave a step's value as it is, provided that it is read in words, or bytes, as before.
+    steps, rest = np.divmod(lengths, step_size)
+    kinds = 4 * steps + 2 * (rest > 0) + (rest * values.itemsize % 4 > 0)
+    total = np.zeros(len(lengths), np.uint64)
+    for kind in set(kinds.tolist()):
+        members = np.flatnonzero(kinds == kind)
+        total[members] = fingerprint_chunks(cut_rows(values, starts[members], lengths[members]), step_size)
+    return total
+
+
+def add_fingerprints(rows: Rows, step_size: int) -> None:
+    """Fills in that column. Only a row's last frame can be repeated, and only if it is numbered."""
+    values, columns = rows.values, rows.columns
+    if np.count_nonzero(columns.position != UNNUMBERED):
+        last = columns.length // columns.frames
+        columns.fingerprint[:] = fingerprint_rows(values, columns.length.cumsum() - last, last, step_size).view(
+            np.int64
+        )
+
+
+def fingerprint_bytes(data: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")

@@ -1,109 +1,211 @@
-"""The requests that the dispatcher takes, and what it gives back."""
+"""The engine's work. A job is one object from its arrival to its answer, and each stage fills in its part."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from qlstm.errors import QlstmError
 from qlstm.sessions.catalog.versions import ServedModel
-from qlstm.sessions.durability.copies import Copies
-from qlstm.sessions.messages import Key, Status
-from qlstm.sessions.row_job import RowJob
-from qlstm.sessions.table import Change, HoldingStream, SessionTable, Slots
+from qlstm.sessions.messages import Columns, Flags, Integers, Key, Operation, Outcome, Rows, Status
+from qlstm.sessions.table import Change, SessionTable, Slots, Stream
 
 NO_SLOTS: Slots = np.empty(0, np.int64)
+OK = Status.OK.value  # NumPy takes five times as long over a member of an enum.
+_OPERATION_BITS = 8
+
+Allocate = Callable[[int], NDArray[np.uint8]]  # Gives so many bytes
 
 
-OK = Status.OK.value  # For the step path: NumPy takes five times as long over a member of an enum.
+def own_memory(size: int) -> NDArray[np.uint8]:
+    return np.empty(size, np.uint8)
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Job:
+    owner: str = ""
+    # What it takes of the queue's limits until it is answered
+    requests: int = 1
+    size: int = 0  # In bytes
+    steps: int = 0
+    ids: int = 0  # Each may take a slot of the table.
+    waits: bool = False  # For room in a full queue, where others are refused
+
+    slots: Slots = field(default_factory=lambda: NO_SLOTS)  # The sessions whose turn it takes
+    attempts: int = 0
+    result: Any = None  # An exception is raised to the caller.
+    change: Change | None = None  # What must be committed before it is answered
+    future: asyncio.Future[Any] | None = None  # Gets the result. Rows have their senders instead.
+
+    @property
+    def stored(self) -> bool:
+        """Whether its answer waits for the store. Other jobs wait for it only to close sessions."""
+        return False
+
+    def fail(self, error: Exception) -> None:
+        self.result, self.change = error, None
 
 
 @dataclass(slots=True, eq=False)
-class Upkeep:
+class Control(Job):
+    """Calls `perform` with the slots of distinct `keys`, in their turn. It returns a result and what to commit.
+
+    `perform` may be called again, if it raises PoolFull or met a stale copy of a session.
+    """
+
+    keys: Sequence[Key]
+    perform: Callable[[SessionTable, Slots], tuple[object, Change | None]]
+    tokens: Integers | None = None  # Those that it names, one for each key
+    stream: Stream | None = None  # It gets the handles in the result.
+    rewinds: bool = False  # The sessions that have these tokens start from their resume points.
+    deletes: bool = False
+    held: Slots | None = None  # The sessions that its stream takes with the commit
+    erases: bool = False  # Its sessions are damaged, and the commit removes their records.
+    verified: bool = False  # The store has confirmed that no other replica took its sessions.
+
+    @property
+    def stored(self) -> bool:
+        return True
+
+    def fail(self, error: Exception) -> None:
+        self.result, self.change, self.held, self.erases = error, None, None, False
+
+
+@dataclass(slots=True, eq=False)
+class Upkeep(Job):
     """The server's own work on sessions that handles name, in their turn. It needs none of them on the device.
 
     `perform` gets the slots of those that are still open, and returns what to commit.
     """
 
     model: ServedModel
-    handles: NDArray[np.int64]
+    handles: Integers
     perform: Callable[[SessionTable, Slots], Change | None]
-    slots: Slots = field(init=False)
 
 
 @dataclass(slots=True, eq=False)
-class Infer:
-    """Runs `input[B,T,I]` from a fresh state. Gives the output."""
+class Infer(Job):
+    """Runs `input[B,T,I]` from a fresh state. It gives the output, and how many values the device clipped."""
 
     model: ServedModel
     input: NDArray[Any]
-    output_dtype: str | None = None  # As in `Rows`
-    cancelled: bool = False  # Its caller has gone
+    output_dtype: str | None  # As in `Rows`
 
 
 @dataclass(slots=True, eq=False)
-class Control:
-    """Calls `perform` with the slots of distinct `keys`, in their turn. It returns a result and what to commit.
+class Sender:
+    """Where the outcomes of one `Rows` go."""
 
-    `perform` changes nothing itself, and may be called again if it raises PoolFull.
+    deliver: Callable[[Outcome], None]
+    allocate: Allocate  # For the output
+    count: int
+    unanswered: int
+    answered: list[Integers] = field(default_factory=list)
+
+
+@dataclass(slots=True, eq=False)
+class RowJob(Job):
+    """Steps, resets and closes sessions. Its result is an Outcome.
+
+    It holds some of `rows`, which several senders may have sent. Once it has `split`, they can make one change.
     """
 
-    keys: Sequence[Key]
-    perform: Callable[[SessionTable, Slots], tuple[object, Change | None]]
-    holder: HoldingStream | None = None  # The stream that gets the handles in its result
-    tokens: NDArray[np.int64] | None = None  # Those that it names, one for each key
-    rewinds: bool = False  # The sessions that have these tokens start from their resume points
-    erases: bool = False  # It removes the records of damaged sessions
-    attempts: int = 0
-    verified: bool = False  # The store has confirmed that no other replica took its sessions
-    slots: Slots = field(init=False)
-
-
-class Checkpoint(NamedTuple):
-    """Copies of some sessions, which may become their resume points."""
-
     model: ServedModel
-    taken_at: int  # The table's latest revision
-    slots: Slots
-    epochs: NDArray[np.int64]
-    generations: NDArray[np.int64]
-    revisions: NDArray[np.int64]
-    steps: NDArray[np.int64]
-    copies: Copies
-
-    def take(self, chosen: NDArray[np.bool_]) -> "Checkpoint":
-        slots, epochs, generations, revisions, steps = (column[chosen] for column in self[2:-1])
-        return Checkpoint(
-            self.model, self.taken_at, slots, epochs, generations, revisions, steps, self.copies.take(chosen)
-        )
-
-
-@dataclass(slots=True, eq=False)
-class Save:
-    """Makes checkpoints the resume points, in no session's turn. Tells for each which sessions are still ours."""
-
-    checkpoints: Sequence[Checkpoint]
-
-
-Job = RowJob | Upkeep | Infer | Control | Save
-
-
-def slots_of(job: Job) -> Slots:
-    """The sessions whose turn a job takes."""
-    return NO_SLOTS if isinstance(job, Infer | Save) else job.slots
-
-
-class Finished(NamedTuple):
-    """A job that only awaits the commit. A result that is an exception is raised to the caller."""
-
-    job: Job
-    result: Any
-    slots: Slots  # Sessions whose turn it holds
-    change: Change | None = None
-    held: Slots | None = None  # Sessions that the job's holder takes
-    erases: bool = False  # Its sessions are damaged, and their records go
+    rows: Rows
+    senders: list[Sender]  # In the order of their rows
+    # These are filled in when the queue takes it.
+    numbers: Integers = field(init=False)  # Its own rows, in rising order
+    columns: Columns = field(init=False)
+    starts: Integers = field(init=False)  # Of their values
+    widths: Integers = field(init=False)  # The steps that each completes at best. A chunk may complete one fewer.
+    row_slots: Slots = field(default_factory=lambda: NO_SLOTS)
+    refusals: NDArray[np.uint8] | None = None  # A Status for each row, if any was refused at once and takes no turn
+    resolved_at: int | None = None  # The table's turnover when all of its handles were found open
 
     @classmethod
-    def failed(cls, job: Job, error: Exception) -> "Finished":
-        return cls(job, error, slots_of(job))
+    def joined(cls, jobs: list["RowJob"]) -> "RowJob":
+        """Jobs that have just arrived, with one model, one owner and one type of values."""
+        parts = [job.rows for job in jobs]
+        table, values = (
+            np.concatenate([each.table for each in parts], 1),
+            np.concatenate([each.values for each in parts]),
+        )
+        ids = parts[0].ids and list(chain.from_iterable(each.ids or () for each in parts))
+        rows = Rows(parts[0].model, parts[0].owner, table, values, ids)
+        return cls(jobs[0].model, rows, [sender for job in jobs for sender in job.senders])
+
+    @property
+    def stored(self) -> bool:
+        return self.rows.ids is not None
+
+    @property
+    def divisible(self) -> bool:
+        return len(self.numbers) > 1 and not self.rows.packed
+
+    def lay_out(self) -> None:
+        """Makes it the job of all its rows."""
+        self.columns = columns = self.rows.columns
+        self.numbers, self.starts = np.arange(len(columns.length)), columns.length.cumsum() - columns.length
+        self.widths = (columns.length + (self.model.model.input.size - 1)) // self.model.model.input.size
+        self._measure()
+
+    def pick(self, chosen: Integers | Flags | slice) -> "RowJob":
+        job = RowJob(self.model, self.rows, self.senders, attempts=self.attempts)
+        job.numbers, job.starts, job.widths = self.numbers[chosen], self.starts[chosen], self.widths[chosen]
+        job.columns = Columns(*self.rows.table[:, job.numbers])
+        job._measure()
+        if len(self.row_slots):
+            job.place(self.row_slots[chosen], None if self.refusals is None else self.refusals[chosen])
+            job.resolved_at = self.resolved_at
+        return job
+
+    def place(self, slots: Slots, refusals: NDArray[np.uint8] | None = None) -> None:
+        self.row_slots, self.refusals = slots, refusals
+        self.slots = slots if refusals is None else slots[refusals == OK]
+
+    def halves(self) -> tuple["RowJob", "RowJob"]:
+        middle = len(self.numbers) // 2
+        return self.pick(slice(middle)), self.pick(slice(middle, None))
+
+    def split(self) -> list["RowJob"]:
+        """Jobs whose rows have one operation and one width. Their batches are shared all the same."""
+        if not self.divisible:
+            return [self]
+        columns, size = self.columns, self.model.model.input.size
+        kinds = self.widths << _OPERATION_BITS | columns.operation
+        if np.count_nonzero(is_joined := columns.frames > 1):  # The answers that are kept must have one width too.
+            last_widths = (columns.length // columns.frames + (size - 1)) // size
+            kinds = kinds | last_widths * is_joined << 48
+        distinct, jobs = set(kinds.tolist()), []
+        for kind in distinct:
+            # A start or an end opens or closes its session, which a change does to all of its sessions or to none.
+            if kind % (1 << _OPERATION_BITS) >= Operation.START:
+                jobs += [self.pick(slice(row, row + 1)) for row in np.flatnonzero(kinds == kind).tolist()]
+            else:
+                jobs.append(self if len(distinct) == 1 else self.pick(kinds == kind))
+        return jobs
+
+    def allocate_output(self, size: int) -> NDArray[np.uint8]:
+        return self.senders[0].allocate(size) if len(self.senders) == 1 else own_memory(size)
+
+    def outcomes(self) -> list[tuple[Sender, Outcome]]:
+        """Its result, divided among the senders."""
+        outcome = Outcome.failed(self.numbers, self.result) if isinstance(self.result, QlstmError) else self.result
+        if len(self.senders) == 1:
+            return [(self.senders[0], outcome)]
+        firsts = np.cumsum([0, *(sender.count for sender in self.senders)])
+        places = self.numbers.searchsorted(firsts)
+        outcome.table[0] -= np.repeat(firsts[:-1], np.diff(places))
+        spans = zip(self.senders, places.tolist(), places[1:].tolist(), strict=False)
+        return [(sender, outcome.part(slice(start, stop))) for sender, start, stop in spans if start < stop]
+
+    def _measure(self) -> None:
+        """A simple stream has one row here at a time, so the limit on connections bounds the number of those."""
+        self.owner, self.waits, self.ids = self.rows.owner, not self.stored, len(self.numbers) * self.stored
+        self.requests = self.ids or int(self.rows.packed)
+        self.steps = int(self.widths.sum())
+        self.size = int(self.columns.length.sum()) * self.rows.values.itemsize + self.steps * self.model.output_bytes

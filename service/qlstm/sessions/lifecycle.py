@@ -1,5 +1,6 @@
-"""Operations on one session other than stepping. Each runs in the session's turn and returns what to commit."""
+"""Operations on sessions other than stepping. Each runs in its sessions' turn and returns what to commit."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,21 @@ from qlstm.errors import InvalidInput
 from qlstm.sessions.catalog.versions import Catalog, ServedModel
 from qlstm.sessions.durability.snapshot import Snapshot
 from qlstm.sessions.errors import Conflict, InvalidSnapshot, StepConflict, version_mismatch
-from qlstm.sessions.fingerprint import fingerprint_bytes
-from qlstm.sessions.messages import ANY_TOKEN, UNNUMBERED, Key, Operation, SessionInfo
+from qlstm.sessions.inputs import fingerprint_bytes
+from qlstm.sessions.messages import (
+    ANY_TOKEN,
+    NO_HANDLE,
+    UNNUMBERED,
+    Integers,
+    Key,
+    Opened,
+    Operation,
+    SessionInfo,
+    Status,
+)
 from qlstm.sessions.table import Change, SessionTable, Slots
 
 Result = tuple[SessionInfo, Change | None]
-
-
-def describe(table: SessionTable, slots: Slots, *, token: int) -> Result:
-    return _info(table, slots, token), None
 
 
 def create(
@@ -31,26 +38,26 @@ def create(
             model=model, slots=slots, rows=_fresh(), steps=0, operation=Operation.CREATE, opens=True, ttl=ttl
         )
         return _after(table, change)
-    session = _info(table, slots)
-    if session.model.name != name:
-        message = f"session {session.key.id!r} exists with model {session.model.name!r}, not {name[:100]!r}"
+    session = describe(table, slots)
+    if session.model != name:
+        message = f"session {session.key.id!r} exists with model {session.model!r}, not {name[:100]!r}"
         raise Conflict(message, code="model_mismatch")
-    if version not in (None, session.model.version):
-        raise version_mismatch(session.model, str(version))
+    if version not in (None, session.version):
+        raise version_mismatch(name, session.version, str(version))
     return session, None
 
 
 def delete(table: SessionTable, slots: Slots, *, token: int) -> tuple[SessionInfo | None, Change | None]:
     if table.damaged[slots[0]]:  # Its token went with the rest, so any will do.
         return None, None
-    session = _info(table, slots, token)
+    session = describe(table, slots, token)
     model = table.model[slots[0]]
     change = Change(model=model, slots=slots, rows=_fresh(), steps=0, operation=Operation.DELETE, closes=True)
     return session, change
 
 
 def reset(table: SessionTable, slots: Slots, *, named_step: int, token: int) -> Result:
-    session = _info(table, slots, token)
+    session = describe(table, slots, token)
     if table.repeats(slots, Operation.RESET, named_step, 0).item():
         return session, None
     _check_step(named_step, session.step)
@@ -67,13 +74,13 @@ def reset(table: SessionTable, slots: Slots, *, named_step: int, token: int) -> 
 
 def fork(table: SessionTable, slots: Slots, *, named_step: int, token: int) -> Result:
     """Copies the session in the first slot, with its step, to the second."""
-    parent, child = _info(table, slots[:1], token), slots[1:]
+    parent, child = describe(table, slots[:1], token), slots[1:]
     if table.damaged[child[0]]:
         raise table.absence(child[0])
     fingerprint = fingerprint_bytes(parent.key.id.encode())
     if table.model[child[0]] is not None:
         if table.repeats(child, Operation.FORK, named_step, fingerprint).item():
-            return _info(table, child), None
+            return describe(table, child), None
         raise session_exists(table.key[child[0]])
     _check_step(named_step, parent.step)
     if parent.steps_lost and named_step == UNNUMBERED:
@@ -99,7 +106,7 @@ def fork(table: SessionTable, slots: Slots, *, named_step: int, token: int) -> R
 
 
 def export_state(table: SessionTable, slots: Slots, *, token: int) -> tuple[Snapshot, None]:
-    session = _info(table, slots, token)
+    session = describe(table, slots, token)
     model = table.model[slots[0]]
     buffered = model.tails.read(slots[:1], session.buffered).tobytes() if session.buffered else b""
     return Snapshot(model.name, model.version, model.pool.read(table.row[slots]).tobytes(), buffered), None
@@ -122,7 +129,7 @@ def import_state(
         model, step = catalog.find(snapshot.model, snapshot.version), 0
         table.check_room(slots[0])
     else:
-        session = _info(table, slots, token)
+        session = describe(table, slots, token)
         repeats = table.repeats(slots, Operation.IMPORT, named_step, fingerprint).item()
         if only_new and not repeats:
             raise Conflict(f"session {session.key.id!r} exists already; expected a new id", code="session_exists")
@@ -160,17 +167,65 @@ def import_state(
     return _after(table, change)
 
 
+def open_all(
+    table: SessionTable,
+    slots: Slots,
+    *,
+    model: ServedModel,
+    create: bool,
+    ttl: int | None,
+    tokens: NDArray[np.int64],
+    most_held: int,
+    admit: Callable[[int], None],
+    offsets: Integers | None,
+) -> tuple[Opened, Change | None]:
+    """`admit` may refuse the number of new sessions. `offsets` say where a resuming client left each session."""
+    vacant = table.runs(slots, None)
+    meant = ~vacant & table.fits(slots, tokens)
+    found = meant & table.runs(slots, model)
+    status = table.absences(slots)
+    status[meant], status[found] = Status.MODEL_MISMATCH, Status.REPEATED
+    wanted = np.flatnonzero(vacant & ~table.damaged[slots] & (tokens == ANY_TOKEN) & create)
+    new = wanted[: table.room(slots.item(0))] if len(wanted) else wanted
+    table.check_held(model, len(new) + int(np.sum(found & (table.held[slots] == 0))), most_held)
+    admit(len(new))
+    status[wanted], status[new] = Status.TOO_MANY_SESSIONS, Status.OK
+    change = Change(
+        model=model, slots=slots[new], rows=_fresh(len(new)), steps=0, operation=Operation.CREATE, opens=True, ttl=ttl
+    )
+    reached = table.step[slots] * model.model.input.size + table.buffered[slots]
+    if offsets is not None:
+        table.steps_lost[slots[found & (offsets == reached)]] = False
+    opened = Opened(
+        status,
+        np.where(status <= Status.REPEATED, table.handles(slots), NO_HANDLE),
+        table.step[slots] * found,
+        reached * found,
+        table.steps_lost[slots] & found,
+        table.token[slots] * found,
+    )
+    opened.tokens[new] = change.tokens
+    return opened, change if len(new) else None
+
+
+def expire_all(table: SessionTable, slots: Slots, *, model: ServedModel) -> Change | None:
+    """Ends those that are still overdue, now that it is their turn."""
+    if not len(due := slots[table.are_overdue(slots)]):
+        return None
+    return Change(model=model, slots=due, rows=_fresh(len(due)), steps=0, operation=Operation.EXPIRE, closes=True)
+
+
 def session_exists(key: Key) -> Conflict:
     return Conflict(f"session {key.id!r} exists already; a fork needs a new id", code="session_exists")
 
 
-def _info(table: SessionTable, slots: Slots, token: int = ANY_TOKEN) -> SessionInfo:
+def describe(table: SessionTable, slots: Slots, token: int = ANY_TOKEN) -> SessionInfo:
     slot = slots[0]
     if not table.has_session(slot, token):
         raise table.absence(slot)
     return SessionInfo(
         table.key[slot],
-        table.model[slot],
+        *_named(table.model[slot]),
         table.step.item(slot),
         table.buffered.item(slot),
         table.token.item(slot),
@@ -181,7 +236,11 @@ def _info(table: SessionTable, slots: Slots, token: int = ANY_TOKEN) -> SessionI
 def _after(table: SessionTable, change: Change) -> Result:
     key = table.key[change.slots[0]]
     token = (change.tokens if change.opens else table.token[change.slots]).item()
-    return SessionInfo(key, change.model, int(change.steps), int(change.buffered), token), change
+    return SessionInfo(key, *_named(change.model), int(change.steps), int(change.buffered), token), change
+
+
+def _named(model: ServedModel) -> tuple[int, str, str]:
+    return model.id, model.name, model.version
 
 
 def _check_step(named_step: int, step: int) -> None:
@@ -198,8 +257,8 @@ def _tails(model: ServedModel, buffered: bytes) -> NDArray[Any]:
     return tails
 
 
-def _fresh() -> NDArray[np.int32]:
-    return np.array([FRESH_ROW], np.int32)
+def _fresh(count: int = 1) -> NDArray[np.int32]:
+    return np.full(count, FRESH_ROW, np.int32)
 
 
 def _store(model: ServedModel, state: NDArray[np.uint8]) -> NDArray[np.int32]:

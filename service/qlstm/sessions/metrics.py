@@ -10,9 +10,6 @@ class Metrics:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self.steps = Counter("qlstm_steps", "Steps computed", ["model"], registry=registry)
-        self.clipped = Counter(
-            "qlstm_clipped_values", "Values clipped to the calibrated range", ["model"], registry=registry
-        )
         self.batch_sessions = Histogram(
             "qlstm_batch_sessions", "Sessions in a batch", buckets=[2**n for n in range(14)], registry=registry
         )
@@ -26,7 +23,6 @@ class Metrics:
             registry=registry,
         )
         self.busy_seconds = Counter("qlstm_device_busy_seconds", "Time with a batch on the device", registry=registry)
-        self._busy_until = 0.0
         self._team_stalls = Counter(
             "qlstm_team_stalls", "Times that a team of work-groups gave up and its batches ran again", registry=registry
         )
@@ -49,9 +45,12 @@ class Metrics:
             "qlstm_checkpoint_age_seconds", "The longest that a stream's steps have awaited saving", registry=registry
         )
         self.capacity_used = Gauge(
-            "qlstm_capacity_used", "What streams ask for; at 1 new ones are refused", ["resource"], registry=registry
+            "qlstm_capacity_used", "How full the server is; at 1 it refuses streams", ["resource"], registry=registry
         )
         self.streams_refused = Counter("qlstm_streams_refused", "New streams past the capacity", registry=registry)
+        self.streams_ended = Counter("qlstm_streams_ended", "Streams ended to keep others on time", registry=registry)
+        self.workers = Gauge("qlstm_workers", "Workers that take connections", registry=registry)
+        self.worker_deaths = Counter("qlstm_worker_deaths", "Workers that ended unasked", registry=registry)
         self.store_errors = Counter("qlstm_store_errors", "Calls to the state store that failed", registry=registry)
         self.store_failing = Gauge("qlstm_store_failing", "1 while the state store fails or hangs", registry=registry)
         self.store_seconds = Histogram(
@@ -61,11 +60,3 @@ class Metrics:
     def note_team_stalls(self, total: int) -> None:
         self._team_stalls.inc(total - self._stalls_counted)
         self._stalls_counted = total
-
-    def count_batch(self, model: str, sessions: int, steps: int, started: float, seconds: float) -> None:
-        self.steps.labels(model).inc(sessions * steps)
-        self.batch_sessions.observe(sessions)
-        self.batch_seconds.observe(seconds)
-        # Batches overlap, and time counts once.
-        self.busy_seconds.inc(max(started + seconds - max(started, self._busy_until), 0))
-        self._busy_until = started + seconds

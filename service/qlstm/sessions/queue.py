@@ -1,181 +1,313 @@
-"""The door of the queue: it admits jobs, hands them to the dispatcher and passes their answers on."""
+"""Holds each job from its arrival until its sessions' turn, and from its end until its answer is sent."""
 
 import asyncio
 import logging
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field, replace
+from collections import deque
+from collections.abc import Callable, Collection, Hashable, Iterable
 from functools import partial
-from typing import Any
+from itertools import repeat
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from qlstm.errors import DeviceError, InvalidInput, QlstmError
-from qlstm.sessions.admission import Admission, Cost
-from qlstm.sessions.catalog.versions import ServedModel
-from qlstm.sessions.errors import OverLimit, Unavailable
-from qlstm.sessions.jobs import Finished, Job
-from qlstm.sessions.limits import Limits
-from qlstm.sessions.merging import shares_of
-from qlstm.sessions.messages import Integers, Outcome, Rows
-from qlstm.sessions.row_job import Allocate, RowJob, Submission
+from qlstm.errors import DeviceError, QlstmError
+from qlstm.sessions.errors import OverLimit, Overloaded, SessionMoved, Unavailable, as_job_error
+from qlstm.sessions.jobs import NO_SLOTS, OK, Control, Job, RowJob, Sender, Upkeep
+from qlstm.sessions.limits import Limits, Shares
+from qlstm.sessions.messages import Key, Outcome, Status
+from qlstm.sessions.table import SessionTable, Slots
+from qlstm.sessions.turns import Turns
 
 log = logging.getLogger(__name__)
 
-Deliver = Callable[[Outcome], None]
+_MOST_ATTEMPTS = 8  # Of a request whose session other replicas keep taking
+_MOST_JOINED_BYTES = 1 << 20  # Of one sender's rows. Copying more would cost more than a job of their own.
 
 
-@dataclass(slots=True)
-class _Awaited:
-    """Of a submission"""
-
-    deliver: Deliver
-    cost: Cost
-    unanswered: int
-    answered: list[Integers] = field(default_factory=list)
+class _WaitingRow(NamedTuple):
+    job: RowJob
+    row: int
 
 
-class Intake:
-    def __init__(self, limits: Limits, owners: Collection[str]) -> None:
-        self.admission = Admission(limits, owners)
-        self.refusal: QlstmError | None = Unavailable("the server is starting")  # Why no job is accepted now
-        self._max_steps = limits.max_steps
-        self._futures: dict[Job, tuple[asyncio.Future[Any], Cost | None]] = {}
-        self._submissions: dict[Submission, _Awaited] = {}
-
-    def start(self, hand_over: Callable[[Job | Submission], None]) -> None:
-        self._loop, self._hand_over = asyncio.get_running_loop(), hand_over
+class JobQueue:
+    def __init__(self, table: SessionTable, limits: Limits, owners: Collection[str]) -> None:
+        self._table, self._max_steps = table, limits.max_steps
+        self.requests, self.bytes = Shares(limits.max_queue, owners), Shares(limits.max_queue_bytes, owners)
+        self._ids = Shares(limits.queued_ids, owners)
+        self.refusal: QlstmError | None = Unavailable("the server is starting")  # Why no request is accepted now
+        self.turns: Turns[Job | _WaitingRow] = Turns(table.size)
+        self.ready: list[Job] = []  # It is their turn.
+        self.finished: list[Job] = []  # They await `send_answers`.
+        self.has_work = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._arrived: list[Job] = []
+        self._posted: list[Callable[[], None]] = []
+        self._waiting_for_room: dict[str, deque[Job]] = {}  # By owner
+        self._short_of_rows: list[Job] = []
+        self._unanswered: set[Sender | asyncio.Future[Any]] = set()
 
     @property
-    def unanswered(self) -> int:
-        return len(self._futures) + len(self._submissions)
+    def is_empty(self) -> bool:
+        return not self._unanswered
+
+    @property
+    def has_arrivals(self) -> bool:
+        """Whether some jobs have yet to line up for their turn."""
+        return bool(self._arrived or self._waiting_for_room)
 
     def check_accepting(self) -> None:
         if self.refusal is not None:
             raise type(self.refusal)(str(self.refusal))  # A new one, or tracebacks would pile up on the stored one
 
-    def check_steps(self, steps: int) -> None:
+    def check_size(self, owner: str, size: int, steps: int = 0) -> None:
+        """Refuses what no wait would make room for."""
         if steps > self._max_steps:
             message = f"the input has {steps} steps and the limit is {self._max_steps} (--max-steps)"
             raise OverLimit(f"{message}; send it in parts", code="too_many_steps")
+        if size > (most := self.bytes.most(owner)):
+            limit = "the limit" if most == self.bytes.limit else "your share of the limit"
+            message = f"input and output take {size} bytes and {limit} is {most}"
+            raise OverLimit(f"{message} (--max-queue-bytes); send the input in parts")
 
-    def submit_rows(self, model: ServedModel, rows: Rows, deliver: Deliver, allocate: Allocate) -> None:
-        count, port = len(rows.lengths), model.model.input
-        try:
-            self.check_accepting()
-            _check_columns(rows)
-        except QlstmError as error:
-            return self.refuse_rows(rows, deliver, error)
-        widths = (rows.lengths + (port.size - 1)) // port.size
-        steps = int(widths.sum())
-        submission = Submission(model, rows, widths, allocate)
-        size = rows.values.nbytes + steps * model.output_bytes
-        try:
-            self.check_steps(steps)
-            if rows.ids is None:
-                cost = Cost(rows.owner, size)
-                self.admission.admit_in_order(cost, partial(self._send, submission, deliver, cost))
-            else:
-                cost = Cost(rows.owner, size, ids=count, requests=count)
-                self.admission.admit(cost)
-                self._send(submission, deliver, cost)
-        except QlstmError as error:
-            spares_none = not isinstance(error, OverLimit) and not self.admission.requests.room(rows.owner)
-            if rows.packed or count == 1 or spares_none:
-                return self.refuse_rows(rows, deliver, error)
-            # The limits are those of each request, and not of all that happened to be merged.
-            self.submit_rows(model, _span(rows, 0, count // 2), deliver, allocate)
-            self.submit_rows(model, _span(rows, count // 2, count), partial(_shifted, deliver, count // 2), allocate)
+    # Arrivals
 
-    def refuse_rows(self, rows: Rows, deliver: Deliver, error: QlstmError) -> None:
-        self._loop.call_soon(deliver, Outcome.failed(np.arange(len(rows.lengths)), error))
-
-    def submit(self, job: Job, cost: Cost, *, waits: bool = False) -> asyncio.Future[Any]:
+    def add_rows(self, job: RowJob) -> None:
         self.check_accepting()
-        future = self._loop.create_future()
-        if waits:
-            self.admission.admit_in_order(cost, partial(self._queue, job, future, cost))
-        else:
-            self.admission.admit(cost)
-            self._queue(job, future, cost)
-        return future
+        self._unanswered.update(job.senders)
+        self._arrived.append(job)
+        self.has_work.set()
 
-    def enqueue(self, job: Job) -> asyncio.Future[Any]:
-        """Past the queue's limits, and while the server stops: saving must not be refused."""
-        if isinstance(self.refusal, DeviceError):
+    def add(self, job: Job) -> asyncio.Future[Any]:
+        """A job that counts as no request is the server's own, and is also accepted while the server stops."""
+        if job.requests or isinstance(self.refusal, DeviceError):
             self.check_accepting()
-        future = self._loop.create_future()
-        self._queue(job, future, None)
-        return future
+        job.future = self._loop.create_future()
+        self._unanswered.add(job.future)
+        self._arrived.append(job)
+        self.has_work.set()
+        return job.future
 
-    def deliver(self, finished: list[Finished]) -> None:
-        for each in finished:
-            if isinstance(job := each.job, RowJob):
-                result = each.result
-                outcome = Outcome.failed(job.numbers, result) if isinstance(result, QlstmError) else result
-                for submission, share in shares_of(job.submission, outcome):
-                    self._answer_rows(submission, share)
-            else:
-                self._answer(job, each.result)
-        self.admission.admit_waiting()
+    def post(self, call: Callable[[], None]) -> None:
+        """Has a call made at the start of the next round. Any thread may use it."""
 
-    def fail(self, error: QlstmError) -> None:
-        """The dispatcher has stopped, and answers nothing more."""
-        self.refusal = error
-        self.admission.admit_waiting(past_limits=True)
-        for job in list(self._futures):
-            self._answer(job, error)
-        for submission, awaited in list(self._submissions.items()):
-            answered = np.concatenate([np.empty(0, np.int64), *awaited.answered])
-            left = np.setdiff1d(np.arange(len(submission.widths)), answered)
-            self._answer_rows(submission, Outcome.failed(left, error))
+        def keep() -> None:
+            self._posted.append(call)
+            self.has_work.set()
 
-    def _send(self, submission: Submission, deliver: Deliver, cost: Cost) -> None:
-        self._submissions[submission] = _Awaited(deliver, cost, len(submission.widths))
-        self._hand_over(submission)
+        self._loop.call_soon_threadsafe(keep)
 
-    def _queue(self, job: Job, future: asyncio.Future[Any], cost: Cost | None) -> None:
-        self._futures[job] = (future, cost)
-        self._hand_over(job)
+    def take(self) -> bool:
+        """Lines up all that has come since the last round, and says whether anything had."""
+        arrived, posted, self._arrived, self._posted = self._arrived, self._posted, [], []
+        for call in posted:
+            call()
+        for job in _joined(arrived) if len(arrived) > 1 else arrived:
+            if isinstance(job, RowJob):
+                job.lay_out()
+            self._admit(job)
+        return bool(arrived or posted)
 
-    def _answer_rows(self, submission: Submission, outcome: Outcome) -> None:
-        count, awaited = len(outcome.rows), self._submissions[submission]
-        awaited.unanswered -= count
-        if not awaited.unanswered:
-            self.admission.release(self._submissions.pop(submission).cost)
-        else:
-            awaited.answered.append(outcome.rows)
-            if (cost := awaited.cost).ids:
-                self.admission.release(Cost(cost.owner, 0, count, count))
-                awaited.cost = cost._replace(ids=cost.ids - count, requests=cost.requests - count)
+    def _admit(self, job: Job) -> None:
+        """A stream's job waits for room, since a refusal would make every numbered frame behind it fail too."""
         try:
-            awaited.deliver(outcome)
+            self.check_size(job.owner, job.size, job.steps)
+            if not job.waits and not self._fits(job):
+                raise Overloaded(
+                    f"the queue is full, with {self.requests.used_by(job.owner)} requests of yours, of "
+                    f"{self.bytes.used_by(job.owner)} bytes; nothing was applied, so try again shortly"
+                )
+        except QlstmError as error:
+            # The limits are those of each request, and not of all that happened to come together.
+            if isinstance(job, RowJob) and job.divisible and (job.waits or self.requests.room(job.owner)):
+                for half in job.halves():
+                    self._admit(half)
+            else:
+                job.fail(error)
+                self._deliver(job)
+            return
+        if job.waits and (job.owner in self._waiting_for_room or not self._fits(job)):
+            self._waiting_for_room.setdefault(job.owner, deque()).append(job)
+        else:
+            self._line_up(job)
+
+    def _admit_waiting(self) -> None:
+        for owner, line in list(self._waiting_for_room.items()):
+            while line and self._fits(line[0]):
+                self._line_up(line.popleft())
+            if not line:
+                del self._waiting_for_room[owner]
+
+    def _fits(self, job: Job) -> bool:
+        return all(not amount or amount <= shares.room(job.owner) for shares, amount in self._costs(job))
+
+    def _count(self, job: Job, sign: int) -> None:
+        for shares, amount in self._costs(job):
+            if amount:
+                shares.add(job.owner, sign * amount)
+
+    def _costs(self, job: Job) -> Iterable[tuple[Shares, int]]:
+        return (self.requests, job.requests), (self.bytes, job.size), (self._ids, job.ids)
+
+    # Turns
+
+    def _line_up(self, job: Job) -> None:
+        """Puts a job behind the earlier jobs of its sessions. Each row waits by itself, unless its frame is packed."""
+        self._count(job, 1)
+        try:
+            self._find_slots(job)
+        except Exception as error:
+            return self.fail(job, as_job_error(error))
+        if not isinstance(job, RowJob) or job.rows.packed:
+            if self.turns.join(job, job.slots):
+                self.ready.append(job)
+            return
+        if job.refusals is not None:
+            self.ready += job.pick(job.refusals != OK).split()
+            job = job.pick(job.refusals == OK)
+        if (waits := self.turns.join_rows(job.slots, partial(_WaitingRow, job))) is not None:
+            job = job.pick(~waits)
+        if len(job.numbers):
+            self.ready += job.split()
+
+    def _find_slots(self, job: Job) -> None:
+        table = self._table
+        if isinstance(job, Control):
+            job.slots = self._reserve(job.keys)
+        elif isinstance(job, Upkeep):
+            slots, is_open = table.resolve(job.handles, job.model)
+            job.slots = slots[is_open]
+        elif isinstance(job, RowJob) and (ids := job.rows.ids) is not None:
+            ids = ids if len(ids) == len(job.numbers) else [ids[number] for number in job.numbers.tolist()]
+            known = list(map(table.slots.get, zip(repeat(job.owner), ids)))  # type: ignore[arg-type]
+            job.place(self._reserve(map(partial(Key, job.owner), ids)) if None in known else np.array(known, np.int64))
+        elif isinstance(job, RowJob):
+            # Stale and duplicate handles are refused at once, and take no turn.
+            slots, is_open = table.resolve(job.columns.session, job.model)
+            all_open = np.count_nonzero(is_open) == len(slots)
+            twice = self.turns.repeated(slots if all_open else slots[is_open]) if job.rows.packed else NO_SLOTS
+            if all_open and not len(twice):
+                job.place(slots)
+                job.resolved_at = table.turnover
+            else:
+                refusals = np.where(is_open, np.isin(slots, twice) * Status.DUPLICATE, Status.UNKNOWN_SESSION)
+                job.place(slots, refusals.astype(np.uint8))
+
+    def _reserve(self, keys: Iterable[Key]) -> Slots:
+        slots: list[int] = []
+        try:
+            for key in keys:
+                slots.append(self._table.slot_of(key))
+        except Exception:
+            self._table.free_vacant(self.turns.idle(np.array(slots, np.int64)))
+            raise
+        return np.array(slots, np.int64)
+
+    # Jobs that have their turn
+
+    def wait_for_rows(self, job: Job) -> None:
+        """The job starts again when another ends, which may give rows of the pool back."""
+        self._short_of_rows.append(job)
+
+    def repeat(self, job: Job) -> None:
+        """Runs a job again that met a stale copy of a session. It keeps its turn."""
+        job.attempts += 1
+        if job.attempts >= _MOST_ATTEMPTS:
+            return self.fail(job, SessionMoved.error())
+        job.result = job.change = None
+        if isinstance(job, Control):
+            job.verified, job.held, job.erases = False, None, False
+        self.ready.append(job)
+        self._retry_short_of_rows()
+
+    def fail(self, job: Job, error: Exception) -> None:
+        job.fail(error)
+        self.finished.append(job)
+
+    def send_answers(self) -> None:
+        """Passes the turns of the finished jobs on, and tells their callers."""
+        finished, self.finished = self.finished, []
+        self._retry_short_of_rows()
+        next_in_line: list[Job | _WaitingRow] = []
+        for job in finished:
+            self._count(job, -1)
+            next_in_line += self.turns.leave(job.slots)
+            if len(vacant := job.slots[self._table.runs(job.slots, None)]):
+                self._table.free_vacant(self.turns.idle(vacant))
+        self.ready += _as_jobs(next_in_line)
+        self._admit_waiting()
+        for job in finished:
+            self._deliver(job)
+
+    def fail_all(self, error: QlstmError) -> None:
+        """The loop has stopped, and answers nothing more."""
+        self.refusal = error
+        for caller in list(self._unanswered):
+            if isinstance(caller, Sender):
+                left = np.setdiff1d(np.arange(caller.count), np.concatenate([NO_SLOTS, *caller.answered]))
+                self._deliver_rows(caller, Outcome.failed(left, error))
+            elif not caller.done():
+                caller.set_exception(error)
+        self._unanswered.clear()
+
+    def _retry_short_of_rows(self) -> None:
+        """The narrowest go first, or one client's wide requests would take every row that comes back."""
+        self.ready += sorted(self._short_of_rows, key=lambda job: job.size)
+        self._short_of_rows = []
+
+    def _deliver(self, job: Job) -> None:
+        if isinstance(job, RowJob):
+            for sender, outcome in job.outcomes():
+                self._deliver_rows(sender, outcome)
+        elif (future := job.future) is not None:
+            self._unanswered.discard(future)
+            if not future.done():
+                (future.set_exception if isinstance(job.result, Exception) else future.set_result)(job.result)
+
+    def _deliver_rows(self, sender: Sender, outcome: Outcome) -> None:
+        sender.unanswered -= len(outcome.output)
+        if sender.unanswered:
+            sender.answered.append(outcome.table[0])
+        else:
+            self._unanswered.discard(sender)
+        try:
+            sender.deliver(outcome)
         except Exception:  # The other jobs of this round must still get their answers.
             log.exception("An outcome could not be delivered")
 
-    def _answer(self, job: Job, result: object) -> None:
-        future, cost = self._futures.pop(job)
-        if cost is not None:
-            self.admission.release(cost)
-        if future.cancelled():
-            return
-        if isinstance(result, Exception):
-            future.set_exception(result)
+
+def _joined(jobs: list[Job]) -> list[Job]:
+    """Joins the rows that workers sent at about the same time, since a job costs far more than a row does.
+
+    Each session's jobs keep their order.
+    """
+    groups: list[list[Any]] = []
+    latest: dict[Hashable, tuple[Hashable, list[RowJob], int]] = {}  # By model and owner: a kind, its jobs, their rows
+    for job in jobs:
+        if not isinstance(job, RowJob) or job.rows.packed or job.rows.values.nbytes > _MOST_JOINED_BYTES:
+            latest.clear()
+            groups.append([job])
+            continue
+        rows, count = job.rows, job.senders[0].count
+        kind = (rows.values.dtype, rows.ids is None)
+        last_kind, group, total = latest.get((rows.model, rows.owner), (None, [], 0))
+        if kind != last_kind or total + count > job.model.view.max_rows:
+            groups.append(group := [])
+            total = 0
+        group.append(job)
+        latest[rows.model, rows.owner] = kind, group, total + count
+    try:
+        return [group[0] if len(group) == 1 else RowJob.joined(group) for group in groups]
+    except MemoryError:
+        return jobs
+
+
+def _as_jobs(next_in_line: list[Job | _WaitingRow]) -> list[Job]:
+    """Rows that came together and whose turns came together go on together."""
+    jobs: list[Job] = []
+    rows: dict[RowJob, list[int]] = {}
+    for each in next_in_line:
+        if isinstance(each, _WaitingRow):
+            rows.setdefault(each.job, []).append(each.row)
         else:
-            future.set_result(result)
-
-
-def _check_columns(rows: Rows) -> None:
-    count, sessions = len(rows.lengths), len(rows.ids or ()) if rows.handles is None else len(rows.handles)
-    if not sessions == len(rows.positions) == count:
-        message = f"found {sessions} handles and {len(rows.positions)} steps or offsets; expected {count} of each"
-        raise InvalidInput(message, code="wrong_shape")
-
-
-def _span(rows: Rows, start: int, stop: int) -> Rows:
-    names = ("operations", "positions", "lengths", "handles", "ids", "tokens", "faults", "fingerprints")
-    columns = {name: column[start:stop] for name in names if (column := getattr(rows, name)) is not None}
-    return replace(rows, values=rows.values[rows.lengths[:start].sum() : rows.lengths[:stop].sum()], **columns)
-
-
-def _shifted(deliver: Deliver, first: int, outcome: Outcome) -> None:
-    deliver(outcome._replace(rows=outcome.rows + first))
+            jobs.append(each)
+    return jobs + [part for job, numbers in rows.items() for part in job.pick(np.sort(numbers)).split()]

@@ -2,8 +2,10 @@
 
 from collections import deque
 from collections.abc import Container, Hashable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
+
+from qlstm.sessions.messages import SHORT_STEPS
 
 T = TypeVar("T")
 
@@ -11,7 +13,6 @@ T = TypeVar("T")
 PIECE_SECONDS = 0.002
 PIECE_STEPS = 256  # Steps cannot run in parallel, so they are capped even where many sessions would fit the time
 MIN_PIECE_WORK = 16
-SHORT_STEPS = 8  # A live stream's chunk has no more, and runs whole, ahead of the sequences
 
 
 class BatchBudget(NamedTuple):
@@ -42,11 +43,8 @@ class RunPart(Generic[T]):
     first: int
     sessions: int
     steps: int
+    is_short: bool  # If not, it runs in pieces.
     position: int = 0
-    is_short: bool = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.is_short = self.budget.stride(self.steps) > 0
 
     @property
     def stride(self) -> int:
@@ -78,10 +76,14 @@ class Scheduler(Generic[T]):
         self._piece_is_due = False
         self._piece_work: dict[Hashable, int] = {}
 
-    def add(self, run: T, lane: Hashable, budget: BatchBudget, sessions: int, steps: int) -> None:
-        width = budget.width // max(budget.stride(steps), 1)
+    def add(
+        self, run: T, lane: Hashable, budget: BatchBudget, sessions: int, steps: int, piece_width: int | None = None
+    ) -> None:
+        """With a `piece_width` the run gives way: however short it is, it runs in pieces of so many sessions."""
+        stride = 0 if piece_width else budget.stride(steps)
+        width = min(budget.width // max(stride, 1), piece_width or sessions)
         for first in range(0, sessions, width):
-            self._line_up(RunPart(run, lane, budget, first, min(width, sessions - first), steps))
+            self._line_up(RunPart(run, lane, budget, first, min(width, sessions - first), steps, stride > 0))
 
     def remove(self, runs: Container[T]) -> None:
         """Plans no more for these runs. A part of theirs that is in flight comes back with `done`."""

@@ -9,49 +9,50 @@ from numpy import count_nonzero  # Several times quicker than `any`
 from numpy.typing import NDArray
 
 from qlstm.engine import FRESH_ROW
+from qlstm.sessions.batches import Run
 from qlstm.sessions.chunks import Chunks, EvenChunks, JoinedSteps
 from qlstm.sessions.durability import records
 from qlstm.sessions.errors import Conflict, not_finite
-from qlstm.sessions.inputs import as_type
-from qlstm.sessions.jobs import NO_SLOTS, OK, Finished, Infer
+from qlstm.sessions.inputs import as_type, cut_rows
+from qlstm.sessions.jobs import OK, Infer, RowJob
 from qlstm.sessions.messages import ANY_TOKEN, NO_HANDLE, UNNUMBERED, Integers, Operation, Outcome, Status
-from qlstm.sessions.row_job import ENDING, STARTING, RowJob
-from qlstm.sessions.run import Run, Started
-from qlstm.sessions.scheduler import SHORT_STEPS
 from qlstm.sessions.table import Change, SessionTable
 
 _ALL = slice(None)
+STARTING = frozenset({Operation.START, Operation.START_AND_END})
+ENDING = frozenset({Operation.END, Operation.START_AND_END})
 
 
-def start_rows(table: SessionTable, job: RowJob) -> Started:
-    """Changes no session, and so may be called again after PoolFull."""
+def start_rows(table: SessionTable, job: RowJob) -> list[Run]:
+    """Gives the job's runs. It has its result when they have finished, or at once if there are none.
+
+    This changes no session, and so may be called again after PoolFull.
+    """
     return _Stepping(table, job).start()
 
 
 def start_infer(job: Infer) -> Run:
-    def finish(run: Run) -> Finished:
+    def finish(run: Run) -> None:
         run.discard()
         clipped = 0 if run.clipped is None else int(run.clipped.sum())
-        return Finished(job, (run.output, clipped) if run.finite.all() else not_finite(), NO_SLOTS)
+        job.result = (run.output, clipped) if run.finite.all() else not_finite()
 
     source, port = np.full(len(job.input), FRESH_ROW, np.int32), job.model.model.output
     output = np.empty((*job.input.shape[:2], port.size), job.model.output_dtype(job.output_dtype))
-    return Run(job.model, source, job.input, finish, output, fingerprinted=False)
+    return Run(job, job.model, source, job.input, finish, output)
 
 
 class _Stepping:
-    """The columns of one job, from its sessions' turn to its outcome. Rows whose status stays OK apply."""
+    """Works out one job's outcome and change. Rows whose status stays OK apply."""
 
     def __init__(self, table: SessionTable, job: RowJob) -> None:
         self.table, self.job, self.model, self.slots = table, job, job.model, job.row_slots
-        rows, count = job.submission.rows, len(job.numbers)
-        first = job.numbers.item(0) if count else None
-        self.operation = Operation.DELETE if first is None else Operation(rows.operations.item(first))
-        self.width = 0 if first is None else job.submission.widths.item(first)
+        columns, count = job.columns, len(job.numbers)
+        self.operation, self.width = Operation(columns.operation.item(0)), job.widths.item(0)
         self.size = self.model.model.input.size
-        self.named, self.lengths = job.column(rows.positions), job.column(rows.lengths)
-        self.tokens = None if rows.tokens is None else job.column(rows.tokens)
-        self.status = self._find_by_id() if rows.handles is None else self._find_by_handle(job.column(rows.handles))
+        self.named, self.lengths = columns.position, columns.length
+        self.fingerprints = columns.fingerprint.view(np.uint64)
+        self.status = self._find_by_id(columns.session) if job.stored else self._find_by_handle(columns.session)
         self.step, self.buffered, self.rows = table.step[self.slots], table.buffered[self.slots], table.row[self.slots]
         self.own_tokens = table.token[self.slots]
         if count_nonzero(self.status):  # Their slots may be other owners'.
@@ -60,57 +61,45 @@ class _Stepping:
         self.counts = np.zeros(count, np.int64)
         self.output: NDArray[Any] | None = None
         self.clipped: Integers | None = None
-        self.fingerprints = np.zeros(count, np.uint64)
         self.tails: NDArray[Any] | None = None
         self.is_new = False  # Its one row starts a session that is not open
         self.unfinished = 0  # Runs
 
-    def start(self) -> Started:
+    def start(self) -> list[Run]:
         operation = self.operation
         if operation >= Operation.START and self.status[0] and not self._find_boundary():
-            return self._finished(None)
-        if (faults := self.job.submission.rows.faults) is not None:
-            self.status = np.where(self.status == OK, self.job.column(faults), self.status)
+            return self._finish(None)
+        if count_nonzero(faults := self.job.columns.fault):
+            self.status = np.where(self.status == OK, faults.astype(np.uint8), self.status)
         if operation is not Operation.DELETE and not self.is_new:
             self._check()
         refused = count_nonzero(self.status)
         if refused == len(self.status):
-            return self._finished(None)
+            return self._finish(None)
         chosen = np.flatnonzero(self.status == OK) if refused else _ALL
         if operation in STARTING or not self.width:
             self.rows[chosen] = FRESH_ROW
         if not self.width:
             return self._conclude()
-        are_even = not count_nonzero(self.lengths != self.lengths[0])
-        needs_cutting = operation is Operation.CHUNK and count_nonzero(
-            (self.buffered | self.lengths % self.size)[chosen]
-        )
-        numbered = bool(count_nonzero(self.named != UNNUMBERED))  # Or none can be repeated
-        # Where it can be, a fingerprint is made piece by piece, while the device works.
-        is_long = are_even and self.width > SHORT_STEPS
-        in_pieces = numbered and (is_long or not needs_cutting) and self.job.submission.rows.fingerprints is None
-        if numbered and not in_pieces:
-            self.fingerprints[chosen] = self.job.fingerprints(chosen)
-        if needs_cutting:
-            return self._start_chunks(chosen, are_even, in_pieces)
+        values = cut_rows(self.job.rows.values, self.job.starts[chosen], self.lengths[chosen])
+        if operation is Operation.CHUNK and count_nonzero((self.buffered | self.lengths % self.size)[chosen]):
+            return self._start_chunks(chosen, values)
         self.counts[chosen], self.unfinished = self.width, 1
-        inputs = self.job.values(chosen).reshape(-1, self.width, self.size)
-        return self._run(chosen, inputs, in_pieces)
+        return [self._run(chosen, values.reshape(-1, self.width, self.size))]
 
-    def _run(self, places: Integers | slice, inputs: NDArray[Any] | JoinedSteps, fingerprinted: bool) -> Run:
+    def _run(self, places: Integers | slice, inputs: NDArray[Any] | JoinedSteps) -> Run:
         """It writes straight into the job's output."""
         some = None if isinstance(places, slice) or len(places) == len(self.slots) else places
         if self.output is None:
             self.output = self._new_output()
             if some is not None or inputs.shape[1] < self.width:  # The runs fill only each row's count.
                 self.output[self.counts == 0] = self.output[self.counts < self.width, -1] = 0
-        take = partial(self._take, places)
-        return Run(self.model, self.rows[places], inputs, take, self.output, fingerprinted=fingerprinted, places=some)
+        return Run(self.job, self.model, self.rows[places], inputs, partial(self._take, places), self.output, some)
 
     def _find_by_handle(self, handles: Integers) -> NDArray[np.uint8]:
         table, refusals = self.table, self.job.refusals
         status = np.zeros(len(handles), np.uint8) if refusals is None else refusals.copy()
-        if refusals is None and self.job.submission.resolved_at == table.turnover:
+        if refusals is None and self.job.resolved_at == table.turnover:
             return status
         slots, is_open = table.resolve(handles, self.model)
         if count_nonzero(is_open) < len(is_open):
@@ -119,10 +108,8 @@ class _Stepping:
             status[~is_open & expired & (handles != NO_HANDLE)] = Status.SESSION_EXPIRED
         return status
 
-    def _find_by_id(self) -> NDArray[np.uint8]:
-        found = self.table.runs(self.slots, self.model)
-        if self.tokens is not None:
-            found &= self.table.fits(self.slots, self.tokens)
+    def _find_by_id(self, tokens: Integers) -> NDArray[np.uint8]:
+        found = self.table.runs(self.slots, self.model) & self.table.fits(self.slots, tokens)
         if count_nonzero(found) == len(found):
             return np.zeros(len(found), np.uint8)
         return np.where(found, np.uint8(OK), self.table.absences(self.slots))
@@ -130,7 +117,7 @@ class _Stepping:
     def _find_boundary(self) -> bool:
         """For a start or an end that found no session: whether it opens one. It may also repeat a sequence's end."""
         table, slot, named = self.table, self.slots.item(), self.named.item()
-        token = ANY_TOKEN if self.tokens is None else self.tokens.item()
+        token = self.job.columns.session.item()
         if table.has_session(slot, token):
             message = f"session {table.key[slot].id!r} exists with another model or version"
             raise Conflict(message, code="model_mismatch")
@@ -142,7 +129,7 @@ class _Stepping:
                 table.check_room(slot)
         elif self.operation in ENDING and (record := table.endings.get(slot)) is not None:
             ending = records.ending(record, self.model)
-            request = (self.operation, named, self.job.fingerprints(_ALL).item())
+            request = (self.operation, named, self.fingerprints.item())
             if ending.request == request and token in (ANY_TOKEN, ending.token):
                 self.status[0], self.step[0], self.own_tokens[0] = Status.ANSWER_DROPPED, ending.step, ending.token
                 if ending.output is not None:
@@ -169,9 +156,7 @@ class _Stepping:
         beyond = (here - named - (self.lengths if is_chunk else self.width))[misfits]
         resets = self.operation is Operation.RESET or self.operation in STARTING
         suspects = misfits[(beyond == 0) | (beyond == resets)]
-        same = self.table.repeats(
-            self.slots[suspects], self.operation, named[suspects], self.job.fingerprints(suspects)
-        )
+        same = self.table.repeats(self.slots[suspects], self.operation, named[suspects], self.fingerprints[suspects])
         if count_nonzero(same):
             self._recall(suspects[same])
 
@@ -189,9 +174,9 @@ class _Stepping:
         is_chunk = self.operation is Operation.CHUNK
         self.counts[repeats] = (self.step - self.named // self.size)[repeats] if is_chunk else self.width
 
-    def _start_chunks(self, chosen: Integers | slice, are_even: bool, fingerprinted: bool) -> Started:
+    def _start_chunks(self, chosen: Integers | slice, values: NDArray[Any]) -> list[Run]:
         """Whole steps run, and the rest is buffered in the same change."""
-        values, slots = self.job.values(chosen), self.slots[chosen]
+        slots, are_even = self.slots[chosen], not count_nonzero(self.lengths != self.lengths[0])
         buffered, lengths, size = self.buffered[chosen], self.lengths[chosen], self.size
         self.model.tails.reserve(slots)
         tails = self.model.tails.before(values, slots, buffered)
@@ -213,7 +198,7 @@ class _Stepping:
                 if count and len(members := np.flatnonzero(counts == count)):
                     places = members if isinstance(chosen, slice) else chosen[members]
                     inputs = chunks.steps(members, count)
-                    runs.append(self._run(places, inputs, fingerprinted))
+                    runs.append(self._run(places, inputs))
         except Exception:
             for run in runs:
                 run.abandon()
@@ -221,7 +206,7 @@ class _Stepping:
         self.unfinished = len(runs)
         return runs or self._conclude()
 
-    def _take(self, places: Integers | slice, run: Run) -> Finished | None:
+    def _take(self, places: Integers | slice, run: Run) -> None:
         if run.clipped is not None:
             self._clipped_so_far()[places, : run.clipped.shape[1]] = run.clipped * run.finite[:, None]
         if count_nonzero(run.finite) < len(run.finite):
@@ -231,15 +216,14 @@ class _Stepping:
         if self.operation in ENDING:
             run.discard()
         self.rows[places] = run.rows
-        if run.fingerprint is not None:
-            self.fingerprints[places] = run.fingerprint
         self.unfinished -= 1
-        return None if self.unfinished else self._conclude()
+        if not self.unfinished:
+            self._conclude()
 
-    def _conclude(self) -> Finished:
+    def _conclude(self) -> list[Run]:
         operation, refused = self.operation, count_nonzero(self.status)
         if refused == len(self.status):
-            return self._finished(None)
+            return self._finish(None)
         applied = np.flatnonzero(self.status == OK) if refused else _ALL
         closes = operation is Operation.DELETE or operation in ENDING
         if operation is Operation.CHUNK:
@@ -250,7 +234,7 @@ class _Stepping:
         self.step[applied] += self.counts[applied]
         if self.is_new:
             if closes:
-                return self._finished(None)
+                return self._finish(None)
             self.table.check_room(self.slots.item())  # Others may have taken the room while this one ran.
         change = Change(
             model=self.model,
@@ -267,7 +251,26 @@ class _Stepping:
             opens=self.is_new,
             closes=closes,
         )
-        return self._finished(change)
+        if self.job.columns.frames.item(0) > 1:
+            self._keep_last_frames(change, applied)
+        return self._finish(change)
+
+    def _keep_last_frames(self, change: Change, applied: Integers | slice) -> None:
+        """Of frames that ran as one row, the last is the request that a client may repeat."""
+        assert change.output is not None
+        named, lengths, counts = self.named[applied], self.lengths[applied], self.counts[applied]
+        last = lengths // self.job.columns.frames[applied]
+        earlier = lengths - last if self.operation is Operation.CHUNK else (lengths - last) // self.size
+        change.named_step = np.where(named == UNNUMBERED, UNNUMBERED, named + earlier)
+        if self.operation is Operation.SEQUENCE and last.item(0) == self.size:
+            change.operation = Operation.STEP
+        own_steps = -((self.buffered[applied] - last) // self.size)
+        steps = (counts - own_steps)[:, None] + np.arange(-(-last.item(0) // self.size))
+        places = np.arange(len(counts))[:, None], np.minimum(steps, self.width - 1)
+        change.output = change.output[places]
+        change.output[steps >= counts[:, None]] = 0
+        if self.clipped is not None:
+            change.clipped = (self.clipped[applied][places] * (steps < counts[:, None])).sum(axis=1)
 
     def _output_so_far(self) -> NDArray[Any]:
         """With zeros for the rows that have none."""
@@ -283,17 +286,20 @@ class _Stepping:
 
     def _new_output(self) -> NDArray[Any]:
         """It may hold what was there before, which is other sessions'."""
-        submission, shape = self.job.submission, (len(self.slots), self.width, self.model.model.output.size)
-        dtype = self.model.output_dtype(submission.rows.output_dtype)
-        return submission.allocate(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+        shape = len(self.slots), self.width, self.model.model.output.size
+        dtype = self.model.output_dtype(self.job.rows.output_dtype)
+        return self.job.allocate_output(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
 
-    def _finished(self, change: Change | None) -> Finished:
+    def _finish(self, change: Change | None) -> list[Run]:
+        """Gives the job its result, which leaves nothing to run."""
         job, step = self.job, self.step
+        if job.columns.frames.item(0) > 1:
+            self.table.awaiting_retry.update(self.slots[self.status != OK].tolist())
+        elif self.table.awaiting_retry:
+            self.table.awaiting_retry.difference_update(self.slots.tolist())
         # The minimum also hides the slots that refused handles point to.
         durable = step if job.stored else np.minimum(self.table.durable_step[self.slots], step)
-        offset = step * self.size + self.buffered
         tokens = change.tokens if change is not None and change.opens else self.own_tokens
-        outcome = Outcome(
-            job.numbers, self.status, step, offset, durable, self.counts, tokens, self._output_so_far(), self.clipped
-        )
-        return Finished(job, outcome, job.slots, change)
+        results = (job.numbers, self.status, step, step * self.size + self.buffered, durable, self.counts, tokens)
+        job.result, job.change = Outcome(np.array(results, np.int64), self._output_so_far(), self.clipped), change
+        return []

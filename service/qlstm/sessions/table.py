@@ -1,8 +1,9 @@
 """The committed state of every session, as columns indexed by slot.
 
-Only the dispatcher writes to it.
+Only the engine's event loop writes to it.
 """
 
+import asyncio
 import os
 import time
 from collections import Counter
@@ -17,10 +18,9 @@ from qlstm.engine import FRESH_ROW
 from qlstm.errors import QlstmError
 from qlstm.sessions.answers import KeptAnswers
 from qlstm.sessions.catalog.versions import ServedModel
-from qlstm.sessions.errors import DamagedSession, Overloaded, SessionExpired, UnknownSession
-from qlstm.sessions.limits import Limits
+from qlstm.sessions.errors import DamagedSession, Overloaded, SessionExpired, SessionMoved, UnknownSession
+from qlstm.sessions.limits import Limits, Shares
 from qlstm.sessions.messages import ANY_TOKEN, UNNUMBERED, Key, Operation, Status
-from qlstm.sessions.shares import Shares
 from qlstm.sessions.store import Record
 
 Slots = NDArray[np.int64]
@@ -60,12 +60,23 @@ class Change:
 
 
 @dataclass(slots=True, eq=False)
-class HoldingStream:
-    """A stream, as the sessions that it has handles of see it."""
+class Stream:
+    """A connection to /v1/stream, as the engine knows it. Frames are counted as in docs/stream.md."""
 
-    notify: Callable[[], object]  # Called when it is revoked
-    slots: set[int] = field(default_factory=set)
-    revoked: bool = False  # One of its sessions was rewound or went elsewhere
+    number: int  # Unique in the server
+    worker: int
+    model: ServedModel  # It keeps this version loaded.
+    owner: str
+    acknowledges: bool
+    end: Callable[[QlstmError], object]  # Tells its worker to close it
+    slots: set[int] = field(default_factory=set)  # The sessions that it has handles of
+    began: float = field(default_factory=time.monotonic)
+    durable: int = 0  # All that the frames up to this one did is saved.
+    saved_at: float = field(default_factory=time.monotonic)  # It has no unsaved step from before then.
+    in_checkpoint: bool = False
+    opening: set[asyncio.Future[Any]] = field(default_factory=set)  # Its calls that may yet add sessions
+    is_shed: bool = False  # It is being ended to keep the others on time.
+    revoked: bool = False  # One of its sessions was rewound or went elsewhere.
     ended: bool = False
 
 
@@ -79,12 +90,13 @@ class SessionTable:
         self._opening: Counter[str] = Counter()
         self._opening_of: Counter[int] = Counter()  # By model
         self.slots: dict[Key, int] = {}
+        self.awaiting_retry: set[int] = set()  # Their joined frames were refused, and will come again one by one.
         self._free = list(range(size - 1, -1, -1))
         self.key = np.full(size, None, object)
         self.name = np.full(size, None, object)  # The key, as the store knows it
         self.model = np.full(size, None, object)
         self._model_id = np.zeros(size, np.uint64)  # Comparing numbers is many times quicker than comparing objects.
-        self.generation = np.zeros(size, np.int64)  # Sessions that have left this slot
+        self.generation = np.zeros(size, np.int64)  # How many sessions have left this slot
         self.turnover = 0  # Rises whenever a session comes or leaves. Until then, handles resolve as they did.
         self.token = np.zeros(size, np.int64)
         self.row = np.full(size, FRESH_ROW, np.int32)
@@ -99,22 +111,23 @@ class SessionTable:
         self.answers = KeptAnswers(size, limits.max_answer_bytes)
         self.answer_steps = np.zeros(size, np.uint32)
         self.ttl = np.zeros(size, np.uint32)
-        self.steps_lost = np.zeros(size, bool)  # It may have lost steps
+        self.steps_lost = np.zeros(size, bool)  # A stream may have seen steps that it lacks.
         # What the store has
         self.epoch = np.zeros(size, np.int64)  # 0 until the key is claimed
         self.revision = np.zeros(size, np.int64)  # Rises with each change
         self.saved = np.zeros(size, np.int64)  # The revision of the resume point
         self.durable_step = np.zeros(size, np.int64)
         self.latest_revision = 0
-        self.expired = np.zeros(size, bool)  # Of a key without a session
-        self.damaged = np.zeros(size, bool)  # Of a key whose record cannot be read
-        self.expired_generation = np.full(size, -1, np.int64)  # The one that the slot's last expiry began
+        self.expired = np.zeros(size, bool)  # The key has no session, because that expired.
+        self.damaged = np.zeros(size, bool)  # The key's record cannot be read.
+        self.expired_generation = np.full(size, -1, np.int64)  # The generation after the slot's last expiry
         self.endings: dict[int, Record] = {}  # Records of keys whose sequence has ended
         self.parked: dict[int, bytes] = {}  # Records of sessions without a row
-        self.claimed_bytes = 0  # Of records from the store, since those that can be dropped last were
+        self.claimed_bytes = 0  # Read from the store since parked sessions were last dropped
+        self.has_grown = False  # Sessions have taken rows or records since `Residency.trim` last made room.
         self.resident: dict[ServedModel, int] = {}  # Rows that sessions own
         self.held = np.zeros(size, np.int32)
-        self._holders: dict[int, list[HoldingStream]] = {}
+        self._holders: dict[int, list[Stream]] = {}
 
     @property
     def open_sessions(self) -> int:
@@ -208,9 +221,10 @@ class SessionTable:
             reached = limit if self.open_sessions >= self._sessions.limit else f"your share of {limit}"
             raise Overloaded(f"{reached} is reached; delete some or raise --max-sessions", code="too_many_sessions")
 
-    def opening(self, model: ServedModel) -> int:
-        """Its sessions whose opening is not yet committed."""
-        return self._opening_of[_identity(model)]
+    @property
+    def opening(self) -> int:
+        """Sessions whose opening is not yet committed."""
+        return self._opening.total()
 
     def check_held(self, model: ServedModel, more: int, most: int) -> None:
         """Streams' sessions stay in the host's memory when they are parked, so their number is what bounds that."""
@@ -302,6 +316,10 @@ class SessionTable:
         """The store has these sessions as they are, and no checkpoint from before may replace that."""
         self.saved[slots], self.durable_step[slots] = self._revise(slots), self.step[slots]
 
+    def note_unsaved(self, slots: Slots) -> None:
+        """The store's records must be replaced, so these sessions stay in memory until then."""
+        self._revise(slots)
+
     def are_overdue(self, slots: Slots | slice) -> NDArray[np.bool_]:
         return self.last_use[slots] + self.ttl[slots] < time.time()
 
@@ -324,22 +342,25 @@ class SessionTable:
         self.answers.forget(slots)
         self._vacate(slots)
 
+    def forget_doubted(self, slots: Slots) -> None:
+        if np.count_nonzero(doubted := self.epoch[slots] == DOUBTED):
+            self.forget(slots[doubted])
+
     def count_rows(self, model: ServedModel, more: int) -> None:
         if more:
+            self.has_grown = True
             self.resident[model] = self.resident.get(model, 0) + more
             if not self.resident[model]:
                 del self.resident[model]  # Or the version would stay loaded
 
-    def hold(self, slots: Slots, holder: HoldingStream) -> None:
-        if holder.ended:
-            return
+    def hold(self, slots: Slots, holder: Stream) -> None:
         new = [slot for slot in slots.tolist() if slot not in holder.slots]
         holder.slots.update(new)
         self.held[new] += 1
         for slot in new:
             self._holders.setdefault(slot, []).append(holder)
 
-    def release(self, holder: HoldingStream, slots: Slots | None = None) -> None:
+    def release(self, holder: Stream, slots: Slots | None = None) -> None:
         """Takes a stream off these sessions, or off all of its own."""
         chosen = list(holder.slots if slots is None else holder.slots.intersection(slots.tolist()))
         holder.slots.difference_update(chosen)
@@ -349,7 +370,7 @@ class SessionTable:
             if not self._holders[slot]:
                 del self._holders[slot]
 
-    def let_go(self, slots: Slots) -> set[HoldingStream]:
+    def let_go(self, slots: Slots) -> set[Stream]:
         """Takes every stream off these sessions."""
         holders = set()
         for slot in slots[self.held[slots] > 0].tolist():
@@ -362,7 +383,7 @@ class SessionTable:
     def revoke(self, slots: Slots) -> None:
         for holder in self.let_go(slots):
             holder.revoked = True
-            holder.notify()
+            holder.end(SessionMoved.error())
 
     def _owners(self, slots: Slots) -> Counter[str]:
         return Counter(key.owner for key in self.key[slots].tolist())
@@ -388,4 +409,4 @@ class SessionTable:
 
 
 def _identity(model: ServedModel | None) -> int:
-    return 0 if model is None else id(model)
+    return 0 if model is None else model.id

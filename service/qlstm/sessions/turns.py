@@ -48,7 +48,7 @@ class Turns(Generic[T]):
         return waits
 
     def repeated(self, slots: Slots) -> Slots:
-        """Those that occur more than once. Of the rows that name a slot, only one finds its own number there."""
+        """Those that occur more than once. Each row writes its number to its slot, and the others overwrite it."""
         if not np.count_nonzero(slots[1:] <= slots[:-1]):
             return slots[:0]
         numbers = np.arange(len(slots))
@@ -69,7 +69,11 @@ class Turns(Generic[T]):
 
     def idle(self, slots: Slots) -> Slots:
         """Those of `slots` that no job holds or waits for."""
-        return slots[np.equal(self._issued[slots], self._called[slots])]
+        return slots[~self.are_busy(slots)]
+
+    def are_busy(self, slots: Slots) -> NDArray[np.bool_]:
+        busy: NDArray[np.bool_] = self._issued[slots] != self._called[slots]
+        return busy
 
     def _may_start(self, job: T, slots: Slots, tickets: NDArray[np.int64]) -> bool:
         blocked = self._called[slots] != tickets

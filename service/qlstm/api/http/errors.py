@@ -9,7 +9,7 @@ from fastapi.routing import iter_route_contexts
 
 from qlstm.api.http.messages import RawResponse, error_reply, reply_type
 from qlstm.api.schemas import SESSION_ID_RULE
-from qlstm.api.stream.handshake import PATH as STREAM_PATH
+from qlstm.api.upgrades import STREAM_PATH
 from qlstm.errors import InvalidInput, QlstmError
 
 

@@ -8,7 +8,7 @@ from qlstm import wire
 from qlstm.api import schemas
 from qlstm.api.http.messages import WireRequest, body_type
 from qlstm.api.http.routing import Owner, PathId, new_router
-from qlstm.api.http.steps import Stepper, TheStepper, check_shape, reply_bytes
+from qlstm.api.http.steps import advance, check_shape, clipped_field, reply_bytes
 from qlstm.api.ports import ReplyForm, check_sample_rate, join_inputs
 from qlstm.errors import InvalidInput
 from qlstm.model import Array, Model
@@ -26,34 +26,28 @@ router = new_router()
 
 
 @router.post(STEP_PATH, response_model=schemas.AdvanceReply)
-async def step(
-    id: PathId, fields: schemas.AdvanceRequest, request: WireRequest, owner: Owner, stepper: TheStepper
-) -> Response:
+async def step(id: PathId, fields: schemas.AdvanceRequest, request: WireRequest, owner: Owner) -> Response:
     """Advance a session by one step: input [I], output [O]"""
-    return await request.reply(await _advance(request, stepper, Key(owner, id), fields, Operation.STEP))
+    return await request.reply(await _advance(request, Key(owner, id), fields, Operation.STEP))
 
 
 @router.post("/v1/sessions/{id}/sequence", response_model=schemas.AdvanceReply)
-async def sequence(
-    id: PathId, fields: schemas.AdvanceRequest, request: WireRequest, owner: Owner, stepper: TheStepper
-) -> Response:
+async def sequence(id: PathId, fields: schemas.AdvanceRequest, request: WireRequest, owner: Owner) -> Response:
     """Advance a session by several steps, all or none: input [T,I], output [T,O]"""
-    return await request.reply(await _advance(request, stepper, Key(owner, id), fields, Operation.SEQUENCE))
+    return await request.reply(await _advance(request, Key(owner, id), fields, Operation.SEQUENCE))
 
 
 @router.post("/v1/models/{name}/infer", response_model=schemas.InferReply)
-async def infer(
-    name: str, fields: schemas.InferRequest, request: WireRequest, owner: Owner, stepper: TheStepper
-) -> Response:
+async def infer(name: str, fields: schemas.InferRequest, request: WireRequest, owner: Owner) -> Response:
     """Run sequences from a fresh state: input [T,I] or [B,T,I]"""
     schemas.check_one_input(fields)
-    sessions = request.service.sessions
-    served = sessions.current_model(name) or await sessions.find_model(name)
+    engine = request.service.engine
+    served = engine.current.get(name) or await engine.find_model(name)
     values, inputs, form = await _read_input(request, served.model, fields, _INFER_SHAPE)
     batch = inputs if inputs.ndim == 3 else inputs[None]
-    output, on_device = await request.while_connected(sessions.infer(served, batch, owner, form.dtype))
+    output, on_device = await request.while_connected(engine.call.infer(served.id, batch, owner, form.dtype))
     output = await request.service.codec.convert(form.decode, output)
-    clipped = await stepper.large_clipped_field(served, values, on_device)
+    clipped = await clipped_field(request.service, served, values, on_device)
     return await request.reply(form.fields(output if inputs.ndim == 3 else output[0]) | clipped)
 
 
@@ -66,25 +60,27 @@ def check_input(model: Model, fields: schemas.InferRequest, values: Array, shape
 
 
 async def _advance(
-    request: WireRequest, stepper: Stepper, key: Key, fields: schemas.AdvanceRequest, operation: Operation
+    request: WireRequest, key: Key, fields: schemas.AdvanceRequest, operation: Operation
 ) -> dict[str, Any]:
     schemas.check_one_input(fields)
-    sessions, token, single = request.service.sessions, fields.token or ANY_TOKEN, operation == Operation.STEP
+    engine, token, single = request.service.engine, fields.token or ANY_TOKEN, operation == Operation.STEP
     shape = STEP_SHAPE if single else _SEQUENCE_SHAPE
-    served = sessions.peek_model(key) or (await sessions.describe(key, token)).model
+    served = engine.guess_model(key) or await engine.model_of(key, token)
     while True:
         try:
             values, inputs, form = await _read_input(request, served.model, fields, shape)
-            output, reached, _, on_device = await stepper.advance(served, key, operation, inputs, fields.step, token)
+            output, reached, _, on_device = await advance(
+                request.service, served, key, operation, inputs, fields.step, token
+            )
             break
         except (InvalidInput, UnknownSession, OverLimit):
-            # The model was a guess: the session may have been made anew, through another worker or replica.
-            if (actual := (await sessions.describe(key, token)).model) is served:
+            # The model was a guess: the session may have another, or have been made anew through another worker.
+            if (actual := await engine.model_of(key, token)) is served:
                 raise
             served = actual
     if form.converts:
         output = await request.service.codec.convert(form.decode, output)
-    clipped = await stepper.large_clipped_field(served, values, on_device)
+    clipped = await clipped_field(request.service, served, values, on_device)
     return form.fields(output[0] if single else output) | {"step": reached} | clipped
 
 

@@ -179,5 +179,5 @@ class WireRequest(Request):
             peer.on_gone = None
 
     def _check_size(self, size: int) -> None:
-        if size > (limit := self.service.sessions.limits.max_body_bytes):
+        if size > (limit := self.service.limits.max_body_bytes):
             raise OverLimit(f"the body has more than the limit of {limit} bytes (--max-body-bytes); send it in parts")

@@ -16,7 +16,7 @@ router = new_router(public=True)
 @router.get("/healthz", response_model=HealthReply)
 async def health(request: WireRequest, service: TheService) -> Response:
     """200 while the device works, and 503 once the server needs a restart"""
-    return await request.reply({"status": "ok", **(await service.sessions.health())._asdict()})
+    return await request.reply({"status": "ok", **(await service.engine.call.health())._asdict()})
 
 
 @router.get("/readyz", response_model=HealthReply)
@@ -29,10 +29,10 @@ async def readiness(request: WireRequest, service: TheService) -> Response:
 @router.get("/metrics", response_class=Response, responses={200: bytes_content("text/plain")})
 async def metrics(service: TheService) -> Response:
     """Metrics in Prometheus's text format"""
-    return RawResponse(Raw(await service.metrics_text(), CONTENT_TYPE_LATEST))
+    return RawResponse(Raw(await service.engine.render_metrics(), CONTENT_TYPE_LATEST))
 
 
 async def check_ready(service: Service) -> None:
-    await service.sessions.check_ready()
+    await service.engine.call.check_ready()
     if service.draining:
         raise Unavailable("the server is shutting down")

@@ -16,7 +16,7 @@ from qlstm.api.service import when_queue_has_room
 from qlstm.errors import InvalidInput
 from qlstm.sessions.durability.snapshot import Snapshot
 from qlstm.sessions.errors import Conflict, SessionExpired, UnknownSession
-from qlstm.sessions.messages import ANY_TOKEN, Key, SessionInfo, Sessions
+from qlstm.sessions.messages import ANY_TOKEN, Key, SessionInfo
 
 _DELETES_AT_ONCE = 256  # They share a commit, and other requests may have to wait behind them.
 _Token = Annotated[schemas.TokenQuery, Query()]
@@ -75,7 +75,7 @@ async def delete_sessions(
     if len(tokens) != len(ids):
         raise InvalidInput(f"the body has {len(tokens)} tokens; expected {len(ids)}, as it has ids", code="wrong_shape")
     named, deleted = list(zip(ids, tokens, strict=True)), []
-    width = max(1, min(_DELETES_AT_ONCE, sessions.limits.max_queue // 8))
+    width = max(1, min(_DELETES_AT_ONCE, request.service.limits.max_queue // 8))
     for start in range(0, len(named), width):
         part = named[start : start + width]
         done = await asyncio.gather(*(_delete(sessions, Key(owner, name), token) for name, token in part))
@@ -139,13 +139,13 @@ async def import_state(
 async def get_cells(id: PathId, query: _Token, request: WireRequest, owner: Owner, sessions: TheSessions) -> Response:
     """The cell state of each of a session's LSTM layers, as real values"""
     snapshot = await sessions.export_state(Key(owner, id), query.token)
-    served = await sessions.find_model(snapshot.model, snapshot.version)
+    served = await request.service.engine.find_model(snapshot.model, snapshot.version)
     states = served.model.cell_states(np.frombuffer(snapshot.state, np.uint8))
     layers = [{"layer": index, "cell_state": cells.tolist()} for index, cells in states.items()]
     return await request.reply({"layers": layers})
 
 
-async def _delete(sessions: Sessions, key: Key, token: int) -> bool:
+async def _delete(sessions: TheSessions, key: Key, token: int) -> bool:
     try:  # It waits for room, since a 429 would say that none of the request had applied.
         await when_queue_has_room(lambda: sessions.delete(key, token))
     except (UnknownSession, SessionExpired):
@@ -154,6 +154,5 @@ async def _delete(sessions: Sessions, key: Key, token: int) -> bool:
 
 
 def _fields(info: SessionInfo) -> dict[str, Any]:
-    model = info.model
-    fields = {"id": info.key.id, "model": model.name, "version": model.version, "step": info.step, "token": info.token}
+    fields = {"id": info.key.id, "model": info.model, "version": info.version, "step": info.step, "token": info.token}
     return fields | {"steps_lost": True} if info.steps_lost else fields

@@ -4,21 +4,25 @@ import asyncio
 import copy
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
-import numpy as np
 from fastapi import Depends
 
 from qlstm.api.codec import INLINE_ARRAY_SIZE
 from qlstm.api.http.messages import WireRequest
-from qlstm.api.outbox import Gatherer
+from qlstm.api.outbox import Lane
 from qlstm.api.ports import ReplyForm
 from qlstm.api.service import Service
 from qlstm.errors import InvalidInput, QlstmError
 from qlstm.model import Array, Model
 from qlstm.model.clipping import clips_input, count_clipped_input
 from qlstm.sessions.errors import OverLimit, refusal
-from qlstm.sessions.messages import UNNUMBERED, Key, ModelView, Outcome, Sessions, Status
+from qlstm.sessions.messages import UNNUMBERED, Key, ModelView, Outcome, Rows, Status, new_table
+
+if TYPE_CHECKING:
+    from qlstm.sessions.service import Sessions
+else:
+    Sessions = Any
 
 JSON_NUMBER_BYTES = 24
 _LAST_SUCCESS = int(Status.REPEATED)
@@ -34,58 +38,59 @@ class Stepped(NamedTuple):
 
 
 Answer = Callable[[Stepped | QlstmError], None]
+_Ticket = tuple[Answer, str, int]  # With the session's id, and the step that the request names
 
 
-class Stepper:
-    """The routes and the fast way both come through here, so that steps keep their order of arrival."""
+class StepLane(Lane[_Ticket]):
+    first_rows = 64  # So that the store works while the other requests are read
 
-    def __init__(self, service: Service) -> None:
-        self._service = service
-        self._gatherer: Gatherer[tuple[Answer, str, int]] = Gatherer(service.sessions, _answer_each)
-        self.flush = self._gatherer.flush
+    def prepare(self, rows: Rows, tickets: list[_Ticket]) -> Rows:
+        return rows._replace(ids=[ticket[1] for ticket in tickets])
 
-    def submit(
-        self, model: ModelView, key: Key, operation: int, inputs: Array, step: int | None, token: int, answer: Answer
-    ) -> None:
-        """`inputs` are as `Model.encode` gives them."""
-        position = UNNUMBERED if step is None else step
-        data = inputs.tobytes() if inputs.size <= INLINE_ARRAY_SIZE else inputs.ravel().view(np.uint8).data
-        ticket = (answer, key.id, position)
-        self._gatherer.add(model, key.owner, key.id, operation, position, data, inputs.dtype, ticket, token)
-
-    def advance(
-        self, model: ModelView, key: Key, operation: int, inputs: Array, step: int | None, token: int
-    ) -> asyncio.Future[Stepped]:
-        future: asyncio.Future[Stepped] = asyncio.get_running_loop().create_future()
-        self.submit(model, key, operation, inputs, step, token, partial(_settle, future))
-        return future
-
-    def clipped_field(self, served: ModelView, values: Array, on_device: int) -> dict[str, int]:
-        """For the reply to few steps that have applied. `values` are as they were sent."""
-        return self._note_clipped(served, on_device + _count_clipped(values, served.model))
-
-    async def large_clipped_field(self, served: ModelView, values: Array, on_device: int) -> dict[str, int]:
-        on_host = await self._service.codec.convert(_count_clipped, values, served.model)
-        return self._note_clipped(served, on_device + on_host)
-
-    def _note_clipped(self, served: ModelView, count: int) -> dict[str, int]:
-        if not count:
-            return {}
-        self._service.sessions.count_clipped(served.name, count)
-        return {"clipped": count}
+    def answer(self, outcome: Outcome, tickets: list[_Ticket]) -> None:
+        _answer_each(outcome, tickets)
 
 
-async def _stepper(request: WireRequest) -> Stepper:
-    stepper: Stepper = request.state.stepper
-    return stepper
+def submit(
+    service: Service,
+    model: ModelView,
+    key: Key,
+    operation: int,
+    inputs: Array,
+    step: int | None,
+    token: int,
+    answer: Answer,
+) -> None:
+    """For few steps, as `Model.encode` gives them. Routes and the fast way share it, so steps keep their order."""
+    position, lane = UNNUMBERED if step is None else step, service.outbox.lane(StepLane, model, key.owner, inputs.dtype)
+    lane.add((answer, key.id, position), (operation, position, inputs.size, token, 1), inputs.tobytes())
+
+
+async def advance(
+    service: Service, model: ModelView, key: Key, operation: int, inputs: Array, step: int | None, token: int
+) -> Stepped:
+    future: asyncio.Future[Stepped] = asyncio.get_running_loop().create_future()
+    if inputs.size <= INLINE_ARRAY_SIZE:
+        submit(service, model, key, operation, inputs, step, token, partial(_settle, future))
+        return await future
+    position = UNNUMBERED if step is None else step
+    rows = Rows(model.id, key.owner, new_table(operation, position, inputs.size, token), inputs.reshape(-1), [key.id])
+    await service.codec.add_fingerprints(rows, model.model.input.size)
+    service.outbox.flush(StepLane)
+    _answer_each(await service.engine.run(rows), [(partial(_settle, future), key.id, position)])
+    return await future
+
+
+async def clipped_field(service: Service, served: ModelView, values: Array, on_device: int) -> dict[str, int]:
+    """For the reply to steps that have applied. `values` are as they were sent."""
+    return service.clipped_field(served, on_device + await service.codec.convert(count_clipped, values, served.model))
 
 
 async def _sessions(request: WireRequest) -> Sessions:
-    request.state.stepper.flush()  # Steps that came before this request stay ahead of it.
-    return request.service.sessions
+    request.service.outbox.flush(StepLane)  # Steps that came before this request stay ahead of it.
+    return request.service.engine.call
 
 
-TheStepper = Annotated[Stepper, Depends(_stepper)]
 TheSessions = Annotated[Sessions, Depends(_sessions)]
 
 
@@ -106,13 +111,14 @@ def reply_bytes(service: Service, model: Model, values: Array, form: ReplyForm, 
     return outputs * (JSON_NUMBER_BYTES if as_json else form.itemsize)
 
 
-def _count_clipped(values: Array, model: Model) -> int:
+def count_clipped(values: Array, model: Model) -> int:
     return int(count_clipped_input(model, values[None])[0]) if clips_input(model, values) else 0
 
 
-def _answer_each(outcome: Outcome, tickets: list[tuple[Answer, str, int]]) -> None:
-    columns = outcome.status.tolist(), outcome.step.tolist(), outcome.counts.tolist(), outcome.token.tolist()
-    rows = zip(tickets, *columns, outcome.clipped_by_row(), strict=True)
+def _answer_each(outcome: Outcome, tickets: list[_Ticket]) -> None:
+    _, statuses, steps, _, _, counts, tokens = outcome.table.tolist()
+    on_device = [0] * len(tickets) if outcome.clipped is None else outcome.clipped.sum(axis=1).tolist()
+    rows = zip(tickets, statuses, steps, counts, tokens, on_device, strict=True)
     for row, ((answer, session_id, position), status, step, count, token, clipped) in enumerate(rows):
         if status <= _LAST_SUCCESS:
             answer(Stepped(outcome.output[row, :count], step, token, clipped))

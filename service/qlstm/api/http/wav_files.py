@@ -48,7 +48,7 @@ async def read_wav(
     name: str, query: Annotated[WavQuery, Query()], request: WireRequest, service: TheService
 ) -> Response:
     """Read a WAV file as a model's input [T,I], by the rules of `qlstm run`. Runs nothing"""
-    model = (await service.sessions.find_model(name, query.version)).model
+    model = (await service.engine.find_model(name, query.version)).model
     sound = await decode_recording(request, await request.read_bytes(), model, query.channel, _BASE64_SAMPLE_BYTES)
     return RawResponse(await request.while_connected(service.codec.uploads.in_thread(request.owner, _reply, sound)))
 
@@ -63,7 +63,7 @@ async def write_wav(
     name: str, query: Annotated[WavOutputQuery, Query()], request: WireRequest, service: TheService
 ) -> Response:
     """Make the WAV file of `qlstm run` from a model's output [T,O], sent as little-endian float32. Runs nothing"""
-    model = (await service.sessions.find_model(name, query.version)).model
+    model = (await service.engine.find_model(name, query.version)).model
     if not model.gives_audio or not model.sample_rate:
         raise InvalidInput("the model gives no audio; expected one whose description has `gives_audio`")
     body, step_bytes = await request.read_bytes(), 4 * model.output.size

@@ -1,122 +1,179 @@
-"""The fields of the frames that clients send to /v1/stream. docs/stream.md describes them."""
+"""The frames that clients send to /v1/stream, and their decoder. docs/stream.md describes them."""
 
-import math
+import operator
 import re
-import secrets
-from collections.abc import Mapping
-from contextlib import suppress
-from typing import Any
+from functools import reduce
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
-import msgpack
+import msgspec
 import numpy as np
-from numpy.typing import NDArray
+from msgspec import Meta, Struct
 
 from qlstm import wire
-from qlstm.api.schemas import MAX_TOKEN, InferRequest, Request, SampleRate, SessionId, StartStep, Tensor, Token, Ttl
-from qlstm.errors import InvalidInput, QlstmError
-from qlstm.sessions.errors import OverLimit
-from qlstm.sessions.messages import ANY_TOKEN, UNNUMBERED
+from qlstm.api import schemas
+from qlstm.errors import InvalidInput
+from qlstm.model import Array
+from qlstm.sessions.limits import MAX_TTL
 
 MAX_VALUES = 16384  # Outside binary tensors. The event loop makes an object of each.
+_MOST_PORTS = 1024
+_INTEGER_FIELDS = ("handles", "steps", "offsets", "tokens")
 
-# The field `input` up to its data's first byte, as msgpack libraries write a tensor of 64 KiB or more
-_LARGE_INPUT = re.compile(rb"\xa5input(\x83\xa5dtype.{5,8}\xa5shape.{2,28}?\xa4data)\xc6(.{4})", re.DOTALL)
-_SEARCHED_BYTES = 1 << 18  # More than all other fields of a frame take
-_STAND_IN = secrets.token_hex(12)  # A field that no client can name
-
-Close = Sync = Request
+_Size = Annotated[int, Meta(gt=0)]
+_Position = Annotated[int, Meta(ge=0, le=schemas.MAX_STEP)] | None
+_SampleRate = Annotated[int, Meta(ge=1, le=2**31)] | None
+_Ttl = Annotated[int, Meta(ge=1, le=MAX_TTL)] | None
 
 
-class Hello(Request):
-    model: str
+class Tensor(Struct, forbid_unknown_fields=True, gc=False):
+    """A binary tensor. Its data stay in the message."""
+
+    dtype: Literal[tuple(wire.DTYPES)]  # type: ignore[valid-type]
+    shape: Annotated[tuple[_Size, ...], Meta(max_length=wire.MAX_AXES)]
+    data: memoryview
+
+    def array(self, name: str) -> Array:
+        return wire.view_tensor(self.dtype, self.shape, self.data, name)
+
+
+class PortTensor(Tensor):
+    shape: Annotated[tuple[_Size, ...], Meta(max_length=wire.MAX_NAMED_AXES)]
+
+
+class Frame(Struct, tag_field="op", forbid_unknown_fields=True, kw_only=True, gc=False):
+    ack: int | None = None
+
+
+class First(Frame, kw_only=True):
+    key: Any = None
     version: str | None = None
-    sample_rate: SampleRate = None
+    sample_rate: _SampleRate = None
 
 
-class Attach(Request):
-    id: SessionId | None = None
-    model: str | None = None
-    version: str | None = None
-    ttl: Ttl = None
-    resume: bool | None = None
-    token: Token | None = None
-    sample_rate: SampleRate = None
+class Input(Frame, kw_only=True):
+    input: Tensor | None = None
+    inputs: Annotated[dict[str, PortTensor], Meta(max_length=_MOST_PORTS)] | None = None
+    sample_rate: _SampleRate = None
+    output_dtype: Literal["float32", "float16", "int16"] | None = None
+    by_name: bool | None = None
 
 
-class Reset(Request):
-    step: StartStep = None
-
-
-class Step(InferRequest):
-    step: StartStep = None
-
-
-class Chunk(InferRequest):
-    offset: StartStep = None
-
-
-class Open(Request):
-    ids: list[str]
-    create: bool | None = None
-    ttl: Ttl = None
-    resume: bool | None = None
-    tokens: Tensor = None
-
-
-class CloseRows(Request):
-    handles: Tensor
-
-
-class ResetRows(CloseRows):
-    steps: Tensor = None
-
-
-class StepRows(ResetRows, InferRequest):
+class Sync(Frame, tag="sync"):
     pass
 
 
-class ChunkRows(CloseRows, InferRequest):
-    offsets: Tensor = None
+# Simple use
 
 
-def decode(message: bytes | memoryview | None, operations: Mapping[str, object]) -> tuple[str, dict[str, Any]]:
-    """The operation and the other fields of a WebSocket message, which is None if it was text."""
-    if message is None:
-        raise wire.MalformedBody("the frame is text; expected a binary message that holds a msgpack map")
-    fields = _decode_in_place(message) if isinstance(message, memoryview) else None
-    if fields is None:
-        fields = wire.decode_body(message, wire.MSGPACK, MAX_VALUES)  # type: ignore[arg-type]
-    operation = fields.pop("op", None)
-    if type(operation) is not str or operation not in operations:
-        found = repr(operation[:40]) if type(operation) is str else "missing or not text"
-        raise InvalidInput(f"op is {found}; expected one of {', '.join(operations)} here", code="invalid_field")
-    return operation, fields
+class Attach(First, tag="attach"):
+    id: Annotated[str, Meta(pattern=schemas.SESSION_ID_PATTERN.replace("$", r"\Z"))] | None = None
+    model: str | None = None
+    ttl: _Ttl = None
+    resume: bool | None = None
+    token: Annotated[int, Meta(ge=0, le=schemas.MAX_TOKEN)] | None = None
+    offset: _Position = None
 
 
-def _decode_in_place(message: memoryview) -> dict[str, Any] | None:
-    """Fields whose `input` is a view of the message, which msgpack would copy. None for an unusual or a bad frame.
-
-    The rest is decoded with a stand-in for that field, which comes back only if the field was where it seemed to be.
-    """
-    if (found := _LARGE_INPUT.search(message, 0, _SEARCHED_BYTES)) is None:
-        return None
-    end = found.end() + int.from_bytes(found[2])
-    if not 0 <= len(message) - end <= _SEARCHED_BYTES:
-        return None
-    rest = b"".join((message[: found.start()], msgpack.packb(_STAND_IN), msgpack.packb(True), message[end:]))
-    with suppress(QlstmError, ValueError, KeyError, TypeError):
-        fields, tensor = wire.decode_body(rest, wire.MSGPACK, MAX_VALUES), msgpack.unpackb(found[1] + b"\xc0")
-        values, shape = np.frombuffer(message[found.end() : end], wire.DTYPES[tensor["dtype"]]), tensor["shape"]
-        is_shape = type(shape) is list and len(shape) <= wire.MAX_AXES and all(type(n) is int and n > 0 for n in shape)
-        if fields.pop(_STAND_IN) and "input" not in fields and is_shape and math.prod(shape) == len(values):
-            return fields | {"input": values.reshape(shape)}
-    return None
+class Step(Input, tag="step"):
+    position: _Position = msgspec.field(default=None, name="step")
 
 
-def integers(value: object, name: str) -> NDArray[np.int64]:
-    array = wire.unpack_tensor(value, name) if type(value) is dict else None
-    if array is None or array.dtype.kind not in "iu":
-        raise InvalidInput(f"{name} is no binary tensor of integers; expected int64 [rows]", code="wrong_type")
+class Chunk(Input, tag="chunk"):
+    position: _Position = msgspec.field(default=None, name="offset")
+
+
+class Reset(Frame, tag="reset"):
+    step: _Position = None
+
+
+class Close(Frame, tag="close"):
+    pass
+
+
+# Packed use
+
+
+class Hello(First, tag="hello"):
+    model: str
+
+
+class Open(Frame, tag="open"):
+    ids: Annotated[list[str], Meta(max_length=MAX_VALUES)]
+    create: bool | None = None
+    ttl: _Ttl = None
+    resume: bool | None = None
+    tokens: Tensor | None = None
+    offsets: Tensor | None = None
+
+
+class StepRows(Input, tag="step"):
+    handles: Tensor
+    steps: Tensor | None = None
+
+
+class ChunkRows(Input, tag="chunk"):
+    handles: Tensor
+    offsets: Tensor | None = None
+
+
+class ResetRows(Frame, tag="reset"):
+    handles: Tensor
+    steps: Tensor | None = None
+
+
+class CloseRows(Frame, tag="close"):
+    handles: Tensor
+
+
+F = TypeVar("F", bound=Frame)
+
+
+class Decoder(Generic[F]):
+    """For the frames that may come at one point of a connection."""
+
+    def __init__(self, *kinds: type[F]) -> None:
+        self.kinds = {str(kind.__struct_config__.tag): kind for kind in kinds}
+        self._decode = msgspec.msgpack.Decoder(reduce(operator.or_, kinds)).decode
+
+    def decode(self, message: bytes | memoryview | None) -> F:
+        """A message is None if it was text."""
+        if message is None:
+            raise wire.MalformedBody("the frame is text; expected a binary message that holds a msgpack map")
+        try:
+            frame: F = self._decode(message)
+        except (msgspec.DecodeError, ValueError, TypeError, RecursionError):
+            return self._convert(wire.decode_body(message, wire.MSGPACK, MAX_VALUES))  # type: ignore[arg-type]
+        return frame
+
+    def _convert(self, fields: dict[str, Any]) -> F:
+        """Takes a frame that has nested lists for tensors, or else says what is wrong with it."""
+        operation = fields.pop("op", None)
+        if type(operation) is not str or (kind := self.kinds.get(operation)) is None:
+            found = repr(operation[:40]) if type(operation) is str else "missing or not text"
+            raise InvalidInput(f"op is {found}; expected one of {', '.join(self.kinds)} here", code="invalid_field")
+        known = kind.__struct_encode_fields__
+        if unknown := [str(name)[:40] for name in fields if name not in known]:
+            raise schemas.unknown_field(unknown[0], known)
+        for name in _INTEGER_FIELDS:
+            if fields.get(name) is not None:
+                fields[name] = Tensor(**wire.pack_tensor(_unpack_integers(fields[name], name)))
+        if fields.get("input") is not None:
+            fields["input"] = Tensor(**wire.pack_tensor(fields["input"]))
+        if type(fields.get("inputs")) is dict:
+            fields["inputs"] = {name: PortTensor(**wire.pack_tensor(each)) for name, each in fields["inputs"].items()}
+        try:
+            return msgspec.convert(fields, kind)
+        except msgspec.ValidationError as error:
+            problem, _, place = str(error).replace("`", "'").partition(" - at ")
+        if (name := re.search(r"\$\.(\w+)", place)) is None:
+            raise InvalidInput(problem.replace("Object missing", "the frame lacks the"), code="invalid_field")
+        raise schemas.invalid_field(name[1], problem[0].lower() + problem[1:200], is_id="regex" in problem)
+
+
+def integers(tensor: Tensor, name: str) -> Array:
+    """A tensor with a number for each row, as int64."""
+    if (array := tensor.array(name)).dtype.kind not in "iu":
+        raise _not_integers(name)
     if array.ndim != 1:
         raise InvalidInput(f"{name} has shape {list(array.shape)}; expected [rows]", code="wrong_shape")
     if array.dtype == np.uint64:
@@ -124,28 +181,20 @@ def integers(value: object, name: str) -> NDArray[np.int64]:
     return array.astype(np.int64, copy=False)
 
 
-def starts(value: object, name: str, rows: int) -> NDArray[np.int64]:
-    """The steps or offsets that the rows of a frame start from."""
-    return _column(value, name, UNNUMBERED, rows, "handles")
-
-
-def tokens(value: object, rows: int) -> NDArray[np.int64]:
-    given = _column(value, "tokens", ANY_TOKEN, rows, "ids")
-    if ((given < 0) | (given > MAX_TOKEN)).any():
-        raise InvalidInput(
-            f"tokens holds what is no token; expected numbers from 0 to {MAX_TOKEN}", code="out_of_range"
-        )
-    return given
-
-
-def _column(value: object, name: str, default: int, rows: int, beside: str) -> NDArray[np.int64]:
-    """An optional field with a number for each row of the field `beside`."""
-    given = np.full(rows, default, np.int64) if value is None else integers(value, name)
+def column(tensor: Tensor | None, name: str, default: int, rows: int) -> Array:
+    """An optional field with a number for each row."""
+    given = np.full(rows, default, np.int64) if tensor is None else integers(tensor, name)
     if len(given) != rows:
-        raise InvalidInput(f"{name} has {len(given)} rows; expected {rows}, as {beside} has", code="wrong_shape")
+        message = f"{name} has {len(given)} rows; expected {rows}, one for each session of the frame"
+        raise InvalidInput(message, code="wrong_shape")
     return given
 
 
-def check_rows(rows: int, limit: int) -> None:
-    if rows > limit:
-        raise OverLimit(f"the frame has {rows} rows and the limit is {limit}; send them in several frames")
+def _unpack_integers(value: object, name: str) -> Array:
+    if type(value) is not dict:
+        raise _not_integers(name)
+    return wire.unpack_tensor(value, name)
+
+
+def _not_integers(name: str) -> InvalidInput:
+    return InvalidInput(f"{name} is no binary tensor of integers; expected int64 [rows]", code="wrong_type")

@@ -2,10 +2,9 @@
 
 import asyncio
 from bisect import insort
-from collections.abc import Collection
 from typing import NamedTuple
 
-from qlstm.api.transport.tallies import TalliedShares, Tally
+from qlstm.api.transport.board import Board, Counted, Tally
 
 SMALL_BYTES = 1 << 16  # What each account may always hold, so that stalled transfers cannot stop small ones
 _RETRY_SECONDS = 0.005  # Nothing announces that another worker has given memory back
@@ -20,11 +19,8 @@ class _Wait(NamedTuple):
 class Budget:
     """Limits what its accounts hold together, leaving out those that hold no more than SMALL_BYTES."""
 
-    def __init__(
-        self, limit: int, owners: Collection[str], used: Tally | None = None, waiting: Tally | None = None
-    ) -> None:
-        self.shares = TalliedShares(limit, owners, used)
-        self.waiting = waiting or Tally(owners)
+    def __init__(self, limit: int, board: Board, held: Counted, waits: Counted) -> None:
+        self.shares, self.waiting = Tally(board, held, limit), Tally(board, waits)
         self.held = 0  # In this worker
         self._retry: asyncio.TimerHandle | None = None
         self.waits: dict[str, list[_Wait]] = {}  # By owner, the smallest first
@@ -35,7 +31,7 @@ class Budget:
                 pass
 
     def keep_trying(self) -> None:
-        if self.waits and self._retry is None and self.waiting.workers > 1:
+        if self.waits and self._retry is None and len(self.waiting.table) > 1:
             self._retry = asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._try_again)
 
     def _try_again(self) -> None:
@@ -97,7 +93,7 @@ class Account:
         """Whether it holds memory while its own owner, or one who has less, waits for some."""
         if self.held <= SMALL_BYTES:
             return False
-        used, waiting = self._budget.shares.tally.by_owner(), self._budget.waiting
+        used, waiting = self._budget.shares.by_owner(), self._budget.waiting
         return bool(waiting.by_owner()[used <= used[waiting.column(self._owner)]].any())
 
     def close(self) -> None:
@@ -112,7 +108,7 @@ class Account:
             shares, owner, charge = self._budget.shares, self._owner, self._charge(size)
             shares.add(owner, charge)
             room = shares.room(owner, counted=charge)
-            # What needs most of a budget would wait for ever, so half is enough for it.
+            # A transfer that needs most of the budget would wait for ever. So it may go once half is free.
             if charge > room and 2 * room <= shares.most(owner):
                 shares.add(owner, -charge)
                 return False

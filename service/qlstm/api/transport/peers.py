@@ -1,10 +1,10 @@
 """The open sockets: whose they are, how many each owner may have, and which must go to make room."""
 
 import asyncio
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Protocol
 
-from qlstm.api.transport.tallies import TalliedShares, Tally
+from qlstm.api.transport.board import Board, Counted, Tally
 from qlstm.errors import QlstmError
 from qlstm.sessions.errors import Overloaded
 
@@ -22,8 +22,8 @@ class RequestTimeout(QlstmError):
     code = "request_timeout"
 
 
-class Speaker(Protocol):
-    """What speaks on a socket now: the TLS handshake, HTTP or a stream."""
+class Handler(Protocol):
+    """What handles a socket now: the TLS handshake, HTTP or a stream."""
 
     def check_progress(self, now: float) -> None:
         """Ends the connection if it has waited too long for its peer."""
@@ -46,10 +46,10 @@ _NOBODY = _Nobody()
 class Peer:
     """One socket, from its accept to its end."""
 
-    def __init__(self, socket: asyncio.Transport, speaker: Speaker) -> None:
+    def __init__(self, socket: asyncio.Transport, handler: Handler) -> None:
         self.socket = socket  # Below TLS, if there is any
         self.transport = socket  # Above it
-        self.speaker = speaker  # Until it is gone
+        self.handler = handler  # Until it is gone
         self.owner: str | None = None  # Of its latest request that was let in
         self.gone = self.is_stream = False
         self.on_gone: Callable[[], object] | None = None
@@ -61,29 +61,22 @@ class Peer:
 
 
 class Peers:
-    """A socket counts for an owner once a request on it is let in. Until then it is a stranger, and gives way."""
+    """A socket counts for an owner once a request on it is let in. Until then it is anonymous, and may be closed."""
 
-    def __init__(
-        self,
-        limit: int,
-        owners: Collection[str],
-        admitted: Tally | None = None,
-        sockets: Tally | None = None,
-        streams: Tally | None = None,
-    ) -> None:
-        self._shares = TalliedShares(limit, owners, admitted)
-        self._sockets, self._streams = sockets or Tally(owners), streams or Tally(owners)
-        # A worker may always keep its part of the spare, or strangers at the others would shut its newcomers out.
-        self._own_spare = max(SPARE_CONNECTIONS // self._sockets.workers, 1)
+    def __init__(self, limit: int, board: Board) -> None:
+        self._shares = Tally(board, Counted.CONNECTIONS, limit)
+        self._sockets, self._streams = Tally(board, Counted.SOCKETS), Tally(board, Counted.STREAMS)
+        # Each worker keeps its part of the spare, or anonymous sockets at the others would shut new clients out here.
+        self._own_spare = max(SPARE_CONNECTIONS // len(board.counts), 1)
         self._all: set[Peer] = set()
-        self._strangers: dict[Peer, None] = {}  # The oldest first
+        self._anonymous: dict[Peer, None] = {}  # The oldest first
 
     def __len__(self) -> int:
         return len(self._all)
 
     def add(self, peer: Peer) -> None:
         self._all.add(peer)
-        self._strangers[peer] = None
+        self._anonymous[peer] = None
         self._sockets.add(_ANYBODY, 1)
         self._make_room()
 
@@ -96,18 +89,18 @@ class Peers:
         """A proxy's connection carries several owners' requests in turn, and counts for the latest."""
         if peer.owner == owner or peer.gone:
             return
-        self._make_stranger(peer)
+        self._make_anonymous(peer)
         self._shares.add(owner, 1)
         if not self._shares.room(owner, counted=1):
             self._shares.add(owner, -1)
             raise self.refusal()
         peer.owner = owner
-        del self._strangers[peer]
+        del self._anonymous[peer]
 
     def remove(self, peer: Peer) -> None:
         if not peer.gone:
-            self._make_stranger(peer)
-            del self._strangers[peer]
+            self._make_anonymous(peer)
+            del self._anonymous[peer]
             self._all.remove(peer)
             self._sockets.add(_ANYBODY, -1)
             self._streams.add(_ANYBODY, -peer.is_stream)
@@ -115,11 +108,11 @@ class Peers:
             if peer.on_gone is not None:
                 peer.on_gone()
             # A reference cycle would keep the connection until a collection, which is rare and stalls all streams.
-            peer.speaker, peer.on_gone = _NOBODY, None
+            peer.handler, peer.on_gone = _NOBODY, None
 
     def refusal(self) -> TooManyConnections:
         limit = self._shares.limit
-        share = "the limit" if self._shares.tally.table.sum() >= limit else "your share of the limit"
+        share = "the limit" if self._shares.table.sum() >= limit else "your share of the limit"
         return TooManyConnections(f"{share} of {limit} connections is reached (--max-connections); try again shortly")
 
     def check_progress(self, now: float) -> None:
@@ -128,7 +121,7 @@ class Peers:
         for peer in list(self._all):
             if peer.transport.is_closing() and not peer.unsent:
                 peer.socket.close()  # TLS would wait for the peer's own farewell, which an idle client does not send.
-            peer.speaker.check_progress(now)
+            peer.handler.check_progress(now)
 
     def drop_slow_readers(self) -> None:
         for peer in list(self._all):
@@ -137,17 +130,17 @@ class Peers:
 
     def _make_room(self) -> None:
         most = self._shares.limit + SPARE_CONNECTIONS
-        while len(self._strangers) > self._own_spare and self._sockets.table[:, -1].sum() > most:
-            oldest = next(iter(self._strangers))
-            speaker = oldest.speaker
+        while len(self._anonymous) > self._own_spare and self._sockets.table[:, -1].sum() > most:
+            oldest = next(iter(self._anonymous))
+            handler = oldest.handler
             self.remove(oldest)
-            speaker.evict()
+            handler.evict()
 
-    def _make_stranger(self, peer: Peer) -> None:
+    def _make_anonymous(self, peer: Peer) -> None:
         if peer.owner is not None:
             self._shares.add(peer.owner, -1)
             peer.owner = None
-            self._strangers[peer] = None
+            self._anonymous[peer] = None
 
 
 class Stall:

@@ -5,6 +5,7 @@ The faster libraries take a whole message in before they tell of it, so they can
 
 import asyncio
 import struct
+from collections.abc import Callable
 from enum import IntEnum
 from typing import Protocol
 
@@ -12,7 +13,8 @@ import numpy as np
 from websockets.exceptions import ProtocolError
 from websockets.frames import Close, CloseCode, apply_mask  # type: ignore[attr-defined]
 
-from qlstm.api.transport.memory import SMALL_BYTES, Account
+from qlstm.api.stopping import FINISH_SECONDS
+from qlstm.api.transport.memory import SMALL_BYTES, Account, Budget
 from qlstm.api.transport.peers import Peer, Stall
 
 Payload = bytes | memoryview
@@ -51,27 +53,29 @@ class Listener(Protocol):
 
     def on_stall(self) -> None: ...
 
+    def on_stop(self) -> None:
+        """The server is stopping. It must close the connection once its work is done."""
+
     def on_end(self) -> None:
         """No more messages come or go. It is called once."""
 
-    def on_lost(self) -> None:
-        """The socket is gone, after `on_end`."""
-
 
 class WebSocket(asyncio.Protocol):
-    """Speaks on a socket after the handshake.
+    """Handles a socket after the handshake.
 
     A message keeps its memory while it waits for its reply's. So they have an account each, or all could wait for ever.
     """
 
-    def __init__(self, peer: Peer, listener: Listener, largest: int, seconds: int) -> None:
-        self._peer, self._transport, self._listener = peer, peer.transport, listener
+    listener: Listener  # Its maker sets the first.
+
+    def __init__(self, peer: Peer, largest: int, seconds: int, lost: Callable[["WebSocket"], None]) -> None:
+        self.peer, self._transport, self._lost = peer, peer.transport, lost
         self._largest, self._seconds = largest, seconds
         self.frames: Account | None = None  # Both are set once the stream is let in.
         self.replies: Account | None = None
         self.state = State.OPEN
         self.writable = True  # Send nothing while it is False.
-        self._held = self._waits = False  # By the listener; for memory or for the next turn
+        self.is_held = self._waits = False  # By the listener; for memory or for the next turn
         self._reading = True
         self._unparsed = b""
 
@@ -89,13 +93,18 @@ class WebSocket(asyncio.Protocol):
         self._arrival, self._silence, self._departure, self._farewell, self._quiet = (Stall() for _ in range(5))
         self._pings = 0
 
+    def admit(self, frames: Budget, replies: Budget, owner: str, listener: Listener) -> tuple[Account, Account]:
+        """From now on, messages of any size may come, and `listener` takes them."""
+        self.frames, self.replies, self.listener = Account(frames, owner), Account(replies, owner), listener
+        return self.frames, self.replies
+
     def hold(self) -> None:
         """No message comes until `release`."""
-        self._held = True
+        self.is_held = True
 
     def release(self) -> None:
-        if self._held:
-            self._held = False
+        if self.is_held:
+            self.is_held = False
             if self._unparsed and not self._waits:
                 self._wait_for_turn()
 
@@ -107,7 +116,7 @@ class WebSocket(asyncio.Protocol):
             head = _SHORT(_WHOLE_BINARY, size) if size <= _LONGEST_SHORT else _MEDIUM(_WHOLE_BINARY, _TWO_BYTES, size)
             return self._transport.write(head + message)
         parts = [memoryview(message)] if tail is None else [memoryview(message), tail]
-        if self._transport is self._peer.socket:
+        if self._transport is self.peer.socket:
             self._transport.write(_header(_WHOLE_BINARY, sum(map(len, parts))))
             for part in parts:
                 self._transport.write(part)
@@ -128,7 +137,7 @@ class WebSocket(asyncio.Protocol):
         if self._unparsed:
             data, self._unparsed = self._unparsed + data, b""
         at, end, turns = 0, len(data), FRAMES_PER_TURN
-        while at < end and not (self._held or self._waits):
+        while at < end and not (self.is_held or self._waits):
             if self.state is State.DEAF:
                 return
             if self._missing:
@@ -165,7 +174,7 @@ class WebSocket(asyncio.Protocol):
                 at = self._take_payload(data, start)
         if at < end:
             self._unparsed = data[at:]
-            self._set_reading(not (self._held or self._waits))
+            self._set_reading(not (self.is_held or self._waits))
 
     def pause_writing(self) -> None:
         self._paused, self.writable = True, False
@@ -178,24 +187,38 @@ class WebSocket(asyncio.Protocol):
     def connection_lost(self, error: Exception | None) -> None:
         self._end(State.DEAF)
         self._unparsed = b""
-        self._listener.on_lost()
-        del self._listener  # They refer to each other.
+        for account in (self.frames, self.replies):
+            if account is not None:
+                account.close()
+        self._lost(self)
+        del self.listener  # They refer to each other.
+
+    def retire(self, within: float) -> None:
+        """uvicorn calls it when a stop begins. A WebSocket is served until `shutdown`."""
+
+    def shutdown(self) -> None:
+        """uvicorn calls it when the time for new work is over."""
+        if self.state:
+            self._transport.close()
+        else:
+            asyncio.get_running_loop().call_later(FINISH_SECONDS, self.evict)  # In time to save its sessions
+            self.listener.on_stop()
 
     def check_progress(self, now: float) -> None:
-        before, self._unsent = self._unsent, self._peer.unsent
+        before, self._unsent = self._unsent, self.peer.unsent
         self._drains += self._unsent < before  # Not any change, since the server's own pings add to it
         if self.state:
             if self._farewell.seconds(now, self._drains) >= min(self._seconds, CLOSE_SECONDS):
                 self.evict()
         elif self._has_stalled(now):
-            self._listener.on_stall()
+            self.listener.on_stall()
             self.evict()
         elif self._quiet.seconds(now, self._pings) >= PING_SECONDS and self.writable:
             self._pings += 1
             self._write(_FINAL | _PING, b"")
 
     def evict(self) -> None:
-        self._peer.socket.abort()
+        self.peer.socket.abort()
 
     def _problem(self, first: int, size: int) -> str | None:
         opcode = first & _OPCODE
@@ -215,7 +238,7 @@ class WebSocket(asyncio.Protocol):
         if self.state is State.OPEN:
             most_bytes = SMALL_BYTES if self.frames is None else 2 * self._largest + SMALL_BYTES
             if self._parts * _FRAGMENT_BYTES > most_bytes or (self.frames is None and total > SMALL_BYTES):
-                self._listener.on_oversized()
+                self.listener.on_oversized()
                 return False
             if total > self._largest:
                 self._fail(CloseCode.MESSAGE_TOO_BIG, f"the message has more than {self._largest} bytes")
@@ -261,7 +284,7 @@ class WebSocket(asyncio.Protocol):
         if self.frames is not None:
             self.frames.add(size - self._reserved)
             self._reserved = 0
-        self._listener.on_message(message, size)
+        self.listener.on_message(message, size)
 
     def _take_control(self, opcode: int, payload: bytes) -> None:
         if opcode == _PING and self.state is State.OPEN:
@@ -293,8 +316,8 @@ class WebSocket(asyncio.Protocol):
         was_open, self.state = self.state is State.OPEN, state
         if was_open:
             self._message, self._filled, self._fragments, self._pong = None, 0, [], None
-            self._held = self._waits = False
-            self._listener.on_end()
+            self.is_held = self._waits = False
+            self.listener.on_end()
 
     def _wait_for_turn(self) -> None:
         self._waits = True
@@ -319,7 +342,7 @@ class WebSocket(asyncio.Protocol):
         self._send_pong()
         self._send_fragments(_CONTINUATION)
         if self.writable and self.state is State.OPEN:
-            self._listener.on_writable()
+            self.listener.on_writable()
 
     def _send_pong(self) -> None:
         if self._pong is not None and not self._paused:
@@ -336,7 +359,7 @@ class WebSocket(asyncio.Protocol):
     def _has_stalled(self, now: float) -> bool:
         """Whether a message has taken too long to arrive, or the peer has taken nothing for as long."""
         has_begun = self._message is not None or self._unparsed or not self._messages
-        awaits = has_begun and not (self._held or self._waits)
+        awaits = has_begun and not (self.is_held or self._waits)
         arrival = self._arrival.seconds(now, self._messages if awaits else None)
         silence = self._silence.seconds(now, self._reads if awaits else None)
         departure = self._departure.seconds(now, self._drains if self._unsent else None)

@@ -176,7 +176,7 @@ async def _encoded_body(request: WireRequest) -> bytes:
 
 async def _inflate(request: WireRequest, packed: bytes, window_bits: int) -> bytes:
     """Works in pieces that double in size, and counts each against the limits before it makes the next."""
-    inflater, limit = zlib.decompressobj(window_bits), request.service.sessions.limits.max_body_bytes
+    inflater, limit = zlib.decompressobj(window_bits), request.service.limits.max_body_bytes
     pieces: list[bytes] = []
     size = 0
     while not inflater.eof:

@@ -9,9 +9,10 @@ from fastapi import Response
 
 from qlstm import wire
 from qlstm.api.access import Forbidden
+from qlstm.api.engine_client import EngineClient
 from qlstm.api.http.messages import RawResponse, WireRequest, body_type
 from qlstm.api.http.routing import Owner, WireRoute, new_router
-from qlstm.api.http.steps import Stepped, Stepper, TheStepper, check_shape, reply_bytes
+from qlstm.api.http.steps import Stepped, advance, check_shape, clipped_field, reply_bytes
 from qlstm.api.ports import ReplyForm, check_sample_rate, join_inputs
 from qlstm.api.schemas import SESSION_ID
 from qlstm.api.service import Service
@@ -31,7 +32,7 @@ from qlstm.sessions.errors import (
     version_mismatch,
 )
 from qlstm.sessions.inputs import encode_values
-from qlstm.sessions.messages import ANY_TOKEN, Key, ModelView, Operation, Sessions
+from qlstm.sessions.messages import ANY_TOKEN, Key, ModelView, Operation
 
 INFER_PATHS = [f"{path}/infer" for path in MODEL_PATHS]
 _BOUNDARIES = {(True, False): Operation.START, (False, True): Operation.END, (True, True): Operation.START_AND_END}
@@ -57,7 +58,7 @@ class _InferRoute(WireRoute):
         try:
             body, request.state.tensors = await read_request(request)
         except InvalidInput as error:
-            raise _as_triton_answers(error) from None
+            raise as_triton_answers(error) from None
         return body
 
 
@@ -65,23 +66,21 @@ router = new_router(route_class=_InferRoute)
 
 
 @router.post(INFER_PATHS[0], response_model=V2InferReply)
-async def v2_infer(
-    name: str, body: V2InferRequest, request: WireRequest, owner: Owner, stepper: TheStepper
-) -> Response:
+async def v2_infer(name: str, body: V2InferRequest, request: WireRequest, owner: Owner) -> Response:
     """Advance a sequence or, without a sequence_id, run from a fresh state. Binary tensors may follow the JSON"""
-    return await v2_infer_of_version(name, "1", body, request, owner, stepper)
+    return await v2_infer_of_version(name, "1", body, request, owner)
 
 
 @router.post(INFER_PATHS[1], response_model=V2InferReply)
 async def v2_infer_of_version(
-    name: str, version: str, body: V2InferRequest, request: WireRequest, owner: Owner, stepper: TheStepper
+    name: str, version: str, body: V2InferRequest, request: WireRequest, owner: Owner
 ) -> Response:
     """The same, for one version of the model"""
     fields = InferFields(body, body.id, body.parameters.sequence_id, body.parameters.step, body.parameters.token)
     try:
-        return await _Inference(request, stepper, name, version, fields).run(owner)
+        return await _Inference(request, name, version, fields).run(owner)
     except (InvalidInput, UnknownSession, SessionExpired) as error:
-        raise _as_triton_answers(error) from None
+        raise as_triton_answers(error) from None
 
 
 def session_id(model: str, sequence_id: int | str) -> str:
@@ -92,10 +91,12 @@ def session_id(model: str, sequence_id: int | str) -> str:
     return "v2-" + hashlib.sha256(ascii((model, str(sequence_id))).encode()).hexdigest()
 
 
-def guess_model(sessions: Sessions, key: Key, name: str, version: str | None, fields: InferFields) -> ModelView | None:
+def guess_model(
+    engine: EngineClient, key: Key, name: str, version: str | None, fields: InferFields
+) -> ModelView | None:
     """A live sequence stays on its version. A start tries the current one, since its id's last use may be over."""
-    known = None if fields.body.parameters.sequence_start else sessions.peek_model(key)
-    served = known if known is not None and known.name == name else sessions.current_model(name)
+    known = None if fields.body.parameters.sequence_start else engine.guess_model(key)
+    served = known if known is not None and known.name == name else engine.current.get(name)
     return served if served is not None and named_version(version) in (None, served.version) else None
 
 
@@ -148,9 +149,9 @@ def own_fields(asked: InferFields, clipped: dict[str, int], key: Key | None, ste
 class _Inference:
     """One request, which may be tried on more than one version of its model."""
 
-    def __init__(self, request: WireRequest, stepper: Stepper, name: str, version: str, fields: InferFields) -> None:
-        self._request, self._stepper, self._name, self._version, self._fields = request, stepper, name, version, fields
-        self._sessions, self._codec = request.service.sessions, request.service.codec
+    def __init__(self, request: WireRequest, name: str, version: str, fields: InferFields) -> None:
+        self._request, self._name, self._version, self._fields = request, name, version, fields
+        self._engine, self._codec = request.service.engine, request.service.codec
 
     async def run(self, owner: str) -> Response:
         fields, key, step, token = self._fields, None, 0, ANY_TOKEN
@@ -164,43 +165,43 @@ class _Inference:
             )
             raise InvalidInput(f'{message}; expected a sequence_id other than 0 and ""', code="invalid_field")
         else:
-            checked, inputs = await self._check(await find_model(self._sessions, self._name, self._version))
+            checked, inputs = await self._check(await find_model(self._engine, self._name, self._version))
             batch = inputs[(None,) * (3 - inputs.ndim)]
-            running = self._sessions.infer(checked.served, batch, owner, checked.form.dtype)
+            running = self._engine.call.infer(checked.served.id, batch, owner, checked.form.dtype)
             output, on_device = await self._request.while_connected(running)
-        clipped = await self._stepper.large_clipped_field(checked.served, checked.values, on_device)
+        clipped = await clipped_field(self._request.service, checked.served, checked.values, on_device)
         if checked.form.converts:
             output = await self._codec.convert(checked.form.decode, output)
         reply, outputs = reply_parts(checked, output, clipped, key, step, token)
         return RawResponse(await write_reply(self._codec, reply, outputs, checked.binary))
 
     async def _advance_on_its_version(self, key: Key) -> tuple[CheckedInput, Stepped]:
-        sessions, name = self._sessions, self._name
-        tried = guess_model(sessions, key, name, self._version, self._fields)
+        engine, name = self._engine, self._name
+        tried = guess_model(engine, key, name, self._version, self._fields)
         try:
-            tried = tried or await find_model(sessions, name, self._version)
+            tried = tried or await find_model(engine, name, self._version)
             return await self._advance(key, tried)
         except EndedOnOtherVersion as ended:
             with suppress(Conflict, UnknownModel, ModelBuilding):
-                return await self._advance(key, await sessions.stored_model(name, ended.version))
+                return await self._advance(key, engine.model(await engine.call.stored_model(name, ended.version)))
             raise
         except (InvalidInput, UnknownModel, ModelBuilding, UnknownSession, Conflict):
             actual = None
             with suppress(UnknownSession, SessionExpired):
-                actual = (await sessions.describe(key, self._fields.token or ANY_TOKEN)).model
+                actual = await engine.model_of(key, self._fields.token or ANY_TOKEN)
             if actual is None or actual is tried:
                 raise
         if actual.name != name:
             raise Conflict(f"session {key.id!r} exists with model {actual.name!r}", code="model_mismatch")
         if named_version(self._version) not in (None, actual.version):
-            raise version_mismatch(actual, self._version)
+            raise version_mismatch(name, actual.version, self._version)
         return await self._advance(key, actual)
 
     async def _advance(self, key: Key, served: ModelView) -> tuple[CheckedInput, Stepped]:
         checked, inputs = await self._check(served)
         step, token = self._fields.step, self._fields.token or ANY_TOKEN
         try:
-            return checked, await self._stepper.advance(served, key, operation(checked), inputs, step, token)
+            return checked, await advance(self._request.service, served, key, operation(checked), inputs, step, token)
         except EndedOnOtherVersion:
             raise
         except UnknownSession:
@@ -237,6 +238,6 @@ def _named(model: Model, output: Array, names: Collection[str]) -> dict[str, Arr
     return {name: output if whole and name == "output" else ports[name] for name in names}
 
 
-def _as_triton_answers(error: QlstmError) -> QlstmError:
+def as_triton_answers(error: QlstmError) -> QlstmError:
     error.status = 400  # It is what the programs of Triton's users test for.
     return error

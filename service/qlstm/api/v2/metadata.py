@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import numpy as np
 from fastapi import Depends, Response
 
+from qlstm.api.engine_client import EngineClient
 from qlstm.api.http.messages import WireRequest
 from qlstm.api.http.probes import check_ready
 from qlstm.api.http.routing import TheService, new_router
@@ -14,7 +15,7 @@ from qlstm.api.v2.schemas import DATATYPE_NAMES
 from qlstm.api.v2.tensors import lists_ports
 from qlstm.model import Model, Port
 from qlstm.sessions.errors import Conflict, UnknownModel
-from qlstm.sessions.messages import ModelView, Sessions
+from qlstm.sessions.messages import ModelView
 
 PLATFORM = "qlstm"
 EXTENSIONS = ["sequence", "sequence(string_id)", "binary_tensor_data", "model_configuration"]
@@ -29,16 +30,16 @@ def named_version(version: str | None) -> str | None:
     return None if version == "1" else version
 
 
-async def find_model(sessions: Sessions, name: str, version: str | None) -> ModelView:
+async def find_model(engine: EngineClient, name: str, version: str | None) -> ModelView:
     version = named_version(version)
     try:
-        return (None if version else sessions.current_model(name)) or await sessions.find_model(name, version)
+        return (None if version else engine.current.get(name)) or await engine.find_model(name, version)
     except Conflict as error:
         raise UnknownModel(f"{error}; name that version, 1 or none", code=error.code) from None
 
 
 async def _model_in_path(name: str, request: WireRequest) -> ModelView:
-    return await find_model(request.service.sessions, name, request.path_params.get("version"))
+    return await find_model(request.service.engine, name, request.path_params.get("version"))
 
 
 async def _version_in_path(version: str) -> None:
@@ -51,7 +52,7 @@ _Model = Annotated[ModelView, Depends(_model_in_path)]
 @probes.get("/v2/health/live", response_model=schemas.V2Live)
 async def v2_live(request: WireRequest, service: TheService) -> Response:
     """200 while the device works"""
-    await service.sessions.health()
+    await service.engine.call.health()
     return await request.reply({"live": True})
 
 
@@ -96,7 +97,7 @@ async def v2_config(served: _Model, request: WireRequest, service: TheService) -
         **({"parameters": _audio(served.model)} if served.model.gives_audio else {}),
         "max_batch_size": 0,  # To Triton, this says that `dims` has every axis.
         **tensors,
-        "sequence_batching": {"oldest": {"max_candidate_sequences": service.sessions.limits.max_sessions}},
+        "sequence_batching": {"oldest": {"max_candidate_sequences": service.limits.max_sessions}},
     }
     return await request.reply(config)
 

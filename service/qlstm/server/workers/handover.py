@@ -12,24 +12,24 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import NDArray
 
-from qlstm.api.transport.allowances import Counted
+from qlstm.api.transport.board import Counted
 
 log = logging.getLogger(__name__)
 
-_STREAM_WEIGHT = 4  # In connections, most of which are idle
+_STREAM_WEIGHT = 4  # A stream counts as so many connections, since most of those are idle.
 _ACCEPTS_PER_TURN = 32
 _PAUSE_SECONDS = 0.01
 _HEARTBEAT_SECONDS = 0.2
 
 
-class Dealer:
-    """In the engine process. While no worker can take a connection, new ones wait in the listener's backlog."""
+class Acceptor:
+    """Accepts connections in the engine process. While no worker can take one, they wait in the backlog."""
 
     def __init__(self, listener: socket.socket, board: NDArray[np.int64], most_sockets: int) -> None:
         self._listener, self._counts, self._most_sockets = listener, board[:, :, -1], most_sockets
         self._loop = asyncio.get_running_loop()
         self._workers: dict[int, socket.socket] = {}  # Whoever got one least recently comes first.
-        self._dealt = np.zeros(len(board), np.int64)
+        self._handed = np.zeros(len(board), np.int64)
         self.hung: set[int] = set()  # These get no connection.
         self._waiting: socket.socket | None = None
         self._pause: asyncio.TimerHandle | None = None
@@ -39,7 +39,7 @@ class Dealer:
 
     def add(self, worker: int, handover: socket.socket) -> None:
         handover.setblocking(False)
-        self._workers[worker], self._dealt[worker] = handover, 0
+        self._workers[worker], self._handed[worker] = handover, 0
 
     def remove(self, worker: int) -> None:
         self._workers.pop(worker, None)
@@ -68,7 +68,7 @@ class Dealer:
             except OSError as error:
                 log.warning("Cannot accept a connection: %s", error)
                 return self._wait(1)
-            if not self._deal(self._waiting):
+            if not self._hand_over(self._waiting):
                 return self._wait(_PAUSE_SECONDS)
             self._waiting.close()
             self._waiting = None
@@ -77,31 +77,31 @@ class Dealer:
         self._loop.remove_reader(self._listener.fileno())
         self._pause = self._loop.call_later(seconds, self.start)
 
-    def _deal(self, connection: socket.socket) -> bool:
+    def _hand_over(self, connection: socket.socket) -> bool:
         counts = self._counts
-        sockets = counts[:, Counted.SOCKETS] + self._dealt - counts[:, Counted.ADOPTED]
+        sockets = counts[:, Counted.SOCKETS] + self._handed - counts[:, Counted.RECEIVED]
         loads = (sockets + _STREAM_WEIGHT * counts[:, Counted.STREAMS]).tolist()
-        # In a full server each newcomer displaces a worker's oldest stranger, so they take turns to lose one.
+        # When the server is full, a worker closes its oldest connection that has shown no key. So workers take turns.
         is_full = sockets.sum() >= self._most_sockets
         working = [worker for worker in self._workers if worker not in self.hung]
         for worker in working if is_full else sorted(working, key=loads.__getitem__):
             with suppress(OSError):  # It is far behind, or has just died.
                 socket.send_fds(self._workers[worker], [b"c"], [connection.fileno()])
-                self._dealt[worker] += 1
+                self._handed[worker] += 1
                 self._workers[worker] = self._workers.pop(worker)
                 return True
         return False
 
 
-class Adopter:
-    """In a worker, in place of a listening server."""
+class Receiver:
+    """Takes connections from the engine process. In a worker, it stands in for a listening server."""
 
     def __init__(
         self, handover: socket.socket, counts: NDArray[np.int64], protocol: Callable[[], asyncio.Protocol]
     ) -> None:
         self._handover, self._counts, self._protocol = handover, counts, protocol
         self._loop = asyncio.get_running_loop()
-        self._adoptions: set[asyncio.Task[None]] = set()
+        self._connecting: set[asyncio.Task[None]] = set()
         handover.setblocking(False)
         self._loop.add_reader(handover.fileno(), self._receive)
         self._beat()
@@ -112,7 +112,7 @@ class Adopter:
             self._handover.close()
 
     async def wait_closed(self) -> None:
-        await asyncio.gather(*self._adoptions)
+        await asyncio.gather(*self._connecting)
 
     def _beat(self) -> None:
         self._counts[Counted.HEARTBEATS, -1] += 1
@@ -124,10 +124,10 @@ class Adopter:
                 message, descriptors, _, _ = socket.recv_fds(self._handover, 1, 1)
                 if not message:
                     return self.close()
-                self._adoptions.add(adoption := self._loop.create_task(self._adopt(descriptors)))
-                adoption.add_done_callback(self._adoptions.discard)
+                self._connecting.add(task := self._loop.create_task(self._connect(descriptors)))
+                task.add_done_callback(self._connecting.discard)
 
-    async def _adopt(self, descriptors: list[int]) -> None:
+    async def _connect(self, descriptors: list[int]) -> None:
         for descriptor in descriptors:  # There is none if this process may open no more files.
             connection = socket.socket(fileno=descriptor)
             try:
@@ -135,4 +135,4 @@ class Adopter:
                 await self._loop.connect_accepted_socket(self._protocol, connection)
             except OSError:
                 connection.close()
-        self._counts[Counted.ADOPTED, -1] += 1
+        self._counts[Counted.RECEIVED, -1] += 1

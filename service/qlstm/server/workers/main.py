@@ -18,37 +18,35 @@ def main() -> None:
 
 
 async def _work() -> None:
-    from qlstm.api.engine_client import RemoteSessions
+    from prometheus_client import ProcessCollector
+
+    from qlstm.api.engine_client import EngineClient
     from qlstm.api.service import Service
-    from qlstm.api.transport.allowances import Allowances
+    from qlstm.api.transport.board import Board
     from qlstm.api.web_server import WebServer
-    from qlstm.server.logs import start_logging
-    from qlstm.server.workers.assignment import Assignment, open_board
-    from qlstm.server.workers.handover import Adopter
+    from qlstm.server.channel import Channel
+    from qlstm.server.settings import Assignment
+    from qlstm.server.workers.handover import Receiver
 
     assignment: Assignment = pickle.load(sys.stdin.buffer)
-    settings, worker = assignment.settings, assignment.worker
-    limits, owners = settings.limits, settings.access.owners
-    start_logging(settings.log_format)
-    board = open_board(assignment.board, owners)
-    sessions = RemoteSessions(
-        limits,
-        owners,
-        assignment.shares_store,
-        assignment.arenas,
-        stop=lambda delay: server.begin_stop(delay),
-        lost=lambda: os._exit(1),
-    )
+    settings, engine = assignment.settings, EngineClient()
+    process.start_logging(settings.log_format)
+    ProcessCollector(registry=engine.registry)
+    board = Board(settings.access.owners, assignment.board, assignment.worker)
     tls = settings.tls.context if settings.tls else None
-    server = WebServer(Service(sessions, settings.access, tls, Allowances(limits, owners, board, worker)))
-    channel = socket.socket(fileno=assignment.channel)
-    await asyncio.get_running_loop().create_unix_connection(lambda: sessions.channel, sock=channel)
+    server = WebServer(Service(engine, settings.limits, settings.access, tls, board))
+    channel = Channel(*assignment.arenas, engine.receive, lambda: os._exit(1))
+    engine.send, engine.on_stop = channel.send, server.begin_stop
+    channel_socket = socket.socket(fileno=assignment.channel)
+    await asyncio.get_running_loop().create_unix_connection(lambda: channel, sock=channel_socket)
     await server.start([])
-    server.listen_through(Adopter(socket.socket(fileno=assignment.handover), board[worker], server.new_protocol))
+    handover = socket.socket(fileno=assignment.handover)
+    server.listen_through(Receiver(handover, board.counts[board.worker], server.new_protocol))
     process.tune_memory()
-    await sessions.announce()
+    await engine.settle()  # By then it knows the models.
+    engine.send("ready")
     await server.wait_stopped()
-    await sessions.settle()
+    await engine.settle()
 
 
 if __name__ == "__main__":

@@ -9,21 +9,20 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 import numpy as np
 
-from qlstm.api import metrics, stopping
-from qlstm.api.transport.allowances import Counted
+from qlstm.api import stopping
+from qlstm.api.transport.board import Board, Counted
 from qlstm.api.transport.peers import SPARE_CONNECTIONS
 from qlstm.errors import QlstmError
-from qlstm.server.arena import ARENA_BYTES
-from qlstm.server.link import Agent
+from qlstm.server.channel import ARENA_BYTES, Channel
+from qlstm.server.link import Links, WorkerLink
 from qlstm.server.process import child_environment, ending, memory_file
-from qlstm.server.settings import Settings
-from qlstm.server.workers.assignment import Assignment, create_board, open_board
-from qlstm.server.workers.handover import Dealer
-from qlstm.sessions.service import LocalSessions
+from qlstm.server.settings import Assignment, Settings
+from qlstm.server.workers.handover import Acceptor
 
 log = logging.getLogger(__name__)
 
@@ -31,76 +30,62 @@ _COMMAND = (sys.executable, "-P", "-m", "qlstm.server.workers.main")
 _BACK_OFF_SECONDS = (0, 0.1, 0.5, 2, 5)  # Before each start in a row of workers that did not last
 _LASTING_SECONDS = 30
 _TICK_SECONDS = 0.05
-_COLLECT_SECONDS = 2  # That /metrics waits for a worker, before it takes that worker's earlier figures
+_MOST_BY_DEFAULT = 12  # More workers would only wait for the one engine.
 _EXIT_SECONDS = 5  # For a worker whose time to finish is up
 CHECK_SECONDS = 0.5
 _MISSES_TO_AVOID, _MISSES_TO_KILL, _CHECKS_PER_COLLECTION = 2, 120, 10
 
 
+def default_workers(device_kind: str, cores: float) -> int:
+    """A CPU device needs the cores itself. Beside a GPU, workers leave four, or half of fewer than eight."""
+    if device_kind == "cpu" or sys.platform != "linux":
+        return 1
+    return min(max(int(cores) - 4, int(cores) // 2, 1), _MOST_BY_DEFAULT)
+
+
 class WorkerPool:
-    def __init__(self, sessions: LocalSessions, settings: Settings, listener: socket.socket, workers: int) -> None:
-        self._sessions, self._settings, self._count = sessions, settings, workers
-        self._board_file = create_board(workers, settings.access.owners)
-        self._board = open_board(self._board_file, settings.access.owners)
-        self._dealer = Dealer(listener, self._board, settings.limits.max_connections + SPARE_CONNECTIONS)
-        self._agents: dict[int, Agent] = {}
+    def __init__(self, links: Links, settings: Settings, listener: socket.socket, workers: int) -> None:
+        self._links, self._settings, self._count = links, settings, workers
+        self._board_file = memory_file(workers * Board(settings.access.owners).counts.nbytes)
+        self._board = Board(settings.access.owners, self._board_file).counts
+        self._acceptor = Acceptor(listener, self._board, settings.limits.max_connections + SPARE_CONNECTIONS)
+        self._workers: dict[int, WorkerLink] = {}
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         self._keepers: list[asyncio.Task[None]] = []
-        self._shared_models: object = None
-        self._ended_metrics = metrics.packed([])
+        self._pinning: set[asyncio.Task[None]] = set()
         self._started, self._stopping = False, asyncio.Event()
         self._stop_delay = 0
         self.unsaved: QlstmError | None = None
-        self._metrics = metrics.WorkerMetrics(sessions.registry)
+        self._metrics = links.sessions.metrics
 
     async def start(self) -> None:
         """Returns once every worker is ready."""
         self._keepers = [asyncio.create_task(self._keep(worker)) for worker in range(self._count)]
-        self._chores = [asyncio.create_task(chore) for chore in (self._follow_models(), self._check_workers())]
-        while len(self._dealer) < self._count:
+        self._checking = asyncio.create_task(self._check_workers())
+        while len(self._acceptor) < self._count:
             for keeper in (await asyncio.wait(self._keepers, timeout=_TICK_SECONDS))[0]:
                 self._stopping.set()
                 keeper.result()
         self._started = True
-        self._dealer.start()
+        self._acceptor.start()
 
     def begin_stop(self, delay: int) -> None:
         self._stopping.set()
         self._stop_delay = delay
-        for worker, agent in self._agents.items():
-            if agent.is_serving:
-                agent.channel.send("stop", delay)
+        for worker, link in self._workers.items():
+            if link.is_ready.is_set():
+                link.send("stop", delay)
             else:
                 self._processes[worker].kill()
 
     async def wait_stopped(self) -> None:
         await asyncio.wait(self._keepers, timeout=self._stop_delay)
-        self._dealer.close()
+        self._acceptor.close()
         await asyncio.wait(self._keepers, timeout=stopping.FINISH_SECONDS + _EXIT_SECONDS)
         for process in self._processes.values():
             process.kill()
         await asyncio.gather(*self._keepers)
-        for chore in self._chores:
-            chore.cancel()
-
-    def share_models(self) -> None:
-        if (current := self._sessions.catalog.current) is not self._shared_models:
-            self._shared_models = current
-            for agent in self._agents.values():
-                agent.channel.send("models", current)
-
-    async def collect_metrics(self) -> list[bytes]:
-        """Each process's. The worker that asked adds them up, which would hold up every step here."""
-        if asked := [agent.collect_metrics() for agent in self._agents.values() if agent.is_serving]:
-            await asyncio.wait(asked, timeout=_COLLECT_SECONDS)
-        self._sessions.update_metrics()
-        of_workers = (agent.metrics for agent in self._agents.values())
-        return [metrics.packed(self._sessions.registry.collect()), *of_workers, self._ended_metrics]
-
-    async def _follow_models(self) -> None:
-        while True:
-            self.share_models()
-            await asyncio.sleep(_TICK_SECONDS)
+        self._checking.cancel()
 
     async def _check_workers(self) -> None:
         """A worker that hangs gets no new connections, and in the end is killed.
@@ -112,13 +97,15 @@ class WorkerPool:
             before = beats.copy()
             await asyncio.sleep(CHECK_SECONDS)
             missed = (missed + 1) * ((beats == before) & (beats > 0))
-            self._dealer.hung = set(np.flatnonzero(missed >= _MISSES_TO_AVOID).tolist())
-            for worker, agent in self._agents.items():
+            self._acceptor.hung = set(np.flatnonzero(missed >= _MISSES_TO_AVOID).tolist())
+            for worker, link in self._workers.items():
                 if missed[worker] == _MISSES_TO_KILL:
                     log.error("Worker %d does not answer, and is ended", worker)
                     self._processes[worker].kill()
-                elif not check % _CHECKS_PER_COLLECTION:  # So that most of a worker's counts outlive it
-                    agent.collect_metrics()
+                elif (
+                    not check % _CHECKS_PER_COLLECTION and not link.is_gone.is_set()
+                ):  # So that most of a worker's counts outlive it
+                    link.collect_metrics()
 
     async def _keep(self, worker: int) -> None:
         """Keeps one place filled until the stop."""
@@ -133,7 +120,7 @@ class WorkerPool:
                 return
             if not self._started:
                 raise QlstmError(f"worker {worker} {cause}; --workers 1 needs no other process", code="worker_failed")
-            self._metrics.deaths.inc()
+            self._metrics.worker_deaths.inc()
             failures = 0 if time.monotonic() - began > _LASTING_SECONDS else failures
             seconds = _BACK_OFF_SECONDS[min(failures, len(_BACK_OFF_SECONDS) - 1)]
             failures += 1
@@ -144,35 +131,42 @@ class WorkerPool:
     async def _run(self, worker: int) -> str:
         """One process's life. Gives how it ended."""
         with ExitStack() as life:
-            agent, process, channel, handover = self._spawn(worker, life)
-            await asyncio.get_running_loop().create_unix_connection(lambda: agent.channel, sock=channel)
-            self._agents[worker], self._processes[worker] = agent, process
+            link = WorkerLink(self._links)
+            process, channel, channel_socket, handover = self._spawn(worker, link, life)
+            await asyncio.get_running_loop().create_unix_connection(lambda: channel, sock=channel_socket)
+            link.connect(channel.send, channel.buffer)
+            if not (device := self._links.sessions.catalog.device).shares_memory:
+                # Until a request is large, pinning a worker's arenas would only take memory.
+                link.on_large_rows = lambda: self._pin(channel, device.pin)
+            self._workers[worker], self._processes[worker] = link, process
             if self._stopping.is_set():
                 process.kill()
-            agent.channel.send("models", self._sessions.catalog.current)
-            await agent.ready.wait()
-            if agent.is_serving:
-                self._dealer.add(worker, handover)
-                with self._metrics.running.track_inprogress():
-                    await agent.gone.wait()
-                self._dealer.remove(worker)
+            await link.is_ready.wait()
+            if not link.is_gone.is_set():
+                self._acceptor.add(worker, handover)
+                with self._metrics.workers.track_inprogress():
+                    await link.is_gone.wait()
+                self._acceptor.remove(worker)
             deadline = time.monotonic() + 1  # Its own status says more than that of a kill.
             while process.poll() is None:
                 if time.monotonic() > deadline:
                     process.kill()
                 await asyncio.sleep(_TICK_SECONDS / 10)
         self._board[worker] = 0
-        del self._agents[worker], self._processes[worker]
-        self._ended_metrics = metrics.lasting([self._ended_metrics, agent.metrics])
+        del self._workers[worker], self._processes[worker]
         status = process.returncode
         cause = ending(status)
-        if self._stopping.is_set() and agent.abandoned_streams and status:
+        if self._stopping.is_set() and link.abandoned_streams and status:
             self.unsaved = QlstmError(f"worker {worker} {cause} before its streams had ended")
         return cause
 
+    def _pin(self, channel: Channel, pin: Callable[[int, int], object]) -> None:
+        self._pinning.add(task := asyncio.create_task(channel.pin(pin)))
+        task.add_done_callback(self._pinning.discard)
+
     def _spawn(
-        self, worker: int, life: ExitStack
-    ) -> tuple[Agent, subprocess.Popen[bytes], socket.socket, socket.socket]:
+        self, worker: int, link: WorkerLink, life: ExitStack
+    ) -> tuple[subprocess.Popen[bytes], Channel, socket.socket, socket.socket]:
         with ExitStack() as passed:
 
             def pair(kind: int) -> tuple[socket.socket, int]:
@@ -183,13 +177,16 @@ class WorkerPool:
                 passed.callback(os.close, descriptor := memory_file(size))
                 return descriptor
 
-            (channel, their_channel), (handover, their_handover) = pair(socket.SOCK_STREAM), pair(socket.SOCK_SEQPACKET)
-            arenas, letter = (file(ARENA_BYTES), file(ARENA_BYTES)), file(0)
+            (own_channel, their_channel), (handover, their_handover) = (
+                pair(socket.SOCK_STREAM),
+                pair(socket.SOCK_SEQPACKET),
+            )
+            arenas, stdin = (file(ARENA_BYTES), file(ARENA_BYTES)), file(0)
             descriptors = (self._board_file, their_channel, their_handover)
-            assignment = Assignment(self._settings, worker, self._sessions.shares_store, *descriptors, arenas)
-            os.pwrite(letter, pickle.dumps(assignment), 0)
-            agent = Agent(self._sessions, worker, arenas[::-1], self)
+            assignment = Assignment(self._settings, worker, *descriptors, arenas)
+            os.pwrite(stdin, pickle.dumps(assignment), 0)
+            channel = Channel(*arenas[::-1], link.receive, link.lose)
             passed_on = (*descriptors, *arenas)
-            process = subprocess.Popen(_COMMAND, stdin=letter, pass_fds=passed_on, env=child_environment())
+            process = subprocess.Popen(_COMMAND, stdin=stdin, pass_fds=passed_on, env=child_environment())
             life.callback(process.kill)
-        return agent, process, channel, handover
+        return process, channel, own_channel, handover

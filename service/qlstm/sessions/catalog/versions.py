@@ -1,35 +1,41 @@
 """The models that a server has loaded."""
 
+import itertools
 import logging
 import math
 import queue
 import threading
+import time
 import weakref
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from qlstm.engine import Builder, Device, Pipeline
+from qlstm.engine import FRESH_ROW, Builder, Device, Pipeline
 from qlstm.engine.pool import RowLayout
 from qlstm.errors import PoolFull
 from qlstm.model import Bundle, parse_bundle
 from qlstm.sessions.answers import LastOutputs
-from qlstm.sessions.costs import step_seconds
+from qlstm.sessions.chunks import Tails
 from qlstm.sessions.errors import ModelBuilding, UnknownModel, version_mismatch
 from qlstm.sessions.limits import Footprint, Limits
 from qlstm.sessions.messages import ModelView
-from qlstm.sessions.tails import Tails
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_ids = itertools.count(1)
+_WARM_UP_SESSIONS, _WARM_UP_SECONDS = 4096, 0.003  # Streams that are on time make no batch much larger or longer.
 
-class ServedModel(ModelView):
+
+class ServedModel:
     """One version of a model, configured on the device. Sessions refer to this object, never to a name."""
 
     def __init__(self, bundle: Bundle, device: Device, limits: Limits, builder: Builder | None = None) -> None:
+        self.id = next(_ids)
         self.name = bundle.name
         self.version = bundle.version
         self.bundle = bundle
@@ -42,11 +48,13 @@ class ServedModel(ModelView):
             largest_buffer=device.largest_buffer,
         )
         quota = limits.quota(self.footprint)
-        self.max_rows = quota.max_rows
+        self.view = ModelView(self.id, self.name, self.version, self.model, quota.max_rows)
         self.pipeline = Pipeline(device, bundle.model, rows=quota.resident + quota.spare_rows, builder=builder)
         self.pool = self.pipeline.pool
-        # The least that a step has cost. Only audio streams need it known before they run.
-        self.step_seconds = step_seconds(self.pipeline) if self.model.sample_rate else math.inf
+        self.step_seconds = math.inf  # The least that a step has taken, which sets the size of batches that give way
+        if self.model.sample_rate:
+            with suppress(PoolFull):
+                self._warm_up()
         # The output of the single step that wrote each row: the answer to a repeat of that step.
         self.last_output = LastOutputs(self.model.output, self.pipeline.narrow.output, self.pool.rows + 1)
         self.tails = Tails(self.model.input.size, self.model.input.dtype)
@@ -69,6 +77,23 @@ class ServedModel(ModelView):
         """The model's own, unless the device can write the wanted one."""
         return np.dtype(wanted if wanted and wanted == self.pipeline.narrow.output else self.model.output.dtype)
 
+    def _warm_up(self) -> None:
+        """Runs ever larger batches, so that the first callers do not wait while their memory is allocated."""
+        most, sessions, seconds = min(_WARM_UP_SESSIONS, self.pipeline.max_sessions, self.pool.free), 4, 0.0
+        while sessions < most and seconds < _WARM_UP_SECONDS:
+            sessions = min(4 * sessions, most)
+            seconds = min(self._time_batch(sessions) for _ in range(2))
+            self.step_seconds = min(self.step_seconds, seconds / sessions)
+
+    def _time_batch(self, sessions: int) -> float:
+        rows, signal = self.pool.allocate(sessions), self.model.input
+        try:
+            inputs, started = np.zeros((sessions, 1, signal.size), signal.dtype), time.perf_counter()
+            self.pipeline.run(np.full(sessions, FRESH_ROW), rows, inputs)
+            return time.perf_counter() - started
+        finally:
+            self.pool.release(rows)
+
 
 class Catalog:
     """Every loaded version of every model, and which version new sessions get. Any thread may use it.
@@ -83,6 +108,7 @@ class Catalog:
         self._limits = limits
         self._building = threading.RLock()
         self._versions: weakref.WeakValueDictionary[tuple[str, str], ServedModel] = weakref.WeakValueDictionary()
+        self.by_id: weakref.WeakValueDictionary[int, ServedModel] = weakref.WeakValueDictionary()
         self._unused: queue.SimpleQueue[tuple[str, str, Pipeline]] = queue.SimpleQueue()
         # Replaced and never changed, so that readers need no lock.
         self.current: dict[str, ServedModel] = {}
@@ -154,7 +180,7 @@ class Catalog:
             names = ", ".join(sorted(self.current)) or "none"
             raise UnknownModel(f"there is no model {name[:100]!r}; served models: {names}")
         if version is not None:
-            raise version_mismatch(served, version)
+            raise version_mismatch(served.name, served.version, version)
         return served
 
     def check_served(self, model: ServedModel) -> None:
@@ -170,7 +196,7 @@ class Catalog:
         with self._building:
             if (served := self.loaded(bundle.name, bundle.version)) is None:
                 served = ServedModel(bundle, self.device, self._limits, self.builder)
-                self._versions[bundle.name, bundle.version] = served
+                self._versions[bundle.name, bundle.version] = self.by_id[served.id] = served
                 # Only queued, since the last reference may go on any thread.
                 weakref.finalize(served, self._unused.put, (bundle.name, bundle.version, served.pipeline))
             return served

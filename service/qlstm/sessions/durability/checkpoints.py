@@ -1,144 +1,223 @@
-"""Copies streams' sessions and has the copies saved, both in slices that let steps through."""
+"""Saves the sessions of streams: each stream's about once a second, when its client asks, and when it ends.
+
+A checkpoint copies sessions as they are, and saves a stream's copies once its client has acknowledged every frame that
+they may hold. It copies and saves in slices, so that steps pass in between.
+"""
 
 import asyncio
 import itertools
 import time
-from collections import deque
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections import defaultdict, deque
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
+from qlstm.errors import QlstmError
 from qlstm.sessions.catalog.versions import ServedModel
 from qlstm.sessions.durability import records
-from qlstm.sessions.errors import as_save_error
-from qlstm.sessions.jobs import Checkpoint, Job, Save, Upkeep
+from qlstm.sessions.durability.commits import Checkpoint, Save
+from qlstm.sessions.errors import SessionMoved, as_save_error
+from qlstm.sessions.jobs import NO_SLOTS, Upkeep
 from qlstm.sessions.limits import MIB
+from qlstm.sessions.messages import Flags, Integers
+from qlstm.sessions.queue import JobQueue
 from qlstm.sessions.store import StoreUnavailable
-from qlstm.sessions.table import HoldingStream, SessionTable, Slots
+from qlstm.sessions.table import SessionTable, Slots, Stream
 
 T = TypeVar("T")
-Handles = NDArray[np.int64]
-Mask = NDArray[np.bool_]
 
+CHECKPOINT_SECONDS = 1
+_TURNS = 10  # Streams take turns within that time, so that the work is spread over it.
+_ACK_SECONDS = 0.04  # The first wait for acknowledgements. Each further wait is twice as long, up to a second.
+_RETRY_SECONDS = 0.5
 # A slice takes about a millisecond to copy, and a few to write.
 SLICE_SESSIONS, SLICE_BYTES = 1024, 2 * MIB
-_RETRY_SECONDS = 0.5
 # Each such span of a save's wait adds a slice to the next, so that a slow disk does not stretch a checkpoint.
 _SECONDS_PER_SLICE, _MOST_SLICES = 0.012, 4
 # All copying together takes this share of the engine's time at most, and so much at once. More would hold steps back.
 _COPYING_SHARE, _BURST_SECONDS = 0.25, 0.002
 
 
-class _Slice(NamedTuple):
-    rows: NDArray[np.intp]  # Where its sessions were among the handles
-    checkpoint: Checkpoint
-    unsaved: Mask
+class Engine(Protocol):
+    @property
+    def is_stopping(self) -> bool: ...
 
-    def take(self, chosen: Mask) -> "_Slice":
-        """Copies the rows that are chosen now. The others stay where they are, however many saves it takes."""
-        self.unsaved[chosen] = False
-        return self if chosen.all() else _Slice(self.rows[chosen], self.checkpoint.take(chosen), chosen[chosen])
+    def between_rounds(self, work: Callable[[], T]) -> T: ...
+
+    def tell(self, worker: int, *message: object) -> None: ...
+
+
+class _Slice(NamedTuple):
+    streams: Integers  # For each session, its stream's place in the checkpoint
+    checkpoint: Checkpoint
+
+    def take(self, chosen: Flags) -> "_Slice":
+        return self if chosen.all() else _Slice(self.streams[chosen], self.checkpoint.take(chosen))
 
 
 class Checkpoints:
-    """The checkpoint calls of `sessions/messages.py`. Use it from the event loop."""
-
-    def __init__(
-        self,
-        table: SessionTable,
-        enqueue: Callable[[Job], Awaitable[Any]],
-        call: Callable[[Callable[[], Any]], Any],
-        *,
-        shared: bool,
-        is_stopping: Callable[[], bool],
-    ) -> None:
-        self._table, self._enqueue, self._shared, self._is_stopping = table, enqueue, shared, is_stopping
-        self._numbers = itertools.count(1)
-        self._copies: dict[int, list[_Slice]] = {}  # The rows that await their clients' acknowledgements
-        self._endings: set[asyncio.Task[None]] = set()
-        self._call, self._copying, self._rested_at = call, asyncio.Lock(), 0.0
-        self._closing = False
+    def __init__(self, table: SessionTable, queue: JobQueue, engine: Engine, *, shared: bool) -> None:
+        self._table, self._queue, self._engine, self._shared = table, queue, engine, shared
+        self.streams: dict[int, Stream] = {}
+        # By stream: the last frame that has arrived, and the last that its client has acknowledged
+        self.progress: dict[int, tuple[int, int]] = {}
         self.loss: StoreUnavailable | None = None  # Why the server's stop lost steps that it had answered
+        self._syncing: list[tuple[Stream, asyncio.Future[None]]] = []
+        self._ended: list[tuple[Stream, Integers | None]] = []
+        self._checkpoints: set[asyncio.Task[None]] = set()
+        self._endings: set[asyncio.Task[None]] = set()
+        self._copying, self._rested_at = asyncio.Lock(), 0.0
+        self._closing = False
+        self._clock = asyncio.create_task(self._keep_time())
 
-    async def copy_checkpoint(self, model: ServedModel, handles: Handles) -> int:
-        """Copies the sessions as they are committed. It waits for no job of theirs, and delays none."""
-        starts = range(0, len(handles), _slice_width(model))
-        slices = [await self._copy(model, handles, start, ended=False) for start in starts]
-        number = next(self._numbers)
-        self._copies[number] = slices
-        return number
+    @property
+    def age(self) -> float:
+        """The longest that a stream's steps have awaited saving, without the time that its client has taken."""
+        unsaved = (each.saved_at for each in self.streams.values() if self.progress[each.number][0] > each.durable)
+        now = time.monotonic()
+        return max(now - min(unsaved, default=now), 0.0)
 
-    async def save_checkpoint(self, number: int, chosen: Mask, last: bool) -> Mask:
-        """Makes the chosen rows of a copy their sessions' resume points. False where another replica took one."""
-        slices = self._copies.pop(number, []) if last else self._copies.get(number, [])
-        if last and not chosen.any():  # Whoever only drops a copy need not know its size.
-            return np.ones(len(chosen), bool)
-        with _saving():
-            waiting = deque(each.take(now) for each in slices if (now := chosen[each.rows] & each.unsaved).any())
-        self._copies.pop(number, None)
-        if not last and (rest := [each for each in slices if each.unsaved.any()]):
-            self._copies[number] = rest
-        slices.clear()  # So that each slice's memory goes as soon as it is saved
-        kept = np.ones(len(chosen), bool)
-        for turn in _paced(range(len(waiting))):
-            saving = [waiting.popleft() for _ in turn]
-            try:
-                results = await self._enqueue(Save([each.checkpoint for each in saving]))
-            except StoreUnavailable as error:
-                if self._shared:  # Its copies are dropped, so there is no second try.
-                    self._note_loss(np.concatenate([each.checkpoint.slots for each in saving]), error)
-                raise
-            for each, result in zip(saving, results, strict=True):
-                kept[each.rows] = result
-        return kept
+    def add(self, stream: Stream) -> None:
+        self.streams[stream.number], self.progress[stream.number] = stream, (0, 0)
 
-    def end_streams(self, model: ServedModel, holders: Sequence[HoldingStream], withheld: Handles | None) -> None:
-        """Lets go of streams' sessions once their frames have applied. Saves all but those `withheld`; None is all."""
-        for holder in holders:
-            holder.ended = True
-        task = asyncio.create_task(self._end(model, holders, withheld))
-        self._endings.add(task)
-        task.add_done_callback(self._endings.discard)
-        task.add_done_callback(lambda task: task.cancelled() or task.exception())  # It was logged where it arose.
+    def sync(self, stream: Stream) -> asyncio.Future[None]:
+        """Saves a stream now. All its frames must be answered and acknowledged."""
+        if not self._syncing:
+            asyncio.get_running_loop().call_soon(self._sync_all)
+        self._syncing.append((stream, saved := asyncio.get_running_loop().create_future()))
+        return saved
+
+    def end(self, stream: Stream, withheld: Integers | None) -> None:
+        """Lets go of a stream's sessions once its frames have applied. Saves all but those `withheld`; None is all."""
+        stream.ended = True
+        del self.streams[stream.number], self.progress[stream.number]
+        if not self._ended:
+            asyncio.get_running_loop().call_soon(self._end_all)
+        self._ended.append((stream, withheld))
 
     async def close(self) -> None:
         self._closing = True
+        self._clock.cancel()
+        self._end_all()
         await asyncio.gather(*self._endings, return_exceptions=True)
+        for task in self._checkpoints:
+            task.cancel()
 
-    async def _end(self, model: ServedModel, holders: Sequence[HoldingStream], withheld: Handles | None) -> None:
-        def let_go(table: SessionTable, slots: Slots) -> None:
-            for holder in holders:
-                table.release(holder)
+    # Streams that go on
 
-        table, width = self._table, _slice_width(model)
-        handles = _held_by(table, holders)
-        handles_to_save = handles[:0] if withheld is None else np.setdiff1d(handles, withheld)
+    async def _keep_time(self) -> None:
+        for turn in itertools.cycle(range(_TURNS)):
+            await asyncio.sleep(CHECKPOINT_SECONDS / _TURNS)
+            self.start_checkpoints([each for number, each in self.streams.items() if number % _TURNS == turn])
+
+    def start_checkpoints(self, streams: list[Stream]) -> None:
+        now, due = time.monotonic(), []
+        for stream in streams:
+            if self.progress[stream.number][0] <= stream.durable:
+                stream.saved_at = now
+            elif not stream.in_checkpoint:
+                stream.in_checkpoint = True
+                due.append(stream)
+        for group in _grouped(due, lambda stream: stream.model):
+            _start(self._checkpoint(group, self._settle, awaits_acks=True), self._checkpoints)
+
+    def _settle(self, stream: Stream, error: QlstmError | None) -> None:
+        stream.in_checkpoint = False
+        # A store that is this server's alone keeps its sessions, and frames are refused until it works again.
+        if error is not None and (self._shared or not isinstance(error, StoreUnavailable)):
+            stream.end(error)
+
+    def _sync_all(self) -> None:
+        waits, self._syncing = dict(self._syncing), []
+
+        def settle(stream: Stream, error: QlstmError | None) -> None:
+            if not (wait := waits[stream]).done():
+                wait.set_result(None) if error is None else wait.set_exception(error)
+
+        for group in _grouped(waits, lambda stream: stream.model):
+            _start(self._checkpoint(group, settle, awaits_acks=False), self._checkpoints)
+
+    async def _checkpoint(
+        self, streams: list[Stream], settle: Callable[[Stream, QlstmError | None], None], *, awaits_acks: bool
+    ) -> None:
+        """One copy of streams of one model, and as many saves as their acks need. `settle` hears how each fared."""
+        table, began, waiting = self._table, time.monotonic(), dict(enumerate(streams))
         try:
-            await self._enqueue(Upkeep(model, handles, let_go))
-            for start in range(0, len(handles_to_save), width):
-                copied = await self._keep_trying(partial(self._copy, model, handles_to_save, start, ended=True))
-                await self._keep_trying(partial(self._save, copied.checkpoint))
+            slots, places = _slots_of(streams)
+            # Frames that are still on their way may be missing from the copy, but no acknowledged one is.
+            on_their_way = self._queue.turns.are_busy(slots) | np.isin(slots, list(table.awaiting_retry))
+            is_busy = np.bincount(places, on_their_way, len(streams)) + self._queue.has_arrivals
+            covered = [self._progress_of(each)[busy > 0] for each, busy in zip(streams, is_busy.tolist(), strict=True)]
+            unsaved = table.revision[slots] > table.saved[slots]
+            slices = await self._copy(streams[0].model, table.handles(slots[unsaved]), places[unsaved], ended=False)
+            # Frames that came during the copy may be in it.
+            needed = [self._progress_of(each)[0] if awaits_acks and each.acknowledges else 0 for each in streams]
+            pause = _ACK_SECONDS
+            while True:
+                heard = [n for n, each in waiting.items() if each.ended or self._progress_of(each)[1] >= needed[n]]
+                # What is left is copied out, or a silent stream would keep the other streams' copies in memory.
+                ready, slices = _select(slices, [n for n in heard if not streams[n].ended]), _without(slices, heard)
+                moved = await self._save(ready)
+                self._note_saved([(streams[n], covered[n]) for n in heard if n not in moved], began)
+                for place in heard:
+                    stream = waiting.pop(place)
+                    settle(stream, SessionMoved.error() if place in moved or stream.revoked else None)
+                if not waiting:
+                    return
+                await asyncio.sleep(pause)
+                for stream in waiting.values():
+                    stream.saved_at += pause
+                began, pause = began + pause, min(2 * pause, 1.0)
+        except Exception as error:
+            failure = error if isinstance(error, QlstmError) else as_save_error(error)
+            for stream in waiting.values():
+                settle(stream, failure)
+
+    def _progress_of(self, stream: Stream) -> tuple[int, int]:
+        return self.progress.get(stream.number, (0, 0))
+
+    def _note_saved(self, saved: list[tuple[Stream, int]], began: float) -> None:
+        by_worker: defaultdict[int, dict[int, int]] = defaultdict(dict)
+        for stream, frame in saved:
+            if not (stream.ended or stream.revoked):
+                stream.durable, stream.saved_at = max(stream.durable, frame), max(stream.saved_at, began)
+                by_worker[stream.worker][stream.number] = stream.durable
+        for worker, frames in by_worker.items():
+            self._engine.tell(worker, "saved", frames)
+
+    # Streams that have ended
+
+    def _end_all(self) -> None:
+        ended, self._ended = dict(self._ended), []
+        for group in _grouped(ended, lambda stream: (stream.model, stream.owner)):
+            _start(self._end(group, [ended[stream] for stream in group]), self._endings)
+
+    async def _end(self, streams: list[Stream], withheld: list[Integers | None]) -> None:
+        table, model = self._table, streams[0].model
+        if opening := [future for stream in streams for future in stream.opening]:
+            await asyncio.wait(opening)
+        slots, places = _slots_of(streams)
+        handles = table.handles(slots)
+        to_save = handles[np.array([each is not None for each in withheld])[places]]
+        to_save = np.setdiff1d(to_save, np.concatenate([NO_SLOTS, *(each for each in withheld if each is not None)]))
+
+        def let_go(table: SessionTable, slots: Slots) -> None:
+            for stream in streams:
+                table.release(stream)
+            # Their records still say that a stream has them, and so that they may have lost steps.
+            slots, is_open = table.resolve(to_save, model)
+            table.note_unsaved(slots[is_open])
+
+        try:
+            await self._queue.add(Upkeep(model, handles, let_go, owner=streams[0].owner, requests=0, waits=True))
+            for start in range(0, len(to_save), width := _slice_width(model)):
+                part = to_save[start : start + width]
+                slices = await self._keep_trying(partial(self._copy, model, part, np.zeros_like(part), ended=True))
+                await self._keep_trying(partial(self._save, slices))
         except StoreUnavailable as error:
-            self._note_loss(handles_to_save % table.size, error)
-
-    async def _copy(self, model: ServedModel, handles: Handles, start: int, *, ended: bool) -> _Slice:
-        """The slice from `start`."""
-        chosen = handles[start : start + _slice_width(model)]
-        async with self._copying:
-            if (rest := self._rested_at - time.monotonic()) > 0:
-                await asyncio.sleep(rest)
-            began = time.monotonic()
-            is_open, copied = self._call(partial(_read, self._table, model, chosen, ended))
-            credited = max(self._rested_at, began - _BURST_SECONDS / _COPYING_SHARE)
-            self._rested_at = credited + (time.monotonic() - began) / _COPYING_SHARE
-        return _Slice(start + np.flatnonzero(is_open), copied, is_open[is_open])
-
-    async def _save(self, checkpoint: Checkpoint) -> None:
-        await self._enqueue(Save([checkpoint]))
+            self._note_loss(to_save % table.size, error)
 
     async def _keep_trying(self, work: Callable[[], Awaitable[T]]) -> T:
         """For a stream's last checkpoint, which no later one makes up for."""
@@ -147,47 +226,88 @@ class Checkpoints:
             try:
                 return await work()
             except StoreUnavailable:
-                if is_last_try or (self._shared and self._is_stopping()):
+                if is_last_try or (self._shared and self._engine.is_stopping):
                     raise
             await asyncio.sleep(_RETRY_SECONDS)
 
+    # Slices
+
+    async def _copy(self, model: ServedModel, handles: Integers, places: Integers, *, ended: bool) -> list[_Slice]:
+        """It waits for no job of these sessions, and delays none."""
+        slices, width = [], _slice_width(model)
+        for start in range(0, len(handles), width):
+            async with self._copying:
+                if (rest := self._rested_at - time.monotonic()) > 0:
+                    await asyncio.sleep(rest)
+                began, part = time.monotonic(), slice(start, start + width)
+                slices.append(
+                    self._engine.between_rounds(partial(self._read, model, handles[part], places[part], ended))
+                )
+                credited = max(self._rested_at, began - _BURST_SECONDS / _COPYING_SHARE)
+                self._rested_at = credited + (time.monotonic() - began) / _COPYING_SHARE
+        return slices
+
+    def _read(self, model: ServedModel, handles: Integers, places: Integers, ended: bool) -> _Slice:
+        """Leaves out the sessions that are closed. `ended` says that their stream takes no more steps."""
+        table = self._table
+        try:
+            slots, is_open = table.resolve(handles, model)
+            slots = slots[is_open]
+            may_lose_steps = table.steps_lost[slots] | (table.held[slots] > 0) if ended else True
+            columns = (table.epoch[slots], table.generation[slots], table.revision[slots], table.step[slots])
+            copies = records.of_sessions(table, model, slots, may_lose_steps, inline=True)
+            return _Slice(places[is_open], Checkpoint(model, table.latest_revision, slots, *columns, copies))
+        except MemoryError as error:
+            raise as_save_error(error) from None
+
+    async def _save(self, slices: list[_Slice]) -> set[int]:
+        """Gives the places of the streams that have lost a session to another replica."""
+        waiting, moved, count = deque(slices), set[int](), 1
+        while waiting:
+            saving, began = [waiting.popleft() for _ in range(min(count, len(waiting)))], time.monotonic()
+            try:
+                results = await self._queue.add(Save([each.checkpoint for each in saving], requests=0))
+            except StoreUnavailable as error:
+                if self._shared:  # Its copies are dropped, so there is no second try.
+                    self._note_loss(np.concatenate([each.checkpoint.slots for each in saving]), error)
+                raise
+            for each, kept in zip(saving, results, strict=True):
+                moved.update(each.streams[~kept].tolist())
+            count = min(int((time.monotonic() - began) / _SECONDS_PER_SLICE) + 1, _MOST_SLICES)
+        return moved
+
     def _note_loss(self, slots: Slots, error: StoreUnavailable) -> None:
-        if self._is_stopping() and (self._table.saved[slots] < self._table.revision[slots]).any():
+        if self._engine.is_stopping and (self._table.saved[slots] < self._table.revision[slots]).any():
             self.loss = StoreUnavailable(f"the last steps of streams were answered but could not be saved: {error}")
 
 
-@contextmanager
-def _saving() -> Iterator[None]:
-    try:
-        yield
-    except MemoryError as error:
-        raise as_save_error(error) from None
+def _start(work: Coroutine[Any, Any, None], tasks: set[asyncio.Task[None]]) -> None:
+    tasks.add(task := asyncio.create_task(work))
+    task.add_done_callback(tasks.discard)
+    task.add_done_callback(lambda task: task.cancelled() or task.exception())  # It was logged where it arose.
+
+
+def _grouped(streams: Iterable[Stream], key: Callable[[Stream], object]) -> Iterable[list[Stream]]:
+    groups = defaultdict(list)
+    for stream in streams:
+        groups[key(stream)].append(stream)
+    return groups.values()
+
+
+def _slots_of(streams: list[Stream]) -> tuple[Slots, Integers]:
+    """Their sessions, each with its stream's place in the list."""
+    counts = [len(stream.slots) for stream in streams]
+    slots = np.fromiter(itertools.chain.from_iterable(stream.slots for stream in streams), np.int64, sum(counts))
+    return slots, np.repeat(np.arange(len(streams)), counts)
+
+
+def _select(slices: list[_Slice], places: list[int]) -> list[_Slice]:
+    return [each.take(chosen) for each in slices if (chosen := np.isin(each.streams, places)).any()]
+
+
+def _without(slices: list[_Slice], places: list[int]) -> list[_Slice]:
+    return [each.take(chosen) for each in slices if (chosen := np.isin(each.streams, places, invert=True)).any()]
 
 
 def _slice_width(model: ServedModel) -> int:
     return min(max(SLICE_BYTES // model.footprint.record, 1), SLICE_SESSIONS)
-
-
-def _paced(slices: range) -> Iterator[range]:
-    """The slices of each call: more of them, the longer the call before took."""
-    count = 1
-    while slices:
-        started = time.monotonic()
-        yield slices[:count]
-        slices = slices[count:]
-        count = min(int((time.monotonic() - started) / _SECONDS_PER_SLICE) + 1, _MOST_SLICES)
-
-
-def _held_by(table: SessionTable, holders: Sequence[HoldingStream]) -> Handles:
-    return table.handles(np.fromiter(set[int]().union(*(holder.slots for holder in holders)), np.int64))
-
-
-@_saving()
-def _read(table: SessionTable, model: ServedModel, handles: Handles, ended: bool) -> tuple[Mask, Checkpoint]:
-    """Leaves out the sessions that are closed. `ended` says that their stream takes no more steps."""
-    slots, is_open = table.resolve(handles, model)
-    slots = slots[is_open]
-    may_lose_steps = table.steps_lost[slots] | (table.held[slots] > 0) if ended else True
-    columns = (table.epoch[slots], table.generation[slots], table.revision[slots], table.step[slots])
-    copies = records.of_sessions(table, model, slots, may_lose_steps, inline=True)
-    return is_open, Checkpoint(model, table.latest_revision, slots, *columns, copies)

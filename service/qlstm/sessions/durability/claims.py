@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
@@ -15,10 +15,10 @@ from qlstm.sessions.durability import records
 from qlstm.sessions.durability.copies import Writes
 from qlstm.sessions.durability.store_thread import Epochs, StoreThread
 from qlstm.sessions.errors import Unavailable, as_job_error
-from qlstm.sessions.jobs import NO_SLOTS, Control, Finished, Job, Upkeep, slots_of
+from qlstm.sessions.jobs import NO_SLOTS, Control, Job, RowJob
 from qlstm.sessions.limits import MIB
 from qlstm.sessions.messages import ANY_TOKEN
-from qlstm.sessions.row_job import RowJob
+from qlstm.sessions.queue import JobQueue
 from qlstm.sessions.store import Claim, Record, Store, StoreUnavailable
 from qlstm.sessions.store.interface import NO_VERSION
 from qlstm.sessions.table import DOUBTED, PARKED, SessionTable, Slots
@@ -37,53 +37,41 @@ class _Fetched(NamedTuple):
 
 
 class Claimer:
-    """Jobs wait here in their turn. One claim is with the store at a time.
-
-    A job leaves through `resume`, to be screened again, or with an error through `answer`.
-    """
+    """Jobs wait here in their turn, and are then ready to be screened again. One claim is with the store at a time."""
 
     def __init__(
-        self,
-        table: SessionTable,
-        store: StoreThread,
-        restore: Callable[[str, str], ServedModel | None],
-        catalog: Catalog,
-        post: Callable[[Callable[[], None]], None],
-        resume: Callable[[Job], None],
-        answer: Callable[[Finished], None],
+        self, table: SessionTable, queue: JobQueue, thread: StoreThread, store: Store, catalog: Catalog
     ) -> None:
-        self._table, self._store, self._restore, self._catalog = table, store, restore, catalog
-        self._post, self._resume, self._answer = post, resume, answer
+        self._table, self._queue, self._store, self._catalog = table, queue, thread, catalog
+        self._restore = partial(restore_model, catalog, store)
         self._builder = ThreadPoolExecutor(1, "qlstm-builder")
-        self._waiting: list[Job] = []
+        self.waiting: list[Job] = []
         self._sent = False
-        # Of jobs that are back from the store: the slots whose stored session is not the one that their token means
+        # For jobs that are back from the store: the slots whose stored session has another token than the job names
         self._not_meant: dict[Job, Slots] = {}
         self._short_of_model: dict[Version, list[Job]] = {}
         self._built: Built = {}  # For the waiting jobs. It keeps versions loaded until their sessions refer to them.
 
-    def screen(self, jobs: list[Job]) -> list[Job]:
-        """Gives the jobs whose sessions are here, and keeps the others."""
-        clear: list[Job] = []
-        for job in jobs:
-            try:
-                here, absent = self._divide(job)
-                clear += here
-                self._waiting += absent
-            except Exception as error:
-                self._answer(Finished.failed(job, as_job_error(error)))
-        return clear
+    def screen(self, job: Job) -> list[Job]:
+        """Gives the part of a job whose sessions are in memory, and keeps the rest."""
+        try:
+            here, absent = self._divide(job)
+        except Exception as error:
+            self._queue.fail(job, as_job_error(error))
+            return []
+        self.waiting += absent
+        return here
 
     def send(self) -> None:
         """Asks the store for the sessions of the first waiting jobs, unless it has such a call already."""
-        if self._sent or not self._waiting:
+        if self._sent or not self.waiting:
             return
         table, store, built = self._table, self._store, self._built
-        named_slots = [slots_of(job) for job in self._waiting]
+        named_slots = [job.slots for job in self.waiting]
         totals = np.cumsum([len(each) for each in named_slots])
         count = max(int(np.searchsorted(totals, _CLAIM_BYTES // self._catalog.largest_record, "right")), 1)
-        jobs, self._waiting = self._waiting[:count], self._waiting[count:]
-        self._sent, self._built = True, built if self._waiting else {}
+        jobs, self.waiting = self.waiting[:count], self.waiting[count:]
+        self._sent, self._built = True, built if self.waiting else {}
         slots = np.concatenate(named_slots[:count])
         table.forget(slots[table.epoch[slots] == DOUBTED])
         absent = slots[table.epoch[slots] == 0]
@@ -98,9 +86,9 @@ class Claimer:
         store.ask(fetch, partial(self._conclude, jobs, absent, checked, built))
 
     def drop_waiting(self, error: QlstmError) -> None:
-        for jobs in (self._waiting, *self._short_of_model.values()):
+        for jobs in (self.waiting, *self._short_of_model.values()):
             for job in jobs:
-                self._answer(Finished.failed(job, error))
+                self._queue.fail(job, error)
             jobs.clear()
 
     def close(self) -> None:
@@ -109,8 +97,9 @@ class Claimer:
     def _divide(self, job: Job) -> tuple[list[Job], list[Job]]:
         """What of a job can go on, and what must wait."""
         not_meant = self._not_meant.pop(job, None)
-        if not (isinstance(job, RowJob) and job.stored):
+        if isinstance(job, Control):
             return ([], [job]) if self._must_wait(job, not_meant) else ([job], [])
+        assert isinstance(job, RowJob)
         absent = self._table.epoch[job.slots] <= 0
         if not_meant is not None:
             absent &= ~np.isin(job.slots, not_meant)
@@ -118,23 +107,17 @@ class Claimer:
             return [job], []
         return ([], [job]) if count == len(absent) else ([job.pick(~absent)], [job.pick(absent)])
 
-    def _must_wait(self, job: Job, not_meant: Slots | None) -> bool:
-        table = self._table
-        if isinstance(job, Control) and len(job.slots):
-            self._rewind(job)
-            needed = job.slots if not_meant is None else np.setdiff1d(job.slots, not_meant)
-            return self._needs_verifying(job) or bool((table.epoch[needed] <= 0).any())
-        # A handle never claims its session: that may have been resumed elsewhere.
-        if isinstance(job, RowJob | Upkeep) and np.count_nonzero(doubted := table.epoch[job.slots] == DOUBTED):
-            table.forget(job.slots[doubted])
-        return False
+    def _must_wait(self, job: Control, not_meant: Slots | None) -> bool:
+        self._rewind(job)
+        needed = job.slots if not_meant is None else np.setdiff1d(job.slots, not_meant)
+        return self._needs_verifying(job) or bool((self._table.epoch[needed] <= 0).any())
 
     def _rewind(self, job: Control) -> None:
         if job.rewinds:
             table, job.rewinds = self._table, False
             slots = job.slots if job.tokens is None else job.slots[table.fits(job.slots, job.tokens)]
-            if job.holder is not None:
-                table.release(job.holder, slots)
+            if job.stream is not None:
+                table.release(job.stream, slots)
             table.forget(slots)
 
     def _needs_verifying(self, job: Control) -> bool:
@@ -156,18 +139,18 @@ class Claimer:
             refusal = as_job_error(error)
             self._table.epoch[absent] = DOUBTED
             for job in jobs:
-                self._answer(Finished.failed(job, refusal))
+                self._queue.fail(job, refusal)
             return
         unclaimed = np.setdiff1d(absent, list(claims)) if len(claims) < len(absent) else NO_SLOTS
         self._table.note_unknown(unclaimed)
         for job in _singly(jobs) if lacking else jobs:
-            versions = (lacking[slot] for slot in slots_of(job).tolist() if slot in lacking)
+            versions = (lacking[slot] for slot in job.slots.tolist() if slot in lacking)
             if lacking and (version := next(versions, None)):
                 self._wait_for_model(job, version)
                 continue
-            if len(unclaimed) and len(own := np.intersect1d(slots_of(job), unclaimed)):
+            if len(unclaimed) and len(own := np.intersect1d(job.slots, unclaimed)):
                 self._not_meant[job] = own
-            self._resume(job)
+            self._queue.ready.append(job)
 
     def _take(self, claims: dict[int, Claim], built: Built) -> dict[int, Version]:
         """Parks the sessions that were found. Gives those whose version must be built first, which stay unclaimed."""
@@ -209,29 +192,29 @@ class Claimer:
             if record.answer:
                 table.answers.keep(np.array([slot]), records.answer_of(record.answer, model))
         table.set_model(slots, model)
-        table.row[slots] = PARKED
+        table.row[slots], table.has_grown = PARKED, True
         table.note_saved(slots)
 
     def _wait_for_model(self, job: Job, version: Version) -> None:
         if version not in self._short_of_model:
             building = self._builder.submit(self._restore, *version)
-            building.add_done_callback(lambda done: self._post(partial(self._take_model, version, done)))
+            building.add_done_callback(lambda done: self._queue.post(partial(self._take_model, version, done)))
         self._short_of_model.setdefault(version, []).append(job)
 
     def _take_model(self, version: Version, building: Future[ServedModel | None]) -> None:
         jobs = self._short_of_model.pop(version)
         if (error := building.exception()) is None:
             self._built[version] = building.result()
-            self._waiting += jobs
+            self.waiting += jobs
             return
         log.error("Cannot load %s, version %s, from the store: %s", *version, error)
         refusal = Unavailable(f"this session runs {version[0]!r} version {version[1]}, which did not load: {error}")
         for job in jobs:
-            self._answer(Finished.failed(job, refusal))
+            self._queue.fail(job, refusal)
 
 
 def _singly(jobs: list[Job]) -> Iterator[Job]:
-    """So that no row waits for a version that only another needs"""
+    """Each row becomes a job, so that none waits for a version that only another needs."""
     for job in jobs:
         if isinstance(job, RowJob):
             yield from (job.pick(slice(row, row + 1)) for row in range(len(job.numbers)))
@@ -241,8 +224,8 @@ def _singly(jobs: list[Job]) -> Iterator[Job]:
 
 def _tokens_of(job: Job) -> list[tuple[int, int]]:
     """The slots for which a job names a token, with that token."""
-    if isinstance(job, RowJob) and (tokens := job.submission.rows.tokens) is not None:
-        return list(zip(job.slots.tolist(), job.column(tokens).tolist(), strict=True))
+    if isinstance(job, RowJob):
+        return list(zip(job.slots.tolist(), job.columns.session.tolist(), strict=True))
     if isinstance(job, Control) and job.tokens is not None:
         return list(zip(job.slots.tolist(), job.tokens.tolist(), strict=True))
     return []

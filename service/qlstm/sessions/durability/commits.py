@@ -7,25 +7,52 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import filterfalse
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from qlstm.sessions.catalog.versions import ServedModel
 from qlstm.sessions.durability import records
-from qlstm.sessions.durability.copies import Writes
+from qlstm.sessions.durability.copies import Copies, Writes
 from qlstm.sessions.durability.store_thread import Epochs, StoreThread
 from qlstm.sessions.errors import SessionMoved, as_job_error, as_save_error
-from qlstm.sessions.jobs import NO_SLOTS, Checkpoint, Control, Finished, Save
+from qlstm.sessions.jobs import NO_SLOTS, Control, Job, RowJob
 from qlstm.sessions.limits import MIB
 from qlstm.sessions.messages import UNNUMBERED, Operation
 from qlstm.sessions.metrics import Metrics
-from qlstm.sessions.row_job import RowJob
+from qlstm.sessions.queue import JobQueue
 from qlstm.sessions.store import StoreUnavailable
 from qlstm.sessions.store.interface import PART_BYTES
 from qlstm.sessions.table import DOUBTED, Change, SessionTable, Slots
 
 _GROUP_BYTES = 64 * MIB  # A group takes no more requests once their states and outputs come to this.
+
+
+class Checkpoint(NamedTuple):
+    """Copies of some sessions, which may become their resume points."""
+
+    model: ServedModel
+    taken_at: int  # The table's latest revision
+    slots: Slots
+    epochs: NDArray[np.int64]
+    generations: NDArray[np.int64]
+    revisions: NDArray[np.int64]
+    steps: NDArray[np.int64]
+    copies: Copies
+
+    def take(self, chosen: NDArray[np.bool_]) -> "Checkpoint":
+        slots, epochs, generations, revisions, steps = (column[chosen] for column in self[2:-1])
+        return Checkpoint(
+            self.model, self.taken_at, slots, epochs, generations, revisions, steps, self.copies.take(chosen)
+        )
+
+
+@dataclass(slots=True, eq=False)
+class Save(Job):
+    """Makes checkpoints the resume points, in no session's turn. Tells for each which sessions are still ours."""
+
+    checkpoints: list[Checkpoint]
 
 
 @dataclass(slots=True)
@@ -35,7 +62,7 @@ class _Group:
     now: float
     saves: list[Save] = field(default_factory=list)
     checkpoints: list[tuple[Checkpoint, NDArray[np.bool_]]] = field(default_factory=list)  # With the rows written
-    finished: list[Finished] = field(default_factory=list)
+    jobs: list[Job] = field(default_factory=list)
     writes: Writes = field(default_factory=Writes)
     deletes: Epochs = field(default_factory=list)
     checks: Epochs = field(default_factory=list)
@@ -46,21 +73,12 @@ class Committer:
     """One group is with the store at a time, and all that finishes meanwhile goes into the next.
 
     A group is formed after the one before it has applied. So the table shows which checkpoints a newer write has
-    overtaken, and within a group the requests' writes follow the checkpoints'. Jobs keep their turn until `answer` gets
-    them, or `repeat`, if they ran on a stale copy.
+    overtaken, and within a group the requests' writes follow the checkpoints'. Jobs keep their turn meanwhile.
     """
 
-    def __init__(
-        self,
-        table: SessionTable,
-        store: StoreThread,
-        metrics: Metrics,
-        answer: Callable[[Finished], None],
-        repeat: Callable[[RowJob | Control], None],
-    ) -> None:
-        self._table, self._store, self._metrics = table, store, metrics
-        self._answer, self._repeat = answer, repeat
-        self._finished: deque[Finished] = deque()
+    def __init__(self, table: SessionTable, queue: JobQueue, store: StoreThread, metrics: Metrics) -> None:
+        self._table, self._queue, self._store, self._metrics = table, queue, store, metrics
+        self._jobs: deque[Job] = deque()
         self._saves: list[Save] = []
         self._sent: _Group | None = None
         self._writing_ahead = 0  # Jobs whose long answers are on their way to the store
@@ -71,18 +89,18 @@ class Committer:
     @property
     def has_changes(self) -> bool:
         """Whether jobs are waiting that may give rows back."""
-        return bool(self._finished or self._writing_ahead or (self._sent and self._sent.finished))
+        return bool(self._jobs or self._writing_ahead or (self._sent and self._sent.jobs))
 
-    def add(self, finished: Finished) -> None:
-        if finished.change is not None:
-            self._table.stage(finished.change)
-        if self._needs_store(finished):
+    def add(self, job: Job) -> None:
+        if job.change is not None:
+            self._table.stage(job.change)
+        if self._needs_store(job):
             answers: list[memoryview] = []
             with suppress(MemoryError):  # The commit then writes them whole, or fails this job.
-                answers = [] if finished.change is None else records.long_answers(self._table, finished.change)
-            self._write_ahead(answers, partial(self._finished.append, finished))
-        elif self._apply(finished, time.time(), saved=False):
-            self._answer(finished)
+                answers = [] if job.change is None else records.long_answers(self._table, job.change)
+            self._write_ahead(answers, partial(self._jobs.append, job))
+        elif self._apply(job, time.time(), saved=False):
+            self._queue.finished.append(job)
 
     def save(self, job: Save) -> None:
         answers = (answer for each in job.checkpoints for answer in each.copies.answers or ())
@@ -91,27 +109,27 @@ class Committer:
 
     def send(self) -> None:
         """Hands what is waiting to the store, unless that has a group already."""
-        if self._sent is not None or not (self._finished or self._saves):
+        if self._sent is not None or not (self._jobs or self._saves):
             return
         # A full store refuses a whole commit for one write, so the deletes that would free it go by themselves.
-        if self._store.failure is not None and (taken := list(filter(_only_deletes, self._finished))):
-            self._finished, saves = deque(filterfalse(_only_deletes, self._finished)), []
+        if self._store.failure is not None and (taken := list(filter(_only_deletes, self._jobs))):
+            self._jobs, saves = deque(filterfalse(_only_deletes, self._jobs)), []
         else:
-            taken, saves, self._saves = self._take_finished(), self._saves, []
+            taken, saves, self._saves = self._take_jobs(), self._saves, []
         group = self._sent = self._plan_saves(saves)
         states = _read_states(taken)
-        for index, finished in enumerate(taken):
+        for index, job in enumerate(taken):
             try:
-                self._plan(group, finished, states.get(index))
+                self._plan(group, job, states.get(index))
             except Exception as error:
-                self._abandon(finished, as_save_error(error))
+                self._abandon(job, as_save_error(error))
         commit = partial(self._store.commit, group.writes, group.deletes, group.checks, group.models)
         self._store.ask(commit, partial(self._conclude, group))
 
-    def _take_finished(self) -> list[Finished]:
+    def _take_jobs(self) -> list[Job]:
         size, taken = 0, []
-        while self._finished and size < _GROUP_BYTES:
-            taken.append(self._finished.popleft())
+        while self._jobs and size < _GROUP_BYTES:
+            taken.append(self._jobs.popleft())
             try:
                 size += _most_bytes(self._table, taken[-1])
             except MemoryError:
@@ -132,7 +150,7 @@ class Committer:
 
     def _refuse_saves(self, saves: list[Save], error: Exception) -> None:
         for job in saves:
-            self._answer(Finished(job, error, NO_SLOTS))
+            self._queue.fail(job, error)
 
     def _write_ahead(self, answers: list[memoryview], then: Callable[[], None]) -> None:
         """Has long answers written a part at a time, so that other jobs' commits wait for one part at most."""
@@ -147,12 +165,12 @@ class Committer:
         self._writing_ahead += 1
         self._store.ask(partial(self._store.write_ahead, answers[0]), go_on)
 
-    def _needs_store(self, finished: Finished) -> bool:
-        if not len(finished.slots):
+    def _needs_store(self, job: Job) -> bool:
+        if not len(job.slots):
             return False
-        if not _awaits_store(finished):
-            return finished.change is not None and finished.change.closes
-        return self._store.shared or finished.change is not None or finished.held is not None or finished.erases
+        if not job.stored:
+            return job.change is not None and job.change.closes
+        return self._store.shared or job.change is not None or _held(job) is not None or _erases(job)
 
     def _plan_checkpoint(self, group: _Group, checkpoint: Checkpoint) -> None:
         chosen = self._are_same_copies(checkpoint) & (self._table.saved[checkpoint.slots] <= checkpoint.revisions)
@@ -160,11 +178,11 @@ class Committer:
         group.checkpoints.append((checkpoint, chosen))
         group.models.add(checkpoint.model)
 
-    def _plan(self, group: _Group, finished: Finished, states: NDArray[np.uint8] | None) -> None:
+    def _plan(self, group: _Group, job: Job, states: NDArray[np.uint8] | None) -> None:
         """Adds a job to the group. If that raises, the group has none of its writes."""
-        table, change, held, slots = self._table, finished.change, finished.held, finished.slots
+        table, change, held, slots = self._table, job.change, _held(job), job.slots
         writes = Writes().parts
-        deleted = slots if finished.erases else NO_SLOTS
+        deleted = slots if _erases(job) else NO_SLOTS
         if change is not None:
             group.models.add(change.model)
             if not change.closes:
@@ -180,15 +198,13 @@ class Committer:
             group.models.add(table.model[found[0]])
             writes.append(records.of_sessions(table, table.model[found[0]], found, True))
         # A job with several keys was verified before it ran.
-        unchanged = change is None or (
-            isinstance(finished.job, RowJob) and finished.job.stored and len(change.slots) < len(slots)
-        )
+        unchanged = change is None or (isinstance(job, RowJob) and job.stored and len(change.slots) < len(slots))
         if unchanged and self._store.shared:
             group.checks += table.epochs(slots[table.epoch[slots] != 0])
         if len(deleted):
             group.deletes += table.epochs(deleted)
         group.writes.parts += writes
-        group.finished.append(finished)
+        group.jobs.append(job)
 
     def _conclude(self, group: _Group, fenced: set[str] | StoreUnavailable) -> None:
         self._sent = None
@@ -204,25 +220,26 @@ class Committer:
             self._refuse_saves(group.saves, as_save_error(error))
         else:
             for job, result in zip(group.saves, kept, strict=True):
-                self._answer(Finished(job, result, NO_SLOTS))
-        for each in group.finished:
+                job.result = result
+                self._queue.finished.append(job)
+        for each in group.jobs:
             lost = np.array([name in fenced for name in self._table.name[each.slots]]) if fenced else None
             if lost is not None and lost.any():
                 self._apply_in_part(each, lost, group.now)
             elif self._apply(each, group.now, saved=True):
-                self._answer(each)
+                self._queue.finished.append(each)
 
     def _fail(self, group: _Group, error: StoreUnavailable) -> None:
         if self._store.shared:  # The writes may have applied, or may yet. Only a new claim settles that.
             doubted: list[Slots] = [each.slots[rows & self._are_same_copies(each)] for each, rows in group.checkpoints]
-            doubted += [each.change.slots for each in group.finished if each.change is not None]
-            doubted += [each.held for each in group.finished if each.held is not None]
+            doubted += [each.change.slots for each in group.jobs if each.change is not None]
+            doubted += [held for each in group.jobs if (held := _held(each)) is not None]
             for slots in doubted:
                 self._table.epoch[slots] = DOUBTED
         elif group.checkpoints:
             self.failed_checkpoints, self.checkpoint_failure = [each for each, _ in group.checkpoints], str(error)
         self._refuse_saves(group.saves, error)
-        for each in group.finished:
+        for each in group.jobs:
             self._abandon(each, error)
 
     def _are_same_copies(self, checkpoint: Checkpoint) -> NDArray[np.bool_]:
@@ -240,76 +257,81 @@ class Committer:
         slots = checkpoint.slots[chosen]
         table.saved[slots], table.durable_step[slots] = checkpoint.revisions[chosen], checkpoint.steps[chosen]
 
-    def _apply(self, finished: Finished, now: float, *, saved: bool) -> bool:
+    def _apply(self, job: Job, now: float, *, saved: bool) -> bool:
         """False if that failed, and the job has got the error."""
-        table, job = self._table, finished.job
+        table = self._table
         try:
-            if finished.erases:
-                table.close(finished.slots)
-            if finished.change is not None:
-                table.apply(finished.change, now)
+            if _erases(job):
+                table.close(job.slots)
+            if job.change is not None:
+                table.apply(job.change, now)
                 if saved:
-                    table.note_saved(finished.change.slots)
-            if finished.held is not None and isinstance(job, Control) and job.holder is not None:
-                table.hold(finished.held, job.holder)
-                table.note_saved(finished.held)
+                    table.note_saved(job.change.slots)
+            if isinstance(job, Control) and job.stream is not None and job.held is not None:
+                table.hold(job.held, job.stream)
+                table.note_saved(job.held)
         except Exception as error:
-            table.epoch[finished.slots] = DOUBTED  # These copies may be half changed, and the store's are whole.
-            self._answer(Finished.failed(finished.job, as_job_error(error)))
+            table.epoch[job.slots] = DOUBTED  # These copies may be half changed, and the store's are whole.
+            self._queue.fail(job, as_job_error(error))
             return False
         return True
 
-    def _apply_in_part(self, finished: Finished, lost: NDArray[np.bool_], now: float) -> None:
+    def _apply_in_part(self, job: Job, lost: NDArray[np.bool_], now: float) -> None:
         """The store took the other rows, so the change applies. The stale copies go before their next use."""
-        table, job, slots = self._table, finished.job, finished.slots
+        table, slots = self._table, job.slots
         self._metrics.fenced.inc(int(lost.sum()))
         table.revoke(slots[lost])
-        if not self._apply(finished._replace(held=None), now, saved=True):
+        if isinstance(job, Control):
+            job.held = None
+        if not self._apply(job, now, saved=True):
             return
         table.epoch[slots[lost]] = DOUBTED
-        if isinstance(job, RowJob) and job.stored and not lost.all():
-            result = finished.result if isinstance(finished.result, Exception) else finished.result.part(~lost)
-            self._answer(Finished(job.pick(~lost), result, slots[~lost]))
-            self._repeat(job.pick(lost))
-        elif isinstance(job, RowJob | Control) and _awaits_store(finished):
-            self._repeat(job)
-        else:
-            self._answer(Finished.failed(job, SessionMoved.error()))
+        if not job.stored:
+            return self._queue.fail(job, SessionMoved.error())
+        if isinstance(job, RowJob) and not lost.all():
+            applied = job.pick(~lost)
+            applied.result = job.result if isinstance(job.result, Exception) else job.result.part(~lost)
+            self._queue.finished.append(applied)
+            job = job.pick(lost)
+        self._queue.repeat(job)
 
-    def _abandon(self, finished: Finished, error: Exception) -> None:
-        if finished.change is not None:
-            self._table.abandon(finished.change)
-        self._answer(Finished.failed(finished.job, error))
-
-
-def _awaits_store(finished: Finished) -> bool:
-    """Whether the job names its sessions by id. One with handles waits for the store only to close them."""
-    return isinstance(finished.job, Control) or (isinstance(finished.job, RowJob) and finished.job.stored)
+    def _abandon(self, job: Job, error: Exception) -> None:
+        if job.change is not None:
+            self._table.abandon(job.change)
+        self._queue.fail(job, error)
 
 
-def _only_deletes(finished: Finished) -> bool:
-    if (change := finished.change) is None:
-        return finished.erases
+def _held(job: Job) -> Slots | None:
+    return job.held if isinstance(job, Control) else None
+
+
+def _erases(job: Job) -> bool:
+    return isinstance(job, Control) and job.erases
+
+
+def _only_deletes(job: Job) -> bool:
+    if (change := job.change) is None:
+        return _erases(job)
     return change.closes and change.output is None and change.operation is not Operation.EXPIRE
 
 
-def _most_bytes(table: SessionTable, finished: Finished) -> int:
+def _most_bytes(table: SessionTable, job: Job) -> int:
     """About what a job adds to its group."""
     size = 0
-    if (change := finished.change) is not None:
+    if (change := job.change) is not None:
         size += 0 if change.closes else len(change.slots) * (change.model.model.state_bytes + records.HEADER.itemsize)
         size += 0 if change.output is None else change.output.nbytes
-    if (held := finished.held) is not None and len(found := held[~table.runs(held, None)]):
+    if (held := _held(job)) is not None and len(found := held[~table.runs(held, None)]):
         size += len(found) * table.model[found[0]].footprint.record
     return size
 
 
-def _read_states(jobs: list[Finished]) -> dict[int, NDArray[np.uint8]]:
+def _read_states(jobs: list[Job]) -> dict[int, NDArray[np.uint8]]:
     """By the index of each job that changes sessions, with one read for each model."""
     changes: dict[ServedModel, dict[int, Change]] = defaultdict(dict)
-    for index, finished in enumerate(jobs):
-        if finished.change is not None and not finished.change.closes:
-            changes[finished.change.model][index] = finished.change
+    for index, job in enumerate(jobs):
+        if job.change is not None and not job.change.closes:
+            changes[job.change.model][index] = job.change
     states: dict[int, NDArray[np.uint8]] = {}
     for members in changes.values():
         with suppress(Exception):  # Each job then reads for itself, and only those that fail again get an error.

@@ -44,10 +44,12 @@ class Residency:
                 del table.parked[slot]
 
     def trim(self) -> None:
-        """Parks the longest unused sessions of each pool that is past its limit, and some more to make it last."""
+        """Parks the longest unused sessions of each pool that is past its limit, and some more to leave room."""
         table = self._table
+        table.has_grown = False
         for model, rows in list(table.resident.items()):
             if rows > (most := self._limits.quota(model.footprint).resident):
+                table.has_grown = True  # Busy sessions cannot be parked yet, so it must look again.
                 self._park(model, self._turns.idle(self._with_rows(model)), rows - most + min(most // 16, 1024))
         # Sessions that were only looked at could fill the host's memory before the next tidying.
         if table.claimed_bytes > min(_MOST_CLAIMED_BYTES, self._limits.max_parked_bytes):

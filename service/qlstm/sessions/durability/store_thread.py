@@ -12,6 +12,7 @@ from typing import TypeVar
 from qlstm.sessions.catalog.versions import ServedModel
 from qlstm.sessions.durability.copies import Writes
 from qlstm.sessions.metrics import Metrics
+from qlstm.sessions.queue import JobQueue
 from qlstm.sessions.store import Claim, MissingBundle, Record, Store, StoreUnavailable, Write
 from qlstm.sessions.store.interface import NO_VERSION
 
@@ -26,11 +27,11 @@ _TRIAL_BYTES = 64 << 10, 4 << 20  # The least and the most that a trial writes
 
 
 class StoreThread:
-    """Calls run one at a time and in order, and `post` hands their results to the dispatcher in that order."""
+    """Calls run one at a time and in order, and their results reach the loop in that order."""
 
-    def __init__(self, store: Store, metrics: Metrics, post: Callable[[Callable[[], None]], None]) -> None:
+    def __init__(self, store: Store, metrics: Metrics, queue: JobQueue) -> None:
         self.shared = store.shared
-        self._store, self._metrics, self._post = store, metrics, post
+        self._store, self._metrics, self._queue = store, metrics, queue
         self._thread = ThreadPoolExecutor(1, "qlstm-store")
         self._failure: str | None = None
         self._refused_bytes: int | None = None  # Of the last write, if it failed
@@ -47,7 +48,7 @@ class StoreThread:
         return self._failure
 
     def ask(self, call: Callable[[], T], then: Callable[[T | StoreUnavailable], None]) -> Future[None]:
-        """Runs `call` on this thread, and then `then` in a round of the dispatcher."""
+        """Runs `call` on this thread, and then `then` in a round of the loop."""
 
         def run() -> None:
             result: T | StoreUnavailable
@@ -59,7 +60,7 @@ class StoreThread:
                 log.exception("A call to the state store failed")
                 result = StoreUnavailable(f"the state store failed: {error!r}")
                 self._failure = str(result)
-            self._post(partial(then, result))
+            self._queue.post(partial(then, result))
 
         return self._thread.submit(run)
 
