@@ -16,7 +16,7 @@ from qlstm.sessions.messages import Columns, ModelView, Outcome, Rows
 T = TypeVar("T")
 L = TypeVar("L", bound="Lane[Any]")
 
-TICK_SECONDS = 0.005  # The longest that rows wait here for those before them to come back
+TICK_SECONDS = 0.02  # The longest that rows wait here for those before them to come back
 _MOST_BYTES = 1 << 20
 _GIVEN_COLUMNS = 5
 
@@ -44,6 +44,9 @@ class Lane(ABC, Generic[T]):
     @abstractmethod
     def answer(self, outcome: Outcome, tickets: list[T]) -> None:
         """The tickets are those of the outcome's rows, in its order."""
+
+    def send_replies(self, tickets: list[T]) -> None:
+        """The slow part of `answer`, if it has one."""
 
     def add(self, ticket: T, numbers: tuple[int, int, int, int, int], data: bytes | memoryview) -> None:
         """`numbers` are the row's first five `Columns`. `data` are its values, which must stay unchanged."""
@@ -76,9 +79,10 @@ class Lane(ABC, Generic[T]):
         if len(outcome.output) < len(tickets):
             tickets = [tickets[row] for row in outcome.table[0].tolist()]
         self._away -= len(tickets)
-        if not self._away:
-            self.flush()  # First, so that the engine works while these rows are answered
         self.answer(outcome, tickets)
+        if not self._away:
+            self.flush()
+        self.send_replies(tickets)  # Last, so that the engine works meanwhile
 
 
 class Outbox:

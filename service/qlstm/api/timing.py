@@ -23,7 +23,7 @@ _AHEAD_SECONDS = 0.25  # Audio that is so far ahead of the clock is not live.
 _TURNAROUND_SECONDS = 0.002  # From a reply to the next frame of a caller that does not pause
 _SILENT_SECONDS = 1.0
 _ENOUGH = 8  # Reviews in which a stream must keep time, if nothing else shows that it is live
-_NAPS = 5
+_NAP_SECONDS = 0.05
 
 
 class Durations:
@@ -105,7 +105,10 @@ class Pace:
         """Judges the frames of the `elapsed` seconds, and says whether this is a live stream at work."""
         frames, overlaps, audio, paused = self._frames, self._overlaps, self._audio, self._paused
         self._frames, self._overlaps, self._audio, self._paused = 0, 0, 0.0, 0.0
-        self.progress, self._reviewed_due = (self.answered_due - self._reviewed_due) / elapsed, self.answered_due
+        self.progress, self._reviewed_due = (
+            min((self.answered_due - self._reviewed_due) / elapsed, 2),
+            self.answered_due,
+        )
         if self.must_wait:
             self.must_wait, self.answered_at = False, now  # That wait was no pause of its caller's.
             self.resume()
@@ -140,11 +143,9 @@ class LiveStreams:
         reviewed_at = perf_counter()
         while True:
             lags = []  # What a frame waits for the event loop to read it
-            for _ in range(_NAPS):
-                due = perf_counter() + REVIEW_SECONDS / _NAPS
-                await asyncio.sleep(REVIEW_SECONDS / _NAPS)
-                lags.append(perf_counter() - due)
-            now = perf_counter()
+            while (now := perf_counter()) < reviewed_at + REVIEW_SECONDS or not lags:
+                await asyncio.sleep(_NAP_SECONDS)
+                lags.append(perf_counter() - now - _NAP_SECONDS)
             delays, reviewed_at = self.review(now, now - reviewed_at, max(median(lags), 0.0)), now
             self._engine.call.report_delays(delays).add_done_callback(self._hear)  # type: ignore[attr-defined]
 

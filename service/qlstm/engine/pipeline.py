@@ -83,6 +83,10 @@ class Pipeline:
             raise ValueError(f"asked for {steps} steps of a session; expected up to {self.max_steps}")
         return self._runner.batch(sessions, steps, narrow_input * NARROW_INPUT | narrow_output * NARROW_OUTPUT)
 
+    def reserve(self, work: int) -> None:
+        """Allocates now what batches of so many steps in all would allocate on their way. Raises PoolFull."""
+        self._runner.reserve_slots(min(work, self.max_work))
+
     def run(self, source: Array, target: Array, inputs: Array) -> tuple[Array, Array]:
         """Run one batch of [sessions, steps, inputs]. Returns the output, and which sessions stayed finite."""
         self._check_input(inputs)

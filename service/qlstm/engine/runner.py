@@ -122,6 +122,10 @@ class Runner:
             size = min(2 * spill, max(spill, self.device.largest_buffer))
             self._spill = self._grown(self.device.buffer, self.queue, size)
 
+    def reserve_slots(self, work: int) -> None:
+        self.reserve(self.plan(1, 1), work)
+        self._slots = [each if each.work >= work else self._grown(StagingSlot, self, work) for each in self._slots]
+
     def _with_headroom(self, work: int) -> int:
         return min(1 << (work - 1).bit_length(), self.max_work)
 

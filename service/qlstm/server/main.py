@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 
 FAULT_SECONDS = 3  # From a device fault to the exit, so that probes and clients learn the cause
 _WATCH_SECONDS, _STOP_POLL_SECONDS = 0.5, 0.02
+_BUSY_BYTES = 64 << 20  # Of the heap, which a busy engine uses for arrays that come and go
 _OTHER_FILES = 128  # Open beside the connections
 
 
@@ -132,7 +133,7 @@ async def _start_workers(sessions: Sessions, settings: Settings, listener: socke
     else:
         log.info("Starting %d workers", count)
         workers = WorkerPool(links, settings, listener, count)
-        process.tune_memory()
+        process.tune_memory(_BUSY_BYTES)
         listener.listen(BACKLOG)
         await workers.start()
     scheme, (address, port) = "https" if settings.tls else "http", listener.getsockname()[:2]

@@ -22,8 +22,8 @@ _PR_SET_PDEATHSIG = _MFD_CLOEXEC = 1
 GC_OBJECTS = 50_000  # More than waiting requests hold, so that most end before a collection has to walk them
 
 
-def tune_memory() -> None:
-    """Call it when all is loaded."""
+def tune_memory(touched_bytes: int = 0) -> None:
+    """Call it when all is loaded. It brings in so much of the heap now, or the first busy second would be late."""
     gc.collect()
     gc.freeze()  # Or each full collection would stall all requests while it walks every imported module.
     gc.set_threshold(GC_OBJECTS)
@@ -33,6 +33,7 @@ def tune_memory() -> None:
         mallopt(_M_MMAP_THRESHOLD, 32 * _MIB)
         mallopt(_M_TRIM_THRESHOLD, 128 * _MIB)
         mallopt(_M_TOP_PAD, 16 * _MIB)
+        [b"1" * _MIB for _ in range(touched_bytes // _MIB)]
 
 
 def share_one_heap() -> None:

@@ -17,11 +17,14 @@ from qlstm.sessions.chunks import JoinedSteps
 from qlstm.sessions.errors import as_job_error
 from qlstm.sessions.inputs import as_type, copy_input
 from qlstm.sessions.jobs import Job, RowJob
+from qlstm.sessions.messages import SHORT_STEPS
 from qlstm.sessions.metrics import Metrics
 from qlstm.sessions.queue import JobQueue
 from qlstm.sessions.scheduler import MIN_PIECE_WORK, PIECE_SECONDS, BatchBudget, BatchPlan, Scheduler
 
-_SHORT_SECONDS = 0.001  # The event loop may wait so long for a batch.
+_SHORT_SECONDS = 0.002  # The event loop may wait so long for a batch.
+_SIZE_BITS = 4  # The significant bits of a padded batch's size, which so grows by an eighth at most
+_NO_ROWS = np.empty(0, np.int32)
 _LIVE_SECONDS = 1.0  # For so long after a live row, other work gives way.
 
 
@@ -108,7 +111,15 @@ class _Flight:
         pipeline, runs = self.model.pipeline, [part.run for part in plan.parts]
         narrow_input = all(run.inputs.dtype == pipeline.narrow.input for run in runs)
         narrow_output = all(run.output.dtype == pipeline.narrow.output for run in runs)
-        self.batch = batch = pipeline.batch(plan.sessions, plan.steps, narrow_input, narrow_output)
+        self._padding = self._take_padding()
+        try:
+            batch = pipeline.batch(plan.sessions + len(self._padding), plan.steps, narrow_input, narrow_output)
+        except PoolFull:
+            self.model.pool.release(self._padding)
+            raise
+        self.batch, unused = batch, slice(plan.sessions, None)
+        if len(self._padding):
+            batch.source[unused], batch.target[unused], batch.input[unused] = FRESH_ROW, self._padding, 0
         self._parts: list[tuple[Run, slice, slice, slice, bool]] = []
         offset = 0
         for part in plan.parts:
@@ -122,11 +133,29 @@ class _Flight:
     def is_short(self) -> bool:
         return self.model.step_seconds * self.plan.sessions * self.plan.steps <= _SHORT_SECONDS
 
+    @property
+    def has_small_frames(self) -> bool:
+        part = self.plan.parts[0]
+        is_frame = isinstance(job := part.run.job, RowJob) and not (job.stored or job.rows.packed)
+        return is_frame and part.steps <= SHORT_STEPS
+
     def land(self) -> None:
         self.batch.wait()
         for run, *piece in self._parts:
             run.take_off(self.batch, *piece)  # type: ignore[arg-type]
         self.batch.release()
+        if len(self._padding):
+            self.model.pool.release(self._padding)
+
+    def _take_padding(self) -> NDArray[np.int32]:
+        """Rows that round the batch up to one of few sizes. On a GPU, planning a new size takes longer than they do."""
+        pipeline, sessions = self.model.pipeline, self.plan.sessions
+        padded = sessions + -sessions % (1 << max(sessions.bit_length() - _SIZE_BITS, 0))
+        fits = sessions < padded <= min(pipeline.max_sessions, pipeline.max_work // self.plan.steps)
+        if fits and self.plan.parts[0].is_short and not pipeline.device.shares_memory:
+            with suppress(PoolFull):
+                return self.model.allocate(padded - sessions)
+        return _NO_ROWS
 
 
 class Batches:
@@ -169,6 +198,10 @@ class Batches:
         self._launch()
         if may_wait and self._flights and self._flights[0].is_short:
             yield from self._land()
+        # Small frames are answered in the round that takes them, since a round of many senders outlasts a short batch.
+        while self._flights and self._flights[0].is_short and self._flights[0].has_small_frames:
+            yield from self._land()
+            self._launch()
         while self._flights and self._flights[0].batch.has_ended:
             yield from self._land()
         self._launch()

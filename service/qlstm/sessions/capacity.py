@@ -19,9 +19,11 @@ from qlstm.sessions.table import SessionTable, Stream
 
 ALWAYS_ADMITTED = 16  # So few live sessions are no crowd, however slow their model is.
 _TOO_LATE = 1.5  # The lateness at which streams are ended. From 1 on, new ones are refused.
-_PATIENCE_SECONDS = 0.45  # Streams are ended only after so long, and as long again after the last were.
-_CATCH_UP_SECONDS = 2.0  # Enough are ended for the rest to catch up in this time.
-_LEAST_KEPT = 0.6  # The share that one review keeps, since a crowd also makes the server slower than it is
+_PATIENCE_SECONDS = 0.2  # Streams are ended only if a second report is late too, so one stall ends none.
+_SETTLING_SECONDS = 0.5  # Until reports show the effect of ending streams
+_CATCH_UP_SECONDS = 3.0  # Enough are ended for the rest to catch up in this time.
+_LEAST_KEPT = 0.55  # The share that one review keeps, since a crowd also makes the server slower than it is
+_LEAST_PACE = 1.06  # Streams that are too late must catch up at least at this pace.
 _WELL_ON_TIME, _GROWTH = 0.7, 1.005  # Below that lateness, each review raises the limit by this factor.
 _NEW_SECONDS = 1.0  # For so long an admitted session counts against the limit, though no worker reports it yet.
 _REPORT_SECONDS = 3.0  # After which a worker is taken to be gone
@@ -107,7 +109,7 @@ class Capacity:
             return
         late = [each for each in self._reports.values() if each.heard_at - each.too_late_since >= _PATIENCE_SECONDS]
         if late:
-            if fresh := [each for each in late if each.heard_at - self._ended_at >= _PATIENCE_SECONDS]:
+            if fresh := [each for each in late if each.heard_at - self._ended_at >= _SETTLING_SECONDS]:
                 self._make_room(fresh)
             return
         self._excess = 0.0
@@ -120,7 +122,7 @@ class Capacity:
         """Ends the newest streams of the late workers, always from the owner that has most live sessions."""
         candidates: defaultdict[str, list[Stream]] = defaultdict(list)
         for report in reports:
-            kept = report.delays.pace / (1 + report.delays.seconds / _CATCH_UP_SECONDS)
+            kept = report.delays.pace / max(1 + report.delays.seconds / _CATCH_UP_SECONDS, _LEAST_PACE)
             self._excess += report.sessions * (1 - min(max(kept, _LEAST_KEPT), 1))
             for stream in self._open(report.delays):
                 candidates[stream.owner].append(stream)

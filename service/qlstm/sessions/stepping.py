@@ -15,7 +15,7 @@ from qlstm.sessions.durability import records
 from qlstm.sessions.errors import Conflict, not_finite
 from qlstm.sessions.inputs import as_type, cut_rows
 from qlstm.sessions.jobs import OK, Infer, RowJob
-from qlstm.sessions.messages import ANY_TOKEN, NO_HANDLE, UNNUMBERED, Integers, Operation, Outcome, Status
+from qlstm.sessions.messages import ANY_TOKEN, NO_HANDLE, SHORT_STEPS, UNNUMBERED, Integers, Operation, Outcome, Status
 from qlstm.sessions.table import Change, SessionTable
 
 _ALL = slice(None)
@@ -178,6 +178,8 @@ class _Stepping:
         """Whole steps run, and the rest is buffered in the same change."""
         slots, are_even = self.slots[chosen], not count_nonzero(self.lengths != self.lengths[0])
         buffered, lengths, size = self.buffered[chosen], self.lengths[chosen], self.size
+        # A short row whose steps each take a batch of their own is joined once, and not for each batch.
+        are_even &= self.model.pipeline.max_steps > 1 or self.width > SHORT_STEPS
         self.model.tails.reserve(slots)
         tails = self.model.tails.before(values, slots, buffered)
         chunks = (
@@ -266,11 +268,10 @@ class _Stepping:
             change.operation = Operation.STEP
         own_steps = -((self.buffered[applied] - last) // self.size)
         steps = (counts - own_steps)[:, None] + np.arange(-(-last.item(0) // self.size))
-        places = np.arange(len(counts))[:, None], np.minimum(steps, self.width - 1)
-        change.output = change.output[places]
-        change.output[steps >= counts[:, None]] = 0
+        places = np.minimum(steps, self.width - 1) + np.arange(0, len(counts) * self.width, self.width)[:, None]
+        change.output = change.output.reshape(-1, change.output.shape[2]).take(places, axis=0)
         if self.clipped is not None:
-            change.clipped = (self.clipped[applied][places] * (steps < counts[:, None])).sum(axis=1)
+            change.clipped = (self.clipped[applied].take(places) * (steps < counts[:, None])).sum(axis=1)
 
     def _output_so_far(self) -> NDArray[Any]:
         """With zeros for the rows that have none."""

@@ -21,6 +21,7 @@ from qlstm.errors import InvalidInput, QlstmError
 from qlstm.model import Array
 from qlstm.model.clipping import count_clipped_input
 from qlstm.sessions.errors import (
+    AtCapacity,
     Conflict,
     Overloaded,
     SessionExpired,
@@ -104,6 +105,10 @@ class FrameLane(Lane[_Ticket]):
                     stream.add_clipped(row, outcome, index)
             stream.after_row()
 
+    def send_replies(self, tickets: list[_Ticket]) -> None:
+        for stream, _ in tickets:
+            stream.send_replies()
+
 
 class Simple(Stream):
     """It has one row in the engine at a time. Equal frames that wait meanwhile join in the next, to catch up."""
@@ -153,6 +158,14 @@ class Simple(Stream):
             lane.flush()
         self._running, is_withheld = None, self.acknowledges and self.changed > self.acked
         self.end(np.array([self._handle] if is_withheld else [], np.int64))
+
+    def fail(self, error: QlstmError) -> None:
+        if isinstance(error, AtCapacity) and self._line and not self._retries:
+            # The server has no time for the frames that wait. To the client it is as if they had not been read.
+            while self.waiting and self.waiting[-1].number >= self._line[0][0].number:
+                self.waiting.pop()
+            self._line.clear()
+        super().fail(error)
 
     # Frames
 
@@ -314,7 +327,6 @@ class Simple(Stream):
             return self.leave() if was_joined else None
         if self._line:
             self._send_next()
-        self.send_replies()
 
     def _refusal(self, frame: _Frame, outcome: Outcome, index: int) -> Fields | QlstmError:
         if outcome.error is not None:

@@ -8,6 +8,8 @@ import sys
 
 from qlstm.server import process
 
+_BUSY_BYTES = 4 << 20
+
 
 def main() -> None:
     process.follow_parent()
@@ -42,7 +44,7 @@ async def _work() -> None:
     await server.start([])
     handover = socket.socket(fileno=assignment.handover)
     server.listen_through(Receiver(handover, board.counts[board.worker], server.new_protocol))
-    process.tune_memory()
+    process.tune_memory(_BUSY_BYTES)
     await engine.settle()  # By then it knows the models.
     engine.send("ready")
     await server.wait_stopped()

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_WARM_UP_STEPS = 3  # Of each session
 _ids = itertools.count(1)
 _WARM_UP_SESSIONS, _WARM_UP_SECONDS = 4096, 0.003  # Streams that are on time make no batch much larger or longer.
 
@@ -84,6 +85,8 @@ class ServedModel:
             sessions = min(4 * sessions, most)
             seconds = min(self._time_batch(sessions) for _ in range(2))
             self.step_seconds = min(self.step_seconds, seconds / sessions)
+        if self.pipeline.device.info.kind == "gpu":  # Pinning memory takes as long as several frames.
+            self.pipeline.reserve(_WARM_UP_STEPS * sessions)
 
     def _time_batch(self, sessions: int) -> float:
         rows, signal = self.pool.allocate(sessions), self.model.input

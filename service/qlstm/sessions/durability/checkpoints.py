@@ -155,6 +155,8 @@ class Checkpoints:
             # Frames that came during the copy may be in it.
             needed = [self._progress_of(each)[0] if awaits_acks and each.acknowledges else 0 for each in streams]
             pause = _ACK_SECONDS
+            if any(self._progress_of(each)[1] < frame for each, frame in zip(streams, needed, strict=True)):
+                await asyncio.sleep(pause)  # Most acks then share one save, and no copy need be divided.
             while True:
                 heard = [n for n, each in waiting.items() if each.ended or self._progress_of(each)[1] >= needed[n]]
                 # What is left is copied out, or a silent stream would keep the other streams' copies in memory.
