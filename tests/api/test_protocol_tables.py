@@ -34,7 +34,7 @@ def descendants(kind):
 def test_each_error_is_listed_with_its_status():
     listed = {(int(status), code) for status, codes, _ in rows("http.md", "Errors")[1:] for code in names(codes)}
     served = [kind for kind in descendants(QlstmError) if kind.__module__.startswith(("qlstm.api", "qlstm.sessions"))]
-    unsent = {"abandoned", "unsaved", "unusable_store"}
+    unsent = {"abandoned", "unsaved", "unusable_store", "at_capacity"}  # The last is only for streams.
     always_renamed = {"conflict", "forbidden"}
     assert {(kind.status, kind.code) for kind in served if kind.code not in unsent | always_renamed} - listed == set()
 
@@ -45,18 +45,16 @@ def test_each_status_of_a_row_is_listed_with_its_number():
 
 
 def test_each_frame_is_listed_with_its_fields():
-    either = {"sync": frames.Sync}
-    simple = dict(attach=frames.Attach, step=frames.Step, chunk=frames.Chunk, reset=frames.Reset, close=frames.Close)
-    packed = dict(hello=frames.Hello, open=frames.Open, step=frames.StepRows, chunk=frames.ChunkRows)
-    packed |= dict(reset=frames.ResetRows, close=frames.CloseRows)
     told_once = InferRequest.model_fields.keys() - {"input"}  # Above the tables
-    for heading, use, schemas in (("Simple use", Simple, simple | either), ("Packed use", Packed, packed | either)):
+    for heading, use, first in (("Simple use", Simple, frames.Attach), ("Packed use", Packed, frames.Hello)):
         table = [row for row in rows("stream.md", heading)[1:] if len(row) == 3 and row[0].startswith("`")]
         listed = {operation.strip("`"): names(cell) for operation, cell, _ in table}
-        assert listed.keys() - {"attach", "hello"} == use.operations.keys()
+        assert set(use.decoder.kinds.values()) == use.operations.keys()
         assert listed == {
-            operation: schema.model_fields.keys() - (told_once if issubclass(schema, InferRequest) else set())
-            for operation, schema in schemas.items()
+            operation: set(kind.__struct_encode_fields__)
+            - {"ack", "key"}
+            - (told_once if issubclass(kind, frames.Input) else set())
+            for operation, kind in (frames.Decoder(first).kinds | use.decoder.kinds).items()
         }
 
 

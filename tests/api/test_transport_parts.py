@@ -6,7 +6,8 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from qlstm.api.stream.progress import GrantedHandles
+from qlstm.api.stream.packed import GrantedHandles
+from qlstm.api.transport.board import Board, Counted
 from qlstm.api.transport.memory import SMALL_BYTES, Account, Budget
 from qlstm.sessions.limits import Limits
 from qlstm.sessions.messages import NO_HANDLE
@@ -14,7 +15,8 @@ from qlstm.sessions.messages import NO_HANDLE
 
 @pytest.mark.parametrize("seed", range(5))
 def test_a_budget_is_never_passed_and_every_wait_ends(seed):
-    rng, budget, finished = np.random.default_rng(seed), Budget(32 * SMALL_BYTES, ["ann", "bob"]), []
+    rng, finished = np.random.default_rng(seed), []
+    budget = Budget(32 * SMALL_BYTES, Board(["ann", "bob"]), Counted.BODIES, Counted.BODY_WAITS)
 
     async def use(owner):
         account = Account(budget, owner)

@@ -10,11 +10,16 @@ import pytest
 from websockets.frames import Close, Frame, Opcode
 from websockets.protocol import Protocol, Side
 
+from qlstm.api.transport.board import Board, Counted
 from qlstm.api.transport.memory import SMALL_BYTES, Account, Budget
 from qlstm.api.transport.peers import Peer
 from qlstm.api.transport.websocket import FRAMES_PER_TURN, PING_SECONDS, WebSocket
 
 LARGEST = 4 * SMALL_BYTES
+
+
+def new_budget(size):
+    return Budget(size, Board([]), Counted.FRAMES, Counted.FRAME_WAITS)
 
 
 class Echo:
@@ -30,8 +35,6 @@ class Echo:
 
     def on_writable(self):
         pass
-
-    on_lost = on_writable
 
     async def feed(self, data):
         self.socket.data_received(data)
@@ -50,8 +53,8 @@ async def connected(budget=None):
     ours, theirs = socket.socketpair()
     echo = Echo()
     transport, _ = await asyncio.get_running_loop().connect_accepted_socket(asyncio.Protocol, ours)
-    echo.socket = WebSocket(Peer(transport, None), echo, LARGEST, 60)
-    echo.socket.frames = Account(budget or Budget(4 * LARGEST, []), "")
+    echo.socket = WebSocket(Peer(transport, None), LARGEST, 60, lost=lambda _: None)
+    echo.socket.admit(budget or new_budget(4 * LARGEST), new_budget(LARGEST), "", echo)
     transport.set_protocol(echo.socket)
     echo.client = Protocol(Side.CLIENT, max_size=None)
     echo.reader, writer = await asyncio.open_connection(sock=theirs)
@@ -118,7 +121,7 @@ def test_a_close_or_a_broken_rule_ends_the_connection_with_its_code(data, code):
 
 def test_a_large_message_waits_for_memory_and_a_burst_for_its_turns():
     async def check():
-        other = Account(budget := Budget(LARGEST, []), "")
+        other = Account(budget := new_budget(LARGEST), "")
         other.add(LARGEST)
         async with connected(budget) as echo:
             await echo.feed(masked(Opcode.BINARY, bytes(LARGEST)) + masked(Opcode.TEXT, b"a") * 3 * FRAMES_PER_TURN)

@@ -10,18 +10,14 @@ import pytest
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.parser import text_string_to_metric_families
 
-from client_models import MODEL
 from qlstm.api import metrics
-from qlstm.api.transport.allowances import Allowances, board_shape
-from qlstm.api.transport.memory import SMALL_BYTES, Account
+from qlstm.api.transport.board import Board, Counted
+from qlstm.api.transport.memory import SMALL_BYTES, Account, Budget
 from qlstm.model.bundle import bundle_bytes
-from qlstm.server.arena import Arena
-from qlstm.server.channel import LENT_BYTES, Channel
-from qlstm.server.models import ReceivedModels, SentModels
-from qlstm.server.process import memory_file
-from qlstm.server.workers.count import default_workers, usable_cores
+from qlstm.server.channel import LENT_BYTES, Arena, Channel
+from qlstm.server.process import memory_file, usable_cores
+from qlstm.server.workers.supervisor import default_workers
 from qlstm.sessions.errors import Overloaded, StepConflict
-from qlstm.sessions.limits import Limits
 from qlstm.sessions.messages import ModelView
 from random_graphs import random_graph
 
@@ -66,13 +62,13 @@ def test_cores_heed_affinity_and_a_containers_limit(tmp_path, monkeypatch, group
 
 
 def test_pages_past_the_kept_ones_go_back_only_once_they_are_out_of_use(monkeypatch):
-    monkeypatch.setattr("qlstm.server.arena._KEPT_BYTES", ARENA // 4)
-    monkeypatch.setattr("qlstm.server.arena._UNUSED_SECONDS", 3600)
+    monkeypatch.setattr("qlstm.server.channel._KEPT_BYTES", ARENA // 4)
+    monkeypatch.setattr("qlstm.server.channel._UNUSED_SECONDS", 3600)
     arena = Arena(file := memory_file(ARENA))
     arena.allocate(ARENA)[:] = 1
     arena.trim()
     assert os.fstat(file).st_blocks * 512 == ARENA
-    monkeypatch.setattr("qlstm.server.arena._UNUSED_SECONDS", 0)
+    monkeypatch.setattr("qlstm.server.channel._UNUSED_SECONDS", 0)
     held = arena.allocate(ARENA // 2)
     arena.trim()
     assert os.fstat(file).st_blocks * 512 == ARENA // 2 and held.all()
@@ -95,12 +91,11 @@ def test_an_arenas_blocks_never_overlap_and_all_room_comes_back(seed):
 
 
 @asynccontextmanager
-async def channel(sent=None, received=None):
+async def channel():
     """One end of a channel, and the queue of what arrives at the other."""
     arenas, arrived, ends = (memory_file(ARENA), memory_file(ARENA)), asyncio.Queue(), []
-    for files, end, models in zip((arenas, arenas[::-1]), socket.socketpair(), (sent, received), strict=True):
-        crossing = ({ModelView: models.reduce}, models.resolve) if models else ({}, None)
-        ends.append(Channel(*files, lambda *message: arrived.put_nowait(message), lambda: None, *crossing))
+    for files, end in zip((arenas, arenas[::-1]), socket.socketpair(), strict=True):
+        ends.append(Channel(*files, lambda *message: arrived.put_nowait(message), lambda: None))
         await asyncio.get_running_loop().create_unix_connection(lambda: ends[-1], sock=end)
     async with asyncio.timeout(60):
         yield ends[0], arrived
@@ -153,38 +148,26 @@ def test_errors_keep_their_class_and_fields():
     assert (type(overloaded), overloaded.code, str(overloaded)) == (Overloaded, "too_many_sessions", "full")
 
 
-def test_a_model_is_not_forgotten_while_a_message_with_it_is_under_way():
-    sent, received, served = SentModels(), ReceivedModels(), ModelView("small", "1", MODEL, 10)
+@pytest.mark.parametrize("seed", range(20))
+def test_any_graph_crosses_whole_and_keeps_no_shared_memory(seed):
+    model = random_graph(seed, feeds_back=seed % 2)
 
     async def cross():
-        async with channel(sent, received) as (sender, arrived):
-            sender.send(served, served)
-            first, second = await arrived.get()
-            assert first is second and first.model.output == MODEL.output
-            assert received.sweep() == received.sweep() == []
-            del first, second
-            (release,) = received.sweep()
-            assert received.view(("small", "1")) is None
-            sender.send(served)
-            assert not sent.release(*release)
-            assert (await arrived.get())[0].max_rows == 10
-            (release,) = received.sweep() + received.sweep()
-            assert sent.release(*release)
+        async with channel() as (sender, arrived):
+            sender.send(ModelView(7, "graph", "1", model, 10))
+            (view,) = await arrived.get()
+            assert sender.arena.allocate(ARENA) is not None
+            return view
 
-    asyncio.run(cross())
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_any_graph_crosses_whole(seed):
-    model = random_graph(seed, feeds_back=seed % 2)
-    _, reference = SentModels().reduce(ModelView("graph", "1", model, 10))
-    assert bundle_bytes(ReceivedModels().resolve(*reference).model) == bundle_bytes(model)
+    view = asyncio.run(cross())
+    assert (view.id, view.max_rows, bundle_bytes(view.model)) == (7, 10, bundle_bytes(model))
 
 
 def test_workers_wait_for_each_others_memory_and_a_dead_ones_comes_back():
     owners, size = ["ann", "bob"], 10 * SMALL_BYTES
-    board = np.zeros(board_shape(2, owners), np.int64)
-    first, second = (Allowances(Limits(max_queue_bytes=4 * size), owners, board, n).bodies for n in range(2))
+    file = memory_file(2 * Board(owners).counts.nbytes)
+    boards = [Board(owners, file, worker) for worker in range(2)]
+    first, second = (Budget(4 * size, board, Counted.BODIES, Counted.BODY_WAITS) for board in boards)
 
     async def wait():
         holder = Account(first, "ann")
@@ -193,7 +176,7 @@ def test_workers_wait_for_each_others_memory_and_a_dead_ones_comes_back():
         granted = Account(second, "ann").take(size)
         await asyncio.sleep(0.02)
         assert not granted.done() and holder.holds_others_up
-        board[0] = 0
+        boards[0].counts[0] = 0
         await asyncio.wait_for(granted, 60)
         assert first.shares.room("ann") == 2 * size
 

@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from qlstm.sessions.chunks import Chunks, EvenChunks
-from qlstm.sessions.tails import Tails
+from qlstm.sessions.chunks import Chunks, EvenChunks, Tails
 
 SIZE, SLOTS = 16, 12
 

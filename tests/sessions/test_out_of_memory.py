@@ -13,10 +13,14 @@ from qlstm.sessions.errors import UnknownSession
 from qlstm.sessions.store import StoreUnavailable, Write, open_store
 from qlstm.sessions.store.checksums import version_of
 from redis_server import RedisServer
-from session_bench import bundle, catalog, key, play, serve_once, store, until  # noqa: F401
+from session_bench import NO_HANDLES, bundle, catalog, key, play, serve_once, store, stored_steps, until  # noqa: F401
 
 V1 = version_of(b"one")
-PLANNING = ["records.of_sessions", "commits.Committer._plan_checkpoint", "commits.Committer._note_saved"]
+PLANNING = [
+    "durability.records.of_sessions",
+    "durability.commits.Committer._plan_checkpoint",
+    "durability.commits.Committer._note_saved",
+]
 
 
 @pytest.fixture(autouse=True)
@@ -29,7 +33,7 @@ def quick_retries(monkeypatch):
 def fail_once(monkeypatch):
     def fail_once(place):
         """Gives a list that is empty until the call has failed."""
-        path, failures = f"qlstm.sessions.durability.{place}", []
+        path, failures = f"qlstm.sessions.{place}", []
         real = pkgutil.resolve_name(path)
 
         def call(*arguments, **options):
@@ -44,42 +48,37 @@ def fail_once(monkeypatch):
     return fail_once
 
 
-async def stored_steps(sessions):
-    return {each.id: each.step for each in await sessions.list_sessions("")}
-
-
-@pytest.mark.parametrize("place", [*PLANNING, "checkpoints._Slice.take"])
+@pytest.mark.parametrize("place", [*PLANNING, "durability.checkpoints._Slice.take"])
 def test_a_checkpoint_fails_alone_and_the_next_saves_its_steps(play, fail_once, place):
     async def scenario(bench):
-        async def checkpoint():
-            copy = await sessions.copy_checkpoint(bench.served, opened.handles)
-            await sessions.save_checkpoint(copy, np.array([True]), True)
-
         sessions, inputs = bench.sessions, bench.codes(1, 2)
-        _, opened = await bench.stream("a")
+        stream, opened = await bench.stream("a")
         await bench.many(opened.handles, 0, inputs[:, :1])
         fail_once(place)
         with pytest.raises(StoreUnavailable, match="no memory"):
-            await checkpoint()
+            await sessions.sync(stream.number)
         await sessions.check_ready()
         outcome = await bench.many(opened.handles, 1, inputs[:, 1:])
         np.testing.assert_array_equal(outcome.output, bench.expected(inputs)[:, 1:])
-        await checkpoint()
+        await sessions.sync(stream.number)
         assert await stored_steps(sessions) == {"a": 2}
 
     play(scenario)
 
 
-def test_the_rest_of_a_copy_is_saved_after_a_part_failed(play, fail_once):
+def test_streams_outlive_a_failed_checkpoint_and_the_next_saves_them(play, fail_once):
     async def scenario(bench):
-        sessions, (_, opened) = bench.sessions, await bench.stream("a", "b")
-        await bench.many(opened.handles, 0, bench.codes(2, 1))
-        copy = await sessions.copy_checkpoint(bench.served, opened.handles)
-        fail_once("checkpoints._Slice.take")
-        with pytest.raises(StoreUnavailable):
-            await sessions.save_checkpoint(copy, np.array([True, False]), False)
-        await sessions.save_checkpoint(copy, np.array([False, True]), True)
-        assert await stored_steps(sessions) == {"a": 0, "b": 1}
+        sessions, told, failures = bench.sessions, [], fail_once("durability.checkpoints._Slice.take")
+        sessions.workers[0] = lambda kind, *_: told.append(kind)
+        streams = []
+        for name, ack in (("silent", 0), ("acknowledged", 1)):
+            stream, opened = await bench.stream(name, acknowledges=True)
+            await bench.many(opened.handles, 0, bench.codes(1, 1), progress={stream.number: (1, ack)})
+            streams.append(stream)
+        sessions.checkpoints.start_checkpoints(streams)
+        await until(lambda: streams[1].durable)
+        assert failures and told == ["saved"]
+        assert await stored_steps(sessions) == {"silent": 0, "acknowledged": 1}
 
     play(scenario)
 
@@ -87,19 +86,24 @@ def test_the_rest_of_a_copy_is_saved_after_a_part_failed(play, fail_once):
 @pytest.mark.parametrize("place", PLANNING)
 def test_a_streams_last_checkpoint_is_only_delayed(serve_once, store, fail_once, place):
     async def scenario(bench):
-        holder, opened = await bench.stream("a")
+        stream, opened = await bench.stream("a")
         await bench.many(opened.handles, 0, bench.codes(1, 1))
         failures = fail_once(place)
-        bench.sessions.checkpoints.end_streams(bench.served, [holder], opened.handles[:0])
+        bench.sessions.end_stream(stream.number, NO_HANDLES)
         await until(lambda: failures and not bench.sessions.checkpoints._endings)
         assert await stored_steps(bench.sessions) == {"a": 1}
 
-    assert serve_once(scenario).unsaved is None
+    assert serve_once(scenario).checkpoints.loss is None
 
 
 @pytest.mark.parametrize(
     "place",
-    ["records.long_answers", "records.states_of", "commits._most_bytes", "store.sqlite_contents.Contents.apply"],
+    [
+        "durability.records.long_answers",
+        "durability.records.states_of",
+        "durability.commits._most_bytes",
+        "store.sqlite_contents.Contents.apply",
+    ],
 )
 def test_a_commit_goes_on_where_it_can_do_without(play, fail_once, place):
     async def scenario(bench):
@@ -114,7 +118,7 @@ def test_a_commit_goes_on_where_it_can_do_without(play, fail_once, place):
 
 def test_an_error_that_stops_the_server_is_not_blamed_on_the_device(serve_once, fail_once, caplog):
     async def scenario(bench):
-        fail_once("claims.Claimer.send")
+        fail_once("durability.claims.Claimer.send")
         with pytest.raises(QlstmError, match="restarted after MemoryError") as refusal:
             await bench.create("a")
         assert "device" not in f"{refusal.value.code} {refusal.value} {caplog.messages}"

@@ -8,18 +8,18 @@ import asyncio
 import os
 import socket
 from contextlib import closing
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from qlstm.api.engine_client import RemoteSessions
+from qlstm.api.engine_client import EngineClient
 from qlstm.engine import Device, batch
-from qlstm.server.arena import shared_file
-from qlstm.server.link import Agent
+from qlstm.server.channel import Channel
+from qlstm.server.link import Links, WorkerLink
+from qlstm.server.process import memory_file
 from qlstm.sessions.catalog.versions import Catalog
-from qlstm.sessions.messages import Operation, Rows, Status
-from session_bench import INPUTS, LIMITS, bundle, catalog, key, packed, play, store, submit, until  # noqa: F401
+from qlstm.sessions.messages import Operation, Status
+from session_bench import INPUTS, LIMITS, bundle, catalog, key, packed, play, rows_of, store  # noqa: F401
 
 pytestmark = pytest.mark.exactness
 same = np.testing.assert_array_equal
@@ -77,35 +77,37 @@ def test_sequences_and_chunks_fill_only_their_own_steps(play, apart, straight):
 
 def test_a_large_frame_pins_its_workers_memory_and_a_crowd_of_small_ones_does_not(play, apart, straight, monkeypatch):
     size, resident, pin = 1 << 20, [], apart.device.pin
-    arenas = shared_file(size), shared_file(size)
+    arenas = memory_file(size), memory_file(size)
 
     def note_and_pin(*place):
         resident.append(sum(os.fstat(file).st_blocks * 512 for file in arenas))
         return pin(*place)
 
-    monkeypatch.setattr("qlstm.server.link._PINNING_BYTES", 2000)
-    monkeypatch.setattr(apart.device, "pin", note_and_pin)
+    monkeypatch.setattr("qlstm.server.link._LARGE_BYTES", 2000)
 
     async def scenario(bench):
-        agent = Agent(bench.sessions, 0, arenas, SimpleNamespace(share_models=lambda: None))
-        worker = RemoteSessions(LIMITS, [""], False, arenas[::-1], stop=None, lost=lambda: None)
-        for channel, end in zip((agent.channel, worker.channel), socket.socketpair(), strict=True):
+        link, worker, pinning = WorkerLink(Links(bench.sessions)), EngineClient(), []
+        ours = Channel(*arenas, link.receive, link.lose)
+        theirs = Channel(*arenas[::-1], worker.receive, lambda: None)
+        for channel, end in zip((ours, theirs), socket.socketpair(), strict=True):
             await asyncio.get_running_loop().create_unix_connection(lambda channel=channel: channel, sock=end)
-        model, handles, inputs = await worker.find_model("small"), await bench.handles(ROWS), bench.codes(ROWS, 3)
+        link.connect(ours.send, ours.buffer)
+        worker.send = theirs.send
+        link.on_large_rows = lambda: pinning.append(asyncio.create_task(ours.pin(note_and_pin)))
+        handles, inputs = await bench.handles(ROWS), bench.codes(ROWS, 3)
         expected = bench.expected(inputs)
 
         async def step(number, is_packed):
-            columns = np.full(ROWS, Operation.STEP, np.uint8), np.full(ROWS, number), np.full(ROWS, INPUTS)
-            rows = Rows(model, "", *columns, inputs[:, number].ravel(), handles, packed=is_packed)
-            same((await submit(worker, rows)).output[:, 0], expected[:, number])
+            rows = rows_of(bench.served, Operation.STEP, number, inputs[:, number], handles, packed=is_packed)
+            same((await worker.run(rows)).output[:, 0], expected[:, number])
 
         await step(0, False)
-        assert agent._pinning is None
+        assert not pinning
         await step(1, True)
-        await until(agent._pinning.done)
+        await pinning[0]
         await step(2, True)
-        worker.channel.close()
-        await agent.gone.wait()
+        theirs.close()
+        await link.is_gone.wait()
 
     play(scenario, apart)
     # The driver is called on the loop, so it must find the pages there.
@@ -116,11 +118,11 @@ def test_an_answer_holds_nothing_of_what_its_memory_held_before(play):
     async def scenario(bench):
         handles, inputs = await bench.handles(3), bench.codes(3, 4).reshape(3, -1)
         await packed(bench.sessions, bench.served, Operation.CHUNK, handles[:1], 0, inputs[:1, :6])
-        operations, lengths, answer = np.full(3, Operation.CHUNK, np.uint8), np.full(3, 18), asyncio.Future()
-        rows = Rows(bench.served, "", operations, np.array([6, 0, 99]), lengths, inputs[:, 6:24].ravel(), handles)
+        answer = asyncio.Future()
+        rows = rows_of(bench.served, Operation.CHUNK, np.array([6, 0, 99]), inputs[:, 6:24], handles)
         bench.sessions.submit(rows, answer.set_result, lambda size: np.full(size, 77, np.uint8))
         outcome = await answer
-        assert (outcome.status[2], outcome.counts.tolist()) == (Status.STEP_MISMATCH, [2, 1, 0])
+        assert (outcome.results.status[2], outcome.results.steps.tolist()) == (Status.STEP_MISMATCH, [2, 1, 0])
         assert outcome.output[1, 0].any() and not outcome.output[1, 1].any() and not outcome.output[2].any()
 
     play(scenario)

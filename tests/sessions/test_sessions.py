@@ -13,7 +13,7 @@ from qlstm.sessions.catalog.versions import Catalog
 from qlstm.sessions.errors import Conflict, Overloaded, StepConflict, UnknownSession
 from qlstm.sessions.limits import Limits
 from qlstm.sessions.messages import UNNUMBERED, Key, Status
-from qlstm.sessions.service import LocalSessions
+from qlstm.sessions.service import Sessions
 from qlstm.sessions.store import StoreUnavailable
 from random_models import random_integer_lstm
 from session_bench import INPUTS, Bench, bundle, catalog, key, play, store  # noqa: F401
@@ -43,7 +43,7 @@ def test_frames_of_thousands_in_flight_together(play):
         frames = [bench.many(handles[o], a, inputs[o, a:b]) for (a, b), o in zip(spans, orders, strict=True)]
         expected = bench.expected(inputs)
         for (start, stop), order, outcome in zip(spans, orders, await asyncio.gather(*frames), strict=True):
-            assert set(outcome.status) == {Status.OK} and set(outcome.step) == {stop}
+            assert set(outcome.results.status) == {Status.OK} and set(outcome.results.step) == {stop}
             np.testing.assert_array_equal(outcome.output, expected[order, start:stop])
 
     play(scenario)
@@ -56,7 +56,7 @@ def test_a_bad_row_gets_its_own_status_and_the_others_go_on(play, length):
         await bench.many(handles[[1, 2]], 0, inputs[[1, 2]])
         await bench.sessions.delete(key(4))
         heir = await bench.create("heir")
-        assert bench.handle("heir") % bench.sessions._table.size == handles[4]
+        assert bench.handle("heir") % bench.sessions.table.size == handles[4]
 
         rows = [0, 1, 2, 3, 4, 5, 5, 6, 0]
         sent, named = inputs[rows], handles[rows]
@@ -64,9 +64,9 @@ def test_a_bad_row_gets_its_own_status_and_the_others_go_on(play, length):
         named[-1] = -7
         outcome = await bench.many(named, [0, 0, 0, 9, 0, 0, 0, UNNUMBERED, 0], sent)
         names = "OK REPEATED STEP_MISMATCH STEP_MISMATCH UNKNOWN_SESSION DUPLICATE DUPLICATE OK UNKNOWN_SESSION"
-        assert [Status(status).name for status in outcome.status] == names.split()
-        assert outcome.step[[0, 1, 2, 3, 7]].tolist() == [length, length, length, 0, length]
-        answered = outcome.status <= Status.REPEATED
+        assert [Status(status).name for status in outcome.results.status] == names.split()
+        assert outcome.results.step[[0, 1, 2, 3, 7]].tolist() == [length, length, length, 0, length]
+        answered = outcome.results.status <= Status.REPEATED
         np.testing.assert_array_equal(outcome.output, bench.expected(sent) * answered[:, None, None])
         assert (await bench.sessions.describe(heir.key)).step == 0
 
@@ -204,7 +204,7 @@ def test_nothing_applies_when_the_store_refuses(play, store, monkeypatch):
         assert await asyncio.gather(*calls, return_exceptions=True) == failures * 7
         failures.clear()
         np.testing.assert_array_equal((await bench.advance("a", inputs[4:], 4))[0], bench.expected(inputs)[4:])
-        assert list(sessions._table.slots) == [key("a")]
+        assert list(sessions.table.slots) == [key("a")]
 
     monkeypatch.setattr(store, "commit", commit)
     play(scenario)
@@ -229,9 +229,12 @@ def test_a_row_that_is_not_finite_commits_nothing(play, catalog, monkeypatch):
             outcome = await bench.many(handles, 0, inputs)
             with pytest.raises(InvalidInput, match="NaN or infinite"):
                 await bench.advance(0, inputs[0])
-        assert (outcome.status.tolist(), outcome.step.tolist()) == ([Status.NOT_FINITE, Status.OK], [0, 3])
+        assert (outcome.results.status.tolist(), outcome.results.step.tolist()) == (
+            [Status.NOT_FINITE, Status.OK],
+            [0, 3],
+        )
         outcome = await bench.many(handles, 0, inputs)
-        assert outcome.status.tolist() == [Status.OK, Status.REPEATED]
+        assert outcome.results.status.tolist() == [Status.OK, Status.REPEATED]
         np.testing.assert_array_equal(outcome.output, bench.expected(inputs))
 
     play(scenario)
@@ -244,11 +247,11 @@ def test_sessions_stay_on_their_version_and_a_fault_stops_all_answers(device, bu
         raise DeviceError("the device was lost")
 
     async def main(catalog):
-        async with LocalSessions(catalog, limits, store) as sessions:
+        async with Sessions(catalog, limits, store) as sessions:
             bench = Bench(sessions)
             await bench.create("old")
             catalog.load(newer)
-            assert (await bench.create("new")).model.version == newer.version
+            assert (await bench.create("new")).version == newer.version
             inputs = bench.codes(5)
             np.testing.assert_array_equal((await bench.advance("old", inputs))[0], bench.expected(inputs))
             with pytest.raises(Conflict, match="the snapshot is of model"):

@@ -16,11 +16,10 @@ from qlstm.sessions.errors import SessionExpired, Unavailable
 from qlstm.sessions.limits import Limits
 from qlstm.sessions.messages import Key, Status
 from qlstm.sessions.store import StoreUnavailable
-from session_bench import Gate, bundle, catalog, key, play, serve_once, store, until  # noqa: F401
+from session_bench import NO_HANDLES, Gate, bundle, catalog, key, play, serve_once, store, stored_steps, until  # noqa: F401
 
 same = np.testing.assert_array_equal
 FULL = StoreUnavailable("the disk is full")
-NO_HANDLES = np.empty(0, np.int64)
 
 
 @pytest.fixture(autouse=True)
@@ -37,17 +36,9 @@ def is_ready(sessions):
         return True
 
 
-def save_whole(sessions, copy):
-    return sessions.save_checkpoint(copy, np.array([True]), True)
-
-
 def is_failing(sessions):
     sessions.update_metrics()
     return sessions.metrics.registry.get_sample_value("qlstm_store_failing")
-
-
-async def stored_steps(sessions):
-    return {each.id: each.step for each in await sessions.list_sessions("")}
 
 
 async def reach_the_committer(bench):
@@ -93,7 +84,7 @@ def test_all_that_gathers_during_a_commit_shares_the_next_and_waits_for_it(play,
             for name in range(1, 20):
                 calls.append(bench.advance(name, inputs[name, :1], 0))
                 await reach_the_committer(bench)
-            saving = save_whole(sessions, await sessions.copy_checkpoint(bench.served, opened.handles))
+            saving = bench.save(await bench.copy(opened.handles))
             await reach_the_committer(bench)
             assert not any(call.done() for call in [*calls, behind, saving])
         same([output for output, _ in await asyncio.gather(*calls)], bench.expected(inputs[:, :1]))
@@ -114,7 +105,7 @@ def test_a_checkpoint_never_lands_on_a_newer_write_and_is_not_lost_with_a_refuse
         await bench.create("other")
         _, opened = await bench.stream("a")
         await bench.many(opened.handles, 0, inputs[:, :1])
-        older = await sessions.copy_checkpoint(bench.served, opened.handles)
+        older = await bench.copy(opened.handles)
         async with gate.holding():
             if request_is == "refused":
                 gate.refuses = lambda *_: FULL if len(gate.calls) == 1 else None
@@ -122,12 +113,12 @@ def test_a_checkpoint_never_lands_on_a_newer_write_and_is_not_lost_with_a_refuse
             await until(lambda: len(gate.calls) == len(calls))
             calls.append(bench.advance("a", inputs[0, 1:], 1))
             await reach_the_committer(bench)
-            saving = save_whole(sessions, older)
+            saving = bench.save(older)
             await reach_the_committer(bench)
         await asyncio.gather(*calls, return_exceptions=True)
         await saving
         step = 1 if request_is == "refused" else 2
-        durable = (await bench.many(opened.handles, 99, inputs)).durable_step
+        durable = (await bench.many(opened.handles, 99, inputs)).results.durable_step
         assert (await stored_steps(sessions))["a"] == durable == step
 
     play(scenario)
@@ -139,8 +130,8 @@ def test_of_two_checkpoints_in_a_group_the_newer_stays(play):
         _, opened = await bench.stream("a")
         for step in range(2):
             await bench.many(opened.handles, step, bench.codes(1, 1))
-            copies.append(await bench.sessions.copy_checkpoint(bench.served, opened.handles))
-        await asyncio.gather(*(save_whole(bench.sessions, copy) for copy in copies[::-1]))
+            copies.append(await bench.copy(opened.handles))
+        await asyncio.gather(*(bench.save(copy) for copy in copies[::-1]))
         assert await stored_steps(bench.sessions) == {"a": 2}
 
     play(scenario)
@@ -167,10 +158,10 @@ def test_a_session_that_is_used_while_its_expiry_commits_says_that_it_expired(pl
         await bench.sessions.create(key("brief"), "small", ttl=1000)
         _, opened = await bench.stream("streamed")
         async with gate.holding():
-            bench.sessions._table.last_use[bench.sessions._table.slots[key("brief")]] -= 1001
+            bench.sessions.table.last_use[bench.sessions.table.slots[key("brief")]] -= 1001
             await until(lambda: gate.calls)
             late = bench.advance("brief", bench.codes(1))
-            assert (await bench.many(opened.handles, 0, bench.codes(1, 1))).status == Status.OK
+            assert (await bench.many(opened.handles, 0, bench.codes(1, 1))).results.status == Status.OK
         with pytest.raises(SessionExpired):
             await late
 
@@ -226,21 +217,21 @@ def test_a_stop_tells_whether_it_lost_answered_steps(serve_once, store, steps, f
     gate = Gate(store, "commit")
 
     async def scenario(bench):
-        holder, opened = await bench.stream("a")
+        stream, opened = await bench.stream("a")
         if steps:
             await bench.many(opened.handles, 0, bench.codes(1, steps))
         gate.refuses = lambda *_: FULL if fails else None
-        bench.sessions.checkpoints.end_streams(bench.served, [holder], NO_HANDLES)
+        bench.sessions.end_stream(stream.number, NO_HANDLES)
 
-    unsaved = serve_once(scenario).unsaved
-    assert ("the disk is full" in str(unsaved)) == (unsaved is not None) == lost
+    loss = serve_once(scenario).checkpoints.loss
+    assert ("the disk is full" in str(loss)) == (loss is not None) == lost
 
 
 def test_past_the_deadline_a_stop_drops_unfinished_work_and_still_saves(serve_once):
     async def scenario(bench):
         sessions = bench.sessions
         await bench.create("long")
-        holder, opened = await bench.stream("streamed")
+        stream, opened = await bench.stream("streamed")
         await bench.many(opened.handles, 0, bench.codes(1, 3))
         endless = np.broadcast_to(bench.codes(1), (10**6, 12))
         calls = [
@@ -250,7 +241,7 @@ def test_past_the_deadline_a_stop_drops_unfinished_work_and_still_saves(serve_on
         ]
         await reach_the_committer(bench)
         sessions.stop_deadline = time.monotonic()
-        sessions.checkpoints.end_streams(bench.served, [holder], NO_HANDLES)
+        sessions.end_stream(stream.number, NO_HANDLES)
         assert [type(error) for error in await asyncio.gather(*calls, return_exceptions=True)] == [Unavailable] * 3
         assert bench.served.rows_used == 1
 
@@ -258,7 +249,7 @@ def test_past_the_deadline_a_stop_drops_unfinished_work_and_still_saves(serve_on
         infos = [await bench.sessions.describe(Key("", name)) for name in ("long", "streamed")]
         assert [(info.step, info.steps_lost) for info in infos] == [(0, False), (3, False)]
 
-    assert serve_once(scenario).unsaved is None
+    assert serve_once(scenario).checkpoints.loss is None
     serve_once(afterwards)
 
 
@@ -270,7 +261,7 @@ def test_stateless_work_ends_when_its_caller_has_gone(play):
         queued = asyncio.create_task(bench.infer(endless))
         await asyncio.sleep(0)
         running.cancel(), queued.cancel()
-        await until(lambda: not sessions._intake.admission.requests.used)
+        await until(lambda: not sessions.queue.requests.used)
         assert sessions.metrics.registry.get_sample_value("qlstm_steps_total", {"model": "small"}) < 10**6
 
     play(scenario)
@@ -289,7 +280,7 @@ def test_random_requests_frames_and_checkpoints_on_a_flaky_store_lose_nothing_th
         async def save(copies, step):
             await asyncio.sleep(chance.random() / 100)
             with suppress(StoreUnavailable):
-                await save_whole(bench.sessions, copies)
+                await bench.save(copies)
                 promised[name] = max(promised[name], step)
 
         while step < 60:
@@ -299,7 +290,7 @@ def test_random_requests_frames_and_checkpoints_on_a_flaky_store_lose_nothing_th
                     output, promised[name] = await bench.advance(name, inputs[name, span], step)
                 else:
                     (output,) = (await bench.many(handle, step, inputs[None, name, span])).output
-                    copy = await bench.sessions.copy_checkpoint(bench.served, handle)
+                    copy = await bench.copy(handle)
                     savings.append(asyncio.create_task(save(copy, span.stop)))
             except StoreUnavailable:
                 continue

@@ -14,7 +14,7 @@ from qlstm.sessions.catalog.versions import Catalog
 from qlstm.sessions.errors import Conflict, DamagedSession, OverLimit, Overloaded, UnknownModel, UnknownSession
 from qlstm.sessions.limits import Limits
 from qlstm.sessions.messages import Key, Operation, Status
-from qlstm.sessions.service import LocalSessions
+from qlstm.sessions.service import Sessions
 from qlstm.sessions.store import Write, open_store
 from redis_server import RedisServer
 from session_bench import LIMITS, Bench, Gate, advance, bundle, catalog, key, open_keys, play, serve_once, store  # noqa: F401
@@ -55,7 +55,7 @@ def test_the_token_of_a_deleted_session_touches_nothing(play, reopened):
         snapshot = await sessions.export_state(key("a"), old)
         await sessions.delete(key("a"), old)
         if reopened:
-            holder, opened = await bench.stream("a")
+            stream, opened = await bench.stream("a")
             await bench.many(opened.handles, 0, bench.codes(1, 3))
         late = [*requests_with(bench, "a", old, snapshot), sessions.delete(key("a"), old)]
         assert set(await errors_of(*late)) == {UnknownSession}
@@ -64,21 +64,21 @@ def test_the_token_of_a_deleted_session_touches_nothing(play, reopened):
             assert (refused.status, refused.handles, refused.tokens) == (Status.UNKNOWN_SESSION, -1, 0)
         assert [each.id for each in await sessions.list_sessions("")] == ["a"] * reopened
         if reopened:
-            assert (await sessions.describe(key("a"), opened.tokens.item())).step == 3 and not holder.revoked
+            assert (await sessions.describe(key("a"), opened.tokens.item())).step == 3 and not stream.revoked
             _, resumed = await bench.stream("a", resume=True, tokens=opened.tokens)
-            assert (resumed.step, resumed.tokens, holder.revoked) == (0, opened.tokens, True)
+            assert (resumed.step, resumed.tokens, stream.revoked) == (0, opened.tokens, True)
 
     play(scenario)
 
 
 def test_a_late_request_to_one_replica_leaves_the_new_sessions_stream_on_another_alone(catalog, tmp_path):
     async def main(store):
-        async with LocalSessions(catalog, LIMITS, store) as first, LocalSessions(catalog, LIMITS, store) as second:
+        async with Sessions(catalog, LIMITS, store) as first, Sessions(catalog, LIMITS, store) as second:
             here, there = Bench(first), Bench(second)
             old = (await here.create("a")).token
             snapshot = await first.export_state(key("a"))
             await second.delete(key("a"), old)
-            holder, opened = await there.stream("a")
+            stream, opened = await there.stream("a")
             await there.many(opened.handles, 0, there.codes(1, 3))
 
             late = [first.delete(key("a"), old), *requests_with(here, "a", old, snapshot)]
@@ -86,9 +86,8 @@ def test_a_late_request_to_one_replica_leaves_the_new_sessions_stream_on_another
             _, resumed = await here.stream("a", "absent", resume=True, tokens=np.array([old, 0]))
             assert resumed.status.tolist() == [Status.UNKNOWN_SESSION] * 2
 
-            copy = await second.copy_checkpoint(there.served, opened.handles)
-            assert await second.save_checkpoint(copy, np.array([True]), True)
-            assert not holder.revoked
+            await second.sync(stream.number)
+            assert not stream.revoked
             refused, found = first.describe(key("a"), old), first.delete(key("a"), opened.tokens.item())
             assert await errors_of(refused) == [UnknownSession] and (await found).step == 3
             assert await errors_of(second.describe(key("a"))) == [UnknownSession]
@@ -252,8 +251,8 @@ def failing_once(real):
         "durability.records.read_session",
         "durability.records.restore",
         "stepping._Stepping._check",
-        "run.copy_input",
-        "run.fingerprint_steps",
+        "batches.copy_input",
+        "batches.as_type",
         "table.Change.__post_init__",
         "durability.records.of_change",
         "store.sqlite.SqliteStore.commit",
@@ -303,12 +302,12 @@ def test_a_stored_version_opens_only_for_its_owner_and_a_removed_model_gets_no_n
         snapshots.append(await bench.sessions.export_state(own))
 
     async def main(catalog):
-        async with LocalSessions(catalog, limits, store, OWNERS) as sessions:
+        async with Sessions(catalog, limits, store, OWNERS) as sessions:
             for name, owner in [("other", "ann"), ("n" * 70_000, "ann"), ("small", "bob")]:
                 with pytest.raises(UnknownModel):
                     await sessions.find_model(name, bundle.version, owner)
             assert not catalog.versions
-            served, new = await sessions.find_model("small", bundle.version, "ann"), Key("ann", "b")
+            served, new = catalog.by_id[await sessions.find_model("small", bundle.version, "ann")], Key("ann", "b")
             inputs = np.zeros((1, 12), np.int8)
             assert (await open_keys(sessions, served, [own], True)).status == Status.REPEATED
             assert (await advance(sessions, own, served, Operation.STEP, inputs))[1] == 1
@@ -318,7 +317,7 @@ def test_a_stored_version_opens_only_for_its_owner_and_a_removed_model_gets_no_n
                 sessions.fork(own, new),
                 sessions.import_state(new, *snapshots),
                 advance(sessions, new, served, Operation.START, inputs),
-                sessions.infer(served, inputs[None], "ann"),
+                sessions.infer(served.id, inputs[None], "ann"),
             ]
             assert set(await errors_of(*openings)) == {UnknownModel}
             assert (served.rows_used, store.counts().sessions) == (1, 1)
@@ -367,7 +366,7 @@ def test_no_owner_takes_the_whole_queue(play, store, steps, ids):
             if steps:
                 return advance(sessions, Key(owner, "a"), bench.served, Operation.SEQUENCE, bench.codes(steps))
             keys = [Key(owner, f"{len(calls)}-{number}") for number in range(ids - 1)]
-            return open_keys(sessions, bench.served, [Key(owner, "a"), *keys], False)
+            return sessions.control([Key(owner, "a"), *keys], lambda *_: (None, None))
 
         async with gate.holding():
             calls.append(sessions.reset(Key("ann", "a")))

@@ -8,7 +8,7 @@ import pytest
 
 from qlstm.sessions.durability.snapshot import MAGIC, Snapshot
 from qlstm.sessions.errors import InvalidSnapshot
-from qlstm.sessions.fingerprint import fingerprint_steps
+from qlstm.sessions.inputs import fingerprint_steps
 from qlstm.sessions.scheduler import PIECE_SECONDS, PIECE_STEPS, BatchBudget, Scheduler
 from qlstm.sessions.turns import Turns
 

@@ -1,6 +1,6 @@
 import random
 
-from qlstm.sessions.shares import Shares
+from qlstm.sessions.limits import Shares
 
 
 def test_a_single_owner_gets_everything():

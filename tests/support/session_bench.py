@@ -1,6 +1,7 @@
 """Sessions on a real device and a real store, without HTTP: fixtures, and a store whose calls a test can hold."""
 
 import asyncio
+import itertools
 import threading
 from contextlib import asynccontextmanager, closing
 from dataclasses import replace
@@ -12,14 +13,17 @@ from qlstm import reference
 from qlstm.model import Model, bundle_bytes, parse_bundle
 from qlstm.sessions.catalog.versions import Catalog
 from qlstm.sessions.errors import refusal
+from qlstm.sessions.inputs import add_fingerprints
 from qlstm.sessions.limits import Limits
-from qlstm.sessions.messages import UNNUMBERED, Key, Operation, Rows, Status
-from qlstm.sessions.service import LocalSessions
+from qlstm.sessions.messages import ANY_TOKEN, UNNUMBERED, Key, Operation, Rows, Status, new_table
+from qlstm.sessions.service import Sessions
 from qlstm.sessions.store import open_store
 from random_models import random_codes, random_integer_lstm
 
 INPUTS = 12
 LIMITS = Limits(max_sessions=6000)
+NO_HANDLES = np.empty(0, np.int64)
+_stream_numbers = itertools.count(1)
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +57,7 @@ class Bench:
         return self.sessions.create(key(name), "small")
 
     def handle(self, name):
-        table = self.sessions._table
+        table = self.sessions.table
         return table.handles(np.array([table.slots[key(name)]])).item()
 
     async def handles(self, count):
@@ -64,17 +68,39 @@ class Bench:
         return advance(self.sessions, key(name), self.served, Operation.SEQUENCE, inputs, step)
 
     async def infer(self, inputs):
-        return (await self.sessions.infer(self.served, inputs, ""))[0]
+        return (await self.sessions.infer(self.served.id, inputs, ""))[0]
 
-    def many(self, handles, steps, inputs):
+    def many(self, handles, steps, inputs, **fields):
         operation = Operation.STEP if inputs.shape[1] == 1 else Operation.SEQUENCE
-        return packed(self.sessions, self.served, operation, handles, steps, inputs)
+        return packed(self.sessions, self.served, operation, handles, steps, inputs, **fields)
 
-    async def stream(self, *names, **options):
-        """Opens sessions as a stream does, and gives its holder and what it opened."""
-        stream = self.sessions.begin_stream(self.served)
-        holder, _ = self.sessions._streams[stream]
-        return holder, await self.sessions.open(self.served, "", list(map(str, names)), stream, create=True, **options)
+    async def stream(self, *names, acknowledges=False, tokens=None, **options):
+        """Gives a new stream and what it opened. The clock saves it only if its rows report `progress`."""
+        stream = begin_stream(self.sessions, self.served, "", acknowledges)
+        tokens = np.full(len(names), ANY_TOKEN) if tokens is None else tokens
+        return stream, await self.sessions.open(stream.number, list(map(str, names)), tokens, create=True, **options)
+
+    def copy(self, handles):
+        """The first half of a checkpoint."""
+        return self.sessions.checkpoints._copy(self.served, handles, np.zeros_like(handles), ended=False)
+
+    def save(self, copy):
+        """The second half."""
+        return asyncio.create_task(self.sessions.checkpoints._save(copy))
+
+
+def begin_stream(sessions, model, owner, acknowledges=False):
+    sessions.begin_stream(0, number := next(_stream_numbers), model.id, owner, acknowledges)
+    return sessions.checkpoints.streams[number]
+
+
+def rows_of(model, operation, positions, inputs, names, owner="", frames=1, **fields):
+    """One row for each of the handles or tokens in `names`, with its fingerprint, as a worker sends them."""
+    table = new_table(operation, positions, inputs.size // np.size(names), names)
+    rows = Rows(model.id, owner, table, inputs.reshape(-1), **fields)
+    rows.columns.frames[:] = frames
+    add_fingerprints(rows, model.model.input.size)
+    return rows
 
 
 def submit(sessions, rows, read=lambda outcome: outcome):
@@ -94,25 +120,25 @@ def advance(sessions, key, model, operation, inputs, step=None, token=0):
     """One row by id, as HTTP sends it. Gives the output and the step that it reached."""
 
     def read(outcome):
-        status, reached = outcome.status.item(), outcome.step.item()
+        status, reached = outcome.results.status.item(), outcome.results.step.item()
         return (outcome.output[0], reached) if status <= Status.REPEATED else refusal(key.id, status, step, reached)
 
-    columns = np.array([[UNNUMBERED if step is None else step], [inputs.size], [token]])
-    rows = Rows(model, key.owner, np.uint8([operation]), columns[0], columns[1], inputs.reshape(-1))
-    rows.ids, rows.tokens = [key.id], columns[2]
-    return submit(sessions, rows, read)
+    position = UNNUMBERED if step is None else step
+    return submit(sessions, rows_of(model, operation, position, inputs, token, key.owner, ids=[key.id]), read)
 
 
-def packed(sessions, model, operation, handles, positions=UNNUMBERED, inputs=None, owner=""):
+def packed(sessions, model, operation, handles, positions, inputs, **fields):
     """A packed frame. Gives its outcome."""
-    count = len(handles)
-    inputs = np.empty((count, 0)) if inputs is None else inputs
-    columns = np.full(count, operation, np.uint8), np.broadcast_to(positions, count), np.full(count, inputs[0].size)
-    return submit(sessions, Rows(model, owner, *columns, inputs.reshape(-1), handles, packed=True))
+    return submit(sessions, rows_of(model, operation, positions, inputs, handles, packed=True, **fields))
 
 
 def open_keys(sessions, model, keys, create):
-    return sessions.open(model, keys[0].owner, [each.id for each in keys], None, create=create)
+    stream, tokens = begin_stream(sessions, model, keys[0].owner), np.full(len(keys), ANY_TOKEN)
+    return sessions.open(stream.number, [each.id for each in keys], tokens, create=create)
+
+
+async def stored_steps(sessions):
+    return {each.id: each.step for each in await sessions.list_sessions("")}
 
 
 class Gate:
@@ -162,16 +188,16 @@ def play(catalog, store):
 
     def play(scenario, catalog=catalog, owners=(), **limits):
         async def main():
-            async with LocalSessions(catalog, replace(LIMITS, **limits), store, owners) as sessions:
+            async with Sessions(catalog, replace(LIMITS, **limits), store, owners) as sessions:
                 bench = Bench(sessions)
                 await scenario(bench)
-                keys, most = list(sessions._table.slots), max(sessions.limits.max_queue // 4, 1)
+                keys, most = list(sessions.table.slots), max(sessions.limits.max_queue // 4, 1)
                 for first in range(0, len(keys), most):
                     await asyncio.gather(*map(sessions.delete, keys[first : first + most]), return_exceptions=True)
-            table = sessions._table
+            table = sessions.table
             left = (bench.served.rows_used, table.slots, table.open_sessions, table.answers.bytes)
             assert left == (0, {}, 0, 0), left
-            assert (sessions._intake.unanswered, sessions._intake.admission.bytes.used) == (0, 0)
+            assert sessions.queue.is_empty and sessions.queue.requests.used == sessions.queue.bytes.used == 0
 
         asyncio.run(asyncio.wait_for(main(), 120))
 
@@ -184,9 +210,9 @@ def serve_once(catalog, store):
 
     def serve_once(scenario, catalog=catalog, owners=(), **limits):
         async def main():
-            async with LocalSessions(catalog, replace(LIMITS, **limits), store, owners) as sessions:
+            async with Sessions(catalog, replace(LIMITS, **limits), store, owners) as sessions:
                 await scenario(Bench(sessions))
-            sessions._table.forget(np.flatnonzero(sessions._table.epoch))  # The pool is the next test's too.
+            sessions.table.forget(np.flatnonzero(sessions.table.epoch))  # The pool is the next test's too.
             return sessions
 
         return asyncio.run(asyncio.wait_for(main(), 120))

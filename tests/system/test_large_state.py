@@ -114,7 +114,7 @@ def test_sessions_are_parked_when_the_device_has_no_more_memory(play, device, mo
 
 def test_residency_and_the_sessions_of_streams_are_bounded_in_bytes(play):  # noqa: F811
     async def scenario(bench):
-        x, table = bench.codes(12, 2), bench.sessions._table
+        x, table = bench.codes(12, 2), bench.sessions.table
         handles = np.concatenate([(await bench.stream(*range(n, n + 3)))[1].handles for n in range(0, 12, 3)])
         for step in range(2):
             for row in range(12):
@@ -135,11 +135,10 @@ def test_checkpoints_go_in_slices_of_a_few_megabytes(play, store):  # noqa: F811
     written = Gate(store, "commit")
 
     async def scenario(bench):
-        _, opened = await bench.stream(*range(100))
+        stream, opened = await bench.stream(*range(100))
         await bench.many(opened.handles, 0, bench.codes(100, 1))
         written.calls.clear()
-        copy = await bench.sessions.checkpoints.copy_checkpoint(bench.served, opened.handles)
-        assert (await bench.sessions.checkpoints.save_checkpoint(copy, np.ones(100, bool), True)).all()
+        await bench.sessions.sync(stream.number)
         sizes = [sum(len(write[4]) for write in writes) for writes, *_ in written.calls]
         assert sizes[0] <= 2 * MIB and max(sizes) <= 8 * MIB < sum(sizes)
         assert [each.step for each in await bench.sessions.list_sessions("")] == [1] * 100
@@ -157,7 +156,7 @@ def test_the_store_is_written_and_read_in_portions(serve_once, store, monkeypatc
 
     async def look(bench):
         await asyncio.gather(*(bench.sessions.describe(key(name)) for name in range(30)))
-        assert len(bench.sessions._table.parked) <= 8
+        assert len(bench.sessions.table.parked) <= 8
 
     serve_once(create)
     assert max(len(writes) for writes, *_ in written.calls) <= 4

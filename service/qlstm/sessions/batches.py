@@ -74,7 +74,10 @@ class Run:
     def take_off(self, batch: Batch, place: slice, sessions: slice, steps: slice, is_direct: bool) -> None:
         if not is_direct:
             rows = sessions if self._places is None else self._places[sessions]
-            self.output[rows, steps] = as_type(batch.output[place], self.output.dtype)
+            try:
+                self.output[rows, steps] = as_type(batch.output[place], self.output.dtype)
+            except Exception as error:  # The other runs in the batch go on.
+                self.error = error
         self.finite[sessions] &= batch.finite[place]
         if batch.clipped is not None and np.count_nonzero(batch.clipped[place]):
             if self.clipped is None:

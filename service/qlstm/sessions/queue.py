@@ -118,7 +118,8 @@ class JobQueue:
                 )
         except QlstmError as error:
             # The limits are those of each request, and not of all that happened to come together.
-            if isinstance(job, RowJob) and job.divisible and (job.waits or self.requests.room(job.owner)):
+            part_may_fit = isinstance(error, OverLimit) or self.requests.room(job.owner)
+            if isinstance(job, RowJob) and job.divisible and part_may_fit:
                 for half in job.halves():
                     self._admit(half)
             else:

@@ -294,9 +294,9 @@ class _Stepping:
         """Gives the job its result, which leaves nothing to run."""
         job, step = self.job, self.step
         if job.columns.frames.item(0) > 1:
-            self.table.awaiting_retry.update(self.slots[self.status != OK].tolist())
-        elif self.table.awaiting_retry:
-            self.table.awaiting_retry.difference_update(self.slots.tolist())
+            self.table.awaiting_retry.update(self.slots[(self.status != OK) & (self.own_tokens != 0)].tolist())
+        elif self.table.awaiting_retry and not job.stored:  # A stale handle has no token, and another session's slot.
+            self.table.awaiting_retry.difference_update(self.slots[self.own_tokens != 0].tolist())
         # The minimum also hides the slots that refused handles point to.
         durable = step if job.stored else np.minimum(self.table.durable_step[self.slots], step)
         tokens = change.tokens if change is not None and change.opens else self.own_tokens

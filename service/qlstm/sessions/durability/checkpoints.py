@@ -157,9 +157,9 @@ class Checkpoints:
             pause = _ACK_SECONDS
             while True:
                 heard = [n for n, each in waiting.items() if each.ended or self._progress_of(each)[1] >= needed[n]]
+                moved = await self._save_part(_select(slices, [n for n in heard if not streams[n].ended]))
                 # What is left is copied out, or a silent stream would keep the other streams' copies in memory.
-                ready, slices = _select(slices, [n for n in heard if not streams[n].ended]), _without(slices, heard)
-                moved = await self._save(ready)
+                slices = _without(slices, heard)
                 self._note_saved([(streams[n], covered[n]) for n in heard if n not in moved], began)
                 for place in heard:
                     stream = waiting.pop(place)
@@ -174,6 +174,14 @@ class Checkpoints:
             failure = error if isinstance(error, QlstmError) else as_save_error(error)
             for stream in waiting.values():
                 settle(stream, failure)
+
+    async def _save_part(self, slices: list[_Slice]) -> set[int]:
+        try:
+            return await self._save(slices)
+        except StoreUnavailable as error:
+            if self._shared:  # These sessions are dropped from memory, so there is no second try.
+                self._note_loss(np.concatenate([each.checkpoint.slots for each in slices]), error)
+            raise
 
     def _progress_of(self, stream: Stream) -> tuple[int, int]:
         return self.progress.get(stream.number, (0, 0))
@@ -202,12 +210,15 @@ class Checkpoints:
         handles = table.handles(slots)
         to_save = handles[np.array([each is not None for each in withheld])[places]]
         to_save = np.setdiff1d(to_save, np.concatenate([NO_SLOTS, *(each for each in withheld if each is not None)]))
+        stepped = NO_SLOTS
 
         def let_go(table: SessionTable, slots: Slots) -> None:
+            nonlocal stepped
             for stream in streams:
                 table.release(stream)
-            # Their records still say that a stream has them, and so that they may have lost steps.
             slots, is_open = table.resolve(to_save, model)
+            stepped = slots[is_open & (table.saved[slots] < table.revision[slots])]
+            # Even without new steps each record must be replaced, since it says that steps may have been lost.
             table.note_unsaved(slots[is_open])
 
         try:
@@ -217,7 +228,7 @@ class Checkpoints:
                 slices = await self._keep_trying(partial(self._copy, model, part, np.zeros_like(part), ended=True))
                 await self._keep_trying(partial(self._save, slices))
         except StoreUnavailable as error:
-            self._note_loss(to_save % table.size, error)
+            self._note_loss(stepped, error)
 
     async def _keep_trying(self, work: Callable[[], Awaitable[T]]) -> T:
         """For a stream's last checkpoint, which no later one makes up for."""
@@ -265,12 +276,7 @@ class Checkpoints:
         waiting, moved, count = deque(slices), set[int](), 1
         while waiting:
             saving, began = [waiting.popleft() for _ in range(min(count, len(waiting)))], time.monotonic()
-            try:
-                results = await self._queue.add(Save([each.checkpoint for each in saving], requests=0))
-            except StoreUnavailable as error:
-                if self._shared:  # Its copies are dropped, so there is no second try.
-                    self._note_loss(np.concatenate([each.checkpoint.slots for each in saving]), error)
-                raise
+            results = await self._queue.add(Save([each.checkpoint for each in saving], requests=0))
             for each, kept in zip(saving, results, strict=True):
                 moved.update(each.streams[~kept].tolist())
             count = min(int((time.monotonic() - began) / _SECONDS_PER_SLICE) + 1, _MOST_SLICES)
