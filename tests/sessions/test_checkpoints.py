@@ -174,7 +174,7 @@ def test_other_requests_commit_between_the_parts_of_a_long_answer(serve_once, st
         answers.append((await long)[0])
         await short
         assert order == ["part", "/short", "part", "part", "/long"]
-        assert not store._contents.answers._drafts
+        assert not store._contents.answers._partials
 
     async def afterwards(bench):
         same((await bench.advance("long", inputs, 0))[0], answers[0])

@@ -1,4 +1,4 @@
-"""A device whose memory is not the host's: large inputs and outputs cross straight, and state is read by a kernel.
+"""A device whose memory is not the host's: large inputs and outputs cross unstaged, and state is read by a kernel.
 
 A CPU is told that it has such memory, and then takes the same ways as a GPU.
 """
@@ -36,16 +36,16 @@ def apart(request, device, bundle):
 
 
 @pytest.fixture
-def straight(monkeypatch):
+def unstaged(monkeypatch):
     """Gives the number of callers' arrays in each copy to or from the device."""
     counts, pieces = [], batch._pieces
-    monkeypatch.setattr(batch, "_STRAIGHT_BYTES", 2000)
+    monkeypatch.setattr(batch, "_UNSTAGED_BYTES", 2000)
     monkeypatch.setattr(batch, "_DIRECT_READ_BYTES", 2000)
     monkeypatch.setattr(batch, "_pieces", lambda staged, arrays: counts.append(len(arrays)) or pieces(staged, arrays))
     return counts
 
 
-def test_wide_and_narrow_frames_share_a_batch(play, apart, straight):
+def test_wide_and_narrow_frames_share_a_batch(play, apart, unstaged):
     async def scenario(bench):
         handles, inputs = await bench.handles(ROWS), bench.codes(ROWS, 4)
         parts, expected = np.split(np.arange(ROWS), [3, 400, 405, 895]), bench.expected(inputs)
@@ -57,10 +57,10 @@ def test_wide_and_narrow_frames_share_a_batch(play, apart, straight):
         same((await bench.advance("copy", more))[0], bench.expected(np.concatenate([inputs[7], more]))[4:])
 
     play(scenario, apart)
-    assert straight.count(2) == 8
+    assert unstaged.count(2) == 8
 
 
-def test_sequences_and_chunks_fill_only_their_own_steps(play, apart, straight):
+def test_sequences_and_chunks_fill_only_their_own_steps(play, apart, unstaged):
     async def scenario(bench):
         handles, inputs = await bench.handles(ROWS), bench.codes(ROWS, 25)
         flat, expected = inputs.reshape(ROWS, -1), bench.expected(inputs)
@@ -72,10 +72,10 @@ def test_sequences_and_chunks_fill_only_their_own_steps(play, apart, straight):
             same(outcome.output, expected[:, counted])
 
     play(scenario, apart)
-    assert sum(straight) >= 2
+    assert sum(unstaged) >= 2
 
 
-def test_a_large_frame_pins_its_workers_memory_and_a_crowd_of_small_ones_does_not(play, apart, straight, monkeypatch):
+def test_a_large_frame_pins_its_workers_memory_and_a_crowd_of_small_ones_does_not(play, apart, unstaged, monkeypatch):
     size, resident, pin = 1 << 20, [], apart.device.pin
     arenas = memory_file(size), memory_file(size)
 

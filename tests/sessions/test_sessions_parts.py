@@ -26,13 +26,13 @@ def test_the_scheduler_runs_every_step_once_in_order_and_within_budget(seed):
         (rng.choice(list(budgets)), int(rng.integers(1, 60)), int(rng.choice([1, 1, 2, 3, 8, 90]))) for _ in range(30)
     ]
     done = [np.zeros(sessions, int) for _, sessions, _ in runs]
-    for index, (lane, sessions, steps) in enumerate(runs):
-        scheduler.add(index, lane, budgets[lane], sessions, steps)
+    for index, (model, sessions, steps) in enumerate(runs):
+        scheduler.add(index, model, budgets[model], sessions, steps)
     while plans := [plan for _ in range(3) if (plan := scheduler.next())]:
         for plan in plans:
-            (lane,) = {part.lane for part in plan.parts}
-            assert plan.sessions == sum(part.sessions for part in plan.parts) <= budgets[lane].sessions
-            assert 0 < plan.sessions * plan.steps <= budgets[lane].work and plan.steps <= budgets[lane].steps
+            (model,) = {part.model for part in plan.parts}
+            assert plan.sessions == sum(part.sessions for part in plan.parts) <= budgets[model].sessions
+            assert 0 < plan.sessions * plan.steps <= budgets[model].work and plan.steps <= budgets[model].steps
             for part in plan.parts:
                 progress = done[part.run][part.first : part.first + part.sessions]
                 assert set(progress) == {part.position}

@@ -122,7 +122,7 @@ def test_a_long_answer_is_whole_however_much_was_written_ahead(path, parts_ahead
 
 @pytest.mark.parametrize("restarts", [False, True])
 def test_parts_that_no_commit_takes_are_dropped(path, monkeypatch, restarts):
-    monkeypatch.setattr(sqlite_answers, "DRAFT_SECONDS", 0)
+    monkeypatch.setattr(sqlite_answers, "PARTIAL_ANSWER_SECONDS", 0)
     with open_store(path) as store:
         store.write_ahead(bytes(2 * PART_BYTES))
         if not restarts:

@@ -7,19 +7,19 @@ from typing import NamedTuple, TypeVar
 from qlstm.engine.families import round_up
 from qlstm.engine.operation import Launcher
 
-ALIGNMENT = 64  # bytes, of the widest vector
+ALIGNMENT = 64  # The widest vector has this many bytes.
 
 Key = TypeVar("Key", bound=Hashable)
 
 
-def plan_places(turns: Sequence[Iterable[Key]], sizes: Mapping[Key, int]) -> tuple[dict[Key, int], int]:
-    """The offset of each value of `sizes`, and the bytes for all. A value lives from its first turn to its last."""
-    last_turn = {key: turn for turn, keys in enumerate(turns) for key in keys}
+def plan_places(stages: Sequence[Iterable[Key]], sizes: Mapping[Key, int]) -> tuple[dict[Key, int], int]:
+    """Returns each value's offset and the total size. A value lives from the first stage that uses it to the last."""
+    last_stage = {key: stage for stage, keys in enumerate(stages) for key in keys}
     places: dict[Key, int] = {}
-    live: list[tuple[int, int, int]] = []  # start, end and last turn
+    live: list[tuple[int, int, int]] = []  # start, end and last stage
     total = 0
-    for turn, keys in enumerate(turns):
-        live = [span for span in live if span[2] >= turn]
+    for stage, keys in enumerate(stages):
+        live = [span for span in live if span[2] >= stage]
         for key in keys:
             if key in places or key not in sizes:
                 continue
@@ -29,16 +29,16 @@ def plan_places(turns: Sequence[Iterable[Key]], sizes: Mapping[Key, int]) -> tup
                     break
                 start = end
             places[key], total = start, max(total, start + size)
-            live.append((start, start + size, last_turn[key]))
+            live.append((start, start + size, last_stage[key]))
     return places, total
 
 
 class Route(NamedTuple):
     """Where an operation's data lie in the arena, as bytes for one step. A batch multiplies them by its steps."""
 
-    reads: int | None = None  # None is the model's input
-    writes: int | None = None  # None is the model's output
-    between: int = 0  # for what one of its launches passes to the next
+    reads: int | None = None  # None means the model's input.
+    writes: int | None = None  # None means the model's output.
+    between: int = 0  # One of its launches passes values to the next here.
 
     def shared_by(self, launches: int) -> list["Route"]:
         return [Route(*ends) for ends in pairwise([self.reads, *[self.between] * (launches - 1), self.writes])]
@@ -51,11 +51,11 @@ class NarrowTypes(NamedTuple):
     output: str | None = None
 
 
-class Layout(NamedTuple):
+class ArenaPlan(NamedTuple):
     routes: Sequence[Route] = (Route(),)  # one for each operation
     bytes_per_step: int = 0
     rounds: range = range(1)  # The operations run once for each. With a window, these are steps of it.
     narrow: NarrowTypes = NarrowTypes()
-    # Takes the place of all operations, for single steps and whatever else it has a plan for
+    # The chain replaces all operations for single steps, and for any other batch that it has a plan for.
     chain: Launcher | None = None
-    counters: int = 0  # kernels that count clipped values
+    counters: int = 0  # The number of kernels that count clipped values

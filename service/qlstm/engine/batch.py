@@ -31,32 +31,32 @@ from qlstm.model import Array
 if TYPE_CHECKING:
     from qlstm.engine.runner import Runner
 
-# Up to here, a kernel that uses host memory is quicker than a copy. No cache holds that memory, so each group that
-# reads a value or a row number crosses the bus for it.
+# Up to this size, a kernel that uses host memory is quicker than a copy. No cache holds that memory, so each group
+# that reads a value or a row number crosses the bus for it.
 _DIRECT_READ_BYTES = 24 << 10
-_DIRECT_WRITE_BYTES = 2 << 20  # of scattered writes; long runs are always quicker
+_DIRECT_WRITE_BYTES = 2 << 20  # This limit is for scattered writes. Contiguous ones always beat a copy.
 _LONG_UPLOAD_BYTES = 256 << 10
-# From here on, a copy of its own between a caller's array and the device is quicker than one more on the host.
-_STRAIGHT_BYTES = 256 << 10
-_MOST_LOOKS = 3000  # at a kernel's end mark: about 0.1 ms, for which this thread keeps the GIL
-# More exchanges than any step has.
+# From this size on, it is quicker to copy between a caller's array and the device than to go through staging memory.
+_UNSTAGED_BYTES = 256 << 10
+_MOST_POLLS = 3000  # Polling a kernel's end mark this often takes about 0.1 ms, with the GIL held.
+# No step has this many exchanges.
 _TAGS_PER_STEP = 16
 
 
 def header_bytes(size: int) -> int:
-    """Row numbers precede the input, and counts and flags the output, which all stay aligned."""
+    """Pads a header so that the data after it is aligned. The input's has row numbers, and the output's has flags."""
     return round_up(size, 256)
 
 
-def _pays(values: Array, staged: Array) -> bool:
-    """Only for one run of memory: a driver may copy rows that lie apart one by one."""
-    return values.nbytes >= _STRAIGHT_BYTES and values.dtype == staged.dtype and values.flags.c_contiguous
+def _should_skip_staging(values: Array, staged: Array) -> bool:
+    """The array must be contiguous, since a driver may copy separate rows one by one."""
+    return values.nbytes >= _UNSTAGED_BYTES and values.dtype == staged.dtype and values.flags.c_contiguous
 
 
-def _pieces(staged: Array, straight: "_Straight") -> Iterator[tuple[int, Array]]:
+def _pieces(staged: Array, unstaged: "_Unstaged") -> Iterator[tuple[int, Array]]:
     """The callers' arrays, and the staging memory between them."""
     done = 0
-    for start, values in straight:
+    for start, values in unstaged:
         if start > done:
             yield done, staged[done:start]
         yield start, values
@@ -92,13 +92,13 @@ class StagingSlot:
         self.taken = False
 
 
-_Straight = list[tuple[int, Array]]  # Callers' arrays, each with its place in the staging memory, in rising order
+_Unstaged = list[tuple[int, Array]]  # Callers' arrays, each with its place in the staging memory, in rising order
 
 
 class _BoundLaunch(NamedTuple):
     variant: Variant
-    shape: tuple[int, ...]  # all of BATCH_SHAPE but the tag
-    buffers: tuple[cl.Buffer, ...]  # before the pool
+    shape: tuple[int, ...]  # The fields of BATCH_SHAPE, without the tag
+    buffers: tuple[cl.Buffer, ...]  # The arguments that come before the pool
     own_pool: cl.Buffer | None
     last_buffers: list[cl.Buffer]
     grid: tuple[int, int]
@@ -130,9 +130,9 @@ class Batch:
         self._counts, self._flags = self._reports[:count_bytes].view(np.uint32), self._reports[-flags:]
         self._end_mark = slot.download.host.bytes[runner.output_offset - 1 :].data
         self._done: cl.Event | None = None
-        self._reported = False  # by its last launch
-        self._sources: _Straight = []
-        self._destinations: _Straight = []
+        self._reported = False  # Its last launch reported clipped or non-finite values.
+        self._sources: _Unstaged = []
+        self._destinations: _Unstaged = []
         self._copies_in_flight: list[cl.Event] = []  # pyopencl waits for a copy when its event is dropped.
         self.plan()
 
@@ -158,7 +158,7 @@ class Batch:
         host, first = slot.upload.host.buffer, launches[0]
         self._calls = self._bind(routed, slot.upload.device if self._copy_in else host, 0)
         self._calls_without_copy = None
-        # Only the first may need the host's memory, since each group of the others would wait for the bus.
+        # Only the first kernel may read the host's memory. In the others, each group would wait for the bus.
         if self._copy_in and runner.device.reaches_host and all(route.reads is not None for _, route in routed[1:]):
             if first.streams:
                 self._calls_without_copy = self._bind(routed, host, STREAMED_INPUT)
@@ -197,14 +197,14 @@ class Batch:
         )
 
     def upload_from(self, place: slice, values: Array) -> bool:
-        """Stands in for `input[place] = values`, where that pays. They must not change until the batch has ended."""
-        if is_straight := self._copy_in and _pays(values, self.input):
+        """Returns True if the device will fetch `values` for `input[place]`. They must not change until it has."""
+        if is_unstaged := self._copy_in and _should_skip_staging(values, self.input):
             self._sources.append((self._input_offset + place.start * self.input.strides[0], values))
-        return is_straight
+        return is_unstaged
 
     def download_to(self, place: slice, output: Array) -> bool:
-        """Stands in for reading `output[place]` afterwards, where that pays."""
-        if self._runner.device.shares_memory or not _pays(output, self.output):
+        """Returns True if the device will copy this part of the batch's output straight to `output`."""
+        if self._runner.device.shares_memory or not _should_skip_staging(output, self.output):
             return False
         start = self._runner.output_offset - self._download_offset + place.start * self.output.strides[0]
         self._destinations.append((start, output))
@@ -214,18 +214,18 @@ class Batch:
 
     def launch(self) -> None:
         runner = self._runner
-        inline_queue = None if runner.in_flight else self._inline_queue  # it would overtake the others
+        inline_queue = None if runner.in_flight else self._inline_queue  # It would overtake the batches in flight.
         queue = inline_queue or runner.queue
         # One access outside the pool would end every session on the device.
         if runner.pool is not None and self._rows.item(self._rows.argmax()) > runner.pool.rows:
             runner.pool.check(self._rows.view(np.int32))
         try:
-            # Behind another batch, a copy costs no time. Alone, a kernel that reads the host's memory overlaps that.
+            # Behind another batch, the upload costs no time. On an idle device, reading the host's memory is quicker.
             uncopied = None if runner.in_flight or self._sources else self._calls_without_copy
             before = self._start_upload() if self._copy_in and not uncopied else None
             self._end_mark[0] = 0
             pool = runner.pool_buffer
-            for first_time in runner.rounds:  # A kernel that needs no tag gets this in its place.
+            for first_time in runner.rounds:  # A kernel that needs no tag gets this number as its tag.
                 for call in uncopied or self._calls:
                     variant = call.variant
                     kernel = variant.inline_kernel if inline_queue else variant.kernel
@@ -240,7 +240,7 @@ class Batch:
                 done = self._start_download(queue)
             queue.flush()
             if inline_queue:
-                done.wait()  # or the next batch, on the other queue, could overtake it
+                done.wait()  # The next batch, on the other queue, must not overtake it.
         except cl.Error as error:
             raise DeviceError(f"OpenCL failed while starting a batch: {error}") from error
         self._done = done
@@ -275,7 +275,7 @@ class Batch:
         return self._done.command_execution_status <= cl.command_execution_status.COMPLETE
 
     def watcher(self) -> Callable[[], None]:
-        """A call for any thread, which returns when this launch has ended. It changes nothing."""
+        """Returns a function that blocks until this launch has ended. Any thread may call it."""
         return partial(_watch, self._done)
 
     def wait(self) -> None:
@@ -283,7 +283,7 @@ class Batch:
             return
         try:
             mark = self._end_mark
-            for _ in repeat(None, _MOST_LOOKS * self._marks_end):
+            for _ in repeat(None, _MOST_POLLS * self._marks_end):
                 if mark[0]:
                     break
             else:
@@ -311,7 +311,7 @@ class Batch:
         return bool(self._flags[0])
 
     def clear_reports(self) -> None:
-        """Kernels only ever raise a flag, and store no count of 0."""
+        """The host must zero the flags and counts, since kernels never write a zero to them."""
         self._reports[:] = 0
         if self._copy_out:
             device, zero = self._slot.download.device, np.zeros(1, np.uint8)

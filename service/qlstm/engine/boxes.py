@@ -9,12 +9,12 @@ import numpy as np
 from qlstm.model import Array
 from qlstm.model.wiring import source_of
 
-AXES = 4  # of EACH_POINT in kernels/fused_points.cl
-_MAX_BOXES = 4  # each is a loop to compile
+AXES = 4  # EACH_POINT in kernels/fused_points.cl has this many axes.
+_MAX_BOXES = 4  # Each box is another loop to compile.
 
 
 class Box(NamedTuple):
-    """Neighbouring entries of several lists, in each of which they are `first + point @ strides`."""
+    """A range of entries over which the indices of every list follow `first + point @ strides`."""
 
     entries: slice
     shape: tuple[int, ...]
@@ -22,7 +22,7 @@ class Box(NamedTuple):
 
 
 def find_boxes(lists: Array) -> list[Box] | None:
-    """Cuts [list, entry] into a few boxes, if it can be."""
+    """Cuts [list, entry] into a few boxes, or returns None if it would take too many."""
     boxes: list[Box] = []
     start = 0
     while start < lists.shape[1]:
@@ -51,7 +51,7 @@ def _leading_box(lists: Array) -> tuple[tuple[int, ...], Array]:
 
 
 def places_by_sources(operands: Array) -> Iterator[Array]:
-    """Splits the places of the labels [operand, place], so that within a share each operand has one source."""
+    """Splits the places of the labels [operand, place], so that within a part each operand has one source."""
     kinds = np.zeros(operands.shape[1], np.int64)
     for sources in source_of(operands):
         if sources.min() != sources.max():

@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 PATIENCE_SECONDS = 300  # A child has hung if it finishes no kernel in a whole period of this length.
 
 _COMMAND = (sys.executable, "-P", "-c", f"from {__name__} import main; main()")
-# The child's standard output holds only these.
+# The child writes only these to its standard output.
 _OPENED, _PROGRESS, _DONE = b"o", b".", b"d"
 _QUOTED_CHARACTERS = 600
 _PR_SET_PDEATHSIG = 1
@@ -65,7 +65,7 @@ class Builder:
     def __init__(self, device: Device) -> None:
         self._info = device.info
         self._records = platformdirs.user_cache_path("qlstm") / "built"
-        self._safe: set[str] = set()  # This serves where the cache folder cannot be written.
+        self._safe: set[str] = set()  # It records good builds even if the cache folder cannot be written.
         self._lock = threading.Lock()
         self._children: set[subprocess.Popen[bytes]] = set()
         self._stopped = False
@@ -97,7 +97,7 @@ class Builder:
         return key in self._safe or os.path.exists(self._records / key)
 
     def _try_in_child(self, builds: list[Build]) -> bool:
-        """False if the child could not use the device, as where a GPU admits only one process."""
+        """Returns False if the child could not use the device, as where a GPU admits only one process."""
         request = pickle.dumps((os.getpid(), self._info.index, self._info.name, builds))
         with self._lock:
             if self._stopped:
@@ -153,7 +153,7 @@ def launch_empty(queue: cl.CommandQueue, kernel: cl.Kernel, group_size: int, buf
 
 
 def main() -> None:
-    """The child's whole life."""
+    """The child process runs this."""
     # The signal comes when the thread that started the child ends, and that thread waits for the child.
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -161,7 +161,7 @@ def main() -> None:
     if sys.platform == "linux" and os.getppid() != parent:
         return
     report = os.dup(1)
-    os.dup2(2, 1)  # Drivers print too.
+    os.dup2(2, 1)  # What drivers print must go to standard error.
     try:
         info = next((each for each in list_devices() if (each.index, each.name) == (index, name)), None)
         if info is None:

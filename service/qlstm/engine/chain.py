@@ -13,17 +13,17 @@ from qlstm.engine.operation import COUNT_BYTES, Launch, Launcher, Link, Linkable
 from qlstm.engine.source import Defines, linked_source
 from qlstm.model import Model
 
-# One group reads all the weights, where a kernel of its own spreads them over the device. It reads so many in the time
-# of a launch.
+# In a chain one group reads all the weights, which separate kernels would spread over the device. A group reads this
+# many bytes in the time that a launch takes.
 _BYTES_PER_LAUNCH = 700 << 10
-_READING_SESSIONS = 8  # A group takes as long for its weights as for so many sessions.
+_READING_SESSIONS = 8  # Reading the weights takes a group as long as computing this many sessions.
 # Past these, separate kernels gain more by running a sequence's steps side by side than their launches cost.
 _MOST_STEPS, _MOST_ROUNDS = 4, 2
 _OWN_LOCAL_BYTES = 1024
 
 
-class _Form(NamedTuple):
-    """The links for groups of so many sessions."""
+class _ChainPlan(NamedTuple):
+    """The chain's links for groups that take `sessions` sessions."""
 
     sessions: int
     links: list[Link]
@@ -47,18 +47,18 @@ def chain_of(
     arena_bytes: int,
     counters: int,
 ) -> "Chain | None":
-    """None if the separate kernels are quicker. `arena_bytes` is what they need for a step."""
+    """Returns None if the separate kernels are quicker. `arena_bytes` is what they need for a step."""
     family, linkable = device.family, [each for each in operations if isinstance(each, Linkable)]
     if not family.chains or not 1 < len(linkable) == len(operations):
         return None
 
-    def form(slots: int, sequence: bool) -> _Form:
+    def chain_plan(slots: int, sequence: bool) -> _ChainPlan:
         linked = [each.links(family.block(slots), sequence) for each in linkable]
         shared = [part for links, route in zip(linked, routes, strict=True) for part in route.shared_by(len(links))]
-        return _Form(family.block(slots), [link for links in linked for link in links], shared)
+        return _ChainPlan(family.block(slots), [link for links in linked for link in links], shared)
 
     fewest, *more = family.slot_choices
-    for_steps, for_sequences = [form(slots, False) for slots in (fewest, *more[-2:])], form(fewest, True)
+    for_steps, for_sequences = [chain_plan(slots, False) for slots in (fewest, *more[-2:])], chain_plan(fewest, True)
     if not all(each.pays(device, 1) for each in for_steps):
         return None
     takes_sequences = not model.feeds_back and for_sequences.pays(device, _MOST_STEPS)
@@ -66,14 +66,14 @@ def chain_of(
 
 
 class Chain:
-    """It takes every batch of single steps, and small ones of a few."""
+    """A chain runs every batch of single steps, and small batches of a few steps."""
 
     def __init__(
         self,
         device: Device,
         model: Model,
-        for_steps: list[_Form],
-        for_sequences: list[_Form],
+        for_steps: list[_ChainPlan],
+        for_sequences: list[_ChainPlan],
         arena_bytes: int,
         counters: int,
     ) -> None:
@@ -87,18 +87,19 @@ class Chain:
             "ARENA_BYTES": self.bytes_per_step,
             "INPUT_PLACE": arena_bytes,
         }
-        links = [link for form in (*for_steps, *for_sequences) for link in form.links]
+        links = [link for chain_plan in (*for_steps, *for_sequences) for link in chain_plan.links]
         parts = {id(each): each for link in links for each in link.variant.constants}
         offsets = [0, *accumulate(round_up(each.size, 256) for each in parts.values())]
         self._offsets = dict(zip(parts, offsets, strict=False))
         self._constants = _joined(device, list(parts.values()), offsets)
         self._for_steps, self._for_sequences = (
-            {form.sessions: self._variant(form) for form in forms} for forms in (for_steps, for_sequences)
+            {chain_plan.sessions: self._variant(chain_plan) for chain_plan in plans}
+            for plans in (for_steps, for_sequences)
         )
         self.variants = [*self._for_steps.values(), *self._for_sequences.values()]
 
     def plan(self, sessions: int, steps: int, waiting: bool) -> list[Launch]:
-        """Nothing, if the separate kernels are quicker."""
+        """Returns no launches if the separate kernels are quicker."""
 
         def rounds(size: int) -> int:
             return divide_up(sessions, size * self._device.info.compute_units)
@@ -110,9 +111,9 @@ class Chain:
         size = min(sizes, key=lambda size: rounds(size) * (size + _READING_SESSIONS))
         return [Launch(variants[size], divide_up(sessions, size), writes_runs=True, streams=True)]
 
-    def _variant(self, form: _Form) -> Variant:
+    def _variant(self, chain_plan: _ChainPlan) -> Variant:
         calls, sources = [], []
-        for number, (link, (reads, writes, _)) in enumerate(zip(form.links, form.routes, strict=True)):
+        for number, (link, (reads, writes, _)) in enumerate(zip(chain_plan.links, chain_plan.routes, strict=True)):
             variant, source = link.variant, "THE_INPUT" if reads is None else f"IN_ARENA({reads})"
             result = "THE_OUTPUT" if writes is None else f"IN_ARENA({writes})"
             arguments = [f"LINK({source}, {result})"]
@@ -120,14 +121,14 @@ class Chain:
             arguments += ["own_arena"] * variant.uses_arena + ["0"] * (variant.spill_bytes is not None)
             calls.append(f"{variant.files[-1]}_{number}({', '.join(arguments)})")
             sources.append(linked_source(variant.files, variant.defines, f"_{number}"))
-        sizes = {"GROUP_SESSIONS": form.sessions, "WORKSPACE_BYTES": form.local_bytes}
+        sizes = {"GROUP_SESSIONS": chain_plan.sessions, "WORKSPACE_BYTES": chain_plan.local_bytes}
         defines = {**self._defines, **sizes, "LINKS": "; \\\n    NEXT_LINK; \\\n    ".join(calls)}
         files, constants = ("bus", "chain"), [self._constants]
         return Variant(self._device, files, defines, constants, uses_arena=True, linked="\n".join(sources))
 
 
 def _joined(device: Device, parts: list[cl.Buffer], offsets: list[int]) -> cl.Buffer:
-    """Each buffer among a kernel's arguments adds to the time of its launch."""
+    """Joins buffers into one, since each argument of a kernel adds to the time of its launch."""
     queue = device.queue()
     whole = device.buffer(queue, offsets[-1])
     for part, offset in zip(parts, offsets, strict=False):

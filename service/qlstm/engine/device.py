@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# The compiler's own words go to our log instead of pyopencl's notice that there were some.
+# We log the compiler's output ourselves, so pyopencl's warning about it is not needed.
 warnings.filterwarnings("ignore", category=cl.CompilerWarning)
 
 
@@ -46,7 +46,8 @@ class GroupTooLarge(DeviceError):
 
 
 def largest_group(kernel: cl.Kernel, handle: cl.Device) -> int:
-    # NVIDIA's driver says 256 of kernels that run with more. Its compiler makes a kernel fit reqd_work_group_size.
+    # NVIDIA's driver reports 256 even for kernels that run with more. Its compiler makes a kernel fit
+    # reqd_work_group_size.
     if handle.platform.name.strip() == NVIDIA:
         return handle.max_work_group_size
     return kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, handle)
@@ -84,7 +85,7 @@ class Device:
 
     @property
     def may_limit_groups(self) -> bool:
-        """Whether a kernel may take smaller groups than the device does, which shows only once it is built."""
+        """Whether a kernel's group size limit may be below the device's. That limit is known only once it is built."""
         return self.info.kind != "cpu" and self.info.platform != NVIDIA
 
     def fit_groups(self, load: Callable[["Device"], T]) -> T:
@@ -111,12 +112,12 @@ class Device:
         return program
 
     def pin(self, address: int, size: int) -> object:
-        """Speeds up copies to and from this memory while the result lives, which must not outlast it.
+        """Speeds up copies to and from this memory while the result lives. Drop the result before the memory.
 
         OpenCL has no call for that, but drivers pin the memory that a buffer is made on.
         """
         memory = (ctypes.c_byte * size).from_address(address)
-        with suppress(cl.Error):  # The copies are right without it.
+        with suppress(cl.Error):  # Copies also work without pinning.
             buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR, hostbuf=memory)
             cl.enqueue_copy(queue := self.queue(), self.buffer(queue, 1), buffer, byte_count=1).wait()
             return buffer

@@ -30,7 +30,7 @@ class DeviceInfo:
     memory_bytes: int
     compute_units: int
     handle: cl.Device = field(repr=False, compare=False)
-    # The same processor through a driver that runs a kernel on the calling thread, where PoCL offers one.
+    # PoCL may also offer the same processor through a driver that runs kernels on the calling thread.
     inline_handle: cl.Device | None = field(default=None, repr=False, compare=False)
 
     def handle_for(self, inline: bool) -> cl.Device:
@@ -47,7 +47,7 @@ def list_devices() -> list[DeviceInfo]:
         try:
             found.update({device.int_ptr: device for device in platform.get_devices()})
         except cl.Error:
-            continue  # a driver that is installed without its hardware
+            continue  # This driver is installed without its hardware.
     inline = {device.platform.int_ptr: device for device in found.values() if _runs_inline(device)}
     devices = [device for device in found.values() if not _runs_inline(device)] or list(inline.values())
     devices.sort(key=lambda device: _KINDS.index(_kind(device)))

@@ -33,7 +33,7 @@ class Family:
 
     name: str
     lanes: int  # cells in one work-item's value
-    chunk_bytes: int  # operand bytes that one turn of the product's loop takes from a session
+    chunk_bytes: int  # One iteration of the product's loop reads this many operand bytes of a session.
     max_warps: int  # in one group
     slot_choices: tuple[int, ...]  # sessions that a work-item may hold sums for
     local_bytes: int
@@ -71,7 +71,7 @@ class Family:
         return round_up(size, max(16, self.chunk_bytes // operand_bytes))
 
     def stride(self, size: int, operand_bytes: int) -> int:
-        """Operands from one session's row to the next. The extra 16 bytes spread sessions over memory banks."""
+        """The distance between two sessions' rows, in operands. 16 extra bytes spread sessions over memory banks."""
         return round_up(size, ROW_PADDING) + 16 // operand_bytes
 
     def tile_defines(self, slots: int, warps: int) -> Defines:
@@ -126,7 +126,7 @@ def choose_family(info: DeviceInfo, name: str | None) -> Family:
         flags = _processor_flags()
         # The sums of a tile must fit the vector registers: 32 with AVX-512, else 16.
         lanes, slots = (16, 4) if "avx512bw" in flags else (8, 2)
-        # Where other programs take the cores, a member waits for a time slice in every step. So its waits add up.
+        # Where other programs take the cores, a team member waits for a time slice in every step, and its waits add up.
         own: Defines = {"VNNI": "avx512_vnni" in flags, "PATIENCE": 1 << 22, "FORGIVEN": 1 << 12}
         return Family(name, lanes, 4, 1, (1, slots), local_bytes, own, teams_can_wait=True)
     if handle.max_work_group_size < 32:

@@ -21,14 +21,14 @@ class _FloatProduct(Product):
 def _product(device: Device, matrix_dtype: str) -> _FloatProduct:
     family = device.family
     half = family.name == "tensor-core" and matrix_dtype != "float32"
-    # float16 holds every int8 exactly, so tensor cores take int8 weights as that.
+    # float16 holds every int8 exactly, so tensor cores take int8 weights as float16.
     dtype = "float16" if half else matrix_dtype
     defines = {"WEIGHT_BITS": 8 * np.dtype(dtype).itemsize, "HALF_OPERANDS": half}
     return _FloatProduct(family, "float", 2 if half else 4, defines, dtype)
 
 
 def activation_constant(name: str) -> str:
-    """Its name in kernels/float_math.cl."""
+    """The activation's name in kernels/float_math.cl."""
     return "IDENTITY" if name == "none" else name.upper()
 
 

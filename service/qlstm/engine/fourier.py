@@ -1,4 +1,4 @@
-"""The Fourier transform of real rows as stages of a fused kernel: a complex one of half the points, and a mixing."""
+"""A real Fourier transform as stages of a fused kernel: a complex transform of half the points, then a mixing stage."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from qlstm.engine.schedule import FunctionCall, Schedule
 from qlstm.model import Array
 from qlstm.model.wiring import constant_labels
 
-_FEWEST_POINTS = 64  # Below that, a product is quicker.
+_FEWEST_POINTS = 64  # With fewer points, a matrix product is quicker.
 
 
 def has_fast_transform(points: int) -> bool:
@@ -57,7 +57,7 @@ def _mix(schedule: Schedule, own: Array, mirrored: Array, weights: Array, *, pla
 
 
 def _transform(schedule: Schedule, labels: Array, sign: int) -> Array:
-    """Of complex rows, as [row, part, point]."""
+    """The complex transform of rows that are given as [row, part, point]."""
     rows, _, points = labels.shape
     pairs, stages = np.arange(points // 2), points.bit_length() - 1
     source = schedule.in_work(labels)

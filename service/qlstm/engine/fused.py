@@ -14,8 +14,8 @@ from qlstm.engine.source import C_TYPES, Define, literal
 from qlstm.model import OPERATORS, Array
 
 _FILES = ("tile", "float_math", "fused_points", "fused_ends", "fused_history", "fused_rows", "fused_fourier", "fused")
-_VECTOR_BYTES = 64  # a load may reach this far past the end of a value
-_MAX_LOCAL_BYTES = 100 << 10  # on a GPU; with more, a compute unit would hold only one group
+_VECTOR_BYTES = 64  # A load may reach this far past the end of a value.
+_MAX_LOCAL_BYTES = 100 << 10  # With more, a GPU's compute unit would hold only one group.
 _FEW_STAGES = 24
 _SPILLING_GROUPS = 4  # for each compute unit
 

@@ -12,13 +12,13 @@ from qlstm.engine.source import C_TYPES, Defines
 from qlstm.model import Array, FixedPointStage, FloatStage, GemmSpec, IntegerStage
 
 _MAX_STAGED_BYTES = 200 << 10
-_LINKED_STEPS = 4  # of a short sequence, that share one reading of the weights
+_LINKED_STEPS = 4  # This many steps of a short sequence share one read of the weights.
 _STAGING_TURNS = 0.4  # The time that a group takes to stage its operands, in turns of its warps
 
 
 @dataclass(frozen=True)
 class Product:
-    """How a layer's matrices meet its signals."""
+    """The number types with which a layer multiplies its matrices and its inputs."""
 
     family: Family
     number: str  # "integer" or "float", as the kernels' files are named

@@ -14,7 +14,7 @@ _LOCATION_HOST_NV = 1
 
 class HostMemory(NamedTuple):
     buffer: cl.Buffer
-    bytes: Array  # mapped for as long as it lives
+    bytes: Array  # It stays mapped for as long as it lives.
 
 
 def allocate(queue: cl.CommandQueue, size: int) -> HostMemory:
@@ -31,7 +31,7 @@ def mapped(queue: cl.CommandQueue, buffer: cl.Buffer) -> Array:
 
 
 def kernels_can_use(queue: cl.CommandQueue, probe: cl.Program) -> bool:
-    """OpenCL leaves a kernel's use of mapped memory undefined, so try it where there is only one copy of the bytes."""
+    """OpenCL leaves a kernel's use of mapped memory undefined, so this tests it on memory that is not mirrored."""
     if queue.device.type != cl.device_type.CPU and "cl_nv_create_buffer" not in queue.device.extensions:
         return False
     memory, kernel = allocate(queue, 4096), cl.Kernel(probe, "probe")

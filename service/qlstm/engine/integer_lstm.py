@@ -49,7 +49,7 @@ def integer_arithmetic(device: Device, layer: IntegerLstm) -> LstmArithmetic:
     }
 
     multipliers = family.interleave_gates(np.repeat(np.array([[gate.input] for gate in gates]), layer.cells, axis=1))
-    multipliers[multipliers[:, 0] == 0, 1] = -1  # any exponent does for padding, and this one keeps the quick stage
+    multipliers[multipliers[:, 0] == 0, 1] = -1  # Any exponent does for padding, and this one allows the fast path.
     stage = FixedPointStage(multiplier=multipliers[:, 0], exponent=multipliers[:, 1], dtype="int16")
     input_product = GemmSpec(input_weights.T, a_zero_point=layer.input.zero_point, bias=early_bias, stage=stage)
     return LstmArithmetic(

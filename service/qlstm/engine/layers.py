@@ -20,7 +20,7 @@ from qlstm.model.moving_layers import Rearrangement
 from qlstm.model.signal import MAX_SIGNAL_SIZE
 from qlstm.model.wiring import ZERO, constant_labels
 
-# A tiled product costs a launch, and reads its weights once for many steps. That pays from this many weights on,
+# A tiled product costs a launch, but reads its weights once for many steps. It is quicker from this many weights on,
 # or from an eighth of them if a step uses each many times.
 TILED_WEIGHTS = 8192
 _MANY_USES = 256
@@ -28,7 +28,7 @@ _MANY_USES = 256
 
 @singledispatch
 def lower(layer: model.Layer, reads: Array, site: Site) -> Value | Array:
-    """From the labels that the layer reads to its output, or the labels of that."""
+    """Takes the labels that the layer reads, and returns its output as a value or as labels."""
     raise InvalidModel(f"there is no kernel for a layer of class {type(layer).__name__}")
 
 
@@ -206,7 +206,7 @@ def _(layer: model.OverlapAdd, reads: Array, site: Site) -> Value | Array:
         total = site.apply("Add", earlier, reads).labels
         site.keep("overlap", total[hop:])
         return total[:hop]
-    if schedule.whole(reads) is schedule.input:  # It may be narrow.
+    if schedule.whole(reads) is schedule.input:  # The input may be PCM or float16.
         reads = schedule.pointwise("COPY", [reads]).labels
     source, result = schedule.finished(reads, "float32"), schedule.value(hop)
     before, after = site.state("overlap", layer.kept), site.next_state("overlap", layer.kept)

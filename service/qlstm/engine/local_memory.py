@@ -37,7 +37,7 @@ def probed_bytes(info: DeviceInfo, wanted: int) -> int:
 def _try_local_array(handle: cl.Device, size: int) -> str | None:
     sums = np.zeros(_PROBE_GROUP, np.uint32)
     try:
-        context = cl.Context([handle])  # of its own, since a failed launch can spoil a context for good
+        context = cl.Context([handle])  # The probe has its own context, since a failed launch can spoil one for good.
         queue = cl.CommandQueue(context)
         program = cl.Program(context, f"#define LOCAL_BYTES {size}\n{kernel_text('probe_local')}").build()
         buffer = cl.Buffer(context, cl.mem_flags.WRITE_ONLY, sums.nbytes)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable
 
-from qlstm.engine.arena import Layout, NarrowTypes, Route, plan_places
+from qlstm.engine.arena import ArenaPlan, NarrowTypes, Route, plan_places
 from qlstm.engine.chain import chain_of
 from qlstm.engine.device import Device
 from qlstm.engine.fused import FusedOperation
@@ -21,7 +21,7 @@ _MAX_STAGES, _STAGES_PER_TILED = 128, 6
 
 def lower_model(
     device: Device, model: Model, places: list[StatePlace], *, may_chain: bool = True
-) -> tuple[list[Launcher], Layout]:
+) -> tuple[list[Launcher], ArenaPlan]:
     schedule = _schedule(device, model, places)
     narrow = _narrow_types(device, model, schedule)
     sizes: dict[Hashable, int] = {}
@@ -52,7 +52,7 @@ def lower_model(
     stages = sum(len(each.stages) if isinstance(each, Fused) else _STAGES_PER_TILED for each in schedule.kernels)
     may_chain &= stages <= _MAX_STAGES
     chain = chain_of(device, model, operations, routes, total, len(counters)) if may_chain else None
-    return operations, Layout(
+    return operations, ArenaPlan(
         routes, chain.bytes_per_step if chain else total, narrow=narrow, chain=chain, counters=len(counters)
     )
 
@@ -74,7 +74,7 @@ def _narrow_types(device: Device, model: Model, schedule: Schedule) -> NarrowTyp
 
 def _schedule(device: Device, model: Model, places: list[StatePlace]) -> Schedule:
     schedule = Schedule(model.input.size, model.input.dtype, device.family.lanes)
-    # What each of the model's sources has become. A layer that only moves values is just other labels.
+    # What each of the model's sources has become. A layer that only moves values becomes a list of labels.
     lowered: dict[int, Value | Array] = {INPUT: schedule.input}
 
     def labels(source: int) -> Array:
@@ -89,7 +89,7 @@ def _schedule(device: Device, model: Model, places: list[StatePlace]) -> Schedul
                 result[at] = labels(source)[elements]
         return result
 
-    # States that read a later layer, by the last source that they wait for.
+    # These states read a later layer. Each is listed under the last source that it waits for.
     waiting: dict[int, list[tuple[Site, Wire]]] = defaultdict(list)
     for source, (layer, wire, place) in enumerate(
         zip(model.layers, model.wiring.reads, places, strict=True), FIRST_LAYER

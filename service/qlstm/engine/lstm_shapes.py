@@ -12,22 +12,22 @@ _STREAMED_WEIGHT_BYTES = 90e3, 12e3  # by a whole group, and by one warp
 _NEAR_WEIGHT_BYTES = 200e3, 60e3
 _STAGED_BYTES = 50e3
 _TENSOR_CORE_OPERAND_BYTES = 3e6  # multiplications, times the bytes of an operand
-_SPLITTING_SESSIONS = 16  # Splitting a float32 weight takes as long as multiplying it by so many.
+_SPLITTING_SESSIONS = 16  # Splitting a float32 weight takes as long as multiplying it for this many sessions.
 _PORTABLE_MULTIPLICATIONS = 1e5
 _CELLS = 700
 _EXCHANGE_MICROSECONDS = 1.2
 _BUS_MICROSECONDS, _COPY_MICROSECONDS = 0.6, 1.5
 _BUS_BYTES = 25e3  # of an input that the host has just written
 _SLIVER_MICROSECONDS = 0.05
-_CACHE_BYTES = 64 << 10  # of weights that stay beside a compute unit from step to step
+_CACHE_BYTES = 64 << 10  # This much of the weights stays in a compute unit's cache from step to step.
 
-_REGISTER_BYTES = 256  # of weights that a work-item can hold
+_REGISTER_BYTES = 256  # A work-item can hold this much of the weights.
 _MAX_PARTS_BYTES = 24 << 10
 _MIN_SPLIT_BYTES = 256  # of operands for one warp
 _DEEP_GATE_BYTES, _MIN_GATE_SPLIT_BYTES = 512, 128
 _CPU_BLOCKS = 4
 _CPU_MEMBER_BYTES, _MOST_CPU_MEMBERS = 256 << 10, 8
-_MAILBOXES = 4  # kernels/team.cl's
+_MAILBOXES = 4  # This must match kernels/team.cl.
 
 
 def _power_of_two_in(count: int) -> int:
@@ -69,7 +69,7 @@ class ShapeChooser:
         return list(dict.fromkeys(best))
 
     def bucket(self, sessions: int) -> int:
-        """A count that stands for its neighbours, so that few estimates are ever made."""
+        """Rounds the number of sessions up, so that few estimates are ever made."""
         return sessions if self.family.is_cpu and sessions < 128 else round_up(sessions, 4 if sessions < 128 else 32)
 
     def best(self, shapes: list[Shape], sessions: int, waiting: bool) -> Shape:
@@ -96,7 +96,7 @@ class ShapeChooser:
             teams = sorted({divide_up(self._tiles, share) for share in shares})
             shapes = [self._gpu_shape(sequence, slots, team) for team in teams for slots in family.slot_choices]
             shapes += [replace(shape, resident=True) for shape in shapes]
-        # Only the smallest may keep its workspace in global memory.
+        # Only the smallest shape may keep its workspace in global memory.
         return [shapes[0], *(shape for shape in shapes[1:] if not self.spills(shape))]
 
     def lone_shape(self, sequence: bool, sessions: int) -> Shape:
@@ -150,7 +150,7 @@ class ShapeChooser:
         return self.family.tile_channels * self.operand_bytes * sum(n * depth for n, depth in self._products(shape))
 
     def _keeps_weights_in_registers(self, shape: Shape) -> bool:
-        """The compiler loads them once for a whole sequence, if each warp always multiplies the same few."""
+        """The compiler loads weights once for a whole sequence if each warp always multiplies the same few."""
         if self.family.name != "tensor-core" or not shape.sequence or shape.resident or self.layer.projection:
             return False
         (tiles, depth), splits = self._products(shape)[0], self.gate_splits(shape)
@@ -179,7 +179,7 @@ class ShapeChooser:
         for (count, size), splits in list(zip(products, all_splits, strict=True))[: 1 + layer.projection]:
             count, size = count * splits, size // splits
             tile_bytes = 0 if in_registers else family.tile_channels * size * self.operand_bytes
-            busy = min(count * shape.blocks, 4) / 4  # a compute unit has four schedulers
+            busy = min(count * shape.blocks, 4) / 4  # A compute unit has four schedulers.
             reading = count * tile_bytes / group_rate
             # The limits overlap, but not wholly.
             time += reading / 8 + max(
@@ -196,11 +196,11 @@ class ShapeChooser:
             time += min(shape.team - 1, 8) * _BUS_MICROSECONDS + (shape.team > DIRECT_READERS) * _COPY_MICROSECONDS
             time += shape.team * _SLIVER_MICROSECONDS * (not layer.projection)
         time += sum(_EXCHANGE_MICROSECONDS + 8 * places * words / _STAGED_BYTES for words in self._exchanges(shape))
-        # A little against larger teams, so that near ties do not each cost a kernel.
+        # Larger teams get a small penalty, so that near ties do not each need another kernel.
         return (time + 0.02 * shape.team.bit_length()) * divide_up(shape.groups(sessions), self.compute_units)
 
     def can_stream(self, shape: Shape) -> bool:
-        """Whether it gains from reading a large input as it goes. Work that far outlasts the bus does not."""
+        """Whether reading a large input while computing is a gain. It is none if computing takes far longer."""
         if shape.team > 1 or "USES_BUS" not in self.family.defines:
             return False
         sessions = shape.sessions * self.compute_units
@@ -210,7 +210,7 @@ class ShapeChooser:
         )
 
     def _exchanges(self, shape: Shape) -> list[int]:
-        """The words for each session in each exchange of a step, or a few more."""
+        """An upper bound on the words per session in each exchange of a step."""
         layer = self.layer
         if shape.team == 1:
             return []

@@ -15,12 +15,13 @@ from qlstm.engine.source import Defines, program_source
 
 # The arguments in kernels/batch.cl's BATCH_ARGUMENTS.
 BATCH_ARGUMENT_COUNT = 7
-BATCH_SHAPE = struct.Struct("8I")  # the first of them
-NARROW_INPUT, NARROW_OUTPUT, STREAMED_INPUT, RELAYED_INPUT, MARKS_END = 1, 2, 4, 8, 16  # its modes
-COUNT_BYTES = 4  # of a CLIP_COUNT in kernels/batch.cl
+BATCH_SHAPE = struct.Struct("8I")  # The first of those arguments
+NARROW_INPUT, NARROW_OUTPUT, STREAMED_INPUT, RELAYED_INPUT, MARKS_END = 1, 2, 4, 8, 16  # The bits of its `modes` field
+COUNT_BYTES = 4  # The size of a CLIP_COUNT in kernels/batch.cl
 RELAY_BYTES = 512 << 10
-MAILBOX_START = 512 + RELAY_BYTES  # kernels/common.cl's
-LINK_BYTES = 96 << 10  # of local memory, where a link has the choice. The rest of that memory is the group's cache.
+MAILBOX_START = 512 + RELAY_BYTES  # This must match kernels/common.cl.
+# A link that can choose takes this much local memory, which leaves the rest as the group's cache.
+LINK_BYTES = 96 << 10
 DIRECT_READERS = 16  # With more groups that read each value of the input, a copy to the device is quicker.
 
 
@@ -37,16 +38,16 @@ class Variant:
     """One specialisation of a kernel, with the constants that follow its batch arguments."""
 
     device: Device
-    files: Sequence[str]  # the last one holds the kernel of the same name
+    files: Sequence[str]  # The last file holds the kernel, which has that file's name.
     defines: Defines
     constants: Sequence[cl.Buffer]
     # The global memory that each group needs for itself, passed last; None if the kernel takes none.
     spill_bytes: int | None = None
     mail_bytes: int = 0  # the team memory that it needs, if its groups wait for each other
-    uses_arena: bool = False  # it takes the arena after its constants, and finds its own places there
-    # Of a step, as the bytes of weights that a product reads in that time. None is its constants.
+    uses_arena: bool = False  # The kernel takes the whole arena as an argument, after its constants.
+    # The time of a step, in bytes of weights that a product could read meanwhile. None means the size of `constants`.
     cost: int | None = None
-    single_steps: bool = False  # it is of no use for sequences
+    single_steps: bool = False  # The kernel cannot run sequences.
     linked: str = ""  # the source of the functions that its files call
 
     @cached_property
@@ -99,7 +100,7 @@ class Link(NamedTuple):
 
     variant: Variant
     local_bytes: int
-    weight_bytes: int = 0  # that the group reads in a step
+    weight_bytes: int = 0  # The group reads this much in a step.
 
 
 class Launcher(Protocol):
@@ -119,7 +120,7 @@ class Launcher(Protocol):
 @runtime_checkable
 class Linkable(Protocol):
     def links(self, sessions: int, sequence: bool) -> list[Link]:
-        """As `plan`, for a group of the most warps that takes so many sessions."""
+        """As `plan`, for one group that has the most warps and takes `sessions` sessions."""
 
 
 def item_group_size(device: Device, values: int) -> int:

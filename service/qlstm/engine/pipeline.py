@@ -47,9 +47,9 @@ class Pipeline:
             self.pool = StatePool(device, self._queue, model, rows)
             places = self.pool.layout.places
             if model.window:
-                operations, layout = lower_windowed(device, model, places[0])
+                operations, arena_plan = lower_windowed(device, model, places[0])
             else:
-                operations, layout = lower_model(device, model, places)
+                operations, arena_plan = lower_model(device, model, places)
             ports = Port(model.input.size, model.input.dtype), Port(model.output.size, model.output.dtype)
             signals = [model.output, *(signal for layer in model.layers for signal in (layer.input, layer.output))]
             self._runner = Runner(
@@ -59,22 +59,22 @@ class Pipeline:
                 ports,
                 pool=self.pool,
                 depth=self.depth,
-                layout=layout,
+                arena_plan=arena_plan,
                 can_fault=not all(signal.quantized for signal in signals),
                 max_work=max_work,
             )
             if precompile or device.may_limit_groups:
                 self._runner.precompile(builder)
-        self.narrow = layout.narrow
+        self.narrow = arena_plan.narrow
         self.clipped = 0  # Values that `quantize` layers have clipped in `run` and `infer`
         self.max_sessions, self.max_work = self._runner.max_sessions, self._runner.max_work
-        # Of one session in a batch. Windows do not wait for each other.
+        # The most steps of one session in a batch. A model with a window can run its steps side by side.
         self.max_steps = 1 if model.feeds_back and not model.window else self.max_work
 
     def batch(self, sessions: int, steps: int, narrow_input: bool = False, narrow_output: bool = False) -> Batch:
         """Take a staging slot. Targets must be distinct, and none may be a source in the same batch.
 
-        A narrow end has the 16-bit type that `self.narrow` names for it, so half as many bytes cross the bus.
+        A narrow input or output has the 16-bit type that `self.narrow` names, so half as many bytes cross the bus.
         Raises PoolFull, and changes nothing, if there is no memory for a batch of this size.
         """
         if (narrow_input and not self.narrow.input) or (narrow_output and not self.narrow.output):
@@ -137,7 +137,7 @@ class Pipeline:
 
     def close(self) -> None:
         """Free the device memory. The pipeline cannot be used again."""
-        with suppress(cl.Error):  # a failed device has nothing left to finish
+        with suppress(cl.Error):  # A failed device has nothing left to finish.
             self._queue.finish()
             self.pool.close()
         self._runner.close()

@@ -15,7 +15,7 @@ from qlstm.engine.source import program_source
 from qlstm.errors import DeviceError, PoolFull
 from qlstm.model import Array, Model
 
-# Holds the fresh state for ever. A new session names it as its source, so no row ever needs clearing.
+# This row always holds the fresh state. A new session names it as its source, so no row ever needs clearing.
 FRESH_ROW = 0
 _FIRST_BYTES = 64 << 10
 _TRANSFER_BYTES = 4 << 20
@@ -44,10 +44,10 @@ class RowLayout:
 
 
 class _Transfer(NamedTuple):
-    """What rows pass through between the pool and the host."""
+    """The buffers through which rows pass between the pool and the host."""
 
     host: Array
-    dense: cl.Buffer  # The host's memory itself, where kernels can use that
+    dense: cl.Buffer  # This is the host's memory itself if kernels can use that.
     host_numbers: Array
     row_numbers: cl.Buffer
 
@@ -57,7 +57,7 @@ class _Transfer(NamedTuple):
 
 
 class StatePool:
-    """It starts small and grows as rows are taken, up to `capacity` or the device's largest buffer.
+    """The pool starts small and grows as rows are taken, up to `capacity` or the device's largest buffer.
 
     Growing replaces `buffer`, behind the batches launched so far. `rows` is the highest row that it holds now.
     """
@@ -91,7 +91,7 @@ class StatePool:
 
     @property
     def free(self) -> int:
-        """Counts the rows that it has yet to grow by, unless the device refused its last growth."""
+        """This includes the rows that the pool can still grow by, unless the device refused its last growth."""
         return self._ceiling - self.used
 
     def allocate(self, count: int) -> Array:
@@ -129,7 +129,7 @@ class StatePool:
         self.buffer, self.rows, self._transfer, self._free_rows, self._taken = buffer, rows, transfer, free_rows, taken
 
     def _mapped(self, buffer: cl.Buffer) -> Array | None:
-        """The rows themselves, where the device's memory is the host's."""
+        """Maps the pool's rows, if the device shares the host's memory."""
         if not self._device.shares_memory:
             return None
         return host_memory.mapped(self._queue, buffer).reshape(-1, self.layout.row_bytes)
@@ -195,7 +195,7 @@ class StatePool:
                 self._in_place[chosen] = padded_rows
 
     def _move(self, queue: cl.CommandQueue, rows: Array, into_pool: bool) -> None:
-        """Between these rows and the first of the transfer's host memory."""
+        """Copies between these rows and the start of the transfer's host memory."""
         transfer, copies = self._transfer, not self._device.reaches_host
         transfer.host_numbers[: len(rows)] = rows
         if copies:

@@ -1,4 +1,4 @@
-"""Operations in order, with the memory that their batches need. It grows only for a batch larger than all before."""
+"""Runs operations in order, and owns their batches' memory, which grows only for a batch larger than all before."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import pyopencl as cl
 
-from qlstm.engine.arena import Layout, Route
+from qlstm.engine.arena import ArenaPlan, Route
 from qlstm.engine.batch import Batch, StagingSlot, header_bytes
 from qlstm.engine.builder import Build, Builder, compiler_threads, launch_empty
 from qlstm.engine.device import Device, device_errors
@@ -22,9 +22,10 @@ log = logging.getLogger(__name__)
 MAX_WORK = 1 << 16
 _MAX_STAGING_BYTES = 48 << 20
 _CPU_SCRATCH_BYTES = 16 << 20
-_INLINE_BYTES = 16 << 20  # of weights read; the calling thread keeps the GIL for about 0.2 ms
-_NO_ARENA = Layout()
-# Seconds without teams after a stall, which costs about a tenth of one. They double while stalls keep coming.
+# An inline batch reads at most this many bytes of weights, and so keeps the GIL for about 0.2 ms.
+_INLINE_BYTES = 16 << 20
+_NO_ARENA = ArenaPlan()
+# A stall costs about 0.1 s. Teams are then off for a pause in seconds, which doubles while stalls keep coming.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 64.0
 
 _Owner = TypeVar("_Owner")
@@ -52,25 +53,25 @@ class Runner:
         *,
         pool: StatePool | None,
         depth: int,
-        layout: Layout = _NO_ARENA,
+        arena_plan: ArenaPlan = _NO_ARENA,
         can_fault: bool = False,
         max_work: int | None = None,
     ) -> None:
         self.device, self.queue, self.pool, self.can_fault = device, queue, pool, can_fault
         self.input, self.output = ports
-        self._routed = list(zip(operations, layout.routes, strict=True))
-        self._chain = layout.chain
+        self._routed = list(zip(operations, arena_plan.routes, strict=True))
+        self._chain = arena_plan.chain
         self._variants = [variant for operation in operations for variant in operation.variants]
-        if layout.chain:
-            self._variants = [*layout.chain.variants, *(each for each in self._variants if not each.single_steps)]
-        self._arena_bytes, self.rounds, self.narrow = layout.bytes_per_step, layout.rounds, layout.narrow
+        if arena_plan.chain:
+            self._variants = [*arena_plan.chain.variants, *(each for each in self._variants if not each.single_steps)]
+        self._arena_bytes, self.rounds, self.narrow = arena_plan.bytes_per_step, arena_plan.rounds, arena_plan.narrow
         widest = max(1, self._arena_bytes // 2, *(operation.bytes_per_step for operation in operations))
         self.max_work = max_work or self._default_work(widest)
         self.max_sessions = min(self.max_work, pool.capacity) if pool else self.max_work
-        self.counters = layout.counters
+        self.counters = arena_plan.counters
         self.output_offset = header_bytes(self.max_work * self.counters * COUNT_BYTES)
         self.output_offset += header_bytes(2 + self.max_sessions * can_fault)
-        if self.max_work * self._arena_bytes >= 1 << 32:  # kernels take its offsets as 32 bits
+        if self.max_work * self._arena_bytes >= 1 << 32:  # Kernels take arena offsets as 32 bits.
             raise DeviceError(f"{self.max_work} steps need {self._arena_bytes} bytes each; expected under 4 GB in all")
         self.arena, self._spill = device.buffer(queue, 0), device.buffer(queue, 0)
         self._team_memory = device.buffer(queue, MAILBOX_START + max(v.mail_bytes for v in self._variants))
@@ -78,7 +79,7 @@ class Runner:
         self.teams_may_wait = True
         self._pause, self._pause_ends = 0.0, 0.0
         self.in_flight: list[Batch] = []
-        self.bound: dict[int, object] = {}  # By kernel, the launch whose arguments it has
+        self.bound: dict[int, object] = {}  # For each kernel, the launch whose arguments are set on it
         self._last_pool = self._spill
         self.upload_queue = device.queue()
         self.inline_queue = device.queue(inline=True) if device.info.inline_handle and device.family.is_cpu else None
@@ -86,7 +87,7 @@ class Runner:
         if not self.runs_inline(self.plan(1, 1), 1):
             self._inline_variants.clear()
         self._slots = [StagingSlot(self, 1) for _ in range(depth)]
-        queue.finish()  # the other queue must not overtake the zeroing of a buffer
+        queue.finish()  # The other queue must not overtake the zeroing of a buffer.
         # Shapes recur, and planning one costs more than launching it.
         self._batch = lru_cache(maxsize=2048)(partial(Batch, self))
 
@@ -94,7 +95,7 @@ class Runner:
         info = self.device.info
         scratch = min(info.memory_bytes // 128, 1 << 30) if info.kind == "gpu" else _CPU_SCRATCH_BYTES
         staging = min(scratch, _MAX_STAGING_BYTES) // max(self.input.nbytes, self.output.nbytes)
-        most = MAX_WORK // self.rounds.stop  # a step counts as its whole window
+        most = MAX_WORK // self.rounds.stop  # A step counts as its whole window.
         return max(1, min(most, min(scratch, self.device.largest_buffer // 2) // widest, staging))
 
     def batch(self, sessions: int, steps: int, modes: int = 0) -> Batch:
@@ -127,13 +128,13 @@ class Runner:
 
     def _grown(self, allocate: Callable[[_Owner, int], _Memory], owner: _Owner, size: int) -> _Memory:
         with device_errors("running a batch"):
-            self.queue.finish()  # so that a fault is not taken for a lack of memory
+            self.queue.finish()  # An earlier fault must not be taken for a lack of memory.
         try:
             memory = allocate(owner, size)
-            self.queue.finish()  # shows a lazy driver's refusal; and the other queues must not overtake the zeroing
+            self.queue.finish()  # A lazy driver refuses only now. The other queues must also not overtake the zeroing.
         except (cl.Error, DeviceError, MemoryError) as error:
             raise PoolFull(f"{self.device.info.name} has no memory for this batch: {error}") from error
-        self._batch.cache_clear()  # they hold the old memory
+        self._batch.cache_clear()  # The cached batches hold the old memory.
         self.bound.clear()
         return memory
 
@@ -160,7 +161,7 @@ class Runner:
 
     @property
     def pool_buffer(self) -> cl.Buffer:
-        """The pool replaces it as it grows."""
+        """The pool replaces its buffer as it grows."""
         if (buffer := self.pool.buffer if self.pool else self._spill) is not self._last_pool:
             self._last_pool = buffer
             self.bound.clear()
@@ -172,7 +173,7 @@ class Runner:
         return [self._team_memory, *variant.constants, *[self.arena] * variant.uses_arena, *spill]
 
     def take_tags(self, count: int) -> int:
-        """The number after which `count` tags follow that are in no mailbox yet."""
+        """Reserves `count` tags that no mailbox holds yet. They follow the number that it returns."""
         if self._next_tag + count >= 1 << 32:
             self._zero_team_memory(MAILBOX_START)
             self._next_tag = 0
@@ -184,7 +185,7 @@ class Runner:
         cl.enqueue_fill_buffer(self.queue, memory, np.zeros(1, np.uint8), start, memory.size - start)
 
     def repeat_without_waiting(self) -> None:
-        """A team gave up. No kernel has stored state since, so the sources of those batches are whole."""
+        """Reruns stalled batches without teams. No kernel stores state after a stall, so their sources are intact."""
         self.device.team_stalls += 1
         recurs = monotonic() < self._pause_ends + _LONGEST_PAUSE
         self._pause = min(max(2 * self._pause * recurs, _SHORTEST_PAUSE), _LONGEST_PAUSE)
@@ -208,7 +209,7 @@ class Runner:
 
     def _allow_teams(self, allowed: bool) -> None:
         self.teams_may_wait = allowed
-        self._batch.cache_clear()  # they hold their launches
+        self._batch.cache_clear()  # The cached batches hold their old launches.
 
     def precompile(self, builder: Builder | None = None) -> None:
         """Build every variant and run it once, because some drivers finish compiling at the first launch."""
@@ -230,4 +231,4 @@ class Runner:
             )
 
     def close(self) -> None:
-        vars(self).clear()  # a runner and its batches refer to each other, which would keep the memory alive
+        vars(self).clear()  # A runner and its batches refer to each other, which would keep the memory alive.

@@ -11,8 +11,8 @@ from qlstm.engine.operation import Launcher
 from qlstm.model import Array
 from qlstm.model.wiring import CONSTANT, constant_of, element_of, labels_of, source_of
 
-_MAX_SHARES = 4  # of an operator's places; with more, its operands are gathered first
-_SHORT_AXIS = 8  # not worth a CPU's vectors
+_MAX_PARTS = 4  # If an operator's places split into more parts, its operands are gathered first.
+_SHORT_AXIS = 8  # An axis shorter than this is not worth vectorising on a CPU.
 
 
 class Home(Enum):
@@ -32,12 +32,12 @@ class Value:
     size: int
     dtype: str
     home: Home
-    offset: int = 0  # in a row of the pool
-    kernel: "Fused | None" = None  # that computes it
-    pinned: bool = False  # a stage needs it in the work memory, so later kernels get a copy
+    offset: int = 0  # For state, its place in a row of the pool
+    kernel: "Fused | None" = None  # The kernel that computes it
+    pinned: bool = False  # A stage needs it in the work memory, so later kernels get a copy.
     copy: "Value | None" = None
     is_read: bool = False
-    can_be_output: bool = False  # what writes it can check that it is finite
+    can_be_output: bool = False  # The stage that writes it can check that it is finite.
 
     @property
     def labels(self) -> Array:
@@ -69,12 +69,12 @@ Argument = FunctionCall | Value | Array | int | float | str
 class Fused:
     stages: list[Sequence[FunctionCall]] = field(default_factory=list)  # a stage's calls do not depend on each other
     operators: set[str] = field(default_factory=set)
-    cost: int = 0  # of a step, in multiplications of a matrix product
+    cost: int = 0  # The time of a step, in multiplications of a matrix product
     in_order: bool = False  # see IN_ORDER in kernels/fused.cl
-    quantizes: bool = False  # so it counts the values that it clips
+    quantizes: bool = False  # If so, it counts the values that it clips.
 
     def values(self) -> list[list[Value]]:
-        """Those that each stage reads or writes."""
+        """The values that each stage reads or writes."""
         return [[value for call in stage for value in call.values()] for stage in self.stages]
 
 
@@ -86,7 +86,7 @@ class Tiled:
 
 
 class Schedule:
-    """Built in the order of the layers. New stages join the `open` kernel, until something needs it to have ended."""
+    """It is built layer by layer. New stages join the `open` kernel, until a later kernel needs one of its results."""
 
     def __init__(self, input_size: int, input_dtype: str, lanes: int) -> None:
         self.lanes = lanes
@@ -102,7 +102,7 @@ class Schedule:
         return self._values[source]
 
     def work(self, size: int) -> Value:
-        """For the result of a function that writes only to the work memory."""
+        """A new value for the result of a function that can write only to the work memory."""
         value = self.value(size)
         value.pinned = True
         return value
@@ -123,7 +123,7 @@ class Schedule:
         return writes
 
     def finished(self, labels: Array, dtype: str) -> Value:
-        """The labels' values for all steps of a batch, side by side, before the open kernel starts."""
+        """The labels as one contiguous value, which is complete for the whole batch before the open kernel starts."""
         value = self.whole(labels)
         if value is None or value.dtype != dtype or value.home is Home.STATE_BEFORE:
             value = self.pointwise("COPY", [labels], self.value(labels.size, dtype))
@@ -143,7 +143,7 @@ class Schedule:
     def anywhere(self, labels: Array) -> Argument:
         """As `in_work`, for a macro that can read any memory."""
         value = self.whole(labels)
-        is_float32 = value and value.dtype == "float32" and value is not self.input  # The input may be narrow.
+        is_float32 = value and value.dtype == "float32" and value is not self.input  # The input may be 16 bits.
         return self._readable(value) if value and is_float32 else self.in_work(labels)
 
     def give(self, labels: Array, dtype: str) -> None:
@@ -164,23 +164,23 @@ class Schedule:
     ) -> Value:
         """Adds a stage that calls `name` with the settings and one value of each operand, which are broadcast."""
         labels = np.stack(np.broadcast_arrays(*operands)).reshape(len(operands), -1)
-        shares = list(places_by_sources(labels))
-        if len(shares) > _MAX_SHARES and len(labels) > 1:
+        parts = list(places_by_sources(labels))
+        if len(parts) > _MAX_PARTS and len(labels) > 1:
             labels = np.stack([self.pointwise("COPY", [operand]).labels for operand in labels])
-            shares = [np.arange(labels.shape[1])]
+            parts = [np.arange(labels.shape[1])]
         result = result or self.value(labels.shape[1])
         result.can_be_output = True
-        loops = [loop for places in shares for loop in self._loops(name, settings, result, places, labels[:, places])]
+        loops = [loop for places in parts for loop in self._loops(name, settings, result, places, labels[:, places])]
         self.add(*loops, cost=8 * (labels.size + result.size))
         return result
 
     def _loops(
         self, name: str, settings: Sequence[Argument], result: Value, places: Array, labels: Array
     ) -> Iterator[FunctionCall]:
-        """For places at which each operand has one source."""
+        """The loops over `places`. Each operand must have one source at all of them."""
         sources = source_of(labels[:, 0]).tolist()
         vectors = [None if source == CONSTANT else self._readable(self._values[source]) for source in sources]
-        # A box gets an array of its own for each constant operand, so those count up.
+        # A box gets an array of its own for each constant operand, so that operand's indices count up from 0.
         counting = np.arange(len(places))
         lists = np.stack([places, *np.where(source_of(labels) == CONSTANT, counting, element_of(labels))])
         boxes = find_boxes(lists)
@@ -204,7 +204,7 @@ class Schedule:
             yield FunctionCall("EACH_POINT", *(box.shape if box else (*[1] * (AXES - 1), len(places))), put)
 
     def _for_vectors(self, box: Box) -> Box:
-        """A CPU's vectors run along the last axis."""
+        """Moves the longest axis last if the last is short, since a CPU's vectors run along the last axis."""
         if self.lanes == 1 or box.shape[-1] >= _SHORT_AXIS:
             return box
         order = np.argsort(box.shape, kind="stable")

@@ -12,7 +12,7 @@ Define = int | float | str | Multiplier | Sequence["Define"]
 Defines = Mapping[str, Define]
 
 C_TYPES = {"int8": "char", "uint8": "uchar", "int16": "short", "int32": "int", "float16": "half", "float32": "float"}
-# Of a function, a type, a struct's type or an enum's constants, as our files write them
+# This finds the definitions of functions, types, structs and enum constants, as our files write them.
 _DECLARATION = re.compile(
     r"^(?:(?:INLINE|KERNEL) [^(]*?(\w+)\(|typedef [^;{]*?(\w+);|\} (\w+);|enum \{([^}]*)\})", re.MULTILINE
 )

@@ -15,9 +15,9 @@ from qlstm.model.wiring import CONSTANT, constant_labels, constant_of, source_of
 # A CPU's compiler does not vectorise a loop that calls these, so they get whole vectors. Rarer functions stay scalar:
 # in PoCL 3.1, one large lane spoils the sine of the others.
 _VECTOR_FUNCTIONS = re.compile(r"\b(exp|expm1|log|log1p|tanh|erf|pow)\(")
-_SHORT_ROW = 32  # one work-item reduces this many values
-_MAX_PARTS = 256  # of a row that is reduced: one for each work-item
-_FUNCTION_COST = 32  # of exp or the like, in multiplications of a matrix product
+_SHORT_ROW = 32  # One work-item reduces this many values.
+_MAX_PARTS = 256  # A row is reduced in at most this many parts, one for each work-item.
+_FUNCTION_COST = 32  # A function such as exp takes as long as this many multiplications of a matrix product.
 
 
 @dataclass(frozen=True)
@@ -27,20 +27,20 @@ class Site:
     device: Device
     schedule: Schedule
     place: StatePlace
-    single_steps: bool  # a batch has one step, so the step before is always in the pool
+    single_steps: bool  # A batch has one step, so the previous state is always in the pool.
 
     def tiled(self, operation: Launcher, layer: Layer, labels: Array) -> Value:
         return self.schedule.tiled(operation, labels, layer.input.dtype, layer.output.size, layer.output.dtype)
 
     def state(self, name: str, size: int, dtype: str = "float32") -> Value:
-        """As the batch finds it."""
+        """The state as it is when the batch starts."""
         return self.schedule.value(size, dtype, Home.STATE_BEFORE, self.place.offsets[name])
 
     def next_state(self, name: str, size: int, dtype: str = "float32") -> Value:
         return self.schedule.value(size, dtype, Home.STATE_AFTER, self.place.offsets[name])
 
     def carried_state(self, name: str, size: int) -> Value:
-        """As the step before left it. The open kernel must `keep` it too."""
+        """The state as the previous step left it. The open kernel must `keep` it too."""
         if self.single_steps:
             return self.state(name, size)
         result = self.schedule.work(size)
@@ -54,7 +54,7 @@ class Site:
         self.schedule.pointwise("COPY", [labels], self.next_state(name, labels.size, dtype))
 
     def apply(self, operator: str, *operands: Array) -> Value:
-        """A row of the operator table."""
+        """Applies an operator of the operator table."""
         schedule = self.schedule
         if operator == "Pow" and (operands[1] == constant_labels(2)).all():
             return schedule.pointwise("SQUARE", operands[:1])
@@ -78,7 +78,7 @@ class Site:
         )
 
     def reduce(self, operator: str, labels: Array) -> Value:
-        """Each row of [row, length] to one value. A long row takes several stages, so that work-items share it."""
+        """Reduces each row of [row, length] to one value. A long row takes several stages, so work-items share it."""
         schedule, (rows, length) = self.schedule, labels.shape
         fold, parts, rest = "FOLD_VALUES", 1, labels[:, :0]
         if length > _SHORT_ROW and schedule.lanes == 1:

@@ -12,11 +12,11 @@ from qlstm.model import GATES, FloatLstm, Rnn, Tensor, gate_names
 
 # For each cell, the block of its matrices that takes the place of each LSTM gate.
 _BLOCKS = {"gru": {"forget": 0, "output": 1, "cell": 2}, "plain": {"output": 0}}
-_RECURRENT_BIAS = 1  # among an arithmetic's channels
+_RECURRENT_BIAS = 1  # Its index in `LstmArithmetic.channels`
 
 
 def tiled_rnn(device: Device, layer: Rnn, place: StatePlace) -> LstmOperation | None:
-    """None unless the layer is such a cell that takes one position a step, and carries its state on."""
+    """Returns None unless the layer is a GRU or a plain RNN that takes one position a step and carries its state on."""
     is_stepwise = layer.carried and layer.rows == layer.length == 1 and not layer.masked
     if layer.cell not in _BLOCKS or not is_stepwise or layer.cells > MAX_CELLS:
         return None
@@ -33,7 +33,7 @@ def tiled_rnn(device: Device, layer: Rnn, place: StatePlace) -> LstmOperation | 
 
 
 def _in_planes(layer: Rnn) -> FloatLstm:
-    """The same weights as those of an LSTM without an input gate, which serves only to pack them."""
+    """Arranges the weights as an LSTM without an input gate. That LSTM is only used to pack them."""
     blocks, bias, tensors = _BLOCKS[layer.cell], layer.values("bias"), {}
     for gate in ("forget", "cell", "output"):
         names, first = gate_names(gate), blocks.get(gate, 0) * layer.cells

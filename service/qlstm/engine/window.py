@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from qlstm.engine.arena import ALIGNMENT, Layout, Route
+from qlstm.engine.arena import ALIGNMENT, ArenaPlan, Route
 from qlstm.engine.device import Device
 from qlstm.engine.families import round_up
 from qlstm.engine.lowering import lower_model
@@ -14,17 +14,17 @@ from qlstm.engine.source import C_TYPES, Defines
 from qlstm.model import Model, Signal
 
 
-def lower_windowed(device: Device, model: Model, place: StatePlace) -> tuple[list[Launcher], Layout]:
+def lower_windowed(device: Device, model: Model, place: StatePlace) -> tuple[list[Launcher], ArenaPlan]:
     """As `lower_model`. The windows, their outputs and the layers' state all lie in the arena."""
     window, inner = model.window or 1, model.with_window(None)
     span, scratch = 1 if model.feeds_back else window, RowLayout(inner)
-    layers, layout = lower_model(device, inner, scratch.places, may_chain=False)
+    layers, arena_plan = lower_model(device, inner, scratch.places, may_chain=False)
     fresh = np.zeros(scratch.row_bytes, np.uint8)
     state = inner.fresh_state()
     for padded, packed in scratch.spans:
         fresh[padded] = state[packed]
 
-    sizes = [span * layout.bytes_per_step, span * model.input.nbytes, span * model.output.nbytes]
+    sizes = [span * arena_plan.bytes_per_step, span * model.input.nbytes, span * model.output.nbytes]
     sizes += [2 * scratch.row_bytes, ALIGNMENT]
     inputs, outputs, rows, entries, total = np.cumsum([round_up(size, ALIGNMENT) for size in sizes]).tolist()
     places = {"SCRATCH_PLACE": rows, "SCRATCH_BYTES": scratch.row_bytes, "ENTRY_PLACE": entries}
@@ -44,14 +44,14 @@ def lower_windowed(device: Device, model: Model, place: StatePlace) -> tuple[lis
     ]
     routes = [
         Route(inputs if reads is None else span * reads, outputs if writes is None else span * writes, span * between)
-        for reads, writes, between in layout.routes
+        for reads, writes, between in arena_plan.routes
     ]
     routes = [Route(writes=inputs), *routes, Route(reads=outputs)]
-    return operations, Layout(routes, total, range(0, window, span), counters=layout.counters)
+    return operations, ArenaPlan(routes, total, range(0, window, span), counters=arena_plan.counters)
 
 
 class _Mover:
-    """A kernel that copies about `values` values for each window, and reads one for up to `readers` windows."""
+    """A kernel that copies about `values` values for each window. Up to `readers` windows read the same value."""
 
     bytes_per_step = 0
 

@@ -22,7 +22,7 @@ from qlstm.errors import QlstmError
 from qlstm.server import process
 from qlstm.server.channel import uncopied
 from qlstm.sessions.store import Claim, Counts, Listed, Record, Store, StoreUnavailable, Swept, Write
-from qlstm.sessions.store.interface import DRAFT_SECONDS, PART_BYTES, memory_identity
+from qlstm.sessions.store.interface import PART_BYTES, PARTIAL_ANSWER_SECONDS, memory_identity
 
 log = logging.getLogger(__name__)
 
@@ -101,7 +101,8 @@ class StoreProcess(Store):
 
     def sweep(self, now: float | None = None, keep: Collection[str] = ()) -> Swept:
         with self._lock:
-            old = [key for key, draft in self._drafts.items() if draft.touched + DRAFT_SECONDS <= time.monotonic()]
+            oldest = time.monotonic() - PARTIAL_ANSWER_SECONDS
+            old = [key for key, draft in self._drafts.items() if draft.touched <= oldest]
             for identity in old:
                 del self._drafts[identity]
                 self._call("drop_draft", identity)

@@ -1,4 +1,4 @@
-"""Answers, kept so that a repeat gets the same one. Those in 16 bits are widened only when they are read."""
+"""Keeps each session's last answer for a repeat of its request. 16-bit answers are widened only when they are read."""
 
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -46,7 +46,7 @@ class _Block:
 
 
 def _is_mapped(array: NDArray[Any]) -> bool:
-    """Whether NumPy does not own its memory."""
+    """Whether the array lies in memory that NumPy did not allocate, such as a worker's shared memory."""
     owner = array.base if isinstance(array.base, np.ndarray) else array
     return not owner.flags.owndata
 
@@ -57,7 +57,7 @@ class KeptAnswers:
     def __init__(self, slots: int, max_bytes: int) -> None:
         self._max_bytes = max_bytes
         self._blocks: OrderedDict[int, _Block] = OrderedDict()
-        self._block = np.zeros(slots, np.int64)  # 0: none
+        self._block = np.zeros(slots, np.int64)  # 0 means that the slot has no answer.
         self._index = np.zeros(slots, np.int64)
         self._last_block = self._settled = self._settling = 0
         self.bytes = 0
@@ -74,9 +74,9 @@ class KeptAnswers:
         self.bytes += output.nbytes
 
     def settle(self) -> None:
-        """Copies the answers that have stayed since the call before.
+        """Copies answers out of a worker's shared memory if they were already here at the last call.
 
-        They lie in the memory that is shared with a worker, which idle sessions' answers would fill.
+        Otherwise the answers of idle sessions would fill that memory.
         """
         for number in reversed(self._blocks):
             if number <= self._settled:
@@ -115,7 +115,7 @@ class KeptAnswers:
         return found
 
     def of(self, slot: int, dtype: str) -> NDArray[Any] | None:
-        """A copy, if a view would keep other sessions' answers in memory."""
+        """One session's answer. It is copied if a view would keep other sessions' answers in memory."""
         if (block := self._blocks.get(self._block.item(slot))) is None:
             return None
         answer = block.output[self._index[slot]]

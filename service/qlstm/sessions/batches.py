@@ -1,4 +1,4 @@
-"""Keeps the device busy: launches the jobs' work in batches, and gives each job back when its last batch has landed."""
+"""Keeps the device busy: launches the jobs' work in batches, and gives each job back when its last batch has ended."""
 
 import time
 from collections import deque
@@ -21,8 +21,8 @@ from qlstm.sessions.metrics import Metrics
 from qlstm.sessions.queue import JobQueue
 from qlstm.sessions.scheduler import MIN_PIECE_WORK, PIECE_SECONDS, BatchBudget, BatchPlan, Scheduler
 
-_SHORT_SECONDS = 0.001  # The event loop may wait so long for a batch.
-_LIVE_SECONDS = 1.0  # For so long after a live row, other work gives way.
+_SHORT_SECONDS = 0.001  # The event loop may block for a batch that takes no longer than this.
+_LIVE_SECONDS = 1.0  # Other work gives way for this long after each live row.
 
 
 class Run:
@@ -46,7 +46,7 @@ class Run:
         self.job, self.model, self.source, self.inputs = job, model, source, inputs
         self.output, self._places, self._finish = output, places, finish
         self.finite = np.ones(sessions, bool)
-        self.clipped: NDArray[np.int64] | None = None  # [B,T], once the device has clipped a value
+        self.clipped: NDArray[np.int64] | None = None  # It is [B,T] once the device has clipped a value.
         self.work_left = sessions * steps
         self.error: Exception | None = None  # What went wrong on the host
         # A batch may not write a row that it reads, so the pieces of a sequence alternate between two.
@@ -54,7 +54,7 @@ class Run:
         self.rows, self._next_rows = self._spare[:sessions], self._spare[sessions:]
 
     def put_on(self, batch: Batch, place: slice, sessions: slice, steps: slice) -> bool:
-        """Puts a piece at `place` in the batch. True if the device will also bring its output straight here."""
+        """Puts a piece at `place` in the batch. Returns True if the device will write straight to `output`."""
         if steps.start == 0:
             batch.source[place] = self.source[sessions]
         else:
@@ -91,11 +91,11 @@ class Run:
         self._finish(self)
 
     def discard(self, sessions: NDArray[np.bool_] | slice = slice(None)) -> None:
-        """Gives back the rows of sessions that will not have them."""
+        """Releases the new pool rows of sessions whose state is not to be kept."""
         self._release(self.rows, sessions)
 
     def abandon(self) -> None:
-        """Gives back every row that it still has. None may be on the device."""
+        """Releases all of the run's pool rows. No batch in flight may use them."""
         self._release(self._spare, slice(None))
 
     def _release(self, rows: NDArray[np.int32], chosen: NDArray[np.bool_] | slice) -> None:
@@ -138,17 +138,18 @@ class Batches:
         self._scheduler: Scheduler[Run] = Scheduler()
         self._flights: deque[_Flight] = deque()
         self._runs: dict[Job, list[Run]] = {}
-        self._dropped: dict[Job, QlstmError] = {}  # Until nothing of theirs is on the device
-        self._waiter = ThreadPoolExecutor(1, "qlstm-device")  # For batches that would hold the event loop up
+        self._dropped: dict[Job, QlstmError] = {}  # These jobs fail once their batches in flight have ended.
+        # It waits for batches that are too long to block the event loop.
+        self._waiter = ThreadPoolExecutor(1, "qlstm-device")
         self._live_until = self._busy_until = 0.0
-        self.waiting_since = 0.0  # When the oldest job came that has not been in a launch
+        self.waiting_since = 0.0  # The arrival of the oldest job that is not launched yet
 
     @property
     def busy(self) -> bool:
         return bool(self._runs)
 
     def add(self, job: Job, runs: list[Run]) -> None:
-        """While there are live rows, wide work that is not live runs in short pieces, and theirs pass between them."""
+        """While live rows arrive, other wide work runs in short pieces, so that live batches can run between them."""
         self._runs[job], model, now = runs, runs[0].model, time.monotonic()
         piece_width = None
         if isinstance(job, RowJob) and job.rows.live:
@@ -168,7 +169,7 @@ class Batches:
                 self._dropped.setdefault(each, error)
 
     def advance(self, *, may_wait: bool) -> Iterator[Job]:
-        """Fills the device's queue, lands the batches that have ended, and gives each job as it becomes complete."""
+        """Fills the device's queue, reads the batches that have ended, and yields each job that is complete."""
         self._launch()
         if may_wait and self._flights and self._flights[0].is_short:
             yield from self._land()
@@ -189,7 +190,7 @@ class Batches:
         self._waiter.shutdown()
 
     def _wake_after(self, wait: Callable[[], None]) -> None:
-        with suppress(DeviceError):  # The round meets it too.
+        with suppress(DeviceError):  # The next round gets the same error.
             wait()
         self._queue.post(lambda: None)
 
@@ -245,7 +246,7 @@ class Batches:
         metrics.steps.labels(model.name).inc(work)
         metrics.batch_sessions.observe(flight.plan.sessions)
         metrics.batch_seconds.observe(seconds)
-        # Batches overlap, and time counts once.
+        # Batches overlap, and the overlap must count only once.
         metrics.busy_seconds.inc(max(flight.started + seconds - max(flight.started, self._busy_until), 0))
         self._busy_until = flight.started + seconds
 

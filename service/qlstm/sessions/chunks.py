@@ -11,7 +11,7 @@ from qlstm.sessions.messages import Integers
 
 
 class Tails:
-    """A row for each slot, which ends in the session's buffered values.
+    """The buffered values of each slot's session, at the end of that slot's row of an array.
 
     PCM stays 16 bits wide, in an array of its own, until it is stored or joins real samples.
     """
@@ -26,13 +26,13 @@ class Tails:
         return self._values.nbytes + self._pcm.nbytes + self._is_pcm.nbytes
 
     def reserve(self, slots: Integers) -> None:
-        """Grows to have these slots. Raises PoolFull."""
+        """Makes room for these slots. Raises PoolFull."""
         count = 1 << int(slots.max(initial=0)).bit_length()
         self._values, self._pcm = with_rows(self._values, count), with_rows(self._pcm, count)
         self._is_pcm = with_rows(self._is_pcm, count)
 
     def read(self, slots: Integers, count: int) -> NDArray[Any]:
-        """The last `count` values of each, in the model's input type."""
+        """The last `count` values of each slot, in the model's input type."""
         first, is_pcm = self.size - count, self._is_pcm[slots]
         if not np.count_nonzero(is_pcm):
             return self._values[slots, first:]
@@ -41,7 +41,7 @@ class Tails:
         return values
 
     def widened(self, values: NDArray[Any]) -> NDArray[Any]:
-        """In the model's input type."""
+        """Converts PCM to the model's input type."""
         if values.dtype == self.dtype:
             return values
         wide = np.empty(values.shape, self.dtype)
@@ -49,7 +49,7 @@ class Tails:
         return wide
 
     def before(self, chunks: NDArray[Any], slots: Integers, buffered: Integers) -> NDArray[Any]:
-        """As `read`, for the most that any has buffered, but as PCM if that is all there is here and in `chunks`."""
+        """The tails that precede `chunks`, as wide as the longest. They stay PCM if they and the chunks all are."""
         count = int(buffered.max())
         if chunks.dtype != self.dtype and not np.count_nonzero(buffered[~self._is_pcm[slots]]):
             return self._pcm[slots, self.size - count :]
@@ -73,9 +73,9 @@ def with_rows(values: NDArray[Any], count: int) -> NDArray[Any]:
 
 
 class Chunks:
-    """`values[B,N]`, of which each row has its `lengths`, behind the `buffered` values at the end of `tails`.
+    """Joins each session's tail to its chunk, and cuts the result into steps of `size` values in the type of `tails`.
 
-    Steps have `size` values, and the type of `tails`.
+    The chunk of session `b` is `values[b, :lengths[b]]`, and its tail is the last `buffered[b]` values of `tails[b]`.
     """
 
     def __init__(
@@ -84,7 +84,7 @@ class Chunks:
         self._size, self._buffered, self._lengths = size, buffered, lengths
         self._joined = joined = np.empty((len(values), size + values.shape[1]), tails.dtype)
         joined[:, size - tails.shape[1] : size] = tails
-        if np.count_nonzero(buffered + lengths < size):  # Or `last_values` would give what nothing has written.
+        if np.count_nonzero(buffered + lengths < size):  # `last_values` must not read uninitialised memory.
             joined[:, : size - tails.shape[1]] = 0
         copy_input(joined[:, size:], values)
         self._starts = np.arange(size, joined.size, joined.shape[1])  # Where each chunk starts in the flattened array
@@ -101,7 +101,7 @@ class Chunks:
 
 
 class EvenChunks:
-    """The same for chunks of one length. They are joined only as a batch takes them, and piece by piece.
+    """Like `Chunks`, for chunks of one length. It joins them piece by piece, as batches take them.
 
     That saves a copy, and a long chunk holds up no other session.
     """

@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 
 def as_job_error(error: Exception) -> QlstmError:
-    """What a job that met this error is told. Only a device fault concerns all jobs, so that one is raised."""
+    """The error for the caller of a failed job. A device fault concerns all jobs, so it is raised instead."""
     if isinstance(error, DeviceError):
         raise error
     if isinstance(error, QlstmError):
@@ -21,7 +21,7 @@ def as_job_error(error: Exception) -> QlstmError:
 
 
 def as_save_error(error: Exception) -> QlstmError:
-    """As `as_job_error`, for work that saves sessions. Without memory it can be tried again, as after a full disk."""
+    """As `as_job_error`, for work that saves sessions. A lack of memory is treated like a full disk."""
     if not isinstance(error, MemoryError):
         return as_job_error(error)
     log.error("The host has no memory to save sessions")
@@ -29,7 +29,7 @@ def as_save_error(error: Exception) -> QlstmError:
 
 
 class EngineStopped(DeviceError):
-    """A fault of the server's own that, like one of the device, leaves no session in memory to be trusted."""
+    """The engine's loop failed. As after a device fault, no session in memory can be trusted."""
 
     code = "unavailable"
 
@@ -49,7 +49,7 @@ class UnknownSession(QlstmError):
 
 
 class EndedOnOtherVersion(UnknownSession):
-    """A request that may repeat a sequence's end, which only that version's model can tell."""
+    """The sequence ended on another model version. Only that version can tell whether the request repeats the end."""
 
     def __init__(self, version: str) -> None:
         super().__init__(f"the sequence has ended, on model version {version}")
@@ -89,7 +89,7 @@ class Conflict(QlstmError):
 
 
 class StepConflict(Conflict):
-    """A request that names another step than the session's. Carries the session's."""
+    """A request that names another step than the session's. `step` is the session's."""
 
     code = "step_mismatch"
 

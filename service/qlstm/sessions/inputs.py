@@ -1,4 +1,4 @@
-"""The inputs of many sessions on their way to the device: each row checked for itself, and copied few times.
+"""Checks, converts and fingerprints the inputs of many sessions at once. A bad row fails alone.
 
 A 64-bit fingerprint tells a repeated input from a different one. It guards a client against its own mistakes and is no
 cryptographic hash. Every process computes the same value.
@@ -45,7 +45,7 @@ def as_type(output: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
 
 
 def cut_rows(values: NDArray[Any], starts: Integers, lengths: Integers) -> NDArray[Any]:
-    """Rows of flat values as `[rows, longest]`, with zeros after the short ones. `starts` rise, and none overlap."""
+    """Cuts flat values into `[rows, longest]`, padded with zeros. `starts` must rise, and rows must not overlap."""
     count, longest = len(starts), int(lengths.max(initial=0))
     if not longest:
         return np.empty((count, 0), values.dtype)
@@ -62,7 +62,7 @@ def cut_rows(values: NDArray[Any], starts: Integers, lengths: Integers) -> NDArr
 
 
 def windows(values: NDArray[Any], width: int) -> NDArray[Any]:
-    """NumPy's `sliding_window_view`, whose checks take longer than a small batch's copy."""
+    """Replaces NumPy's `sliding_window_view`, whose checks take longer than a small batch's copy."""
     values = np.ascontiguousarray(values)
     return np.ndarray((len(values) - width + 1, width), values.dtype, values, 0, (values.itemsize, values.itemsize))
 
@@ -81,7 +81,7 @@ def encode_rows(values: NDArray[Any], model: Model, columns: Columns, keep_half:
 
 
 def encode_values(values: NDArray[Any], model: Model, keep_half: bool = False) -> NDArray[Any]:
-    """`Model.encode` for any number of values. With `keep_half`, for whole steps, float16 may stay as it is."""
+    """`Model.encode` for any number of values. `keep_half` lets whole steps of float16 stay float16."""
     if keep_half and values.dtype == np.float16 and _takes_any_real(model) and np.isfinite(values).all():
         return values
     flat, size = values.reshape(-1), model.input.size
@@ -154,7 +154,7 @@ def fingerprint_rows(values: NDArray[Any], starts: Integers, lengths: Integers, 
     """`fingerprint_chunks` for rows of any lengths among flat values."""
     if not np.count_nonzero(lengths != lengths[:1]):
         return fingerprint_chunks(cut_rows(values, starts, lengths), step_size)
-    # Zeros at its end leave a step's value as it is, provided that it is read in words, or bytes, as before.
+    # Padding with zeros does not change a step's fingerprint, unless it changes from being read in bytes to words.
     steps, rest = np.divmod(lengths, step_size)
     kinds = 4 * steps + 2 * (rest > 0) + (rest * values.itemsize % 4 > 0)
     total = np.zeros(len(lengths), np.uint64)
@@ -165,7 +165,7 @@ def fingerprint_rows(values: NDArray[Any], starts: Integers, lengths: Integers, 
 
 
 def add_fingerprints(rows: Rows, step_size: int) -> None:
-    """Fills in that column. Only a row's last frame can be repeated, and only if it is numbered."""
+    """Fills in the `fingerprint` column. Only a row's last frame can be repeated, and only if it is numbered."""
     values, columns = rows.values, rows.columns
     if np.count_nonzero(columns.position != UNNUMBERED):
         last = columns.length // columns.frames

@@ -18,7 +18,7 @@ NO_SLOTS: Slots = np.empty(0, np.int64)
 OK = Status.OK.value  # NumPy takes five times as long over a member of an enum.
 _OPERATION_BITS = 8
 
-Allocate = Callable[[int], NDArray[np.uint8]]  # Gives so many bytes
+Allocate = Callable[[int], NDArray[np.uint8]]  # Its argument is a size in bytes.
 
 
 def own_memory(size: int) -> NDArray[np.uint8]:
@@ -28,18 +28,19 @@ def own_memory(size: int) -> NDArray[np.uint8]:
 @dataclass(slots=True, eq=False, kw_only=True)
 class Job:
     owner: str = ""
-    # What it takes of the queue's limits until it is answered
+    # These four count against the queue's limits until the job is answered.
     requests: int = 1
     size: int = 0  # In bytes
     steps: int = 0
-    ids: int = 0  # Each may take a slot of the table.
-    waits: bool = False  # For room in a full queue, where others are refused
+    ids: int = 0  # Session ids, each of which may take a slot of the table
+    waits: bool = False  # If the queue is full, the job waits and is not refused.
 
-    slots: Slots = field(default_factory=lambda: NO_SLOTS)  # The sessions whose turn it takes
+    # The job runs when it is first in line for all of these sessions.
+    slots: Slots = field(default_factory=lambda: NO_SLOTS)
     attempts: int = 0
     result: Any = None  # An exception is raised to the caller.
     change: Change | None = None  # What must be committed before it is answered
-    future: asyncio.Future[Any] | None = None  # Gets the result. Rows have their senders instead.
+    future: asyncio.Future[Any] | None = None  # It gets the result. A RowJob has senders instead.
 
     @property
     def stored(self) -> bool:
@@ -59,11 +60,11 @@ class Control(Job):
 
     keys: Sequence[Key]
     perform: Callable[[SessionTable, Slots], tuple[object, Change | None]]
-    tokens: Integers | None = None  # Those that it names, one for each key
+    tokens: Integers | None = None  # The token that the request names for each key
     stream: Stream | None = None  # It gets the handles in the result.
     rewinds: bool = False  # The sessions that have these tokens start from their resume points.
     deletes: bool = False
-    held: Slots | None = None  # The sessions that its stream takes with the commit
+    held: Slots | None = None  # The commit gives these sessions to `stream`.
     erases: bool = False  # Its sessions are damaged, and the commit removes their records.
     verified: bool = False  # The store has confirmed that no other replica took its sessions.
 
@@ -77,7 +78,7 @@ class Control(Job):
 
 @dataclass(slots=True, eq=False)
 class Upkeep(Job):
-    """The server's own work on sessions that handles name, in their turn. It needs none of them on the device.
+    """The server's own work on the sessions of `handles`. It waits for their turn, and leaves parked ones parked.
 
     `perform` gets the slots of those that are still open, and returns what to commit.
     """
@@ -101,7 +102,7 @@ class Sender:
     """Where the outcomes of one `Rows` go."""
 
     deliver: Callable[[Outcome], None]
-    allocate: Allocate  # For the output
+    allocate: Allocate  # It gives the memory for the output.
     count: int
     unanswered: int
     answered: list[Integers] = field(default_factory=list)
@@ -111,24 +112,24 @@ class Sender:
 class RowJob(Job):
     """Steps, resets and closes sessions. Its result is an Outcome.
 
-    It holds some of `rows`, which several senders may have sent. Once it has `split`, they can make one change.
+    It covers some of `rows`, which may come from several senders. Each job that `split` gives makes one change.
     """
 
     model: ServedModel
     rows: Rows
     senders: list[Sender]  # In the order of their rows
     # These are filled in when the queue takes it.
-    numbers: Integers = field(init=False)  # Its own rows, in rising order
+    numbers: Integers = field(init=False)  # The indices of the job's rows in `rows`, in rising order
     columns: Columns = field(init=False)
-    starts: Integers = field(init=False)  # Of their values
-    widths: Integers = field(init=False)  # The steps that each completes at best. A chunk may complete one fewer.
+    starts: Integers = field(init=False)  # Where each row's values start
+    widths: Integers = field(init=False)  # Each row's steps, rounded up. A chunk may complete one fewer.
     row_slots: Slots = field(default_factory=lambda: NO_SLOTS)
-    refusals: NDArray[np.uint8] | None = None  # A Status for each row, if any was refused at once and takes no turn
-    resolved_at: int | None = None  # The table's turnover when all of its handles were found open
+    refusals: NDArray[np.uint8] | None = None  # Each row's Status, if some were refused on arrival
+    resolved_at: int | None = None  # `SessionTable.turnover` at the time when all handles were found open
 
     @classmethod
     def joined(cls, jobs: list["RowJob"]) -> "RowJob":
-        """Jobs that have just arrived, with one model, one owner and one type of values."""
+        """Joins jobs that have just arrived. They must have one model, one owner and one type of values."""
         parts = [job.rows for job in jobs]
         table, values = (
             np.concatenate([each.table for each in parts], 1),
@@ -147,7 +148,7 @@ class RowJob(Job):
         return len(self.numbers) > 1 and not self.rows.packed
 
     def lay_out(self) -> None:
-        """Makes it the job of all its rows."""
+        """Fills in the fields above for all of `rows`."""
         self.columns = columns = self.rows.columns
         self.numbers, self.starts = np.arange(len(columns.length)), columns.length.cumsum() - columns.length
         self.widths = (columns.length + (self.model.model.input.size - 1)) // self.model.model.input.size
@@ -172,7 +173,7 @@ class RowJob(Job):
         return self.pick(slice(middle)), self.pick(slice(middle, None))
 
     def split(self) -> list["RowJob"]:
-        """Jobs whose rows have one operation and one width. Their batches are shared all the same."""
+        """Divides the job so that each part has one operation and one width. The parts can still share a batch."""
         if not self.divisible:
             return [self]
         columns, size = self.columns, self.model.model.input.size
@@ -182,7 +183,7 @@ class RowJob(Job):
             kinds = kinds | last_widths * is_joined << 48
         distinct, jobs = set(kinds.tolist()), []
         for kind in distinct:
-            # A start or an end opens or closes its session, which a change does to all of its sessions or to none.
+            # A change opens or closes all of its sessions or none, so each start and each end needs its own job.
             if kind % (1 << _OPERATION_BITS) >= Operation.START:
                 jobs += [self.pick(slice(row, row + 1)) for row in np.flatnonzero(kinds == kind).tolist()]
             else:
@@ -204,7 +205,7 @@ class RowJob(Job):
         return [(sender, outcome.part(slice(start, stop))) for sender, start, stop in spans if start < stop]
 
     def _measure(self) -> None:
-        """A simple stream has one row here at a time, so the limit on connections bounds the number of those."""
+        """A simple stream's row counts as no request. Each stream sends one at a time, and connections are limited."""
         self.owner, self.waits, self.ids = self.rows.owner, not self.stored, len(self.numbers) * self.stored
         self.requests = self.ids or int(self.rows.packed)
         self.steps = int(self.widths.sum())

@@ -48,7 +48,7 @@ def create(
 
 
 def delete(table: SessionTable, slots: Slots, *, token: int) -> tuple[SessionInfo | None, Change | None]:
-    if table.damaged[slots[0]]:  # Its token went with the rest, so any will do.
+    if table.damaged[slots[0]]:  # Its token is lost too, so any token may delete it.
         return None, None
     session = describe(table, slots, token)
     model = table.model[slots[0]]
@@ -181,10 +181,10 @@ def open_all(
 ) -> tuple[Opened, Change | None]:
     """`admit` may refuse the number of new sessions. `offsets` say where a resuming client left each session."""
     vacant = table.runs(slots, None)
-    meant = ~vacant & table.fits(slots, tokens)
-    found = meant & table.runs(slots, model)
+    token_fits = ~vacant & table.fits(slots, tokens)
+    found = token_fits & table.runs(slots, model)
     status = table.absences(slots)
-    status[meant], status[found] = Status.MODEL_MISMATCH, Status.REPEATED
+    status[token_fits], status[found] = Status.MODEL_MISMATCH, Status.REPEATED
     wanted = np.flatnonzero(vacant & ~table.damaged[slots] & (tokens == ANY_TOKEN) & create)
     new = wanted[: table.room(slots.item(0))] if len(wanted) else wanted
     table.check_held(model, len(new) + int(np.sum(found & (table.held[slots] == 0))), most_held)
@@ -209,7 +209,7 @@ def open_all(
 
 
 def expire_all(table: SessionTable, slots: Slots, *, model: ServedModel) -> Change | None:
-    """Ends those that are still overdue, now that it is their turn."""
+    """Ends the sessions that are still overdue. A request ahead of this job may have renewed some."""
     if not len(due := slots[table.are_overdue(slots)]):
         return None
     return Change(model=model, slots=due, rows=_fresh(len(due)), steps=0, operation=Operation.EXPIRE, closes=True)
@@ -253,7 +253,7 @@ def _tails(model: ServedModel, buffered: bytes) -> NDArray[Any]:
     if len(buffered) >= tails.nbytes or len(buffered) % tails.itemsize:
         raise InvalidInput(f"{len(buffered)} bytes are buffered; expected whole values, and less than one step")
     tails.view(np.uint8)[0, tails.nbytes - len(buffered) :] = np.frombuffer(buffered, np.uint8)
-    model.model.encode(tails)  # Refuses what no chunk could have held
+    model.model.encode(tails)  # This refuses values that no chunk could have held.
     return tails
 
 

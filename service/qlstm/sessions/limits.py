@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 MIB = 1 << 20
 MAX_TTL = 10**9
-_DEVICE_SHARE = 8  # A pool may take one such part of the device's memory. While it grows, it is there twice.
-_FRAME_BYTES = 256 * MIB  # Of the sessions that one request names
-_FEWEST_ROWS = 6  # A fork's or a sequence's sessions, with their spare rows
+_DEVICE_SHARE = 8  # A pool may take an eighth of the device's memory. While it grows, it needs room for two copies.
+_FRAME_BYTES = 256 * MIB  # The sessions that one request names may take this much.
+_FEWEST_ROWS = 6  # A pool must fit a fork or a sequence, with its spare rows.
 
 
 class Footprint(NamedTuple):
-    """The bytes that one session of a model takes, and those that its device has."""
+    """The size of one session of a model, and of its device's memory, in bytes."""
 
     row: int  # While it is resident
     record: int  # While it is parked or being saved, at most
@@ -21,16 +21,16 @@ class Footprint(NamedTuple):
     largest_buffer: int
 
 
-_WEIGHTLESS = Footprint(1, 1, 1 << 62, 1 << 62)  # So that only the limits on counts bind
+_SMALLEST_FOOTPRINT = Footprint(1, 1, 1 << 62, 1 << 62)  # With this footprint, no limit in bytes is ever reached.
 
 
 class Quota(NamedTuple):
     """What the limits come to for one model version, in sessions."""
 
     resident: int
-    spare_rows: int  # Of its pool, beyond one for each resident session. Work in progress writes to them.
-    max_rows: int  # That one request may name. A sequence takes two spare rows for each.
-    held: int  # That streams may have handles of. Those that are not resident are in the host's memory.
+    spare_rows: int  # Extra pool rows, to which work in progress writes
+    max_rows: int  # The most that one request may name. A sequence takes two spare rows for each.
+    held: int  # The most that streams may hold, resident or parked
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,24 +60,24 @@ class Limits:
 
     @property
     def max_rows(self) -> int:
-        """Sessions that one request may name, however small they are."""
-        return self.quota(_WEIGHTLESS).max_rows
+        """The most sessions that one request may name, however small they are."""
+        return self.quota(_SMALLEST_FOOTPRINT).max_rows
 
     @property
     def queued_ids(self) -> int:
-        """Session ids in the requests that wait. Any owner's share of them fits the widest request."""
+        """The most session ids in all queued requests. Each owner's share is large enough for the widest request."""
         return 2 * (self.max_queue + self.max_rows)
 
     @property
     def slots(self) -> int:
-        """Sessions that are open, or that waiting requests name."""
+        """The size of the session table, which holds open sessions and those that queued requests name."""
         return self.max_sessions + self.queued_ids
 
 
 @lru_cache(maxsize=1024)
 def _quota(limits: Limits, footprint: Footprint) -> Quota:
     budget = min(limits.max_resident_bytes or footprint.device_memory // _DEVICE_SHARE, footprint.largest_buffer)
-    rows = max(budget // footprint.row - 1, _FEWEST_ROWS)  # One holds the fresh state.
+    rows = max(budget // footprint.row - 1, _FEWEST_ROWS)  # One row holds the fresh state.
     resident = min(limits.max_resident, limits.max_sessions)
     spare = min(max(2 * resident, 64), 16384, max(min(rows // 3, 2 * _FRAME_BYTES // footprint.record), 4))
     resident = min(resident, rows - spare)

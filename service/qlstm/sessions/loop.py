@@ -52,9 +52,8 @@ class Loop:
         self.committer = Committer(table, queue, self.store_thread, metrics)
         self._claimer = Claimer(table, queue, self.store_thread, store, catalog)
         self.batches = Batches(queue, metrics)
-        self._is_overdue = (
-            is_overdue  # Once the time to stop is up, unfinished work is dropped and only saving goes on.
-        )
+        # After a stop's deadline, unfinished work is dropped and only saving goes on.
+        self._is_overdue = is_overdue
         sys.setswitchinterval(_SWITCH_SECONDS)
         self._task = asyncio.create_task(self._run())
 
@@ -75,21 +74,21 @@ class Loop:
         """Take, claim, check, launch, land, commit, answer."""
         queue, committer = self._queue, self.committer
         had_news = queue.take()
-        self._answer()  # What the store has just committed passes its turn on.
+        self._answer()  # Jobs that the store has just committed make way for the next in line.
         if self._is_overdue():
             self._drop_unfinished()
         ready, queue.ready = queue.ready, []
         for job in self._claim(ready):
             self._start(job)
         committer.send()
-        # While jobs keep coming, their batches are filled as the device runs those before.
+        # While jobs keep coming, the loop fills new batches and does not wait for the device.
         for job in self.batches.advance(may_wait=not had_news):
             self._commit(job)
         committer.send()
         self._answer()
 
     def _claim(self, jobs: list[Job]) -> list[Job]:
-        """Gives the jobs whose sessions are in memory. The others are ready again once the store has given theirs."""
+        """Gives the jobs whose sessions are in memory. The others wait until the store has been read."""
         here: list[Job] = []
         for job in jobs:
             if job.stored:
@@ -110,13 +109,13 @@ class Loop:
             raise
         except Exception as error:
             may_wait = isinstance(error, PoolFull) and self._rows_will_return()
-            # The cause may be in one row, or in their number. Where not even one would fit, they wait together.
+            # One bad row or too many rows may be the cause, so the job is halved. If the pool is full, it waits whole.
             if isinstance(job, RowJob) and job.divisible and not (may_wait and job.model.pool.free < 2):
                 for half in job.halves():
                     self._start(half)
             elif may_wait:
                 self._queue.wait_for_rows(job)
-            else:  # A stale copy may be the cause, which the committer finds out.
+            else:  # The committer checks whether a stale copy caused this, and then runs the job again.
                 job.fail(as_job_error(error))
                 self.committer.add(job)
             return
@@ -151,7 +150,8 @@ class Loop:
         if isinstance(job, Infer):
             if job.future is not None and job.future.cancelled():
                 return []
-            kept = self._limits.quota(job.model.footprint).spare_rows // 8  # Long stateless work leaves them free.
+            # Long stateless work must leave some rows for sessions.
+            kept = self._limits.quota(job.model.footprint).spare_rows // 8
             if self.batches.busy and job.model.pool.free - 2 * len(job.input) < kept:
                 raise PoolFull("the state pool's last rows are kept for sessions")
             return [stepping.start_infer(job)]
@@ -181,10 +181,10 @@ class Loop:
             try:
                 self.residency.trim()
             except Exception as error:
-                as_job_error(error)  # It is no job's fault, and the sessions merely stay on the device.
+                as_job_error(error)  # This logs the error. No job fails, and the sessions stay on the device.
 
     def call(self, work: Callable[[], T]) -> T:
-        """Runs it now, between two rounds and in no session's turn."""
+        """Runs `work` now, between two rounds, without waiting for any session's turn."""
         if isinstance(self._queue.refusal, DeviceError):
             self._queue.check_accepting()
         try:
@@ -205,10 +205,8 @@ class Loop:
             await asyncio.to_thread(close)
 
     def _drop_unfinished(self) -> None:
-        queue, error = (
-            self._queue,
-            Unavailable("the server is shutting down and dropped this request; nothing was applied"),
-        )
+        queue = self._queue
+        error = Unavailable("the server is shutting down and dropped this request; nothing was applied")
         self.batches.drop(error)
         self._claimer.drop_waiting(error)
         ready, queue.ready = queue.ready, [job for job in queue.ready if isinstance(job, Upkeep | Save)]

@@ -16,11 +16,11 @@ from qlstm.model import Model
 Integers = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 
-UNNUMBERED = -1  # In place of the step or offset that a request starts from
+UNNUMBERED = -1  # The position of a request that names no step or offset
 NO_HANDLE = -1
-REVIEW_SECONDS = 0.25  # Between a worker's reports of its `Delays`
-SHORT_STEPS = 8  # A live frame has no more. Such a row runs whole, and longer ones in pieces.
-ANY_TOKEN = 0  # Of a request that names none. A token tells a session from every other that had or will have its id.
+REVIEW_SECONDS = 0.25  # A worker reports its `Delays` this often.
+SHORT_STEPS = 8  # A row of up to this many steps runs whole, and a longer one in pieces. Live frames are short.
+ANY_TOKEN = 0  # The request names no token. A token tells apart the sessions that have had the same id.
 
 
 class Key(NamedTuple):
@@ -36,7 +36,7 @@ class Operation(IntEnum):
     """What changed a session. The store keeps these numbers."""
 
     CREATE = 0
-    STEP = 1  # On a stream, any row of one step
+    STEP = 1  # On a stream, every row of exactly one step is a STEP.
     SEQUENCE = 2
     RESET = 3
     IMPORT = 4
@@ -69,7 +69,7 @@ class Status(IntEnum):
     UNACKNOWLEDGED = 13
     SESSION_EXPIRED = 14
     DAMAGED_SESSION = 15
-    FAILED = 255  # With the outcome's `error`. Never sent to a client.
+    FAILED = 255  # The outcome's `error` says why. No client gets this number.
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +80,7 @@ class ModelView:
     name: str
     version: str
     model: Model
-    max_rows: int  # Sessions that one request may name
+    max_rows: int  # The most sessions that one request may name
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The model gets a pickle of its own, or its weights would stay in the channel's shared memory."""
@@ -104,10 +104,10 @@ class Columns(NamedTuple):
     operation: Integers  # STEP, SEQUENCE, CHUNK, RESET, DELETE or, by id, START, END and START_AND_END
     position: Integers  # The step that it starts from, a chunk's offset, or UNNUMBERED
     length: Integers  # In values: whole steps, any number above 0 for a chunk, and 0 for RESET and DELETE
-    session: Integers  # Its handle or, beside an id, its token
-    frames: Integers  # More than 1 if equal frames of a stream that is behind run as one row
+    session: Integers  # The session's handle, or its token if the rows have `ids`
+    frames: Integers  # How many equal frames are joined in the row. A stream that is behind joins them to catch up.
     fault: Integers  # The Status of bad input, or 0
-    fingerprint: Integers  # Of its last frame's input, if it is numbered
+    fingerprint: Integers  # The fingerprint of the last frame's input, if the row is numbered
 
 
 class Rows(NamedTuple):
@@ -120,17 +120,17 @@ class Rows(NamedTuple):
     model: int
     owner: str
     table: Integers  # [Columns, rows]
-    # All rows' values, flat, as `inputs.encode_values` gives them. By handle, whatever `inputs.is_ready` takes will do.
+    # All rows' values, flat, as `inputs.encode_values` gives them. Streams may also send what `inputs.is_ready` takes.
     # They must stay unchanged until every row is answered.
     values: NDArray[Any]
     ids: list[str] | None = None
     # For each stream among the rows: the number of its last frame here, and the last that its client has acknowledged
     progress: dict[int, tuple[int, int]] | None = None
-    # A packed frame, whose rows have one operation and one length. It gets a single outcome, with all rows in order,
-    # and a handle that it names twice is a DUPLICATE.
+    # The rows are one packed frame, and have one operation and one length. The frame gets a single outcome, with
+    # all rows in order. A handle that it names twice is a DUPLICATE.
     packed: bool = False
-    live: bool = True  # If not, its batches give way to those of live rows.
-    output_dtype: str | None = None  # What the output will be turned into. If the device can write that, it does.
+    live: bool = True  # Rows that are not live give way to those that are.
+    output_dtype: str | None = None  # The type that the client wants. The device writes it if it can.
 
     @property
     def columns(self) -> Columns:
@@ -147,17 +147,17 @@ def new_table(operation: int, positions: Integers | int, length: int, sessions: 
 class Results(NamedTuple):
     """The lines of `Outcome.table`."""
 
-    row: Integers  # Which of the `Rows`, in rising order
+    row: Integers  # The index in the submitted `Rows`, in rising order
     status: Integers
     step: Integers  # Where its session is now
-    offset: Integers  # The same in input values, with those that are buffered
-    durable_step: Integers  # Of the session's resume point
-    steps: Integers  # Of its output
-    token: Integers  # Of the session, if the row succeeded
+    offset: Integers  # The same position in input values, including buffered ones
+    durable_step: Integers  # The step of the session's resume point
+    steps: Integers  # The number of steps in its output
+    token: Integers  # The session's token, if the row succeeded
 
 
 class Outcome(NamedTuple):
-    """What became of some of the rows of one `Rows`. Its arrays are the receiver's to read, and not to change."""
+    """What became of some of the rows of one `Rows`. The receiver must not change its arrays."""
 
     table: Integers  # [Results, rows]
     output: NDArray[Any]  # [rows, most steps, O] in the model's type or `output_dtype`, with zeros past a row's steps
@@ -230,6 +230,6 @@ class Delays(NamedTuple):
 
     worker: int
     streams: list[int]
-    seconds: float  # That the median session waited for a reply
-    lateness: float  # That wait as a share of what is still on time
+    seconds: float  # How long the median session waited for a reply
+    lateness: float  # That wait divided by the longest that is still on time
     pace: float  # The share of real time at which their audio was answered

@@ -20,8 +20,8 @@ from qlstm.sessions.turns import Turns
 
 log = logging.getLogger(__name__)
 
-_MOST_ATTEMPTS = 8  # Of a request whose session other replicas keep taking
-_MOST_JOINED_BYTES = 1 << 20  # Of one sender's rows. Copying more would cost more than a job of their own.
+_MOST_ATTEMPTS = 8  # A request fails after this many if other replicas keep taking its session.
+_MOST_JOINED_BYTES = 1 << 20  # Larger `Rows` are not joined, since copying them costs more than a separate job.
 
 
 class _WaitingRow(NamedTuple):
@@ -36,8 +36,8 @@ class JobQueue:
         self._ids = Shares(limits.queued_ids, owners)
         self.refusal: QlstmError | None = Unavailable("the server is starting")  # Why no request is accepted now
         self.turns: Turns[Job | _WaitingRow] = Turns(table.size)
-        self.ready: list[Job] = []  # It is their turn.
-        self.finished: list[Job] = []  # They await `send_answers`.
+        self.ready: list[Job] = []  # These jobs are first in line for their sessions.
+        self.finished: list[Job] = []  # These jobs await `send_answers`.
         self.has_work = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         self._arrived: list[Job] = []
@@ -57,10 +57,10 @@ class JobQueue:
 
     def check_accepting(self) -> None:
         if self.refusal is not None:
-            raise type(self.refusal)(str(self.refusal))  # A new one, or tracebacks would pile up on the stored one
+            raise type(self.refusal)(str(self.refusal))  # Tracebacks would pile up on the stored error.
 
     def check_size(self, owner: str, size: int, steps: int = 0) -> None:
-        """Refuses what no wait would make room for."""
+        """Refuses a request that would not fit even an empty queue."""
         if steps > self._max_steps:
             message = f"the input has {steps} steps and the limit is {self._max_steps} (--max-steps)"
             raise OverLimit(f"{message}; send it in parts", code="too_many_steps")
@@ -88,7 +88,7 @@ class JobQueue:
         return job.future
 
     def post(self, call: Callable[[], None]) -> None:
-        """Has a call made at the start of the next round. Any thread may use it."""
+        """Schedules a call for the start of the next round. Any thread may use it."""
 
         def keep() -> None:
             self._posted.append(call)
@@ -97,7 +97,7 @@ class JobQueue:
         self._loop.call_soon_threadsafe(keep)
 
     def take(self) -> bool:
-        """Lines up all that has come since the last round, and says whether anything had."""
+        """Runs the posted calls and lines up the new jobs. Returns whether there were any."""
         arrived, posted, self._arrived, self._posted = self._arrived, self._posted, [], []
         for call in posted:
             call()
@@ -117,7 +117,7 @@ class JobQueue:
                     f"{self.bytes.used_by(job.owner)} bytes; nothing was applied, so try again shortly"
                 )
         except QlstmError as error:
-            # The limits are those of each request, and not of all that happened to come together.
+            # The limits apply to each request, so joined requests are divided until the parts fit or fail alone.
             part_may_fit = isinstance(error, OverLimit) or self.requests.room(job.owner)
             if isinstance(job, RowJob) and job.divisible and part_may_fit:
                 for half in job.halves():
@@ -282,7 +282,8 @@ def _joined(jobs: list[Job]) -> list[Job]:
     Each session's jobs keep their order.
     """
     groups: list[list[Any]] = []
-    latest: dict[Hashable, tuple[Hashable, list[RowJob], int]] = {}  # By model and owner: a kind, its jobs, their rows
+    # The last group of each model and owner, with its kind and its number of rows
+    latest: dict[Hashable, tuple[Hashable, list[RowJob], int]] = {}
     for job in jobs:
         if not isinstance(job, RowJob) or job.rows.packed or job.rows.values.nbytes > _MOST_JOINED_BYTES:
             latest.clear()
@@ -303,7 +304,7 @@ def _joined(jobs: list[Job]) -> list[Job]:
 
 
 def _as_jobs(next_in_line: list[Job | _WaitingRow]) -> list[Job]:
-    """Rows that came together and whose turns came together go on together."""
+    """Waiting rows of one job become one job again if their turns have come at the same time."""
     jobs: list[Job] = []
     rows: dict[RowJob, list[int]] = {}
     for each in next_in_line:

@@ -9,9 +9,9 @@ from qlstm.sessions.messages import SHORT_STEPS
 
 T = TypeVar("T")
 
-# How long a piece of sequences should take. A stored step may wait for two: to run, and to have its state read.
+# How long a piece of sequences should take. An HTTP step may wait for one piece to run, and for another to be saved.
 PIECE_SECONDS = 0.002
-PIECE_STEPS = 256  # Steps cannot run in parallel, so they are capped even where many sessions would fit the time
+PIECE_STEPS = 256  # Steps cannot run in parallel, so they are capped even where many sessions would fit the time.
 MIN_PIECE_WORK = 16
 
 
@@ -27,7 +27,7 @@ class BatchBudget(NamedTuple):
         return min(self.sessions, self.work)
 
     def stride(self, steps: int) -> int:
-        """The steps that each batch takes of a short row, which needs no cutting into pieces. 0 for a long one."""
+        """How many steps of a short row each batch takes. It is 0 for a long row, which runs in pieces."""
         if self.steps == 1:
             return 1
         return steps if steps <= min(SHORT_STEPS, self.steps, self.width) else 0
@@ -38,7 +38,7 @@ class RunPart(Generic[T]):
     """Consecutive sessions of one run, few enough for a batch, and how far they have come."""
 
     run: T
-    lane: Hashable  # Parts of one lane (a model) may share a batch
+    model: Hashable  # Only parts of one model may share a batch.
     budget: BatchBudget
     first: int
     sessions: int
@@ -65,8 +65,8 @@ class Scheduler(Generic[T]):
 
     Short rows of one length share a batch, which holds no more work than one of single steps.
 
-    Where a batch holds only one step, each step of a sequence lines up anew among the single steps, and shares their
-    batches. Pieces would not do: such a batch may take longer than a piece should, however few its sessions.
+    Where a batch holds only one step, each step of a sequence lines up among the single steps and shares their batches.
+    Such a model cannot run in pieces, since even its smallest batch may take longer than a piece should.
     """
 
     def __init__(self) -> None:
@@ -77,13 +77,13 @@ class Scheduler(Generic[T]):
         self._piece_work: dict[Hashable, int] = {}
 
     def add(
-        self, run: T, lane: Hashable, budget: BatchBudget, sessions: int, steps: int, piece_width: int | None = None
+        self, run: T, model: Hashable, budget: BatchBudget, sessions: int, steps: int, piece_width: int | None = None
     ) -> None:
-        """With a `piece_width` the run gives way: however short it is, it runs in pieces of so many sessions."""
+        """With a `piece_width` the run gives way: however short it is, it runs in pieces of that many sessions."""
         stride = 0 if piece_width else budget.stride(steps)
         width = min(budget.width // max(stride, 1), piece_width or sessions)
         for first in range(0, sessions, width):
-            self._line_up(RunPart(run, lane, budget, first, min(width, sessions - first), steps, stride > 0))
+            self._line_up(RunPart(run, model, budget, first, min(width, sessions - first), steps, stride > 0))
 
     def remove(self, runs: Container[T]) -> None:
         """Plans no more for these runs. A part of theirs that is in flight comes back with `done`."""
@@ -100,13 +100,13 @@ class Scheduler(Generic[T]):
             return None
         self._piece_in_flight, self._piece_is_due = True, False
         head = self._sequences[0]
-        work = min(self._piece_work.get(head.lane, MIN_PIECE_WORK), head.budget.work)
+        work = min(self._piece_work.get(head.model, MIN_PIECE_WORK), head.budget.work)
         parts, sessions = self._take(self._sequences, min(work, head.budget.sessions))
         left = min(part.steps - part.position for part in parts)
         return BatchPlan(parts, sessions, min(max(work // sessions, 1), PIECE_STEPS, head.budget.steps, left))
 
     def halve(self, plan: BatchPlan[T]) -> BatchPlan[T] | None:
-        """Part of a plan that found no memory; the rest waits. None for a single step, which is given up."""
+        """Returns half of a plan that found no memory, and requeues the rest. Returns None for a single step."""
         parts, head = plan.parts, plan.parts[0]
         if plan.steps > 1:
             return plan._replace(steps=plan.steps // 2)
@@ -132,24 +132,24 @@ class Scheduler(Generic[T]):
         head = plan.parts[0]
         if not head.is_short:
             self._piece_in_flight = False
-            before = self._piece_work.get(head.lane, MIN_PIECE_WORK)
+            before = self._piece_work.get(head.model, MIN_PIECE_WORK)
             fitting = int(plan.sessions * plan.steps * PIECE_SECONDS / max(seconds, 1e-6))
             # A quick piece that was short for lack of work is no reason to shrink.
             work = fitting if seconds > PIECE_SECONDS else max(before, min(fitting, 2 * before))
-            self._piece_work[head.lane] = max(work, MIN_PIECE_WORK)
+            self._piece_work[head.model] = max(work, MIN_PIECE_WORK)
 
     def _line_up(self, part: RunPart[T]) -> None:
         (self._short if part.is_short else self._sequences).append(part)
 
     @staticmethod
     def _take(queue: deque[RunPart[T]], room: int) -> tuple[list[RunPart[T]], int]:
-        """Takes the oldest part, and then those of its lane and stride while they fit."""
+        """Takes the oldest part, and then those of its model and stride while they fit."""
         taken = [queue.popleft()]
         sessions = taken[0].sessions
         passed = []
         while queue and sessions + queue[0].sessions <= room:
             part = queue.popleft()
-            if part.lane == taken[0].lane and part.stride == taken[0].stride:
+            if part.model == taken[0].model and part.stride == taken[0].stride:
                 taken.append(part)
                 sessions += part.sessions
             else:

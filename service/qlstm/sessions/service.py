@@ -51,8 +51,8 @@ from qlstm.sessions.table import Change, SessionTable, Slots, Stream
 T = TypeVar("T")
 
 TIDY_SECONDS = 1
-_ROUNDS_PER_LEASE = 60
-_HOLD_SECONDS = 3  # For which a version stays loaded after a worker was told its id, and may yet name it
+_TIDIES_PER_RENEWAL = 60
+_HOLD_SECONDS = 3  # A version stays loaded this long after a worker got its id, since the worker may still name it.
 
 
 class Sessions:
@@ -63,7 +63,7 @@ class Sessions:
         self.metrics, self.table = Metrics(), SessionTable(limits, owners)
         self.workers: dict[int, Callable[..., None]] = {}  # Each sends a message to its worker.
         self.stop_deadline: float | None = None  # In monotonic time, once the server is stopping
-        self._held_models: dict[ServedModel, float] = {}  # Until when
+        self._held_models: dict[ServedModel, float] = {}  # Each stays loaded until this time.
         self._searches: dict[str, asyncio.Lock] = {}  # By owner
 
     async def __aenter__(self) -> "Sessions":
@@ -72,14 +72,14 @@ class Sessions:
         self.checkpoints = Checkpoints(self.table, self.queue, self, shared=self.store.shared)
         self.capacity = Capacity(self.table, self.checkpoints.streams, self.metrics, self.limits.max_streams)
         await self._tidy_store(())
-        self._chores = [asyncio.create_task(chore) for chore in (self._keep_tidy(), self._review_capacity())]
+        self._background = [asyncio.create_task(task) for task in (self._keep_tidy(), self._review_capacity())]
         self.queue.refusal = None
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         self.queue.refusal = self.queue.refusal or Unavailable("the server is shutting down")
-        for chore in self._chores:
-            chore.cancel()
+        for task in self._background:
+            task.cancel()
         await self.checkpoints.close()
         await self.loop.stop()
 
@@ -112,7 +112,8 @@ class Sessions:
             raise InvalidInput(f"the input has shape {list(inputs.shape)}; expected {expected}")
         sequence_bytes = inputs[0].nbytes + inputs.shape[1] * model.output_bytes
         self.queue.check_size(owner, len(inputs) * sequence_bytes, len(inputs) * inputs.shape[1])
-        width = self.limits.quota(model.footprint).spare_rows // 4  # Two rows a sequence, and half for the sessions
+        # A sequence takes two rows, and sessions keep half of the spare rows.
+        width = self.limits.quota(model.footprint).spare_rows // 4
         parts: list[tuple[NDArray[Any], int]] = []
         for first in range(0, len(inputs), width):
             part = inputs[first : first + width]
@@ -174,7 +175,7 @@ class Sessions:
         size: int = 0,
         deletes: bool = False,
     ) -> asyncio.Future[T]:
-        """Runs `perform` in the turn of one owner's sessions, and commits its change. `token` is the first's."""
+        """Runs `perform` in the turn of one owner's sessions, and commits its change. `token` is for `keys[0]`."""
         tokens, owner = np.array([token] + [ANY_TOKEN] * (len(keys) - 1), np.int64), keys[0].owner if keys else ""
         return self.queue.add(Control(keys, perform, tokens, deletes=deletes, owner=owner, size=size, ids=len(keys)))
 
@@ -188,14 +189,14 @@ class Sessions:
     async def find_model(self, name: str, version: str | None = None, owner: str | None = None) -> int:
         """The id of a loaded version. An `owner` may also name one that only the store has, to resume its sessions."""
         if version is not None and owner is not None and self.catalog.loaded(name, version) is None:
-            async with self._searches.setdefault(owner, asyncio.Lock()):  # So that no owner takes all the threads
+            async with self._searches.setdefault(owner, asyncio.Lock()):  # One owner must not take all the threads.
                 resumes = await asyncio.to_thread(listing.has_session_of, self.store, owner, name, version)
             if resumes:
                 return await self.stored_model(name, version)
         return self._hold(self.catalog.find(name, version))
 
     async def stored_model(self, name: str, version: str) -> int:
-        """A version under the name that a stored record gives it. Never pass a client's name: each costs a pool."""
+        """Loads a version from the store. `name` must come from a stored record, since each name costs a pool."""
         served = self.catalog.loaded(name, version)
         served = served or await asyncio.to_thread(restore_model, self.catalog, self.store, name, version)
         return self._hold(served or self.catalog.find(name, version))
@@ -217,7 +218,7 @@ class Sessions:
     def begin_stream(self, worker: int, number: int, model_id: int, owner: str, acknowledges: bool) -> None:
         """The worker chooses the number, and must call `end_stream` with it."""
 
-        def end(error: QlstmError) -> None:  # Not at once, since the table may be in the midst of a change
+        def end(error: QlstmError) -> None:  # This is deferred, since the table may be half changed.
             asyncio.get_running_loop().call_soon(self.tell, worker, "close", number, error)
 
         try:
@@ -261,7 +262,7 @@ class Sessions:
         return asyncio.shield(opened)
 
     def note_ack(self, number: int, ack: int) -> None:
-        """For an `ack` that came in a frame without rows."""
+        """Notes an `ack` that came in a frame without rows."""
         if (progress := self.checkpoints.progress.get(number)) is not None:
             self.checkpoints.progress[number] = progress[0], ack
 
@@ -291,7 +292,7 @@ class Sessions:
         return Health(self.catalog.device.info.name, self.catalog.device.kernels)
 
     async def check_ready(self, *, store: bool = True) -> None:
-        """Raises what a request would meet now, unless all is well. Without `store`, a failing store is no matter."""
+        """Raises the error that a request would get now, if any. `store=False` ignores a failing store."""
         self.queue.check_accepting()
         if store and (failure := self.loop.store_thread.failure) is not None:
             raise StoreUnavailable(failure)
@@ -310,7 +311,7 @@ class Sessions:
             send(*message)
 
     def drop_worker(self, worker: int) -> int:
-        """Ends its streams and counts them. Nobody knows which answers reached their clients, so no more is saved."""
+        """Ends a lost worker's streams and counts them. They are not saved, since clients may have missed answers."""
         del self.workers[worker]
         streams = [stream for stream in self.checkpoints.streams.values() if stream.worker == worker]
         for stream in streams:
@@ -351,8 +352,8 @@ class Sessions:
         for count in itertools.count():
             self._renew_holds()
             await asyncio.sleep(TIDY_SECONDS)
-            # A bundle outlasts its last session for a while: that session's last request may yet be repeated.
-            versions = () if count % _ROUNDS_PER_LEASE else self.catalog.loaded_versions
+            # The store keeps the bundles of loaded versions, since a closed session's last request may be repeated.
+            versions = () if count % _TIDIES_PER_RENEWAL else self.catalog.loaded_versions
             with suppress(QlstmError):  # Each is logged where it arises.
                 await self._tidy_table()
             await self._tidy_store(versions)
@@ -361,7 +362,7 @@ class Sessions:
                     await self.queue.add(Save(self.loop.committer.failed_checkpoints, requests=0))
 
     def _renew_holds(self) -> None:
-        """Workers name the current versions without asking."""
+        """The current versions are always held, since workers name them without asking."""
         self._held_models = {model: until for model, until in self._held_models.items() if until > time.monotonic()}
         for model in self.catalog.current.values():
             self._hold(model)

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy import count_nonzero  # Several times quicker than `any`
+from numpy import count_nonzero  # It is several times quicker than `any`.
 from numpy.typing import NDArray
 
 from qlstm.engine import FRESH_ROW
@@ -55,15 +55,15 @@ class _Stepping:
         self.status = self._find_by_id(columns.session) if job.stored else self._find_by_handle(columns.session)
         self.step, self.buffered, self.rows = table.step[self.slots], table.buffered[self.slots], table.row[self.slots]
         self.own_tokens = table.token[self.slots]
-        if count_nonzero(self.status):  # Their slots may be other owners'.
+        if count_nonzero(self.status):  # A refused row's slot may hold another owner's session.
             missing = self.status != OK
             self.step[missing] = self.buffered[missing] = self.own_tokens[missing] = 0
         self.counts = np.zeros(count, np.int64)
         self.output: NDArray[Any] | None = None
         self.clipped: Integers | None = None
         self.tails: NDArray[Any] | None = None
-        self.is_new = False  # Its one row starts a session that is not open
-        self.unfinished = 0  # Runs
+        self.is_new = False  # The job's one row starts a new session.
+        self.runs_left = 0
 
     def start(self) -> list[Run]:
         operation = self.operation
@@ -84,15 +84,15 @@ class _Stepping:
         values = cut_rows(self.job.rows.values, self.job.starts[chosen], self.lengths[chosen])
         if operation is Operation.CHUNK and count_nonzero((self.buffered | self.lengths % self.size)[chosen]):
             return self._start_chunks(chosen, values)
-        self.counts[chosen], self.unfinished = self.width, 1
+        self.counts[chosen], self.runs_left = self.width, 1
         return [self._run(chosen, values.reshape(-1, self.width, self.size))]
 
     def _run(self, places: Integers | slice, inputs: NDArray[Any] | JoinedSteps) -> Run:
-        """It writes straight into the job's output."""
+        """The run writes straight into the job's output."""
         some = None if isinstance(places, slice) or len(places) == len(self.slots) else places
         if self.output is None:
             self.output = self._new_output()
-            if some is not None or inputs.shape[1] < self.width:  # The runs fill only each row's count.
+            if some is not None or inputs.shape[1] < self.width:  # No run writes the steps past a row's count.
                 self.output[self.counts == 0] = self.output[self.counts < self.width, -1] = 0
         return Run(self.job, self.model, self.rows[places], inputs, partial(self._take, places), self.output, some)
 
@@ -115,7 +115,7 @@ class _Stepping:
         return np.where(found, np.uint8(OK), self.table.absences(self.slots))
 
     def _find_boundary(self) -> bool:
-        """For a start or an end that found no session: whether it opens one. It may also repeat a sequence's end."""
+        """Returns whether a start or an end without a session opens one. It also answers a repeated end."""
         table, slot, named = self.table, self.slots.item(), self.named.item()
         token = self.job.columns.session.item()
         if table.has_session(slot, token):
@@ -142,23 +142,25 @@ class _Stepping:
         if self.operation is not Operation.RESET and self.operation not in STARTING:
             if not is_chunk and count_nonzero(self.buffered):
                 status[(status == OK) & (self.buffered > 0)] = Status.PARTIAL_STEP
-            # Nobody may go on from a session that may have lost steps without saying from where.
+            # If a session may have lost steps, the request must name the position that it goes on from.
             if count_nonzero(lost := self.table.steps_lost[self.slots]):
                 status[lost & (status == OK) & (named == UNNUMBERED)] = Status.STEPS_LOST
         here = self.step * self.size + self.buffered if is_chunk else self.step
         if not count_nonzero(elsewhere := named != here):
             return
-        misfits = np.flatnonzero(elsewhere & (named != UNNUMBERED) & (status == OK))
-        if not len(misfits):
+        mismatched = np.flatnonzero(elsewhere & (named != UNNUMBERED) & (status == OK))
+        if not len(mismatched):
             return
-        status[misfits] = Status.STEP_MISMATCH
+        status[mismatched] = Status.STEP_MISMATCH
         # Zeros at a chunk's end leave its fingerprint as it is, so the length must fit too. A reset counts as a step.
-        beyond = (here - named - (self.lengths if is_chunk else self.width))[misfits]
+        beyond = (here - named - (self.lengths if is_chunk else self.width))[mismatched]
         resets = self.operation is Operation.RESET or self.operation in STARTING
-        suspects = misfits[(beyond == 0) | (beyond == resets)]
-        same = self.table.repeats(self.slots[suspects], self.operation, named[suspects], self.fingerprints[suspects])
+        candidates = mismatched[(beyond == 0) | (beyond == resets)]
+        same = self.table.repeats(
+            self.slots[candidates], self.operation, named[candidates], self.fingerprints[candidates]
+        )
         if count_nonzero(same):
-            self._recall(suspects[same])
+            self._recall(candidates[same])
 
     def _recall(self, repeats: Integers) -> None:
         slots, output = self.slots[repeats], self._output_so_far()
@@ -191,7 +193,7 @@ class _Stepping:
                 self.tails = np.zeros((len(self.slots), most_left), last.dtype)
                 self.tails[chosen] = last
         if self.output is None and self.width > 2 and not count_nonzero(counts == self.width):
-            self.width -= 1  # Or every row's output would end in a step of zeros.
+            self.width -= 1  # Otherwise every row's output would end in a step of zeros.
         runs: list[Run] = []
         try:
             for count in (self.width - 1, self.width):
@@ -203,7 +205,7 @@ class _Stepping:
             for run in runs:
                 run.abandon()
             raise
-        self.unfinished = len(runs)
+        self.runs_left = len(runs)
         return runs or self._conclude()
 
     def _take(self, places: Integers | slice, run: Run) -> None:
@@ -216,8 +218,8 @@ class _Stepping:
         if self.operation in ENDING:
             run.discard()
         self.rows[places] = run.rows
-        self.unfinished -= 1
-        if not self.unfinished:
+        self.runs_left -= 1
+        if not self.runs_left:
             self._conclude()
 
     def _conclude(self) -> list[Run]:
@@ -273,7 +275,7 @@ class _Stepping:
             change.clipped = (self.clipped[applied][places] * (steps < counts[:, None])).sum(axis=1)
 
     def _output_so_far(self) -> NDArray[Any]:
-        """With zeros for the rows that have none."""
+        """Rows that have no output yet are zeros."""
         if self.output is None:
             self.output = self._new_output()
             self.output[:] = 0
@@ -285,7 +287,7 @@ class _Stepping:
         return self.clipped
 
     def _new_output(self) -> NDArray[Any]:
-        """It may hold what was there before, which is other sessions'."""
+        """The memory may still hold other sessions' outputs, so the caller must overwrite all of it."""
         shape = len(self.slots), self.width, self.model.model.output.size
         dtype = self.model.output_dtype(self.job.rows.output_dtype)
         return self.job.allocate_output(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
@@ -295,9 +297,10 @@ class _Stepping:
         job, step = self.job, self.step
         if job.columns.frames.item(0) > 1:
             self.table.awaiting_retry.update(self.slots[(self.status != OK) & (self.own_tokens != 0)].tolist())
-        elif self.table.awaiting_retry and not job.stored:  # A stale handle has no token, and another session's slot.
+        # A stale handle's slot is not its own, and has token 0 here.
+        elif self.table.awaiting_retry and not job.stored:
             self.table.awaiting_retry.difference_update(self.slots[self.own_tokens != 0].tolist())
-        # The minimum also hides the slots that refused handles point to.
+        # A refused handle has step 0, so the minimum hides the session that now has its slot.
         durable = step if job.stored else np.minimum(self.table.durable_step[self.slots], step)
         tokens = change.tokens if change is not None and change.opens else self.own_tokens
         results = (job.numbers, self.status, step, step * self.size + self.buffered, durable, self.counts, tokens)

@@ -24,17 +24,17 @@ from qlstm.sessions.messages import ANY_TOKEN, UNNUMBERED, Key, Operation, Statu
 from qlstm.sessions.store import Record
 
 Slots = NDArray[np.int64]
-PARKED = -1  # In place of a row
-DOUBTED = -1  # In place of an epoch: the store may hold something else than the copy here
-UNRECORDED_TOKEN = 1  # Of a session whose record has none: it is of format 1, or damaged
+PARKED = -1  # The `row` of a session that is in the host's memory
+DOUBTED = -1  # The `epoch` of a session whose record in the store may differ from the copy here
+UNRECORDED_TOKEN = 1  # The token of a session whose record is of format 1, or damaged
 _TOKENS_END = 2**53  # JavaScript's numbers are exact below it.
 
 
 @dataclass(slots=True, kw_only=True)
 class Change:
-    """What a commit will make of some sessions of one model. A scalar stands for the same value in every session.
+    """The new values of some sessions of one model. A scalar stands for the same value in every session.
 
-    It owns `rows` until it is applied or abandoned, but for those that the sessions have already.
+    It owns `rows` until it is applied or abandoned, except those that the sessions have already.
     """
 
     model: ServedModel
@@ -44,14 +44,14 @@ class Change:
     operation: NDArray[np.uint8] | int
     named_step: NDArray[np.int64] | int = UNNUMBERED
     fingerprint: NDArray[np.uint64] | int = 0
-    output: NDArray[Any] | None = None  # [B,T,O], for repeats
-    clipped: NDArray[np.int64] | int = 0  # By the device, for repeats
+    output: NDArray[Any] | None = None  # It is [B,T,O], and is kept for repeats.
+    clipped: NDArray[np.int64] | int = 0  # The device's count of clipped values, which is kept for repeats
     buffered: NDArray[np.int64] | int = 0
     tails: NDArray[Any] | None = None  # [B, up to I], ending in the buffered values, which may be PCM
     opens: bool = False
     closes: bool = False
-    ttl: int | None = None  # Of the sessions that it opens, unless they get the server's
-    tokens: NDArray[np.int64] = field(init=False)  # Of the sessions that it opens
+    ttl: int | None = None  # New sessions get this, or the server's default.
+    tokens: NDArray[np.int64] = field(init=False)  # New sessions get these.
 
     def __post_init__(self) -> None:
         if self.opens:
@@ -68,13 +68,13 @@ class Stream:
     model: ServedModel  # It keeps this version loaded.
     owner: str
     acknowledges: bool
-    end: Callable[[QlstmError], object]  # Tells its worker to close it
+    end: Callable[[QlstmError], object]  # It tells the stream's worker to close it.
     slots: set[int] = field(default_factory=set)  # The sessions that it has handles of
     began: float = field(default_factory=time.monotonic)
     durable: int = 0  # All that the frames up to this one did is saved.
     saved_at: float = field(default_factory=time.monotonic)  # It has no unsaved step from before then.
     in_checkpoint: bool = False
-    opening: set[asyncio.Future[Any]] = field(default_factory=set)  # Its calls that may yet add sessions
+    opening: set[asyncio.Future[Any]] = field(default_factory=set)  # Its `open` calls that have not finished
     is_shed: bool = False  # It is being ended to keep the others on time.
     revoked: bool = False  # One of its sessions was rewound or went elsewhere.
     ended: bool = False
@@ -86,7 +86,8 @@ class SessionTable:
     def __init__(self, limits: Limits, owners: Collection[str] = ()) -> None:
         self.size = size = limits.slots
         self.default_ttl, self._max_answer_bytes = limits.session_ttl, limits.max_answer_bytes
-        self._sessions = Shares(limits.max_sessions, owners)  # Those in the store, here or not, and those opening
+        # It counts all sessions in the store, and those being opened.
+        self._sessions = Shares(limits.max_sessions, owners)
         self._opening: Counter[str] = Counter()
         self._opening_of: Counter[int] = Counter()  # By model
         self.slots: dict[Key, int] = {}
@@ -97,7 +98,7 @@ class SessionTable:
         self.model = np.full(size, None, object)
         self._model_id = np.zeros(size, np.uint64)  # Comparing numbers is many times quicker than comparing objects.
         self.generation = np.zeros(size, np.int64)  # How many sessions have left this slot
-        self.turnover = 0  # Rises whenever a session comes or leaves. Until then, handles resolve as they did.
+        self.turnover = 0  # It rises whenever a session comes or leaves. Until then, handles resolve as they did.
         self.token = np.zeros(size, np.int64)
         self.row = np.full(size, FRESH_ROW, np.int32)
         self.step = np.zeros(size, np.int64)
@@ -107,11 +108,11 @@ class SessionTable:
         self.operation = np.zeros(size, np.uint8)
         self.named_step = np.full(size, UNNUMBERED, np.int64)
         self.fingerprint = np.zeros(size, np.uint64)
-        self.clipped = np.zeros(size, np.int64)  # By the device. The store does not have this.
+        self.clipped = np.zeros(size, np.int64)  # The device's count of clipped values, which is not stored
         self.answers = KeptAnswers(size, limits.max_answer_bytes)
         self.answer_steps = np.zeros(size, np.uint32)
         self.ttl = np.zeros(size, np.uint32)
-        self.steps_lost = np.zeros(size, bool)  # A stream may have seen steps that it lacks.
+        self.steps_lost = np.zeros(size, bool)  # A stream's client may have seen steps that the session lacks.
         # What the store has
         self.epoch = np.zeros(size, np.int64)  # 0 until the key is claimed
         self.revision = np.zeros(size, np.int64)  # Rises with each change
@@ -123,15 +124,15 @@ class SessionTable:
         self.expired_generation = np.full(size, -1, np.int64)  # The generation after the slot's last expiry
         self.endings: dict[int, Record] = {}  # Records of keys whose sequence has ended
         self.parked: dict[int, bytes] = {}  # Records of sessions without a row
-        self.claimed_bytes = 0  # Read from the store since parked sessions were last dropped
+        self.claimed_bytes = 0  # Bytes read from the store since parked sessions were last dropped
         self.has_grown = False  # Sessions have taken rows or records since `Residency.trim` last made room.
         self.resident: dict[ServedModel, int] = {}  # Rows that sessions own
         self.held = np.zeros(size, np.int32)
-        self._holders: dict[int, list[Stream]] = {}
+        self._streams_of: dict[int, list[Stream]] = {}
 
     @property
     def open_sessions(self) -> int:
-        """Includes those whose opening is not yet committed."""
+        """This includes sessions whose opening is not yet committed."""
         return self._sessions.used
 
     def recount(self, stored: Mapping[str, int]) -> None:
@@ -152,7 +153,7 @@ class SessionTable:
         for slot in slots[self.runs(slots, None)].tolist():
             self.epoch[slot] = 0
             if self.slots.pop(self.key[slot], None) is None:
-                continue  # Free already: a failed checkpoint marked it late.
+                continue  # It was free already when a failed checkpoint marked it as doubted.
             self.key[slot] = self.name[slot] = None
             self.endings.pop(slot, None)
             self._free.append(slot)
@@ -169,14 +170,14 @@ class SessionTable:
 
     def runs(self, slots: Slots, model: ServedModel | None) -> NDArray[np.bool_]:
         """Which of these slots hold an open session of `model`, or with None, no session."""
-        found: NDArray[np.bool_] = self._model_id[slots] == _identity(model)
+        found: NDArray[np.bool_] = self._model_id[slots] == _id_of(model)
         return found
 
     def epochs(self, slots: Slots) -> list[tuple[str, int]]:
         return list(zip(self.name[slots].tolist(), self.epoch[slots].tolist(), strict=True))
 
     def fits(self, slots: Slots, tokens: NDArray[np.int64]) -> NDArray[np.bool_]:
-        """Which of these sessions are those that the tokens mean."""
+        """Which of these sessions match their tokens."""
         fitting: NDArray[np.bool_] = (tokens == ANY_TOKEN) | (tokens == self.token[slots])
         return fitting
 
@@ -184,7 +185,7 @@ class SessionTable:
         return self.model[slot] is not None and token in (ANY_TOKEN, self.token.item(slot))
 
     def may_open(self, slot: int, token: int) -> bool:
-        """A request with a token is for a session that exists, and a damaged one must be deleted first."""
+        """A request with a token never opens a session. A damaged session must be deleted before its id is reused."""
         return self.model[slot] is None and token == ANY_TOKEN and not self.damaged[slot]
 
     def absence(self, slot: int) -> QlstmError:
@@ -193,14 +194,14 @@ class SessionTable:
         return kind.named(self.key[slot].id)
 
     def absences(self, slots: Slots) -> NDArray[np.uint8]:
-        """The Status of each row, should it not find its session."""
+        """The Status that each row gets if it does not find its session."""
         status = np.full(len(slots), Status.UNKNOWN_SESSION, np.uint8)
         status[self.expired[slots]] = Status.SESSION_EXPIRED
         status[self.damaged[slots]] = Status.DAMAGED_SESSION
         return status
 
     def set_model(self, slots: Slots, model: ServedModel | None) -> None:
-        self.model[slots], self._model_id[slots] = model, _identity(model)
+        self.model[slots], self._model_id[slots] = model, _id_of(model)
         self.turnover += 1
 
     def repeats(
@@ -227,10 +228,10 @@ class SessionTable:
         return self._opening.total()
 
     def check_held(self, model: ServedModel, more: int, most: int) -> None:
-        """Streams' sessions stay in the host's memory when they are parked, so their number is what bounds that."""
+        """Limits how many sessions streams hold, since those stay in the host's memory even when they are parked."""
         if not more or most >= min(self._sessions.limit, self.open_sessions + more):
             return
-        held = np.count_nonzero(self.runs(np.flatnonzero(self.held), model)) + self._opening_of[_identity(model)]
+        held = np.count_nonzero(self.runs(np.flatnonzero(self.held), model)) + self._opening_of[_id_of(model)]
         if held + more > most:
             raise Overloaded(
                 f"streams may hold {most} sessions of {model.name!r}, and this would make {held + more}; "
@@ -307,7 +308,7 @@ class SessionTable:
         self._vacate(slots)
 
     def note_unknown(self, slots: Slots) -> None:
-        """These keys are not claimed, and the requests that name them are to find nothing."""
+        """Makes requests find no session under these keys, which were left unclaimed."""
         self.expired[slots] = self.damaged[slots] = False
         for slot in slots.tolist():
             self.endings.pop(slot, None)
@@ -323,10 +324,10 @@ class SessionTable:
     def are_overdue(self, slots: Slots | slice) -> NDArray[np.bool_]:
         return self.last_use[slots] + self.ttl[slots] < time.time()
 
-    def is_spare(self, slots: Slots) -> NDArray[np.bool_]:
+    def are_droppable(self, slots: Slots) -> NDArray[np.bool_]:
         """Which of these copies could be dropped at no loss."""
-        spare: NDArray[np.bool_] = (self.saved[slots] == self.revision[slots]) & (self.held[slots] == 0)
-        return spare
+        droppable: NDArray[np.bool_] = (self.saved[slots] == self.revision[slots]) & (self.held[slots] == 0)
+        return droppable
 
     def forget(self, slots: Slots) -> None:
         """Drops the copies of sessions on which nothing runs. The next request claims them from the store."""
@@ -351,46 +352,46 @@ class SessionTable:
             self.has_grown = True
             self.resident[model] = self.resident.get(model, 0) + more
             if not self.resident[model]:
-                del self.resident[model]  # Or the version would stay loaded
+                del self.resident[model]  # The entry would keep the version loaded.
 
-    def hold(self, slots: Slots, holder: Stream) -> None:
-        new = [slot for slot in slots.tolist() if slot not in holder.slots]
-        holder.slots.update(new)
+    def hold(self, slots: Slots, stream: Stream) -> None:
+        new = [slot for slot in slots.tolist() if slot not in stream.slots]
+        stream.slots.update(new)
         self.held[new] += 1
         for slot in new:
-            self._holders.setdefault(slot, []).append(holder)
+            self._streams_of.setdefault(slot, []).append(stream)
 
-    def release(self, holder: Stream, slots: Slots | None = None) -> None:
+    def release(self, stream: Stream, slots: Slots | None = None) -> None:
         """Takes a stream off these sessions, or off all of its own."""
-        chosen = list(holder.slots if slots is None else holder.slots.intersection(slots.tolist()))
-        holder.slots.difference_update(chosen)
+        chosen = list(stream.slots if slots is None else stream.slots.intersection(slots.tolist()))
+        stream.slots.difference_update(chosen)
         self.held[chosen] -= 1
         for slot in chosen:
-            self._holders[slot].remove(holder)
-            if not self._holders[slot]:
-                del self._holders[slot]
+            self._streams_of[slot].remove(stream)
+            if not self._streams_of[slot]:
+                del self._streams_of[slot]
 
     def let_go(self, slots: Slots) -> set[Stream]:
         """Takes every stream off these sessions."""
-        holders = set()
+        streams = set()
         for slot in slots[self.held[slots] > 0].tolist():
-            for holder in self._holders.pop(slot):
-                holder.slots.remove(slot)
-                holders.add(holder)
+            for stream in self._streams_of.pop(slot):
+                stream.slots.remove(slot)
+                streams.add(stream)
         self.held[slots] = 0
-        return holders
+        return streams
 
     def revoke(self, slots: Slots) -> None:
-        for holder in self.let_go(slots):
-            holder.revoked = True
-            holder.end(SessionMoved.error())
+        for stream in self.let_go(slots):
+            stream.revoked = True
+            stream.end(SessionMoved.error())
 
     def _owners(self, slots: Slots) -> Counter[str]:
         return Counter(key.owner for key in self.key[slots].tolist())
 
     def _count_opening(self, change: Change, sign: int) -> None:
         self._opening += Counter({owner: sign * count for owner, count in self._owners(change.slots).items()})
-        self._opening_of += Counter({_identity(change.model): sign * len(change.slots)})
+        self._opening_of += Counter({_id_of(change.model): sign * len(change.slots)})
 
     def _count(self, slots: Slots, sign: int) -> None:
         for owner, sessions in self._owners(slots).items():
@@ -408,5 +409,5 @@ class SessionTable:
         self.steps_lost[slots] = self.expired[slots] = self.damaged[slots] = False
 
 
-def _identity(model: ServedModel | None) -> int:
+def _id_of(model: ServedModel | None) -> int:
     return 0 if model is None else model.id

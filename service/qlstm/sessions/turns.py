@@ -29,9 +29,9 @@ class Turns(Generic[T]):
         return self._may_start(job, slots, tickets)
 
     def join_rows(self, slots: Slots, row_job: Callable[[int], T]) -> NDArray[np.bool_] | None:
-        """Queues each row by itself, and a slot's rows in their order. Tells which must wait, if any must.
+        """Queues each row by itself, and a slot's rows in their order. Returns which must wait, or None if none must.
 
-        `leave` returns what `row_job` makes of such a row's number.
+        When a waiting row may start, `leave` returns `row_job(its index)`.
         """
         tickets = self._issued[slots]
         if len(self.repeated(slots)):
@@ -48,7 +48,7 @@ class Turns(Generic[T]):
         return waits
 
     def repeated(self, slots: Slots) -> Slots:
-        """Those that occur more than once. Each row writes its number to its slot, and the others overwrite it."""
+        """The slots that occur more than once. Each row writes its index to its slot, and a duplicate overwrites it."""
         if not np.count_nonzero(slots[1:] <= slots[:-1]):
             return slots[:0]
         numbers = np.arange(len(slots))

@@ -28,7 +28,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _ids = itertools.count(1)
-_WARM_UP_SESSIONS, _WARM_UP_SECONDS = 4096, 0.003  # Streams that are on time make no batch much larger or longer.
+# While streams are on time, no batch is much larger or longer than this.
+_WARM_UP_SESSIONS, _WARM_UP_SECONDS = 4096, 0.003
 
 
 class ServedModel:
@@ -51,7 +52,8 @@ class ServedModel:
         self.view = ModelView(self.id, self.name, self.version, self.model, quota.max_rows)
         self.pipeline = Pipeline(device, bundle.model, rows=quota.resident + quota.spare_rows, builder=builder)
         self.pool = self.pipeline.pool
-        self.step_seconds = math.inf  # The least that a step has taken, which sets the size of batches that give way
+        # The shortest time per step so far. It sets the size of the batches that give way.
+        self.step_seconds = math.inf
         if self.model.sample_rate:
             with suppress(PoolFull):
                 self._warm_up()
@@ -74,7 +76,7 @@ class ServedModel:
         return rows
 
     def output_dtype(self, wanted: str | None) -> np.dtype[Any]:
-        """The model's own, unless the device can write the wanted one."""
+        """The wanted type if the device can write it, or else the model's own."""
         return np.dtype(wanted if wanted and wanted == self.pipeline.narrow.output else self.model.output.dtype)
 
     def _warm_up(self) -> None:
@@ -110,7 +112,7 @@ class Catalog:
         self._versions: weakref.WeakValueDictionary[tuple[str, str], ServedModel] = weakref.WeakValueDictionary()
         self.by_id: weakref.WeakValueDictionary[int, ServedModel] = weakref.WeakValueDictionary()
         self._unused: queue.SimpleQueue[tuple[str, str, Pipeline]] = queue.SimpleQueue()
-        # Replaced and never changed, so that readers need no lock.
+        # These four are replaced and never changed in place, so that readers need no lock.
         self.current: dict[str, ServedModel] = {}
         self.broken: dict[str, str] = {}
         self.building: frozenset[str] = frozenset()
@@ -129,7 +131,7 @@ class Catalog:
 
     @property
     def largest_record(self) -> int:
-        """The bytes to expect of a session that is not known yet."""
+        """The size to expect for a stored session whose model is not known yet."""
         return max((served.footprint.record for served in self.loaded_models()), default=1)
 
     def load(self, bundle: Bundle) -> ServedModel:
@@ -141,7 +143,7 @@ class Catalog:
         return served
 
     def restore(self, name: str, data: bytes) -> ServedModel:
-        """Loads a stored bundle without making it current. Builds kernels; it stays while the caller holds it."""
+        """Loads a stored bundle without making it current. It stays loaded while the caller holds it."""
         return self._build(parse_bundle(name, data))
 
     def loaded(self, name: str, version: str) -> ServedModel | None:
@@ -159,7 +161,7 @@ class Catalog:
             self.broken = self.broken | {name: reason}
 
     def unload_unused(self) -> int:
-        """Frees the device memory of versions that nothing refers to, and counts them. For one thread at a time."""
+        """Frees the device memory of versions that nothing refers to, and counts them. It is not thread-safe."""
         count = self._unused.qsize()
         for _ in range(count):
             name, version, pipeline = self._unused.get()
@@ -170,7 +172,8 @@ class Catalog:
     def find(self, name: str, version: str | None = None) -> ServedModel:
         if version is not None and (named := self.loaded(name, version)):
             return named
-        is_building = name in self.building  # First, since it leaves that set after it has become current
+        # This is read first, since a model becomes current before it leaves `building`.
+        is_building = name in self.building
         served = self.current.get(name)
         if served is None:
             if is_building:
@@ -197,7 +200,7 @@ class Catalog:
             if (served := self.loaded(bundle.name, bundle.version)) is None:
                 served = ServedModel(bundle, self.device, self._limits, self.builder)
                 self._versions[bundle.name, bundle.version] = self.by_id[served.id] = served
-                # Only queued, since the last reference may go on any thread.
+                # The pipeline is only queued for closing, since any thread may drop the last reference.
                 weakref.finalize(served, self._unused.put, (bundle.name, bundle.version, served.pipeline))
             return served
 

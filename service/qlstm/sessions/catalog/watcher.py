@@ -40,7 +40,7 @@ class FolderWatcher:
         stop = threading.Event()
         threads = [
             threading.Thread(target=target, args=(stop,), name=name, daemon=True)
-            for name, target in (("qlstm-watcher", self._watch), ("qlstm-lookout", self._look_out))
+            for name, target in (("qlstm-watcher", self._watch), ("qlstm-arrivals", self._report_arrivals))
         ]
         for thread in threads:
             thread.start()
@@ -73,14 +73,14 @@ class FolderWatcher:
                 with self._reporting:
                     self._catalog.building -= {path.stem} if path.suffix.lower() == SUFFIX else set()
 
-    def _look_out(self, stop: threading.Event) -> None:
+    def _report_arrivals(self, stop: threading.Event) -> None:
         """A build holds up the polls, and a bundle that arrives meanwhile must not be called unknown."""
         while not stop.wait(POLL_SECONDS):
             with suppress(OSError):  # The next poll logs it.
                 self._report(self._scan())
 
     def _report(self, stamps: dict[Path, Stamp]) -> None:
-        """Tells the catalog what waits in the folder. A source file beside its bundle is no news."""
+        """Tells the catalog what waits in the folder. It leaves out source files that have a bundle."""
         bundles = {path.stem: path for path in stamps if path.suffix.lower() == SUFFIX}
         with self._reporting:
             self._catalog.building = frozenset(

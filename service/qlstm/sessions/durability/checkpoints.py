@@ -29,14 +29,14 @@ from qlstm.sessions.table import SessionTable, Slots, Stream
 T = TypeVar("T")
 
 CHECKPOINT_SECONDS = 1
-_TURNS = 10  # Streams take turns within that time, so that the work is spread over it.
+_PHASES = 10  # Streams are saved in this many groups, which spreads the work over that time.
 _ACK_SECONDS = 0.04  # The first wait for acknowledgements. Each further wait is twice as long, up to a second.
 _RETRY_SECONDS = 0.5
 # A slice takes about a millisecond to copy, and a few to write.
 SLICE_SESSIONS, SLICE_BYTES = 1024, 2 * MIB
-# Each such span of a save's wait adds a slice to the next, so that a slow disk does not stretch a checkpoint.
+# The longer a save takes, the more slices the next one carries, so that a slow disk does not stretch a checkpoint.
 _SECONDS_PER_SLICE, _MOST_SLICES = 0.012, 4
-# All copying together takes this share of the engine's time at most, and so much at once. More would hold steps back.
+# Copying may take this share of the engine's time, in bursts of this length. More would delay steps.
 _COPYING_SHARE, _BURST_SECONDS = 0.25, 0.002
 
 
@@ -50,7 +50,7 @@ class Engine(Protocol):
 
 
 class _Slice(NamedTuple):
-    streams: Integers  # For each session, its stream's place in the checkpoint
+    streams: Integers  # For each session, the index of its stream in the checkpoint
     checkpoint: Checkpoint
 
     def take(self, chosen: Flags) -> "_Slice":
@@ -68,9 +68,9 @@ class Checkpoints:
         self._ended: list[tuple[Stream, Integers | None]] = []
         self._checkpoints: set[asyncio.Task[None]] = set()
         self._endings: set[asyncio.Task[None]] = set()
-        self._copying, self._rested_at = asyncio.Lock(), 0.0
+        self._copying, self._next_copy_at = asyncio.Lock(), 0.0
         self._closing = False
-        self._clock = asyncio.create_task(self._keep_time())
+        self._clock = asyncio.create_task(self._run_clock())
 
     @property
     def age(self) -> float:
@@ -90,7 +90,7 @@ class Checkpoints:
         return saved
 
     def end(self, stream: Stream, withheld: Integers | None) -> None:
-        """Lets go of a stream's sessions once its frames have applied. Saves all but those `withheld`; None is all."""
+        """Releases a stream's sessions once its frames have applied, and saves all but `withheld`. None saves none."""
         stream.ended = True
         del self.streams[stream.number], self.progress[stream.number]
         if not self._ended:
@@ -107,10 +107,10 @@ class Checkpoints:
 
     # Streams that go on
 
-    async def _keep_time(self) -> None:
-        for turn in itertools.cycle(range(_TURNS)):
-            await asyncio.sleep(CHECKPOINT_SECONDS / _TURNS)
-            self.start_checkpoints([each for number, each in self.streams.items() if number % _TURNS == turn])
+    async def _run_clock(self) -> None:
+        for phase in itertools.cycle(range(_PHASES)):
+            await asyncio.sleep(CHECKPOINT_SECONDS / _PHASES)
+            self.start_checkpoints([each for number, each in self.streams.items() if number % _PHASES == phase])
 
     def start_checkpoints(self, streams: list[Stream]) -> None:
         now, due = time.monotonic(), []
@@ -125,7 +125,7 @@ class Checkpoints:
 
     def _settle(self, stream: Stream, error: QlstmError | None) -> None:
         stream.in_checkpoint = False
-        # A store that is this server's alone keeps its sessions, and frames are refused until it works again.
+        # If a private store fails, the stream stays open and its frames are refused until the store works again.
         if error is not None and (self._shared or not isinstance(error, StoreUnavailable)):
             stream.end(error)
 
@@ -142,11 +142,11 @@ class Checkpoints:
     async def _checkpoint(
         self, streams: list[Stream], settle: Callable[[Stream, QlstmError | None], None], *, awaits_acks: bool
     ) -> None:
-        """One copy of streams of one model, and as many saves as their acks need. `settle` hears how each fared."""
+        """Copies streams of one model, and saves each when it has acknowledged. `settle` gets each one's result."""
         table, began, waiting = self._table, time.monotonic(), dict(enumerate(streams))
         try:
             slots, places = _slots_of(streams)
-            # Frames that are still on their way may be missing from the copy, but no acknowledged one is.
+            # The copy may lack frames that are still queued or running, but it has every acknowledged frame.
             on_their_way = self._queue.turns.are_busy(slots) | np.isin(slots, list(table.awaiting_retry))
             is_busy = np.bincount(places, on_their_way, len(streams)) + self._queue.has_arrivals
             covered = [self._progress_of(each)[busy > 0] for each, busy in zip(streams, is_busy.tolist(), strict=True)]
@@ -156,12 +156,14 @@ class Checkpoints:
             needed = [self._progress_of(each)[0] if awaits_acks and each.acknowledges else 0 for each in streams]
             pause = _ACK_SECONDS
             while True:
-                heard = [n for n, each in waiting.items() if each.ended or self._progress_of(each)[1] >= needed[n]]
-                moved = await self._save_part(_select(slices, [n for n in heard if not streams[n].ended]))
-                # What is left is copied out, or a silent stream would keep the other streams' copies in memory.
-                slices = _without(slices, heard)
-                self._note_saved([(streams[n], covered[n]) for n in heard if n not in moved], began)
-                for place in heard:
+                acknowledged = [
+                    n for n, each in waiting.items() if each.ended or self._progress_of(each)[1] >= needed[n]
+                ]
+                moved = await self._save_part(_select(slices, [n for n in acknowledged if not streams[n].ended]))
+                # The rest moves to new arrays, or a silent stream would keep the other streams' copies in memory.
+                slices = _without(slices, acknowledged)
+                self._note_saved([(streams[n], covered[n]) for n in acknowledged if n not in moved], began)
+                for place in acknowledged:
                     stream = waiting.pop(place)
                     settle(stream, SessionMoved.error() if place in moved or stream.revoked else None)
                 if not waiting:
@@ -231,7 +233,7 @@ class Checkpoints:
             self._note_loss(stepped, error)
 
     async def _keep_trying(self, work: Callable[[], Awaitable[T]]) -> T:
-        """For a stream's last checkpoint, which no later one makes up for."""
+        """Retries part of a stream's last checkpoint, since no later one would save its steps."""
         while True:
             is_last_try = self._closing
             try:
@@ -244,18 +246,18 @@ class Checkpoints:
     # Slices
 
     async def _copy(self, model: ServedModel, handles: Integers, places: Integers, *, ended: bool) -> list[_Slice]:
-        """It waits for no job of these sessions, and delays none."""
+        """Copies the sessions as they are now, without waiting for their turn."""
         slices, width = [], _slice_width(model)
         for start in range(0, len(handles), width):
             async with self._copying:
-                if (rest := self._rested_at - time.monotonic()) > 0:
+                if (rest := self._next_copy_at - time.monotonic()) > 0:
                     await asyncio.sleep(rest)
                 began, part = time.monotonic(), slice(start, start + width)
                 slices.append(
                     self._engine.between_rounds(partial(self._read, model, handles[part], places[part], ended))
                 )
-                credited = max(self._rested_at, began - _BURST_SECONDS / _COPYING_SHARE)
-                self._rested_at = credited + (time.monotonic() - began) / _COPYING_SHARE
+                credited = max(self._next_copy_at, began - _BURST_SECONDS / _COPYING_SHARE)
+                self._next_copy_at = credited + (time.monotonic() - began) / _COPYING_SHARE
         return slices
 
     def _read(self, model: ServedModel, handles: Integers, places: Integers, ended: bool) -> _Slice:
@@ -301,7 +303,7 @@ def _grouped(streams: Iterable[Stream], key: Callable[[Stream], object]) -> Iter
 
 
 def _slots_of(streams: list[Stream]) -> tuple[Slots, Integers]:
-    """Their sessions, each with its stream's place in the list."""
+    """The streams' sessions, and for each the index of its stream."""
     counts = [len(stream.slots) for stream in streams]
     slots = np.fromiter(itertools.chain.from_iterable(stream.slots for stream in streams), np.int64, sum(counts))
     return slots, np.repeat(np.arange(len(streams)), counts)

@@ -25,19 +25,19 @@ from qlstm.sessions.table import DOUBTED, PARKED, SessionTable, Slots
 
 log = logging.getLogger(__name__)
 
-_CLAIM_BYTES = 64 * MIB  # What one claim may bring, unless a single job names more
+_CLAIM_BYTES = 64 * MIB  # One claim reads at most this much, unless a single job names more.
 
 Version = tuple[str, str]  # A model's name and version
 Built = dict[Version, ServedModel | None]  # None where the store has no whole bundle
 
 
 class _Fetched(NamedTuple):
-    fenced: set[str]  # Of the keys that were checked
+    fenced: set[str]  # The checked keys that another replica has taken
     claims: dict[int, Claim]  # By slot
 
 
 class Claimer:
-    """Jobs wait here in their turn, and are then ready to be screened again. One claim is with the store at a time."""
+    """Jobs keep their turn while they wait here, and are then screened again. The store gets one claim at a time."""
 
     def __init__(
         self, table: SessionTable, queue: JobQueue, thread: StoreThread, store: Store, catalog: Catalog
@@ -48,9 +48,9 @@ class Claimer:
         self.waiting: list[Job] = []
         self._sent = False
         # For jobs that are back from the store: the slots whose stored session has another token than the job names
-        self._not_meant: dict[Job, Slots] = {}
+        self._wrong_tokens: dict[Job, Slots] = {}
         self._short_of_model: dict[Version, list[Job]] = {}
-        self._built: Built = {}  # For the waiting jobs. It keeps versions loaded until their sessions refer to them.
+        self._built: Built = {}  # It keeps the waiting jobs' versions loaded until their sessions refer to them.
 
     def screen(self, job: Job) -> list[Job]:
         """Gives the part of a job whose sessions are in memory, and keeps the rest."""
@@ -63,7 +63,7 @@ class Claimer:
         return here
 
     def send(self) -> None:
-        """Asks the store for the sessions of the first waiting jobs, unless it has such a call already."""
+        """Asks the store for the sessions of the first waiting jobs, unless a claim is under way."""
         if self._sent or not self.waiting:
             return
         table, store, built = self._table, self._store, self._built
@@ -95,21 +95,21 @@ class Claimer:
         self._builder.shutdown(cancel_futures=True)
 
     def _divide(self, job: Job) -> tuple[list[Job], list[Job]]:
-        """What of a job can go on, and what must wait."""
-        not_meant = self._not_meant.pop(job, None)
+        """Returns the part of a job that can go on, and the part that must wait."""
+        wrong_tokens = self._wrong_tokens.pop(job, None)
         if isinstance(job, Control):
-            return ([], [job]) if self._must_wait(job, not_meant) else ([job], [])
+            return ([], [job]) if self._must_wait(job, wrong_tokens) else ([job], [])
         assert isinstance(job, RowJob)
         absent = self._table.epoch[job.slots] <= 0
-        if not_meant is not None:
-            absent &= ~np.isin(job.slots, not_meant)
+        if wrong_tokens is not None:
+            absent &= ~np.isin(job.slots, wrong_tokens)
         if not (count := np.count_nonzero(absent)):
             return [job], []
         return ([], [job]) if count == len(absent) else ([job.pick(~absent)], [job.pick(absent)])
 
-    def _must_wait(self, job: Control, not_meant: Slots | None) -> bool:
+    def _must_wait(self, job: Control, wrong_tokens: Slots | None) -> bool:
         self._rewind(job)
-        needed = job.slots if not_meant is None else np.setdiff1d(job.slots, not_meant)
+        needed = job.slots if wrong_tokens is None else np.setdiff1d(job.slots, wrong_tokens)
         return self._needs_verifying(job) or bool((self._table.epoch[needed] <= 0).any())
 
     def _rewind(self, job: Control) -> None:
@@ -143,13 +143,13 @@ class Claimer:
             return
         unclaimed = np.setdiff1d(absent, list(claims)) if len(claims) < len(absent) else NO_SLOTS
         self._table.note_unknown(unclaimed)
-        for job in _singly(jobs) if lacking else jobs:
+        for job in _one_job_per_row(jobs) if lacking else jobs:
             versions = (lacking[slot] for slot in job.slots.tolist() if slot in lacking)
             if lacking and (version := next(versions, None)):
                 self._wait_for_model(job, version)
                 continue
             if len(unclaimed) and len(own := np.intersect1d(job.slots, unclaimed)):
-                self._not_meant[job] = own
+                self._wrong_tokens[job] = own
             self._queue.ready.append(job)
 
     def _take(self, claims: dict[int, Claim], built: Built) -> dict[int, Version]:
@@ -213,7 +213,7 @@ class Claimer:
             self._queue.fail(job, refusal)
 
 
-def _singly(jobs: list[Job]) -> Iterator[Job]:
+def _one_job_per_row(jobs: list[Job]) -> Iterator[Job]:
     """Each row becomes a job, so that none waits for a version that only another needs."""
     for job in jobs:
         if isinstance(job, RowJob):
@@ -232,7 +232,7 @@ def _tokens_of(job: Job) -> list[tuple[int, int]]:
 
 
 def _fetch(store: StoreThread, checks: Epochs, names: dict[int, str], tokens: dict[int, int]) -> _Fetched:
-    """On the store's thread. A claim cuts off a session's stream on another replica, so tokens are checked first."""
+    """Runs on the store's thread. Tokens are checked first, since a claim ends a stream on another replica."""
     fenced = store.commit(Writes(), [], checks)
     found = map(records.token_in, store.peek([names[slot] for slot in tokens]))
     others = {slot for (slot, token), stored in zip(tokens.items(), found, strict=True) if stored not in (None, token)}
@@ -241,6 +241,6 @@ def _fetch(store: StoreThread, checks: Epochs, names: dict[int, str], tokens: di
 
 
 def restore_model(catalog: Catalog, store: Store, name: str, version: str) -> ServedModel | None:
-    """Builds a version from the store's bundle, under a name that it had. None if that is gone or damaged. Blocks."""
+    """Builds a version from the store's bundle, or returns None if that is gone or damaged. This call blocks."""
     data = store.get_bundle(version)
     return None if data is None else catalog.restore(name, data)

@@ -50,7 +50,7 @@ class Checkpoint(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Save(Job):
-    """Makes checkpoints the resume points, in no session's turn. Tells for each which sessions are still ours."""
+    """Writes checkpoints without waiting for a turn. Its result says which sessions no other replica has taken."""
 
     checkpoints: list[Checkpoint]
 
@@ -61,7 +61,8 @@ class _Group:
 
     now: float
     saves: list[Save] = field(default_factory=list)
-    checkpoints: list[tuple[Checkpoint, NDArray[np.bool_]]] = field(default_factory=list)  # With the rows written
+    # Each has a mask of the sessions that are written.
+    checkpoints: list[tuple[Checkpoint, NDArray[np.bool_]]] = field(default_factory=list)
     jobs: list[Job] = field(default_factory=list)
     writes: Writes = field(default_factory=Writes)
     deletes: Epochs = field(default_factory=list)
@@ -70,7 +71,7 @@ class _Group:
 
 
 class Committer:
-    """One group is with the store at a time, and all that finishes meanwhile goes into the next.
+    """The store commits one group at a time, and jobs that finish meanwhile go into the next group.
 
     A group is formed after the one before it has applied. So the table shows which checkpoints a newer write has
     overtaken, and within a group the requests' writes follow the checkpoints'. Jobs keep their turn meanwhile.
@@ -108,7 +109,7 @@ class Committer:
         self._write_ahead(long_answers, lambda: self._saves.append(job))
 
     def send(self) -> None:
-        """Hands what is waiting to the store, unless that has a group already."""
+        """Sends the waiting jobs to the store, unless it is committing a group already."""
         if self._sent is not None or not (self._jobs or self._saves):
             return
         # A full store refuses a whole commit for one write, so the deletes that would free it go by themselves.
@@ -153,11 +154,11 @@ class Committer:
             self._queue.fail(job, error)
 
     def _write_ahead(self, answers: list[memoryview], then: Callable[[], None]) -> None:
-        """Has long answers written a part at a time, so that other jobs' commits wait for one part at most."""
+        """Writes long answers a part at a time, so that other jobs' commits wait for one part at most."""
 
         def go_on(is_whole: bool | StoreUnavailable) -> None:
             self._writing_ahead -= 1
-            # After a failure the commit tries for itself, and tells the job.
+            # After a failure, the commit writes the rest itself and reports any error to the job.
             self._write_ahead([] if isinstance(is_whole, StoreUnavailable) else answers[is_whole:], then)
 
         if not answers:
@@ -258,7 +259,7 @@ class Committer:
         table.saved[slots], table.durable_step[slots] = checkpoint.revisions[chosen], checkpoint.steps[chosen]
 
     def _apply(self, job: Job, now: float, *, saved: bool) -> bool:
-        """False if that failed, and the job has got the error."""
+        """Applies a job's change to the table. If that fails, the job gets the error and this returns False."""
         table = self._table
         try:
             if _erases(job):
@@ -277,7 +278,7 @@ class Committer:
         return True
 
     def _apply_in_part(self, job: Job, lost: NDArray[np.bool_], now: float) -> None:
-        """The store took the other rows, so the change applies. The stale copies go before their next use."""
+        """Applies a change whose `lost` sessions the store fenced out. Those are dropped before their next use."""
         table, slots = self._table, job.slots
         self._metrics.fenced.inc(int(lost.sum()))
         table.revoke(slots[lost])
@@ -316,7 +317,7 @@ def _only_deletes(job: Job) -> bool:
 
 
 def _most_bytes(table: SessionTable, job: Job) -> int:
-    """About what a job adds to its group."""
+    """An estimate of the bytes that a job adds to its group."""
     size = 0
     if (change := job.change) is not None:
         size += 0 if change.closes else len(change.slots) * (change.model.model.state_bytes + records.HEADER.itemsize)
@@ -327,7 +328,7 @@ def _most_bytes(table: SessionTable, job: Job) -> int:
 
 
 def _read_states(jobs: list[Job]) -> dict[int, NDArray[np.uint8]]:
-    """By the index of each job that changes sessions, with one read for each model."""
+    """Reads the new states with one device read for each model. The result's keys are indices in `jobs`."""
     changes: dict[ServedModel, dict[int, Change]] = defaultdict(dict)
     for index, job in enumerate(jobs):
         if job.change is not None and not job.change.closes:

@@ -14,7 +14,7 @@ Bytes = NDArray[np.uint8]
 
 
 class Ragged(NamedTuple):
-    """Of each row, `sizes` bytes count."""
+    """Rows of different lengths, padded to one. `sizes` has their true lengths in bytes."""
 
     rows: Bytes
     sizes: NDArray[np.int64]
@@ -34,16 +34,16 @@ class Copies:
     expires_at: NDArray[np.float64]
     headers: Bytes
     states: Bytes
-    outputs: Ragged | None  # From the start of each row
-    tails: Ragged | None  # At the end of each row
+    outputs: Ragged | None  # The padding is at the end of each row.
+    tails: Ragged | None  # The padding is at the start of each row.
     answers: Sequence[bytes | memoryview] | None = None
-    parked: Sequence[bytes | None] | None = None  # Whole records, which stand in for their columns
+    parked: Sequence[bytes | None] | None = None  # A parked session's whole record is used in place of its columns.
 
     def __len__(self) -> int:
         return len(self.keys)
 
     def __iter__(self) -> Iterator[Write]:
-        """Plain tuples, which cost less to make."""
+        """Yields plain tuples, which are cheaper to make than a `Write`."""
         times, answers = self.expires_at.tolist(), self.answers or repeat(b"")
         writes = zip(self.keys, self.epochs.tolist(), repeat(self.version), times, self.records(), answers)
         return cast(Iterator[Write], writes)

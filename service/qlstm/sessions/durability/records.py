@@ -1,7 +1,7 @@
 """A session as the bytes that the store keeps: a header, its model's name, state, last output and buffered values.
 
-That output is there if the last request had one step, or in a checkpoint a few. A longer one is the record's `answer`,
-which the store keeps apart and may drop.
+The record holds that output if it is of one step, or if it is short and the record is a checkpoint's. Any other output
+is the record's `answer`, which the store keeps apart and may drop.
 Format 1 had no token, and kept every output inline; it is upgraded as it is read.
 """
 
@@ -25,7 +25,7 @@ FORMAT = 2
 HEADER = np.dtype(
     [
         ("format", "u1"),
-        ("steps_lost", "u1"),  # Steps may have been answered that this record lacks
+        ("steps_lost", "u1"),  # Steps that this record lacks may have been answered.
         ("operation", "u1"),
         ("name_bytes", "<u2"),
         ("buffered", "<u4"),
@@ -40,11 +40,12 @@ HEADER = np.dtype(
 )
 _FORMAT_1_HEADER_BYTES = HEADER.itemsize - 8
 _SIZES = struct.Struct("<3xHII")  # name_bytes, buffered and answer_steps, in every format
-COLUMNS = tuple(name for name in HEADER.names or () if name not in ("format", "name_bytes"))  # Also in the table
+# The session table has these too.
+COLUMNS = tuple(name for name in HEADER.names or () if name not in ("format", "name_bytes"))
 ENDING_SECONDS = 600  # How long the answer that ended a sequence is kept for a repeat
 # A stream's steps reach the store late, and the store must not expire their session meanwhile.
 _STREAM_GRACE_SECONDS = 60
-# A stream's frame often completes a few steps, and an answer apart would cost more than the rest of its checkpoint.
+# A checkpoint keeps answers up to this size in the record. Storing them apart would cost more than all the rest.
 _INLINE_BYTES = 4096
 
 
@@ -84,7 +85,7 @@ def of_change(table: SessionTable, change: Change, states: NDArray[np.uint8], no
 
 
 def long_answers(table: SessionTable, change: Change) -> list[memoryview]:
-    """Those of a change's answers that the store should write ahead."""
+    """The answers of a change that the store should write ahead."""
     output = change.output
     if output is None or output.shape[1] == 1 or output[:1].nbytes <= PART_BYTES or not table.keeps_answer(change):
         return []
@@ -123,7 +124,7 @@ def of_ending(table: SessionTable, change: Change, now: float) -> list[Write]:
 
 
 def of_expiry(table: SessionTable, change: Change) -> list[Write]:
-    """Records that are overdue, which the store takes for expired sessions."""
+    """Records with an expiry time in the past, so that the store treats these sessions as expired."""
     return [Write(name, epoch, change.model.version, 0.0, b"") for name, epoch in table.epochs(change.slots)]
 
 
@@ -140,7 +141,7 @@ def label(data: bytes) -> str:
 
 
 def token_in(record: Record | None) -> int | None:
-    """None if there is no record, or it cannot be read."""
+    """The session's token, or None if there is no record or it cannot be read."""
     try:
         if record is not None and label(record.data):
             return int(headers_in([record.data])["token"][0])
@@ -150,7 +151,7 @@ def token_in(record: Record | None) -> int | None:
 
 
 def headers_in(data: Sequence[bytes]) -> NDArray[Any]:
-    """Of records whose `label` could be read."""
+    """The headers of records. Check each record with `label` first."""
     return np.frombuffer(b"".join(map(_header, data)), HEADER)
 
 
@@ -183,7 +184,6 @@ def ending(record: Record, model: ServedModel) -> Ending:
 
 
 def answer_of(answer: bytes, model: ServedModel) -> NDArray[Any]:
-    """As `[1,T,O]`."""
     return np.frombuffer(answer, model.model.output.dtype).reshape(1, -1, model.model.output.size)
 
 

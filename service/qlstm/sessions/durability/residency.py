@@ -12,7 +12,7 @@ from qlstm.sessions.limits import MIB, Limits
 from qlstm.sessions.table import DOUBTED, PARKED, SessionTable, Slots
 from qlstm.sessions.turns import Turns
 
-_MOST_AT_ONCE = 4096  # Sessions that one round of tidying drops, so that steps never wait long behind it
+_MOST_AT_ONCE = 4096  # `tidy` drops at most this many sessions, so that steps never wait long for it.
 _MOST_CLAIMED_BYTES = 256 * MIB
 
 
@@ -54,11 +54,11 @@ class Residency:
         # Sessions that were only looked at could fill the host's memory before the next tidying.
         if table.claimed_bytes > min(_MOST_CLAIMED_BYTES, self._limits.max_parked_bytes):
             idle = self._turns.idle(np.flatnonzero(table.row == PARKED))
-            self._drop(idle[table.is_spare(idle)])
+            self._drop(idle[table.are_droppable(idle)])
             table.claimed_bytes = 0
 
     def make_room(self, needed: Slots) -> bool:
-        """For a job that lacks rows while nothing runs: parks others, even those with jobs in line."""
+        """Parks other sessions, even those with queued jobs, for a job that lacks pool rows while nothing runs."""
         made = False
         for model in list(self._table.resident):
             others = np.setdiff1d(self._with_rows(model), needed, assume_unique=True)
@@ -76,12 +76,12 @@ class Residency:
         table = self._table
         self._drop(self._turns.idle(np.flatnonzero(table.epoch == DOUBTED)))
         known = table.epoch > 0
-        spare = known & (table.saved == table.revision) & (table.held == 0)
+        droppable = known & (table.saved == table.revision) & (table.held == 0)
         # Sessions that other replicas have ended would fill the slots in the end.
-        if (crowd := int(np.count_nonzero(known)) - self._limits.max_sessions) > 0:
-            self._drop(self._oldest(self._turns.idle(np.flatnonzero(spare)), crowd))
+        if (excess := int(np.count_nonzero(known)) - self._limits.max_sessions) > 0:
+            self._drop(self._oldest(self._turns.idle(np.flatnonzero(droppable)), excess))
         else:
-            self._drop(self._turns.idle(np.flatnonzero(spare & (table.row == PARKED)))[:_MOST_AT_ONCE])
+            self._drop(self._turns.idle(np.flatnonzero(droppable & (table.row == PARKED)))[:_MOST_AT_ONCE])
         due = self._turns.idle(np.flatnonzero(known & table.are_overdue(slice(None))))[:_MOST_AT_ONCE]
         return {model: table.handles(due[table.runs(due, model)]) for model in set(table.model[due].tolist()) - {None}}
 
@@ -97,7 +97,7 @@ class Residency:
     def _park(self, model: ServedModel, candidates: Slots, count: int) -> None:
         table, slots = self._table, self._oldest(candidates, count)
         idle = self._turns.idle(slots)
-        self._drop(idle[table.is_spare(idle)])
+        self._drop(idle[table.are_droppable(idle)])
         slots = slots[table.row[slots] > 0]
         copies = records.of_sessions(table, model, slots, True).records()
         table.parked.update(zip(slots.tolist(), copies, strict=True))

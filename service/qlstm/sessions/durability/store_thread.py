@@ -1,4 +1,4 @@
-"""The thread that waits for the store, so that the event loop never does, and what it learns of its health."""
+"""A thread calls the store, so that the event loop never waits for it. It also tracks the store's health."""
 
 import logging
 import time
@@ -23,7 +23,7 @@ Epochs = list[tuple[str, int]]
 
 STUCK_SECONDS = 10  # A store that takes longer over one call counts as failing.
 _REPORT_SECONDS = 10
-_TRIAL_BYTES = 64 << 10, 4 << 20  # The least and the most that a trial writes
+_TRIAL_BYTES = 64 << 10, 4 << 20  # The smallest and the largest trial write
 
 
 class StoreThread:
@@ -34,21 +34,21 @@ class StoreThread:
         self._store, self._metrics, self._queue = store, metrics, queue
         self._thread = ThreadPoolExecutor(1, "qlstm-store")
         self._failure: str | None = None
-        self._refused_bytes: int | None = None  # Of the last write, if it failed
-        self._wrote = False  # Since the last check
+        self._refused_bytes: int | None = None  # The size of the last write, if it failed
+        self._wrote = False  # A write has succeeded since the last health check.
         self._call_started: float | None = None
         self._last_report = -float("inf")
 
     @property
     def failure(self) -> str | None:
-        """Why the store is not to be relied on now."""
+        """Why the store is failing, or None if it works."""
         started = self._call_started
         if started is not None and time.monotonic() > started + STUCK_SECONDS:
             return f"the state store has not answered for {STUCK_SECONDS} s"
         return self._failure
 
     def ask(self, call: Callable[[], T], then: Callable[[T | StoreUnavailable], None]) -> Future[None]:
-        """Runs `call` on this thread, and then `then` in a round of the loop."""
+        """Runs `call` on the store's thread, and passes its result to `then` in the loop's next round."""
 
         def run() -> None:
             result: T | StoreUnavailable

@@ -54,7 +54,7 @@ def open_store(
 
 
 def is_url(location: str | Path | None) -> bool:
-    """Refuses what can only be a mistyped one."""
+    """Raises an error for a location that can only be a mistyped URL."""
     if not isinstance(location, str):
         return False
     if "://" not in location and re.fullmatch(r"rediss?:.*|[^/\\]+:\d+(/\d+)?", location):

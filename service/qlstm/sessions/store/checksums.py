@@ -1,4 +1,4 @@
-"""How the stores tell what they wrote from what a bad disk gives back."""
+"""Checksums, with which the stores detect damaged data."""
 
 import hashlib
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from zlib import crc32
 
 # zlib gives up the GIL for more than 5 KiB, and getting it back from a busy event loop takes far longer than the sum.
 _PIECE = 5 * 1024
-# So much takes long enough to be worth that wait.
+# From this size on, the sum takes long enough to be worth giving up the GIL.
 _LONG = 1 << 20
 SEAL_BYTES = 4
 
@@ -26,7 +26,7 @@ def checksums(records: Sequence[bytes]) -> list[int]:
 
 
 def seal(data: bytes | memoryview, start: int = 0) -> bytes:
-    """The data behind its checksum. All bits are inverted, or a run of zeros would pass for sealed."""
+    """Prefixes the data with its checksum. The checksum's bits are inverted, or a run of zeros would be valid."""
     return (checksum(data, start) ^ 0xFFFFFFFF).to_bytes(SEAL_BYTES, "little") + data
 
 

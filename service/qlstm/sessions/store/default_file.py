@@ -1,7 +1,8 @@
 """Which file in the user's state directory keeps the sessions of a model folder.
 
-A register there has each file's folder. A hidden marker in the folder names the file, and goes along when the folder
-moves. A copy has the marker too, so the register also has the marker's inode and time, which a copy does not keep.
+A register in that directory lists each file's folder. A hidden marker in the folder names the file, and moves with the
+folder. A copy of the folder has the marker too, so the register also lists the marker's inode and time, which a copy
+does not keep.
 """
 
 import logging
@@ -22,7 +23,7 @@ from qlstm.sessions.store.sqlite_file import create_private
 log = logging.getLogger(__name__)
 
 _MARKER = Path(".qlstm/store")
-_EARLIER_FILE = "state.db"  # Which earlier releases used for every folder
+_EARLIER_FILE = "state.db"  # Earlier releases used this file for every folder.
 _ADOPTION = (
     "The model folder %s adopts the sessions in %s, which all folders used to share; other folders start with none"
 )
@@ -114,5 +115,5 @@ def _mark(folder: Path, file: str) -> None:
         for path, text in ((marker.with_name(".gitignore"), "*"), (marker, file)):
             path.unlink(missing_ok=True)  # It may be a link to another folder's.
             path.write_text(text + "\n")
-        # A whole minute in the past, which every file system can keep and no fresh copy has.
+        # The time is a whole minute in the past, which every file system can store and no fresh copy has.
         os.utime(marker, (time.time() // 60 * 60 - 60,) * 2)

@@ -22,8 +22,8 @@ NO_VERSION = ""
 LISTED_BYTES = 512
 # How much of an answer one call of `write_ahead` writes.
 PART_BYTES = 256 << 10
-# How long after its last part an answer that no commit has taken is given up.
-DRAFT_SECONDS = 10
+# An answer that was written ahead is dropped if no commit takes it within this time after its last part.
+PARTIAL_ANSWER_SECONDS = 10
 
 
 class StoreUnavailable(QlstmError):
@@ -67,7 +67,7 @@ class Record(NamedTuple):
 
 
 class Claim(NamedTuple):
-    """A key's new epoch, and its session if it has one. Without one, `expired` tells whether it had.
+    """A key's new epoch, and its session if it has one. `expired` says that it had one that expired.
 
     A damaged session has no record. It still counts as a session, and the epoch can delete or overwrite it.
     """
@@ -187,7 +187,7 @@ class Store(ABC):
 
     @abstractmethod
     def counts(self) -> Counts:
-        """Quick at any size."""
+        """This is quick however many sessions there are."""
 
     @abstractmethod
     def probe(self) -> None:

@@ -130,7 +130,7 @@ class RedisStore(Store):
         return self._link.call(operation, *arguments, **options)
 
     def _upgrade(self) -> None:
-        """Brings an empty database, or one of format 1, to our format. Whoever comes next goes on after a crash."""
+        """Brings an empty database, or one of format 1, to our format. After a crash, the next server finishes it."""
         if (found := self._link.call("begin_upgrade")) != b"%d" % FORMAT:
             raise OtherFormat(
                 f"the state store {self.location} has format {found[:20].decode(errors='replace')}, but this qlstm "
@@ -156,7 +156,7 @@ def _head(key: str, version: str, expires_at: float, data: bytes) -> bytes:
 
 
 def _record(key: str, head: bytes | None, data: bytes | None, answer: bytes | None = None) -> Record | None:
-    """None if it is damaged. A damaged answer is as good as a dropped one."""
+    """Returns None if the record is damaged. A damaged answer is treated as dropped."""
     if head is None or data is None:
         return None
     with suppress(ValueError):

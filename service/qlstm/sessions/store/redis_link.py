@@ -1,4 +1,4 @@
-"""The connections to a Redis or Valkey server, each made only to a primary that will not lose what it takes."""
+"""Connections to Redis or Valkey. They are made only to a primary whose settings cannot lose sessions."""
 
 import re
 from contextlib import suppress
@@ -41,7 +41,7 @@ class RedisLink:
         options = _options(url)
         self._persistence = options.pop("persistence", "synced")
         self._chosen_replicas = options.pop("replicas", None)
-        self._replicas = 0  # That must have a commit before it counts
+        self._replicas = 0  # A commit counts once this many replicas have it.
         self._wait_milliseconds = max(1, int(options["socket_timeout"] * 500))
         address = f"{options.get('host', 'localhost')}:{options.get('port', 6379)}/{options.get('db', 0)}"
         self.location = f"{url.partition('://')[0].lower()}://{address}"
@@ -116,7 +116,7 @@ def _ask(connection: Any, *command: object) -> Any:
 
 
 def _setting(connection: Any, name: str) -> str:
-    """Empty if the server does not show it."""
+    """The setting's value, which is empty if the server does not show it."""
     with suppress(ResponseError):
         if found := _ask(connection, "CONFIG", "GET", name):
             return str(found[1].decode())
@@ -149,7 +149,7 @@ def _options(url: str) -> dict[str, Any]:
 
 
 def _unsafe_setting(info: dict[str, str], needs_log: bool) -> str | None:
-    """What about a server would lose sessions in silence, or keep it from holding them."""
+    """Names a setting that would silently lose sessions, or keep the server from storing them."""
     if re.match(r"[0-6]\.", info.get("redis_version", "")):
         return f"is Redis {info['redis_version']}; expected Redis 7 or later, or Valkey"
     if info.get("cluster_enabled") == "1" or info.get("role", "master") != "master":
@@ -165,7 +165,7 @@ def _unsafe_setting(info: dict[str, str], needs_log: bool) -> str | None:
 
 
 def _unsynced_setting(connection: Any) -> str | None:
-    """What would let a server answer before a write is on its disk."""
+    """Names a setting that would let a server answer before a write is on its disk."""
     otherwise = "or accept that power loss can set sessions back by adding ?persistence=unsynced to the URL"
     for name, safe in (("appendfsync", "always"), ("no-appendfsync-on-rewrite", "no")):
         if not (found := _setting(connection, name)):

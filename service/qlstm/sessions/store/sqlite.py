@@ -50,18 +50,18 @@ from qlstm.sessions.store.sqlite_file import (
     is_damage,
 )
 from qlstm.sessions.store.sqlite_reading import read_contents
-from qlstm.sessions.store.sqlite_recovery import Witness, recover
-from qlstm.sessions.store.sqlite_rows import Progress, Timed
+from qlstm.sessions.store.sqlite_recovery import CommitCountFile, recover
+from qlstm.sessions.store.sqlite_rows import Timed, Totals
 from qlstm.sessions.store.sqlite_tables import SCHEMA, Change, Table, Tables
 
 log = logging.getLogger(__name__)
 
 _SWEEP_PAGES = 4096  # The most that one sweep gives back to the file system: 32 MiB
 _CLOSE_PAGES = 8 * _SWEEP_PAGES
-_COMPACTED_BYTES = 8 << 20  # Of the sparse blocks that are merged at a time
-# The waste in blocks, beyond as much as is live, past which commits compact too, so that none can outrun the sweeps
+_COMPACTED_BYTES = 8 << 20  # One compaction merges sparse blocks of this total size.
+# Commits compact too once the waste in blocks exceeds the live bytes by this much, so that sweeps cannot fall behind.
 _MOST_WASTE = 64 << 20
-# A long answer's parts move from the log to the file in such portions, or one commit would wait for the whole log.
+# A long answer moves from the log to the file each time that this much is written, so that no commit waits for it all.
 _LOGGED_BYTES = 4 * PART_BYTES
 # A disk that refused a commit may still have room for a page or two.
 _PROBE_BYTES_AFTER_FAILURE = 256 * 1024
@@ -76,9 +76,9 @@ class SqliteStore(Store):
             with ExitStack() as undo:
                 self._db, found_format = connect(path, SCHEMA)
                 undo.callback(self._db.close)
-                self._witness = Witness(path)
-                undo.callback(self._witness.close, remove=not self._witness.commits)
-                self._known: Contents | None = recover(self._db, path, found_format, self._witness)
+                self._count_file = CommitCountFile(path)
+                undo.callback(self._count_file.close, remove=not self._count_file.commits)
+                self._cached_contents: Contents | None = recover(self._db, path, found_format, self._count_file)
                 admit_readers(self._db)
                 undo.pop_all()
         except (OSError, *READ_ERRORS) as error:
@@ -86,13 +86,13 @@ class SqliteStore(Store):
         self._tables, self._bounds, self._lock = Tables(self._db, checked=True), bounds, Lock()
         self._epoch = time.time_ns() // 1000
         self._epochs: dict[str, int] = {}
-        self._unused: dict[str, float] = {}  # Until when each claim on a key without a record stays good
+        self._unused: dict[str, float] = {}  # The expiry time of each claim on a key without a record
         self._written_ahead = 0  # Bytes since the last sweep
         self._failing = self._closed = False
 
     def claim(self, keys: Sequence[str], now: float | None = None) -> list[Claim]:
         now = time.time() if now is None else now
-        with self._turn():
+        with self._locked():
             contents = self._contents
             present = [key for key in dict.fromkeys(keys) if key in contents.places]
             self._retire([key for key in self._select(present, now, due=True) if contents.is_session(key)], now)
@@ -114,20 +114,20 @@ class SqliteStore(Store):
         checks: Sequence[tuple[str, int]] = (),
     ) -> set[str]:
         writes = as_writes(writes)
-        with self._turn():
+        with self._locked():
             contents, epochs = self._contents, self._epochs
             columns = _columns(writes)
             keys, named, versions = columns[:3]
             if missing := set(versions) - contents.bundles.keys() - {NO_VERSION}:
                 raise MissingBundle(min(missing))
             fenced = {key for key, epoch in chain(deletes, checks) if epochs.get(key) != epoch}
-            doomed = {key for key, epoch in deletes if epochs.get(key) == epoch}
-            if doomed or tuple(map(epochs.get, keys)) != named or len(set(keys)) < len(keys):
+            deleted = {key for key, epoch in deletes if epochs.get(key) == epoch}
+            if deleted or tuple(map(epochs.get, keys)) != named or len(set(keys)) < len(keys):
                 fenced |= {key for key, epoch in zip(keys, named, strict=True) if epochs.get(key) != epoch}
-                taken = {each[0]: each for each in writes if epochs.get(each[0]) == each[1] and each[0] not in doomed}
+                taken = {each[0]: each for each in writes if epochs.get(each[0]) == each[1] and each[0] not in deleted}
                 columns = _columns(list(taken.values()))
-            if columns[0] or doomed:
-                self._change(columns, doomed)
+            if columns[0] or deleted:
+                self._change(columns, deleted)
                 if contents.blocks.total_size > 2 * contents.blocks.total_live + _MOST_WASTE:
                     with suppress(sqlite3.Error, MemoryError):  # The commit stands all the same.
                         self._compact()
@@ -136,19 +136,19 @@ class SqliteStore(Store):
     def write_ahead(self, answer: memoryview) -> bool:
         if len(answer) > self._bounds.answer_bytes:
             return True
-        with self._turn():
-            draft = self._contents.answers.draft(answer)
-            if draft.written < len(answer):
-                self._save([draft.next_part()])
-                draft.advance()
+        with self._locked():
+            partial = self._contents.answers.partial(answer)
+            if partial.written < len(answer):
+                self._save([partial.next_part()])
+                partial.advance()
                 self._written_ahead += PART_BYTES
                 if not self._written_ahead % _LOGGED_BYTES:
                     self._db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
-            return draft.written == len(answer)
+            return partial.written == len(answer)
 
     def put_bundle(self, version: str, data: bytes, now: float | None = None) -> None:
         until = (time.time() if now is None else now) + BUNDLE_SECONDS
-        with self._turn():
+        with self._locked():
             contents = self._contents
             old = contents.bundles.get(version)
             timed = Timed(old.row, max(old.until, until)) if old else Timed(contents.new_row(), until)
@@ -156,7 +156,7 @@ class SqliteStore(Store):
             contents.bundles[version] = timed
 
     def get_bundle(self, version: str) -> bytes | None:
-        with self._turn():
+        with self._locked():
             if (timed := self._contents.bundles.get(version)) is None:
                 return None
             value = self._tables.read(Table.BUNDLES, [(timed.row, 0)]).get(timed.row, b"")
@@ -169,20 +169,20 @@ class SqliteStore(Store):
 
     def list_sessions(self, owner: str, after: str, limit: int, now: float | None = None) -> list[Listed]:
         now, start = time.time() if now is None else now, f"{owner}/{after}"
-        with self._turn():
+        with self._locked():
             keys = list(islice(self._contents.sessions_after(start, now), limit))
             records = self._read(keys, with_answers=False, most_bytes=LISTED_BYTES)
         return [Listed(key, records.get(key)) for key in keys]
 
     def peek(self, keys: Sequence[str], now: float | None = None) -> list[Record | None]:
         now = time.time() if now is None else now
-        with self._turn():
+        with self._locked():
             live = self._select([key for key in keys if key in self._contents.places], now, due=False)
             return list(map(self._read(live, with_answers=False, most_bytes=LISTED_BYTES).get, keys))
 
     def sweep(self, now: float | None = None, keep: Collection[str] = ()) -> Swept:
         now = time.time() if now is None else now
-        with self._turn():
+        with self._locked():
             due = self._contents.overdue(now)[:SWEEP_KEYS]
             expired = list(filter(self._contents.is_session, due))
             self._forget_claims(now)
@@ -195,12 +195,12 @@ class SqliteStore(Store):
         return Swept(expired, SWEEP_KEYS in (len(due), forgotten))
 
     def counts(self) -> Counts:
-        with self._turn():
+        with self._locked():
             owners = {owner: len(keys) for owner, keys in self._contents.owners.items()}
             return Counts(sum(owners.values()), len(self._contents.expired), len(self._contents.bundles), owners)
 
     def probe(self) -> None:
-        with self._turn():
+        with self._locked():
             self._save([(Table.PROGRESS, 1, os.urandom(_PROBE_BYTES_AFTER_FAILURE) if self._failing else None)])
 
     def close(self) -> None:
@@ -212,17 +212,17 @@ class SqliteStore(Store):
             with suppress(sqlite3.Error):  # Every commit is safe in the log already.
                 self._tables.give_back_space(_CLOSE_PAGES)
                 emptied_log = empty_log(self._db)
-            self._witness.close(remove=emptied_log)
+            self._count_file.close(remove=emptied_log)
             self._db.close()
 
     @property
     def _contents(self) -> Contents:
-        if self._known is None:
-            self._known = read_contents(self._tables)
-        return self._known
+        if self._cached_contents is None:
+            self._cached_contents = read_contents(self._tables)
+        return self._cached_contents
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _locked(self) -> Iterator[None]:
         with self._lock:
             if self._closed:
                 raise StoreUnavailable("the state store failed: it is closed")
@@ -235,22 +235,22 @@ class SqliteStore(Store):
     def _save(self, changes: Sequence[Change], added_heads: int = 0) -> None:
         if not changes:
             return
-        progress = Progress(self._contents.commits + 1, len(self._contents.places) + added_heads)
+        totals = Totals(self._contents.commits + 1, len(self._contents.places) + added_heads)
         self._failing = True
-        self._tables.apply([*changes, rows.put_progress(progress)])
+        self._tables.apply([*changes, rows.put_totals(totals)])
         self._failing = False
-        self._contents.commits = progress.commits
-        self._witness.note(progress.commits)
+        self._contents.commits = totals.commits
+        self._count_file.note(totals.commits)
 
     def _make(self, edit: Edit) -> None:
         self._save(edit.changes, edit.added)
         try:
             self._contents.apply(edit)
         except MemoryError:  # The file has the change and the memory only part of it, so the file is read again.
-            self._known = None
+            self._cached_contents = None
 
     def _select(self, keys: list[str], now: float, *, due: bool) -> list[str]:
-        """Of keys with records, those that are past their time, or those that are not."""
+        """The keys whose records are overdue or, with `due=False`, those whose records are not."""
         expires_at = self._contents.heads["expires_at"][list(map(self._contents.places.__getitem__, keys))]
         return list(compress(keys, ((expires_at <= now) == due).tolist()))
 
@@ -267,7 +267,7 @@ class SqliteStore(Store):
         return records
 
     def _read_answers(self, keys: list[str]) -> dict[str, bytes]:
-        """A damaged answer is as good as a dropped one."""
+        """A damaged answer is treated as dropped."""
         kept = self._contents.answers.kept
         wanted = {key: kept[key] for key in keys if key in kept}
         sizes = ((row, min(answer.size, PART_BYTES)) for answer in wanted.values() for row in answer.rows)
@@ -275,17 +275,17 @@ class SqliteStore(Store):
         found = {key: b"".join(parts.pop(row, b"") for row in answer.rows) for key, answer in wanted.items()}
         return {key: data for key, data in found.items() if (len(data), checksum(data)) == wanted[key][1:]}
 
-    def _change(self, columns: list[tuple[Any, ...]], doomed: Collection[str]) -> None:
+    def _change(self, columns: list[tuple[Any, ...]], deleted: Collection[str]) -> None:
         contents = self._contents
         keys, _, versions, expires_at, data, answers = columns
         answered = dict(compress(zip(keys, answers, strict=True), answers)) if any(answers) else {}
-        removed = [key for key in doomed if key in contents.places]
+        removed = [key for key in deleted if key in contents.places]
         edit = contents.plan(keys, versions, expires_at, data, answered, removed, self._bounds.answer_bytes)
-        edit.changes += [(Table.EXPIRED, contents.expired[key].row, None) for key in doomed if key in contents.expired]
+        edit.changes += [(Table.EXPIRED, contents.expired[key].row, None) for key in deleted if key in contents.expired]
         self._make(edit)
         for name in filter(None, edit.names.values()):
             self._unused.pop(name.key, None)
-        for key in doomed:
+        for key in deleted:
             for table in (contents.expired, self._epochs, self._unused):
                 table.pop(key, None)
 
@@ -303,7 +303,7 @@ class SqliteStore(Store):
             return
         contents = self._contents
         expired = {key: Timed(contents.new_row(), now + TOMBSTONE_SECONDS) for key in filter(contents.is_session, keys)}
-        edit = contents.plan(doomed=keys)
+        edit = contents.plan(deleted=keys)
         edit.changes += [rows.put_timed(Table.EXPIRED, timed, key.encode()) for key, timed in expired.items()]
         self._make(edit)
         for key in keys:
@@ -325,7 +325,7 @@ class SqliteStore(Store):
         oldest = islice(contents.expired.values(), SWEEP_KEYS)
         aged = sum(1 for _ in takewhile(lambda timed: timed.until <= now, oldest))
         expired = list(islice(contents.expired, max(aged, len(contents.expired) - self._bounds.expired)))
-        contents.answers.give_up_old_drafts()
+        contents.answers.drop_old_partials()
         answers = contents.answers.surplus({}, (), self._bounds.answer_bytes)
         self._save(
             [(Table.BUNDLES, contents.bundles[version].row, None) for version in bundles]

@@ -1,4 +1,4 @@
-"""Kept answers lie in parts, so that a long one can be written ahead of its commit, between those of others."""
+"""Kept answers are stored in parts, so that a long one can be written ahead while other commits go on."""
 
 import time
 from collections import OrderedDict
@@ -9,12 +9,12 @@ from typing import NamedTuple
 from zlib import crc32
 
 from qlstm.sessions.store.checksums import checksum
-from qlstm.sessions.store.interface import DRAFT_SECONDS, PART_BYTES, memory_identity
+from qlstm.sessions.store.interface import PART_BYTES, PARTIAL_ANSWER_SECONDS, memory_identity
 from qlstm.sessions.store.sqlite_tables import Change, Table
 
 
 class Answer(NamedTuple):
-    row: int  # Of its first part
+    row: int  # The row of its first part
     size: int
     checksum: int
 
@@ -24,10 +24,10 @@ class Answer(NamedTuple):
 
 
 @dataclass(slots=True)
-class Draft:
+class PartialAnswer:
     """An answer whose first parts are in the file."""
 
-    data: bytes | memoryview  # Held, so that no other answer can get its address
+    data: bytes | memoryview  # This reference keeps another answer from getting the same address.
     row: int
     written: int = 0
     checksum: int = 0
@@ -47,22 +47,22 @@ class Answers:
         self._new_rows = new_rows
         self.kept: OrderedDict[str, Answer] = OrderedDict()  # By key, oldest first
         self.size = 0
-        self.loose: list[int] = []  # Rows that no head or draft has, which the next sweep deletes
-        self._drafts: dict[tuple[int, int], Draft] = {}
+        self.loose: list[int] = []  # Rows that no head or partial answer has, which the next sweep deletes
+        self._partials: dict[tuple[int, int], PartialAnswer] = {}
 
-    def draft(self, data: bytes | memoryview) -> Draft:
-        if (identity := memory_identity(data)) not in self._drafts:
-            self._drafts[identity] = Draft(data, self._new_rows(-(-len(data) // PART_BYTES)))
-        return self._drafts[identity]
+    def partial(self, data: bytes | memoryview) -> PartialAnswer:
+        if (identity := memory_identity(data)) not in self._partials:
+            self._partials[identity] = PartialAnswer(data, self._new_rows(-(-len(data) // PART_BYTES)))
+        return self._partials[identity]
 
     def finish(self, data: bytes | memoryview) -> tuple[Answer, list[Change]]:
         """The answer as a commit will leave it, and the parts that the commit must still write."""
-        draft = self._drafts.pop(memory_identity(data), None) if self._drafts else None
-        draft = draft or Draft(data, self._new_rows(-(-len(data) // PART_BYTES)))
-        self.loose += Answer(draft.row, draft.written, 0).rows  # Until `keep`
-        answer = Answer(draft.row, len(data), checksum(data[draft.written :], draft.checksum))
-        starts = range(draft.written, len(data), PART_BYTES)
-        return answer, [(Table.ANSWERS, draft.row + at // PART_BYTES, data[at : at + PART_BYTES]) for at in starts]
+        partial = self._partials.pop(memory_identity(data), None) if self._partials else None
+        partial = partial or PartialAnswer(data, self._new_rows(-(-len(data) // PART_BYTES)))
+        self.loose += Answer(partial.row, partial.written, 0).rows  # `keep` takes these off the list again.
+        answer = Answer(partial.row, len(data), checksum(data[partial.written :], partial.checksum))
+        starts = range(partial.written, len(data), PART_BYTES)
+        return answer, [(Table.ANSWERS, partial.row + at // PART_BYTES, data[at : at + PART_BYTES]) for at in starts]
 
     def keep(self, key: str, answer: Answer) -> None:
         self.kept[key] = answer
@@ -90,8 +90,8 @@ class Answers:
             total -= size
         return surplus
 
-    def give_up_old_drafts(self) -> None:
-        for identity, draft in list(self._drafts.items()):
-            if draft.touched + DRAFT_SECONDS <= time.monotonic():
-                self.loose += Answer(draft.row, draft.written, 0).rows
-                del self._drafts[identity]
+    def drop_old_partials(self) -> None:
+        for identity, partial in list(self._partials.items()):
+            if partial.touched + PARTIAL_ANSWER_SECONDS <= time.monotonic():
+                self.loose += Answer(partial.row, partial.written, 0).rows
+                del self._partials[identity]

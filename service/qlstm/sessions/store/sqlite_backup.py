@@ -24,7 +24,7 @@ from qlstm.sessions.store.sqlite_file import (
     sync_directory,
 )
 from qlstm.sessions.store.sqlite_reading import LostContents, read_contents
-from qlstm.sessions.store.sqlite_recovery import witnessed_commits
+from qlstm.sessions.store.sqlite_recovery import read_commit_count
 from qlstm.sessions.store.sqlite_tables import Tables
 
 _START_WAIT_SECONDS = 10  # A server admits no reader while it starts.
@@ -55,27 +55,27 @@ def back_up(store: Path, file: Path) -> Summary:
             raise UnusableStore(f"{each} exists already; give the backup a new name")
     if not file.parent.is_dir():
         raise UnusableStore(f"{file.parent} is not a folder; put the backup in one that exists")
-    draft = beside(file, f"draft-{secrets.token_hex(4)}")
+    temporary = beside(file, f"draft-{secrets.token_hex(4)}")
     try:
         with _explained(f"cannot back up {store}"):
-            least_commits = witnessed_commits(store)  # First, since the server may go on committing
+            least_commits = read_commit_count(store)  # This is read first, since the server may go on committing.
             with _reading(store, "mode=rw") as source:
-                _copy(source, draft)
-            with _reading(draft, "immutable=1") as copy:
+                _copy(source, temporary)
+            with _reading(temporary, "immutable=1") as copy:
                 summary = _check(copy, least_commits)
-        draft.rename(file)
+        temporary.rename(file)
         sync_directory(file.parent)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
     return summary
 
 
 @contextmanager
 def open_backup(file: Path) -> Iterator[Backup]:
-    """It may also be a plain copy of a store, with or without a log of its own. It stays as it is."""
+    """Opens a backup or a plain copy of a store, with or without its log. It does not change the file."""
     has_log = any(beside(file, suffix).exists() for suffix in ("wal", "journal"))
     with _explained(f"cannot restore {file}"), _reading(file, "mode=ro" if has_log else "immutable=1") as connection:
-        yield Backup(file, connection, _check(connection, witnessed_commits(file)))
+        yield Backup(file, connection, _check(connection, read_commit_count(file)))
 
 
 def restore(backup: Backup, store: Path) -> Path | None:
@@ -137,7 +137,7 @@ def _reading(path: Path, mode: str) -> Iterator[sqlite3.Connection]:
 
 
 def _copy(source: sqlite3.Connection, path: Path) -> None:
-    """Makes a private file that needs no other beside it."""
+    """Copies the database to a private file that needs no log."""
     create_private(path)
     try:
         with closing(sqlite3.connect(path, isolation_level=None)) as target:

@@ -1,4 +1,4 @@
-"""Records lie in blocks: rows that hold those of one commit side by side, and never change."""
+"""Records are stored in blocks. A block is an SQLite row that holds records of one commit, and never changes."""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -11,7 +11,7 @@ from qlstm.sessions.store import sqlite_rows as rows
 from qlstm.sessions.store.sqlite_rows import Heads, Integers
 from qlstm.sessions.store.sqlite_tables import Change, Table, Tables, batches
 
-# Large enough that a row's cost hardly counts, and small enough to be read whole for one record.
+# A block is large enough that the cost per row hardly counts, and small enough to be read whole for one record.
 BLOCK_BYTES = 64 << 10
 _FEW_HEADS = 256
 
@@ -47,7 +47,7 @@ class Blocks:
                 self.total_size -= self.sizes.pop(block)
 
     def sparsest(self, most_bytes: int) -> list[int]:
-        """Of the blocks that are more than half waste, those with the most, up to a size."""
+        """The blocks that are more than half waste, the emptiest first, up to a total size."""
         sizes = self.sizes
         sparse = sorted((live / sizes[block], block) for block, live in self.live.items() if 2 * live < sizes[block])
         count = bisect_right(list(accumulate(sizes[block] for _, block in sparse)), most_bytes)

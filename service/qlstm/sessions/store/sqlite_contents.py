@@ -1,4 +1,4 @@
-"""What the SQLite file holds, but for the large values, and the rows that change it. It is kept in memory."""
+"""An index of the SQLite file, kept in memory. It plans the row changes that each commit needs."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterable, Sequence
@@ -27,13 +27,13 @@ class Edit:
     """A planned change. `Contents.apply` makes it in memory, once the file has its `changes`."""
 
     places: Integers
-    heads: Heads  # Zeros where a record goes
+    heads: Heads  # The head of a removed record is all zeros.
     changes: list[Change]
-    new_blocks: dict[int, int]  # Their sizes
+    new_blocks: dict[int, int]  # The size of each new block
     freed: dict[int, int]  # The bytes of each older block that are superseded
-    names: dict[int, Name | None] = field(default_factory=dict)  # By place, those that change
+    names: dict[int, Name | None] = field(default_factory=dict)  # The names that change, by place
     answers: dict[str, Answer | None] = field(default_factory=dict)
-    added: int = 0  # Heads
+    added: int = 0  # The change in the number of heads
 
 
 class Contents:
@@ -46,17 +46,17 @@ class Contents:
         self.heads: Heads = np.zeros(0, HEAD)
         self.used = np.zeros(0, bool)
         self._name_checksums: list[int] = []
-        self.owners: dict[str, SortedList] = {}  # The keys of each one's sessions
+        self.owners: dict[str, SortedList] = {}  # The keys of each owner's sessions
         self.users: Counter[str] = Counter()  # The number of records of each version
         self.blocks, self.answers = Blocks(), Answers(self.new_row)
         self.expired: OrderedDict[str, Timed] = OrderedDict()  # Oldest first
         self.bundles: dict[str, Timed] = {}
         self.commits = 0
         self.last_row = 0
-        self.sound = True  # Whether all these rows were as they were written
+        self.sound = True  # It is False if any row was found damaged.
 
     def new_row(self, count: int = 1) -> int:
-        """The first of some rising numbers, for all rows but those of heads and names."""
+        """Reserves `count` new row numbers and returns the first. Heads and names use their places instead."""
         self.last_row += count
         return self.last_row - count + 1
 
@@ -97,10 +97,10 @@ class Contents:
         expires_at: Sequence[float] = (),
         data: Sequence[bytes] = (),
         answers: dict[str, bytes] | None = None,
-        doomed: Collection[str] = (),
+        deleted: Collection[str] = (),
         most_answer_bytes: int = 0,
     ) -> Edit:
-        """Writes the records of distinct keys, and removes those of the `doomed`, which have some.
+        """Writes the records of distinct keys, and removes those of the `deleted` keys, which must exist.
 
         Only what is new or has an answer takes a loop in Python.
         """
@@ -112,11 +112,11 @@ class Contents:
         if (before := list(map(self.versions.__getitem__, places))) != list(versions):
             changing = zip(places, keys, versions, before, strict=True)
             names = {place: Name(key, version) for place, key, version, old in changing if version != old}
-        gone = [self.places[key] for key in doomed]
+        gone = [self.places[key] for key in deleted]
         heads = np.zeros(len(places) + len(gone), HEAD)
         written = heads[: len(places)]
         written["expires_at"], written["checksum"] = expires_at, checksums(data)
-        kept, answer_changes = self._plan_answers(keys, written, answers or {}, doomed, most_answer_bytes)
+        kept, answer_changes = self._plan_answers(keys, written, answers or {}, deleted, most_answer_bytes)
         edit = self._plan_heads(places, gone, heads, data, names | dict.fromkeys(gone))
         edit.changes += answer_changes
         edit.answers, edit.added = kept, added - len(gone)
@@ -164,7 +164,7 @@ class Contents:
     ) -> Edit:
         places, count = np.array(written + gone, np.int64), len(written)
         freed = blocks.live_bytes(self.heads_at(places))
-        # What goes comes first, so that the new blocks take its room.
+        # Deletions come first, so that the new blocks reuse their pages.
         changes = [change for block in self.blocks.emptied(freed) for change in blocks.drop(block)]
         packed, new_blocks = blocks.pack(data, places[:count], heads[:count], self.new_row)
         changes += packed
@@ -190,10 +190,10 @@ class Contents:
         return list(zip(repeat(Table.HEADS.value), numbers.tolist(), values))
 
     def _plan_answers(
-        self, keys: Sequence[str], heads: Heads, new: dict[str, bytes], doomed: Collection[str], most_bytes: int
+        self, keys: Sequence[str], heads: Heads, new: dict[str, bytes], deleted: Collection[str], most_bytes: int
     ) -> tuple[dict[str, Answer | None], list[Change]]:
         answers = self.answers
-        replaced = {*filter(answers.kept.__contains__, [*keys, *doomed])} if answers.kept else set()
+        replaced = {*filter(answers.kept.__contains__, [*keys, *deleted])} if answers.kept else set()
         new = {key: data for key, data in new.items() if len(data) <= most_bytes}
         dropped = set(answers.surplus(new, replaced, most_bytes) if new else ())
         after: dict[str, Answer | None] = dict.fromkeys((replaced | dropped) - (new.keys() - dropped))

@@ -10,7 +10,7 @@ from qlstm.sessions.store.interface import UnusableStore
 
 APPLICATION_ID = int.from_bytes(b"qlst")
 FORMAT = 2
-# Long enough for a server that was just killed to let go.
+# A server that was just killed releases its lock within this time.
 LOCK_WAIT_SECONDS = 1
 _SMALLEST_DATABASE = 512
 # This fails while another connection has the file open. The lock outlasts the transaction.
@@ -29,7 +29,7 @@ PRAGMA cache_size = -32768;
 PRAGMA temp_store = MEMORY;
 """
 
-# What reading a damaged file raises. SQLite's message may quote bytes that are no text, and a size may be absurd.
+# Reading a damaged file raises these. SQLite's message may quote bytes that are no text, and a size may be absurd.
 READ_ERRORS = (sqlite3.Error, UnicodeDecodeError, MemoryError)
 
 
@@ -78,7 +78,7 @@ def format_of(connection: sqlite3.Connection) -> int | None:
     )
     if application == APPLICATION_ID:
         return int(found) or -1
-    # A file with more pages than its first has held something, whatever that page says.
+    # A file with more than one page has held data, whatever its header says.
     is_used = application or found or pages > 1 or connection.execute("SELECT 1 FROM sqlite_master").fetchall()
     return None if is_used else 0
 

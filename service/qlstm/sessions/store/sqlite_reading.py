@@ -29,10 +29,10 @@ def read_contents(tables: Tables) -> Contents:
     def whole(table: Table) -> dict[int, bytes]:
         return tables.read(table, ((row, PAGE_BYTES) for row in numbers[table]))
 
-    progress = rows.parse_progress(tables.read(Table.PROGRESS, [(0, 0)]).get(0, b""))
-    if progress is None and (any(numbers.values()) or not tables.is_sound()):
+    totals = rows.parse_totals(tables.read(Table.PROGRESS, [(0, 0)]).get(0, b""))
+    if totals is None and (any(numbers.values()) or not tables.is_sound()):
         raise LostContents("its count of sessions cannot be read")
-    contents.commits, expected = progress or (0, 0)
+    contents.commits, expected = totals or (0, 0)
 
     for row, value in whole(Table.EXPIRED).items():
         if timed := rows.parse_timed(Table.EXPIRED, row, value):
@@ -75,7 +75,7 @@ def _read_heads(
     joined = b"".join(pages.get(page, b"")[:PAGE_BYTES].ljust(PAGE_BYTES, b"\0") for page in range(size // PAGE_HEADS))
     heads = np.frombuffer(joined, rows.HEAD)[places]
     trusted = heads["seal"] == rows.seals(heads, [crc32(name.encode()) for _, name in named])
-    # Blocks still hold superseded records, so a head that the disk has set back would find a whole one.
+    # Blocks still hold superseded records. If the disk lost a write, an old head would find an intact but old record.
     newest = np.zeros(size, np.int64)
     for block in sorted(members):
         newest[members[block][members[block] < size]] = block
@@ -94,7 +94,7 @@ def _read_heads(
 
 
 def _find_answers(contents: Contents, parts: set[int]) -> int:
-    """Keeps those that have all their parts. Gives the last row that a head names, which no new answer may get."""
+    """Keeps the answers that have all their parts. Returns the last row that a head names, which must not be reused."""
     places = np.flatnonzero(contents.heads["answer"])
     fields = contents.heads[places][["answer", "answer_size", "answer_checksum"]].tolist()
     last = 0

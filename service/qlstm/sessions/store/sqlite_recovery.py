@@ -17,7 +17,7 @@ from qlstm.sessions.store.interface import UnusableStore
 from qlstm.sessions.store.sqlite_contents import Contents
 from qlstm.sessions.store.sqlite_file import FORMAT, beside, create_private, damaged, empty_log
 from qlstm.sessions.store.sqlite_reading import LostContents, read_contents
-from qlstm.sessions.store.sqlite_rows import PAGE_HEADS, Name, Progress, Timed
+from qlstm.sessions.store.sqlite_rows import PAGE_HEADS, Name, Timed, Totals
 from qlstm.sessions.store.sqlite_tables import SCHEMA, Change, Table, Tables, batches
 
 log = logging.getLogger(__name__)
@@ -27,8 +27,8 @@ SELECT CAST(key AS TEXT), CAST(version AS TEXT), CAST(due AS REAL), CAST(data AS
 """
 
 
-class Witness:
-    """A small file beside the store with the number of its latest synced commit, which is there until a clean stop.
+class CommitCountFile:
+    """A small file beside the store that holds the number of its latest synced commit. A clean stop removes it.
 
     SQLite takes damage in its log for a write that a crash cut short, and silently goes back to before it. This file
     shows that. It needs no sync: a power loss can only make it claim less.
@@ -40,7 +40,7 @@ class Witness:
         with suppress(PermissionError):
             shutil.copymode(store, self.path)
         self._file = self.path.open("r+b", buffering=0)
-        self.commits = witnessed_commits(store)
+        self.commits = read_commit_count(store)
 
     def note(self, commits: int) -> None:
         with suppress(OSError):  # The commit stands all the same.
@@ -53,16 +53,16 @@ class Witness:
             self.path.unlink(missing_ok=True)
 
 
-def witnessed_commits(store: Path) -> int:
-    """The store must have at least so many."""
+def read_commit_count(store: Path) -> int:
+    """The store must have at least this many commits."""
     with suppress(FileNotFoundError):
         return int.from_bytes(unseal(beside(store, "latest").read_bytes()) or b"", "little")
     return 0
 
 
-def recover(connection: sqlite3.Connection, path: Path, found_format: int, witness: Witness) -> Contents:
+def recover(connection: sqlite3.Connection, path: Path, found_format: int, count_file: CommitCountFile) -> Contents:
     tables = Tables(connection)
-    beside(path, "draft").unlink(missing_ok=True)  # That a crash left
+    beside(path, "draft").unlink(missing_ok=True)  # A crash during `_replace` leaves this file behind.
     if found_format == 1:
         if connection.execute("PRAGMA quick_check(1)").fetchall() != [("ok",)]:
             raise damaged(path, "SQLite's own check fails, and format 1 has no checksums to mend it by")
@@ -70,10 +70,10 @@ def recover(connection: sqlite3.Connection, path: Path, found_format: int, witne
         log.info("Upgraded the state file %s from format 1 to %d, which earlier releases cannot open", path, FORMAT)
     try:
         contents = read_contents(tables)
-        if found_format == FORMAT and contents.commits < witness.commits:
+        if found_format == FORMAT and (missing := count_file.commits - contents.commits) > 0:
             raise UnusableStore(
-                f"the state file {path} lacks its latest {witness.commits - contents.commits} commits, so its log is "
-                f"damaged or missing, or it is an older copy; to go on with older sessions, delete {witness.path}"
+                f"the state file {path} lacks its latest {missing} commits, so its log is "
+                f"damaged or missing, or it is an older copy; to go on with older sessions, delete {count_file.path}"
             )
         if not (contents.sound and tables.is_sound()):
             with closing(_new_database(copy := beside(path, "damaged"))) as original:
@@ -86,15 +86,15 @@ def recover(connection: sqlite3.Connection, path: Path, found_format: int, witne
     # A server that was killed may have left a commit that is not synced yet, and a retry could be answered from it.
     with suppress(sqlite3.OperationalError):  # A full disk stops the copying, which comes after that sync.
         empty_log(connection)
-    witness.note(contents.commits)
+    count_file.note(contents.commits)
     return contents
 
 
 def _replace(connection: sqlite3.Connection, path: Path, changes: Iterable[Change]) -> None:
     """Builds a new file, and copies it over the store in one transaction. A crash leaves the old store or the new."""
-    draft = beside(path, "draft")
+    temporary = beside(path, "draft")
     try:
-        with closing(_new_database(draft)) as new:
+        with closing(_new_database(temporary)) as new:
             (page_size,) = connection.execute("PRAGMA page_size").fetchone()
             new.executescript(f"PRAGMA page_size = {page_size}; PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")
             new.executescript(f"PRAGMA temp_store = MEMORY; {SCHEMA}")
@@ -103,7 +103,7 @@ def _replace(connection: sqlite3.Connection, path: Path, changes: Iterable[Chang
                 tables.apply(batch)
             new.backup(connection)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def _new_database(path: Path) -> sqlite3.Connection:
@@ -123,11 +123,11 @@ def _rows_of_format_1(old: sqlite3.Connection) -> Iterator[Change]:
         yield rows.put_timed(Table.EXPIRED, Timed(contents.new_row(), due), key.encode())
     for until, data in old.execute("SELECT kept_until, data FROM bundles JOIN bundle_files USING (version)"):
         yield rows.put_timed(Table.BUNDLES, Timed(contents.new_row(), until), data)
-    yield rows.put_progress(Progress(0, len(contents.places)))
+    yield rows.put_totals(Totals(0, len(contents.places)))
 
 
 def _readable_rows(tables: Tables, contents: Contents) -> Iterator[Change]:
-    """A block that cannot be read becomes an empty one. The heads are kept, so its sessions stay damaged ones."""
+    """A block that cannot be read becomes an empty one. Its heads are kept, so its sessions count as damaged."""
 
     def value(table: Table, row: int) -> bytes:
         return tables.read(table, [(row, 0)]).get(row, b"")
@@ -150,4 +150,4 @@ def _readable_rows(tables: Tables, contents: Contents) -> Iterator[Change]:
         yield rows.put_timed(Table.EXPIRED, Timed(row, timed.until), key.encode())
     for row, timed in enumerate(contents.bundles.values(), 1):
         yield Table.BUNDLES, row, value(Table.BUNDLES, timed.row)
-    yield rows.put_progress(Progress(contents.commits, len(places)))
+    yield rows.put_totals(Totals(contents.commits, len(places)))

@@ -13,7 +13,7 @@ from qlstm.sessions.store.sqlite_tables import Change, Table
 Integers = NDArray[np.int64]
 Heads = NDArray[Any]
 
-# Where a key's record and answer are, with their checksums.
+# A head says where a key's record and answer are, and holds their checksums.
 HEAD = np.dtype(
     [
         ("expires_at", "<f8"),
@@ -27,14 +27,14 @@ HEAD = np.dtype(
         ("seal", "<u4"),  # The checksum of its name and of the fields above
     ]
 )
-PAGE_HEADS = 40  # In a row. Four such rows fill a page of SQLite's.
+PAGE_HEADS = 40  # One row holds this many heads. Four such rows fill an SQLite page.
 PAGE_BYTES = PAGE_HEADS * HEAD.itemsize
 NAME_TABLES = Table.NAMES, Table.SPARE_NAMES
 # The version of a session whose head was damaged. Unlike NO_VERSION, it counts as a session.
 UNKNOWN_VERSION = "?"
 
 _TIME = struct.Struct("<d")
-_PROGRESS = struct.Struct("<qq")
+_TOTALS = struct.Struct("<qq")
 
 
 class Name(NamedTuple):
@@ -52,7 +52,7 @@ class Timed(NamedTuple):
     until: float
 
 
-class Progress(NamedTuple):
+class Totals(NamedTuple):
     """How many commits the file has taken, and how many heads it must hold."""
 
     commits: int
@@ -60,7 +60,7 @@ class Progress(NamedTuple):
 
 
 def as_bytes(heads: Heads) -> NDArray[np.uint8]:
-    """A row for each head, which NumPy moves many times faster than fields."""
+    """Views each head as plain bytes, which NumPy copies many times faster than fields."""
     return heads.view(np.uint8).reshape(len(heads), HEAD.itemsize)
 
 
@@ -70,24 +70,24 @@ def seals(heads: Heads, name_checksums: list[int]) -> list[int]:
 
 
 def put_name(place: int, name: Name | None) -> list[Change]:
-    """Twice, so that a session is still known by name when either copy is damaged."""
-    return [(table, place, name and seal(name.encode(), _binding(table, place))) for table in NAME_TABLES]
+    """Writes the name twice, so that the session is still known when either copy is damaged."""
+    return [(table, place, name and seal(name.encode(), _checksum_seed(table, place))) for table in NAME_TABLES]
 
 
 def parse_name(table: Table, place: int, value: bytes) -> Name | None:
-    if (data := unseal(value, _binding(table, place))) is None:
+    if (data := unseal(value, _checksum_seed(table, place))) is None:
         return None
     version, _, key = data.decode().partition(" ")
     return Name(key, version)
 
 
 def put_members(block: int, size: int, places: bytes) -> Change:
-    return Table.MEMBERS, block, seal(size.to_bytes(4, "little") + places, _binding(Table.MEMBERS, block))
+    return Table.MEMBERS, block, seal(size.to_bytes(4, "little") + places, _checksum_seed(Table.MEMBERS, block))
 
 
 def parse_members(block: int, value: bytes) -> tuple[int, NDArray[np.uint32]] | None:
     """A block's size, and the places of the heads that it was written for."""
-    if (data := unseal(value, _binding(Table.MEMBERS, block))) is None:
+    if (data := unseal(value, _checksum_seed(Table.MEMBERS, block))) is None:
         return None
     numbers = np.frombuffer(data, "<u4")
     return numbers.item(0), numbers[1:]
@@ -103,14 +103,14 @@ def parse_timed(table: Table, row: int, value: bytes) -> tuple[Timed, bytes] | N
     return Timed(row, *_TIME.unpack_from(data)), data[_TIME.size :]
 
 
-def put_progress(progress: Progress) -> Change:
-    return Table.PROGRESS, 0, seal(_PROGRESS.pack(*progress), Table.PROGRESS)
+def put_totals(totals: Totals) -> Change:
+    return Table.PROGRESS, 0, seal(_TOTALS.pack(*totals), Table.PROGRESS)
 
 
-def parse_progress(value: bytes) -> Progress | None:
-    return None if (data := unseal(value, Table.PROGRESS)) is None else Progress(*_PROGRESS.unpack(data))
+def parse_totals(value: bytes) -> Totals | None:
+    return None if (data := unseal(value, Table.PROGRESS)) is None else Totals(*_TOTALS.unpack(data))
 
 
-def _binding(table: Table, row: int) -> int:
-    """Starts a checksum that holds only in this row of this table."""
+def _checksum_seed(table: Table, row: int) -> int:
+    """With this seed, a checksum is valid only in this row of this table."""
     return (row << 4 | table) & 0xFFFFFFFF

@@ -66,7 +66,7 @@ WHERE bytes NOT NULL
 
 class Tables:
     def __init__(self, connection: sqlite3.Connection, *, checked: bool = False) -> None:
-        """In a file whose structure was `checked`, no size is absurd, so a MemoryError is the host's and no damage."""
+        """Once the file's structure is `checked`, a MemoryError means that the host lacks memory, and not damage."""
         self._db = connection
         self._read_errors = tuple(each for each in READ_ERRORS if not (checked and each is MemoryError))
         self._writable = False
@@ -89,7 +89,7 @@ class Tables:
                 self._db.execute(_insert(height), [*chain.from_iterable(part), *[None] * (3 * (height - len(part)))])
 
     def read(self, table: Table, sizes: Iterable[tuple[int, int]]) -> dict[int, bytes]:
-        """The rows that can be read, of those given with their expected sizes."""
+        """Reads rows, each given with its expected size. It leaves out those that cannot be read."""
         found: dict[int, bytes] = {}
         for rows in batches(sizes):
             if not self._gather(table, rows, found):
@@ -116,7 +116,7 @@ class Tables:
         return False
 
     def give_back_space(self, most_pages: int, wanted_bytes: int = 0) -> None:
-        """Shrinks the file, but for some room that the next writes would only take again."""
+        """Shrinks the file, unless the next writes would soon use its free pages."""
         query = "SELECT * FROM pragma_freelist_count, pragma_page_count, pragma_page_size"
         free, total, page_bytes = self._db.execute(query).fetchone()
         if free > 64 + total // 8 + wanted_bytes // page_bytes:
