@@ -1,11 +1,14 @@
-"""When a worker sends the rows that it has collected. The test calls the timers itself."""
+"""When a worker sends the rows that it has collected, and which frames it joins. The test calls the timers itself."""
 
 import asyncio
+from collections import deque
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 from qlstm.api.outbox import TICK_SECONDS, Lane, Outbox
+from qlstm.api.stream.simple import Simple, _Form
 from qlstm.sessions.errors import Unavailable
 from qlstm.sessions.messages import UNNUMBERED, Operation, Outcome
 
@@ -69,3 +72,26 @@ def test_a_full_lane_sends_at_once_and_a_flush_sends_the_rest():
         assert lane.sent == [[1, 2, 3, 4], [5]]
 
     asyncio.run(scenario())
+
+
+@pytest.mark.parametrize(
+    ("frames", "joined"),
+    [
+        ([("a", 6 * n) for n in range(20)], [8, 8, 4]),
+        ([("a", UNNUMBERED)] * 5, [5]),
+        ([("a", 0), ("a", 6), ("a", 6)], [2, 1]),
+        ([("a", 0), ("a", 6), ("a", 18), ("a", 24)], [2, 2]),
+        ([("a", 0), ("a", 6), ("b", 12), ("a", 18)], [2, 1, 1]),
+        ([("a", 0), ("a", UNNUMBERED), ("a", 12)], [1, 1, 1]),
+        ([("reset", UNNUMBERED)] * 3, [1, 1, 1]),
+    ],
+)
+def test_a_streams_waiting_frames_join_only_if_they_are_alike_and_each_goes_on_from_the_last(frames, joined):
+    sent = []
+    lane = SimpleNamespace(add=lambda ticket, numbers, data: sent.append(numbers[-1]))
+    forms = {name: _Form(lane, Operation.CHUNK, length=6, advance=6, most_joined=8) for name in "ab"}
+    forms["reset"] = _Form(lane, Operation.RESET)
+    line = deque((None, forms[name], position, b"") for name, position in frames)
+    while line:
+        Simple._send_next(SimpleNamespace(_line=line, _retries=0, _handle=0))
+    assert sent == joined
