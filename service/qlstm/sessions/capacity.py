@@ -19,12 +19,12 @@ from qlstm.sessions.table import SessionTable, Stream
 
 ALWAYS_ADMITTED = 16  # So few live sessions are no crowd, however slow their model is.
 _TOO_LATE = 1.5  # The lateness at which streams are ended. From 1 on, new ones are refused.
-_PATIENCE_SECONDS = 0.2  # Streams are ended only if a second report is late too, so one stall ends none.
 _SETTLING_SECONDS = 0.5  # Until reports show the effect of ending streams
 _CATCH_UP_SECONDS = 3.0  # Enough are ended for the rest to catch up in this time.
-_LEAST_KEPT = 0.55  # The share that one review keeps, since a crowd also makes the server slower than it is
+_LEAST_KEPT = 0.45  # One review keeps at least this share.
+_FORGETTING = 0.97  # What a worker has carried counts for less with each report.
 _LEAST_PACE = 1.06  # Streams that are too late must catch up at least at this pace.
-_WELL_ON_TIME, _GROWTH = 0.7, 1.005  # Below that lateness, each review raises the limit by this factor.
+_WELL_ON_TIME, _GROWTH = 0.7, 1.002  # Below that lateness, each review raises the limit by this factor.
 _NEW_SECONDS = 1.0  # For so long an admitted session counts against the limit, though no worker reports it yet.
 _REPORT_SECONDS = 3.0  # After which a worker is taken to be gone
 
@@ -35,6 +35,8 @@ class _Report:
     sessions: int
     heard_at: float
     too_late_since: float
+    ended_at: float  # When streams of this worker were last judged too many
+    carried: float  # The most sessions that the worker has served in real time, since they became too late
 
 
 class Capacity:
@@ -54,7 +56,6 @@ class Capacity:
         self._limit = math.inf  # Of live sessions
         self._admitted: deque[tuple[float, int]] = deque()  # When, and how many
         self._ended: set[Key] = set()  # The sessions of the streams that were ended under this limit
-        self._ended_at = -math.inf
         self._excess = 0.0  # Sessions that should go, but are fewer than the next stream has
 
     @property
@@ -76,8 +77,14 @@ class Capacity:
 
     def report(self, delays: Delays) -> None:
         now, before = self._clock(), self._reports.get(delays.worker)
-        since = min(now, before.too_late_since if before else now) if delays.lateness >= _TOO_LATE else math.inf
-        self._reports[delays.worker] = _Report(delays, _sessions(self._open(delays)), now, since)
+        sessions = _sessions(self._open(delays))
+        report = self._reports[delays.worker] = _Report(delays, sessions, now, math.inf, -math.inf, 0.0)
+        if delays.lateness >= _TOO_LATE:
+            report.too_late_since = now
+            if before is not None and before.too_late_since < now:
+                # The best counts, since a crowd and the ending of streams both slow the server for a while.
+                report.too_late_since, report.ended_at = before.too_late_since, before.ended_at
+                report.carried = max(sessions * delays.pace, before.carried * _FORGETTING)
 
     def admit(self, model: str, count: int) -> None:
         """Raises AtCapacity unless streams may create so many sessions."""
@@ -98,7 +105,7 @@ class Capacity:
             self._ended -= ended
 
     def review(self) -> None:
-        """Call it every REVIEW_SECONDS."""
+        """Call it several times in REVIEW_SECONDS."""
         now = self._clock()
         self._reports = {
             worker: each for worker, each in self._reports.items() if now - each.heard_at < _REPORT_SECONDS
@@ -107,9 +114,9 @@ class Capacity:
             self._admitted.popleft()
         if self._max_streams is not None:
             return
-        late = [each for each in self._reports.values() if each.heard_at - each.too_late_since >= _PATIENCE_SECONDS]
-        if late:
-            if fresh := [each for each in late if each.heard_at - self._ended_at >= _SETTLING_SECONDS]:
+        # It takes two late reports in a row, so one stall ends no stream.
+        if late := [each for each in self._reports.values() if each.heard_at > each.too_late_since]:
+            if fresh := [each for each in late if each.heard_at - each.ended_at >= _SETTLING_SECONDS]:
                 self._make_room(fresh)
             return
         self._excess = 0.0
@@ -122,8 +129,9 @@ class Capacity:
         """Ends the newest streams of the late workers, always from the owner that has most live sessions."""
         candidates: defaultdict[str, list[Stream]] = defaultdict(list)
         for report in reports:
-            kept = report.delays.pace / max(1 + report.delays.seconds / _CATCH_UP_SECONDS, _LEAST_PACE)
-            self._excess += report.sessions * (1 - min(max(kept, _LEAST_KEPT), 1))
+            kept = report.carried / max(1 + report.delays.seconds / _CATCH_UP_SECONDS, _LEAST_PACE)
+            self._excess += max(report.sessions - max(kept, _LEAST_KEPT * report.sessions), 0)
+            report.ended_at = self._clock()
             for stream in self._open(report.delays):
                 candidates[stream.owner].append(stream)
         live: defaultdict[str, int] = defaultdict(int)
@@ -138,7 +146,7 @@ class Capacity:
             if self._excess < count / 2 or sum(live.values()) - count < ALWAYS_ADMITTED:
                 break
             self._excess, live[stream.owner] = self._excess - count, live[stream.owner] - count
-            self._limit, self._ended_at = sum(live.values()), self._clock()
+            self._limit = sum(live.values())
             self._ended.update(self._table.key[slot] for slot in stream.slots)
             self._metrics.streams_ended.inc()
             stream.is_shed = True
