@@ -16,6 +16,7 @@ from pathlib import Path
 import msgpack
 import numpy as np
 import psutil
+from numpy.typing import NDArray
 from websockets.sync.client import ClientConnection, connect
 
 from benchmarks.server import running_server
@@ -90,7 +91,9 @@ class _Caller:
             raise RuntimeError(f"a frame was answered with {reply}")
 
 
-def _take_turns(callers: list[_Caller], workers: list[psutil.Process], engine: psutil.Process, rounds: int):
+def _take_turns(
+    callers: list[_Caller], workers: list[psutil.Process], engine: psutil.Process, rounds: int
+) -> NDArray[np.float64]:
     """The workers' and the engine's seconds for a round. The workers are stopped until all frames wait for them."""
     before = np.array([_seconds(workers), _seconds([engine])])
     for _ in range(rounds):

@@ -18,7 +18,7 @@ from qlstm.api.engine_client import EngineClient
 from qlstm.sessions.messages import REVIEW_SECONDS, Delays
 from qlstm.sessions.metrics import SECONDS
 
-ON_TIME_SECONDS = 0.03  # A reply may take so long, or as long as the stream's frames are apart.
+ON_TIME_SECONDS = 0.02  # A reply may take so long, or as long as the stream's frames are apart.
 _AHEAD_SECONDS = 0.25  # Audio that is so far ahead of the clock is not live.
 _TURNAROUND_SECONDS = 0.002  # From a reply to the next frame of a caller that does not pause
 _SILENT_SECONDS = 1.0
@@ -128,7 +128,7 @@ class Pace:
             self.is_live = self._evidence >= (1 if self.is_live else _ENOUGH)
             self.is_flat_out = not self.is_live and (self.is_flat_out or not self._evidence)
         self.must_wait = is_late and self.is_flat_out
-        return self.is_live and now - self.answered_at < _SILENT_SECONDS + self.period
+        return self.is_live and self.sessions > 0 and now - self.answered_at < _SILENT_SECONDS + self.period
 
 
 class LiveStreams:
@@ -142,7 +142,7 @@ class LiveStreams:
     async def watch(self) -> None:
         reviewed_at = perf_counter()
         while True:
-            lags = []  # What a frame waits for the event loop to read it
+            lags: list[float] = []  # What a frame waits for the event loop to read it
             while (now := perf_counter()) < reviewed_at + REVIEW_SECONDS or not lags:
                 await asyncio.sleep(_NAP_SECONDS)
                 lags.append(perf_counter() - now - _NAP_SECONDS)
@@ -154,7 +154,7 @@ class LiveStreams:
             number: pace for number, pace in list(self.paces.items()) if pace.review(now, elapsed, lag, self._is_late)
         }
         if not live:
-            return Delays(self._engine.worker, [], 0.0, 0.0, 1.0)
+            return Delays(self._engine.worker, [], 0, 0.0, 0.0, 1.0)
         delays, periods, progress, sessions = np.array(
             [(p.delay, p.period, p.progress, p.sessions) for p in live.values()]
         ).T
@@ -162,7 +162,12 @@ class LiveStreams:
         order = lateness.argsort()
         middle = order[np.searchsorted(counted := sessions[order].cumsum(), counted[-1] / 2)]
         return Delays(
-            self._engine.worker, list(live), delays[middle] + lag, lateness[middle], float(np.median(progress))
+            self._engine.worker,
+            list(live),
+            int(counted[-1]),
+            delays[middle] + lag,
+            lateness[middle],
+            float(np.median(progress)),
         )
 
     def _hear(self, answer: asyncio.Future[bool]) -> None:

@@ -7,7 +7,7 @@ The number that remains is then a limit, which rises again while they are well o
 import math
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -77,7 +77,7 @@ class Capacity:
 
     def report(self, delays: Delays) -> None:
         now, before = self._clock(), self._reports.get(delays.worker)
-        sessions = _sessions(self._open(delays))
+        sessions = delays.sessions
         report = self._reports[delays.worker] = _Report(delays, sessions, now, math.inf, -math.inf, 0.0)
         if delays.lateness >= _TOO_LATE:
             report.too_late_since = now
@@ -134,6 +134,8 @@ class Capacity:
             report.ended_at = self._clock()
             for stream in self._open(report.delays):
                 candidates[stream.owner].append(stream)
+        if self._excess < 0.5:
+            return
         live: defaultdict[str, int] = defaultdict(int)
         all_streams = [stream for report in self._reports.values() for stream in self._open(report.delays)]
         for stream in all_streams:
@@ -165,7 +167,3 @@ class Capacity:
         self._metrics.streams_refused.inc(count)
         message = f"the server has no capacity for {count} more of {model!r}: {cause}"
         raise AtCapacity(f"{message}; try again later, or on another replica")
-
-
-def _sessions(streams: Iterable[Stream]) -> int:
-    return sum(len(stream.slots) for stream in streams)

@@ -230,6 +230,7 @@ class Delays(NamedTuple):
 
     worker: int
     streams: list[int]
+    sessions: int
     seconds: float  # How long the median session waited for a reply
     lateness: float  # That wait divided by the longest that is still on time
     pace: float  # The share of real time at which their audio was answered

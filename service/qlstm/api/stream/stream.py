@@ -94,7 +94,7 @@ class Stream(ABC):
     def fail(self, error: QlstmError) -> None:
         """A stream that is ended to make room first gets the replies to the frames that were taken."""
         if isinstance(error, AtCapacity):
-            self._farewell = self._farewell or (CloseCode.TRY_AGAIN_LATER, error.code)
+            self._farewell, self.pace.sessions = self._farewell or (CloseCode.TRY_AGAIN_LATER, error.code), 0
             self._go_on()
         else:
             self.socket.close(self._farewell[0] if self._farewell else CloseCode.TRY_AGAIN_LATER, error.code)
