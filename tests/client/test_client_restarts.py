@@ -19,6 +19,17 @@ from serving import reserved_port, serve
 
 X, Y = CODES[0], EXPECTED[0]
 same = np.testing.assert_array_equal
+WITHOUT_OFFSETS = """
+from qlstm.api import schemas
+from qlstm.api.stream.frames import Decoder
+usual = Decoder.decode
+def decode(decoder, message):
+    frame = usual(decoder, message)
+    if hasattr(frame, "resume") and getattr(frame, "offset", getattr(frame, "offsets", None)) is not None:
+        raise schemas.unknown_field("offset", [])
+    return frame
+Decoder.decode = decode
+"""
 
 
 @pytest.fixture
@@ -68,6 +79,38 @@ def test_damaged_sessions_are_named_at_once_and_can_be_deleted(connect, start, p
             same(new.sequence(X), Y)
         packed.close()
         assert client.sessions() == []
+
+
+def test_streams_that_were_saved_and_detach_after_a_crash_have_lost_no_steps(connect, start, port):
+    client = connect(f"http://127.0.0.1:{port}")
+    with start() as server:
+        stream, packed, deleted = client.stream("small", "one"), client.packed("small"), client.stream("small", "gone")
+        stream.step(X[:2])
+        packed.step(packed.open(["two"]).handles, X[None, :2]).check()
+        for each in (stream, packed):
+            each.sync()
+        client.delete_sessions(["gone"])
+        server.process.kill()
+    with start():
+        for each in (stream, packed, deleted):
+            each.detach()
+        assert (stream.reconnects, packed.reconnects) == (1, 1)
+    with start() as server:
+        for name in ("one", "two"):
+            same(server.call("POST", f"/v1/sessions/{name}/step", input=X[2])["output"], Y[2])
+
+
+def test_streams_resume_on_a_server_that_takes_no_offsets(connect, port, tmp_path):
+    write_bundle(MODEL, tmp_path / "small.safetensors")
+    client, options = connect(f"http://127.0.0.1:{port}"), ("--state", tmp_path / "state.db")
+    with serve(tmp_path, *options, port=port) as server:
+        stream, packed = client.stream("small"), client.packed("small")
+        handles = packed.open(1).handles
+        server.process.kill()
+    with serve(tmp_path, *options, port=port, prelude=WITHOUT_OFFSETS) as server, stream, packed:
+        same(stream.step(X[0]), Y[0])
+        same(packed.step(handles, X[:1]).check().output, Y[:1])
+        assert server.metric("qlstm_errors_total", code="invalid_field") == 2
 
 
 @pytest.mark.slow

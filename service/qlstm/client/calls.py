@@ -10,12 +10,12 @@ import httpx
 import msgpack
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
-from websockets.exceptions import InvalidStatus
+from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from qlstm import wire
 from qlstm.client.audio import check_model
 from qlstm.client.encodings import AudioFormat, Bytes, is_raw
-from qlstm.client.errors import ConnectionFailed, UnexpectedReply, error_from, steps_lost
+from qlstm.client.errors import AT_CAPACITY, ConnectionFailed, UnexpectedReply, error_from, steps_lost
 from qlstm.client.plans import Attempts, Plan, Request, Settings, segment
 from qlstm.errors import InvalidInput, QlstmError
 
@@ -82,6 +82,9 @@ def refusal(status: int, media_type: str, body: bytes) -> QlstmError:
 
 
 def socket_failure(settings: Settings, error: Exception) -> QlstmError:
+    if isinstance(error, ConnectionClosed) and error.rcvd and error.rcvd.reason == AT_CAPACITY:
+        message = "the server ended this stream to keep its others on time; resume later, or on another replica"
+        return error_from(None, {"error": message, "code": AT_CAPACITY})
     if not isinstance(error, InvalidStatus):
         return settings.unreachable(error)
     response = error.response

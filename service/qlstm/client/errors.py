@@ -4,7 +4,7 @@ from typing import Any
 
 from qlstm.errors import InvalidInput, QlstmError
 
-AT_CAPACITY = "at_capacity"  # The code of a new stream's refusal
+AT_CAPACITY = "at_capacity"  # The code with which a full server refuses or ends a stream
 
 
 class Unauthorized(QlstmError):

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -10,7 +11,15 @@ import numpy as np
 
 from qlstm import wire
 from qlstm.client.calls import Array, Fields
-from qlstm.client.errors import AT_CAPACITY, ConnectionFailed, Overloaded, Unavailable, UnexpectedReply, error_from
+from qlstm.client.errors import (
+    AT_CAPACITY,
+    ConnectionFailed,
+    Overloaded,
+    Unavailable,
+    UnexpectedReply,
+    UnknownSession,
+    error_from,
+)
 from qlstm.client.plans import Alone, Attempts, Connect, Disconnect, Plan, Receive, Send, Settings, T
 from qlstm.client.positions import Numbered, Positions
 from qlstm.errors import QlstmError
@@ -87,6 +96,7 @@ class StreamCore(Generic[Result]):
         self._attempts = Attempts(settings)
         self._loss: QlstmError | None = None  # Why the last connection ended
         self._ended: QlstmError | None = None
+        self._names_offsets = True  # A resume says where each session was left, unless the server is too old for that.
         self.reconnects = 0
         self.replayed = 0
         self.clipped = 0  # Values that were beyond the model's calibrated range, so far
@@ -167,7 +177,12 @@ class StreamCore(Generic[Result]):
         yield from self._ask(self._frame(dict, op="sync", barrier=True))
 
     def _detach(self) -> Plan[None]:
-        return self._finish(self._sync() if self._busy or self._kept else self._drain())
+        return self._finish(self._sync() if self._busy or self._kept else self._sync_idle())
+
+    def _sync_idle(self) -> Plan[None]:
+        """All is saved, but a server that has crashed since must learn that, or it would report lost steps."""
+        with suppress(UnknownSession):
+            yield from self._sync()
 
     def _close(self) -> Plan[None]:
         return self._finish(self._delete_sessions())
@@ -214,7 +229,7 @@ class StreamCore(Generic[Result]):
                 yield from self._transmit(link, self._backlog.popleft())
             elif (message := (yield Receive(link.socket, bool(self._in_flight)))) is not None and link is self._link:
                 self._take_reply(link, msgpack.unpackb(message))
-        except ConnectionFailed as error:
+        except (ConnectionFailed, Overloaded) as error:
             if link is self._link:
                 self._backlog = self._kept + self._in_flight + self._backlog
                 self._kept, self._in_flight, self._kept_bytes = deque(), deque(), 0
@@ -293,8 +308,10 @@ class StreamCore(Generic[Result]):
                     yield from self._end(error)
                     raise
             except QlstmError as error:
-                yield from self._end(error)
-                raise
+                if not (resuming and self._names_offsets and error.code == "invalid_field"):
+                    yield from self._end(error)
+                    raise
+                self._names_offsets = False
             else:
                 if self._ended:  # By another task, meanwhile
                     return (yield from self._hang_up())

@@ -146,6 +146,8 @@ class SimpleCore(_Numbering[Output]):
         remote = np.array([0])
         if self._greeting:
             named = {"token": token} if (token := self._positions.tokens(self._handle).item()) else {}
+            if self._names_offsets:
+                named["offset"] = self._positions.confirmed(self._handle).item()
             greeting = yield from self._greet(link, op="attach", id=self.id, version=self.version, resume=True, **named)
             self._positions.resume(self._handle, remote, np.array([greeting["offset"]]))
             return
@@ -259,6 +261,8 @@ class PackedCore(_Numbering[Rows]):
         for start in range(0, len(live), self.max_rows):
             part = live[start : start + self.max_rows]
             named = {"tokens": tokens} if (tokens := self._positions.tokens(part)).any() else {}
+            if self._names_offsets:
+                named["offsets"] = self._positions.confirmed(part)
             reply = yield from self._exchange(link, op="open", ids=self._positions.ids(part), resume=True, **named)
             status = _array(reply, "status")
             if (status == Status.TOO_MANY_SESSIONS).any():
