@@ -10,6 +10,7 @@ from qlstm.model import Model, write_bundle
 from random_models import random_codes, random_integer_lstm
 from raw_sockets import raw_socket, request
 from serving import error_of, serve, wait_until
+from streaming import MODELS
 
 RNG = np.random.default_rng(0)
 MODEL = Model([random_integer_lstm(RNG, 6, 20)])
@@ -270,6 +271,16 @@ def test_an_upgrade_that_is_no_websocket_changes_no_answer(server, upgrade):
             np.testing.assert_array_equal([peer.reply()[1]["output"] for _ in messages], EXPECTED[first : first + 3])
         peer.send(request(f"{session}/sequence", upgrade, input=np.tile(CODES, (200, 1))))
         assert peer.reply()[1]["step"] == 20_060
+
+
+def test_a_fast_step_that_is_refused_as_not_finite_runs_once(tmp_path):
+    write_bundle(MODELS["gain"], tmp_path / "gain.safetensors")
+    with serve(tmp_path, "--workers", 1, prelude=LOG_FASTAPI) as server, raw_socket(server) as peer:
+        path = server.open("gain") + "/step"
+        peer.send(request(path, input=np.full(8, 3e38, np.float32)))
+        status, reply = peer.reply()
+        assert (status, reply["code"]) == (422, "not_finite")
+        assert server.metric("qlstm_steps_total") == 1 and f"Through FastAPI: {path}" not in server.log
 
 
 def test_while_draining_the_fast_way_asks_its_client_to_reconnect(folder):

@@ -121,6 +121,17 @@ def test_a_caller_that_is_behind_catches_up_in_few_batches_and_may_repeat_its_la
     same(stream.call("step", input=CODES[0, 29], step=29)["output"], EXPECTED[0, 29])
 
 
+@pytest.mark.parametrize("count", [2, 5, 11])
+def test_the_last_frame_of_a_burst_may_be_repeated_behind_a_refused_one(attach, count):
+    stream = attach("small")
+    steps = [(n, CODES[0, n]) for n in range(count)]
+    steps += [(count, np.full(6, np.nan, np.float32)), steps[-1]]
+    stream.connection.socket.sendall(b"".join(masked_frame("step", input=values, step=n) for n, values in steps))
+    *_, refused, repeated = (stream.receive() for _ in steps)
+    assert refused["code"] == "not_finite"
+    same(repeated["output"], EXPECTED[0, count - 1])
+
+
 def test_a_usual_frame_is_answered_like_a_connections_first(attach):
     """A connection's first step or chunk of each type goes through every check, and so shows what is right."""
     tensor = wire.pack_tensor(np.arange(8, dtype=np.int16))
