@@ -1,4 +1,5 @@
-"""A full server refuses new streams, as clients and `qlstm bench` see it. The limit is set by hand."""
+"""A full server refuses new streams and ends the newest, as clients and `qlstm bench` see it."""
+# ruff: noqa: F811
 
 import json
 import threading
@@ -11,12 +12,27 @@ from websockets.sync.client import connect
 
 import qlstm
 from client_models import AUDIO
+from either_client import connect as connect_client  # noqa: F401
+from qlstm.bench import Load, measure
 from qlstm.cli import main
 from qlstm.client import errors
 from qlstm.model import write_bundle
 from serving import serve, wait_until
 
-REFUSED, USED = "qlstm_streams_refused_total", "qlstm_capacity_used"
+REFUSED, ENDED, USED = "qlstm_streams_refused_total", "qlstm_streams_ended_total", "qlstm_capacity_used"
+LATE_ON_DEMAND = """
+import os
+from qlstm.api.timing import LiveStreams
+from qlstm.sessions import capacity
+capacity.ALWAYS_ADMITTED = 1
+usual = LiveStreams.review
+def review(live, *arguments):
+    delays = usual(live, *arguments)
+    if live.paces and os.path.exists({late!r}):
+        return delays._replace(streams=list(live.paces), seconds=1.0, lateness=30.0, pace=0.1)
+    return delays._replace(seconds=0.0, lateness=0.0, pace=1.0)
+LiveStreams.review = review
+"""
 
 
 @pytest.fixture(scope="module")
@@ -77,12 +93,60 @@ def test_the_bench_counts_refusals_apart(server, capsys, transport):
     assert (report["refused_sessions"], report["errors"], report["missed_steps"]) == (3, 0, 0)
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-def test_a_silent_caller_has_a_measured_reserve_until_it_leaves(tmp_path, workers):
-    write_bundle(AUDIO, tmp_path / "audio.safetensors")
-    lasting = "import qlstm.sessions.capacity as capacity; capacity.RESERVE_SECONDS = 1e6"
-    with serve(tmp_path, "--workers", workers, prelude=lasting) as server, qlstm.Client(server.url) as client:
-        assert server.metric("qlstm_pool_rows_used") == 0
+def test_the_share_of_streams_in_use_is_a_metric(server):
+    wait_until(lambda: not server.metric(USED))
+    with qlstm.Client(server.url) as client, client.stream("audio"):
+        assert server.metric(USED, resource="streams") == 0.5
         with client.stream("audio"):
-            wait_until(lambda: all(server.metric(USED, resource=name) for name in ("device", "workers")))
-        wait_until(lambda: not server.metric(USED))
+            assert server.metric(USED, resource="streams") == 1
+    wait_until(lambda: not server.metric(USED))
+
+
+@pytest.fixture
+def crowded(tmp_path):
+    """A server, and a file. While the file exists, the server finds all its streams late and keeps only one session."""
+    write_bundle(AUDIO, tmp_path / "audio.safetensors")
+    late = tmp_path / "late"
+    with serve(tmp_path, prelude=LATE_ON_DEMAND.format(late=str(late))) as server:
+        yield server, late
+        server.process.kill()  # A stop would wait for the streams that a test has left open.
+        assert "Traceback" not in server.log
+
+
+@pytest.mark.parametrize("kind", ["stream", "packed"])
+def test_a_stream_that_is_ended_for_capacity_resumes_or_says_why(crowded, connect_client, kind):
+    server, late = crowded
+    patient, hasty, brief = (connect_client(server.url, retries=retries) for retries in (None, 0, 2))
+    pcm = np.arange(8, dtype=np.int16).reshape(2, 4) << 8
+
+    def start(client):
+        stream = getattr(client, kind)("audio")
+        handles = stream.open(1).handles if kind == "packed" else None
+        return lambda n: stream.step(pcm[n]) if handles is None else stream.step(handles, pcm[n : n + 1]).check().output
+
+    oldest, *newer = map(start, (patient, patient, hasty, brief))
+    for step in (oldest, *newer):
+        step(0)
+    late.touch()
+    wait_until(lambda: server.metric(ENDED) == 3)
+    for step in newer[1:]:
+        with pytest.raises(errors.Overloaded) as raised:
+            step(1)
+        assert raised.value.code == "at_capacity"
+    assert server.metric(REFUSED) == 2
+    late.unlink()
+    np.testing.assert_array_equal(newer[0](1), oldest(1))
+
+
+@pytest.mark.parametrize(("transport", "processes"), [("stream", 1), ("packed", 2)])
+def test_the_bench_counts_ended_streams_apart(crowded, transport, processes):
+    server, late = crowded
+    load = Load("audio", transport, sessions=2, period=0.02, seconds=3, warm_up=0, processes=processes)
+
+    def crowd(window):
+        late.touch()
+        wait_until(lambda: server.metric(ENDED))
+
+    report = measure(server.url, load, meanwhile=crowd)
+    assert (report.ended_sessions, report.errors, report.missed_steps) == (1, 0, 0)
+    assert report.passed and report.p99_ms and "ended      1 sessions" in str(report)

@@ -104,6 +104,10 @@ class PackedLoad:
             groups = groups * math.ceil(LEAST_IN_FLIGHT / len(groups))
         await self._share.pace(window, len(groups)).beat([partial(self._fall_due, group) for group in groups])
         await wait_until(lambda: bool(socket.lost) or not self._in_flight, patience)
+        if socket.ended_for_capacity:
+            self._tally.ended = sum(len(group.sessions) for group in self._groups)
+            del self._tally.replies[:]
+            return
         for group, due in self._due:
             self._tally.miss([due], len(group.sessions))
         if socket.lost:

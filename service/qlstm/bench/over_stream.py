@@ -4,6 +4,7 @@ import asyncio
 import math
 import struct
 import time
+from array import array
 from collections import deque
 
 import msgpack
@@ -35,6 +36,7 @@ class Caller:
         self._sent = self._answered = self._step = 0
         self._late = late
         self.due: deque[float] = deque()  # Of the frames that are not answered yet
+        self.replies = array("d")  # These join the tally's, unless the server ends this stream for capacity.
         self.socket: Socket | None = None
         self.sample: Sample | None = None
 
@@ -53,7 +55,7 @@ class Caller:
     def fall_due(self, due: float) -> None:
         if self._late:
             self._late -= 1
-        elif self.socket:
+        elif self.socket and not self.socket.ended_for_capacity:
             self.due.append(due)
             if len(self.due) <= IN_FLIGHT:
                 self._send(self.socket)
@@ -67,7 +69,7 @@ class Caller:
         self._answered = answered = self._answered + 1
         step = answered * self._frame_values // self._step_values
         steps, self._step = step - self._step, step
-        self._tally.replies.extend((self.due.popleft(), time.monotonic(), 1, steps))
+        self.replies.extend((self.due.popleft(), time.monotonic(), 1, steps))
         in_place = reply.get("step") == step and reply.get(self._position) == answered * self._stride
         if not in_place or ("output" in reply) != (steps > 0) or "error" in reply:
             self._tally.fail(reply.get("error") or f"a reply is at step {reply.get('step')}; expected {step}")
@@ -110,6 +112,11 @@ class StreamLoad:
         await wait_until(lambda: all(socket.lost or not caller.due for caller, socket in sockets.items()), patience)
         self._tally.refused = len(self._callers) - len(sockets)
         for caller, socket in sockets.items():
+            if socket.ended_for_capacity:
+                self._tally.ended += 1
+                continue
+            self._tally.replies.extend(caller.replies)
+            del caller.replies[:]
             self._tally.miss(caller.due)
             if socket.lost:
                 self._tally.fail(socket.lost)

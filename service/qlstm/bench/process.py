@@ -68,7 +68,9 @@ async def _work(share: Share, parent: Connection) -> Tally:
         return tally
     finally:
         load.close()
-        await (close_sessions(share) if isinstance(load, PackedLoad) else asyncio.to_thread(_delete_sessions, share))
+        # Closing by the frame opens the sessions again, which a full server refuses for those that it has ended.
+        by_frame = isinstance(load, PackedLoad) and not tally.ended
+        await (close_sessions(share) if by_frame else asyncio.to_thread(_delete_sessions, share))
 
 
 def _delete_sessions(share: Share) -> None:

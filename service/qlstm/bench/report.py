@@ -22,6 +22,7 @@ class Report:
     max_ms: float | None
     missed_steps: int
     refused_sessions: int
+    ended_sessions: int
     errors: int
     first_error: str | None
     generator_busy: float
@@ -46,6 +47,7 @@ class Report:
             max_ms=worst,
             missed_steps=sum(tally.missed for tally in tallies),
             refused_sessions=sum(tally.refused for tally in tallies),
+            ended_sessions=sum(tally.ended for tally in tallies),
             errors=sum(tally.errors for tally in tallies),
             first_error=next((tally.first_error for tally in tallies if tally.errors), None),
             generator_busy=max(tally.busy for tally in tallies),
@@ -65,7 +67,7 @@ class Report:
         lines = [
             f"{load.model}: {load.sessions:,} sessions, {load.transport}, {pace}, for {load.seconds:g} s",
             f"steps/s    {self.steps_per_second:,.0f}" + f", in {self.frames_per_second:,.0f} chunks" * load.chunks,
-            "latency    unknown: no step fell due after the warm-up"
+            "latency    unknown: no stream had a step due after the warm-up and lasted to the end"
             if self.p50_ms is None
             else f"latency    p50 {self.p50_ms:.2f} ms, p99 {self.p99_ms:.2f} ms, max {self.max_ms:.2f} ms",
             f"outputs    {'right' if check.passed else 'WRONG'}: {check.steps:,} steps differ from /infer by at most "
@@ -76,6 +78,8 @@ class Report:
         ]
         if self.refused_sessions:
             lines.append(f"refused    {self.refused_sessions:,} sessions, since the server was at its capacity")
+        if self.ended_sessions:
+            lines.append(f"ended      {self.ended_sessions:,} sessions, for capacity; the figures are of the rest")
         if self.missed_steps:
             lines.append(f"missed     {self.missed_steps:,} were due and never answered")
         if self.errors:

@@ -39,7 +39,7 @@ def measure(
             causes = [
                 tally.first_error or "the server is at its capacity"
                 for tally in tallies
-                if tally.errors or tally.refused
+                if tally.errors or tally.refused or tally.ended
             ]
             raise QlstmError(f"no step was answered: {causes[0] if causes else 'the run or its timeout is too short'}")
         return Report.of(load, tallies, check_outputs(client, described, samples))

@@ -8,7 +8,7 @@ import picows
 
 from qlstm import wire
 from qlstm.client.calls import Fields
-from qlstm.client.errors import error_from
+from qlstm.client.errors import AT_CAPACITY, error_from
 from qlstm.client.plans import Settings
 
 _BINARY, _CONTINUATION, _CLOSE = picows.WSMsgType.BINARY, picows.WSMsgType.CONTINUATION, picows.WSMsgType.CLOSE
@@ -20,6 +20,7 @@ class Socket(picows.WSListener):
         self.on_reply: Callable[[Fields], None] = lambda reply: None
         self.ack = -1  # The number of the last frame that was answered
         self.lost: str | None = None  # Why the connection ended
+        self.ended_for_capacity = False
         self._asked: asyncio.Future[Fields] | None = None
         self._parts: list[bytes] = []
 
@@ -74,6 +75,7 @@ class Socket(picows.WSListener):
                 self._take(msgpack.unpackb(whole))
         elif kind == _CLOSE:
             self.lost = f"the server closed a stream: {frame.get_close_code()} {frame.get_close_reason()}"
+            self.ended_for_capacity = frame.get_close_reason() == AT_CAPACITY
             transport.disconnect()
 
     def on_ws_disconnected(self, transport: picows.WSTransport) -> None:

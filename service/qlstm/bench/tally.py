@@ -42,6 +42,7 @@ class Tally:
 
     samples: dict[int, Sample] = field(default_factory=dict)
     refused: int = 0  # Sessions that the server had no capacity for
+    ended: int = 0  # Sessions whose stream the server ended for capacity. Their replies are left out.
     errors: int = 0
     first_error: str | None = None
     busy: float = 0.0  # The share of a core that the process used
