@@ -1,1 +1,1 @@
-"""The HTTP interface: `app.create_app` builds it on some sessions, and `server.serve` runs it."""
+"""A worker's side of the server: HTTP, streams and the console. It knows sockets, and no device."""

@@ -1,4 +1,4 @@
-"""Who may use the server. With keys, a key names an owner; without, only pages of the server's own site pass."""
+"""Decides who may use the server: an owner with an API key or, if there are no keys, anyone but another site's page."""
 
 import hashlib
 import hmac
@@ -30,7 +30,7 @@ class Forbidden(QlstmError):
 
 
 class Access:
-    """`keys` are `KEY` or `OWNER:KEY`. No error or log line repeats one."""
+    """Each of `keys` is `KEY` or `OWNER:KEY`. No error or log line shows a key."""
 
     def __init__(self, keys: Iterable[str] = (), allowed_hosts: Iterable[str] = ()) -> None:
         self._hosts = {_host_name(host.rpartition("://")[2]) for host in allowed_hosts} - {""}
@@ -76,9 +76,9 @@ class Access:
         return found[0]
 
     def check_site(self, headers: Mapping[bytes, bytes]) -> None:
-        """Any page can make a browser call a local server, directly or by pointing its own name here."""
+        """Refuses other sites' pages, which can make a browser call a local server, directly or by DNS rebinding."""
         if self._owners:
-            return  # Browsers add no key unasked.
+            return  # A browser never adds an API key by itself.
         host = headers.get(b"host", b"localhost").decode("latin-1").lower()
         name = _host_name(host)
         if not (_is_fixed(name) or name in self._hosts or "*" in self._hosts):
@@ -99,7 +99,7 @@ class Access:
 
 
 def read_keys(path: Path) -> list[str]:
-    """One key a line. A file without any is an error, or an empty secret would open the server."""
+    """Reads one key from each line. An empty file is an error, since it would leave the server open to all."""
     lines = [line.strip() for line in path.read_text("utf-8-sig", errors="replace").splitlines()]
     if keys := [line for line in lines if line and not line.startswith("#")]:
         return keys
@@ -107,7 +107,7 @@ def read_keys(path: Path) -> list[str]:
 
 
 def _derived_owner(key: bytes) -> str:
-    """The same on every replica. Slow to compute, since it stands in the log and the store."""
+    """Derives an owner's name from a key. The hash is slow, since the name appears in the log and the store."""
     return "key-" + hashlib.pbkdf2_hmac("sha256", key, b"qlstm owner", 100_000).hex()[:20]
 
 

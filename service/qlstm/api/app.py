@@ -49,7 +49,7 @@ class _App(FastAPI):
 
 @_description.get("/openapi.json", include_in_schema=False)
 async def _describe(request: Request) -> Response:
-    """Unlike FastAPI's own route, it needs the key."""
+    """Serves the OpenAPI document. Unlike FastAPI's own route, this one needs the API key."""
     return RawResponse(Raw(wire.encode_body(request.app.openapi(), wire.JSON), wire.JSON))
 
 
@@ -57,7 +57,7 @@ def create_app(service: Service) -> FastAPI:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, object]]:
         with closing(service.codec):
-            # Requests have these as their state, and http_protocol.py reads them too.
+            # These become the ASGI state of each request. http_protocol.py reads them too.
             yield {"service": service, "fast_steps": FastSteps(service)}
 
     app = _App(

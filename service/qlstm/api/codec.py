@@ -39,7 +39,7 @@ class Raw(NamedTuple):
 class Codec:
     def __init__(self, max_body_bytes: int) -> None:
         self.max_values = max(max_body_bytes // 8, INLINE_VALUES)
-        # One of each, which also bounds the temporary memory.
+        # A single thread and a single process bound the temporary memory.
         self._thread = ThreadPoolExecutor(1, "qlstm-codec")
         self._helper = HelperProcess()
         self.uploads = Uploads()
@@ -56,7 +56,7 @@ class Codec:
             return Raw(wire.encode_body(fields, media_type), media_type)
         if media_type == wire.JSON:
             return Raw(await self.in_process(wire.encode_body, fields, media_type), media_type)
-        if "outputs" in fields:  # These are copied.
+        if "outputs" in fields:  # Named outputs are copied into the body.
             head, data = await self.convert(lambda _: wire.split_msgpack_body(fields, "output"), output)
         else:
             head, data = wire.split_msgpack_body(fields, "output")
@@ -74,7 +74,7 @@ class Codec:
         await asyncio.get_running_loop().run_in_executor(self._thread, add_fingerprints, rows, step_size)
 
     def close(self) -> None:
-        """Waits for nothing: what is still being decoded or encoded has no request any more."""
+        """Does not wait for work in progress, since its requests are gone."""
         self._thread.shutdown(wait=False, cancel_futures=True)
         self._helper.close()
         self.uploads.close()

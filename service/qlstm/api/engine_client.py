@@ -25,7 +25,7 @@ _GUESSES = 1 << 16
 
 
 class StreamEnd(Protocol):
-    """What the engine tells a stream unasked."""
+    """The part of a stream that the engine updates: its saved frames, and why it must end."""
 
     durable: int
 
@@ -45,12 +45,12 @@ class _Methods:
 class EngineClient:
     """The methods that begin with `_on_` take the link's messages."""
 
-    send: Callable[..., None]  # Whoever connects it to its link sets both.
+    send: Callable[..., None]  # The code that connects this client to its link sets these two.
     on_stop: Callable[[int], None]
 
     def __init__(self) -> None:
         self.call = cast("Sessions", _Methods(self._call))  # Each method gives a future.
-        self.notify = cast("Sessions", _Methods(self._notify))  # For the methods that give nothing
+        self.notify = cast("Sessions", _Methods(self._notify))  # These calls return no result.
         self.models: dict[int, ModelView] = {}  # Every loaded version, by id
         self.current: dict[str, ModelView] = {}  # The versions that new sessions get, by name
         self.streams: dict[int, StreamEnd] = {}
@@ -58,7 +58,7 @@ class EngineClient:
         self.clipped = Counter("qlstm_clipped_values", "Values clipped", ["model"], registry=self.registry)
         self._numbers = itertools.count(1)
         self._calls: dict[int, asyncio.Future[Any]] = {}
-        self._submitted: dict[int, tuple[Callable[[Outcome], None], int]] = {}  # With their unanswered rows
+        self._submitted: dict[int, tuple[Callable[[Outcome], None], int]] = {}  # Callbacks, and unanswered rows
         self._guesses: OrderedDict[Key, int] = OrderedDict()
         self._latest_model = 0
         self._loop = asyncio.get_running_loop()
@@ -95,12 +95,12 @@ class EngineClient:
         return model
 
     async def render_metrics(self) -> bytes:
-        """Those of all processes. A worker adds them up, since in the engine that would hold up every step."""
+        """Adds up the metrics of all processes. Doing that in the engine would hold up every step."""
         return await asyncio.to_thread(metrics.as_text, await self._call("collect_metrics"))
 
     async def settle(self) -> None:
         """Returns once every row has its answer, and the engine has all that was sent to it."""
-        while self._submitted:  # When a stop's time is up, the engine refuses the rest.
+        while self._submitted:  # This ends, since the engine refuses the rest at a stop's deadline.
             await asyncio.sleep(_SETTLE_SECONDS)
         await self.call.list_unserved()
 
@@ -121,7 +121,7 @@ class EngineClient:
         self.send("notify", method, *arguments)
 
     def _on_welcome(self, worker: int) -> None:
-        self.worker = worker  # The numbers of its streams follow this one.
+        self.worker = worker  # This worker's stream numbers count up from here.
 
     def _on_outcome(self, number: int, *fields: Any) -> None:
         outcome = Outcome(*fields)

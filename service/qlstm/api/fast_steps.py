@@ -1,7 +1,7 @@
 """The fast way in for small steps: from the HTTP parser to the sessions, with no task and no routing.
 
-It makes the routes' own checks. Whatever fails them, or is unusual, is handed to the routes, which have the last word.
-Apart from ids, numbers and data, one client's steps are all alike, so each head and each form of body is checked once.
+It makes the same checks as the routes, and passes any request that fails them, or is unusual, on to the routes.
+One client's steps differ only in ids, numbers and data, so each set of headers and each body layout is checked once.
 """
 
 import re
@@ -29,12 +29,12 @@ _KNOWN_HEAD_BYTES = 2048
 
 
 class Exchange(Protocol):
-    """A request on its connection. Exactly one of these is called."""
+    """The connection's side of one request. Exactly one of these methods is called."""
 
     def reply(self, status: int, reply: Raw) -> None: ...
 
     def hand_to_routes(self) -> None:
-        """Nothing of the request has applied."""
+        """Passes the request to FastAPI. It must not have changed anything yet."""
 
 
 class Head(NamedTuple):
@@ -62,12 +62,12 @@ class FastSteps:
         self._service = service
         self._v1, self._v2 = V1Steps(service), V2Steps(service)
         self._most_body_bytes = min(SMALL_BYTES, service.limits.max_body_bytes)
-        self._owners: dict[tuple[bytes | None, bytes | None], str] = {}  # By the headers that `Access` let in
+        self._owners: dict[tuple[bytes | None, bytes | None], str] = {}  # By accepted Authorization and Host
         self._heads: dict[bytes, Head] = {}  # By the bytes between the request line and the body
-        self._seconds = [service.seconds[path] for path in (STEP_PATH, *INFER_PATHS)]  # As `_PATHS`' groups
+        self._seconds = [service.seconds[path] for path in (STEP_PATH, *INFER_PATHS)]  # In the order of `_PATHS`
 
     def recognise(self, url: bytes, listed: list[tuple[bytes, bytes]], peer: Peer) -> SmallStep | None:
-        """Judges the head of a POST."""
+        """Checks a POST's URL and headers, and returns None unless it may take the fast way."""
         if (target := _TARGET.fullmatch(unquote_to_bytes(url) if b"%" in url else url)) is None:
             return None
         headers = dict(listed)
@@ -84,13 +84,13 @@ class FastSteps:
         return SmallStep(target, Head(listed, headers, owner, size))
 
     def learn(self, request: bytes, step: SmallStep) -> None:
-        """Takes the bytes that the parser has just found to be this one step, and nothing else."""
+        """Remembers the headers of `request`, which the parser has just read as exactly this one step."""
         line, end = _REQUEST_LINE.match(request), request.find(b"\r\n\r\n") + 4
         if line and len(request) - step.head.body_bytes == end <= _KNOWN_HEAD_BYTES:
             remember(self._heads, request[line.end() : end], step.head)
 
     def recognise_whole(self, request: bytes, peer: Peer) -> SmallStep | None:
-        """Spares the parser one whole request, whose headers are those of a step that it has read before."""
+        """Recognises a complete request without the parser, if an earlier step had the same headers."""
         if line := _REQUEST_LINE.match(request):
             end = request.find(b"\r\n\r\n", 0, _KNOWN_HEAD_BYTES) + 4
             head = self._heads.get(request[line.end() : end])
@@ -105,7 +105,7 @@ class FastSteps:
                 step = self._v1.read(owner, target[1].decode(), headers, body)
             else:
                 step = self._v2.read(owner, target[2].decode(), (target[3] or b"1").decode(), headers, body)
-            # So much memory is any request's due, and is not counted.
+            # Any request may use this much memory without counting against the budget.
             if step and len(body) + step.form.reply_bytes <= min(SMALL_BYTES, self._service.bodies.shares.most(owner)):
                 served, key, form, values, position, token, _ = step
                 answer = partial(self._answer, request, exchange, step)

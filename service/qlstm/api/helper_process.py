@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class HelperProcess:
-    """Runs one call at a time. It starts with the first, and again after it has died."""
+    """Runs one call at a time. The process starts at the first call, and again after it has died."""
 
     def __init__(self) -> None:
         self._process: ProcessPoolExecutor | None = None
@@ -32,7 +32,7 @@ class HelperProcess:
     async def run(self, function: Callable[..., T], *arguments: object) -> T:
         if self._process is None:
             others = set(multiprocessing.active_children())
-            # Spawned: a fork would copy the OpenCL driver's threads and locks.
+            # The process is spawned, since a fork would copy the OpenCL driver's threads and locks.
             self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start_helper)
             self._process.submit(int)  # The first call starts the process.
             self._helpers = set(multiprocessing.active_children()) - others

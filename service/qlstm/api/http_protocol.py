@@ -22,8 +22,8 @@ from qlstm.errors import QlstmError
 from qlstm.sessions.errors import OverLimit
 
 HEAD_BYTES = 1 << 16
-SLICE_BYTES = 1 << 13  # Parsed at once: each few bytes can become a request that takes far more
-_FAREWELL_SECONDS = 0.05  # For a refusal to leave
+SLICE_BYTES = 1 << 13  # Input is parsed in slices, since many tiny requests take far more memory than their bytes.
+_REFUSAL_SECONDS = 0.05  # The time that a refusal gets to be sent before its socket is closed
 
 
 class HeadTooLarge(OverLimit):
@@ -61,12 +61,12 @@ class _LimitedHttp(HttpToolsProtocol):
 
     _parsing = False  # The parser is inside a request
     _messages = 0
-    _head_bytes: int | None = None  # None outside a head
-    _plain_head = b""  # Of a request whose Upgrade is declined
+    _head_bytes: int | None = None  # None unless the request line or the headers are being read
+    _plain_head = b""  # The head of a request whose Upgrade is declined, without that header
     flow: _Flow
-    _running: Any = None  # A RequestResponseCycle, or what stands in for one
+    _running: Any = None  # A RequestResponseCycle or a _FastExchange
     _drains = 0
-    _idle_since: float | None = None  # After a fast step, in place of uvicorn's keep-alive timer
+    _idle_since: float | None = None  # It replaces uvicorn's keep-alive timer after a fast step.
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self.service: Service = self.app_state["service"]
@@ -77,14 +77,14 @@ class _LimitedHttp(HttpToolsProtocol):
             service.peers.add(self._peer)
         else:
             seconds = service.limits.max_request_seconds
-            self._peer = Handshake(transport, service.peers, seconds, service.tls, self._begin, self._let_go).peer
+            self._peer = Handshake(transport, service.peers, seconds, service.tls, self._begin, self._break_cycles).peer
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self._running is not None:  # uvicorn tells only the last of pipelined requests.
             self._running.disconnected = True
         super().connection_lost(exc)
         self.service.peers.remove(self._peer)
-        self._let_go()
+        self._break_cycles()
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
@@ -139,7 +139,7 @@ class _LimitedHttp(HttpToolsProtocol):
             pass  # The stream decides, since its first frame may bring a key.
         upgrade(self.service, self._peer, self.parser.get_method(), self.url, self.headers, self.connections)
         if self._peer.handler is not self:
-            self._let_go()
+            self._break_cycles()
 
     def _should_upgrade_to_ws(self) -> bool:
         return True
@@ -161,7 +161,7 @@ class _LimitedHttp(HttpToolsProtocol):
         if self._is_answering():
             return self._peer.socket.abort()
         self._refuse(self.service.peers.refusal())
-        self.loop.call_later(_FAREWELL_SECONDS, self._peer.socket.abort)
+        self.loop.call_later(_REFUSAL_SECONDS, self._peer.socket.abort)
 
     def _begin(self, transport: asyncio.Transport) -> asyncio.Protocol:
         self._peer.handler = self
@@ -169,8 +169,8 @@ class _LimitedHttp(HttpToolsProtocol):
         self.flow = _Flow(transport)
         return self
 
-    def _let_go(self) -> None:
-        """These refer back to this object, and the cycle would keep it until a garbage collection."""
+    def _break_cycles(self) -> None:
+        """Drops what refers back to this object, so that it is freed without a garbage collection."""
         self.cycle = self._running = self.parser = None  # type: ignore[assignment]
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
@@ -189,7 +189,7 @@ class _LimitedHttp(HttpToolsProtocol):
                     return self.handle_websocket_upgrade() if self._should_upgrade() else None
                 data, self._plain_head = self._plain_head + data[asked.args[0] :], b""
                 self.parser = httptools.HttpRequestParser(self)
-                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn's own
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # uvicorn sets this too.
         if self._head_bytes is not None:
             # The first part is left out, since it may also hold the body of the request before.
             self._head_bytes += len(data) if self._head_bytes else 1
@@ -209,7 +209,7 @@ class _LimitedHttp(HttpToolsProtocol):
 
 
 class _FastExchange:
-    """A request on the fast way. For uvicorn it stands in for a RequestResponseCycle, so later requests wait for it."""
+    """A request on the fast way. uvicorn takes it for a RequestResponseCycle, so later requests wait for it."""
 
     __slots__ = ("_protocol", "body", "disconnected", "keep_alive", "response_complete", "step")
     response_started = False
@@ -255,7 +255,7 @@ class HttpProtocol(_LimitedHttp):
     """Offers each POST on an idle connection to the fast way for steps, before any task is made for it."""
 
     cycle: Any
-    _arriving: _FastExchange | None = None  # Its body is not whole yet.
+    _arriving: _FastExchange | None = None  # A fast step whose body is still arriving
 
     def data_received(self, data: bytes) -> None:
         if self._parsing or self.pipeline or self.flow.backlog or self.flow.write_paused or self._is_answering():
@@ -272,7 +272,7 @@ class HttpProtocol(_LimitedHttp):
             fast_steps.learn(data, self.cycle.step)
 
     def scope_of(self, step: SmallStep) -> Any:
-        """As the parser makes it, which may not have seen this request, or be in the midst of the next."""
+        """Builds the step's ASGI scope. The parser may have skipped this request, or be reading the next."""
         return {
             "type": "http",
             "asgi": {"version": self.asgi_version, "spec_version": "2.3"},

@@ -1,4 +1,4 @@
-"""One set of metrics from those of several processes."""
+"""Merges the metrics of several processes."""
 
 import pickle
 from collections.abc import Iterable
@@ -31,7 +31,7 @@ def add_up(processes: Iterable[bytes]) -> list[Metric]:
 
 
 def lasting(processes: Iterable[bytes]) -> bytes:
-    """What still counts of processes that have ended."""
+    """Sums the counters and histograms of processes that have ended, so that the totals never fall."""
     return packed(family for family in add_up(processes) if family.type in _RISING)
 
 

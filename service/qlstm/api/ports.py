@@ -12,7 +12,7 @@ from qlstm.sessions.inputs import as_type
 
 
 async def join_inputs(codec: Codec, model: Model, tensors: dict[str, Array], *, chunk: bool = False) -> Array:
-    """What a request's `input` would hold."""
+    """Joins named tensors into the one array that a request's `input` would hold."""
     ports = [port.describe() for port in model.inputs]
     if chunk:
         return wire.only_port(tensors, ports)
@@ -36,7 +36,7 @@ class ReplyForm:
     __slots__ = ("_model", "_real", "by_name", "dtype")
 
     def __init__(self, model: Model, values: Array, dtype: str | None, by_name: bool | None, named: bool) -> None:
-        """`named` says that the request's own tensors had names."""
+        """`named` is true if the request gave its inputs by name."""
         self._model, self._real = model, dtype is not None or model.is_real(values)
         self.dtype = dtype or ("float32" if self._real else model.output.dtype)
         self.by_name = (named or len(model.outputs) > 1) if by_name is None else by_name

@@ -14,7 +14,7 @@ SESSION_ID_PATTERN = r"^[A-Za-z0-9_-][A-Za-z0-9_.:@+=~-]{0,127}$"
 SESSION_ID = re.compile(SESSION_ID_PATTERN)
 SESSION_ID_RULE = "1 to 128 letters, digits or _-.:@+=~, starting with a letter, a digit, _ or -"
 MAX_STEP = 2**62
-MAX_TOKEN = 2**53 - 1  # JavaScript's numbers hold it exactly
+MAX_TOKEN = 2**53 - 1  # The largest integer that JavaScript holds exactly
 PAGE = 1000  # Sessions that one request lists or deletes
 
 

@@ -48,11 +48,11 @@ class Service:
     ) -> None:
         self.engine, self.limits, self.access, self.tls = engine, limits, access, tls
         self.outbox, self.live = Outbox(engine), LiveStreams(engine)
-        self.draining = False  # Told to stop: not ready, though it still serves
+        self.draining = False  # After a stop signal, the worker still serves but reports that it is not ready.
         self.codec = Codec(limits.max_body_bytes)
         board, size, registry = board or Board(access.owners), limits.max_queue_bytes, engine.registry
         self.peers = Peers(limits.max_connections, board)
-        self.bodies = Budget(size, board, Counted.BODIES, Counted.BODY_WAITS)  # Of HTTP requests and their replies
+        self.bodies = Budget(size, board, Counted.BODIES, Counted.BODY_WAITS)  # For HTTP requests and replies
         self.frames = Budget(size // 2, board, Counted.FRAMES, Counted.FRAME_WAITS)
         self.replies = Budget(size // 2, board, Counted.REPLIES, Counted.REPLY_WAITS)
         self.stream_connections = Gauge("qlstm_stream_connections", "Open stream connections", registry=registry)
@@ -75,7 +75,7 @@ class Service:
         self.request_seconds, self.frame_seconds = by_kind["request"], by_kind["frame"]
 
     def clipped_field(self, model: ModelView, count: int) -> dict[str, int]:
-        """Counts clipped values, and gives what a reply says of them."""
+        """Counts clipped values in the metrics, and returns the reply's `clipped` field if there were any."""
         if not count:
             return {}
         self.engine.clipped.labels(model.name).inc(count)
@@ -84,7 +84,7 @@ class Service:
     def report(self, error: Exception) -> QlstmError:
         """Counts an error, and gives what a client may see of it."""
         if not isinstance(error, QlstmError):
-            # Not its message, which may quote the request's values.
+            # The error's message is not logged, since it may quote the request's values.
             frames = "".join(traceback.format_tb(error.__traceback__))
             log.error("A request failed with %s. Traceback:\n%s", type(error).__name__, frames)
             error = QlstmError("the server failed; its log has the cause")
@@ -93,7 +93,7 @@ class Service:
 
 
 async def when_queue_has_room(call: Callable[[], Awaitable[T]]) -> T:
-    """For callers that wait where others would be refused with `queue_full`."""
+    """Retries `call` for as long as it is refused with `queue_full`."""
     while True:
         try:
             return await call()

@@ -1,6 +1,6 @@
 """The bodies of small steps and of their replies, for the fast way in. Each form of binary body is checked only once.
 
-Where these raise anything or give None, the routes have the verdict.
+If a reader here raises anything or returns None, the request goes to the routes instead.
 """
 
 import weakref
@@ -33,7 +33,7 @@ _pack = msgpack.Packer(default=wire.pack_tensor).pack
 
 
 class Form:
-    """What follows from a body without its ids, numbers and data, for one version of a model."""
+    """The checked layout of a request's body and of its reply, for one model version. Many steps share it."""
 
     def __init__(self, model: Model, values: Array, operation: int, reply: ReplyForm, size: int) -> None:
         self.dtype, self.shape, self.data_bytes = values.dtype, values.shape, values.nbytes
@@ -51,7 +51,7 @@ class Step(NamedTuple):
     values: Array  # As they were sent
     position: int | None
     token: int
-    fields: Any = None  # Those that its reply repeats
+    fields: Any = None  # The request's fields that its reply repeats
 
 
 _Known = weakref.WeakKeyDictionary[ModelView, dict[bytes, Form]]
@@ -105,7 +105,7 @@ class V1Steps:
 
 class _V2Form(Form):
     binary: dict[str, bool]
-    _ending: bytes | None = None  # Of the JSON, where that is always the same and all of the output follows it
+    _ending: bytes | None = None  # The constant end of the reply's JSON, if all of the output is binary
 
     def write(self, step: Step, output: Array, reached: int, token: int, clipped: dict[str, int]) -> Raw:
         output = self.reply.decode(output)

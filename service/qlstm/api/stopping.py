@@ -1,4 +1,4 @@
-"""How long a stop may take, whatever clients, the device or the store do."""
+"""Bounds the time that a stop takes, whatever clients, the device or the store do."""
 
 import logging
 import os
@@ -24,17 +24,17 @@ class StopClock:
         self.saved = False
 
     def start(self, delay: float) -> float:
-        """Gives the monotonic time from which only saving remains."""
+        """Starts the countdown, and returns the monotonic time by which accepted work must be answered."""
         timer = threading.Timer(delay + FINISH_SECONDS + SAVE_SECONDS, self._exit)
         timer.daemon = True
         timer.start()
         return time.monotonic() + delay + FINISH_SECONDS
 
     def _exit(self) -> None:
-        # On a thread of its own, since writing to the log can hang too.
-        farewell = threading.Thread(target=self._say_why, daemon=True)
-        farewell.start()
-        farewell.join(0.5)
+        # The last log line gets its own thread, since writing to the log can hang too.
+        last_log = threading.Thread(target=self._say_why, daemon=True)
+        last_log.start()
+        last_log.join(0.5)
         os._exit(0 if self.saved else 1)
 
     def _say_why(self) -> None:

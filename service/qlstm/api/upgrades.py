@@ -21,7 +21,7 @@ HeaderList = list[tuple[bytes, bytes]]
 def upgrade(
     service: Service, peer: Peer, method: bytes, url: bytes, headers: HeaderList, connections: set[Any]
 ) -> None:
-    """The server stops `connections`, and waits for them to leave the set."""
+    """Adds the WebSocket to `connections`, which uvicorn closes and waits for when it stops."""
     response = _handshake(service, method, url, headers)
     peer.transport.write(response.serialize())
     if response.status_code != HTTPStatus.SWITCHING_PROTOCOLS:
@@ -43,7 +43,7 @@ def upgrade(
 
 
 def _handshake(service: Service, method: bytes, url: bytes, headers: HeaderList) -> Response:
-    """It offers no compression, which would cost more than many steps."""
+    """Answers the handshake. Compression is never offered, since it would cost more than many steps do."""
     server = ServerProtocol()
     try:
         service.access.check_site(dict(headers))

@@ -20,11 +20,11 @@ class Uploads:
         self._owner_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def in_process(self, owner: str, function: Callable[..., T], *arguments: object) -> T:
-        """For what parses a file, or holds the GIL."""
+        """Runs a function that parses a file or holds the GIL."""
         return await self._in_turn(owner, partial(self._helper.run, function, *arguments))
 
     async def in_thread(self, owner: str, function: Callable[..., T], *arguments: object) -> T:
-        """For what needs a model, which is too large to send to a process."""
+        """Runs a function that needs a model, which is too large to send to a process."""
         return await self._in_turn(owner, partial(asyncio.to_thread, function, *arguments))
 
     def close(self) -> None:

@@ -30,7 +30,7 @@ class WebServer(uvicorn.Server):
             lifespan="on",
             backlog=BACKLOG,
             http=HttpProtocol,
-            ws="none",  # HttpProtocol hands streams over itself.
+            ws="none",  # HttpProtocol handles WebSocket upgrades itself.
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=stopping.FINISH_SECONDS,
         )
@@ -46,14 +46,14 @@ class WebServer(uvicorn.Server):
             self._serving.result()
 
     def listen_through(self, source: Any) -> None:
-        """`source` brings connections, and is closed like an asyncio server when the time for new ones is over."""
+        """Takes connections from `source`, which is closed like an asyncio server at the stop."""
         self.servers.append(source)
 
     def new_protocol(self) -> asyncio.Protocol:
         return HttpProtocol(config=self.config, server_state=self.server_state, app_state=self.lifespan.state)
 
     def begin_stop(self, delay: int) -> None:
-        """No longer ready, it serves on for `delay` seconds, and then finishes the work that it has accepted."""
+        """Reports not ready, serves for `delay` more seconds, and then finishes the work that it has accepted."""
         self.config.timeout_lame_duck = delay
         self.should_exit = self._service.draining = True
 
@@ -77,6 +77,6 @@ class WebServer(uvicorn.Server):
         self._watching.cancel()
 
     def _check_progress(self) -> None:
-        """Not in `on_tick`, which ends when the stop begins."""
+        """Runs on its own timer, since uvicorn's `on_tick` ends when the stop begins."""
         asyncio.get_running_loop().call_later(1, self._check_progress)
         self._service.peers.check_progress(time.monotonic())

@@ -27,25 +27,25 @@ _RETURN_SECONDS = 0.1
 _HEAD = struct.Struct("<QII")  # The pickle's bytes, the loans that it refers to, and the loans that are returned
 ARENA_BYTES = 256 * MIB
 _KEPT_BYTES = 32 * MIB  # Pages beyond these go back to the system once they are out of use
-_UNUSED_SECONDS = 1  # They stay so long, since a worker that is behind would otherwise have to fault them in again.
+_UNUSED_SECONDS = 1  # Freeing them sooner would make a worker that is behind fault them in again.
 
 
 class SharedMemory(mmap.mmap):
-    """Either side's view of an arena."""
+    """An arena's memory, as either process maps it."""
 
     @property
     def address(self) -> int:
         return int(np.frombuffer(self, np.uint8).ctypes.data)
 
     async def pin(self, pin: Callable[[int, int], object]) -> None:
-        """Pins the pages that are kept. The result of `pin` lives as long as any array in this memory."""
-        # Bringing the pages in takes most of the time. A read does that too, and holds neither the loop nor the driver.
+        """Pins the first _KEPT_BYTES. The result of `pin` lives as long as any array in this memory."""
+        # Faulting the pages in takes most of the time, so a thread reads them first and blocks nothing.
         await asyncio.to_thread(np.frombuffer(self, np.uint8)[: _KEPT_BYTES : mmap.PAGESIZE].max)
         self._pinned = pin(self.address, min(len(self), _KEPT_BYTES))
 
 
 class Arena:
-    """The writer's side. A block's place is free again once nothing refers to the block or to a view of it."""
+    """Allocates blocks of shared memory. A block is free again once nothing refers to it or to a view of it."""
 
     def __init__(self, descriptor: int) -> None:
         self.memory = SharedMemory(descriptor, 0)
@@ -56,7 +56,7 @@ class Arena:
         self._overflowed_at: float | None = None  # When a block past the kept pages was last dropped
 
     def allocate(self, size: int) -> NDArray[np.uint8] | None:
-        """The lowest place that fits, so that few pages are ever touched. None if there is none."""
+        """Takes the lowest place that fits, so that few pages are ever touched. Returns None if none fits."""
         self._reclaim()
         rounded = -(-max(size, 1) // mmap.PAGESIZE) * mmap.PAGESIZE
         for index, (start, end) in enumerate(self._free):
@@ -141,7 +141,7 @@ class Channel(asyncio.Protocol):
         self._transport.write(b"".join((head, pickled.getbuffer(), tail)))
 
     def buffer(self, size: int) -> NDArray[np.uint8]:
-        """Memory that `send` need not copy, if it is worth it and there is any."""
+        """Allocates an array that `send` need not copy, unless it is small or the arena is full."""
         block = self.arena.allocate(size) if size >= LENT_BYTES and self._transport is not None else None
         return np.empty(size, np.uint8) if block is None else block
 
@@ -182,7 +182,7 @@ class Channel(asyncio.Protocol):
                 self._receive(*message)
 
     def _lend(self, buffer: pickle.PickleBuffer) -> bool:
-        """Says whether the bytes must go in the message after all, as they also do when the arena is full."""
+        """Lends a large buffer through the arena. Returns True if the bytes must go in the message instead."""
         if (raw := buffer.raw()).nbytes < LENT_BYTES:
             return True
         data = np.frombuffer(raw, np.uint8)
@@ -209,7 +209,7 @@ class Channel(asyncio.Protocol):
 
 
 def _reduce_array(array: NDArray[Any]) -> tuple[Any, ...]:
-    """Several times faster than NumPy's own way, which pickles the type as an object."""
+    """Pickles an array several times faster than NumPy, which pickles the dtype as an object."""
     if array.dtype.kind not in "biuf" or not array.size:
         return cast(tuple[Any, ...], array.__reduce__())
     data: Any = np.ascontiguousarray(array)

@@ -18,8 +18,8 @@ from qlstm.sessions.service import Sessions
 log = logging.getLogger(__name__)
 
 _LARGE_BYTES = 256 << 10
-_COLLECT_SECONDS = 2  # That /metrics waits for a worker, before it takes that worker's earlier figures
-_MODEL_SECONDS = 0.05  # Between looks at whether the models have changed
+_COLLECT_SECONDS = 2  # If a worker takes longer to answer, /metrics uses its earlier figures.
+_MODEL_SECONDS = 0.05  # How often the catalog is checked for changed models
 _STREAM_BITS = 40
 
 
@@ -30,7 +30,7 @@ class Links:
         self.sessions = sessions
         self.open: set[WorkerLink] = set()
         self.numbers = itertools.count(1)
-        self.ended_metrics = metrics.packed([])  # What still counts of workers that have ended
+        self.ended_metrics = metrics.packed([])  # The counters of workers that have ended
         self._follow_models()
 
     def share_models(self) -> None:
@@ -44,7 +44,7 @@ class Links:
                 link.send("models", new, link.loaded, current)
 
     async def collect_metrics(self) -> list[bytes]:
-        """Each process's."""
+        """Returns the metrics of each process."""
         if asked := [link.collect_metrics() for link in self.open if link.is_ready.is_set()]:
             await asyncio.wait(asked, timeout=_COLLECT_SECONDS)
         self.sessions.update_metrics()
@@ -63,8 +63,8 @@ class WorkerLink:
         self._links, self._sessions, self._number = links, links.sessions, next(links.numbers)
         self.is_ready, self.is_gone = asyncio.Event(), asyncio.Event()
         self.abandoned_streams = 0
-        self.on_large_rows: Callable[[], object] | None = None  # It is called once.
-        # As last sent or collected
+        self.on_large_rows: Callable[[], object] | None = None  # Called for the first large request only
+        # The models that the worker was last told of, and the metrics that it last sent
         self.current: list[int] = []
         self.loaded: set[int] = set()
         self.metrics = metrics.packed([])
@@ -83,7 +83,7 @@ class WorkerLink:
         getattr(self, f"_on_{kind}")(*arguments)
 
     def lose(self) -> None:
-        """Gives back all that the worker held."""
+        """Releases all that the worker held, after it has ended."""
         self._links.open.remove(self)
         self._links.ended_metrics = metrics.lasting([self._links.ended_metrics, self.metrics])
         self.abandoned_streams = self._sessions.drop_worker(self._number)
@@ -92,17 +92,17 @@ class WorkerLink:
         while self._collections:
             self._collections.popleft().set_result(None)
         self.is_gone.set()
-        self.is_ready.set()  # Nobody need wait for that any more.
+        self.is_ready.set()  # This wakes whoever still waits for the worker to start.
 
     def collect_metrics(self) -> asyncio.Future[None]:
-        """Done once `metrics` is fresh."""
+        """Asks the worker for its metrics. The future is done when `metrics` holds them."""
         self._collections.append(future := asyncio.get_running_loop().create_future())
         self.send("collect")
         return future
 
     def _on_rows(self, number: int, *fields: Any) -> None:
         rows = Rows(*fields)
-        # Many small requests are as large together only while the server is behind, which is no time for extra work.
+        # A join of many small requests does not count: it means that the server is behind, and pinning takes time.
         if self.on_large_rows and rows.values.nbytes >= _LARGE_BYTES and (rows.packed or rows.table.shape[1] == 1):
             self.on_large_rows()
             self.on_large_rows = None
@@ -123,7 +123,7 @@ class WorkerLink:
 
     def _finish(self, number: int, call: asyncio.Future[Any]) -> None:
         del self._calls[number]
-        self._links.share_models()  # So that every worker knows the models that this result may tell a client of
+        self._links.share_models()  # A client may name this result's model to any worker, so all must know it.
         error = QlstmError("the request was cancelled") if call.cancelled() else call.exception()
         self.send("result", number, call.result() if error is None else _for_worker(error))
 
@@ -146,7 +146,7 @@ class WorkerLink:
 
 
 def connect_directly(links: Links) -> EngineClient:
-    """For a worker in the engine's own process."""
+    """Connects a worker that runs in the engine's own process."""
     link, engine = WorkerLink(links), EngineClient()
     engine.send = link.receive
     link.connect(engine.receive)

@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 FAULT_SECONDS = 3  # From a device fault to the exit, so that probes and clients learn the cause
 _WATCH_SECONDS, _STOP_POLL_SECONDS = 0.5, 0.02
-_OTHER_FILES = 128  # Open beside the connections
+_OTHER_FILES = 128  # File descriptors that the server needs beside its connections
 
 
 def serve(settings: Settings) -> None:
@@ -44,7 +44,7 @@ def serve(settings: Settings) -> None:
     process.share_one_heap()
     if (settings.workers or 1) > 1 and sys.platform != "linux":
         raise InvalidInput("several workers need Linux; leave --workers out")
-    # Bound first: a port in use should not cost the seconds that building kernels takes.
+    # The port is bound first, so that one in use is reported before the slow build of the kernels.
     with _bind(settings.host, settings.port) as listener:
         _check_exposure(listener, settings)
         process.allow_open_files(limits.max_connections + SPARE_CONNECTIONS + _OTHER_FILES)
@@ -152,7 +152,7 @@ def _stop_signals(handle: Callable[[], None]) -> Iterator[None]:
 
 
 def _fault(sessions: Sessions) -> QlstmError | None:
-    """What only a restart mends."""
+    """Returns the fault, if there is one, from which only a restart recovers."""
     if isinstance(sessions.queue.refusal, DeviceError):
         return sessions.queue.refusal
     return sessions.store.loss if isinstance(sessions.store, StoreProcess) else None

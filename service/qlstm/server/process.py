@@ -19,11 +19,11 @@ log = logging.getLogger(__name__)
 _MIB = 1 << 20
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -2, -3, -8  # glibc's malloc.h
 _PR_SET_PDEATHSIG = _MFD_CLOEXEC = 1
-GC_OBJECTS = 50_000  # More than waiting requests hold, so that most end before a collection has to walk them
+GC_OBJECTS = 50_000  # Waiting requests hold fewer objects, so most end before a collection has to visit them.
 
 
 def tune_memory() -> None:
-    """Call it when all is loaded."""
+    """Tunes the garbage collector and malloc. Call it once everything is loaded."""
     gc.collect()
     gc.freeze()  # Or each full collection would stall all requests while it walks every imported module.
     gc.set_threshold(GC_OBJECTS)
@@ -36,17 +36,17 @@ def tune_memory() -> None:
 
 
 def share_one_heap() -> None:
-    """Call it before any thread starts. A thread's own heap gives memory back, whatever `tune_memory` says."""
+    """Call it before any thread starts. glibc's heaps for other threads ignore the settings of `tune_memory`."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def follow_parent() -> None:
-    """For the processes that the engine process starts."""
+    """Makes a child of the engine process ignore stop signals, and die with its parent."""
     # Ctrl-C and service managers signal every process of the server, and the engine process leads the stop.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    # Even one that hangs ends with its parent. One whose parent has ended already finds its channel closed.
+    # This also ends a child that hangs. If the parent has died already, the child finds its channel closed.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
@@ -61,7 +61,7 @@ def memory_file(size: int) -> int:
 
 
 def child_environment() -> dict[str, str]:
-    """Their arrays are small, and a pool of BLAS threads for each core would only take memory."""
+    """Gives a child process one BLAS thread. Its arrays are small, so more threads would only take memory."""
     return {"OPENBLAS_NUM_THREADS": "1", **os.environ}
 
 
@@ -70,7 +70,7 @@ def ending(status: int) -> str:
 
 
 def allow_open_files(count: int) -> None:
-    """Workers inherit the limit."""
+    """Raises the limit on open files to `count`, if the system allows it. Workers inherit the limit."""
     if sys.platform != "win32":
         import resource
 
@@ -97,7 +97,7 @@ def start_logging(form: str) -> None:
     sys.excepthook = _log_uncaught
     sys.unraisablehook = lambda met: _log_uncaught(met.exc_type, met.exc_value, None)
     threading.excepthook = lambda met: _log_uncaught(met.exc_type, met.exc_value, None)
-    # The process in which multiprocessing tidies up inherits this, or it would report that work after a quick exit.
+    # multiprocessing's resource tracker inherits this filter. Without it, it would warn after a quick exit.
     sys.warnoptions.append("ignore:resource_tracker")
 
 
@@ -112,7 +112,7 @@ def usable_cores(root: Path = Path("/")) -> float:
 
 
 def _cgroup_limits(root: Path) -> list[float]:
-    """Those of the process's groups and of all groups above them. A container sees its own group at the top."""
+    """The CPU limits of this process's cgroups and their parents. A container sees its own cgroup as the root."""
     try:
         lines = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:

@@ -13,7 +13,7 @@ from qlstm.sessions.limits import Limits
 
 
 class Certificate:
-    """A worker gets the files as they were at the start, so one that starts later still shows the same certificate."""
+    """A TLS certificate and key. They are read once, so a worker that starts later shows the same certificate."""
 
     def __init__(self, certificate: Path, key: Path) -> None:
         self.context = load_certificate(certificate, key)
@@ -80,4 +80,4 @@ class Assignment(NamedTuple):
     board: int
     channel: int
     handover: int
-    arenas: tuple[int, int]  # Its own, and the engine's
+    arenas: tuple[int, int]  # The shared memory that the worker writes, and that which the engine writes

@@ -37,15 +37,15 @@ class StoreLost(StoreUnavailable):
 
 @dataclass(slots=True)
 class _Draft:
-    """A long answer, of which the other process has the first parts."""
+    """A long answer whose first parts have been sent to the store's process."""
 
-    answer: memoryview  # Held, so that no other answer can get its address
+    answer: memoryview  # This reference keeps any other answer from getting the same address.
     sent: int = 0
     touched: float = 0.0
 
 
 class StoreProcess(Store):
-    """`open_store` is called over there. The process ends with the thread that made this object."""
+    """Calls `open_store` in a child process, which ends with the thread that made this object."""
 
     def __init__(self, open_store: Callable[[], Store], log_format: str) -> None:
         self._process = subprocess.Popen(
@@ -63,7 +63,7 @@ class StoreProcess(Store):
 
     @property
     def loss(self) -> QlstmError | None:
-        """Only a restart helps then: nobody knows whether its last commit applied."""
+        """The error if the process has died. That needs a restart, since its last commit may not have applied."""
         status = self._process.poll()
         return None if status is None else StoreLost(f"the state store's process {process.ending(status)}")
 
@@ -128,7 +128,7 @@ class StoreProcess(Store):
 
     def _call(self, method: str, *arguments: object) -> Any:
         with self._lock:
-            # Whole before any of it is sent, so that an error here leaves the pipe in order. Large arrays stay apart.
+            # The call is pickled before any of it is sent, so that an error cannot leave half of it in the pipe.
             call, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
             pickler = pickle.Pickler(call, 5, buffer_callback=buffers.append)
             pickler.dispatch_table = {memoryview: self._reduce_answer}
@@ -159,7 +159,7 @@ def _widen(pipe: IO[bytes]) -> None:
 
 # The rest runs in the store's process.
 
-_answers: dict[_Identity, memoryview] = {}  # Those that are being written ahead
+_answers: dict[_Identity, memoryview] = {}  # The long answers that have arrived in part
 
 
 def _add_part(identity: _Identity, start: int, part: bytes) -> memoryview:
@@ -175,7 +175,7 @@ def _whole_answer(identity: _Identity, start: int, rest: bytes) -> memoryview:
 
 
 class _Calls:
-    """Those that are not the store's own."""
+    """The calls that the store's process takes, beside the methods of `Store`."""
 
     store: Store
 

@@ -38,7 +38,7 @@ async def _refused(request: Request, error: QlstmError) -> Response:
 
 
 async def _invalid_parameter(request: Request, error: RequestValidationError) -> Response:
-    """Of the path or the query. Bodies are checked as they are decoded."""
+    """Handles an invalid path or query parameter. Bodies are checked as they are decoded."""
     problem = error.errors()[0]
     name, found = str(problem["loc"][-1])[:40], str(problem["input"])[:140]
     if problem["type"] == "extra_forbidden":

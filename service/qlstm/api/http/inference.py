@@ -17,7 +17,7 @@ from qlstm.sessions.inputs import encode_values
 from qlstm.sessions.messages import ANY_TOKEN, Key, Operation
 
 STEP_PATH = "/v1/sessions/{id}/step"
-STEP_SHAPE = (1,), "[{}]; several steps go to /sequence"  # The numbers of axes allowed, and how to say so
+STEP_SHAPE = (1,), "[{}]; several steps go to /sequence"  # The allowed numbers of axes, and the error's hint
 _SEQUENCE_SHAPE = (2,), "[steps, {}]"
 _INFER_SHAPE = (2, 3), "[steps, {0}] or [sequences, steps, {0}]"
 _Shape = tuple[tuple[int, ...], str]
@@ -52,7 +52,7 @@ async def infer(name: str, fields: schemas.InferRequest, request: WireRequest, o
 
 
 def check_input(model: Model, fields: schemas.InferRequest, values: Array, shape: _Shape) -> ReplyForm:
-    """`values` hold all ports."""
+    """Checks the input, with all ports joined in `values`, and returns the form of the reply."""
     check_sample_rate(model, fields.sample_rate)
     form = ReplyForm(model, values, fields.output_dtype, fields.by_name, fields.inputs is not None)
     check_shape(model, values, *shape)
@@ -87,7 +87,7 @@ async def _advance(
 async def _read_input(
     request: WireRequest, model: Model, fields: schemas.InferRequest, shape: _Shape
 ) -> tuple[Array, Array, ReplyForm]:
-    """The input as it was sent, and as the model takes it."""
+    """Returns the input twice: as it was sent, and in the model's own type."""
     service = request.service
     values = fields.input if fields.inputs is None else await join_inputs(service.codec, model, fields.inputs)
     form = check_input(model, fields, values, shape)

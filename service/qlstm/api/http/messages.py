@@ -39,7 +39,7 @@ class UnsupportedMediaType(QlstmError):
 
 
 class Abandoned(QlstmError):
-    """Nobody receives it, but the metrics count it."""
+    """The client left before its reply. Only the metrics see this error."""
 
     status = 400
     code = "abandoned"
@@ -50,7 +50,7 @@ def body_type(headers: Mapping[bytes, bytes]) -> str | None:
 
 
 def reply_type(headers: Mapping[bytes, bytes]) -> str:
-    """That of the request or, where it has none, of `Accept`."""
+    """The reply's media type is the request's or, if the request has none, the one in `Accept`."""
     return body_type(headers) or (wire.MSGPACK if b"msgpack" in headers.get(b"accept", b"") else wire.JSON)
 
 
@@ -82,7 +82,7 @@ class RawResponse(Response):
             for start in range(0, len(part), _CHUNK_BYTES):
                 chunk = bytes(part[start : start + _CHUNK_BYTES])
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
-        await send({"type": "http.response.body", "body": b""})  # It waits until the last chunk has left.
+        await send({"type": "http.response.body", "body": b""})  # This waits until the last chunk is sent.
 
 
 class WireRequest(Request):
@@ -121,7 +121,7 @@ class WireRequest(Request):
         if self.scope["query_string"]:
             raise InvalidInput("this route takes no query; expected its fields in the body", code="invalid_field")
         body, headers = await self.read_bytes(), self.raw_headers
-        # A page on any site can make a browser POST without these types, unasked. Browsers then send Origin.
+        # Any site's page can make a browser POST with another content type. The browser then sends Origin.
         if body_type(headers) is None and (body or b"origin" in headers):
             found = headers.get(b"content-type", b"missing").decode("latin-1")[:60]
             raise UnsupportedMediaType(

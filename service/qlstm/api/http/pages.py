@@ -1,4 +1,4 @@
-"""Serves the files of a web page. They hold nothing of the server's, so they need no key."""
+"""Serves the files of a web page. They hold no private data, so they need no API key."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from importlib.resources.abc import Traversable
@@ -24,7 +24,7 @@ class _PageRoute(WireRoute):
 
 
 def page_router(files: Mapping[str, Traversable], sources: str) -> APIRouter:
-    """Serves the web's kinds of files among these, by path. `sources` adds to the Content-Security-Policy."""
+    """Serves those `files` that have a known web type. `sources` adds to the Content-Security-Policy."""
     headers = (
         (b"content-security-policy", f"{_POLICY}; {sources}".encode()),
         (b"x-content-type-options", b"nosniff"),

@@ -16,7 +16,7 @@ _SAMPLE_BYTES = 4
 async def decode_recording(
     request: WireRequest, data: bytes, model: Model, channel: int | None, reply_bytes_per_sample: float
 ) -> Recording:
-    """A file as the model's steps. It also counts the reply, which takes so many bytes for each of their samples."""
+    """Decodes a file into the model's steps, and reserves memory for those and for the reply."""
     uploads, owner = request.service.codec.uploads, request.owner
 
     async def decode() -> Recording:

@@ -18,7 +18,7 @@ from qlstm.api.service import Service
 from qlstm.errors import QlstmError
 from qlstm.sessions.errors import Unavailable
 
-# `Access` judges the header, since a server may have no keys.
+# `Access` checks the header itself, since a server may have no keys.
 _BEARER = HTTPBearer(scheme_name="key", description="An API key, if the server has any", auto_error=False)
 _RUNS_A_MODEL = ("/step", "/sequence", "/infer")  # The ends of those routes' paths
 
@@ -28,7 +28,7 @@ class WireRoute(APIRoute):
 
     @property
     def label(self) -> str:
-        """Its name in the metrics."""
+        """The route's name in the metrics."""
         return self.path
 
     async def decode(self, request: WireRequest, schema: Any) -> object:
@@ -42,7 +42,7 @@ class WireRoute(APIRoute):
             request = WireRequest(plain.scope, plain.receive)
             try:
                 if schema is not None:
-                    request.admit()  # Dependencies run after the body is read, and a stranger's gets no memory.
+                    request.admit()  # A dependency would check the key only after the body had taken memory.
                     request.decoded = await self.decode(request, schema)
                 return await operate(request)
             except (QlstmError, RequestValidationError):
@@ -50,7 +50,7 @@ class WireRoute(APIRoute):
             except asyncio.CancelledError:
                 if not request.service.draining:
                     raise
-                # The stop's time is up. uvicorn would answer 500, which no client retries.
+                # The stop's deadline has passed. uvicorn would answer 500, which no client retries.
                 raise Unavailable("the server stopped before it could answer") from None
             except Exception as error:
                 # After a handler of Exception, uvicorn would log the message, which may quote the request's values.

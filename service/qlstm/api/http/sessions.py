@@ -146,7 +146,7 @@ async def get_cells(id: PathId, query: _Token, request: WireRequest, owner: Owne
 
 
 async def _delete(sessions: TheSessions, key: Key, token: int) -> bool:
-    try:  # It waits for room, since a 429 would say that none of the request had applied.
+    try:  # Wait for room in the queue, since a 429 would wrongly say that no session had been deleted.
         await when_queue_has_room(lambda: sessions.delete(key, token))
     except (UnknownSession, SessionExpired):
         return False

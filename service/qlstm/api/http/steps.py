@@ -1,4 +1,4 @@
-"""The steps of HTTP requests on their way to the sessions, and the checks that come before."""
+"""Checks the steps of HTTP requests, and submits them to the engine."""
 
 import asyncio
 import copy
@@ -29,20 +29,20 @@ _LAST_SUCCESS = int(Status.REPEATED)
 
 
 class Stepped(NamedTuple):
-    """A request that has applied, or was a repeat."""
+    """The result of a request that has applied, or was a repeat."""
 
     output: Array  # [T,O]
     step: int
     token: int
-    clipped: int  # By the device
+    clipped: int  # The number of values that the device clipped
 
 
 Answer = Callable[[Stepped | QlstmError], None]
-_Ticket = tuple[Answer, str, int]  # With the session's id, and the step that the request names
+_Ticket = tuple[Answer, str, int]  # The callback, the session's id, and the step that the request names
 
 
 class StepLane(Lane[_Ticket]):
-    first_rows = 64  # So that the store works while the other requests are read
+    first_rows = 64  # These go early, so that the store works while the other requests are read.
 
     def prepare(self, rows: Rows, tickets: list[_Ticket]) -> Rows:
         return rows._replace(ids=[ticket[1] for ticket in tickets])
@@ -61,7 +61,7 @@ def submit(
     token: int,
     answer: Answer,
 ) -> None:
-    """For few steps, as `Model.encode` gives them. Routes and the fast way share it, so steps keep their order."""
+    """Queues a small, encoded input. The routes and the fast way both use this, so steps keep their order."""
     position, lane = UNNUMBERED if step is None else step, service.outbox.lane(StepLane, model, key.owner, inputs.dtype)
     lane.add((answer, key.id, position), (operation, position, inputs.size, token, 1), inputs.tobytes())
 
@@ -82,7 +82,7 @@ async def advance(
 
 
 async def clipped_field(service: Service, served: ModelView, values: Array, on_device: int) -> dict[str, int]:
-    """For the reply to steps that have applied. `values` are as they were sent."""
+    """Returns the reply's `clipped` field for steps that have applied. `values` are the input as it was sent."""
     return service.clipped_field(served, on_device + await service.codec.convert(count_clipped, values, served.model))
 
 

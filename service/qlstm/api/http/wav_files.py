@@ -75,7 +75,7 @@ async def write_wav(
 
 
 def _reply(sound: Recording) -> Raw:
-    """It encodes the samples piece by piece, since base64 holds the GIL."""
+    """Encodes the samples piece by piece, since base64 holds the GIL."""
     fields = {"samples": sound.samples, "sample_rate": sound.sample_rate, "wide": sound.wide, "notes": sound.notes}
     samples, data = np.ascontiguousarray(sound.steps, "<f4").ravel(), bytearray()
     for start in range(0, len(samples), _PIECE_SAMPLES):

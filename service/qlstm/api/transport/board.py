@@ -16,7 +16,7 @@ from qlstm.sessions.limits import Shares
 class Counted(IntEnum):
     SOCKETS = 0
     STREAMS = auto()
-    CONNECTIONS = auto()  # Sockets on which a request has been let in
+    CONNECTIONS = auto()  # Sockets that have sent an authorized request
     BODIES = auto()
     BODY_WAITS = auto()
     FRAMES = auto()
@@ -28,7 +28,7 @@ class Counted(IntEnum):
 
 
 class Board:
-    """One worker's view of `counts[worker, Counted, owner]`. The last column is for whoever is not among the owners."""
+    """One worker's view of `counts[worker, Counted, owner]`. The last column is for anonymous clients."""
 
     def __init__(self, owners: Collection[str], file: int | None = None, worker: int = 0) -> None:
         """Without a `file` to share, there is only one worker."""
@@ -54,10 +54,10 @@ class Tally(Shares):
 
     def add(self, owner: str, amount: int) -> None:
         self._mine[self.column(owner)] += amount
-        self.used += amount  # The other workers' part is as `room` last saw it.
+        self.used += amount  # The other workers' counts are as old as the last call of `room`.
 
     def room(self, owner: str, counted: int = 0) -> int:
-        """`counted` has been added ahead and is left out. So two workers cannot both take the last of the room."""
+        """Returns the room that is left, ignoring `counted`. Callers add that first, so two workers cannot race."""
         totals, column = self.by_owner(), self.column(owner)
         totals[column] -= counted
         self.used, self._used = int(totals.sum()), {owner: int(totals[column])}

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from qlstm.api.transport.board import Board, Counted, Tally
 
-SMALL_BYTES = 1 << 16  # What each account may always hold, so that stalled transfers cannot stop small ones
-_RETRY_SECONDS = 0.005  # Nothing announces that another worker has given memory back
+SMALL_BYTES = 1 << 16  # Each account may always hold this much, so large transfers cannot block small ones.
+_RETRY_SECONDS = 0.005  # A wait polls, since another worker does not announce that it has freed memory.
 
 
 class _Wait(NamedTuple):
@@ -54,7 +54,7 @@ class Account:
         return self.held + size <= SMALL_BYTES or self._charge(size) <= self._budget.shares.room(self._owner)
 
     def add(self, size: int) -> None:
-        """Counts bytes or, if negative, gives them back. It checks nothing."""
+        """Adds `size` bytes without checking the limit. A negative size frees them."""
         budget, before = self._budget, self.held
         self.held = after = before + size
         budget.held += size
@@ -69,7 +69,7 @@ class Account:
             self.grant_wait()
 
     def take(self, size: int) -> asyncio.Future[None] | None:
-        """Counts bytes now and gives None, or gives a future that is done once they are counted. One at a time."""
+        """Reserves the bytes and returns None, or returns a future that waits for them. Only one call may wait."""
         if self._try_take(size):
             return None
         self._wait = _Wait(size, self, asyncio.get_running_loop().create_future())
@@ -90,7 +90,7 @@ class Account:
 
     @property
     def holds_others_up(self) -> bool:
-        """Whether it holds memory while its own owner, or one who has less, waits for some."""
+        """Whether this account holds memory that its own owner, or an owner who holds less, is waiting for."""
         if self.held <= SMALL_BYTES:
             return False
         used, waiting = self._budget.shares.by_owner(), self._budget.waiting
@@ -108,7 +108,7 @@ class Account:
             shares, owner, charge = self._budget.shares, self._owner, self._charge(size)
             shares.add(owner, charge)
             room = shares.room(owner, counted=charge)
-            # A transfer that needs most of the budget would wait for ever. So it may go once half is free.
+            # A very large transfer might never find enough room, so it may start once half of the budget is free.
             if charge > room and 2 * room <= shares.most(owner):
                 shares.add(owner, -charge)
                 return False

@@ -9,8 +9,8 @@ from qlstm.errors import QlstmError
 from qlstm.sessions.errors import Overloaded
 
 PEER = "qlstm.peer"  # In the ASGI scope of every request and stream
-SPARE_CONNECTIONS = 64  # Beyond the limit, for sockets that have shown no key: probes, and clients that just came
-_ANYBODY = ""  # No key's owner has this name
+SPARE_CONNECTIONS = 64  # Allowed beyond the limit for sockets that have shown no key, such as probes
+_NO_OWNER = ""  # No key's owner has this name
 
 
 class TooManyConnections(Overloaded):
@@ -26,13 +26,13 @@ class Handler(Protocol):
     """What handles a socket now: the TLS handshake, HTTP or a stream."""
 
     def check_progress(self, now: float) -> None:
-        """Ends the connection if it has waited too long for its peer."""
+        """Ends the connection if it has waited too long for its client."""
 
     def evict(self) -> None:
         """Ends the connection at once."""
 
 
-class _Nobody:
+class _NoHandler:
     def check_progress(self, now: float) -> None:
         pass
 
@@ -40,17 +40,17 @@ class _Nobody:
         pass
 
 
-_NOBODY = _Nobody()
+_NO_HANDLER = _NoHandler()
 
 
 class Peer:
     """One socket, from its accept to its end."""
 
     def __init__(self, socket: asyncio.Transport, handler: Handler) -> None:
-        self.socket = socket  # Below TLS, if there is any
-        self.transport = socket  # Above it
-        self.handler = handler  # Until it is gone
-        self.owner: str | None = None  # Of its latest request that was let in
+        self.socket = socket  # The raw socket, below any TLS
+        self.transport = socket  # The TLS transport, if there is one
+        self.handler = handler  # `Peers.remove` clears it.
+        self.owner: str | None = None  # The owner of its latest authorized request
         self.gone = self.is_stream = False
         self.on_gone: Callable[[], object] | None = None
 
@@ -61,12 +61,12 @@ class Peer:
 
 
 class Peers:
-    """A socket counts for an owner once a request on it is let in. Until then it is anonymous, and may be closed."""
+    """A socket counts for an owner from its first authorized request. Before, it may be closed to make room."""
 
     def __init__(self, limit: int, board: Board) -> None:
         self._shares = Tally(board, Counted.CONNECTIONS, limit)
         self._sockets, self._streams = Tally(board, Counted.SOCKETS), Tally(board, Counted.STREAMS)
-        # Each worker keeps its part of the spare, or anonymous sockets at the others would shut new clients out here.
+        # Each worker keeps some spare sockets, so anonymous clients of other workers cannot shut its own out.
         self._own_spare = max(SPARE_CONNECTIONS // len(board.counts), 1)
         self._all: set[Peer] = set()
         self._anonymous: dict[Peer, None] = {}  # The oldest first
@@ -77,13 +77,13 @@ class Peers:
     def add(self, peer: Peer) -> None:
         self._all.add(peer)
         self._anonymous[peer] = None
-        self._sockets.add(_ANYBODY, 1)
+        self._sockets.add(_NO_OWNER, 1)
         self._make_room()
 
     def note_stream(self, peer: Peer) -> None:
         if not (peer.gone or peer.is_stream):
             peer.is_stream = True
-            self._streams.add(_ANYBODY, 1)
+            self._streams.add(_NO_OWNER, 1)
 
     def admit(self, peer: Peer, owner: str) -> None:
         """A proxy's connection carries several owners' requests in turn, and counts for the latest."""
@@ -102,13 +102,13 @@ class Peers:
             self._make_anonymous(peer)
             del self._anonymous[peer]
             self._all.remove(peer)
-            self._sockets.add(_ANYBODY, -1)
-            self._streams.add(_ANYBODY, -peer.is_stream)
+            self._sockets.add(_NO_OWNER, -1)
+            self._streams.add(_NO_OWNER, -peer.is_stream)
             peer.gone = True
             if peer.on_gone is not None:
                 peer.on_gone()
             # A reference cycle would keep the connection until a collection, which is rare and stalls all streams.
-            peer.handler, peer.on_gone = _NOBODY, None
+            peer.handler, peer.on_gone = _NO_HANDLER, None
 
     def refusal(self) -> TooManyConnections:
         limit = self._shares.limit
@@ -116,11 +116,11 @@ class Peers:
         return TooManyConnections(f"{share} of {limit} connections is reached (--max-connections); try again shortly")
 
     def check_progress(self, now: float) -> None:
-        """Call it about once a second. So a connection needs no timer, and a request costs nothing more."""
+        """Call it about once a second. It checks every connection's timeouts, so that none needs a timer."""
         self._make_room()
         for peer in list(self._all):
             if peer.transport.is_closing() and not peer.unsent:
-                peer.socket.close()  # TLS would wait for the peer's own farewell, which an idle client does not send.
+                peer.socket.close()  # TLS would wait for a close_notify, which an idle client does not send.
             peer.handler.check_progress(now)
 
     def drop_slow_readers(self) -> None:

@@ -29,7 +29,7 @@ class Handshake(asyncio.Protocol):
         self._peers, self._seconds, self._context = peers, seconds, context
         self._then, self._failed = then, failed
         self._stall = Stall()
-        self._early = b""  # What came before the handshake began, and later what came with its end
+        self._early = b""  # Bytes that arrived before the handshake began, or together with its end
         self._task: asyncio.Task[None] | None = None
         socket.set_protocol(self)
         peers.add(self.peer)

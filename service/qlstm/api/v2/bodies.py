@@ -30,7 +30,7 @@ _WINDOW_BITS = {b"gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
 
 
 class InferFields(NamedTuple):
-    """A request's JSON. What differs from step to step stands beside `body`, which many requests may share."""
+    """A request's JSON. Many requests may share one `body`, so the fields that vary are kept apart from it."""
 
     body: V2InferRequest
     id: str | None
@@ -44,7 +44,7 @@ class SmallRequest(NamedTuple):
     rest: bytes  # Its JSON, without the ids, numbers and data
     lists: list[object]  # Each input's data, or None
     data: bytes  # What follows the JSON
-    is_binary: bool  # All of its inputs
+    is_binary: bool  # Whether all inputs are binary
 
     def tensors(self) -> dict[str, Array]:
         inputs = self.fields.body.inputs
@@ -65,7 +65,7 @@ async def read_request(request: WireRequest) -> tuple[V2InferRequest, dict[str, 
 
 
 def read_small_request(headers: Mapping[bytes, bytes], body: bytes) -> SmallRequest:
-    """The same, quickly, for a sequence's step. Where it raises anything, `read_request` has the verdict.
+    """A quick `read_request` for a sequence's step. If it raises anything, `read_request` decides.
 
     Without their ids, numbers and data, the steps of all sequences have the same JSON, which is checked only once.
     """
@@ -106,12 +106,12 @@ def write_small_reply(fields: dict[str, Any], outputs: dict[str, Array], binary:
     head = to_json(fields, fallback=np.ndarray.tolist)
     if not attached:
         return Raw(head, wire.JSON)
-    body = b"".join([head, *map(np.ndarray.tobytes, attached)])  # One write is cheaper than no copy.
+    body = b"".join([head, *map(np.ndarray.tobytes, attached)])  # This copy costs less than a second write.
     return Raw(body, BINARY, b"", ((JSON_LENGTH, b"%d" % len(head)),))
 
 
 def _add_outputs(fields: dict[str, Any], outputs: dict[str, Array], binary: dict[str, bool]) -> list[Array]:
-    """Gives the tensors that follow the JSON."""
+    """Adds the outputs to `fields`, and returns the binary ones, which follow the JSON."""
     fields["outputs"] = tensors = []
     attached: list[Array] = []
     for name, output in outputs.items():
@@ -153,7 +153,7 @@ def decode_fields(text: bytes, max_values: int) -> V2InferRequest:
 
 @lru_cache(1024)
 def _cached_fields(text: bytes) -> V2InferRequest:
-    """The result must not be changed."""
+    """Requests share the result, so it must not be changed."""
     return decode_fields(text, INLINE_VALUES)
 
 
@@ -175,7 +175,7 @@ async def _encoded_body(request: WireRequest) -> bytes:
 
 
 async def _inflate(request: WireRequest, packed: bytes, window_bits: int) -> bytes:
-    """Works in pieces that double in size, and counts each against the limits before it makes the next."""
+    """Decompresses in pieces that double in size, and checks the limits after each piece."""
     inflater, limit = zlib.decompressobj(window_bits), request.service.limits.max_body_bytes
     pieces: list[bytes] = []
     size = 0

@@ -39,13 +39,13 @@ _BOUNDARIES = {(True, False): Operation.START, (False, True): Operation.END, (Tr
 
 
 class CheckedInput(NamedTuple):
-    """A request, as one version of its model takes it."""
+    """A request that has been checked against one version of its model."""
 
     served: ModelView
     fields: InferFields
     values: Array  # All ports, as they were sent
     form: ReplyForm
-    binary: dict[str, bool]  # For each tensor of the reply
+    binary: dict[str, bool]  # Whether each tensor of the reply is binary
     reply_bytes: int
 
 
@@ -84,7 +84,7 @@ async def v2_infer_of_version(
 
 
 def session_id(model: str, sequence_id: int | str) -> str:
-    """`MODEL:ID`, since each model has its own ids in Triton. A hash where that is ambiguous or no valid session id."""
+    """Returns `MODEL:ID`, since Triton's ids are per model. If that is ambiguous or invalid, it uses a hash."""
     plain = f"{model}:{sequence_id}"
     if ":" not in model and SESSION_ID.fullmatch(plain):
         return plain
@@ -94,7 +94,7 @@ def session_id(model: str, sequence_id: int | str) -> str:
 def guess_model(
     engine: EngineClient, key: Key, name: str, version: str | None, fields: InferFields
 ) -> ModelView | None:
-    """A live sequence stays on its version. A start tries the current one, since its id's last use may be over."""
+    """A running sequence keeps its version. One that starts gets the current version, even if its id was used."""
     known = None if fields.body.parameters.sequence_start else engine.guess_model(key)
     served = known if known is not None and known.name == name else engine.current.get(name)
     return served if served is not None and named_version(version) in (None, served.version) else None
@@ -104,7 +104,7 @@ def check_input(service: Service, served: ModelView, fields: InferFields, values
     model, parameters = served.model, fields.body.parameters
     check_sample_rate(model, parameters.sample_rate)
     binary = wanted_outputs(model, fields.body)
-    twice = len(binary) > 1 and "output" in binary  # All ports, and some of them again
+    twice = len(binary) > 1 and "output" in binary  # The reply has the whole output, and named ports too.
     form = ReplyForm(model, values, parameters.output_dtype, twice, named=False)
     check_shape(model, values, (1, 2, 3), "[{0}], [steps, {0}] or [batch, steps, {0}]")
     if fields.sequence_id and values.ndim == 3 and len(values) != 1:
@@ -212,7 +212,7 @@ class _Inference:
             ) from None
 
     async def _check(self, served: ModelView) -> tuple[CheckedInput, Array]:
-        """Also gives the input as the model takes it."""
+        """Returns the checked request, and its input in the model's own type."""
         model, tensors = served.model, self._request.state.tensors
         values = whole_input(model, tensors)
         if values is None:
@@ -239,5 +239,5 @@ def _named(model: Model, output: Array, names: Collection[str]) -> dict[str, Arr
 
 
 def as_triton_answers(error: QlstmError) -> QlstmError:
-    error.status = 400  # It is what the programs of Triton's users test for.
+    error.status = 400  # Programs that were written for Triton expect this status.
     return error

@@ -26,7 +26,7 @@ router, probes = new_router(), new_router(public=True)
 
 
 def named_version(version: str | None) -> str | None:
-    """Triton's versions count from 1 and programs name that one, so it stands for whichever is served."""
+    """Version "1" means whichever version is served, since programs written for Triton often name it."""
     return None if version == "1" else version
 
 
@@ -121,7 +121,7 @@ def _audio(model: Model) -> dict[str, dict[str, str]]:
 
 
 def _tensors(model: Model) -> dict[str, list[tuple[str, str, list[int]]]]:
-    """The inputs in the model's own type, and the outputs that this gives."""
+    """Lists the inputs and the outputs, in the model's own types."""
     own = np.empty(0, model.input.dtype)
     output = model.decode(np.empty(0, model.output.dtype), model.is_real(own))
     inputs, outputs = model.inputs, model.outputs

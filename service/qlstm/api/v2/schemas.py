@@ -101,7 +101,7 @@ class V2Output(V2Tensor):
 
 
 class V2ReplyParameters(BaseModel):
-    """All but `clipped` are present for a sequence, and only then."""
+    """Only a sequence's reply has the fields other than `clipped`."""
 
     sequence_id: SequenceId | None = None
     sequence_start: bool | None = None

@@ -28,7 +28,7 @@ class Acceptor:
     def __init__(self, listener: socket.socket, board: NDArray[np.int64], most_sockets: int) -> None:
         self._listener, self._counts, self._most_sockets = listener, board[:, :, -1], most_sockets
         self._loop = asyncio.get_running_loop()
-        self._workers: dict[int, socket.socket] = {}  # Whoever got one least recently comes first.
+        self._workers: dict[int, socket.socket] = {}  # In the order in which they last got a connection
         self._handed = np.zeros(len(board), np.int64)
         self.hung: set[int] = set()  # These get no connection.
         self._waiting: socket.socket | None = None
@@ -85,7 +85,7 @@ class Acceptor:
         is_full = sockets.sum() >= self._most_sockets
         working = [worker for worker in self._workers if worker not in self.hung]
         for worker in working if is_full else sorted(working, key=loads.__getitem__):
-            with suppress(OSError):  # It is far behind, or has just died.
+            with suppress(OSError):  # The worker is far behind, or has just died.
                 socket.send_fds(self._workers[worker], [b"c"], [connection.fileno()])
                 self._handed[worker] += 1
                 self._workers[worker] = self._workers.pop(worker)

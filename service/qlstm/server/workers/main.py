@@ -14,7 +14,7 @@ def main() -> None:
     import uvloop
 
     uvloop.run(_work())
-    os._exit(0)  # Without waiting for a thread that still decodes something
+    os._exit(0)  # A normal exit would wait for a thread that is still decoding.
 
 
 async def _work() -> None:
@@ -43,7 +43,7 @@ async def _work() -> None:
     handover = socket.socket(fileno=assignment.handover)
     server.listen_through(Receiver(handover, board.counts[board.worker], server.new_protocol))
     process.tune_memory()
-    await engine.settle()  # By then it knows the models.
+    await engine.settle()  # The engine has sent the models by the time that this returns.
     engine.send("ready")
     await server.wait_stopped()
     await engine.settle()

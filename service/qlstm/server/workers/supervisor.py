@@ -27,11 +27,11 @@ from qlstm.server.workers.handover import Acceptor
 log = logging.getLogger(__name__)
 
 _COMMAND = (sys.executable, "-P", "-m", "qlstm.server.workers.main")
-_BACK_OFF_SECONDS = (0, 0.1, 0.5, 2, 5)  # Before each start in a row of workers that did not last
-_LASTING_SECONDS = 30
+_BACK_OFF_SECONDS = (0, 0.1, 0.5, 2, 5)  # The pause before a restart grows while workers keep dying early.
+_STABLE_SECONDS = 30
 _TICK_SECONDS = 0.05
 _MOST_BY_DEFAULT = 12  # More workers would only wait for the one engine.
-_EXIT_SECONDS = 5  # For a worker whose time to finish is up
+_EXIT_SECONDS = 5  # A worker is killed so long after its deadline to finish.
 CHECK_SECONDS = 0.5
 _MISSES_TO_AVOID, _MISSES_TO_KILL, _CHECKS_PER_COLLECTION = 2, 120, 10
 
@@ -51,7 +51,7 @@ class WorkerPool:
         self._acceptor = Acceptor(listener, self._board, settings.limits.max_connections + SPARE_CONNECTIONS)
         self._workers: dict[int, WorkerLink] = {}
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
-        self._keepers: list[asyncio.Task[None]] = []
+        self._supervisors: list[asyncio.Task[None]] = []
         self._pinning: set[asyncio.Task[None]] = set()
         self._started, self._stopping = False, asyncio.Event()
         self._stop_delay = 0
@@ -60,12 +60,12 @@ class WorkerPool:
 
     async def start(self) -> None:
         """Returns once every worker is ready."""
-        self._keepers = [asyncio.create_task(self._keep(worker)) for worker in range(self._count)]
+        self._supervisors = [asyncio.create_task(self._supervise(worker)) for worker in range(self._count)]
         self._checking = asyncio.create_task(self._check_workers())
         while len(self._acceptor) < self._count:
-            for keeper in (await asyncio.wait(self._keepers, timeout=_TICK_SECONDS))[0]:
+            for supervisor in (await asyncio.wait(self._supervisors, timeout=_TICK_SECONDS))[0]:
                 self._stopping.set()
-                keeper.result()
+                supervisor.result()
         self._started = True
         self._acceptor.start()
 
@@ -79,18 +79,18 @@ class WorkerPool:
                 self._processes[worker].kill()
 
     async def wait_stopped(self) -> None:
-        await asyncio.wait(self._keepers, timeout=self._stop_delay)
+        await asyncio.wait(self._supervisors, timeout=self._stop_delay)
         self._acceptor.close()
-        await asyncio.wait(self._keepers, timeout=stopping.FINISH_SECONDS + _EXIT_SECONDS)
+        await asyncio.wait(self._supervisors, timeout=stopping.FINISH_SECONDS + _EXIT_SECONDS)
         for process in self._processes.values():
             process.kill()
-        await asyncio.gather(*self._keepers)
+        await asyncio.gather(*self._supervisors)
         self._checking.cancel()
 
     async def _check_workers(self) -> None:
         """A worker that hangs gets no new connections, and in the end is killed.
 
-        It counts checks and not seconds, so a pause of the whole machine is held against no worker.
+        It counts checks and not seconds, so no worker is blamed for a pause of the whole machine.
         """
         beats, missed = self._board[:, Counted.HEARTBEATS, -1], np.zeros(self._count, np.int64)
         for check in itertools.count(1):
@@ -102,13 +102,11 @@ class WorkerPool:
                 if missed[worker] == _MISSES_TO_KILL:
                     log.error("Worker %d does not answer, and is ended", worker)
                     self._processes[worker].kill()
-                elif (
-                    not check % _CHECKS_PER_COLLECTION and not link.is_gone.is_set()
-                ):  # So that most of a worker's counts outlive it
-                    link.collect_metrics()
+                elif not check % _CHECKS_PER_COLLECTION and not link.is_gone.is_set():
+                    link.collect_metrics()  # If the worker dies, only its latest counts are lost.
 
-    async def _keep(self, worker: int) -> None:
-        """Keeps one place filled until the stop."""
+    async def _supervise(self, worker: int) -> None:
+        """Restarts this worker whenever it dies, until the server stops."""
         failures = 0
         while not self._stopping.is_set():
             began = time.monotonic()
@@ -121,7 +119,7 @@ class WorkerPool:
             if not self._started:
                 raise QlstmError(f"worker {worker} {cause}; --workers 1 needs no other process", code="worker_failed")
             self._metrics.worker_deaths.inc()
-            failures = 0 if time.monotonic() - began > _LASTING_SECONDS else failures
+            failures = 0 if time.monotonic() - began > _STABLE_SECONDS else failures
             seconds = _BACK_OFF_SECONDS[min(failures, len(_BACK_OFF_SECONDS) - 1)]
             failures += 1
             log.error("Worker %d %s; another starts in %g s", worker, cause, seconds, extra={"code": "worker_died"})
@@ -129,10 +127,10 @@ class WorkerPool:
                 await asyncio.wait_for(self._stopping.wait(), seconds)
 
     async def _run(self, worker: int) -> str:
-        """One process's life. Gives how it ended."""
-        with ExitStack() as life:
+        """Runs one worker process to its end, and says how it ended."""
+        with ExitStack() as cleanup:
             link = WorkerLink(self._links)
-            process, channel, channel_socket, handover = self._spawn(worker, link, life)
+            process, channel, channel_socket, handover = self._spawn(worker, link, cleanup)
             await asyncio.get_running_loop().create_unix_connection(lambda: channel, sock=channel_socket)
             link.connect(channel.send, channel.buffer)
             if not (device := self._links.sessions.catalog.device).shares_memory:
@@ -147,7 +145,7 @@ class WorkerPool:
                 with self._metrics.workers.track_inprogress():
                     await link.is_gone.wait()
                 self._acceptor.remove(worker)
-            deadline = time.monotonic() + 1  # Its own status says more than that of a kill.
+            deadline = time.monotonic() + 1  # It gets time to exit, since its own status says more than a kill's.
             while process.poll() is None:
                 if time.monotonic() > deadline:
                     process.kill()
@@ -165,13 +163,13 @@ class WorkerPool:
         task.add_done_callback(self._pinning.discard)
 
     def _spawn(
-        self, worker: int, link: WorkerLink, life: ExitStack
+        self, worker: int, link: WorkerLink, cleanup: ExitStack
     ) -> tuple[subprocess.Popen[bytes], Channel, socket.socket, socket.socket]:
         with ExitStack() as passed:
 
             def pair(kind: int) -> tuple[socket.socket, int]:
                 ours, theirs = socket.socketpair(type=kind)
-                return life.enter_context(ours), passed.enter_context(theirs).fileno()
+                return cleanup.enter_context(ours), passed.enter_context(theirs).fileno()
 
             def file(size: int) -> int:
                 passed.callback(os.close, descriptor := memory_file(size))
@@ -188,5 +186,5 @@ class WorkerPool:
             channel = Channel(*arenas[::-1], link.receive, link.lose)
             passed_on = (*descriptors, *arenas)
             process = subprocess.Popen(_COMMAND, stdin=stdin, pass_fds=passed_on, env=child_environment())
-            life.callback(process.kill)
+            cleanup.callback(process.kill)
         return process, channel, own_channel, handover
