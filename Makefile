@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 PYTEST := $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
 COMPILE := uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
 
-.PHONY: run denoise test test-slow lint check-wheel check-versions benchmark lock
+.PHONY: run denoise test test-slow test-workers lint check-wheel check-versions benchmark lock
 .NOTPARALLEL:
 
 # Serve the bundles in models/, with Silero VAD among them. Options go in ARGS: make run ARGS="--port 9000"
@@ -27,6 +27,14 @@ test: $(VENV)/.dev $(VENV)/.opencl
 
 test-slow: $(VENV)/.dev $(VENV)/.opencl
 	$(PYTEST) -m slow $(ARGS)
+
+# A CPU device gets one worker by default. With two, sockets, sessions and the store are in different processes.
+WORKER_TESTS := \
+	$(patsubst %,tests/api/test_%.py,access http owned_sessions stream stream_callers tls tokens v2) \
+	$(patsubst %,tests/client/test_%.py,client client_replay) \
+	$(patsubst %,tests/system/test_%.py,durability operations overload readiness stopping)
+test-workers: $(VENV)/.dev $(VENV)/.opencl
+	QLSTM_WORKERS=2 $(PYTEST) -m "not slow" $(WORKER_TESTS) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

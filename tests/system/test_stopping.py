@@ -24,6 +24,13 @@ class Broken(sqlite3.Connection):
 connect = sqlite3.connect
 sqlite3.connect = lambda *arguments, **options: connect(*arguments, **options, factory=Broken)
 """
+# With several workers, the store has a process of its own, which must run this code too.
+ALSO_IN_THE_STORE = """
+{0}
+from qlstm.server import store_process
+*python, code = store_process._COMMAND
+store_process._COMMAND = (*python, {0!r} + code, *sys.argv[1:3])
+"""
 # Each batch takes a while, so a long input would never finish within a test.
 SLOW_DEVICE = """
 import time, pyopencl as cl
@@ -48,7 +55,8 @@ def folder(tmp_path):
     ids=["full", "hung"],
 )
 def test_a_stop_that_cannot_save_exits_with_an_error(folder, failure, save_seconds, message):
-    prelude = "\n".join((HURRIED.format(save_seconds), NO_CHECKPOINTS, BROKEN_DISK.format(failure)))
+    disk = ALSO_IN_THE_STORE.format(BROKEN_DISK.format(failure))
+    prelude = "\n".join((HURRIED.format(save_seconds), NO_CHECKPOINTS, disk))
     with serve(folder, *SMALL, prelude=prelude) as server, raw_socket(server) as peer:
         peer.upgrade().call("attach", model="small")
         assert peer.call("step", input=CODES[0])["step"] == len(CODES[0])
