@@ -165,9 +165,9 @@ class Decoder(Generic[F]):
             return msgspec.convert(fields, kind)
         except msgspec.ValidationError as error:
             problem, _, place = str(error).replace("`", "'").partition(" - at ")
-        if (name := re.search(r"\$\.(\w+)", place)) is None:
+        if (field := re.search(r"\$\.(\w+)", place)) is None:
             raise InvalidInput(problem.replace("Object missing", "the frame lacks the"), code="invalid_field")
-        raise schemas.invalid_field(name[1], problem[0].lower() + problem[1:200], is_id="regex" in problem)
+        raise schemas.invalid_field(field[1], problem[0].lower() + problem[1:200], is_id="regex" in problem)
 
 
 def integers(tensor: Tensor, name: str) -> Array:
