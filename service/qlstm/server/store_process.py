@@ -36,16 +36,16 @@ class StoreLost(StoreUnavailable):
 
 
 @dataclass(slots=True)
-class _Draft:
-    """A long answer, of which the other process has the first parts."""
+class _PartialAnswer:
+    """A long answer whose first parts have been sent to the store's process."""
 
-    answer: memoryview  # Held, so that no other answer can get its address
+    answer: memoryview  # This reference keeps any other answer from getting the same address.
     sent: int = 0
     touched: float = 0.0
 
 
 class StoreProcess(Store):
-    """`open_store` is called over there. The process ends with the thread that made this object."""
+    """Calls `open_store` in a child process, which ends with the thread that made this object."""
 
     def __init__(self, open_store: Callable[[], Store], log_format: str) -> None:
         self._process = subprocess.Popen(
@@ -54,7 +54,7 @@ class StoreProcess(Store):
         self._requests, self._replies = cast(IO[bytes], self._process.stdin), cast(IO[bytes], self._process.stdout)
         _widen(self._requests)
         self._lock = threading.RLock()
-        self._drafts: dict[_Identity, _Draft] = {}
+        self._partial_answers: dict[_Identity, _PartialAnswer] = {}
         try:
             self.shared, self.location = self._call("open", open_store, log_format)
         except BaseException:
@@ -63,7 +63,7 @@ class StoreProcess(Store):
 
     @property
     def loss(self) -> QlstmError | None:
-        """Only a restart helps then: nobody knows whether its last commit applied."""
+        """The error if the process has died. That needs a restart, since its last commit may not have applied."""
         status = self._process.poll()
         return None if status is None else StoreLost(f"the state store's process {process.ending(status)}")
 
@@ -80,12 +80,12 @@ class StoreProcess(Store):
 
     def write_ahead(self, answer: memoryview) -> bool:
         with self._lock:
-            draft = self._drafts.setdefault(identity := memory_identity(answer), _Draft(answer))
-            start, draft.touched = draft.sent, time.monotonic()
+            partial = self._partial_answers.setdefault(identity := memory_identity(answer), _PartialAnswer(answer))
+            start, partial.touched = partial.sent, time.monotonic()
             part = uncopied(answer[start : start + PART_BYTES])
-            draft.sent = min(start + PART_BYTES, len(answer))
+            partial.sent = min(start + PART_BYTES, len(answer))
             is_written = self._call("write_part", identity, start, part)
-            return bool(is_written) and draft.sent == len(answer)
+            return bool(is_written) and partial.sent == len(answer)
 
     def put_bundle(self, version: str, data: bytes, now: float | None = None) -> None:
         self._call("put_bundle", version, data, now)
@@ -102,9 +102,9 @@ class StoreProcess(Store):
     def sweep(self, now: float | None = None, keep: Collection[str] = ()) -> Swept:
         with self._lock:
             oldest = time.monotonic() - PARTIAL_ANSWER_SECONDS
-            old = [key for key, draft in self._drafts.items() if draft.touched <= oldest]
+            old = [key for key, partial in self._partial_answers.items() if partial.touched <= oldest]
             for identity in old:
-                del self._drafts[identity]
+                del self._partial_answers[identity]
                 self._call("drop_draft", identity)
         return cast(Swept, self._call("sweep", now, keep))
 
@@ -129,7 +129,7 @@ class StoreProcess(Store):
 
     def _call(self, method: str, *arguments: object) -> Any:
         with self._lock:
-            # Whole before any of it is sent, so that an error here leaves the pipe in order. Large arrays stay apart.
+            # The call is pickled before any of it is sent, so that an error cannot leave half of it in the pipe.
             call, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
             pickler = pickle.Pickler(call, 5, buffer_callback=buffers.append)
             pickler.dispatch_table = {memoryview: self._reduce_answer}
@@ -146,8 +146,8 @@ class StoreProcess(Store):
         return result
 
     def _reduce_answer(self, answer: memoryview) -> tuple[Any, ...]:
-        if self._drafts and (draft := self._drafts.pop(identity := memory_identity(answer), None)):
-            return _whole_answer, (identity, draft.sent, uncopied(answer[draft.sent :]))
+        if self._partial_answers and (partial := self._partial_answers.pop(identity := memory_identity(answer), None)):
+            return _whole_answer, (identity, partial.sent, uncopied(answer[partial.sent :]))
         return bytes, (uncopied(answer),)
 
 
@@ -160,7 +160,7 @@ def _widen(pipe: IO[bytes]) -> None:
 
 # The rest runs in the store's process.
 
-_answers: dict[_Identity, memoryview] = {}  # Those that are being written ahead
+_answers: dict[_Identity, memoryview] = {}  # The long answers that have arrived in part
 
 
 def _add_part(identity: _Identity, start: int, part: bytes) -> memoryview:
@@ -176,7 +176,7 @@ def _whole_answer(identity: _Identity, start: int, rest: bytes) -> memoryview:
 
 
 class _Calls:
-    """Those that are not the store's own."""
+    """The calls that the store's process takes, beside the methods of `Store`."""
 
     store: Store
 
