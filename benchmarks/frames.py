@@ -6,18 +6,22 @@ It needs Linux. docs/bench.md has the method.
 from __future__ import annotations
 
 import argparse
+import socket
 import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 import msgpack
 import numpy as np
 import psutil
 from numpy.typing import NDArray
-from websockets.sync.client import ClientConnection, connect
+from websockets.client import ClientProtocol
+from websockets.frames import Frame, Opcode
+from websockets.uri import parse_uri
 
 from benchmarks.server import running_server
 from qlstm import wire
@@ -74,21 +78,39 @@ def _measure(url: str, engine: psutil.Process, args: argparse.Namespace) -> list
 
 
 class _Caller:
+    """It has no thread that reads. Each reply would wake that, and the worker would be charged for it."""
+
     def __init__(self, stack: ExitStack, url: str) -> None:
-        address = f"{url.replace('http', 'ws')}/v1/stream"
-        self._socket: ClientConnection = stack.enter_context(connect(address, compression=None, proxy=None))
-        self._socket.send(msgpack.packb({"op": "attach", "model": MODEL, "ack": 0}))
-        self._socket.recv()
+        address = parse_uri(f"{url.replace('http', 'ws')}/v1/stream")
+        self._socket = stack.enter_context(socket.create_connection((address.host, address.port), 60))
+        self._protocol = ClientProtocol(address)
+        self._protocol.send_request(self._protocol.connect())
+        self._socket.sendall(b"".join(self._protocol.data_to_send()))
+        self._read()
+        self._write({"op": "attach", "model": MODEL, "ack": 0})
+        self._read()
         self._sent, self._pcm = 0, np.random.default_rng(0).integers(-3000, 3000, SAMPLES, np.int16)
 
     def send(self) -> None:
-        frame = {"op": "chunk", "input": self._pcm, "offset": SAMPLES * self._sent, "ack": self._sent}
-        self._socket.send(wire.encode_body(frame, wire.MSGPACK))
+        self._write({"op": "chunk", "input": self._pcm, "offset": SAMPLES * self._sent, "ack": self._sent})
         self._sent += 1
 
     def receive(self) -> None:
-        if (reply := msgpack.unpackb(self._socket.recv(60))).get("offset") != SAMPLES * self._sent:
+        if (reply := msgpack.unpackb(self._read().data)).get("offset") != SAMPLES * self._sent:
             raise RuntimeError(f"a frame was answered with {reply}")
+
+    def _write(self, fields: dict[str, Any]) -> None:
+        self._protocol.send_binary(wire.encode_body(fields, wire.MSGPACK))
+        self._socket.sendall(b"".join(self._protocol.data_to_send()))
+
+    def _read(self) -> Any:
+        while True:
+            if not (data := self._socket.recv(1 << 16)):
+                raise RuntimeError("the server closed a stream")
+            self._protocol.receive_data(data)
+            for event in self._protocol.events_received():
+                if not isinstance(event, Frame) or event.opcode is Opcode.BINARY:
+                    return event
 
 
 def _take_turns(
