@@ -242,9 +242,12 @@ class Simple(Stream):
     def _queue(self, reply: Reply, form: _Form, position: int | None, data: bytes | memoryview) -> None:
         self.changed = reply.number
         reply.due = self.pace.arrive(reply.arrived, form.seconds, len(self.waiting) == 1)
-        self._line.append((reply, form, UNNUMBERED if position is None else position, data))
+        frame = reply, form, UNNUMBERED if position is None else position, data
         if self._running is None:
-            self._send_next()
+            self._running = row = [frame]
+            form.lane.add((self, row), (form.operation, frame[2], form.length, self._handle, 1), data)
+        else:
+            self._line.append(frame)
 
     def _send_next(self) -> None:
         line = self._line
@@ -286,7 +289,7 @@ class Simple(Stream):
         for reply, _, _, _ in row:
             before, offset = offset, offset + form.length
             step = offset // size
-            fields: Fields = {"step": step, "durable_step": min(durable_step, step)}
+            fields: Fields = {"step": step, "durable_step": durable_step if durable_step < step else step}
             reply.answer = fields
             if form.operation > _SEQUENCE:
                 fields["offset"] = offset
@@ -322,10 +325,11 @@ class Simple(Stream):
             frame[0].answer = self._refusal(frame, outcome, index)
 
     def after_row(self) -> None:
-        was_joined, self._running = len(self._running or ()) > 1, None
+        row, self._running = self._running, None
         if self.has_ended:
-            return self.leave() if was_joined else None
-        if self._line:
+            if row is not None and len(row) > 1:
+                self.leave()
+        elif self._line:
             self._send_next()
 
     def _refusal(self, frame: _Frame, outcome: Outcome, index: int) -> Fields | QlstmError:

@@ -32,6 +32,8 @@ _CONTINUATION, _TEXT, _BINARY, _CLOSE, _PING, _PONG = 0, 1, 2, 8, 9, 10
 _WHOLE_BINARY = _FINAL | _BINARY
 _LONGEST_SHORT, _TWO_BYTES, _EIGHT_BYTES = 125, 126, 127  # Values of the first length field
 _SHORT, _MEDIUM, _LONG = (struct.Struct(layout).pack for layout in ("!BB", "!BBH", "!BBQ"))
+_USUAL_BYTES = 4096
+_USUAL_HEADERS = {8 + size: _MEDIUM(_WHOLE_BINARY, _MASKED | _TWO_BYTES, size) for size in range(126, _USUAL_BYTES)}
 
 
 class State(IntEnum):
@@ -78,6 +80,7 @@ class WebSocket(asyncio.Protocol):
         self.is_held = self._waits = False  # By the listener; for memory or for the next turn
         self._reading = True
         self._unparsed = b""
+        self._is_between_messages = False  # Nothing is left over from earlier reads, and nothing is awaited.
 
         self._message: bytearray | memoryview | None = None  # One that comes in parts
         self._filled = self._reserved = self._parts = 0
@@ -134,6 +137,15 @@ class WebSocket(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._reads += 1
+        # Most reads hold exactly one frame of audio, whose header is then known from its size alone.
+        if data[:4] == _USUAL_HEADERS.get(len(data)) and self._is_between_messages and not self.is_held:
+            return self._deliver(apply_mask(data[8:], data[4:8]), len(data) - 8)
+        self._parse(data)
+        self._is_between_messages = self._largest >= _USUAL_BYTES and not (
+            self._unparsed or self._missing or self._waits or self.state or self._message is not None
+        )
+
+    def _parse(self, data: bytes) -> None:
         if self._unparsed:
             data, self._unparsed = self._unparsed + data, b""
         at, end, turns = 0, len(data), FRAMES_PER_TURN
@@ -313,14 +325,14 @@ class WebSocket(asyncio.Protocol):
             self._transport.close()
 
     def _end(self, state: State) -> None:
-        was_open, self.state = self.state is State.OPEN, state
+        was_open, self.state, self._is_between_messages = self.state is State.OPEN, state, False
         if was_open:
             self._message, self._filled, self._fragments, self._pong = None, 0, [], None
             self.is_held = self._waits = False
             self.listener.on_end()
 
     def _wait_for_turn(self) -> None:
-        self._waits = True
+        self._waits, self._is_between_messages = True, False
         asyncio.get_running_loop().call_soon(self._parse_on)
 
     def _parse_on(self) -> None:
