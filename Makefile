@@ -30,7 +30,7 @@ test-slow: $(VENV)/.dev $(VENV)/.opencl
 
 # A CPU device gets one worker by default. With two, sockets, sessions and the store are in different processes.
 WORKER_TESTS := \
-	$(patsubst %,tests/api/test_%.py,access http owned_sessions stream stream_callers tls tokens v2) \
+	$(patsubst %,tests/api/test_%.py,access audio http owned_sessions stream stream_callers tls tokens v2) \
 	$(patsubst %,tests/client/test_%.py,client client_replay) \
 	$(patsubst %,tests/system/test_%.py,durability operations overload readiness stopping)
 test-workers: $(VENV)/.dev $(VENV)/.opencl

@@ -9,6 +9,7 @@ from fastapi import FastAPI, Request, Response
 
 from qlstm import wire
 from qlstm.api import console, docs
+from qlstm.api.audio import files as audio_files
 from qlstm.api.codec import Raw
 from qlstm.api.fast_steps import FastSteps
 from qlstm.api.http import errors, inference, models, probes, sessions, wav_files
@@ -19,15 +20,21 @@ from qlstm.api.v2 import infer as v2_infer
 from qlstm.api.v2 import metadata as v2_metadata
 
 _description = new_router()
-V1_ROUTERS = (inference.router, sessions.router, models.router, wav_files.router, probes.router)
+V1_ROUTERS = (inference.router, sessions.router, models.router, wav_files.router, audio_files.router, probes.router)
 V2_ROUTERS = (v2_infer.router, v2_metadata.router, v2_metadata.probes)
-_TAGS = {"/v1/models": "Models", "/v1/sessions": "Sessions", "/v2": "Triton's protocol", "/": "Server"}  # By path
+_TAGS = {
+    "/v1/audio": "Audio",
+    "/v1/models": "Models",
+    "/v1/sessions": "Sessions",
+    "/v2": "Triton's protocol",
+    "/": "Server",
+}  # By path
 _INTRODUCTION = """
 A **session** keeps a model's state between calls. Open one with `PUT /v1/sessions/{id}`, then send its input to `step`
 or `sequence`. To run a whole input with no session, use `infer`.
 
-`/v1` takes msgpack wherever it takes JSON. For live streams there is also a WebSocket at `/v1/stream`, which the manual
-describes.
+`/v1` takes msgpack wherever it takes JSON. The manual describes the two WebSockets: `/v1/audio` for calls, and
+`/v1/stream` for sessions.
 """.strip()
 
 

@@ -24,12 +24,14 @@ _SETTLE_SECONDS = 0.01
 _GUESSES = 1 << 16
 
 
-class StreamEnd(Protocol):
-    """The part of a stream that the engine updates: its saved frames, and why it must end."""
-
-    durable: int
+class Ending(Protocol):
+    """A stream or call, which the engine may end."""
 
     def fail(self, error: QlstmError) -> None: ...
+
+
+class StreamEnd(Ending, Protocol):
+    durable: int
 
 
 class _Methods:
@@ -54,10 +56,11 @@ class EngineClient:
         self.models: dict[int, ModelView] = {}  # Every loaded version, by id
         self.current: dict[str, ModelView] = {}  # The versions that new sessions get, by name
         self.streams: dict[int, StreamEnd] = {}
+        self.calls: dict[int, Ending] = {}
         self.registry = CollectorRegistry()
         self.clipped = Counter("qlstm_clipped_values", "Values clipped", ["model"], registry=self.registry)
         self._numbers = itertools.count(1)
-        self._calls: dict[int, asyncio.Future[Any]] = {}
+        self._futures: dict[int, asyncio.Future[Any]] = {}
         self._submitted: dict[int, tuple[Callable[[Outcome], None], int]] = {}  # Callbacks, and unanswered rows
         self._guesses: OrderedDict[Key, int] = OrderedDict()
         self._latest_model = 0
@@ -76,8 +79,19 @@ class EngineClient:
 
     def begin_stream(self, stream: StreamEnd, model: ModelView, owner: str, acknowledges: bool) -> int:
         self.streams[number := self.worker + next(self._numbers)] = stream
-        self.send("begin_stream", number, model.id, owner, acknowledges)
+        self.send("notify", "begin_stream", self.worker, number, model.id, owner, acknowledges)
         return number
+
+    def open_call(
+        self, call: Ending, models: list[int], owner: str, channels: int, is_live: bool
+    ) -> tuple[int, asyncio.Future[list[list[int]]]]:
+        """Gives the call's number, and then its handles. Unless it is refused, it lasts until `end_call`."""
+        self.calls[number := self.worker + next(self._numbers)] = call
+        return number, self._call("open_call", self.worker, number, models, owner, channels, is_live)
+
+    def end_call(self, number: int) -> None:
+        del self.calls[number]
+        self.notify.end_call(number)
 
     def guess_model(self, key: Key) -> ModelView | None:
         """The model that this session had when it was last seen here, or else that of the latest session seen."""
@@ -112,8 +126,8 @@ class EngineClient:
 
     def _call(self, method: str, *arguments: object, **options: object) -> asyncio.Future[Any]:
         number = next(self._numbers)
-        future = self._calls[number] = self._loop.create_future()
-        future.add_done_callback(lambda _: self.send("cancel", number) if number in self._calls else None)
+        future = self._futures[number] = self._loop.create_future()
+        future.add_done_callback(lambda _: self.send("cancel", number) if number in self._futures else None)
         self.send("call", number, method, arguments, options)
         return future
 
@@ -135,7 +149,7 @@ class EngineClient:
             self._guesses[result.key] = self._latest_model = result.model_id
             if len(self._guesses) > _GUESSES:
                 self._guesses.popitem(last=False)
-        if not (future := self._calls.pop(number)).cancelled():
+        if not (future := self._futures.pop(number)).cancelled():
             (future.set_exception if isinstance(result, Exception) else future.set_result)(result)  # type: ignore[arg-type]
 
     def _on_models(self, new: list[ModelView], loaded: set[int], current: list[int]) -> None:
@@ -150,7 +164,7 @@ class EngineClient:
                 stream.durable = max(stream.durable, frame)
 
     def _on_close(self, number: int, error: QlstmError) -> None:
-        if (stream := self.streams.get(number)) is not None:
+        if (stream := self.streams.get(number) or self.calls.get(number)) is not None:
             stream.fail(error)
 
     def _on_collect(self) -> None:

@@ -17,7 +17,7 @@ from qlstm.api.fast_steps import FastSteps, SmallStep
 from qlstm.api.service import Service, error_fields
 from qlstm.api.transport.peers import PEER, Peer, RequestTimeout, Stall, TooManyConnections
 from qlstm.api.transport.tls import Handshake
-from qlstm.api.upgrades import upgrade
+from qlstm.api.upgrades import Upgrade
 from qlstm.errors import QlstmError
 from qlstm.sessions.errors import OverLimit
 
@@ -137,7 +137,7 @@ class _LimitedHttp(HttpToolsProtocol):
             return self._refuse(error)
         except (Unauthorized, Forbidden):
             pass  # The stream decides, since its first frame may bring a key.
-        upgrade(self.service, self._peer, self.parser.get_method(), self.url, self.headers, self.connections)
+        Upgrade(self.service, self._peer, self.headers, self.connections).start(self.parser.get_method(), self.url)
         if self._peer.handler is not self:
             self._break_cycles()
 

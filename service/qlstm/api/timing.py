@@ -137,7 +137,7 @@ class LiveStreams:
     def __init__(self, engine: EngineClient) -> None:
         self._engine = engine
         self.paces: dict[int, Pace] = {}  # By stream
-        self._is_late = False
+        self.is_late = False
 
     async def watch(self) -> None:
         reviewed_at = perf_counter()
@@ -151,7 +151,7 @@ class LiveStreams:
 
     def review(self, now: float, elapsed: float, lag: float) -> Delays:
         live = {
-            number: pace for number, pace in list(self.paces.items()) if pace.review(now, elapsed, lag, self._is_late)
+            number: pace for number, pace in list(self.paces.items()) if pace.review(now, elapsed, lag, self.is_late)
         }
         if not live:
             return Delays(self._engine.worker, [], 0, 0.0, 0.0, 1.0)
@@ -171,4 +171,4 @@ class LiveStreams:
         )
 
     def _hear(self, answer: asyncio.Future[bool]) -> None:
-        self._is_late = answer.result()
+        self.is_late = answer.result()

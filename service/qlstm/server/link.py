@@ -60,7 +60,7 @@ class WorkerLink:
     """The methods that begin with `_on_` take the worker's messages."""
 
     def __init__(self, links: Links) -> None:
-        self._links, self._sessions, self._number = links, links.sessions, next(links.numbers)
+        self._links, self._sessions, self._number = links, links.sessions, next(links.numbers) << _STREAM_BITS
         self.is_ready, self.is_gone = asyncio.Event(), asyncio.Event()
         self.abandoned_streams = 0
         self.on_large_rows: Callable[[], object] | None = None  # Called for the first large request only
@@ -76,7 +76,7 @@ class WorkerLink:
         self.send, self._allocate = send, allocate
         self._sessions.workers[self._number] = send
         self._links.open.add(self)
-        send("welcome", self._number << _STREAM_BITS)
+        send("welcome", self._number)
         self._links.share_models()
 
     def receive(self, kind: str, *arguments: object) -> None:
@@ -133,9 +133,6 @@ class WorkerLink:
 
     def _on_notify(self, method: str, *arguments: object) -> None:
         getattr(self._sessions, method)(*arguments)
-
-    def _on_begin_stream(self, *arguments: Any) -> None:
-        self._sessions.begin_stream(self._number, *arguments)
 
     def _on_ready(self) -> None:
         self.is_ready.set()

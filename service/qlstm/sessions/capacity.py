@@ -149,10 +149,12 @@ class Capacity:
                 break
             self._excess, live[stream.owner] = self._excess - count, live[stream.owner] - count
             self._limit = sum(live.values())
-            self._ended.update(self._table.key[slot] for slot in stream.slots)
+            self._ended.update(self._table.key[slot] for slot in stream.slots if self._table.epoch[slot])
             self._metrics.streams_ended.inc()
             stream.is_shed = True
-            stream.end(AtCapacity("the server has more streams than it can keep on time; resume later, or elsewhere"))
+            stream.end(
+                AtCapacity("the server has more streams than it can keep on time; try again later, or elsewhere")
+            )
 
     def _open(self, delays: Delays) -> list[Stream]:
         return [each for number in delays.streams if (each := self._streams.get(number)) and not each.is_shed]

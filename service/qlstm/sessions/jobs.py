@@ -136,7 +136,7 @@ class RowJob(Job):
             np.concatenate([each.values for each in parts]),
         )
         ids = parts[0].ids and list(chain.from_iterable(each.ids or () for each in parts))
-        rows = Rows(parts[0].model, parts[0].owner, table, values, ids)
+        rows = parts[0]._replace(table=table, values=values, ids=ids, progress=None)
         return cls(jobs[0].model, rows, [sender for job in jobs for sender in job.senders])
 
     @property

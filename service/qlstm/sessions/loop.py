@@ -140,7 +140,7 @@ class Loop:
             slots, is_open = table.resolve(job.handles, job.model)
             job.change = job.perform(table, slots[is_open])
             return []
-        if isinstance(job, RowJob) and not job.stored and self.committer.checkpoint_failure is not None:
+        if isinstance(job, RowJob) and not (job.stored or job.rows.is_call) and self.committer.checkpoint_failure:
             job.fail(StoreUnavailable(self.committer.checkpoint_failure))
             return []
         if table.parked:

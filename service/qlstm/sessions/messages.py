@@ -129,6 +129,7 @@ class Rows(NamedTuple):
     # The rows are one packed frame, and have one operation and one length. The frame gets a single outcome, with
     # all rows in order. A handle that it names twice is a DUPLICATE.
     packed: bool = False
+    is_call: bool = False  # Its sessions are never saved, so it runs even while the store fails.
     live: bool = True  # Rows that are not live give way to those that are.
     output_dtype: str | None = None  # The type that the client wants. The device writes it if it can.
 

@@ -290,7 +290,7 @@ def _joined(jobs: list[Job]) -> list[Job]:
             groups.append([job])
             continue
         rows, count = job.rows, job.senders[0].count
-        kind = (rows.values.dtype, rows.ids is None)
+        kind = (rows.values.dtype, rows.ids is None, rows.is_call, rows.output_dtype)
         last_kind, group, total = latest.get((rows.model, rows.owner), (None, [], 0))
         if kind != last_kind or total + count > job.model.view.max_rows:
             groups.append(group := [])

@@ -7,6 +7,7 @@ Cancelling one only discards its answer. A call whose `token` is not its session
 import asyncio
 import itertools
 import time
+from collections import ChainMap
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
@@ -64,13 +65,16 @@ class Sessions:
         self.workers: dict[int, Callable[..., None]] = {}  # Each sends a message to its worker.
         self.stop_deadline: float | None = None  # In monotonic time, once the server is stopping
         self._held_models: dict[ServedModel, float] = {}  # Each stays loaded until this time.
+        self._calls: dict[int, Stream] = {}
         self._searches: dict[str, asyncio.Lock] = {}  # By owner
 
     async def __aenter__(self) -> "Sessions":
         self.queue = JobQueue(self.table, self.limits, self.owners)
         self.loop = Loop(self.table, self.queue, self.store, self.catalog, self.limits, self.metrics, self._is_overdue)
         self.checkpoints = Checkpoints(self.table, self.queue, self, shared=self.store.shared)
-        self.capacity = Capacity(self.table, self.checkpoints.streams, self.metrics, self.limits.max_streams)
+        self.capacity = Capacity(
+            self.table, ChainMap(self._calls, self.checkpoints.streams), self.metrics, self.limits.max_streams
+        )
         await self._tidy_store(())
         self._background = [asyncio.create_task(task) for task in (self._keep_tidy(), self._review_capacity())]
         self.queue.refusal = None
@@ -217,10 +221,7 @@ class Sessions:
 
     def begin_stream(self, worker: int, number: int, model_id: int, owner: str, acknowledges: bool) -> None:
         """The worker chooses the number, and must call `end_stream` with it."""
-
-        def end(error: QlstmError) -> None:  # This is deferred, since the table may be half changed.
-            asyncio.get_running_loop().call_soon(self.tell, worker, "close", number, error)
-
+        end = partial(self._close, worker, number)
         try:
             self.checkpoints.add(Stream(number, worker, self._model(model_id), owner, acknowledges, end))
         except Unavailable as error:
@@ -283,6 +284,42 @@ class Sessions:
             raise Unavailable("the stream has ended")
         return stream
 
+    # Calls
+
+    def open_call(
+        self, worker: int, number: int, model_ids: list[int], owner: str, channels: int, is_live: bool
+    ) -> asyncio.Future[list[list[int]]]:
+        """Gives the handles of a session for each model and channel. The store never hears of them."""
+        table, models = self.table, [self._model(each) for each in model_ids]
+        self.queue.check_accepting()
+        table.check_share(owner, channels * len(models))
+        for model in models:
+            table.check_held(model, channels, self.limits.quota(model.footprint).held)
+        if is_live:
+            self.capacity.admit(models[0].name, channels * len(models))
+        call = self._calls[number] = Stream(
+            number, worker, models[0], owner, False, partial(self._close, worker, number)
+        )
+        opened = asyncio.get_running_loop().create_future()
+        opened.set_result([table.handles(table.open_for_call(call, model, channels)).tolist() for model in models])
+        return opened
+
+    def end_call(self, number: int) -> None:
+        if (call := self._calls.pop(number, None)) is None:
+            return
+        table, slots = self.table, np.array(list(call.slots), np.int64)
+        for model in set(table.model[slots].tolist()):
+            handles = table.handles(slots[table.runs(slots, model)])
+            with suppress(DeviceError):
+                closing = self.queue.add(
+                    Upkeep(model, handles, SessionTable.close_for_call, owner=call.owner, requests=0, waits=True)
+                )
+                closing.add_done_callback(asyncio.Future.exception)  # Only a server that is stopping fails it.
+
+    def _close(self, worker: int, number: int, error: QlstmError) -> None:
+        """Has a worker close a stream or call. It waits a turn, since the table may be in the midst of a change."""
+        asyncio.get_running_loop().call_soon(self.tell, worker, "close", number, error)
+
     # The server
 
     async def health(self) -> Health:
@@ -313,6 +350,8 @@ class Sessions:
     def drop_worker(self, worker: int) -> int:
         """Ends a lost worker's streams and counts them. They are not saved, since clients may have missed answers."""
         del self.workers[worker]
+        for call in [call for call in self._calls.values() if call.worker == worker]:
+            self.end_call(call.number)
         streams = [stream for stream in self.checkpoints.streams.values() if stream.worker == worker]
         for stream in streams:
             self.checkpoints.end(stream, None)
@@ -322,7 +361,7 @@ class Sessions:
         metrics, device, table = self.metrics, self.catalog.device, self.table
         metrics.device.labels(device.info.name, device.info.kind, device.kernels).set(1)
         metrics.note_team_stalls(device.team_stalls)
-        resident = max(int(np.count_nonzero(table.epoch > 0)) - len(table.parked), 0)
+        resident = max(int(np.count_nonzero(table.epoch > 0)) + table.in_calls.total() - len(table.parked), 0)
         metrics.sessions.set(table.open_sessions)
         metrics.resident.set(resident)
         metrics.parked.set(max(table.open_sessions - resident, 0))

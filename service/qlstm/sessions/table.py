@@ -61,7 +61,7 @@ class Change:
 
 @dataclass(slots=True, eq=False)
 class Stream:
-    """A connection to /v1/stream, as the engine knows it. Frames are counted as in docs/stream.md."""
+    """A connection to /v1/stream or /v1/audio, as the engine knows it. Frames are counted as in docs/stream.md."""
 
     number: int  # Unique in the server
     worker: int
@@ -89,6 +89,7 @@ class SessionTable:
         # It counts all sessions in the store, and those being opened.
         self._sessions = Shares(limits.max_sessions, owners)
         self._opening: Counter[str] = Counter()
+        self.in_calls: Counter[str] = Counter()  # The sessions of calls, which the store knows nothing of
         self._opening_of: Counter[int] = Counter()  # By model
         self.slots: dict[Key, int] = {}
         self.awaiting_retry: set[int] = set()  # Their joined frames were refused, and will come again one by one.
@@ -137,7 +138,7 @@ class SessionTable:
 
     def recount(self, stored: Mapping[str, int]) -> None:
         """Takes the store's count of each owner's sessions."""
-        self._sessions.reset(Counter(stored) + self._opening)
+        self._sessions.reset(Counter(stored) + self._opening + self.in_calls)
 
     def slot_of(self, key: Key) -> int:
         slot = self.slots.get(key)
@@ -217,7 +218,10 @@ class SessionTable:
         return self._sessions.room(self.key[slot].owner)
 
     def check_room(self, slot: int) -> None:
-        if not self.room(slot):
+        self.check_share(self.key[slot].owner, 1)
+
+    def check_share(self, owner: str, count: int) -> None:
+        if self._sessions.room(owner) < count:
             limit = f"the limit of {self._sessions.limit} sessions"
             reached = limit if self.open_sessions >= self._sessions.limit else f"your share of {limit}"
             raise Overloaded(f"{reached} is reached; delete some or raise --max-sessions", code="too_many_sessions")
@@ -306,6 +310,25 @@ class SessionTable:
         self._count(slots, -1)
         self.let_go(slots)
         self._vacate(slots)
+
+    def open_for_call(self, call: Stream, model: ServedModel, count: int) -> Slots:
+        """Opens fresh sessions, under ids that no request can name."""
+        if len(self._free) < count:
+            raise Overloaded("too many sessions are being opened at once; try again shortly")
+        keys = (Key(call.owner, f"call {call.number} {len(call.slots) + n}") for n in range(count))
+        slots = np.array([self.slot_of(key) for key in keys], np.int64)
+        self.set_model(slots, model)
+        self.step[slots] = self.buffered[slots] = self.durable_step[slots] = self.answer_steps[slots] = 0
+        self.hold(slots, call)
+        self._sessions.add(call.owner, count)
+        self.in_calls[call.owner] += count
+        return slots
+
+    def close_for_call(self, slots: Slots) -> None:
+        self._count(slots, -1)
+        self.in_calls -= self._owners(slots)
+        self.let_go(slots)
+        self.forget(slots)
 
     def note_unknown(self, slots: Slots) -> None:
         """Makes requests find no session under these keys, which were left unclaimed."""

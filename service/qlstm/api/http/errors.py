@@ -9,7 +9,6 @@ from fastapi.routing import iter_route_contexts
 
 from qlstm.api.http.messages import RawResponse, error_reply, reply_type
 from qlstm.api.schemas import SESSION_ID_RULE
-from qlstm.api.upgrades import STREAM_PATH
 from qlstm.errors import InvalidInput, QlstmError
 
 
@@ -51,17 +50,23 @@ async def _invalid_parameter(request: Request, error: RequestValidationError) ->
 
 
 async def _unknown_route(request: Request, _: Exception) -> Response:
-    if request.scope["path"] == STREAM_PATH.decode():
-        message = (
-            f"{STREAM_PATH.decode()} is a WebSocket; expected the headers `Upgrade: websocket` and "
-            "`Connection: Upgrade`, which a proxy in front must be told to pass on"
-        )
-        return error_response(request, UpgradeRequired(message), (b"upgrade", b"websocket"))
+    if request.scope["path"] == "/v1/stream":
+        return _upgrade_required(request)
     message = f"there is no route {request.scope['path'][:200]!r}; /docs lists the routes"
     return error_response(request, UnknownRoute(message))
 
 
+def _upgrade_required(request: Request) -> Response:
+    message = (
+        f"{request.scope['path']} is a WebSocket; expected the headers `Upgrade: websocket` and "
+        "`Connection: Upgrade`, which a proxy in front must be told to pass on"
+    )
+    return error_response(request, UpgradeRequired(message), (b"upgrade", b"websocket"))
+
+
 async def _wrong_method(request: Request, _: Exception) -> Response:
+    if request.scope["path"] == "/v1/audio" and request.method == "GET":
+        return _upgrade_required(request)
     # FastAPI would name only the methods of the path's first operation.
     path = request.scope["route"].path
     routes = [route for route in iter_route_contexts(request.app.routes) if route.path == path]

@@ -135,9 +135,8 @@ class Decoder(Generic[F]):
         self.kinds = {str(kind.__struct_config__.tag): kind for kind in kinds}
         self._decode = msgspec.msgpack.Decoder(reduce(operator.or_, kinds)).decode
 
-    def decode(self, message: bytes | memoryview | None) -> F:
-        """A message is None if it was text."""
-        if message is None:
+    def decode(self, message: bytes | memoryview | str) -> F:
+        if isinstance(message, str):
             raise wire.MalformedBody("the frame is text; expected a binary message that holds a msgpack map")
         try:
             frame: F = self._decode(message)

@@ -23,7 +23,7 @@ class Greeter:
         self._service, self._socket, self._headers = service, socket, headers
         socket.listener = self
 
-    def on_message(self, message: Payload | None, size: int) -> None:
+    def on_message(self, message: Payload | str, size: int) -> None:
         service = self._service
         try:
             frame = FIRST_FRAMES.decode(message)

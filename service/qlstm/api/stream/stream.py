@@ -101,7 +101,7 @@ class Stream(ABC):
 
     # Frames
 
-    def on_message(self, message: Payload | None, size: int) -> None:
+    def on_message(self, message: Payload | str, size: int) -> None:
         self.taken += 1
         self.waiting.append(reply := Reply(self.taken, size))
         try:

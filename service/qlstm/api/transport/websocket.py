@@ -45,8 +45,8 @@ class State(IntEnum):
 class Listener(Protocol):
     """What a WebSocket carries."""
 
-    def on_message(self, message: Payload | None, size: int) -> None:
-        """`message` is None for text. Once `frames` is set, `size` must be given back to it."""
+    def on_message(self, message: Payload | str, size: int) -> None:
+        """Long text comes empty. Once `frames` is set, `size` must be given back to it."""
 
     def on_oversized(self) -> None:
         """A first message is not small, or a message has too many fragments. It must close the connection."""
@@ -90,6 +90,7 @@ class WebSocket(asyncio.Protocol):
 
         self._paused = False
         self._fragments: list[memoryview] = []  # Still to be sent, the next one last
+        self._texts: list[bytes] = []
         self._pong: bytes | None = None
 
         self._messages = self._reads = self._drains = self._unsent = 0
@@ -111,7 +112,7 @@ class WebSocket(asyncio.Protocol):
             if self._unparsed and not self._waits:
                 self._wait_for_turn()
 
-    def send(self, message: bytes, tail: memoryview | None = None) -> None:
+    def send(self, message: bytes | bytearray, tail: memoryview | None = None) -> None:
         """Sends one binary message: `message`, and then `tail` without a copy."""
         if self.state or self._transport.is_closing():
             return
@@ -128,6 +129,13 @@ class WebSocket(asyncio.Protocol):
         step = TLS_FRAGMENT_BYTES
         self._fragments = [part[at : at + step] for part in parts for at in range(0, len(part), step)][::-1]
         self._send_fragments(_BINARY)
+
+    def send_text(self, text: bytes) -> None:
+        """It is short, and follows a message whose fragments are still going out."""
+        if self._fragments:
+            self._texts.append(text)
+        elif not self.state:
+            self._write(_FINAL | _TEXT, text)
 
     def close(self, code: int, reason: str = "") -> None:
         if self.state is State.OPEN:
@@ -288,10 +296,10 @@ class WebSocket(asyncio.Protocol):
             if self._is_last_frame and not self._missing:
                 self._message, self._filled = None, 0
                 whole = memoryview(message) if filled > SMALL_BYTES else bytes(message)
-                self._deliver(None if self._is_text else whole, filled)
+                self._deliver(_as_text(whole) if self._is_text else whole, filled)
         return at + size
 
-    def _deliver(self, message: Payload | None, size: int) -> None:
+    def _deliver(self, message: Payload | str, size: int) -> None:
         self._messages += 1
         if self.frames is not None:
             self.frames.add(size - self._reserved)
@@ -366,11 +374,13 @@ class WebSocket(asyncio.Protocol):
             fragment = self._fragments.pop()
             self._write(opcode if self._fragments else opcode | _FINAL, fragment)
             opcode = _CONTINUATION
+        while self._texts and not self._fragments:
+            self.send_text(self._texts.pop(0))
         self.writable = not self._paused
 
     def _has_stalled(self, now: float) -> bool:
         """Whether a message has taken too long to arrive, or the peer has taken nothing for as long."""
-        has_begun = self._message is not None or self._unparsed or not self._messages
+        has_begun = self._message is not None or self._unparsed or self.frames is None
         awaits = has_begun and not (self.is_held or self._waits)
         arrival = self._arrival.seconds(now, self._messages if awaits else None)
         silence = self._silence.seconds(now, self._reads if awaits else None)
@@ -379,6 +389,10 @@ class WebSocket(asyncio.Protocol):
             return True
         pressed = max(silence, departure) >= PRESSED_SECONDS
         return pressed and any(each is not None and each.holds_others_up for each in (self.frames, self.replies))
+
+
+def _as_text(message: Payload) -> str:
+    return message.decode(errors="replace") if isinstance(message, bytes) else ""
 
 
 def _header(first: int, size: int) -> bytes:
