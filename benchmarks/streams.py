@@ -45,6 +45,10 @@ class Part(NamedTuple):
 
 _BYSTANDERS = Load(LSTM, "http", 32, period=0.032)
 PARTS = {
+    "calls-dtln": Part(Load(DTLN, "call", 3500, processes=5)),
+    "calls-telephone": Part(Load(DTLN, "call", 3000, processes=5, detect=SILERO, sample_rate=8000, encoding="mulaw")),
+    "calls-gtcrn": Part(Load(GTCRN, "call", 3000, processes=5)),
+    "calls-deepfilternet3": Part(Load("deepfilternet3", "call", 2000, processes=4)),
     "silero": Part(Load(SILERO, "stream", 2500, processes=6)),
     "dtln": Part(Load(DTLN, "stream", 2500, processes=6)),
     "packed-silero": Part(Load(SILERO, "packed", 60_000, period=0.032, processes=6, frames=1)),
@@ -66,7 +70,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parts = list(group)
         with ExitStack() as stack:
             folder, began = Path(stack.enter_context(tempfile.TemporaryDirectory())), time.monotonic()
-            for model in {part.load.model for _, part in parts}:
+            for model in {name for _, part in parts for name in (part.load.model, part.load.detect) if name}:
                 _provide(model, folder, args)
             options = [*args.serve.split(), *(["--workers", "1"] if one_worker else [])]
             url, pid = stack.enter_context(running_server(folder, options))

@@ -11,6 +11,7 @@ import pytest
 
 import qlstm
 from benchmarks import soak, streams
+from calling import gain, loudness
 from client_models import CODES, EXPECTED, MAX_SESSIONS, server, started  # noqa: F401
 from qlstm import wire
 from qlstm.bench import Load, Report
@@ -22,6 +23,8 @@ from qlstm.bench.over_stream import Caller
 from qlstm.bench.tally import Sample, Tally, Window
 from qlstm.cli import main
 from qlstm.client.plans import Settings
+from qlstm.model import write_bundle
+from serving import serve
 
 BRIEF = ["--seconds", "0.3", "--warm-up", "0"]
 each_transport = pytest.mark.parametrize("transport", ["http", "packed", "stream"])
@@ -130,3 +133,17 @@ def test_every_kind_of_the_soaks_clients_gets_right_outputs(capsys):
     options = "--minutes 2 --minute-seconds 1 --warm-up 0 --clients 8 --period 0.01 --layer 6/20"
     soak.main(options.split())
     assert re.search(r"Steps: [1-9][\d,]* right; errors and wrong outputs: 0\n", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("options", ["half", "loud", "half --detect loud --sample-rate 8000 --encoding mulaw"])
+def test_calls_are_timed_and_checked(tmp_path, capsys, options):
+    write_bundle(gain(0.5), tmp_path / "half.safetensors")
+    write_bundle(loudness(), tmp_path / "loud.safetensors")
+    with serve(tmp_path, "--max-streams", 12) as server:
+        command = ["bench", server.url, *options.split(), "--transport", "call", "--sessions", "8", "--json"]
+        assert main([*command, "--seconds", "0.8", "--warm-up", "0"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["check"]["steps"] > 20 and report["check"]["largest_difference"] < 0.1 and report["p50_ms"] > 0
+    assert (report["refused_sessions"], bool(report["detector_p99_ms"])) == (
+        (2, True) if "mu" in options else (0, False)
+    )

@@ -19,6 +19,7 @@ from qlstm.sessions.messages import REVIEW_SECONDS, Delays
 from qlstm.sessions.metrics import SECONDS
 
 ON_TIME_SECONDS = 0.02  # A reply may take so long, or as long as the stream's frames are apart.
+_NO_AUDIO_SECONDS = 0.25  # A stream without audio has no clock to be late by, and so is given at least this long.
 _AHEAD_SECONDS = 0.25  # Audio that is so far ahead of the clock is not live.
 _TURNAROUND_SECONDS = 0.002  # From a reply to the next frame of a caller that does not pause
 _SILENT_SECONDS = 1.0
@@ -115,7 +116,7 @@ class Pace:
         elif frames:
             pause = min(paused, elapsed + self.period) / frames - lag - _TURNAROUND_SECONDS
             if not audio:
-                self.period = max(pause, 0.9 * self.period)
+                self.period = max(pause, 0.9 * self.period, _NO_AUDIO_SECONDS)
             if audio > 1.25 * elapsed + self.period and self.delay < ON_TIME_SECONDS:  # Fast, and not to catch up
                 self._evidence = 0
             elif overlaps > frames / 2 and not self.is_flat_out:

@@ -24,7 +24,7 @@ _BURST = 64  # Frames that a late generator sends before it reads replies again
 @dataclass(frozen=True)
 class Load:
     model: str
-    transport: Literal["packed", "stream", "http"] = "packed"
+    transport: Literal["packed", "stream", "http", "call"] = "packed"
     sessions: int = 256
     period: float | None = None  # Seconds between a session's frames; None is flat out
     chunks: bool = False  # Whether a frame holds a period of audio, and not one step
@@ -33,6 +33,10 @@ class Load:
     processes: int = 1
     frames: int = 4  # Packed: how many frames each process's sessions are divided into
     connections: int = 256  # HTTP: the most that each process opens
+    # The rest is for calls.
+    detect: str | None = None  # A detector behind the filter
+    sample_rate: int | None = None  # By default the model's
+    encoding: str = "pcm"
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,7 @@ class Share:
     described: Fields
     index: int
     run_id: str
+    window_seconds: float = 0.0  # A step of a call's detector
 
     @cached_property
     def ids(self) -> list[str]:
@@ -56,8 +61,30 @@ class Share:
     @cached_property
     def frame_values(self) -> int:
         if self.load.chunks and self.load.period:
-            return max(1, round(self.load.period * int(self.described["sample_rate"])))
+            return max(1, round(self.load.period * self.call_rate))
         return self.step_values
+
+    @cached_property
+    def call_rate(self) -> int:
+        return self.load.sample_rate or int(self.described["sample_rate"])
+
+    @cached_property
+    def frame_seconds(self) -> float:
+        return self.frame_values / self.call_rate
+
+    @property
+    def step_seconds(self) -> float:
+        return step_seconds(self.described)
+
+    @property
+    def call_query(self) -> Fields:
+        load = self.load
+        models = {"filter" if self.described["gives_audio"] else "detect": load.model}
+        return (
+            models
+            | ({"detect": load.detect} if load.detect else {})
+            | {"sample_rate": self.call_rate, "encoding": load.encoding}
+        )
 
     @property
     def model_fields(self) -> Fields:
@@ -100,6 +127,10 @@ class Pace:
                 done = reached
                 await asyncio.sleep(0)
         await sleep_until(self.window.end)
+
+
+def step_seconds(described: Fields) -> float:
+    return float(math.prod(described["inputs"][0]["shape"]) / described["sample_rate"])
 
 
 def choose_samples(tally: Tally, inputs: Array, sessions: Sequence[int]) -> None:

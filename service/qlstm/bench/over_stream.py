@@ -6,6 +6,8 @@ import struct
 import time
 from array import array
 from collections import deque
+from collections.abc import Sequence
+from typing import Protocol
 
 import msgpack
 
@@ -79,14 +81,33 @@ class Caller:
             self._send(self.socket)
 
 
+class Dialling(Protocol):
+    due: deque[float]
+    replies: "array[float]"
+    socket: Socket | None
+    sample: Sample | None
+
+    async def dial(self) -> None: ...
+
+    def fall_due(self, due: float) -> None: ...
+
+
 class StreamLoad:
     def __init__(self, share: Share, tally: Tally) -> None:
         self._share, self._tally, self._inputs = share, tally, share.inputs()
         # Real callers do not start together, so their frames end at different places in a step. That costs more.
         phases = min(share.step_values // math.gcd(share.step_values, share.frame_values), MOST_STAGGER)
-        self._callers = [Caller(share, tally, name, self._inputs[n], n % phases) for n, name in enumerate(share.ids)]
+        phases = MOST_STAGGER if share.load.transport == "call" else phases
+        self._callers = [self.new_caller(n, n % phases) for n in range(len(share.ids))]
+
+    def new_caller(self, number: int, late: int) -> Dialling:
+        return Caller(self._share, self._tally, self._share.ids[number], self._inputs[number], late)
 
     async def open(self) -> None:
+        await self.dial_all()
+        self.choose_samples([n for n, caller in enumerate(self._callers) if caller.socket])
+
+    async def dial_all(self) -> None:
         waiting = iter(self._callers)
 
         async def dial() -> None:
@@ -96,7 +117,9 @@ class StreamLoad:
         async with asyncio.TaskGroup() as tasks:
             for _ in range(DIALLING):
                 tasks.create_task(dial())
-        choose_samples(self._tally, self._inputs, [n for n, caller in enumerate(self._callers) if caller.socket])
+
+    def choose_samples(self, among: Sequence[int] | None = None) -> None:
+        choose_samples(self._tally, self._inputs, range(len(self._callers)) if among is None else among)
         for session, sample in self._tally.samples.items():
             self._callers[session].sample = sample
 
@@ -121,7 +144,7 @@ class StreamLoad:
             if socket.lost:
                 self._tally.fail(socket.lost)
 
-    async def _redial(self, refused: list[Caller], window: Window) -> None:
+    async def _redial(self, refused: list[Dialling], window: Window) -> None:
         while refused and time.monotonic() + REDIAL_SECONDS < window.end:
             await refused[-1].dial()
             if refused[-1].socket:

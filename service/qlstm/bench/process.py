@@ -10,6 +10,7 @@ from multiprocessing.connection import Connection
 import picows
 
 from qlstm.bench.load import Share
+from qlstm.bench.over_call import CallLoad
 from qlstm.bench.over_http import HttpLoad
 from qlstm.bench.over_packed import PackedLoad, close_sessions
 from qlstm.bench.over_stream import StreamLoad
@@ -26,6 +27,7 @@ else:
     from uvloop import run
 
 _TRANSPORTS: dict[str, type[HttpLoad | PackedLoad | StreamLoad]] = {
+    "call": CallLoad,
     "http": HttpLoad,
     "packed": PackedLoad,
     "stream": StreamLoad,
@@ -70,7 +72,8 @@ async def _work(share: Share, parent: Connection) -> Tally:
         load.close()
         # Closing by the frame opens the sessions again, which a full server refuses for those that it has ended.
         by_frame = isinstance(load, PackedLoad) and not tally.ended
-        await (close_sessions(share) if by_frame else asyncio.to_thread(_delete_sessions, share))
+        if not isinstance(load, CallLoad):
+            await (close_sessions(share) if by_frame else asyncio.to_thread(_delete_sessions, share))
 
 
 def _delete_sessions(share: Share) -> None:

@@ -28,6 +28,7 @@ class Report:
     generator_busy: float
     generator_cores: float
     check: Check
+    detector_p99_ms: float | None = None  # In the sampled calls, behind a filter
 
     @classmethod
     def of(cls, load: Load, tallies: list[Tally], check: Check) -> "Report":
@@ -37,6 +38,7 @@ class Report:
         if len(delays):
             p50, p99, worst = np.percentile(delays, [50, 99, 100], weights=counts, method="inverted_cdf").tolist()
         steps = sum(tally.steps for tally in tallies)
+        heard = [delay for tally in tallies for delay in tally.detector_delays]
         return cls(
             load=load,
             steps=steps,
@@ -53,6 +55,7 @@ class Report:
             generator_busy=max(tally.busy for tally in tallies),
             generator_cores=sum(tally.busy for tally in tallies),
             check=check,
+            detector_p99_ms=1000 * float(np.percentile(heard, 99)) if heard else None,
         )
 
     @property
@@ -64,18 +67,21 @@ class Report:
         pace = "flat out"
         if load.period is not None:
             pace = f"{'a chunk' if load.chunks else 'a step'} every {1000 * load.period:g} ms"
+        compared = f"steps differ from /infer by at most {check.largest_difference:g} (allowed: {check.tolerance:g})"
+        if load.transport == "call":
+            compared = f"replies differ from POST /v1/audio by {check.largest_difference:.1%} of what is allowed"
         lines = [
             f"{load.model}: {load.sessions:,} sessions, {load.transport}, {pace}, for {load.seconds:g} s",
             f"steps/s    {self.steps_per_second:,.0f}" + f", in {self.frames_per_second:,.0f} chunks" * load.chunks,
             "latency    unknown: no stream had a step due after the warm-up and lasted to the end"
             if self.p50_ms is None
             else f"latency    p50 {self.p50_ms:.2f} ms, p99 {self.p99_ms:.2f} ms, max {self.max_ms:.2f} ms",
-            f"outputs    {'right' if check.passed else 'WRONG'}: {check.steps:,} steps differ from /infer by at most "
-            f"{check.largest_difference:g} (allowed: {check.tolerance:g})"
-            + f"; {check.out_of_step} sessions lost or doubled a step"
-            * bool(check.out_of_step),
+            f"outputs    {'right' if check.passed else 'WRONG'}: {check.steps:,} {compared}"
+            + f"; {check.out_of_step} sessions lost or doubled a step" * bool(check.out_of_step),
             f"generator  {self.generator_busy:.0%} of a core" + "; add --processes" * (self.generator_busy > BUSY),
         ]
+        if self.detector_p99_ms is not None:
+            lines.append(f"detector   p99 {self.detector_p99_ms:.2f} ms, in the calls that were checked")
         if self.refused_sessions:
             lines.append(f"refused    {self.refused_sessions:,} sessions, since the server was at its capacity")
         if self.ended_sessions:

@@ -10,7 +10,8 @@ from typing import Any
 
 from qlstm.bench import process
 from qlstm.bench.check import check_outputs
-from qlstm.bench.load import CALL_PERIOD, Load, Share
+from qlstm.bench.load import CALL_PERIOD, Load, Share, step_seconds
+from qlstm.bench.over_call import check_calls
 from qlstm.bench.report import Report
 from qlstm.bench.tally import Tally, Window
 from qlstm.client import Client
@@ -34,22 +35,30 @@ def measure(
     with Client(url, api_key=api_key, retries=2) as client:
         described = client.model(load.model)
         load = _fitted(load, described)
-        tallies = _run([Share(settings, load, described, index, run_id) for index in range(load.processes)], meanwhile)
-        if not (samples := [sample for tally in tallies for sample in tally.samples.values() if sample.outputs]):
+        window = step_seconds(client.model(load.detect or load.model)) if load.transport == "call" else 0.0
+        shares = [Share(settings, load, described, index, run_id, window) for index in range(load.processes)]
+        tallies = _run(shares, meanwhile)
+        samples = [each for tally in tallies for each in tally.samples.values() if each.outputs or each.probabilities]
+        if not samples:
             causes = [
                 tally.first_error or "the server is at its capacity"
                 for tally in tallies
                 if tally.errors or tally.refused or tally.ended
             ]
             raise QlstmError(f"no step was answered: {causes[0] if causes else 'the run or its timeout is too short'}")
-        return Report.of(load, tallies, check_outputs(client, described, samples))
+        check = check_calls(shares[0], samples) if window else check_outputs(client, described, samples)
+        return Report.of(load, tallies, check)
 
 
 def _fitted(load: Load, described: Fields) -> Load:
     takes_pcm = bool(described["sample_rate"]) and len(described["inputs"]) == 1
     if load.chunks and not (takes_pcm and load.transport != "http"):
         raise InvalidInput("found --chunks; expected it on a stream, for a model whose one input is audio")
-    if load.transport == "stream":
+    if load.transport != "call" and (load.detect or load.sample_rate or load.encoding != "pcm"):
+        raise InvalidInput("found --detect, --sample-rate or --encoding; expected them with --transport call")
+    if load.transport == "call" and not takes_pcm:
+        raise InvalidInput(f"{load.model!r} takes no audio; expected a filter or a detector for --transport call")
+    if load.transport in ("stream", "call"):
         load = replace(load, chunks=takes_pcm)
     if load.chunks or load.transport == "stream":
         load = replace(load, period=load.period or CALL_PERIOD)

@@ -26,16 +26,18 @@ class Socket(picows.WSListener):
 
     @classmethod
     async def connect(cls, settings: Settings) -> "Socket":
-        socket = cls()
+        await (socket := cls()).open(settings, "/v1/stream")
+        return socket
+
+    async def open(self, settings: Settings, path: str) -> None:
         await picows.ws_connect(
-            lambda: socket,
-            settings.socket_options["uri"],
+            lambda: self,
+            settings.socket_options["uri"].removesuffix("/v1/stream") + path,
             ssl_context=settings.tls,
             extra_headers=settings.headers,
             websocket_handshake_timeout=settings.timeout,
             max_frame_size=_LARGEST_REPLY,
         )
-        return socket
 
     def send(self, message: bytes | bytearray) -> None:
         self._transport.send(_BINARY, message)

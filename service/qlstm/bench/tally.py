@@ -27,6 +27,9 @@ class Sample:
 
     inputs: Array
     outputs: list[Array] = field(default_factory=list)
+    # A call also has these.
+    probabilities: list[float] = field(default_factory=list)
+    delay: int = 0
 
     @property
     def wanted(self) -> bool:
@@ -46,6 +49,7 @@ class Tally:
     errors: int = 0
     first_error: str | None = None
     busy: float = 0.0  # The share of a core that the process used
+    detector_delays: list[float] = field(default_factory=list)  # Of the sampled calls that also have a filter
     # Four numbers for each reply: when it was due, when it came, its frames, and their steps.
     replies: "array[float]" = field(default_factory=lambda: array("d"))
     # What `sum_up` makes of them, for the measured time:

@@ -17,13 +17,18 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
     parser.add_argument("url", metavar="URL", help="such as http://127.0.0.1:8000")
     parser.add_argument("model", metavar="MODEL", help="a model that it serves")
     add_key_setting(parser)
-    transport = "packed frames on one WebSocket, a WebSocket for each session, or a request a step (default: packed)"
-    parser.add_argument("--transport", choices=("packed", "stream", "http"), default="packed", help=transport)
+    transport = "packed frames on one WebSocket (the default), a WebSocket for each session, a request a step, or calls"
+    parser.add_argument("--transport", choices=("packed", "stream", "http", "call"), default="packed", help=transport)
     pace = parser.add_mutually_exclusive_group()
     pace.add_argument("--period", type=_number(float, 0.1), metavar="MS", help="pace each session (default: flat out)")
     pace.add_argument("--real-time", action="store_true", help="pace each session at an audio model's sample rate")
     chunks = "packed: send a period of audio at a time, 20 ms by default, as streams do"
     parser.add_argument("--chunks", action="store_true", help=chunks)
+    parser.add_argument("--detect", metavar="MODEL", help="call: a detector behind the filter")
+    parser.add_argument("--sample-rate", type=_number(int, 1), metavar="HZ", help="call: by default the model's")
+    parser.add_argument(
+        "--encoding", choices=("pcm", "float32", "mulaw", "alaw"), default="pcm", help="call: its audio"
+    )
     for name, parse, default, text in (
         ("--sessions", _number(int, 1), 256, "sessions to open"),
         ("--seconds", _number(float, 0.01), 5.0, "seconds to measure"),
@@ -45,20 +50,22 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.real_time:
         period = _step_seconds(arguments.url, arguments.model, api_key)
     options = ("model", "transport", "sessions", "seconds", "warm_up", "processes", "frames", "connections")
-    load = Load(period=period, chunks=arguments.chunks, **{name: getattr(arguments, name) for name in options})
+    given = {name: getattr(arguments, name) for name in (*options, "chunks", "detect", "sample_rate", "encoding")}
+    load = Load(period=period, **given)
     report = measure(arguments.url, load, api_key=api_key)
     print(json.dumps(asdict(report)) if arguments.json else report)
     return 0 if report.passed else 1
 
 
 def _step_seconds(url: str, name: str, api_key: str | None) -> float:
+    from qlstm.bench.load import step_seconds
     from qlstm.client import Client
 
     with Client(url, api_key=api_key, retries=2) as client:
         model = client.model(name)
     if not model["sample_rate"]:
         raise InvalidInput(f"{name!r} has no sample rate, which --real-time needs; give --period instead")
-    return float(math.prod(model["inputs"][0]["shape"]) / model["sample_rate"])
+    return step_seconds(model)
 
 
 def _number(kind: type[float], least: float) -> Callable[[str], float]:

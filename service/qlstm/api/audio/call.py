@@ -141,6 +141,9 @@ class _Stage:
         self.handles: list[int] = []
         self.away = self._buffered = 0
 
+    def is_behind(self, steps: int) -> bool:
+        return self.lane.to_model.available(self.tracks[0]) > steps * self.lane.step
+
     def advance(self, most_steps: int, unit: int) -> None:
         """Sends a multiple of `unit` samples, if they complete a step."""
         lane = self.lane
@@ -275,7 +278,7 @@ class Call:
             if not detecting.away:
                 detecting.advance(self.most_steps, detecting.lane.step)
             # The filter waits for a detector that is behind, or its output would pile up.
-            if len(detecting.tracks[0].data) > 16 * self.most_steps * detecting.lane.step:
+            if detecting.away and detecting.is_behind(self.most_steps):
                 return
         if filtering is not None and not filtering.away:
             filtering.advance(self.most_steps, 1)
