@@ -4,6 +4,8 @@ No test reaches GitHub: a loopback server stands in for it, with small models of
 """
 
 import hashlib
+import io
+import tarfile
 import threading
 import zipfile
 from dataclasses import replace
@@ -17,6 +19,7 @@ import pytest
 import soundfile
 import soxr
 
+from deepfilternet_files import STAND_IN_NETWORKS
 from qlstm import reference
 from qlstm.cli import main
 from qlstm.convert import downloads
@@ -98,7 +101,7 @@ def test_another_file_than_the_makers_is_refused(only_source, tmp_path, capsys, 
 
 def test_an_unknown_name_lists_the_known(capsys):
     assert main(["pull", "../silero"]) == 1
-    assert "expected silero-vad, silero-vad-8k, dtln, gtcrn" in capsys.readouterr().err
+    assert "expected silero-vad, silero-vad-8k, dtln, gtcrn, deepfilternet3" in capsys.readouterr().err
 
 
 @pytest.fixture(scope="module")
@@ -192,6 +195,58 @@ def github(tmp_path, monkeypatch):
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield paths
         server.shutdown()
+
+
+def write_archive(path, members):
+    with tarfile.open(path, "w:gz") as archive:
+        for name, data in members.items():
+            entry = tarfile.TarInfo(f"tmp/export/{name}")
+            entry.size = len(data)
+            archive.addfile(entry, io.BytesIO(data))
+
+
+@pytest.fixture
+def archive(github, tmp_path, monkeypatch):
+    """The path on the loopback server of an archive in place of DeepFilterNet3's, whose files the recipe expects."""
+    recipe = RECIPES["deepfilternet3"]
+    files = [replace(file, sha256=hashlib.sha256(STAND_IN_NETWORKS[file.name]).hexdigest()) for file in recipe.files]
+    monkeypatch.setitem(RECIPES, "deepfilternet3", replace(recipe, files=tuple(files)))
+    path = tmp_path / "github" / files[0].repository / files[0].commit / files[0].archive
+    path.parent.mkdir(parents=True)
+    write_archive(path, {"config.ini": b"", **STAND_IN_NETWORKS})
+    return path
+
+
+def test_an_archive_is_downloaded_once_or_read_from_a_folder_packed_or_not(archive, tmp_path, capsys):
+    for name, data in STAND_IN_NETWORKS.items():
+        (tmp_path / name).write_bytes(data)
+    bundles = []
+    for source in ([], ["--from", str(archive.parent)], ["--from", str(tmp_path)]):
+        assert main(["pull", "deepfilternet3", *source, "-o", str(tmp_path)]) == 0
+        bundles.append(read_bundle(tmp_path / "deepfilternet3.safetensors"))
+    assert capsys.readouterr().err.count('"GET ') == 1  # The server logs each request.
+    assert len({bundle.version for bundle in bundles}) == 1
+    model = bundles[0].model
+    assert (model.sample_rate, model.input.size, model.output.size, model.lag) == (48000, 480, 480, 1440)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: path.write_text("<html>"), "has no readable tmp/export/enc.onnx"),
+        (lambda path: path.write_bytes(path.read_bytes()[:200]), "has no readable tmp/export/enc.onnx"),
+        (lambda path: write_archive(path, {"other.onnx": b""}), "has no readable tmp/export/enc.onnx"),
+        (lambda path: write_archive(path, {"large": bytes(1 << 20), **STAND_IN_NETWORKS}), "has no readable"),
+        (lambda path: write_archive(path, STAND_IN_NETWORKS | {"df_dec.onnx": b"other"}), "has the SHA-256"),
+    ],
+)
+def test_a_bad_archive_is_refused(archive, tmp_path, monkeypatch, capsys, damage, message):
+    monkeypatch.setattr(downloads, "MAX_FILE_BYTES", 1 << 16)
+    damage(archive)
+    for source in ([], ["--from", str(archive.parent)]):
+        assert main(["pull", "deepfilternet3", *source, "-o", str(tmp_path / "models")]) == 1
+        assert message in capsys.readouterr().err
+    assert not (tmp_path / "models").exists()
 
 
 @pytest.mark.parametrize(("name", "hop", "lag"), [("dtln", 128, 384), ("gtcrn", 256, 256)])

@@ -19,7 +19,7 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
     parser.add_argument(
         "name",
         metavar="NAME",
-        help="silero-vad or silero-vad-8k, which detect speech; dtln or gtcrn, which remove noise",
+        help="silero-vad or silero-vad-8k, which detect speech; dtln, gtcrn or deepfilternet3, which remove noise",
     )
     parser.add_argument(
         "--from",
@@ -62,6 +62,7 @@ def pull(name: str, folder: Path, makers: Path | None = None, precision: str | N
 
     recipe = Recipe.named(name)
     if makers is None:
-        print("Downloading", " and ".join(file.origin for file in recipe.files), file=sys.stderr)
+        names = dict.fromkeys(file.download_name for file in recipe.files)
+        print("Downloading", " and ".join(names), file=sys.stderr)
     files = recipe.download() if makers is None else recipe.read_from(makers)
     return write_bundle(recipe.build(files, precision), bundle_path(name, folder))

@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from qlstm.convert import Options, convert_file
-from qlstm.convert.downloads import InWheel, MakersFile, OnGitHub
+from qlstm.convert.deepfilternet import deepfilternet3
+from qlstm.convert.downloads import InArchiveOnGitHub, InWheel, MakersFile, OnGitHub, download
 from qlstm.convert.quantize import Ranges, quantize
 from qlstm.errors import InvalidInput
 from qlstm.model import Graph, Model
@@ -66,7 +67,7 @@ class Recipe:
         return RECIPES[name]
 
     def download(self) -> dict[str, bytes]:
-        return {file.name: file.download() for file in self.files}
+        return download(self.files)
 
     def read_from(self, folder: Path) -> dict[str, bytes]:
         return {file.name: file.read_from(folder) for file in self.files}
@@ -108,6 +109,16 @@ def _of_gtcrn(name: str, sha256: str) -> MakersFile:
     return OnGitHub(repository="Xiaobin-Rong/gtcrn", commit=commit, path=f"stream/onnx_models/{name}", sha256=sha256)
 
 
+def _of_deepfilternet(name: str, sha256: str) -> MakersFile:
+    return InArchiveOnGitHub(
+        repository="Rikorose/DeepFilterNet",
+        commit="d375b2d8309e0935d165700c91da9de862a99c31",
+        archive="models/DeepFilterNet3_onnx.tar.gz",
+        path=f"tmp/export/{name}",
+        sha256=sha256,
+    )
+
+
 RECIPES = {
     "silero-vad": Recipe(
         (
@@ -131,5 +142,13 @@ RECIPES = {
     ),
     "gtcrn": Recipe(
         (_of_gtcrn("gtcrn_simple.onnx", "b4718df6228e7bdf1a8a435cf98f838636eb2fd331acabf86ba87c5192ebcb87"),), gtcrn
+    ),
+    "deepfilternet3": Recipe(
+        (
+            _of_deepfilternet("enc.onnx", "7c5399d3da8a50ebef1c1a0ae421b33376aa5e45d0e92df16da7e83c9c131916"),
+            _of_deepfilternet("erb_dec.onnx", "ab669a1d10afe20911728b33053a452071042317a90581092b325da7b2f9d895"),
+            _of_deepfilternet("df_dec.onnx", "23114ce3b0f6464b763ee62f7bb8aab6b2a129a21eabd5bcfe59413db05f278a"),
+        ),
+        deepfilternet3,
     ),
 }
