@@ -44,7 +44,7 @@ ENDINGS = (
     (AUDIO + _message(Opcode.TEXT, b'{"type":"end"}'), False),
     (AUDIO + _message(Opcode.TEXT, b'{"type":"end"}'), True),
     (AUDIO + _message(Opcode.CLOSE, b"\x03\xe8"), True),
-    (AUDIO + b"\xff\xff", True),
+    (AUDIO + b"\x82\x00", True),
     (_message(Opcode.BINARY, b"RIFF\0\0\0\0WAVE"), True),
 )
 

@@ -221,7 +221,7 @@ def test_calls_that_end_in_any_way_leave_nothing(server):
             peer.sendall(head)
             if number % 3:
                 assert peer.recv(12) == b"HTTP/1.1 101"
-                peer.sendall(audio[: 163 * number] + b"\xff\xff" * (number % 5 == 0))
+                peer.sendall(audio[: 163 * number] + b"\x82\x00" * (number % 5 == 0))
 
 
 def test_keys_and_limits(folder):
