@@ -158,7 +158,7 @@ def test_wav_refusals(tmp_path):
         ("slow.wav", None, "--sample-rate"),
         ("slow.wav", 16000, "1 Hz; expected at least 1000 Hz"),
         ("fast.wav", 16000, "2000000000 Hz; expected at most 768000 Hz"),
-        ("text.wav", 16000, "expected a WAV file"),
+        ("text.wav", 16000, "expected a WAV, FLAC"),
         ("song.mp3", 16000, "expected one of .npy"),
     ]:
         with pytest.raises(InvalidInput, match=message):

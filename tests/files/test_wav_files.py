@@ -7,7 +7,7 @@ import pytest
 import soundfile
 
 from qlstm.errors import InvalidInput
-from qlstm.files.wav import mix, read_sound
+from qlstm.files.wav import measure_sound, mix, read_sound
 
 SAMPLES = np.float32(np.random.default_rng(0).integers(-100, 100, 901) / 128)
 
@@ -46,9 +46,32 @@ def test_a_header_written_to_a_pipe_states_the_greatest_length():
 def test_joined_files_are_read_in_turn_if_they_are_alike():
     sound = read_sound(wav_of(SAMPLES[:300]) + wav_of(SAMPLES[300:601], subtype="PCM_U8") + wav_of(SAMPLES[601:]))
     np.testing.assert_array_equal(sound.channels[:, 0], SAMPLES)
-    assert sound.notes == ["it is 3 WAV files joined, which were read one after another"]
-    with pytest.raises(InvalidInput, match=r"2 WAV files joined, .* 16000 Hz and .* 8000 Hz"):
+    assert sound.notes == ["it is 3 files joined, which were read one after another"]
+    with pytest.raises(InvalidInput, match=r"2 files joined, .* 16000 Hz and .* 8000 Hz"):
         read_sound(wav_of(SAMPLES) + wav_of(SAMPLES, 8000))
+
+
+@pytest.mark.parametrize(("kind", "subtype"), [("MP3", "MPEG_LAYER_III"), ("OGG", "VORBIS"), ("OGG", "OPUS")])
+def test_joined_compressed_files_are_read_in_turn(kind, subtype):
+    data = b"".join(wav_of(np.tile(SAMPLES, count), subtype=subtype, format=kind) for count in (5, 7))
+    assert len(read_sound(data).channels) == measure_sound(data, 1 << 20).length == 12 * len(SAMPLES)
+
+
+@pytest.mark.parametrize("cut", [0, 5])
+def test_an_mp3_file_that_states_no_length_is_read_whole(cut):
+    """Its first frames are its largest, so a guess from those would be far too short."""
+    data = wav_of(np.pad(np.tile(SAMPLES, 5), (0, 40_000)), subtype="MPEG_LAYER_III", format="MP3")
+    data = data[data.index(data[:2], 100) : len(data) - cut]  # Without the frame that states the length
+    assert 44_505 <= len(read_sound(data).channels) == measure_sound(data, 1 << 20).length < 47_000
+    with pytest.raises(InvalidInput, match="too long"):
+        measure_sound(data, 40_000)
+
+
+def test_a_flac_file_that_states_no_length_is_read_whole():
+    data = wav_of(SAMPLES, format="FLAC")
+    data = data[:22] + bytes(4) + data[26:]
+    assert measure_sound(data, 1 << 20).length == len(SAMPLES)
+    np.testing.assert_array_equal(read_sound(data).channels[:, 0], SAMPLES)
 
 
 @pytest.mark.parametrize("other", [-SAMPLES, -0.7 * SAMPLES, 0.2 - SAMPLES + 0.1 * SAMPLES[::-1]])

@@ -1,9 +1,10 @@
-"""A WAV file's samples, all of them, even where its header is wrong about their length."""
+"""An audio file's samples, all of them, even where its header is wrong about their length."""
 
 import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain, islice, pairwise
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -16,6 +17,12 @@ _HEADER = re.compile(rb"(RIFF|RIFX|RF64)....WAVE", re.DOTALL)
 _CHUNK_NAME = re.compile(rb"[ -~]{4}")
 _TAGS = (b"LIST", b"id3 ", b"ID3", b"TAG", b"APETAGEX")  # Taggers append some of these without a chunk around them.
 _MOST_PADDING = 512  # zero bytes, to fill a disk sector
+# An MP3 file's first frame may state its length. One that was written to a pipe has no such frame.
+_MP3_LENGTH = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb].{2,4}\x00{7,32}(Xing|Info)", re.DOTALL)
+_MP3_START = re.compile(rb"ID3|\xff[\xe0-\xff]")
+_OGG_START = re.compile(rb"OggS\x00\x02")
+_UNKNOWN_LENGTH = 1 << 40  # libsndfile gives this many samples or more for a length that it does not know.
+_BLOCK_LENGTH = 576  # The least that an MP3 frame holds
 _RF64_LENGTH = slice(28, 36)
 _CANCELLED = 0.25  # of the power that unrelated channels would mix to
 _LEAST_PART_SAMPLES = 4096  # What a joined file counts as, since even an empty one takes time to open
@@ -50,14 +57,17 @@ class _Part(NamedTuple):
 
 
 def measure_sound(data: bytes, max_samples: int) -> Extent:
-    """What `read_sound` would read, from the headers alone. `max_samples` counts all channels."""
+    """What `read_sound` would read, from the headers where they state it. `max_samples` counts all channels."""
     extents: list[Extent] = []
     for part in _parts(data):
         with _opened(part.data) as file:
-            extents.append(Extent(file.frames, file.channels, file.samplerate))
-            if file.frames * file.channels > max_samples:
-                raise TooMuchSound
-            max_samples -= max(file.frames * file.channels, _LEAST_PART_SAMPLES)
+            length = 0
+            for more in map(len, _blocks(file)) if file.frames >= _UNKNOWN_LENGTH else [file.frames]:
+                length += more
+                if length * file.channels > max_samples:
+                    raise TooMuchSound
+            extents.append(Extent(length, file.channels, file.samplerate))
+            max_samples -= max(length * file.channels, _LEAST_PART_SAMPLES)
     _check_one_form([(extent.channels, extent.rate) for extent in extents])
     return extents[0]._replace(length=sum(extent.length for extent in extents))
 
@@ -68,7 +78,7 @@ def read_sound(data: bytes) -> Sound:
     if len(parts) == 1:
         return parts[0]
     _check_one_form([(part.channels.shape[1], part.rate) for part in parts])
-    notes = [f"it is {len(parts)} WAV files joined, which were read one after another"]
+    notes = [f"it is {len(parts)} files joined, which were read one after another"]
     notes += [note for part in parts for note in part.notes]
     channels = np.concatenate([part.channels for part in parts])
     return Sound(channels, parts[0].rate, any(part.wide for part in parts), notes)
@@ -106,6 +116,11 @@ def _find_samples(data: bytes, start: int) -> int | None:
 
 
 def _parts(data: bytes) -> Iterator[_Part]:
+    if data.startswith(b"OggS") or _MP3_START.match(data):
+        headers = (_MP3_LENGTH if _MP3_START.match(data) else _OGG_START).finditer(data)
+        starts = chain([0], (header.start() for header in islice(headers, 1, None)), [len(data)])
+        yield from (_Part(data[start:end]) for start, end in pairwise(starts))
+        return
     start = 0
     while True:
         samples = _find_samples(data, start)
@@ -120,7 +135,7 @@ def _parts(data: bytes) -> Iterator[_Part]:
 def _check_one_form(channels_and_rates: list[tuple[int, int]]) -> None:
     forms = [f"{channels} channel(s) at {rate} Hz" for channels, rate in channels_and_rates]
     if other := next((form for form in forms if form != forms[0]), None):
-        raise InvalidInput(f"it is {len(forms)} WAV files joined, with {forms[0]} and {other}; expected one form")
+        raise InvalidInput(f"it is {len(forms)} files joined, with {forms[0]} and {other}; expected one form")
 
 
 def _mend(data: bytes, samples: int) -> _Part:
@@ -145,17 +160,48 @@ def _holds_no_samples(rest: bytes, order: Literal["big", "little"]) -> bool:
 
 def _decode(part: _Part) -> Sound:
     with _opened(part.data) as file:
-        channels = file.read(file.frames, dtype="float32", always_2d=True)
+        if file.frames >= _UNKNOWN_LENGTH:
+            channels = np.concatenate(list(_blocks(file)))
+        else:
+            channels = file.read(file.frames, dtype="float32", always_2d=True)
         notes = [f"{part.mended}; all {len(channels) / file.samplerate:.2f} s were read"] if part.mended else []
         return Sound(channels, file.samplerate, file.subtype in _WIDE_SAMPLES, notes)
+
+
+def _blocks(file: Any) -> Iterator[Array]:
+    """Reads a file of unknown length. The last block is short, or empty."""
+    import soundfile
+
+    file.seekable = lambda: False  # Or soundfile would seek after each read, which fails at the end.
+    try:
+        while len(block := file.read(_BLOCK_LENGTH, dtype="float32", always_2d=True)) == _BLOCK_LENGTH:
+            yield block
+    except soundfile.LibsndfileError:
+        if file.name.read(1):  # Only the last frame may be cut off, as in a recording of a broadcast.
+            raise
+        block = np.zeros((0, file.channels), np.float32)
+    yield block
+
+
+class _UnsizedFile(io.BytesIO):
+    """Overstates its size. From that, libsndfile guesses an MP3 file's length, and reads no further than the guess."""
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        return super().seek(offset + (2 * _UNKNOWN_LENGTH if whence == io.SEEK_END else 0), whence)
+
+    def readinto(self, buffer: Any, /) -> int:
+        if self.tell() > _UNKNOWN_LENGTH:  # The decoder looks for a tag at the end, and must be able to read there.
+            return io.BytesIO(bytes(len(buffer))).readinto(buffer)
+        return super().readinto(buffer)
 
 
 @contextmanager
 def _opened(data: bytes) -> Iterator[Any]:
     import soundfile
 
+    is_unsized = _MP3_START.match(data) and not _MP3_LENGTH.search(data)
     try:
-        with soundfile.SoundFile(io.BytesIO(data)) as file:
+        with soundfile.SoundFile(_UnsizedFile(data) if is_unsized else io.BytesIO(data)) as file:
             yield file
     except soundfile.LibsndfileError as error:
-        raise InvalidInput(f"{error.error_string.rstrip('.')}; expected a WAV file") from error
+        raise InvalidInput(f"{error.error_string.rstrip('.')}; expected a WAV, FLAC, Ogg or MP3 file") from error
