@@ -1,6 +1,5 @@
 """The console in headless Chromium against real servers, and the routes that exist for it."""
 
-import io
 import os
 import re
 import subprocess
@@ -8,7 +7,6 @@ import sys
 
 import numpy as np
 import pytest
-import soundfile
 from playwright.sync_api import expect
 
 from browsing import (
@@ -98,7 +96,8 @@ def test_csv_as_people_save_it_gives_the_clean_result(page, text):
         (MARKUP, "a.csv", "1.234;5;6\n", "decimals or for thousands"),
         (MARKUP, "a.csv", "", "no row of numbers"),
         (MARKUP, "a.wav", "RIFF", "takes no audio"),
-        ("audio", "a.wav", "not audio", "expected a WAV file"),
+        ("audio", "a.wav", "not audio", "expected audio, such as a WAV"),
+        pytest.param("audio", "a.wav", wav_of(TONE, 16_000) * 2, "several files joined", id="joined"),
         pytest.param("audio", "a.wav", wav_of(np.outer(TONE, [1, -1]), 16_000), "cancel when mixed", id="inverted"),
     ],
 )
@@ -204,22 +203,27 @@ def test_the_csv_route_pads_audio_and_refuses_what_the_model_would(server):
     assert error_of(read("float", "1,2,3\n" * 200_000), 413)["code"] == "too_large"
 
 
-@pytest.mark.parametrize("subtype", ["PCM_16", "DOUBLE", "IMA_ADPCM"])
-def test_any_wav_gives_what_libsndfile_reads_in_it(page, subtype):
-    content = wav_of(np.random.default_rng(2).uniform(-0.9, 0.9, 3000), 16_000, subtype)
-    samples, _ = soundfile.read(io.BytesIO(content), dtype="float32")
-    drop(page, "audio", "a.wav", content)
-    steps = np.pad(samples, (0, -len(samples) % 160)).reshape(-1, 160)
-    np.testing.assert_array_equal(saved_output(page), real_output(AUDIO, steps))
+@pytest.mark.parametrize(
+    ("stated", "tail"), [(6000, b"LIST\0\4\0\0" + bytes(1024)), (2000, b""), (0, b"")], ids=["tagged", "short", "zero"]
+)
+def test_a_wav_is_read_whole_whatever_length_it_states(page, stated, tail):
+    samples = np.float32(np.random.default_rng(2).integers(-100, 100, 3000) / 128)
+    content = wav_of(samples, 16_000, "PCM_16")
+    name = f"{stated}.wav"
+    drop(page, "audio", name, content[:40] + stated.to_bytes(4, "little") + content[44:] + tail)
+    expect(page.locator("#trial-status")).to_have_text(f"{name}: done, 19 steps")
+    np.testing.assert_array_equal(saved_output(page), real_output(AUDIO, np.pad(samples, (0, 40)).reshape(-1, 160)))
 
 
-def test_a_channel_can_be_picked_and_joined_files_get_a_note(page):
-    drop(page, "audio", "a.wav", wav_of(np.outer(TONE, [1, -1]), 16_000) * 2)
+def test_a_channel_can_be_picked(page):
+    drop(page, "audio", "a.wav", wav_of(np.outer(TONE, [1, -1]), 16_000))
     expect(page.locator("#trial-error")).to_contain_text("in the Channel field")
+    page.get_by_label("Channel").fill("3")
+    page.get_by_label("Channel").press("Enter")
+    expect(page.locator("#trial-error")).to_contain_text("no channel 3")
     page.get_by_label("Channel").fill("2")
     page.get_by_label("Channel").press("Enter")
-    np.testing.assert_array_equal(saved_output(page), real_output(AUDIO, -np.tile(TONE, 2).reshape(10, 160)))
-    expect(page.locator("#trial-notes")).to_contain_text("2 WAV files joined")
+    np.testing.assert_array_equal(saved_output(page), real_output(AUDIO, -TONE.reshape(5, 160)))
     page.get_by_label("Channel").fill("")
 
 

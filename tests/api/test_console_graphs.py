@@ -1,6 +1,6 @@
-"""The console with graphs: audio out, ports and many outputs. And the routes that read and write its WAV files."""
+"""The console with graphs: audio out, ports and many outputs."""
 
-import io
+import re
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ import soundfile
 from playwright.sync_api import expect
 
 from browsing import (
-    TONE,
+    KEY,
     chromium,
     drop,
     save,
@@ -16,10 +16,11 @@ from browsing import (
     visit,
     wav_of,
 )
+from calling import tone
 from port_models import HOP, LAG, MIXER, canceller, doubler, flat, mixer_inputs, mixer_outputs
 from qlstm.cli import main
 from qlstm.model import Graph, write_bundle
-from serving import error_of, serve
+from serving import serve, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -36,10 +37,18 @@ def classifier():
     return graph.model()
 
 
+def spotter():
+    """It hears audio, and is neither a denoiser nor a detector."""
+    graph = Graph()
+    graph.output("y", graph.input("x", 160)[:2] * 2.0)
+    return graph.model(16_000)
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
-    for name, model in {"mixer": MIXER, "doubler": doubler(), "canceller": canceller(), "which": classifier()}.items():
+    models = {"mixer": MIXER, "doubler": doubler(), "canceller": canceller(), "which": classifier()}
+    for name, model in (models | {"spotter": spotter()}).items():
         write_bundle(model, folder / f"{name}.safetensors")
     return folder
 
@@ -78,7 +87,7 @@ def test_graphs_show_their_ports_and_run_with_them_flattened(page):
     ("name", "shape", "rate", "subtype"),
     [
         ("doubler", [333], 16_000, "PCM_16"),
-        ("doubler", [999], 44_100, "FLOAT"),
+        ("doubler", [999], 16_000, "FLOAT"),
         ("canceller", [30, 2], 16_000, "FLOAT"),
     ],
 )
@@ -92,6 +101,17 @@ def test_saved_audio_is_that_of_qlstm_run(page, folder, tmp_path, name, shape, r
     assert saved.suggested_filename == "noisy-output.wav"
     assert (soundfile.info(saved.path()).samplerate, soundfile.info(saved.path()).subtype) == (rate, subtype)
     np.testing.assert_allclose(soundfile.read(saved.path())[0], soundfile.read(written)[0], atol=1e-6)
+
+
+@pytest.mark.parametrize(("rate", "saved_as"), [(44_100, (44_100, 2)), (44_101, (16_000, 1))])
+def test_saved_audio_keeps_its_rate_and_channels_if_the_server_takes_the_file(page, rate, saved_as):
+    drop(page, "doubler", f"{rate}.wav", wav_of(np.outer(tone(440, rate, 0.05), [0.5, 1]), rate))
+    expect(page.locator("#trial-status")).to_contain_text(f"{rate}.wav: done")
+    found, found_rate = soundfile.read(save(page, "Save WAV").path(), always_2d=True)
+    assert (found_rate, found.shape[1]) == saved_as
+    expected = np.outer(tone(440, found_rate, 0.05), [1, 2] if found_rate == rate else [1.5])
+    np.testing.assert_allclose(found[200:700], expected[200:700], atol=0.01)
+    assert ("cannot resample" in page.locator("#trial-notes").text_content()) == (found_rate != rate)
 
 
 BRIGHTEST_ROW = """(canvas) => {
@@ -109,16 +129,16 @@ KEEP_PLAYED = """() => {
 
 
 def test_audio_is_played_without_its_lag_and_shown_as_spectrograms(page):
-    tone = np.float32(0.03 * np.sin(2 * np.pi * 2000 / 16_000 * np.arange(30 * HOP))) + noise(30 * HOP) / 100
-    drop(page, "doubler", "tone.wav", wav_of(tone, 16_000))
-    np.testing.assert_allclose(saved_output(page).ravel()[LAG:], 2 * tone[:-LAG], atol=2e-4)
+    sound = np.float32(0.03 * np.sin(2 * np.pi * 2000 / 16_000 * np.arange(30 * HOP))) + noise(30 * HOP) / 100
+    drop(page, "doubler", "tone.wav", wav_of(sound, 16_000))
+    np.testing.assert_allclose(saved_output(page).ravel()[LAG:], 2 * sound[:-LAG], atol=2e-4)
     before, after = (page.locator(f"#{each}-spectrogram").evaluate(BRIGHTEST_ROW) for each in ("input", "output"))
     assert before[0] == after[0] == pytest.approx(2000 / 8000, abs=0.02) and after[1] > before[1]
 
     page.evaluate(KEEP_PLAYED)
     for name, gain in {"Play input": 1, "Play result": 2}.items():
         page.get_by_role("button", name=name).click()
-        np.testing.assert_allclose(page.evaluate("played"), gain * tone, atol=2e-4)
+        np.testing.assert_allclose(page.evaluate("played"), gain * sound, atol=2e-4)
         expect(page.get_by_role("button", name=name)).to_have_attribute("aria-pressed", "false")
 
 
@@ -150,26 +170,45 @@ def test_a_classifiers_answer_is_drawn_and_can_be_zoomed_into_and_read(page):
     step_at_the_left(18)
 
 
-def test_the_wav_routes_refuse_what_is_malformed_or_would_grow_too_large(server):
-    def refusal(path, content, status):
-        return error_of(server.http.post(f"/v1/models/{path}", content=content), status)
+def listen(page, name):
+    """Uses the microphone until it has heard the browser's fake one beep."""
+    page.get_by_role("radio", name=name).check()
+    page.get_by_role("button", name="Use microphone").click()
+    expect(page.locator("#result-title")).to_have_text(f"Microphone through {name}")
+    expect(page.locator("#readout")).to_contain_text(re.compile(r"· (1\.[2-9]|[2-9]\.)"))
 
-    assert "takes no audio" in refusal("mixer/wav", wav_of(TONE, 16_000), 422)["error"]
-    assert refusal("doubler/wav", wav_of(np.full(9, np.nan), 16_000), 422)["code"] == "not_finite"
-    assert refusal("doubler/wav", wav_of(np.zeros(2_200_000), 1000, "PCM_U8"), 413)["code"] == "too_large"
-    assert refusal("doubler/wav", wav_of(TONE[:1], 16_000) * 9000, 413)["code"] == "too_large"
-    packed = io.BytesIO()
-    with soundfile.SoundFile(packed, "w", 48_000, 8, format="FLAC") as file:
-        for _ in range(65):
-            file.write(np.zeros((1 << 16, 8), np.int16))
-    assert refusal("doubler/wav", packed.getvalue(), 413)["code"] == "too_large"
 
-    step, form = bytes(4 * HOP), "wav/output?samples={}&sample_rate={}".format
-    assert "gives no audio" in refusal(f"mixer/{form(1, 16_000)}", step, 422)["error"]
-    assert refusal(f"doubler/{form(1, 16_000)}", step[1:], 422)["code"] == "wrong_shape"
-    assert refusal(f"doubler/{form(1, 16_000)}", b"\xff" * len(step), 422)["code"] == "not_finite"
-    assert "at least 1000 Hz" in refusal(f"doubler/{form(1, 1)}", step, 422)["error"]
-    assert refusal(f"doubler/{form(10**9, 16_000)}", step, 413)["code"] == "too_large"
-    assert refusal(f"doubler/{form(1, 768_000)}", step * 30_000, 413)["code"] == "too_large"
-    short = server.http.post(f"/v1/models/doubler/{form(5, 8000)}", content=step)  # It ends within the lag.
-    assert soundfile.read(io.BytesIO(short.content))[0].tolist() == [0] * 5
+def test_the_microphone_is_a_call_whose_result_is_lined_up(page, server):
+    listen(page, "doubler")
+    assert server.metric("qlstm_sessions") == 1 and server.http.get("/v1/sessions").json()["sessions"] == []
+    page.get_by_role("button", name="Stop").click()
+    wait_until(lambda: server.metric("qlstm_sessions") == 0)
+    page.evaluate(KEEP_PLAYED)
+    page.get_by_role("button", name="Play input").click()
+    heard, (saved, rate) = np.float32(page.evaluate("played")), soundfile.read(save(page, "Save WAV").path())
+    assert rate == 16_000 and len(saved) == len(heard) - LAG - HOP and heard.max() > 0.01
+    np.testing.assert_allclose(saved, 2 * heard[: len(saved)], atol=2e-3)
+
+
+def test_other_audio_models_hear_the_microphone_through_a_session(page, server):
+    listen(page, "spotter")
+    assert len(server.http.get("/v1/sessions").json()["sessions"]) == 1
+    page.get_by_role("button", name="Stop").click()
+
+
+def test_the_microphone_works_with_any_key_and_says_why_a_call_ended(browser, tmp_path):
+    write_bundle(doubler(), tmp_path / "doubler.safetensors")
+    unfit = "no/subprotocol/holds/this=="
+    with serve(tmp_path, "--api-key", f"ann:{unfit},bob:{KEY}") as keyed, visit(browser, keyed) as page:
+        for key, listed in ((unfit, 1), (KEY, 0)):
+            if key == KEY:
+                page.get_by_role("button", name="Sign out").click()
+                page.reload()  # Or the first run's readout would pass for the second's.
+            page.get_by_label("API key").fill(key)
+            page.get_by_label("API key").press("Enter")
+            listen(page, "doubler")
+            sessions = keyed.http.get("/v1/sessions", headers={"authorization": f"Bearer {key}"}).json()["sessions"]
+            assert len(sessions) == listed
+        keyed.process.terminate()
+        expect(page.locator("#trial-error")).to_contain_text("shutting down")
+        assert soundfile.info(save(page, "Save WAV").path()).duration > 1

@@ -5,6 +5,7 @@ import { sleep } from "./page.js";
 const KEY_ITEM = "qlstm-key";
 const REPLY_SECONDS = 30;
 const FILE_SECONDS = 120;
+const CLEANING_SECONDS = 3600;
 const PATIENCE_SECONDS = 30; // After a failure, in which a run keeps trying
 const RETRY_MILLISECONDS = 250;
 const PASSING_STATUSES = [429, 502, 503, 504];
@@ -47,21 +48,17 @@ async function insist(method, path, options) {
   }
 }
 
-function filePath(model, route, fields) {
-  const given = Object.entries({ version: model.version, ...fields }).filter(([, value]) => value);
-  return `${modelPath(model)}/${route}?${new URLSearchParams(given)}`;
+/** The server reads tables, so the rules are those of `qlstm run`. */
+export async function readTable(model, file, columns, signal) {
+  const query = new URLSearchParams({ version: model.version, ...(columns && { columns }) });
+  const options = { body: await file.arrayBuffer(), type: "text/csv", seconds: FILE_SECONDS, signal };
+  return insist("POST", `${modelPath(model)}/csv?${query}`, options);
 }
 
-/** The server reads files, so the rules are those of `qlstm run`. `route` is csv or wav. */
-export async function readFile(model, route, file, fields, signal) {
-  const options = { body: await file.arrayBuffer(), type: route === "csv" ? "text/csv" : "audio/wav" };
-  return insist("POST", filePath(model, route, fields), { ...options, seconds: FILE_SECONDS, signal });
-}
-
-/** A model's output as a WAV file with the `samples`, `sample_rate` and `wide` of `form`. */
-export function writeWav(model, outputs, form) {
-  const options = { body: outputs, type: "application/octet-stream", as: "blob", seconds: FILE_SECONDS };
-  return request("POST", filePath(model, "wav/output", form), options);
+/** A recording through a denoiser, as a WAV file. */
+export function cleanFile(model, file) {
+  const query = new URLSearchParams({ filter: model.name });
+  return request("POST", `v1/audio?${query}`, { body: file, as: "blob", seconds: CLEANING_SECONDS });
 }
 
 /** A new session, which is deleted when `signal` aborts or the page closes. */
@@ -77,11 +74,13 @@ export async function openSession(model, signal) {
   await send("PUT", "", { model: model.name, version: model.version, ttl: SESSION_TTL_SECONDS });
   let step = 0;
   return {
+    lag: model.lag,
     async advance(input) {
       const reply = await send("POST", "/sequence", { input, step, by_name: false });
       step = reply.step;
       return reply.output;
     },
+    hasCells: !model.window && model.layers.some((layer) => layer.kind === "lstm"),
     cells: async () => (await send("GET", "/cells")).layers.flatMap((layer) => layer.cell_state),
   };
 }

@@ -28,10 +28,9 @@ export class Result {
   #sound = new Values();
   #wins = new Map(); // For each output, the steps at which it was the greatest
 
-  /** A live source has no `total`. */
-  constructor(name, model, { total, form }) {
-    Object.assign(this, { name, model, total, form, hop: sizeOf(model.inputs[0]) });
-    this.hasCells = !model.window && model.layers.some((layer) => layer.kind === "lstm");
+  /** A live source has no `total`. The `lag` is that of the session or the call. */
+  constructor(name, model, { total, length, file }, { lag, hasCells }) {
+    Object.assign(this, { name, model, total, length, file, lag, hasCells, hop: sizeOf(model.inputs[0]) });
   }
 
   add(inputs, outputs, cells) {
@@ -52,7 +51,7 @@ export class Result {
   }
 
   get partial() {
-    return this.#ran < this.total + (this.model.gives_audio ? Math.ceil(this.model.lag / this.hop) : 0);
+    return this.#ran < this.total + (this.model.gives_audio ? Math.ceil(this.lag / this.hop) : 0);
   }
 
   /** Every output of every step that ran, one step after another. */
@@ -67,14 +66,17 @@ export class Result {
 
   /** The samples of the first output, lined up with `inputSound`. */
   get outputSound() {
-    return this.#sound.all.subarray(this.model.lag, this.model.lag + this.steps * this.hop);
+    return this.#sound.all.subarray(this.lag, this.lag + this.steps * this.hop);
   }
 
-  /** The length, rate and width of the WAV file to save. */
-  get wavForm() {
-    const form = this.form ?? { sample_rate: this.model.sample_rate, wide: Boolean(this.total) };
-    if (this.form && !this.partial) return form;
-    return { ...form, samples: Math.floor((this.outputSound.length * form.sample_rate) / this.model.sample_rate) };
+  /** The samples of all outputs, interleaved and without the lag. */
+  get allSound() {
+    const { hop, lag, outputs } = this;
+    const count = this.model.outputs.length;
+    return new Float32Array(count * Math.min(this.outputSound.length, this.length ?? Infinity)).map((_, index) => {
+      const at = lag + Math.floor(index / count);
+      return outputs[(at - (at % hop)) * count + (index % count) * hop + (at % hop)];
+    });
   }
 
   outputAt(step) {

@@ -1,15 +1,15 @@
 // Where steps come from. A source has `pieces`, which yields arrays of steps. A file's also has its `total` of steps,
-// `notes` on how it was read, and for a WAV file the `form` in which to save audio.
+// a table's has `notes` on how it was read, and a recording's has the `file` and its `length` in samples.
 
-import { readFile } from "./api.js";
-import { sleep, sizeOf } from "./page.js";
+import { readTable } from "./api.js";
+import { asSteps, sleep, sizeOf } from "./page.js";
+import { readRecording } from "./recordings.js";
 
-const MAX_WAV_BYTES = 64 << 20;
 const MAX_PIECE_VALUES = 32_768; // In a request or its reply
 const FILE_PIECES = 160;
 const MAX_PAUSE_MILLISECONDS = 30;
 const MAX_WAITING_SECONDS = 10; // Of the microphone's audio that is not yet sent
-const MAX_MICROPHONE_SAMPLES = 15 << 20; // The server can still make a WAV file of them
+const MAX_MICROPHONE_SAMPLES = 15 << 20;
 const MICROPHONE_PAUSE_MILLISECONDS = 40;
 
 const maxPieceSteps = (model) => Math.ceil(MAX_PIECE_VALUES / Math.max(model.input.size, model.output.size));
@@ -19,25 +19,17 @@ export const takesSamples = (model) => Boolean(model.sample_rate) && model.input
 
 export const isTable = (file) => /\.(csv|tsv|txt)$/i.test(file.name);
 
-/** `picked` holds the columns of a table, or the channel of a WAV file. */
+/** `picked` holds the columns of a table, or the channel of a recording. */
 export async function fileSource(model, file, picked, signal) {
-  const read = (route, fields) =>
-    readFile(model, route, file, fields, signal).catch(({ message }) => {
-      const columns = message.replace("with --columns", "in the Columns field");
-      throw new Error(columns.replace("with --channel 1", "in the Channel field"));
-    });
   if (isTable(file)) {
-    const { input, notes } = await read("csv", { columns: picked });
+    const { input, notes } = await readTable(model, file, picked, signal).catch(({ message }) => {
+      throw new Error(message.replace("with --columns", "in the Columns field"));
+    });
     return { ...inPieces(model, Float32Array.from(input.flat())), notes };
   }
   if (!model.sample_rate) throw new Error("this model takes no audio; expected a name that ends in .csv");
-  if (file.size > MAX_WAV_BYTES) {
-    throw new Error(`the file has more than ${MAX_WAV_BYTES >> 20} MiB; give it to \`qlstm run\` instead`);
-  }
-  const { data, notes, ...form } = await read("wav", { channel: picked });
-  const text = atob(data);
-  const bytes = new Uint8Array(text.length).map((_, index) => text.charCodeAt(index));
-  return { ...inPieces(model, new Float32Array(bytes.buffer)), notes, form };
+  const { values, length } = await readRecording(model, file, picked);
+  return { ...inPieces(model, values), length, file };
 }
 
 /** Audio goes at its own speed or faster, so that one can watch it and need not wait. */
@@ -62,10 +54,6 @@ function pastTheLag({ inputs, lag }, last) {
   const hop = sizeOf(inputs[0]);
   const isAudio = inputs.flatMap((port) => Array(sizeOf(port)).fill(sizeOf(port) === hop));
   return Array(Math.ceil(lag / hop)).fill(isAudio.map((audio, index) => (audio ? 0 : last[index])));
-}
-
-function asSteps(values, size) {
-  return Array.from({ length: values.length / size }, (_, step) => [...values.slice(step * size, (step + 1) * size)]);
 }
 
 export async function microphoneSource(model, signal) {

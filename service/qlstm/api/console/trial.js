@@ -1,7 +1,9 @@
-// Trying a model: runs a file or the microphone through a session of its own.
+// Trying a model: runs a file or the microphone through a session or a call of its own.
 
-import { openSession, writeWav } from "./api.js";
+import { cleanFile, openSession } from "./api.js";
+import { canCall, openCall, roleOf } from "./audio.js";
 import { byId, counted, element, setText, whole } from "./page.js";
+import { wavFile } from "./recordings.js";
 import { Result } from "./result.js";
 import { fileSource, isTable, microphoneSource, takesSamples } from "./sources.js";
 import { showResult } from "./viewer.js";
@@ -89,8 +91,8 @@ async function start(name, open) {
   show();
   try {
     const source = await open(tried, signal);
-    const session = await openSession(tried, signal);
-    mine.result = new Result(name, tried, source);
+    const session = await (!source.total && canCall(tried) ? openCall : openSession)(tried, signal);
+    mine.result = new Result(name, tried, source, session);
     setText("trial-status", `${name}: ${source.total ? "streaming" : "listening"}`);
     for await (const inputs of source.pieces) {
       const outputs = await session.advance(inputs);
@@ -141,14 +143,14 @@ byId("save-csv").addEventListener("click", () => {
 });
 byId("save-wav").addEventListener("click", async () => {
   const saved = result;
-  try {
-    // A version that was replaced is gone, but its successor writes the same file if it has the same form.
-    const form = ({ name, lag, sample_rate: rate, outputs }) => JSON.stringify([name, lag, rate, outputs]);
-    const writer = served.find((each) => form(each) === form(saved.model)) ?? saved.model;
-    save(saved, "wav", await writeWav(writer, saved.outputs, saved.wavForm));
-  } catch (error) {
-    setText("trial-error", `The WAV file was not saved: ${error.message}`);
-  }
+  const { model: ran, file, partial } = saved;
+  // Only the server can keep the file's own rate and channels. Without it, the page saves what it plays.
+  const isServed = served.some(({ name, version }) => name === ran.name && version === ran.version);
+  const canClean = file && !partial && roleOf(ran) && isServed;
+  const cleaned = canClean && (await cleanFile(ran, file).catch(({ message }) => {
+    if (result === saved) setText("trial-notes", `Note: it was saved as the page plays it, because ${message}.`);
+  }));
+  save(saved, "wav", cleaned || wavFile(saved.allSound, ran.outputs.length, ran.sample_rate));
 });
 byId("microphone").addEventListener("click", () => start("Microphone", microphoneSource));
 byId("choose").addEventListener("click", () => byId("file").click());
