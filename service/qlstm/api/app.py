@@ -12,7 +12,7 @@ from qlstm.api import console, docs
 from qlstm.api.audio import files as audio_files
 from qlstm.api.codec import Raw
 from qlstm.api.fast_steps import FastSteps
-from qlstm.api.http import errors, inference, models, probes, sessions, wav_files
+from qlstm.api.http import errors, inference, models, probes, sessions
 from qlstm.api.http.messages import RawResponse
 from qlstm.api.http.routing import new_router
 from qlstm.api.service import Service
@@ -20,7 +20,7 @@ from qlstm.api.v2 import infer as v2_infer
 from qlstm.api.v2 import metadata as v2_metadata
 
 _description = new_router()
-V1_ROUTERS = (inference.router, sessions.router, models.router, wav_files.router, audio_files.router, probes.router)
+V1_ROUTERS = (inference.router, sessions.router, models.router, audio_files.router, probes.router)
 V2_ROUTERS = (v2_infer.router, v2_metadata.router, v2_metadata.probes)
 _TAGS = {
     "/v1/audio": "Audio",

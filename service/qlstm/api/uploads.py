@@ -2,8 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Coroutine
-from functools import partial
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from qlstm.api.helper_process import HelperProcess
@@ -20,24 +19,16 @@ class Uploads:
         self._owner_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def in_process(self, owner: str, function: Callable[..., T], *arguments: object) -> T:
-        """Runs a function that parses a file or holds the GIL."""
-        return await self._in_turn(owner, partial(self._helper.run, function, *arguments))
-
-    async def in_thread(self, owner: str, function: Callable[..., T], *arguments: object) -> T:
-        """Runs a function that needs a model, which is too large to send to a process."""
-        return await self._in_turn(owner, partial(asyncio.to_thread, function, *arguments))
-
-    def close(self) -> None:
-        self._helper.close()
-
-    async def _in_turn(self, owner: str, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
         async with self._owner_locks[owner]:  # Each owner has at most one call in line for `_running`.
             await self._running.acquire()
             # A call that has begun cannot be stopped, so it keeps its turn even if its caller is cancelled.
-            call = asyncio.create_task(start())
+            call = asyncio.create_task(self._helper.run(function, *arguments))
             call.add_done_callback(self._end_turn)
             await asyncio.wait([call])
             return call.result()
+
+    def close(self) -> None:
+        self._helper.close()
 
     def _end_turn(self, call: asyncio.Task[Any]) -> None:
         self._running.release()

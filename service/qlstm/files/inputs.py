@@ -1,6 +1,5 @@
 """A .npy, .npz, .csv or .wav file to the steps of a model."""
 
-import math
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -13,7 +12,7 @@ from qlstm import wire
 from qlstm.errors import InvalidInput
 from qlstm.files.columns import check_count, find_column
 from qlstm.files.table import Table, read_table
-from qlstm.files.wav import TooMuchSound, measure_sound, mix, read_sound
+from qlstm.files.wav import mix, read_sound
 from qlstm.model import Array, Model, Port
 
 # No recording is beyond these, and a damaged header must not turn a small file into gigabytes.
@@ -63,7 +62,7 @@ def read_recording(
         if columns and suffix in (".wav", ".npz"):
             raise InvalidInput(f"a {suffix} file has no columns; expected --columns with a .csv, .tsv or .npy")
         if suffix == ".wav":
-            sound = parse_wav(path.read_bytes(), model.sample_rate, model.inputs, channel)
+            sound = _parse_wav(path.read_bytes(), model.sample_rate, model.inputs, channel)
             return sound._replace(steps=checked_steps(sound.steps, model))
         if channel is not None:
             raise InvalidInput(f"a {suffix} file has no channels; expected --channel with a .wav")
@@ -149,17 +148,7 @@ def parse_csv(data: bytes, input_size: int, audio: bool, columns: Sequence[str] 
     return table._replace(values=table.values.ravel()) if audio else table
 
 
-def measure_wav(data: bytes, sample_rate: int | None, ports: int, max_samples: int) -> tuple[int, int]:
-    """The samples that `parse_wav` would read, and those that it would give, over all channels. It decodes none."""
-    sample_rate = _audio_rate(sample_rate)
-    length, channels, rate = measure_sound(data, max_samples)
-    check_rate(rate, sample_rate)
-    if (resampled := math.ceil(length * sample_rate / rate) * ports) > max_samples:
-        raise TooMuchSound
-    return length * channels, resampled
-
-
-def parse_wav(data: bytes, sample_rate: int | None, ports: Sequence[Port], channel: int | None) -> Recording:
+def _parse_wav(data: bytes, sample_rate: int | None, ports: Sequence[Port], channel: int | None) -> Recording:
     """For a model with this rate and these inputs. Its `steps` are still to go through `checked_steps`."""
     import soxr
 
@@ -169,7 +158,7 @@ def parse_wav(data: bytes, sample_rate: int | None, ports: Sequence[Port], chann
         if not 1 <= channel <= channels.shape[1]:
             raise InvalidInput(f"there is no channel {channel}; expected a number from 1 to {channels.shape[1]}")
         channels = channels[:, [channel - 1]]
-    check_rate(rate, sample_rate)
+    _check_rate(rate, sample_rate)
     samples = mix(channels) if len(ports) == 1 else _a_channel_each(channels, ports)
     if rate != sample_rate:
         samples = soxr.resample(samples, rate, sample_rate)
@@ -180,7 +169,7 @@ def parse_wav(data: bytes, sample_rate: int | None, ports: Sequence[Port], chann
     return Recording(samples, len(channels), rate, wide, notes)
 
 
-def check_rate(rate: int, model_rate: int) -> None:
+def _check_rate(rate: int, model_rate: int) -> None:
     if rate * _MAX_UPSAMPLING < model_rate:
         raise InvalidInput(f"the sample rate is {rate} Hz; expected at least {model_rate / _MAX_UPSAMPLING:g} Hz")
     if rate > (highest := max(model_rate, _MAX_SAMPLE_RATE)):

@@ -51,10 +51,6 @@ def write_ports(path: Path, values: Array, model: Model) -> None:
 
 
 def write_wav(path: Path, steps: Array, model: Model, like: Recording) -> None:
-    path.write_bytes(encode_wav(steps, model, like))
-
-
-def encode_wav(steps: Array, model: Model, like: Recording) -> bytes:
     """A channel for each output, without the lag. `steps` must go on for that long past the recording's end."""
     import soundfile
     import soxr
@@ -67,7 +63,7 @@ def encode_wav(steps: Array, model: Model, like: Recording) -> bytes:
     samples, subtype = (channels, "FLOAT") if like.wide else (wire.to_pcm(channels), "PCM_16")
     file = io.BytesIO()
     soundfile.write(file, samples, like.sample_rate, subtype, format="WAV")
-    return file.getvalue()
+    path.write_bytes(file.getvalue())
 
 
 def write_csv(file: TextIO, values: Array) -> None:

@@ -2,6 +2,10 @@
 
 import asyncio
 import io
+import math
+from array import array
+from collections.abc import AsyncIterator
+from contextlib import closing
 from typing import Annotated, Any
 
 import numpy as np
@@ -9,20 +13,23 @@ import soundfile
 from fastapi import Query, Response
 from pydantic import BaseModel, Field
 
+from qlstm import wire
 from qlstm.api.audio.call import Call
 from qlstm.api.audio.formats import FILE_HEADER
 from qlstm.api.audio.query import MOST_CHANNELS, AudioQuery, parse_query
 from qlstm.api.audio.turns import Event
-from qlstm.api.codec import Raw
-from qlstm.api.http.messages import BINARY, RawResponse, WireRequest
+from qlstm.api.codec import INLINE_VALUES, Raw
+from qlstm.api.http.messages import BINARY, RawResponse, WireRequest, reply_type
 from qlstm.api.http.routing import bytes_content, new_router
 from qlstm.errors import InvalidInput, QlstmError
-from qlstm.files.wav import Sound, measure_sound, read_sound
+from qlstm.files.wav import Extent, Sound, measure_sound, read_sound
 from qlstm.sessions.messages import REVIEW_SECONDS
-from qlstm.wire import to_pcm
 
 MAX_SAMPLES = 1 << 25  # Over all channels: as many as 64 MiB of 16-bit audio hold
+_SAMPLE_BYTES = 8  # A float32, and its copy: first from the process that decodes it, and later in the answer
+_WINDOW_BYTES = 128  # What a detector's window may add to the findings and to their JSON
 _PIECE_BYTES, _ROW_STEPS = 1 << 18, 256
+_PIECE_SECONDS = 4  # This bounds what a piece at a low rate grows to at the model's rate.
 _WAV = "audio/wav"
 
 router = new_router()
@@ -52,32 +59,48 @@ class AudioReply(BaseModel):
 async def run_audio(_: Annotated[AudioQuery, Query()], request: WireRequest) -> Response:
     """Clean a recording, or find its speech. With only `filter` the answer is audio"""
     query, body = parse_query(request.scope["query_string"], needs_rate=False), await request.read_bytes()
-    return await request.while_connected(_answer(request, query, body))
+    return RawResponse(await request.while_connected(_answer(request, query, body)))
 
 
-async def _answer(request: WireRequest, query: AudioQuery, body: bytes) -> Response:
+async def _answer(request: WireRequest, query: AudioQuery, body: bytes) -> Raw:
+    """The models, the rate and the memory are all checked before a file is decoded."""
     if request.raw_headers.get(b"content-type", b"").lower().startswith(b"multipart/") or not body:
         found = "a form" if body else "empty"
         raise InvalidInput(f"the body is {found}; expected the file itself, as `curl --data-binary @FILE` sends it")
-    sound, audio = None, memoryview(body)
+    extent = None
     if query.sample_rate is None or FILE_HEADER.match(body):
-        sound = await _decode(request, query, body)
-        own = {"sample_rate": sound.rate, "channels": sound.channels.shape[1], "encoding": "float32"}
-        query, audio = query.model_copy(update=own), sound.channels.reshape(-1).view(np.uint8).data
-    request.hold(len(audio) * (query.detect is None))
+        extent = await _measure(request, query, body)
+        own = {"sample_rate": extent.rate, "channels": extent.channels, "encoding": "float32"}
+        query = query.model_copy(update=own)
     recording = _Recording(request, query)
-    output = await recording.run(audio)
-    if query.detect is not None:
-        return await request.reply(recording.findings())
-    if sound is None:
-        return RawResponse(Raw(b"", BINARY, memoryview(output)))
-    wav = await request.service.codec.uploads.in_thread(request.owner, _encode, output, sound)
-    return RawResponse(Raw(b"", _WAV, wav))
+    with closing(recording.call) as call:
+        if extent is None and len(body) % call.frame_bytes:
+            message = f"the body has {len(body)} bytes; expected whole samples of {call.frame_bytes} bytes"
+            raise InvalidInput(message, code="wrong_shape")
+        await call.open(is_live=False)
+        if query.detect is not None:
+            seconds = (extent.length if extent else len(body) // call.frame_bytes) / call.rate
+            detector = (await request.service.engine.find_model(query.detect)).model
+            request.hold(_WINDOW_BYTES * math.ceil(seconds * (detector.sample_rate or 0) / detector.input.size))
+        if extent is None:
+            request.hold(len(body) if query.detect is None else 0)
+            sound, audio = None, memoryview(body)
+        else:
+            request.hold(_SAMPLE_BYTES * extent.length * extent.channels)
+            sound = await request.service.codec.uploads.in_process(request.owner, read_sound, body)
+            audio = sound.channels.reshape(-1).view(np.uint8).data
+        if query.detect is not None:
+            return await recording.findings(audio)
+        if sound is not None:
+            return Raw(b"", _WAV, await _as_wav(recording.run(audio), sound))
+        output = bytearray()
+        async for piece in recording.run(audio):
+            output += piece
+        return Raw(b"", BINARY, memoryview(output))
 
 
-async def _decode(request: WireRequest, query: AudioQuery, body: bytes) -> Sound:
-    uploads, owner = request.service.codec.uploads, request.owner
-    extent = await uploads.in_process(owner, measure_sound, body, MAX_SAMPLES)
+async def _measure(request: WireRequest, query: AudioQuery, body: bytes) -> Extent:
+    extent = await request.service.codec.uploads.in_process(request.owner, measure_sound, body, MAX_SAMPLES)
     for name, found in (("sample_rate", extent.rate), ("channels", extent.channels)):
         if name in query.model_fields_set and getattr(query, name) != found:
             message = (
@@ -87,79 +110,89 @@ async def _decode(request: WireRequest, query: AudioQuery, body: bytes) -> Sound
     if not extent.length or extent.channels > MOST_CHANNELS:
         found_text = f"{extent.length} samples of {extent.channels} channels"
         raise InvalidInput(f"the file has {found_text}; expected some samples, of up to {MOST_CHANNELS} channels")
-    request.hold(4 * extent.length * extent.channels)
-    return await uploads.in_process(owner, read_sound, body)
+    return extent
 
 
-def _encode(output: bytearray, like: Sound) -> memoryview:
-    samples, file = np.frombuffer(output, np.float32).reshape(like.channels.shape), io.BytesIO()
-    subtype = "FLOAT" if like.wide else "PCM_16"
-    soundfile.write(file, samples if like.wide else to_pcm(samples), like.rate, subtype, format="WAV")
-    return file.getbuffer()
+async def _as_wav(pieces: AsyncIterator[bytearray], like: Sound) -> memoryview:
+    data, channels = io.BytesIO(), like.channels.shape[1]
+    with soundfile.SoundFile(data, "w", like.rate, channels, "FLOAT" if like.wide else "PCM_16", format="WAV") as file:
+        async for piece in pieces:
+            samples = np.frombuffer(piece, np.float32).reshape(-1, channels)
+            file.write(samples if like.wide else wire.to_pcm(samples))
+    return data.getbuffer()
+
+
+def _encode_findings(turns: "array[float]", probabilities: "array[float] | None", media_type: str) -> bytes:
+    def pairs(numbers: "array[float]", *names: str) -> list[dict[str, float]]:
+        return [dict(zip(names, pair, strict=True)) for pair in zip(numbers[::2], numbers[1::2], strict=True)]
+
+    found: dict[str, Any] = {"speech": pairs(turns, "start", "end")}
+    if probabilities is not None:
+        found["probabilities"] = pairs(probabilities, "time", "value")
+    return wire.encode_body(found, media_type)
 
 
 class _Recording:
     """The caller of a file's call."""
 
     def __init__(self, request: WireRequest, query: AudioQuery) -> None:
-        self._service, self._query, self._call = (
-            request.service,
-            query,
-            Call(request.service, request.owner, query, self),
-        )
-        self._events: list[Event] = []
+        self._request, self._query = request, query
+        self.call = Call(request.service, request.owner, query, self)
+        self.call.most_steps = _ROW_STEPS
+        self._turns = array("d")  # A start and an end for each
+        self._probabilities = array("d")  # A time and a value for each
         self._progressed = asyncio.Event()
         self._error: QlstmError | None = None
 
-    async def run(self, audio: memoryview) -> bytearray:
-        """Gives the filter's output, lined up with the input."""
-        call, output = self._call, bytearray()
-        if len(audio) % call.frame_bytes:
-            message = f"the body has {len(audio)} bytes; expected whole samples of {call.frame_bytes} bytes"
-            raise InvalidInput(message, code="wrong_shape")
-        try:
-            await call.open(is_live=False)
-            call.most_steps = _ROW_STEPS
-            for start in range(0, len(audio), _PIECE_BYTES):
-                if self._service.live.is_late:
-                    await asyncio.sleep(REVIEW_SECONDS)
-                call.feed(piece := audio[start : start + _PIECE_BYTES])
-                output += await self._take(len(piece))
-            output += await self._take(call.end())
-            while not call.has_heard_all:
-                await self._wait()
-        finally:
-            call.close()
-        del output[: call.delay * call.frame_bytes]
-        return output
+    async def run(self, audio: memoryview) -> AsyncIterator[bytearray]:
+        """Yields the filter's output in whole samples, lined up with the input."""
+        call = self.call
+        size = min(_PIECE_BYTES // call.frame_bytes, _PIECE_SECONDS * call.rate) * call.frame_bytes
+        early = call.delay * call.frame_bytes
+        for start in range(0, len(audio), size):
+            # Even a piece that needs no step, at a very high rate, must let other requests in.
+            await asyncio.sleep(REVIEW_SECONDS if self._request.service.live.is_late else 0)
+            self._check()
+            call.feed(piece := audio[start : start + size])
+            yield (await self._take(len(piece)))[early:]
+            early = max(early - len(piece), 0)
+        yield (await self._take(call.end()))[early:]
+        while not call.has_heard_all:
+            await self._wait()
 
-    def findings(self) -> dict[str, Any]:
-        times = [event["time"] for event in self._events if event["type"] != "probability"]
-        found: dict[str, Any] = {
-            "speech": [{"start": a, "end": b} for a, b in zip(times[::2], times[1::2], strict=True)]
-        }
-        if self._query.probabilities:
-            found["probabilities"] = [{"time": e["time"], "value": e["value"]} for e in self._events if "value" in e]
-        return found
+    async def findings(self, audio: memoryview) -> Raw:
+        async for _ in self.run(audio):
+            pass
+        request, media_type = self._request, reply_type(self._request.raw_headers)
+        found = self._turns, self._probabilities if self._query.probabilities else None, media_type
+        if len(self._turns) + len(self._probabilities) <= INLINE_VALUES:
+            return Raw(_encode_findings(*found), media_type)
+        return Raw(await request.service.codec.uploads.in_process(request.owner, _encode_findings, *found), media_type)
 
     def on_progress(self) -> None:
         self._progressed.set()
 
     def on_event(self, event: Event) -> None:
-        self._events.append(event)
+        if event["type"] == "probability":
+            self._probabilities.extend((event["time"], event["value"]))
+        else:
+            self._turns.append(event["time"])
 
     def fail(self, error: QlstmError) -> None:
         self._error = error
-        self._call.close()
+        self.call.close()
         self._progressed.set()
 
-    async def _take(self, size: int) -> bytes | bytearray:
-        while (reply := self._call.take(size)) is None:
+    async def _take(self, size: int) -> bytearray:
+        while (reply := self.call.take(size)) is None:
             await self._wait()
-        return reply if self._query.detect is None else b""
+        return reply
 
     async def _wait(self) -> None:
         self._progressed.clear()
         await self._progressed.wait()
+        self._check()
+
+    def _check(self) -> None:
         if self._error is not None:
             raise self._error
