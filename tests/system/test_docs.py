@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import soundfile
 
+from calling import gain, tone
 from manual import BLOCK, FRAMEWORK, program_of
 from qlstm.api.app import V1_ROUTERS
 from qlstm.cli import main, make_parser
@@ -70,9 +71,10 @@ def aimed_at(server, code):
 
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
-    """Serves the demo model, and one with the name and sizes of the tutorial's."""
+    """Serves the demo model, one with the name and sizes of the tutorial's, and a stand-in for DTLN."""
     folder = tmp_path_factory.mktemp("demo")
     write_bundle(Model([random_integer_lstm(np.random.default_rng(0), 3, 3)]), folder / "sensor.safetensors")
+    write_bundle(gain(0.5), folder / "dtln.safetensors")
     with serve(folder, "--demo", "--max-sessions", 64) as server:
         yield server
 
@@ -115,6 +117,23 @@ def test_curl_examples_run(demo, tmp_path):
     script = aimed_at(demo, "".join(blocks_of(ROOT / "docs/http.md", "sh")))
     run(["bash", "-ec", script.replace("curl ", "curl --fail-with-body --noproxy '*' ")], tmp_path)
     assert demo.call("GET", "/v1/sessions/pump-2")["step"] == 1
+
+
+@pytest.mark.skipif(shutil.which("curl") is None, reason="curl is not installed")
+@each([ROOT / "README.md", ROOT / "docs/audio.md"])
+def test_one_curl_cleans_a_file_or_finds_its_speech(page, demo, tmp_path):
+    soundfile.write(tmp_path / "noisy.wav", tone(440, 16_000), 16_000)
+    script = aimed_at(demo, "".join(block for block in blocks_of(page, "sh") if block.startswith("curl")))
+    assert json.loads(run(["bash", "-ec", script.replace("curl ", "curl --noproxy '*' ")], tmp_path)) == {"speech": []}
+    np.testing.assert_allclose(soundfile.read(tmp_path / "clean.wav")[0], tone(440, 16_000) / 2, atol=1e-4)
+
+
+def test_the_stream_example_gives_each_caller_a_fresh_state(demo, tmp_path):
+    twice = "\nimport numpy as np\nchunks = np.random.default_rng(0).integers(-999, 999, (9, 320), np.int16)\n"
+    twice += "np.testing.assert_allclose(list(listen(chunks)), list(listen(chunks)), atol=1e-6)\n"
+    before = demo.metric("qlstm_sessions")
+    run_python(aimed_at(demo, blocks_of(ROOT / "docs/stream.md", "python")[0]) + twice, tmp_path)
+    assert demo.metric("qlstm_sessions") == before
 
 
 def test_the_start_says_that_it_builds_kernels(demo):
