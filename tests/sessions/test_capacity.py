@@ -27,7 +27,7 @@ class Server:
             self.capacity.admit("m", 1)
             self.count += 1
             slot = self.table.slot_of(Key(owner, str(self.count)))
-            self.table.held[slot] = 1
+            self.table.held[slot] = self.table.epoch[slot] = 1
 
             def end(error, number=self.count):
                 self.ended.append(self.streams.pop(number))

@@ -18,12 +18,12 @@ from qlstm.sessions.metrics import Metrics
 from qlstm.sessions.table import SessionTable, Stream
 
 ALWAYS_ADMITTED = 16  # So few live sessions are no crowd, however slow their model is.
-_TOO_LATE = 1.5  # The lateness at which streams are ended. From 1 on, new ones are refused.
+_TOO_LATE = 1.5  # The lateness at which the first streams are ended. From 1 on, new ones are refused, and more ended.
 _SETTLING_SECONDS = 0.5  # Until reports show the effect of ending streams
 _CATCH_UP_SECONDS = 3.0  # Enough are ended for the rest to catch up in this time.
 _LEAST_KEPT = 0.45  # One review keeps at least this share.
 _FORGETTING = 0.97  # What a worker has carried counts for less with each report.
-_LEAST_PACE = 1.06  # Streams that are too late must catch up at least at this pace.
+_LEAST_PACE = 1.12  # Streams that are too late must catch up at least at this pace.
 _WELL_ON_TIME, _GROWTH = 0.7, 1.002  # Below that lateness, each review raises the limit by this factor.
 _NEW_SECONDS = 1.0  # For so long an admitted session counts against the limit, though no worker reports it yet.
 _REPORT_SECONDS = 3.0  # After which a worker is taken to be gone
@@ -79,7 +79,7 @@ class Capacity:
         now, before = self._clock(), self._reports.get(delays.worker)
         sessions = delays.sessions
         report = self._reports[delays.worker] = _Report(delays, sessions, now, math.inf, -math.inf, 0.0)
-        if delays.lateness >= _TOO_LATE:
+        if delays.lateness >= (_TOO_LATE if self._limit == math.inf else 1):
             report.too_late_since = now
             if before is not None and before.too_late_since < now:
                 # The best counts, since a crowd and the ending of streams both slow the server for a while.
