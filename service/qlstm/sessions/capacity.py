@@ -20,7 +20,7 @@ from qlstm.sessions.table import SessionTable, Stream
 ALWAYS_ADMITTED = 16  # So few live sessions are no crowd, however slow their model is.
 _TOO_LATE = 1.5  # The lateness at which the first streams are ended. From 1 on, new ones are refused, and more ended.
 _SETTLING_SECONDS = 0.5  # Until reports show the effect of ending streams
-_CATCH_UP_SECONDS = 3.0  # Enough are ended for the rest to catch up in this time.
+_CATCH_UP_SECONDS = 3.5  # Enough are ended for the rest to catch up this long after they fell behind.
 _LEAST_KEPT = 0.45  # One review keeps at least this share.
 _FORGETTING = 0.97  # What a worker has carried counts for less with each report.
 _LEAST_PACE = 1.12  # Streams that are too late must catch up at least at this pace.
@@ -129,7 +129,8 @@ class Capacity:
         """Ends the newest streams of the late workers, always from the owner that has most live sessions."""
         candidates: defaultdict[str, list[Stream]] = defaultdict(list)
         for report in reports:
-            kept = report.carried / max(1 + report.delays.seconds / _CATCH_UP_SECONDS, _LEAST_PACE)
+            seconds_left = max(report.too_late_since + _CATCH_UP_SECONDS - report.heard_at, 1)
+            kept = report.carried / max(1 + report.delays.seconds / seconds_left, _LEAST_PACE)
             self._excess += max(report.sessions - max(kept, _LEAST_KEPT * report.sessions), 0)
             report.ended_at = self._clock()
             for stream in self._open(report.delays):
