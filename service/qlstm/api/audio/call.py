@@ -162,7 +162,7 @@ class Call:
         self.rate, self.channels, self.strength = query.sample_rate, query.channels, query.strength
         self._form = encoding(query.encoding)
         self.frame_bytes = self.channels * self._form.width  # A sample of each channel
-        self.number = self.delay = self.sessions = 0
+        self.number = self.delay = self.window = self.sessions = 0
         self.most_steps = SHORT_STEPS  # In one row
         self._filter: _Stage | None = None
         self._detector: _Stage | None = None
@@ -192,6 +192,7 @@ class Call:
             hearing = service.outbox.lane(_DetectorLane, model, self._owner, self._form.samples, form, rate)
             self._detector, self._window = _Stage(self, hearing), hearing.step / hearing.model_rate
             self._turns = Turns(query, self._window)
+            self.window = self.delay + math.ceil((self._window + hearing.to_model.reach / rate) * self.rate - 1e-9)
             self._judged = (self._window + _LOOKAHEAD_SECONDS) * self.rate * self.frame_bytes + self.frame_bytes
         self._stages = stages = [stage for stage in (self._filter, self._detector) if stage is not None]
         self.sessions = len(stages) * self.channels

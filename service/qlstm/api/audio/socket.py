@@ -59,7 +59,7 @@ class CallSocket:
             self._opening = None
         answer(None)
         self._pace.sessions, self._service.live.paces[call.number] = call.sessions, self._pace
-        self.on_event({"type": "ready", "id": uuid.uuid4().hex, "delay": call.delay})
+        self.on_event({"type": "ready", "id": uuid.uuid4().hex, "delay": call.delay, "window": call.window})
         self._socket.release()
 
     def on_message(self, message: Payload | str, size: int) -> None:
