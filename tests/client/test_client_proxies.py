@@ -11,6 +11,7 @@ import httpx
 import numpy as np
 import pytest
 
+from calling import gain
 from client_models import CODES, EXPECTED, MODEL
 from either_client import connect  # noqa: F401
 from qlstm.client.plans import Settings
@@ -38,6 +39,7 @@ class Forwarding(socketserver.BaseRequestHandler):
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     write_bundle(MODEL, folder / "small.safetensors")
+    write_bundle(gain(1), folder / "same.safetensors")
     with serve(folder) as server:
         yield server
 
@@ -74,6 +76,11 @@ def test_requests_and_streams_choose_alike(connect, server, proxy, monkeypatch, 
     with client.stream("small") as stream:
         np.testing.assert_array_equal(stream.step(CODES[0]), EXPECTED[0])
     assert proxy.methods == ({"GET", "CONNECT"} if used else set())
+    proxy.methods.clear()
+    with client.call(filter="same", sample_rate=16000) as call:
+        call.send(bytes(64))
+        assert call.receive() == bytes(64)
+    assert proxy.methods == ({"CONNECT"} if used else set())
 
 
 @pytest.mark.parametrize("url", ["http://a.test:81", "https://b.a.test", "https://ba.test", "http://[::1]:81"])

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import qlstm
+from calling import gain
 from client_models import CODES, EXPECTED, MODEL
 from either_client import connect  # noqa: F401
 from qlstm import client as errors
@@ -24,6 +25,7 @@ X, Y = CODES[0], EXPECTED[0]
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tls")
     write_bundle(MODEL, folder / "small.safetensors")
+    write_bundle(gain(1), folder / "same.safetensors")
     request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes"
     leaf = "-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
     for options in (
@@ -52,6 +54,9 @@ def test_a_private_authority_serves_requests_and_streams(connect, server, folder
         np.testing.assert_array_equal(session.sequence(X), Y)
         np.testing.assert_array_equal(stream.step(X), Y)
         np.testing.assert_array_equal(packed.step(packed.open(3).handles, CODES).output, EXPECTED)
+    with client.call(filter="same", sample_rate=16000) as call:
+        call.send(bytes(64))
+        assert call.receive() == bytes(64)
 
 
 def test_a_stream_sends_far_ahead_while_it_is_answered(connect, server, folder):
@@ -67,7 +72,7 @@ def test_a_stream_sends_far_ahead_while_it_is_answered(connect, server, folder):
 
 def test_an_unknown_authority_is_refused_by_name(connect, server):
     client = connect(server.url, retries=0)
-    for opener in (client.session, client.stream):
+    for opener in (client.session, client.stream, lambda name: client.call(filter=name, sample_rate=16000)):
         with pytest.raises(errors.ConnectionFailed, match="certificate verify failed"):
             opener("small")
 

@@ -18,15 +18,18 @@ from qlstm.client.errors import (
     UnknownModel,
     UnknownSession,
 )
+from qlstm.client.live import AsyncCall, Call
 from qlstm.client.streams import Rows, Status
 from qlstm.errors import InvalidInput, QlstmError
 
 __all__ = [
     "AnswerDropped",
+    "AsyncCall",
     "AsyncClient",
     "AsyncPackedStream",
     "AsyncSession",
     "AsyncStream",
+    "Call",
     "Client",
     "Conflict",
     "ConnectionFailed",

@@ -4,7 +4,7 @@ import asyncio
 import ssl
 from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
 from functools import cached_property
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar, Unpack
 
 import httpx
 from numpy.typing import ArrayLike, DTypeLike
@@ -12,8 +12,10 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import WebSocketException
 
 from qlstm.client import calls, owned, plans
-from qlstm.client.calls import Audio, Fields, Input, Output
+from qlstm.client.call_socket import CallOptions, FilterOptions, SpeechOptions
+from qlstm.client.calls import Audio, Fields, Input, Output, Recording
 from qlstm.client.encodings import AudioFormat, Encoding
+from qlstm.client.live import AsyncCall
 from qlstm.client.plans import (
     DEFAULT_URL,
     Alone,
@@ -44,7 +46,11 @@ class _Closing:
         await self.close()
 
 
-Opened = TypeVar("Opened", bound=_Closing)
+class _Closable(Protocol):
+    async def close(self) -> None: ...
+
+
+Opened = TypeVar("Opened", bound=_Closable)
 
 
 class Opening(Generic[Opened]):
@@ -164,6 +170,21 @@ class AsyncClient(_Closing):
     ) -> "Opening[AsyncPackedStream]":
         stream = AsyncPackedStream(self._settings, output_dtype)
         return Opening(lambda: stream._start(stream._hello(model, version, sample_rate)))
+
+    def call(self, *, sample_rate: int, **options: Unpack[CallOptions]) -> Opening[AsyncCall]:
+        return Opening(lambda: AsyncCall.open(self._settings, {"sample_rate": sample_rate, **options}))
+
+    async def clean(
+        self, recording: Recording, *, filter: str, sample_rate: int | None = None, **options: Unpack[FilterOptions]
+    ) -> bytes:
+        query = {"filter": filter, "sample_rate": sample_rate, **options}
+        return await self._run(calls.clean(self._settings, recording, query))
+
+    async def find_speech(
+        self, recording: Recording, *, detect: str, sample_rate: int | None = None, **options: Unpack[SpeechOptions]
+    ) -> Fields:
+        query = {"detect": detect, "sample_rate": sample_rate, **options}
+        return await self._run(calls.find_speech(self._settings, recording, query))
 
     async def close(self) -> None:
         await self._http.aclose()

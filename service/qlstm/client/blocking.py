@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import httpx
 from numpy.typing import ArrayLike, DTypeLike
@@ -14,8 +14,10 @@ from websockets.exceptions import WebSocketException
 from websockets.sync.client import connect
 
 from qlstm.client import calls, owned, plans
-from qlstm.client.calls import Audio, Fields, Input, Output
+from qlstm.client.call_socket import CallOptions, FilterOptions, SpeechOptions
+from qlstm.client.calls import Audio, Fields, Input, Output, Recording
 from qlstm.client.encodings import AudioFormat, Encoding
+from qlstm.client.live import Call
 from qlstm.client.plans import (
     DEFAULT_URL,
     Alone,
@@ -154,6 +156,24 @@ class Client(_Closing):
         stream = PackedStream(self._settings, output_dtype)
         stream._run(stream._hello(model, version, sample_rate))
         return stream
+
+    def call(self, *, sample_rate: int, **options: Unpack[CallOptions]) -> Call:
+        """Live audio through a `filter`, a detector (`detect`) or both. docs/audio.md has the options."""
+        return Call(self._settings, {"sample_rate": sample_rate, **options})
+
+    def clean(
+        self, recording: Recording, *, filter: str, sample_rate: int | None = None, **options: Unpack[FilterOptions]
+    ) -> bytes:
+        """A WAV file of what the filter makes of a recording. Samples without a header come back in their own form."""
+        query = {"filter": filter, "sample_rate": sample_rate, **options}
+        return self._run(calls.clean(self._settings, recording, query))
+
+    def find_speech(
+        self, recording: Recording, *, detect: str, sample_rate: int | None = None, **options: Unpack[SpeechOptions]
+    ) -> Fields:
+        """Its `speech` is a list with the `start` and `end` of each turn, in seconds."""
+        query = {"detect": detect, "sample_rate": sample_rate, **options}
+        return self._run(calls.find_speech(self._settings, recording, query))
 
     def close(self) -> None:
         """End the HTTP connections. Sessions stay open."""

@@ -3,6 +3,8 @@
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
+from os import PathLike
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
@@ -23,6 +25,7 @@ Array = NDArray[Any]
 Fields = dict[str, Any]
 Audio = ArrayLike | Bytes
 Input = Audio | Mapping[str, ArrayLike]  # All ports in one array, or each by its name
+Recording = Bytes | str | PathLike[str]  # A file's content, or its path
 Output = Any  # An array for an array, and a dictionary of arrays by port name for a mapping
 
 BINARY = "application/octet-stream"
@@ -166,6 +169,19 @@ def restore(settings: Settings, snapshot: bytes, session_id: str | None) -> Plan
     path = f"{session_path(new_id() if session_id is None else session_id)}/state?step=0"
     # There is no token yet, so this is what keeps a late attempt from overwriting a later session.
     return fields_of((yield from exchange(settings, "PUT", path, snapshot, BINARY, {"if-none-match": "*"})))
+
+
+def clean(settings: Settings, recording: Recording, query: Fields) -> Plan[bytes]:
+    return (yield from _post_audio(settings, recording, query)).content
+
+
+def find_speech(settings: Settings, recording: Recording, query: Fields) -> Plan[Fields]:
+    return fields_of((yield from _post_audio(settings, recording, query)))
+
+
+def _post_audio(settings: Settings, recording: Recording, query: Fields) -> Plan[httpx.Response]:
+    body = Path(recording).read_bytes() if isinstance(recording, str | PathLike) else bytes(recording)
+    return exchange(settings, "POST", with_query("/v1/audio", **query), body, BINARY)
 
 
 def with_query(path: str, **parameters: object) -> str:

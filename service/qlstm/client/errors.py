@@ -127,3 +127,7 @@ def steps_lost(session_id: str, step: int) -> QlstmError:
     message = f"session {session_id!r} is at step {step}, and later steps may have been lost"
     remedy = "open it with accept_lost_steps=True, and send on from there or reset it"
     return error_from(None, {"error": f"{message}; {remedy}", "code": "steps_lost", "step": step})
+
+
+def call_ended() -> QlstmError:
+    return InvalidInput("the call has ended; expected a new one for more audio")

@@ -3,6 +3,7 @@
 A shell does it, blocking or not, and sends the result back or throws its error in.
 """
 
+import os
 import random
 import ssl
 import time
@@ -88,6 +89,8 @@ class Settings:
             raise InvalidInput("the URL holds a user name or password; expected an API key apart from it")
         if url.scheme not in ("http", "https") or not url.host or url.query or url.fragment:
             raise InvalidInput(f"the URL is {self.url!r}; expected one like {DEFAULT_URL}")
+        if self.api_key is None:
+            self.api_key = _key_from_environment()
         if self.api_key is not None and not (self.api_key and all("!" <= letter <= "~" for letter in self.api_key)):
             raise InvalidInput("the API key is empty or holds a space or special character; expected printable ASCII")
         for name in ("retries", "patience", "replay_bytes"):
@@ -122,7 +125,7 @@ class Settings:
     @property
     def socket_options(self) -> dict[str, Any]:
         return {
-            "uri": f"ws{self.url.removeprefix('http')}/v1/stream",
+            "uri": self.socket_url("/v1/stream"),
             "additional_headers": self.headers,
             "ssl": self.tls,
             "proxy": self.proxy,
@@ -133,8 +136,19 @@ class Settings:
             "max_queue": None,  # Replies are always taken, so a send never waits on its own caller's receive.
         }
 
+    def socket_url(self, path: str) -> str:
+        return f"ws{self.url.removeprefix('http')}{path}"
+
     def unreachable(self, error: Exception) -> ConnectionFailed:
         return ConnectionFailed(f"no reply from {self.url}: {str(error) or type(error).__name__}")
+
+
+def _key_from_environment() -> str | None:
+    """Takes OWNER:KEY too, since the server reads the same variable."""
+    given = os.environ.get("QLSTM_API_KEY", "").strip()
+    if "," in given:
+        raise InvalidInput("QLSTM_API_KEY holds several keys; expected one, or an api_key that says which")
+    return given.rpartition(":")[2] or None
 
 
 def segment(name: str) -> str:
