@@ -59,9 +59,13 @@ if __name__ == "__main__":
     parser.add_argument("noisy")
     parser.add_argument("clean")
     parser.add_argument("--url", default="http://127.0.0.1:8000")
+    parser.add_argument("--strength", type=float, default=1.0, help="from 0, the input, to 1, the filter's output")
     args = parser.parse_args()
     rate = soundfile.info(args.noisy).samplerate
-    heard = asyncio.run(call(in_real_time(args.noisy, rate), rate, NoiseFilter(args.url), VoiceDetector(args.url)))
+    noise, voice = NoiseFilter(args.url, strength=args.strength), VoiceDetector(args.url)
+    heard = asyncio.run(call(in_real_time(args.noisy, rate), rate, noise, voice))
+    for fault in heard.faults:
+        print(fault)
     for index, sample in enumerate(heard.turns):
         print(f"{sample / rate:6.2f} s  speech {'ends' if index % 2 else 'starts'}")
     soundfile.write(args.clean, np.frombuffer(heard.audio, np.int16), rate)

@@ -80,15 +80,3 @@ def _lateness(rate_in: int, rate_out: int) -> int:
     response = _stream(rate_in, rate_out).resample_chunk(click, last=True).astype(np.float64)
     centre = float(response @ np.arange(len(response)) / response.sum())
     return max(0, round(centre * rate_in / rate_out - middle))
-
-
-@lru_cache(64)
-def longest_hold(rate_in: int, rate_out: int) -> float:
-    """The most seconds by which a Resampler's output is behind its input."""
-    if rate_in == rate_out:
-        return 0.0
-    resampler, packet, longest = Resampler(rate_in, rate_out), np.zeros(-(-rate_in // 1000), np.float32), 0.0
-    for _ in range(300):
-        resampler.feed(packet)
-        longest = max(longest, resampler.mark.taken / rate_in - resampler.mark.given / rate_out)
-    return longest + len(packet) / rate_in

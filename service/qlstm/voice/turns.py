@@ -40,6 +40,9 @@ class Turns:
         """The turn so far, or the one that has just ended, after its padding."""
         return b"".join(self._windows)
 
+    def replace_audio(self, windows: list[bytes]) -> None:
+        self._windows = deque(windows)
+
     def add(self, window: bytes, probability: float) -> bool:
         """Whether speech started or ended with this window."""
         rules = self._rules
