@@ -31,7 +31,7 @@ from qlstm.model import Array, Model
 Step = Callable[[Array], tuple[float, Array]]  # From PCM [sessions, hop] to the seconds that it took, and the output
 Timer = Callable[[float], float]  # Measures for so many seconds, and gives the median in microseconds
 CHECKED_STEPS, VOICES = 12, 3
-TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, None: 0.03}  # Silero's own LSTM is int8, behind a front end that rounds.
+TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, None: 0.03}  # None is Silero's own, whose LSTM has int8 weights.
 ROUNDS = 3
 
 
@@ -163,7 +163,7 @@ def _rows(device: Device, cases: Sequence[Case], folder: Path | None, seconds: f
 def _row(case: Case, model: Model, times: dict[str, float]) -> str:
     ours = times.pop("")
     rate = case.sessions / ours * 1e6
-    cells = [case.name, case.precision or "int8 LSTM", f"{case.sessions:,}", f"{ours:,.0f}", f"{rate:,.0f}"]
+    cells = [case.name, case.precision or "int8-weights LSTM", f"{case.sessions:,}", f"{ours:,.0f}", f"{rate:,.0f}"]
     cells.append(f"{rate * model.input.size / (model.sample_rate or 1):,.0f}")
     best = min(times, key=times.__getitem__, default=None)
     cells += ["", "", ""] if best is None else [f"{times[best]:,.0f}", f"{times[best] / ours:.2f}x", best]

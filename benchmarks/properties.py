@@ -20,7 +20,7 @@ from qlstm.model import Array
 OFF_GRID = {Layer(257, 200): Layer(320, 256), Layer(40, 1000, 300): Layer(64, 1024, 320)}
 SCALED = (Layer(128, 128), Layer(512, 512))
 SILERO_BATCH, SILERO_SESSIONS = 8192, 1_000_000
-SILERO_TOLERANCE = 0.02  # Its float front end may round a value into the next int8 code.
+SILERO_TOLERANCE = 0.02  # Devices may multiply its int8 weights in 16 bits.
 
 
 def measure_properties(device: Device, seconds: float) -> Iterator[tuple[str, str]]:

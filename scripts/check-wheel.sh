@@ -24,10 +24,9 @@ cd "$work"
 for requirement in "$(echo qlstm_serve-*.whl)[convert]" "qlstm-serve[convert] @ git+file://$work/source"; do
     venv/bin/pip install --no-compile --constraint "$root/requirements/run.txt" "$requirement"
     installed=$(echo venv/lib/python*/site-packages/qlstm)
-    diff --recursive --exclude kernels --exclude recipes source/service/qlstm "$installed"
+    diff --recursive --exclude kernels source/service/qlstm "$installed"
     diff --recursive source/kernels "$installed/kernels"
-    diff --recursive --exclude README.md --exclude '*.safetensors' source/models "$installed/recipes"
-    test ! -e "$installed/recipes/local.safetensors"
+    test -z "$(find "$installed" -name "*.safetensors")"
 
     "$root/scripts/set-up-opencl.sh" venv/bin/python
     venv/bin/python "$root/scripts/use_installed.py"

@@ -11,6 +11,7 @@ import zipfile
 from dataclasses import replace
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -54,13 +55,13 @@ def test_pull_builds_the_bundle_that_the_demo_serves(demo, tmp_path):
     bundle = read_bundle(tmp_path / BUNDLE)
     model = bundle.model
     assert (model.input.size, model.output.size, model.sample_rate) == (512, 1, 16000)
-    assert [layer.precision for layer in model.layers if layer.kind == "lstm"] == ["int8"]
+    assert [layer.precision for layer in model.layers if layer.kind == "lstm"] == ["int8-weights"]
     assert model.layers[0].fresh_state()["context"].size == 64
     assert demo[0].http.get("/v1/models/silero-vad").json()["version"] == bundle.version
 
 
 @pytest.mark.exactness
-def test_it_decides_as_onnx_runtime_on_speech_kept_out_of_calibration(shared, demo, tmp_path):
+def test_it_decides_as_onnx_runtime_on_speech(shared, demo, tmp_path):
     server, folder = demo
     recording = shared / "models/speech/speech_16k.wav"
     expected = np.load(shared / "models/speech/expected.npz")["prob"].ravel()
@@ -71,7 +72,7 @@ def test_it_decides_as_onnx_runtime_on_speech_kept_out_of_calibration(shared, de
     served = np.array([server.call("POST", f"{session}/step", input=step)["output"] for step in pcm])
     for output in (from_file, served):
         same = (output.ravel() > 0.5) == (expected > 0.5)
-        assert same[len(same) // 2 :].mean() >= 0.995
+        assert same.mean() >= 0.995
 
 
 def test_the_demo_pulls_only_once(only_source, tmp_path):
@@ -111,6 +112,17 @@ def silero_files(tmp_path_factory):
         for file, data in Recipe.named(name).download().items():
             (folder / file).write_bytes(data)
     return folder
+
+
+def test_silero_hears_loud_quiet_offset_and_telephone_speech(silero_files):
+    speech, rate = soundfile.read(Path(__file__).parents[1] / "fixtures/noisy_speech.flac", dtype="float32")
+    telephone = soxr.resample(soxr.resample(speech, rate, 8000), 8000, rate)
+    forms = [speech * gain for gain in (0.01, 0.1, 1, 3, 10, 30)] + [speech - speech.mean(), speech + 0.3, telephone]
+    steps = np.clip([form[: 250 * 512].reshape(-1, 512) for form in forms], -1, 1)
+    recipe = Recipe.named("silero-vad")
+    files = recipe.read_from(silero_files)
+    ours, right = (reference.run(recipe.build(files, precision), steps) > 0.5 for precision in (None, "fp32"))
+    assert right.any() and (ours == right).mean(axis=(1, 2)).min() >= 0.97
 
 
 @pytest.mark.exactness

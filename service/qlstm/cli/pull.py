@@ -32,7 +32,7 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
         "--precision",
         type=str.lower,
         choices=("int8-weights", "fp16", "fp32"),
-        help="of the matrices (default: fp32, and an int8 LSTM for silero-vad)",
+        help="of the matrices (default: fp32, and int8-weights for silero-vad's LSTM)",
     )
     parser.add_argument(
         "-o",

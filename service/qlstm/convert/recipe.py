@@ -1,10 +1,8 @@
 """The ready-made models. Each is built from its makers' files as a user would build one: see docs/graphs.md."""
 
-import json
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from importlib import resources
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +10,7 @@ import numpy as np
 from qlstm.convert import Options, convert_file
 from qlstm.convert.deepfilternet import deepfilternet3
 from qlstm.convert.downloads import InArchiveOnGitHub, InWheel, MakersFile, OnGitHub, download
-from qlstm.convert.quantize import Ranges, quantize
+from qlstm.convert.quantize import quantize
 from qlstm.errors import InvalidInput
 from qlstm.model import Graph, Model
 
@@ -58,7 +56,7 @@ def gtcrn(folder: Path) -> Model:
 class Recipe:
     files: tuple[MakersFile, ...]
     make: Callable[[Path], Model]  # from a folder that holds the files
-    ranges_file: str | None = None  # in `qlstm.recipes`. With one, the LSTMs become int8.
+    lstm_precision: str | None = None
 
     @staticmethod
     def named(name: str) -> "Recipe":
@@ -83,19 +81,10 @@ class Recipe:
         model = self.float_model(files)
         if precision:
             return quantize(model, precision)
-        if not self.ranges_file:
-            return model
-        measured = iter(json.loads(resources.files("qlstm.recipes").joinpath(self.ranges_file).read_text("utf-8")))
-        kinds = tuple(layer.kind for layer in model.layers)
-        layers = tuple(
-            {name: (low, high) for name, (low, high) in next(measured).items()} if kind == "lstm" else {}
-            for kind in kinds
-        )
-        return quantize(model, "int8", Ranges(kinds, layers), only={"lstm"})
+        return quantize(model, self.lstm_precision, only={"lstm"}) if self.lstm_precision else model
 
 
 def _of_silero(name: str, sha256: str) -> MakersFile:
-    # Other releases have other weights, which the measured ranges do not fit.
     return InWheel(requirement="silero-vad==6.3", path=f"silero_vad/data/{name}", sha256=sha256)
 
 
@@ -127,7 +116,8 @@ RECIPES = {
             ),
         ),
         silero_vad,
-        ranges_file="silero-vad.ranges.json",
+        # Its LSTM's input grows with the audio's level, so no calibrated range fits both loud and quiet calls.
+        lstm_precision="int8-weights",
     ),
     "silero-vad-8k": Recipe(
         (_of_silero("silero_vad.onnx", "f6f4407b41e05e277e7f5cfd9b9ae957b1dfe763c6076a934734c0b448e09b31"),),
