@@ -73,8 +73,15 @@ def test_a_stream_sends_far_ahead_while_it_is_answered(connect, server, folder):
 def test_an_unknown_authority_is_refused_by_name(connect, server):
     client = connect(server.url, retries=0)
     for opener in (client.session, client.stream, lambda name: client.call(filter=name, sample_rate=16000)):
-        with pytest.raises(errors.ConnectionFailed, match="certificate verify failed"):
+        with pytest.raises(errors.ConnectionFailed, match=r"(?i)certificate.verify.failed"):
             opener("small")
+
+
+def test_a_call_checks_the_servers_name(connect, server, folder):
+    trust = ssl.create_default_context(cafile=folder / "ca.pem")
+    client = connect(server.url.replace("127.0.0.1", "localhost"), retries=0, ssl_context=trust)
+    with pytest.raises(errors.ConnectionFailed, match="mismatch"):
+        client.call(filter="same", sample_rate=16000)
 
 
 def test_a_context_is_never_silently_unused():

@@ -20,6 +20,7 @@ _STEADY_SECONDS = 10  # After a call that lasted this long, the pauses start ane
 _ATTEMPT_SECONDS = 2.0  # For an attempt to connect, which the audio does not wait for
 _START_SECONDS = 1.0  # For the first attempt, where no audio is waiting yet
 _NEAR_SECONDS = 0.005  # Up to this round trip, each frame waits for its own answer.
+_HANDSHAKES = 3  # Of TCP, TLS and the WebSocket
 _MOST_PINGS = 5
 _SHORTEST_FRAME, _LONGEST_FRAME = 0.01, 0.05
 
@@ -83,9 +84,9 @@ class Link:
     async def start(self, *, has_audio: bool = False) -> None:
         """Waits for the first attempt. A server that is away is no error, but a wrong key or model is."""
         self.open()
-        deadline = self._target.deadline
+        seconds = self._target.deadline + _HANDSHAKES * (self._target.round_trip or 0)
         try:
-            await asyncio.wait_for(self._tried.wait(), deadline if has_audio else max(deadline, _START_SECONDS))
+            await asyncio.wait_for(self._tried.wait(), seconds if has_audio else max(seconds, _START_SECONDS))
         except TimeoutError:
             self._report(self._lateness())
         if self.refusal is not None:

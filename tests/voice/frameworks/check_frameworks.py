@@ -9,7 +9,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
@@ -198,6 +197,8 @@ def test_the_call_goes_on_after_an_outage(example, folder, shared, caplog, outag
             async for packet in say(np.zeros(PACKET, np.int16)):
                 yield packet
         await returning
+        async for packet in say(np.zeros(RATE, np.int16)):  # It ends the turn that was under way.
+            yield packet
         marks["back"] = PACKET * len(sent)
         async for packet in say(speech):
             yield packet
@@ -261,9 +262,8 @@ def test_livekits_pre_connect_buffer_leaves_the_call_alone(server, monkeypatch, 
             clean = noise._process(frame)
             await asyncio.sleep(0.05)
             if index == 3:
-                buffer, began = frames_of(noisy, rate), time.monotonic()
+                buffer = frames_of(noisy, rate)
                 found = list(_ParticipantAudioInputStream._apply_audio_processor(Mock(_processor=noise), buffer))
-                print(f"\nthe loop stalled for {1000 * (time.monotonic() - began):.0f} ms")
                 await asyncio.sleep(0)
         noise._close()
         return clean, len(found) == len(buffer) and found[-1] is buffer[-1]
