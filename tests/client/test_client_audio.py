@@ -79,7 +79,11 @@ def test_the_resampler_is_prompt_lined_up_and_blind_to_cuts(rate, most_ms, outwa
 @pytest.mark.parametrize("law, codes, pcm", [("mulaw", b"\0\x80\xff", 32124), ("alaw", b"\x2a\xaa\xd5", 32256)])
 def test_g711_has_the_standard_s_ends(law, codes, pcm):
     audio_format = AudioFormat(encoding=law)
-    assert (audio_format.decode(audio_format.split(codes)[0]) * 32768).tolist() == [-pcm, pcm, 8 * (law == "alaw")]
+    assert (audio_format.decode(audio_format.split(codes)[0]).ravel() * 32768).tolist() == [
+        -pcm,
+        pcm,
+        8 * (law == "alaw"),
+    ]
     assert audio_format.encode(np.float32([-2, 2, 0]), BYTES) == codes
 
 
@@ -95,7 +99,9 @@ def test_audio_comes_back_in_the_caller_s_format_however_it_is_cut(client, way, 
             answers.append(b"".join([*map(opened.chunk, parts), opened.flush()]))
             opened.chunk(data[:999])
             opened.reset()
-    whole, cut = (audio_format.decode(audio_format.split(each)[0])[round(LAG * rate / RATE) :] for each in answers)
+    whole, cut = (
+        audio_format.decode(audio_format.split(each)[0]).mean(axis=1)[round(LAG * rate / RATE) :] for each in answers
+    )
     assert len(whole) == len(x) and snr(whole, 2 * x) > 20
     np.testing.assert_allclose(cut, whole, rtol=0, atol=1 / 32768)  # Float layers round by the batch.
 

@@ -10,15 +10,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qlstm import wire
-from qlstm.client.encodings import BYTES, AudioFormat, Bytes
+from qlstm.client.encodings import BYTES, AudioFormat, Bytes, check_no_header
 from qlstm.client.resampler import NO_SAMPLES, Mark, Resampler, Samples
 from qlstm.errors import InvalidInput
+
+_CANCELLED = 0.1  # of the power that unrelated channels would mix to
+_SECONDS_TO_JUDGE = 0.1
+_SILENT_POWER = 1e-5  # Below -50 dB there is only hum or noise to lose.
 
 
 class _Progress(NamedTuple):
     cut: bytes = b""  # The start of a frame that the last packet split
     frames: int = 0  # Since the recording began
     form: str = "float32"  # Of the last packet
+    mixed: float = 0  # The energy of the channels' mean, since the recording began
+    unrelated: float = 0  # What that would be if the channels were unrelated
 
 
 class Packet(NamedTuple):
@@ -56,6 +62,7 @@ class Converter:
         self.output_size = sum(int(np.prod(port["shape"])) for port in model["outputs"])
         theirs, ours = model["sample_rate"], int(audio_format.sample_rate or model["sample_rate"])
         self.native, self._resamples = audio_format.is_native(theirs), ours != theirs
+        self._frames_to_judge = _SECONDS_TO_JUDGE * ours
         self.lag: int = round(model["lag"] * ours / theirs)
         self._inward, self._outward = Resampler(ours, theirs), Resampler(theirs, ours)
         self._progress = _Progress()
@@ -70,14 +77,29 @@ class Converter:
     def take(self, audio: Bytes | NDArray[Any]) -> Packet:
         progress, mark = self._progress, self._inward.mark
         if isinstance(audio, Bytes):
+            check_no_header(audio)
             (values, cut), form = self._format.split(progress.cut + bytes(audio)), BYTES
         elif progress.cut:
             raise InvalidInput("the last packet ended within a frame; expected bytes that finish it", code="wrong_type")
         else:
             values, cut, form = audio, b"", self._output_dtype or audio.dtype.name
-        samples = self._format.decode(values)
-        self._progress = _Progress(cut, progress.frames + len(samples), form)
+        frames = self._format.decode(values)
+        samples = frames.mean(axis=1)
+        after = progress._replace(cut=cut, frames=progress.frames + len(samples), form=form)
+        self._progress = self._check_mix(after, frames, samples) if frames.shape[1] > 1 and len(frames) else after
         return Packet(self._inward.feed(samples), form, (progress, mark))
+
+    def _check_mix(self, progress: _Progress, frames: Samples, mean: Samples) -> _Progress:
+        """Adds a packet's energy, and refuses it if the channels have cancelled over the recording so far."""
+        mixed = progress.mixed + float(mean.var()) * len(mean)
+        unrelated = progress.unrelated + float(frames.var(axis=0).mean()) * len(mean) / frames.shape[1]
+        heard = progress.frames >= self._frames_to_judge and unrelated > _SILENT_POWER * progress.frames
+        if heard and mixed < _CANCELLED * unrelated:
+            raise InvalidInput(
+                f"the {frames.shape[1]} channels cancel when mixed, as they do when one is wired the other way round; "
+                "send only one"
+            )
+        return progress._replace(mixed=mixed, unrelated=unrelated)
 
     def end(self, buffered: int) -> Packet:
         """What the resampler held, and silence that brings the last output out. `buffered` await a whole step."""

@@ -34,16 +34,22 @@ _LONGEST_RETRY_AFTER = 30
 
 
 def as_tensor(values: Audio) -> Array:
-    """An array keeps its type. Lists are real values, as they are on the wire."""
+    """An array keeps its type. Lists and Python's numbers are real values, and a masked value is NaN."""
     if isinstance(values, bytes | bytearray):
         message = "the input is bytes; expected an array, since only a session or a simple stream takes raw audio"
         raise InvalidInput(message, code="wrong_type")
-    if not isinstance(values, list | tuple) or (values and isinstance(values[0], np.ndarray | np.generic)):
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        values = np.where(values.mask, np.float32(np.nan), values.data)
+    if isinstance(values, list | tuple) and values and isinstance(values[0], np.ndarray | np.generic):
+        values = [
+            as_tensor(each).reshape(each.shape) if isinstance(each, np.ma.MaskedArray) else each for each in values
+        ]
         dtype = None
     else:
-        dtype = np.float32
+        real = isinstance(values, list | tuple | int | float) and not isinstance(values, np.generic)
+        dtype = np.float32 if real else None
     try:
-        return np.asarray(values, dtype)
+        return np.atleast_1d(np.asarray(values, dtype))
     except (TypeError, ValueError) as error:
         raise InvalidInput(f"the input is no array of numbers: {error}", code="wrong_type") from None
 

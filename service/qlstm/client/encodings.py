@@ -1,6 +1,7 @@
-"""How a caller's audio is written, and its way to real mono samples and back."""
+"""How a caller's audio is written, and its way to real samples and back."""
 
 import io
+import re
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal, TypeGuard
@@ -21,6 +22,21 @@ _RANGES = {"sample_rate": (100, 768_000), "channels": (1, 64)}
 _MAX_SAMPLE = (
     8  # The server's limit. Checked here too, since the resampler would pass a bad sample on to later packets.
 )
+# These start WAV, AIFF, AU, FLAC, Ogg, MP3, MP4 and WebM files, and are too long to turn up in samples by chance.
+_FILE_HEADER = re.compile(
+    rb"(RIF[FX]|RF64)....WAVE|FORM....AIF|\.snd\0\0|fLaC.\0\0|OggS\0\x02|ID3[\x02-\x04]\0.\0|\0\0\0.ftyp"
+    rb"|\x1aE\xdf\xa3.{1,8}B\x86",
+    re.DOTALL,
+)
+
+
+def check_no_header(packet: Bytes) -> None:
+    if _FILE_HEADER.match(bytes(packet[:16])):
+        raise InvalidInput(
+            "the audio starts with a file's header; expected bare samples. Read the file first, as soundfile.read "
+            "does, and state its sample_rate and channels",
+            code="wrong_type",
+        )
 
 
 def is_raw(values: object) -> TypeGuard[Bytes]:
@@ -59,15 +75,14 @@ class AudioFormat:
         return np.frombuffer(data[:end], dtype), data[end:]
 
     def decode(self, values: NDArray[Any]) -> Samples:
-        """From [frames, channels], or interleaved samples, to the channels' mean."""
+        """From [frames, channels], or interleaved samples, to real [frames, channels]."""
         channels = self.channels or 1
         if values.ndim == 0 or values.size % channels or (values.ndim > 1 and values.shape[-1] != channels):
             message = (
                 f"the audio has shape {list(values.shape)}; expected [frames, {channels}], or whole frames in a row"
             )
             raise InvalidInput(f"{message}, since channels is {channels}", code="wrong_shape")
-        mono: Samples = self._real(values.ravel()).reshape(-1, channels).mean(axis=1)
-        return mono
+        return self._real(values.ravel()).reshape(-1, channels)
 
     def encode(self, samples: Samples, form: str) -> NDArray[Any] | bytes:
         """As bytes, or as an array of the type `form`. Every channel gets the same samples."""

@@ -8,7 +8,7 @@ from typing import Self
 
 from qlstm.client.call_socket import MOST_MESSAGE_BYTES, CallSocket, check_strength
 from qlstm.client.calls import Fields
-from qlstm.client.encodings import Bytes, is_raw
+from qlstm.client.encodings import Bytes, check_no_header, is_raw
 from qlstm.client.errors import Overloaded, TooLarge, Unavailable, call_ended
 from qlstm.client.loop_thread import LoopThread
 from qlstm.client.plans import Attempts, Settings
@@ -47,6 +47,7 @@ class AsyncCall:
         if not is_raw(audio):
             message = f"the audio is of type {type(audio).__name__}; expected bytes in the call's encoding"
             raise InvalidInput(message, code="wrong_type")
+        check_no_header(audio)
         if len(data := bytes(audio)) > MOST_MESSAGE_BYTES:
             raise TooLarge(f"the audio has {len(data)} bytes; expected at most {MOST_MESSAGE_BYTES}", code="too_large")
         await self._socket.writable.wait()

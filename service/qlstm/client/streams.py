@@ -185,6 +185,10 @@ class SimpleCore(_Numbering[Output]):
                 output = np.empty((0, self._greeting["output_size"]), dtype)
             return wire.split_ports(output, self._greeting["outputs"]) if by_name else output
 
+        if op == "chunk" and not fields["input"].size:  # A chunk cannot be empty, but every send has its reply.
+            return self._frame(lambda _: answer(None), op="sync")
+        if op == "chunk" and fields["input"].shape[1:] == (1,):  # Sound cards give mono as [frames, 1].
+            fields["input"] = fields["input"].ravel()
         return self._numbered(op, fields, answer)
 
     def _flush(self) -> Frame[Output]:
