@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from qlstm.errors import InvalidInput
 from qlstm.files import read_input, read_streams, write_csv, write_output
-from qlstm.files.table import read_table
+from qlstm.files.table import Inputs, read_table
 from qlstm.model import FloatActivation, Model, Signal
 
 CLEAN = [[0.5, -1.25, 3], [1e-3, 2, -0.75]]
@@ -93,7 +93,7 @@ def test_written_csv_reads_back_exactly_in_any_dialect(numbers, dialect):
     values, file = np.float32(numbers).reshape(-1, width), io.StringIO()
     write_csv(file, values)
     text = file.getvalue().translate({ord(","): separator, ord("."): mark})
-    np.testing.assert_array_equal(read_table(text, {width}).values, values)
+    np.testing.assert_array_equal(read_table(text, Inputs(width)).values, values)
 
 
 def test_npy_shapes(tmp_path):

@@ -9,14 +9,14 @@ from hypothesis import strategies as st
 
 from qlstm.cli import main
 from qlstm.errors import InvalidInput
-from qlstm.files import parse_csv, split_columns
+from qlstm.files import Inputs, parse_csv, split_columns
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "tables"
 CLEAN = np.float32([[0.5, -1.25], [2, 30.5]])
 
 
 def read(text, columns=None, size=2, encoding="utf-8"):
-    return parse_csv(text.encode(encoding), size, False, split_columns(columns))
+    return parse_csv(text.encode(encoding), Inputs(size), split_columns(columns))
 
 
 @pytest.mark.parametrize(("separator", "mark"), [(",", "."), (";", ","), ("\t", "."), ("|", ".")])
@@ -31,7 +31,10 @@ def test_a_column_of_times_is_left_out_with_a_note(time, separator, mark):
     text = "when,a,b\nT,0.5,-1.25\nT,2,30.5\n".translate({ord(","): separator, ord("."): mark, ord("T"): time})
     table = read(text)
     np.testing.assert_array_equal(table.values, CLEAN)
-    assert table.notes == ["left out column 1 ('when'), which holds dates or times"]
+    assert table.notes == [
+        "left out column 1 ('when'), which holds dates or times",
+        "the time is repeated on line 3; each row still runs as a step",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -72,7 +75,7 @@ def test_names_are_found_in_any_encoding(encoding):
         ("a,b,c,d\n1,2,3,4\n", None, "4 values; expected 2. Pick the model's inputs with --columns, from 'a', 'b'"),
         ("1.5,2,3,4\n", None, "4 values; expected 2. Pick the model's inputs with --columns"),
         ("t,a\n08:00,1.5\n", None, "1 values besides its date or time; expected 2"),
-        ("time,a,b\n5,1,2\n4,1,2\n", None, "3 values; expected 2"),
+        ("time,a,b\n5,1,2\n4,1,2\n6,1,2\n", None, "3 values; expected 2"),
         ("t,a,b\n08:00,ERR,ERR\n08:01,1,2\n", None, "line 2, column 2 holds 'ERR'"),
         ("t,a,b\n08:00,1,2\nTotal,1,2\n", None, "line 3, column 1 holds 'Total'"),
         ("n,a,b\n1,1,2\nTotal,1,2\n", "a,b", "line 3 starts with 'Total'"),

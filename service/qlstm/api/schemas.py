@@ -188,6 +188,7 @@ class CellsReply(BaseModel):
 class CsvReply(BaseModel):
     input: Tensor
     notes: list[str]
+    newest_first: bool = Field(False, description="The file's rows are in the reverse order of `input`")
 
 
 class SignalReply(BaseModel):

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from qlstm.cli.input_files import add_input_options, read_input_file
+from qlstm.cli.input_files import add_input_options, read_calibration
 from qlstm.cli.inspect import audio_step, summary
 from qlstm.errors import InvalidInput, InvalidModel
 
@@ -115,8 +115,10 @@ def run(arguments: argparse.Namespace) -> None:
         raise InvalidInput(f"the output is {str(arguments.output)!r}; expected a file named NAME{SUFFIX}")
     if arguments.calibrate and not arguments.precision:
         raise InvalidInput("found --calibrate without --precision; expected --precision int8, int8-weights or fp16")
-    if not arguments.calibrate and (arguments.columns, arguments.channel) != (None, None):
-        raise InvalidInput("found --columns or --channel without --calibrate; expected the files that they pick from")
+    if not arguments.calibrate and (arguments.columns, arguments.channel, arguments.by) != (None, None, None):
+        raise InvalidInput(
+            "found --by, --columns or --channel without --calibrate; expected the files that they pick from"
+        )
     if math.isnan(arguments.min_snr):
         raise InvalidInput("--min-snr is nan; expected a number of dB")
     options = Options(
@@ -152,7 +154,7 @@ def _change_precision(source: Model, arguments: argparse.Namespace) -> Model:
 
     precision = arguments.precision
     check_source(source, precision)
-    streams = [stream for path in arguments.calibrate for stream in read_input_file(path, source, arguments).streams]
+    streams, columns = read_calibration(source, arguments)
     model, report = convert_precision(
         source,
         precision,
@@ -161,6 +163,7 @@ def _change_precision(source: Model, arguments: argparse.Namespace) -> Model:
         channel_scales=arguments.channel_scales,
         min_snr=arguments.min_snr,
     )
+    model = model.with_columns(columns)
     if report is None:
         print(f"{precision} holds the source exactly, so there is no error to measure.\n")
         return model

@@ -4,30 +4,44 @@ from __future__ import annotations
 
 import argparse
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from qlstm.files import Recording
-    from qlstm.model import Model
+    from qlstm.model import Array, Model
 
 
 def add_input_options(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--columns",
         metavar="A,B,...",
-        help="a table's columns in the model's order, by name or from 1 (default: all but dates and times)",
+        help="a table's columns in the model's order, by name or from 1 (default: by the model's names, or else "
+        "all but dates and times)",
     )
+    parser.add_argument("--by", metavar="COLUMN", help="a table's column of devices, each of which is a stream")
     parser.add_argument("--channel", type=int, metavar="N", help="one channel of a .wav, from 1 (default: their mean)")
 
 
 def read_input_file(path: Path, model: Model, arguments: argparse.Namespace) -> Recording:
     from qlstm.files import read_recording, split_columns
 
-    recording = read_recording(path, model, split_columns(arguments.columns), arguments.channel)
+    recording = read_recording(path, model, split_columns(arguments.columns), arguments.channel, arguments.by)
     for text in recording.notes:
         print_note(path, text)
     return recording
+
+
+def read_calibration(model: Model, arguments: argparse.Namespace) -> tuple[list[Array], Sequence[str]]:
+    """The files' streams and their columns' names. The first header's names pick the columns of later files."""
+    streams: list[Array] = []
+    for path in arguments.calibrate:
+        recording = read_input_file(path, model, arguments)
+        streams += recording.streams
+        if recording.names and not model.columns:
+            model = model.with_columns(recording.names)
+    return streams, model.columns
 
 
 def print_note(path: Path, text: str) -> None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from qlstm.cli.input_files import add_input_options, print_note, read_input_file
 from qlstm.cli.options import add_device_settings
+from qlstm.cli.run_by_device import run_by_device
 from qlstm.errors import InvalidInput
 
 if TYPE_CHECKING:
@@ -44,6 +45,9 @@ def run(arguments: argparse.Namespace) -> None:
     from qlstm.model.clipping import count_clipped_input
 
     model = read_bundle(arguments.bundle).model
+    if arguments.by is not None:
+        run_by_device(model, arguments.input, arguments)
+        return
     recording = read_input_file(arguments.input, model, arguments)
     check_output(arguments.output, recording.steps.ndim, model)
     if arguments.output and arguments.output.exists() and arguments.output.samefile(arguments.input):
@@ -60,6 +64,8 @@ def run(arguments: argparse.Namespace) -> None:
         output = model.decode(_infer(pipeline, streams), as_audio or model.is_real(values)).reshape(
             *values.shape[:-1], -1
         )
+    if recording.timeline and not as_audio:
+        output = recording.timeline.in_file_order(output)
     if clipped := pipeline.clipped + int(count_clipped_input(model, recording.steps).sum()):
         print_note(
             arguments.input,

@@ -11,8 +11,10 @@ from qlstm.files.inputs import (
     takes_samples,
 )
 from qlstm.files.outputs import check_output, is_wav, write_csv, write_output, write_ports, write_wav
+from qlstm.files.table import Inputs
 
 __all__ = [
+    "Inputs",
     "Recording",
     "check_output",
     "checked_steps",

@@ -5,7 +5,6 @@ import re
 NUMBER = re.compile(r"[+-]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][+-]?[0-9]+)?")
 GROUPED_NUMBER = re.compile(r"[+-]?\d{1,3}([.,'\s]\d{3})+([.,]\d+)?")
 
-# Times are recognised and never read, so the order of day and month does not matter.
 _WORD = r"[^\W\d_]{3,10}\.?"
 _WEEKDAY = r"(mon|tue|wed|thu|fri|sat|sun)(\w*day)?|[a-z]{2}\."
 _DATE = rf"""(({_WEEKDAY}),?\ )?
@@ -20,7 +19,10 @@ TIME = re.compile(
     rf"{_DATE}((T|_|,?\ +)({_CLOCK}|\d\d[-.]?\d\d[-.]?\d\d){_ZONE}(\ \d{{4}})?)? | (\d+\ days?,?\ )?{_CLOCK}{_ZONE}",
     re.IGNORECASE | re.VERBOSE,
 )
-TIME_NAME = re.compile(r"(unix|elapsed)?[ _]?(time|timestamp|date|datetime|epoch)(_[mun]?s| ?[(\[].*)?", re.IGNORECASE)
+TIME_NAME = re.compile(
+    r"(unix|elapsed|utc|local)?[ _]?(time[ _]?(stamp)?|date[ _]?(time)?|epoch|unix|ts)(_([mun]?s|utc)| ?[(\[].*)?",
+    re.IGNORECASE,
+)
 SUMMARY_NAME = re.compile(r"((grand |sub)?totals?|sum(me)?|mean|average|avg|min(imum)?|max(imum)?):?", re.IGNORECASE)
 
 _NAME_WITH_DIGITS = re.compile(

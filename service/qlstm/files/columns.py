@@ -1,4 +1,4 @@
-"""The columns that a user picks, by name or by their place from 1."""
+"""The columns that a user picks, by name or by their place from 1, and those that a model knows by name."""
 
 import csv
 import re
@@ -9,6 +9,7 @@ from qlstm.files.cells import are_names
 from qlstm.files.rows import SAMPLE_ROWS, Row
 
 _PLACE = re.compile(r"[0-9]{1,9}")
+_UNIT = re.compile(r"\s*[(\[].*[)\]]$")
 _NAMES_SHOWN = 20
 
 
@@ -73,3 +74,32 @@ def find_column(column: str, names: Sequence[str], width: int) -> int:
     if len(found) > 1:
         raise InvalidInput(f"{len(found)} columns are named {column[:40]!r}; pick one by its number from 1")
     return found[0]
+
+
+def find_known(rows: list[Row], known: Sequence[str]) -> tuple[Row, list[list[int]]] | None:
+    """The header with the most of a model's names, and each name's columns in it. None where no row has any."""
+    headers = [row for row in rows[:SAMPLE_ROWS] if are_names(row.cells)] if known else []
+    found = [(header, match_names(known, names_in(header))) for header in headers]
+    best = max(found, key=lambda each: sum(map(bool, each[1])), default=None)
+    return best if best and any(best[1]) else None
+
+
+def match_names(known: Sequence[str], names: Sequence[str]) -> list[list[int]]:
+    """Each known name's columns. Capitals, spacing and a unit that only one side states matter only as a tie-break."""
+    exact: dict[str, list[int]] = {}
+    plain: dict[str, list[int]] = {}
+    without_unit: dict[str, list[int]] = {}
+    for column, name in enumerate(names):
+        for index, key in (exact, name), (plain, _plain(name)), (without_unit, _plain(_UNIT.sub("", name[:200]))):
+            index.setdefault(key, []).append(column)
+    return [
+        exact.get(name)
+        or plain.get(_plain(name))
+        or without_unit.get(_plain(name))
+        or plain.get(_plain(_UNIT.sub("", name)), [])
+        for name in known
+    ]
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_()\[\]-]", "", name.casefold()) or name

@@ -11,7 +11,8 @@ import numpy as np
 from qlstm import wire
 from qlstm.errors import InvalidInput
 from qlstm.files.columns import check_count, find_column
-from qlstm.files.table import Table, read_table
+from qlstm.files.table import Inputs, Table, read_table
+from qlstm.files.timeline import Timeline
 from qlstm.files.wav import mix, read_sound
 from qlstm.model import Array, Model, Port
 
@@ -28,10 +29,14 @@ class Recording(NamedTuple):
     sample_rate: int | None  # that `samples` counts at
     wide: bool  # whether its samples had more than 16 bits
     notes: Sequence[str] = ()  # on what was left out or mended unasked
+    names: Sequence[str] = ()  # of a table's columns that were read
+    timeline: Timeline | None = None  # of a table, whose steps are oldest first, one device after another
 
     @property
     def streams(self) -> list[Array]:
         """Each is [steps, inputs]."""
+        if self.timeline and len(self.timeline.streams) > 1:
+            return np.split(self.steps, np.cumsum([len(rows) for rows in self.timeline.streams[:-1]]))
         return list(self.steps) if self.steps.ndim == 3 else [self.steps]
 
 
@@ -51,7 +56,7 @@ def read_input(path: str | Path, model: Model) -> Array:
 
 
 def read_recording(
-    path: str | Path, model: Model, columns: Sequence[str] = (), channel: int | None = None
+    path: str | Path, model: Model, columns: Sequence[str] = (), channel: int | None = None, by: str | None = None
 ) -> Recording:
     """`columns` picks from a table or an array, and `channel` from a WAV file. Both count from 1."""
     path = Path(path)
@@ -61,23 +66,31 @@ def read_recording(
             raise InvalidInput(f"the name ends in {path.suffix!r}; expected one of {', '.join(_SUFFIXES)}")
         if columns and suffix in (".wav", ".npz"):
             raise InvalidInput(f"a {suffix} file has no columns; expected --columns with a .csv, .tsv or .npy")
+        if by is not None and (suffix not in (".csv", ".tsv") or takes_samples(model)):
+            raise InvalidInput("found --by; expected it only with a .csv or .tsv, for a model that takes no audio")
         if suffix == ".wav":
             sound = _parse_wav(path.read_bytes(), model.sample_rate, model.inputs, channel)
             return sound._replace(steps=checked_steps(sound.steps, model))
         if channel is not None:
             raise InvalidInput(f"a {suffix} file has no channels; expected --channel with a .wav")
-        notes: list[str] = []
         if suffix == ".npz":
             values = _read_npz(path, model)
         elif suffix == ".npy":
             values = _pick_columns(_read_npy(path), model, columns)
         else:
-            values, notes = parse_csv(path.read_bytes(), model.input.size, takes_samples(model), columns)
+            return _table_recording(parse_csv(path.read_bytes(), Inputs.of(model), columns, by), model)
         steps = checked_steps(values, model)
         samples = values.size // model.input.size * model.inputs[0].size if len(model.inputs) > 1 else values.size
-        return Recording(steps, samples, model.sample_rate, values.dtype.kind == "f", notes)
+        return Recording(steps, samples, model.sample_rate, values.dtype.kind == "f")
     except InvalidInput as error:
         raise InvalidInput(f"{path}: {error}", code=error.code) from error
+
+
+def _table_recording(table: Table, model: Model) -> Recording:
+    steps = checked_steps(table.values, model)
+    samples = len(steps) * model.inputs[0].size if len(model.inputs) > 1 else table.values.size
+    timeline = None if takes_samples(model) else table.timeline
+    return Recording(steps, samples, model.sample_rate, True, table.notes, table.names, timeline)
 
 
 def checked_steps(values: Array, model: Model) -> Array:
@@ -138,14 +151,14 @@ def _read_npz(path: Path, model: Model) -> Array:
     return wire.join_ports(arrays, ports, bool(model.sample_rate))
 
 
-def parse_csv(data: bytes, input_size: int, audio: bool, columns: Sequence[str] = ()) -> Table:
+def parse_csv(data: bytes, inputs: Inputs, columns: Sequence[str] = (), by: str | None = None) -> Table:
     """A row for each step or, for audio, one run of samples."""
     from bs4.dammit import UnicodeDammit
 
     # It goes by a BOM, or else tries these in order. Statistical detectors take some short UTF-8 tables for others.
     text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
-    table = read_table(text, {1, input_size} if audio else {input_size}, columns)
-    return table._replace(values=table.values.ravel()) if audio else table
+    table = read_table(text, inputs, columns, by)
+    return table._replace(values=table.values.ravel()) if inputs.audio else table
 
 
 def _parse_wav(data: bytes, sample_rate: int | None, ports: Sequence[Port], channel: int | None) -> Recording:

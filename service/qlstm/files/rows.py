@@ -13,6 +13,7 @@ from qlstm.files.cells import GROUPED_NUMBER, NUMBER, is_value
 # The comma is last so that it loses a tie.
 _SEPARATORS = ";\t| ,"
 SAMPLE_ROWS = 200
+_LINES_SHOWN = 10
 
 
 class Row(NamedTuple):
@@ -22,6 +23,27 @@ class Row(NamedTuple):
 
     def cell(self, column: int) -> str:
         return self.cells[column] if column < len(self.cells) else ""
+
+
+class Body(NamedTuple):
+    """The rows that are steps, and the names above them, if any."""
+
+    rows: list[Row]
+    names: list[str]
+
+    def name(self, column: int) -> str:
+        return self.names[column] if column < len(self.names) else ""
+
+    def label(self, column: int) -> str:
+        name = self.name(column)
+        return f"column {column + 1} ({name[:40]!r})" if name else f"column {column + 1}"
+
+
+def name_lines(lines: list[int]) -> str:
+    more = len(lines) - _LINES_SHOWN
+    return ", ".join(f"line {line}" for line in sorted(lines)[:_LINES_SHOWN]) + (
+        f" and {more:,} more" if more > 0 else ""
+    )
 
 
 def find_separator(text: str) -> str:

@@ -10,44 +10,66 @@ import numpy as np
 
 from qlstm.errors import InvalidInput
 from qlstm.files.cells import NUMBER, SUMMARY_NAME, TIME, TIME_NAME, are_dashes, are_names, is_value
-from qlstm.files.columns import check_count, either, find_column, find_header, listed, names_in
-from qlstm.files.rows import Row, find_separator, split_rows, usual_width
-from qlstm.model import Array
+from qlstm.files.columns import check_count, either, find_column, find_header, find_known, listed, match_names, names_in
+from qlstm.files.missing import check_missing_codes
+from qlstm.files.rows import Body, Row, find_separator, split_rows, usual_width
+from qlstm.files.timeline import Timeline, counts_time, read_timeline
+from qlstm.files.times import are_unix_times
+from qlstm.model import Array, Model
 
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _PICK = "Pick the model's inputs with --columns"
 
 
 class Table(NamedTuple):
-    values: Array
-    notes: list[str]  # on what was left out unasked
+    values: Array  # in the order in which they run
+    notes: list[str]  # on what was left out unasked, or looks wrong
+    names: list[str]  # of the columns that were read, if each has a name of its own
+    timeline: Timeline
 
 
-class _Body(NamedTuple):
-    """The rows that are steps, and the names above them, if any."""
+class Inputs(NamedTuple):
+    """What a table's reader needs to know of a model."""
 
-    rows: list[Row]
-    names: list[str]
+    size: int
+    audio: bool = False  # One column of samples will also do.
+    calibrated: Sequence[str] = ()  # The names of the calibration file's columns
+    ports: Sequence[str] = ()  # The ports' names, if each takes one value
+    tokens: bool = False
 
-    def label(self, column: int) -> str:
-        name = self.names[column] if column < len(self.names) else ""
-        return f"column {column + 1} ({name[:40]!r})" if name else f"column {column + 1}"
+    @classmethod
+    def of(cls, model: Model) -> "Inputs":
+        audio = bool(model.sample_rate) and len(model.inputs) == 1
+        ports = [port.name for port in model.inputs] if len(model.inputs) == model.input.size else []
+        return cls(model.input.size, audio, model.columns, ports, any(port.vocabulary for port in model.inputs))
+
+    @property
+    def widths(self) -> set[int]:
+        return {1, self.size} if self.audio else {self.size}
 
 
-def read_table(text: str, widths: set[int], columns: Sequence[str] = ()) -> Table:
-    """Float32 [rows, columns], where the number of columns is one of `widths`. `columns` picks and orders them."""
+def read_table(text: str, inputs: Inputs, columns: Sequence[str] = (), by: str | None = None) -> Table:
+    """Float32 [rows, columns]. `columns` picks and orders them, and `by` is the column that names each row's device."""
     if "\0" in text:
         raise InvalidInput("the file holds zero bytes; expected text in UTF-8, Windows-1252, or UTF-16 with a BOM")
     separator = find_separator(text)
     rows = list(split_rows(text, separator))
     if not any(NUMBER.search(cell) for row in rows for cell in row.cells):
         raise _no_numbers()
+    device = None if by is None else _device_column(rows, by, separator)
     notes: list[str] = []
     if columns:
-        check_count(columns, widths)
-        body, kept = _picked_columns(rows, columns, separator)
+        check_count(columns, inputs.widths)
+        body, kept = _picked_columns(rows, find_header(rows, columns, _data_width(rows)), columns, separator)
+    elif known := _known_columns(rows, inputs, separator):
+        body, kept = known
+        if unused := [name for column, name in enumerate(body.names) if name and column not in (*kept, device)]:
+            notes = [f"read the model's columns by name, and left out {listed(unused)}"]
     else:
-        body, kept, notes = _all_but_times(rows, widths, separator)
+        body, kept, notes = _all_but_times(rows, inputs.widths, separator, device)
+        notes += _compare_names(body, kept, inputs)
+    if device in kept:
+        raise InvalidInput(f"{body.label(device)} is one of the model's inputs; expected --by to name another column")
     steps = [_numbers_in(row, kept) for row in body.rows]
     single = all(len(row.cells) == 1 for row in body.rows)
     if single:
@@ -56,14 +78,69 @@ def read_table(text: str, widths: set[int], columns: Sequence[str] = ()) -> Tabl
     _check_numbered_header(body.rows[0], steps[1:])
     with np.errstate(over="ignore"):
         values = np.array([[float(cell.replace(",", ".")) for cell in row.cells] for row in steps], np.float32)
-    return Table(values, notes)
+    if not (inputs.audio or inputs.tokens):
+        notes += check_missing_codes(values, body, kept)
+    others = sorted(set(range(max(len(row.cells) for row in body.rows))) - {*kept, device})
+    timeline, remarks = read_timeline(body, others, device)
+    names = [body.name(column) for column in kept]
+    named = all(names) and len(set(names)) == len(names) == inputs.size and not inputs.audio
+    return Table(values[timeline.order], notes + remarks, names if named else [], timeline)
+
+
+def _data_rows(rows: list[Row]) -> list[Row]:
+    return [row for row in rows if any(map(NUMBER.fullmatch, row.cells))] or rows
+
+
+def _data_width(rows: list[Row]) -> int:
+    return usual_width(_data_rows(rows))
+
+
+def _header_names(header: Row | None, separator: str) -> list[str]:
+    names = names_in(header) if header else []
+    return names[1:] if separator == " " and names[:1] == ["#"] else names
+
+
+def _device_column(rows: list[Row], by: str, separator: str) -> int:
+    width = _data_width(rows)
+    return find_column(by, _header_names(find_header(rows, [by], width), separator), width)
+
+
+def _known_columns(rows: list[Row], inputs: Inputs, separator: str) -> tuple[Body, list[int]] | None:
+    """The model's columns, if a header above the steps has them all."""
+    for known in inputs.calibrated, inputs.ports:
+        if not (found := find_known(rows, known)) or not all(found[1]):
+            continue
+        header = found[0]
+        places = match_names(known, _header_names(header, separator))
+        if len({place[0] for place in places if place}) < len(known):
+            continue
+        for name, place in zip(known, places, strict=True):
+            if len(place) > 1:
+                raise InvalidInput(f"{len(place)} columns on line {header.line} are named {name[:40]!r}. {_PICK}")
+        above = (row for row in rows if row.line < header.line)
+        if not any(all(NUMBER.fullmatch(row.cell(place[0])) for place in places) for row in above):
+            return _picked_columns(rows, header, [str(place[0] + 1) for place in places], separator)
+    return None
+
+
+def _compare_names(body: Body, kept: list[int], inputs: Inputs) -> list[str]:
+    """Columns are taken in their order only if the header does not speak against it."""
+    known, names = inputs.calibrated or inputs.ports, [body.name(column) for column in kept]
+    if not any(names) or not (inputs.calibrated or len(known) > 1):
+        return []
+    places = match_names(known, names)
+    found = f"the header has {listed(names)}, and the model's columns are {listed(known)}"
+    moved = any(place and index not in place for index, place in enumerate(places))
+    if moved or (inputs.calibrated and any(places) and not all(places)):
+        raise InvalidInput(f"{found}. {_PICK}, in that order, or rename them")
+    return [] if all(places) else [f"{found}, so they are taken in the file's order"]
 
 
 def _no_numbers() -> InvalidInput:
     return InvalidInput("the file has no row of numbers; expected one for each step")
 
 
-def _below_header(rows: list[Row], is_step: Callable[[Row], bool]) -> _Body:
+def _below_header(rows: list[Row], is_step: Callable[[Row], bool]) -> Body:
     """Drop everything down to the last row of names above the first step."""
     first = next((index for index, row in enumerate(rows) if is_step(row)), None)
     if first is None:  # The error should then be about the first row that comes close.
@@ -76,17 +153,17 @@ def _below_header(rows: list[Row], is_step: Callable[[Row], bool]) -> _Body:
     above = enumerate(rows[:first])
     headers = [index for index, row in above if are_names(row.cells) or (timed and are_dashes(row.cells))]
     fitting = (names_in(rows[index]) for index in headers if len(rows[index].cells) == len(rows[first].cells))
-    return _Body(rows[headers[-1] + 1 if headers else 0 :], next(fitting, []))
+    return Body(rows[headers[-1] + 1 if headers else 0 :], next(fitting, []))
 
 
-def _picked_columns(rows: list[Row], columns: Sequence[str], separator: str) -> tuple[_Body, list[int]]:
-    data = [row for row in rows if any(map(NUMBER.fullmatch, row.cells))] or rows
+def _picked_columns(
+    rows: list[Row], header: Row | None, columns: Sequence[str], separator: str
+) -> tuple[Body, list[int]]:
+    data = _data_rows(rows)
     width, written = usual_width(data), mode(row.written for row in reversed(data))
-    header = find_header(rows, columns, width)
-    names = names_in(header) if header else []
+    names = _header_names(header, separator)
     if header:
         rows = [row for row in rows if row.line > header.line]
-        names = names[1:] if separator == " " and names[0] == "#" else names
     widest = max((len(row.cells) for row in rows), default=0)
     kept = [find_column(column, names, max(widest, len(names))) for column in columns]
     body = _below_header(
@@ -100,22 +177,32 @@ def _picked_columns(rows: list[Row], columns: Sequence[str], separator: str) -> 
             expected = f"{most}, as line {header.line} has names" if header else f"{width}, as in the other rows"
             raise InvalidInput(f"line {row.line} has {len(row.cells)} values; expected {expected}", code="wrong_shape")
     _check_no_totals(body, [column for column, cell in enumerate(body.rows[0].cells) if TIME.fullmatch(cell)])
-    return body, kept
+    return body._replace(names=names or body.names), kept
 
 
-def _all_but_times(rows: list[Row], widths: set[int], separator: str) -> tuple[_Body, list[int], list[str]]:
-    body = _below_header(rows, lambda row: all(map(is_value, row.cells)) and any(map(NUMBER.fullmatch, row.cells)))
+def _all_but_times(
+    rows: list[Row], widths: set[int], separator: str, device: int | None
+) -> tuple[Body, list[int], list[str]]:
+    def is_step(row: Row) -> bool:
+        cells = [cell for column, cell in enumerate(row.cells) if column != device]
+        return all(map(is_value, cells)) and any(map(NUMBER.fullmatch, cells))
+
+    body = _below_header(rows, is_step)
     width = len(body.rows[0].cells)
-    times = [column for column, cell in enumerate(body.rows[0].cells) if TIME.fullmatch(cell)]
-    if width - len(times) not in widths:
-        counters = [column for column in range(width) if _counts_time(body, column)]
-        times = sorted(times + counters) if width - len(times) - len(counters) in widths else times
-    kept = sorted(set(range(width)).difference(times))
+    times = [column for column, cell in enumerate(body.rows[0].cells) if TIME.fullmatch(cell) and column != device]
+    kept = [column for column in range(width) if column not in (*times, device)]
+    counters = [column for column in kept if counts_time(body, column, device is not None)]
+    if len(kept) in widths:  # Unix times are no input, even where they would make up for a missing column.
+        timed = [column for column in counters if TIME_NAME.fullmatch(body.name(column))]
+        counters = [column for column in timed if are_unix_times([body.rows[0].cell(column)])]
+    elif len(kept) - len(counters) not in widths:
+        counters = []
+    times, kept = sorted(times + counters), [column for column in kept if column not in counters]
     if len(kept) not in widths:
         if len(kept) < min(widths):
             named = max((len(row.cells) for row in rows if row.line < body.rows[0].line), default=0)
             _numbers_in(body.rows[0], [*kept, *range(width, min(named, body.rows[0].written))])
-        raise _wrong_width(body, times, widths, separator)
+        raise _wrong_width(body, len(kept), times, widths, separator)
     for row in body.rows:
         _numbers_in(row, kept)
         if len(row.cells) > width:
@@ -124,7 +211,7 @@ def _all_but_times(rows: list[Row], widths: set[int], separator: str) -> tuple[_
     return body, kept, [f"left out {body.label(column)}, which holds dates or times" for column in times]
 
 
-def _check_no_totals(body: _Body, times: list[int]) -> None:
+def _check_no_totals(body: Body, times: list[int]) -> None:
     """A row of totals has numbers where steps do, so only its label in another column gives it away."""
     for row in body.rows:
         for column in times:
@@ -135,19 +222,8 @@ def _check_no_totals(body: _Body, times: list[int]) -> None:
         raise InvalidInput(f"line {body.rows[-1].line} starts with {last!r}, so it seems to be no step; delete it")
 
 
-def _counts_time(body: _Body, column: int) -> bool:
-    """Plain numbers, such as Unix times, are times if their header says so and they never fall."""
-    if column >= len(body.names) or not TIME_NAME.fullmatch(body.names[column]):
-        return False
-    cells = [row.cell(column) for row in body.rows]
-    if not all(map(NUMBER.fullmatch, cells)):
-        return False
-    return all(earlier <= later for earlier, later in pairwise(float(cell.replace(",", ".")) for cell in cells))
-
-
-def _wrong_width(body: _Body, times: list[int], widths: set[int], separator: str) -> InvalidInput:
+def _wrong_width(body: Body, count: int, times: list[int], widths: set[int], separator: str) -> InvalidInput:
     first = body.rows[0]
-    count = len(first.cells) - len(times)
     besides = " besides its date or time" if times else ""
     message = f"line {first.line} has {count} values{besides}; expected {either(widths)}"
     if count > min(widths):

@@ -83,6 +83,8 @@ def bundle_bytes(model: Model) -> bytes:
         "lag": model.lag,
         "window": model.window,
     }
+    if model.columns:  # A bundle without them keeps the bytes, and so the version, that it always had.
+        manifest["columns"] = model.columns
     return pack_bundle(manifest, arrays)
 
 
@@ -165,7 +167,7 @@ def _build_model(manifest: Any, arrays: dict[str, Array]) -> Model:
     wiring = None if manifest["format"] == 1 else _build_wiring(manifest, layers, arrays)  # Format 1 is a chain.
     if arrays:
         raise InvalidModel(f"found a tensor {min(arrays)!r}; expected only those of the manifest's layers")
-    options = {name: manifest[name] for name in ("sample_rate", "lag", "window") if name in manifest}
+    options = {name: manifest[name] for name in ("sample_rate", "lag", "window", "columns") if name in manifest}
     return Model(layers, wiring=wiring, **options)
 
 

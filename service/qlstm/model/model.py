@@ -1,6 +1,7 @@
 """A model: the layers of one step, the state that a session carries, and the values that users may send."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import asdict, replace
 from itertools import pairwise
 from typing import Any
@@ -30,6 +31,8 @@ class Model:
 
     With a `window`, each step's output is the last of a run from a fresh state over that many latest steps, or over all
     so far. A session then keeps those steps' inputs, and nothing of its layers' state.
+
+    `columns` are the names that a table's header gives the input's values, if they are known.
     """
 
     def __init__(
@@ -40,6 +43,7 @@ class Model:
         wiring: Wiring | None = None,
         lag: int = 0,
         window: int | None = None,
+        columns: Sequence[str] = (),
     ) -> None:
         self.layers = tuple(layers)
         if not (wiring is None) <= len(self.layers) <= MAX_LAYERS:
@@ -52,6 +56,9 @@ class Model:
         self.output = self._signal_of(wiring.result, "the output", len(self.signals))
         self.input_slices = _checked_ports("input", self.inputs, self.input)
         self.output_slices = _checked_ports("output", self.outputs, self.output)
+        self.columns = tuple(columns)
+        if columns and (len(columns) != self.input.size or not all(isinstance(name, str) for name in columns)):
+            raise InvalidModel(f"the model has {len(columns)} columns; expected a name for each of its input's values")
         most = MAX_SIGNAL_SIZE // self.input.size
         self.window = None if window is None else checked_integer("the window", window, 1, min(MAX_WINDOW, most))
         # A loop through a state makes each step wait for the whole of the step before.
@@ -108,10 +115,17 @@ class Model:
         return types.pop()
 
     def with_audio(self, sample_rate: int | None, lag: int = 0) -> "Model":
-        return Model(self.layers, sample_rate, wiring=self.wiring, lag=lag, window=self.window)
+        return Model(self.layers, sample_rate, wiring=self.wiring, lag=lag, window=self.window, columns=self.columns)
 
     def with_window(self, window: int | None) -> "Model":
-        return Model(self.layers, self.sample_rate, wiring=self.wiring, lag=self.lag, window=window)
+        return Model(
+            self.layers, self.sample_rate, wiring=self.wiring, lag=self.lag, window=window, columns=self.columns
+        )
+
+    def with_columns(self, columns: Sequence[str]) -> "Model":
+        named = copy(self)
+        named.columns = tuple(columns)
+        return named
 
     def fresh_vectors(self) -> list[dict[str, Array]]:
         """A new session's state by name: a map for each layer or, with a window, just one."""

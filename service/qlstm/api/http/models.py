@@ -11,7 +11,7 @@ from qlstm.api.codec import Raw
 from qlstm.api.http.messages import RawResponse, WireRequest, reply_type
 from qlstm.api.http.routing import TheService, bytes_content, new_router
 from qlstm.api.http.steps import JSON_NUMBER_BYTES
-from qlstm.files import checked_steps, parse_csv, split_columns, takes_samples
+from qlstm.files import Inputs, checked_steps, parse_csv, split_columns
 from qlstm.sessions.errors import OverLimit
 from qlstm.sessions.messages import ModelView
 
@@ -57,10 +57,12 @@ async def read_csv(
     if len(body) > _MAX_CSV_BYTES:
         raise OverLimit(f"the file has {len(body)} bytes; expected {_MAX_CSV_BYTES} at most. `qlstm run` reads more")
     in_process = partial(codec.uploads.in_process, request.owner)
-    table = await request.while_connected(in_process(parse_csv, body, model.input.size, takes_samples(model), columns))
+    table = await request.while_connected(in_process(parse_csv, body, Inputs.of(model), columns))
     steps = await codec.convert(checked_steps, table.values, model)
     request.hold(steps.size * JSON_NUMBER_BYTES)
     reply, media_type = {"input": steps, "notes": table.notes}, reply_type(request.raw_headers)
+    if table.timeline.streams[0][0]:
+        reply["newest_first"] = True
     return RawResponse(Raw(await request.while_connected(in_process(wire.encode_body, reply, media_type)), media_type))
 
 
