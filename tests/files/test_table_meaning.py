@@ -89,6 +89,7 @@ def test_odd_times_keep_their_order(times, note):
         (timed(["01/02/2024", "02/01/2024"]), None, "which number is the day"),
         (timed([1706688000, 1706688060]), Inputs(2), "1 values besides its date or time"),
         ("t,id,temp,rh\n" + "".join(f"08:0{t},{d},1,2\n" for t in "01" for d in "78"), PORTS, "--by"),
+        ("temp\n18.5\n", PORTS, "the header lacks 'rh'"),
         ("a\n18.5\n-9999.0\n19\n", None, "holds -9999.0 on line 3"),
         ("a\n-999\n-999\n", None, "on line 2, line 3"),
     ],

@@ -66,7 +66,7 @@ def read_table(text: str, inputs: Inputs, columns: Sequence[str] = (), by: str |
         if unused := [name for column, name in enumerate(body.names) if name and column not in (*kept, device)]:
             notes = [f"read the model's columns by name, and left out {listed(unused)}"]
     else:
-        body, kept, notes = _all_but_times(rows, inputs.widths, separator, device)
+        body, kept, notes = _all_but_times(rows, inputs, separator, device)
         notes += _compare_names(body, kept, inputs)
     if device in kept:
         raise InvalidInput(f"{body.label(device)} is one of the model's inputs; expected --by to name another column")
@@ -181,13 +181,13 @@ def _picked_columns(
 
 
 def _all_but_times(
-    rows: list[Row], widths: set[int], separator: str, device: int | None
+    rows: list[Row], inputs: Inputs, separator: str, device: int | None
 ) -> tuple[Body, list[int], list[str]]:
     def is_step(row: Row) -> bool:
         cells = [cell for column, cell in enumerate(row.cells) if column != device]
         return all(map(is_value, cells)) and any(map(NUMBER.fullmatch, cells))
 
-    body = _below_header(rows, is_step)
+    body, widths = _below_header(rows, is_step), inputs.widths
     width = len(body.rows[0].cells)
     times = [column for column, cell in enumerate(body.rows[0].cells) if TIME.fullmatch(cell) and column != device]
     kept = [column for column in range(width) if column not in (*times, device)]
@@ -202,7 +202,7 @@ def _all_but_times(
         if len(kept) < min(widths):
             named = max((len(row.cells) for row in rows if row.line < body.rows[0].line), default=0)
             _numbers_in(body.rows[0], [*kept, *range(width, min(named, body.rows[0].written))])
-        raise _wrong_width(body, len(kept), times, widths, separator)
+        raise _wrong_width(body, len(kept), times, inputs, separator)
     for row in body.rows:
         _numbers_in(row, kept)
         if len(row.cells) > width:
@@ -222,10 +222,13 @@ def _check_no_totals(body: Body, times: list[int]) -> None:
         raise InvalidInput(f"line {body.rows[-1].line} starts with {last!r}, so it seems to be no step; delete it")
 
 
-def _wrong_width(body: Body, count: int, times: list[int], widths: set[int], separator: str) -> InvalidInput:
-    first = body.rows[0]
+def _wrong_width(body: Body, count: int, times: list[int], inputs: Inputs, separator: str) -> InvalidInput:
+    first, widths = body.rows[0], inputs.widths
     besides = " besides its date or time" if times else ""
     message = f"line {first.line} has {count} values{besides}; expected {either(widths)}"
+    if any(places := match_names(known := inputs.calibrated or inputs.ports, body.names)) and not all(places):
+        missing = [name for name, place in zip(known, places, strict=True) if not place]
+        message += f", and the header lacks {listed(missing)}"
     if count > min(widths):
         message += f". {_PICK}" + (f", from {listed(body.names)}" if body.names else ", by their numbers from 1")
         if count - 1 in widths and not times:
