@@ -154,3 +154,24 @@ def test_a_caller_that_sends_flat_out_is_not(seconds, service, window):
 def test_frames_that_wait_in_the_socket_count_as_late():
     pace = judged(0.02, 0.04, period=0.02, window=16)
     np.testing.assert_allclose([pace.delay, pace.progress], [1.5, 0.5], rtol=0.1)
+
+
+def test_a_server_that_was_on_time_rides_out_a_stall_but_not_a_slower_machine():
+    server = Server(carried=600)
+    server.open(400)
+    server.run(3)
+    server.run(1, stalled=True)
+    server.run(5)
+    assert not server.ended
+    server.carried = 300
+    server.run(10)
+    assert 200 <= len(server.streams) <= 300 and server.behind < 0.05
+
+
+def test_a_live_caller_stays_live_through_a_burst_after_a_gap():
+    pace = judged(0.02, 0.003, period=0.02)
+    pace.review(3.0, REVIEW_SECONDS, 0.0, False)
+    for frame in range(40):
+        pace.arrive(3.8, 0.02, not frame)
+    pace.answered_at = pace.answered_due = 3.81
+    assert pace.review(3.85, REVIEW_SECONDS, 0.0, True) and not pace.must_wait

@@ -67,7 +67,7 @@ class Pace:
         self.answered_at = self.answered_due = 0.0  # Of the latest reply
         self.period = 0.0  # Of its frames, in seconds
         self.progress = 1.0  # The share of real time at which it was answered
-        self._next_due = self._evidence = self._reviewed_due = 0.0
+        self._next_due = self._gap = self._evidence = self._reviewed_due = 0.0
         # Since the last review
         self._frames = self._overlaps = 0
         self._audio = self._paused = 0.0
@@ -85,12 +85,14 @@ class Pace:
         self._audio += seconds
         if is_idle or not seconds:
             due = now
-            self._paused += now - self.answered_at if is_idle else 0
+            self._gap = now - self.answered_at if is_idle else 0
+            self._paused += self._gap
         else:
             due = self._next_due
             self._overlaps += 1
         self._next_due = due + seconds
-        if due > now + _AHEAD_SECONDS:
+        # A live caller whose network held its frames up sends them in a burst.
+        if due > now + _AHEAD_SECONDS and due > now + _AHEAD_SECONDS + self._gap * self.is_live:
             self.is_live, self.is_flat_out, self._evidence = False, True, 0
         if seconds:
             self.period = seconds
@@ -118,7 +120,7 @@ class Pace:
             if not audio:
                 self.period = max(pause, 0.9 * self.period, _NO_AUDIO_SECONDS)
             if audio > 1.25 * elapsed + self.period and self.delay < ON_TIME_SECONDS:  # Fast, and not to catch up
-                self._evidence = 0
+                self._evidence -= _ENOUGH
             elif overlaps > frames / 2 and not self.is_flat_out:
                 self._evidence = _ENOUGH
             elif pause * frames > elapsed / 2:

@@ -19,6 +19,11 @@ from qlstm.sessions.table import SessionTable, Stream
 
 ALWAYS_ADMITTED = 16  # So few live sessions are no crowd, however slow their model is.
 _TOO_LATE = 1.5  # The lateness at which the first streams are ended. From 1 on, new ones are refused, and more ended.
+_PROVING_SECONDS, _NO_CROWD = (
+    2.0,
+    1.1,
+)  # A worker that was on time so long has no crowd until it has that many times more.
+_STALL_SECONDS = 3.0  # For which it may then be late before it loses a stream
 _SETTLING_SECONDS = 0.5  # Until reports show the effect of ending streams
 _CATCH_UP_SECONDS = 3.5  # Enough are ended for the rest to catch up this long after they fell behind.
 _LEAST_KEPT = 0.45  # One review keeps at least this share.
@@ -31,12 +36,24 @@ _REPORT_SECONDS = 3.0  # After which a worker is taken to be gone
 
 @dataclass(slots=True)
 class _Report:
+    """A worker's latest report, and what follows from those before."""
+
     delays: Delays
-    sessions: int
     heard_at: float
-    too_late_since: float
-    ended_at: float  # When streams of this worker were last judged too many
-    carried: float  # The most sessions that the worker has served in real time, since they became too late
+    on_time_since: float = math.inf
+    proven: int = 0  # The sessions that it has last kept on time for a while
+    too_late_since: float = math.inf
+    ended_at: float = -math.inf  # When its streams were last judged too many
+    carried: float = 0.0  # The most sessions that it has served in real time since they became too late
+
+    @property
+    def sessions(self) -> int:
+        return self.delays.sessions
+
+    @property
+    def overloaded_since(self) -> float:
+        """Sessions that it has kept on time are no crowd, so their lateness is first taken for a stall."""
+        return self.too_late_since + _STALL_SECONDS * (self.sessions <= _NO_CROWD * self.proven)
 
 
 class Capacity:
@@ -76,15 +93,18 @@ class Capacity:
         return {"streams": (self._live() + sum(count for _, count in self._admitted)) / self._limit, "time": lateness}
 
     def report(self, delays: Delays) -> None:
-        now, before = self._clock(), self._reports.get(delays.worker)
-        sessions = delays.sessions
-        report = self._reports[delays.worker] = _Report(delays, sessions, now, math.inf, -math.inf, 0.0)
-        if delays.lateness >= (_TOO_LATE if self._limit == math.inf else 1):
+        now = self._clock()
+        report = self._reports.setdefault(delays.worker, _Report(delays, now))
+        report.delays, report.heard_at = delays, now
+        report.on_time_since = min(report.on_time_since, now) if delays.lateness < 1 else math.inf
+        if now - report.on_time_since >= _PROVING_SECONDS:
+            report.proven = delays.sessions
+        if delays.lateness < (_TOO_LATE if self._limit == math.inf else 1):
+            report.too_late_since, report.ended_at, report.carried = math.inf, -math.inf, 0.0
+        elif report.too_late_since > now:
             report.too_late_since = now
-            if before is not None and before.too_late_since < now:
-                # The best counts, since a crowd and the ending of streams both slow the server for a while.
-                report.too_late_since, report.ended_at = before.too_late_since, before.ended_at
-                report.carried = max(sessions * delays.pace, before.carried * _FORGETTING)
+        else:  # The best pace counts, since a crowd and the ending of streams both slow the server for a while.
+            report.carried = max(delays.sessions * delays.pace, report.carried * _FORGETTING)
 
     def admit(self, model: str, count: int) -> None:
         """Raises AtCapacity unless streams may create so many sessions."""
@@ -115,7 +135,7 @@ class Capacity:
         if self._max_streams is not None:
             return
         # It takes two late reports in a row, so one stall ends no stream.
-        if late := [each for each in self._reports.values() if each.heard_at > each.too_late_since]:
+        if late := [each for each in self._reports.values() if each.heard_at > each.overloaded_since]:
             if fresh := [each for each in late if each.heard_at - each.ended_at >= _SETTLING_SECONDS]:
                 self._make_room(fresh)
             return
@@ -129,7 +149,7 @@ class Capacity:
         """Ends the newest streams of the late workers, always from the owner that has most live sessions."""
         candidates: defaultdict[str, list[Stream]] = defaultdict(list)
         for report in reports:
-            seconds_left = max(report.too_late_since + _CATCH_UP_SECONDS - report.heard_at, 1)
+            seconds_left = max(report.overloaded_since + _CATCH_UP_SECONDS - report.heard_at, 1)
             kept = report.carried / max(1 + report.delays.seconds / seconds_left, _LEAST_PACE)
             self._excess += max(report.sessions - max(kept, _LEAST_KEPT * report.sessions), 0)
             report.ended_at = self._clock()
