@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -9,11 +10,22 @@ import numpy as np
 
 from qlstm.errors import InvalidInput, InvalidModel
 from qlstm.model.float_layers import Embedding
-from qlstm.model.graph_layers import State
+from qlstm.model.graph_layers import Map, State
 from qlstm.model.layer import Layer
 from qlstm.model.lstm import Lstm
 from qlstm.model.signal import MAX_SIGNAL_SIZE, Array, Signal, checked_integer
-from qlstm.model.wiring import CONSTANT, FIRST_LAYER, INPUT, Port, Wire, Wiring, constant_of, port_slices
+from qlstm.model.wiring import (
+    CONSTANT,
+    FIRST_LAYER,
+    INPUT,
+    Port,
+    Wire,
+    Wiring,
+    constant_of,
+    element_of,
+    port_slices,
+    source_of,
+)
 
 MAX_LAYERS = 2048
 MAX_PORTS = 64
@@ -107,6 +119,22 @@ class Model:
             raise InvalidModel(f"{reader} reads {' and '.join(sorted(map(str, types)))}; expected values of one type")
         return types.pop()
 
+    @cached_property
+    def takes_nan(self) -> Array:
+        """For each input value, whether it may be NaN: the model tests it for that, perhaps after scaling it."""
+        tested = np.zeros(0, np.int64)
+        for index, layer in reversed(list(enumerate(self.layers))):
+            if not isinstance(layer, Map) or not (len(tested) or layer.function in ("IsNaN", "Equal")):
+                continue
+            rows = self.wiring.reads[index].labels.reshape(layer.output.size, -1)
+            if layer.function in ("Add", "Sub", "Mul", "Div"):
+                tested = np.append(tested, rows[element_of(tested[source_of(tested) == FIRST_LAYER + index])])
+            elif layer.function in ("IsNaN", "Equal"):  # Only NaN differs from itself.
+                tested = np.append(tested, rows[rows[:, 0] == rows[:, -1], 0])
+        allowed = np.zeros(self.input.size, bool)
+        allowed[element_of(tested[source_of(tested) == INPUT])] = not self.sample_rate
+        return allowed
+
     def with_audio(self, sample_rate: int | None, lag: int = 0) -> "Model":
         return Model(self.layers, sample_rate, wiring=self.wiring, lag=lag, window=self.window)
 
@@ -155,8 +183,8 @@ class Model:
         parts = self.split_state(states)
         if self.window and not ((parts[0]["steps"] >= 0) & (parts[0]["steps"] < self.window)).all():
             raise InvalidInput(f"the state counts {parts[0]['steps'].max()} steps; expected 0 to {self.window - 1}")
-        if self.window and self._token_ports:
-            self.encode(parts[0]["inputs"].reshape(-1, self.input.size))
+        if self.window and (self._token_ports or self.takes_nan.any()):
+            self.encode(parts[0].pop("inputs").reshape(-1, self.input.size))
         for index, state in enumerate(parts):
             for name, vectors in state.items():
                 if not np.isfinite(vectors).all():
@@ -186,7 +214,7 @@ class Model:
     def _checked_real(self, values: Array) -> Array:
         with np.errstate(over="ignore"):
             real = values.astype(np.float32, copy=False)
-        if not np.isfinite(real).all():
+        if not np.isfinite(real).all() and not (np.isfinite(real) | (np.isnan(real) & self.takes_nan)).all():
             raise InvalidInput("input holds NaN or infinity; expected finite float32 values", code="not_finite")
         if self.sample_rate and (peak := max(real.max(initial=0), -real.min(initial=0))) > MAX_SAMPLE:
             raise InvalidInput(

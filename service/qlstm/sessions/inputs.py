@@ -108,7 +108,9 @@ def _faults(model: Model, rows: NDArray[Any]) -> NDArray[np.uint8]:
             ids = rows.reshape(len(rows), -1, model.input.size)[..., model.input_slices[port.name]]
             faults[~_are_tokens(ids.reshape(len(rows), -1), port.vocabulary)] = Status.OUT_OF_RANGE
     with np.errstate(over="ignore"):
-        peaks = np.abs(rows.astype(np.float32, copy=False)).max(axis=1)
+        sizes = np.abs(rows.astype(np.float32, copy=False))
+    sizes[np.isnan(sizes) & np.resize(model.takes_nan, sizes.shape[1])] = 0
+    peaks = sizes.max(axis=1)
     if model.sample_rate:
         faults[peaks > MAX_SAMPLE] = Status.OUT_OF_RANGE
     faults[~np.isfinite(peaks)] = Status.NOT_FINITE
