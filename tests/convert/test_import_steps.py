@@ -136,7 +136,7 @@ def test_an_option_that_does_not_fit_the_file_is_refused(save, options, message)
 def test_a_misreading_fails_the_self_check_at_any_length(save, monkeypatch):
     from qlstm.convert.core import reading
 
-    def swap(draft):
+    def swap(draft, _):
         draft.outputs["y"] = draft.outputs["y"][::-1]
 
     monkeypatch.setattr(reading, "simplify", swap)
@@ -147,7 +147,7 @@ def test_a_misreading_fails_the_self_check_at_any_length(save, monkeypatch):
 def test_the_self_check_sees_through_a_saturated_output(save, monkeypatch):
     from qlstm.convert.core import reading
 
-    def swap(draft):
+    def swap(draft, _):
         draft.outputs["y"] = draft.outputs["y"][::-1]
 
     monkeypatch.setattr(reading, "simplify", swap)

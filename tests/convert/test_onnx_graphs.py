@@ -203,7 +203,7 @@ REFUSED = {
     "opset 7": with_option("", opset=7),
     "^GRU 'y' .*expected float32": graph("y = GRU<hidden_size = 4>(x, W, R)"),
     "DynamicQuantizeLSTM.*--precision": graph("y = com.microsoft.DynamicQuantizeLSTM(x, W, R)"),
-    "QuantizeLinear 'y' .*--precision": with_tail("y = QuantizeLinear(s, v)", v=0.1),
+    "QuantizeLinear 'y' .*--precision": with_tail("y = QuantizeLinear(s, s)"),
     "Swirl 'y' is an unknown operator": with_tail("y = Swirl(s)"),
     "other.Relu 'y' is an unknown operator": with_tail("y = other.Relu(s)"),
     "Hardmax 'y' is not supported": with_tail("y = Hardmax(s)"),

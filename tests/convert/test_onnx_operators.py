@@ -10,6 +10,7 @@ from onnx import TensorProto, numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
 from qlstm import reference
+from qlstm.convert.core.budget import Budget
 from qlstm.convert.core.operators.arithmetic import Arithmetic
 from qlstm.convert.core.operators.movers import Movers
 from qlstm.convert.core.operators.recurrent import Recurrent
@@ -73,7 +74,7 @@ def run(case):
     values = dict(zip([info.name for info in case.model.graph.input], arrays(case.data_sets[0][0]), strict=True))
     varying = {name for name, each in values.items() if each.size}
     while True:
-        tape = Tape(1)
+        tape = Tape(1, Budget(0))
         labels = {n: tape.input(np.zeros(values[n].shape, int), np.full(values[n].shape, NO_STREAM)) for n in varying}
         try:
             outputs = walk(Source(case.model), tape, values | {n: Traced(labels[n], values[n].dtype) for n in varying})

@@ -70,6 +70,7 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
         ("--set", _assignment(float), "NAME=VALUE", "make an input a constant"),
         ("--shape", _assignment(_size), "NAME=A,B,...", "fix the sizes that an input leaves open"),
         ("--state", _state, "INPUT=OUTPUT", "an input that is this output of the step before; none: there is no more"),
+        ("--fresh", _assignment(float), "NAME=VALUE", "what a state input starts from (default: 0)"),
     ):
         group.add_argument(flag, type=parse, action="append", default=[], metavar=form, help=f"{text}; repeatable")
     hop = "a step brings N new values; the rest of the input is the values before them"
@@ -123,6 +124,7 @@ def run(arguments: argparse.Namespace) -> None:
         constants=dict(arguments.set),
         shapes=dict(arguments.shape),
         states=dict(filter(None, arguments.state)),
+        fresh=dict(arguments.fresh),
         other_inputs_are_ports=None in arguments.state,
         hop=arguments.hop,
         window=arguments.window,

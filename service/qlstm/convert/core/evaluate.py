@@ -38,13 +38,15 @@ def evaluator(source: Source) -> Callable[[Mapping[str, Array]], dict[str, Array
     weights = {tensor.name: tensor for tensor in graph.initializer}
 
     def start(number: int, feeds: Mapping[str, Array]) -> Any:
-        nodes, later = stretches[number], {*results, *_reads(itertools.chain(*stretches[number + 1 :]))}
+        nodes, later = stretches[number], {*results, *names_read(itertools.chain(*stretches[number + 1 :]))}
         later.add(nodes[-1].output[0])  # The runtime wants an output even of a stretch that nothing reads.
         inputs = [
             helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(v.dtype), None) for n, v in feeds.items()
         ]
         outputs = [ValueInfoProto(name=name) for node in nodes for name in node.output if name and name in later]
-        part = helper.make_graph(nodes, "check", inputs, outputs, [weights[n] for n in _reads(nodes) & set(weights)])
+        part = helper.make_graph(
+            nodes, "check", inputs, outputs, [weights[n] for n in names_read(nodes) & set(weights)]
+        )
         model = ModelProto(ir_version=_IR_VERSION, graph=part, opset_import=source.proto.opset_import)
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -77,7 +79,9 @@ def evaluator(source: Source) -> Callable[[Mapping[str, Array]], dict[str, Array
                         node.output, run_layer(layer, reads, _apply, partial(recur_within, _apply)), strict=True
                     )
                 continue
-            given = {name: np.asarray(values[name]) for name in _reads(nodes) if name in values and name not in weights}
+            given = {
+                name: np.asarray(values[name]) for name in names_read(nodes) if name in values and name not in weights
+            }
             try:
                 session = sessions[number] = sessions.get(number) or start(number, given)
                 values |= zip([each.name for each in session.get_outputs()], session.run(None, given), strict=True)
@@ -98,7 +102,7 @@ def _has_layers(node: NodeProto) -> bool:
     return any(each.domain == DOMAIN for graph in graphs(GraphProto(node=[node])) for each in graph.node)
 
 
-def _reads(nodes: Iterable[NodeProto]) -> set[str]:
+def names_read(nodes: Iterable[NodeProto]) -> set[str]:
     return {name for graph in graphs(GraphProto(node=nodes)) for node in graph.node for name in node.input if name}
 
 

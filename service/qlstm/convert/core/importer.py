@@ -1,19 +1,30 @@
 """From a parsed file to a checked model."""
 
+import math
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from qlstm.convert.core.budget import Budget
 from qlstm.convert.core.check import check_reading
 from qlstm.convert.core.integers import LIMIT_NOTE, checks_integers
+from qlstm.convert.core.layout import declared_inputs
 from qlstm.convert.core.options import Options
-from qlstm.convert.core.reading import Reader, Reading
+from qlstm.convert.core.pairing import pair_by_name
+from qlstm.convert.core.reading import Reader, Reading, TooLarge
 from qlstm.convert.core.source import Source
+from qlstm.convert.core.storage import in_half, in_int8
 from qlstm.errors import InvalidModel
-from qlstm.model import Context, Layer, Model, Port, Tensor
+from qlstm.model import Context, Model, Port
 from qlstm.model.draft import Draft
+
+_QUANTIZED_NOTE = (
+    "This file is quantized. Its weights are kept, as int8 where that holds them exactly. Its activations are not "
+    "rounded to 8 bits, so answers differ from ONNX Runtime's by that rounding."
+)
 
 
 class Imported(NamedTuple):
@@ -23,13 +34,19 @@ class Imported(NamedTuple):
 
 def import_source(source: Source, options: Options) -> Imported:
     options = replace(options, states={**source.states, **options.states})
-    reading = Reader(source, options, partial(check_reading, source)).read()
+    reading = _read(_with_fresh(source, options), options)
     model = reading.model
     if source.in_half:
-        model = Model([_in_half(layer) for layer in model.layers], wiring=model.wiring)
+        model = Model([in_half(layer) for layer in model.layers], wiring=model.wiring)
+    if source.quantized:
+        model = Model([in_int8(layer) for layer in model.layers], wiring=model.wiring)
     if options.hop:
         model = _with_hop(model, options.hop)
     window, notes = _window(source, options, reading), reading.states.notes
+    if found := [f"{name} from {to}" for name, to in reading.states.pairs.items() if to and name not in options.states]:
+        notes = [f"The session keeps these inputs, each from an output of the step before: {', '.join(found)}.", *notes]
+    if source.quantized:
+        notes = [*notes, _QUANTIZED_NOTE]
     if checks_integers(model):
         notes = [*notes, LIMIT_NOTE]
     if window and options.window is None:
@@ -41,6 +58,36 @@ def import_source(source: Source, options: Options) -> Imported:
             * (not reading.layout.window),
         ]
     return Imported(model if reading.layout.window else model.with_window(window), notes)
+
+
+def _with_fresh(source: Source, options: Options) -> Source:
+    sizes = {each.name: each.sizes for each in declared_inputs(source, options)[0]}
+    fresh = {name: np.asarray(values, np.float32) for name, values in options.fresh.items()}
+    for name, values in fresh.items():
+        if name not in sizes:
+            raise InvalidModel(f"--fresh names {name!r}; expected one of the inputs {list(sizes)}")
+        count = math.prod(size for size in sizes[name] if isinstance(size, int))
+        if values.size not in (1, count) or not np.isfinite(values).all():
+            raise InvalidModel(f"--fresh gives {name!r} {values.size} values; expected 1 or {count}, all finite")
+    return replace(source, fresh={**source.fresh, **fresh})
+
+
+def _read(source: Source, options: Options) -> Reading:
+    """Reads the file with the states that its names show or, if those do not fit, by its wiring alone."""
+    weights = sum(tensor.values.nbytes for layer in source.layers for tensor in layer.tensors.values())
+    budget, check = Budget(source.proto.ByteSize() + weights), partial(check_reading, source)
+    named, reading = pair_by_name(source, declared_inputs(source, options)[0], options), None
+    try:
+        reading = Reader(source, replace(options, states={**named, **options.states}), check, budget).read()
+    except InvalidModel as error:
+        if named and not isinstance(error, TooLarge):
+            with suppress(InvalidModel):
+                reading = Reader(source, options, check, budget).read()
+        if reading is None:
+            raise
+    if ports := [name for name in options.fresh if name not in reading.states.pairs]:
+        raise InvalidModel(f"--fresh names {ports[0]!r}; expected a state, which --state {ports[0]}=OUTPUT makes it")
+    return reading
 
 
 def _window(source: Source, options: Options, reading: Reading) -> int | None:
@@ -61,17 +108,6 @@ def _window(source: Source, options: Options, reading: Reading) -> int | None:
             "If it was trained on whole streams, add --window none, which carries its state on"
         )
     return reading.length if reading.length >= source.least_window else None
-
-
-def _in_half(layer: Layer) -> Layer:
-    """Stores matrices as float16 where that loses nothing."""
-    matrices = {name: tensor.values for name, tensor in layer.tensors.items() if tensor.values.ndim > 1}
-    if layer.precision != "fp32":
-        return layer
-    with np.errstate(over="ignore"):
-        halves = {name: Tensor(values.astype(np.float16)) for name, values in matrices.items()}
-    exact = all(np.array_equal(halves[name].values, values) for name, values in matrices.items())
-    return replace(layer, tensors={**layer.tensors, **halves}) if exact else layer
 
 
 def _with_hop(model: Model, hop: int) -> Model:

@@ -14,6 +14,7 @@ class Options:
     constants: Mapping[str, ArrayLike] = field(default_factory=dict)  # --set
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)  # --shape
     states: Mapping[str, str] = field(default_factory=dict)  # --state INPUT=OUTPUT
+    fresh: Mapping[str, ArrayLike] = field(default_factory=dict)  # --fresh
     other_inputs_are_ports: bool = False  # --state none
     hop: int | None = None
     window: int | Literal["none"] | None = None  # None leaves it to the format's rule

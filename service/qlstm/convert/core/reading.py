@@ -1,12 +1,15 @@
 """Reads a source as the model of one step, by trying each way that its axes could be meant."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from qlstm.convert.core.budget import Budget, OverBudget
 from qlstm.convert.core.layout import Input, Layout, declared_inputs, layouts, output_places, port_shape
 from qlstm.convert.core.options import Options
+from qlstm.convert.core.pairing import with_batch_of_one
 from qlstm.convert.core.roll import Roll
 from qlstm.convert.core.source import Source
 from qlstm.convert.core.states import States, close_states
@@ -17,9 +20,14 @@ from qlstm.convert.optimise.simplify import simplify
 from qlstm.errors import InvalidModel
 from qlstm.model import Array, Context, Model, Port, Rnn, bundle_bytes
 from qlstm.model.draft import Draft
+from qlstm.model.signal import MAX_SIGNAL_SIZE
 from qlstm.model.wiring import constant_labels
 
 _SHORTEST, _LONGEST = 7, 1 << 14  # lengths at which an open time axis is traced
+
+
+class TooLarge(InvalidModel):
+    """Reading the file would take too much memory or time."""
 
 
 @dataclass(frozen=True)
@@ -34,15 +42,26 @@ class Reading:
 
 
 class Reader:
-    def __init__(self, source: Source, options: Options, check: Callable[[Reading], None]) -> None:
-        self._source, self._options, self._check = source, options, check
-        self._inputs, self._constants = declared_inputs(source, options)
+    def __init__(self, source: Source, options: Options, check: Callable[[Reading], None], budget: Budget) -> None:
+        self._source, self._options, self._check, self._budget = source, options, check, budget
+        inputs, self._constants = declared_inputs(source, options)
+        self._inputs = with_batch_of_one(inputs, options.states)
         self._failures: list[tuple[int, InvalidModel]] = []  # each with how far it came
         # Failures after which no other reading would be the one that the model's maker meant
         self._decisive: list[InvalidModel] = []
         self._recurring: list[tuple[Input, int]] = []  # the axes on which those came
 
     def read(self) -> Reading:
+        try:
+            return self._search()
+        except OverBudget as error:
+            cure = "Export one step, or a short example with a batch of 1, and leave out large computed constants"
+            data = [each for each in self._inputs if each.name not in self._options.states]
+            if shapes := [_shape_flag(each) for each in data if any(isinstance(size, str) for size in each.sizes)]:
+                cure = f"It leaves sizes open; give those of one call with {' '.join(shapes)}, and 1 for a batch"
+            raise TooLarge(f"{error}, which is the limit for a file of its size. {cure}") from None
+
+    def _search(self) -> Reading:
         if not self._inputs:
             raise InvalidModel("has no input that varies; expected at least one")
         leaders = [each for each in self._inputs if each.name not in self._options.states]
@@ -82,7 +101,14 @@ class Reader:
 
     def _refusal(self, error: InvalidModel, open_axes: list[tuple[Input, int]]) -> InvalidModel:
         first = open_axes[0][0] if open_axes else self._inputs[0]
-        shape = f"--shape {first.name}=" + ",".join(str(size) if isinstance(size, int) else "N" for size in first.sizes)
+        shape = _shape_flag(first)
+        if "--set" not in str(error) and (lengths := self._lengths()):
+            sizes = [1 if size and size in lengths.sizes and isinstance(size, str) else size for size in first.sizes]
+            return InvalidModel(
+                f"cannot run one step at a time while it takes {lengths.name!r}, which seems to be the length of each "
+                "sequence, as for pack_padded_sequence. A stream has none, so fix it with "
+                f"--set {lengths.name}=N {_shape_flag(replace(first, sizes=tuple(sizes)))}, for any N such as 8"
+            )
         if isinstance(error, NotStreamable) and any(layer.fresh_state() for layer in self._source.layers):
             return InvalidModel(f"{error}. Convert it from a float .keras or .onnx file")
         if isinstance(error, NotStreamable):
@@ -100,11 +126,20 @@ class Reader:
             return InvalidModel(f"{error}. The file leaves sizes open; give them with {shape}")
         return error
 
+    def _lengths(self) -> Input | None:
+        """The input that tells a recurrence where each sequence of a batch ends."""
+        nodes = self._source.proto.graph.node
+        needed = {name for node in nodes if node.op_type in ("LSTM", "GRU", "RNN") for name in node.input[4:5] if name}
+        for node in reversed(nodes):
+            if node.op_type != "Shape" and needed.intersection(node.output):
+                needed.update(filter(None, node.input))
+        return next((each for each in self._inputs if each.name in needed and each.dtype.kind in "iu"), None)
+
     def _try(self, leader: Input, axis: int | None, window: int | None = None) -> Reading | None:
         """The first reading in which that axis is time. None if all fail, or if the file makes no use of time there."""
         for layout in layouts(self._inputs, leader, axis):
             layout, length = replace(layout, window=window), window or layout.size(layout.time)
-            tapes = [Tape(_SHORTEST if isinstance(length, str) else length)]
+            tapes = [Tape(_SHORTEST if isinstance(length, str) else length, self._budget)]
             try:
                 found = self._read_open(layout, tapes) if isinstance(length, str) else self._read(layout, tapes[0])
                 if found and (not layout.batch or found.model.state_bytes):
@@ -132,8 +167,8 @@ class Reader:
                 break
             if 2 * tape.reach > _LONGEST:
                 raise NotStreamable(f"spans {tape.reach} steps; expected at most {_LONGEST // 2}")
-            tapes.append(Tape(2 * tape.reach + _SHORTEST))
-        longer = found and self._read(layout, Tape(tape.length + 4))
+            tapes[-1] = Tape(2 * tape.reach + _SHORTEST, self._budget)
+        longer = found and self._read(layout, Tape(tape.length + 4, self._budget))
         if found and not (longer and bundle_bytes(longer.model) == bundle_bytes(found.model)):
             raise NotStreamable("depends on the length of the stream, as a mean or a softmax across all steps does")
         return found
@@ -146,6 +181,8 @@ class Reader:
             ports[int(tape.filled[0])] = draft.add(Context, constant_labels([1]), length)
         for each in self._inputs:
             times, streams, shape = layout.grid(each, length)
+            if (size := math.prod(shape)) > MAX_SIGNAL_SIZE:
+                raise Misfit(f"the input {each.name!r} has {size} values a step; expected at most {MAX_SIGNAL_SIZE}")
             values[each.name] = Traced(tape.input(times, streams), each.dtype)
             labels = draft.add_input(Port(each.name, shape)).ravel()
             if layout.window and each.name in layout.time:
@@ -172,11 +209,11 @@ class Reader:
         lengths = [where.shape[1] for where in places.values()]
         if layout.time and not (layout.window or self._uses_time(layout, roll, lengths)):
             return None
-        recognise_cells(draft)
+        recognise_cells(draft, self._budget.check)
         states = close_states(
             draft, roll.starts, {*each_step, *self._source.answers}, self._options, self._source.fresh, layout.time
         )
-        simplify(draft)
+        simplify(draft, self._budget.check)
         return Reading(draft.model(), layout, length, self._constants, places, states, answers_once)
 
     def _uses_time(self, layout: Layout, roll: Roll, lengths: list[int]) -> bool:
@@ -185,6 +222,10 @@ class Reader:
         if roll.recurs or self._source.time_axis is not None:
             return True
         return roll.looks_back and (isinstance(length, str) or (set(lengths) == {length} and ranks[0] > 2))
+
+
+def _shape_flag(input: Input) -> str:
+    return f"--shape {input.name}=" + ",".join(str(size) if isinstance(size, int) else "N" for size in input.sizes)
 
 
 def _is_one_step(whole: Reading) -> bool:

@@ -18,6 +18,7 @@ from qlstm.model.draft import Draft
 from qlstm.model.wiring import INPUT, constant_of, source_of
 
 _STEPS_COMPARED = 64  # at each end, beyond the longest lag; the numerical check covers those between
+_SLICE_BYTES = 600  # of the Python objects that describe one
 _UNKNOWN = -1  # in place of a label
 
 
@@ -94,7 +95,10 @@ class Roll:
             times = tape.times(call.gives[:, 0])
             rows = np.flatnonzero((tape.streams(call.gives[:, 0]) <= 0) & (times != CONSTANT))
             rows = rows[np.argsort(times[rows], kind="stable")]
-            for part in np.split(rows, np.flatnonzero(np.diff(times[rows])) + 1) if len(rows) else ():
+            cuts = np.flatnonzero(np.diff(times[rows])) + 1
+            tape.hold(len(cuts) * _SLICE_BYTES)
+            for part in np.split(rows, cuts) if len(rows) else ():
+                tape.budget.check()
                 time, reads = int(times[part[0]]), call.reads[part]
                 # Only what it reads of its own step counts, since the first steps read padding for the rest.
                 work = call.key, np.where(tape.times(reads) == time, self._role_of[tape.index(reads)], 0).tobytes()
@@ -121,6 +125,7 @@ class Roll:
         return latest if latest.time == self._last and found.time != TIMELESS else found
 
     def _locate(self, reads: Array) -> _Reader:
+        self._tape.budget.check()
         labels, lags = reads.copy(), np.zeros(len(reads), np.int64)
         for found, places in self._groups(reads):
             latest = self._counterpart(found)

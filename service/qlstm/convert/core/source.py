@@ -27,6 +27,7 @@ class Source:
     answers: Collection[str] = ()  # outputs that are served even if they only show a last state
     # From this length up, a file that answers once gets its own window. None: the length may be only an example's.
     least_window: int | None = None
+    quantized: bool = False  # Its float weights stand for int8 codes.
 
     @property
     def in_half(self) -> bool:

@@ -1,19 +1,18 @@
 """Finds the inputs and outputs through which a file passes its state, and makes that the session's."""
 
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from qlstm.convert.core.options import Options
+from qlstm.convert.core.pairing import STATE_WORDS
 from qlstm.errors import InvalidModel
 from qlstm.model import Array, Port, Rnn, Signal, State, Tensor
 from qlstm.model.draft import Draft
 from qlstm.model.wiring import CONSTANT, INPUT, constant_of, element_of, labels_of, source_of
 
 _NO_STATE = -1  # in place of a label
-_STATE_WORDS = re.compile(r"state|cache|hidden|buffer|memory|past|(^|[^a-z])[hc]([^a-z]|$)", re.IGNORECASE)
 
 
 @dataclass
@@ -117,21 +116,26 @@ def _depends(draft: Draft, labels: Array, port: Port) -> bool:
 
 def _check_ports(draft: Draft, timed: Collection[str]) -> list[str]:
     """Refuses inputs that look much like state, and gives a note on those that only might be."""
-    pairs: dict[str, str] = {}
+    suspects: dict[str, list[str]] = {}  # each with the outputs that could return it
     likely = False
     for port in (port for port in list(draft.inputs)[1:] if port.name not in timed):
-        if names := [name for name in _look_alikes(draft, port) if name not in pairs.values()]:
-            pairs[port.name] = name = min(names, key=lambda name: port.name not in name)
-            copied = np.isin(draft.outputs[name], draft.inputs[port]).any()
+        if names := _look_alikes(draft, port):
+            suspects[port.name] = [name for name, labels in draft.outputs.items() if labels.size == port.size]
+            copied = any(np.isin(draft.outputs[name], draft.inputs[port]).any() for name in names)
             steers = _depends(draft, next(iter(draft.outputs.values())), port)
-            likely |= bool(copied or steers or port.name in name or _STATE_WORDS.search(port.name))
-    flags = " ".join(f"--state {input}={output}" for input, output in pairs.items())
+            likely |= bool(copied or steers or any(port.name in n for n in names) or STATE_WORDS.search(port.name))
+    if not suspects:
+        return []
+    # A wrong pair would pass the self-check, so the advice never chooses between outputs.
+    flags = " ".join(f"--state {name}={'|'.join(outputs)}" for name, outputs in suspects.items())
+    if "|" in flags:
+        flags += ", each with the one output that the model's own code feeds back to it"
     if likely:
         raise InvalidModel(
-            f"the inputs {list(pairs)} look like state, but their wiring does not show it. If they are, add {flags}. "
-            "If a client is to send them at each step, add --state none"
+            f"the inputs {list(suspects)} look like state, but neither their wiring nor their names show it. "
+            f"If they are, add {flags}. If a client is to send them at each step, add --state none"
         )
-    return [f"Clients send {', '.join(pairs)} at each step. If that is state, convert again with {flags}"] * bool(pairs)
+    return [f"Clients send {', '.join(suspects)} at each step. If that is state, convert again with {flags}"]
 
 
 def _carry(draft: Draft, source: int, layer: Rnn, assumed: bool) -> Array:

@@ -14,12 +14,13 @@ from typing import Any
 import numpy as np
 
 from qlstm import reference
+from qlstm.convert.core.budget import Budget
 from qlstm.errors import InvalidModel
 from qlstm.model import Array, Layer, Map, Rnn, Signal
 from qlstm.model.wiring import constant_labels, constant_of
 
 MAX_VALUES = 1 << 25  # in one tensor
-_MAX_RECORDED = 1 << 27
+_BYTES_PER_VALUE = 32  # its label, its time and stream, and what `Roll` notes of it
 _FIRST_LABEL = 1 << 32  # those below are constants
 # In place of a time
 CONSTANT, TIMELESS = -2, -1
@@ -34,11 +35,12 @@ class NotStreamable(InvalidModel):
     """The file cannot be run step by step along the axis that is being tried as time."""
 
 
-def check_size(count: int, limit: int = MAX_VALUES) -> None:
-    if count > limit:
+def check_size(count: int) -> None:
+    if count > MAX_VALUES:
         raise InvalidModel(
-            f"makes {count} values; expected at most {limit}. "
-            "Export with a smaller example batch and length, which do not bind the served model"
+            f"makes {count} values; expected at most {MAX_VALUES}. "
+            "Give open sizes with --shape, or export with a smaller example batch and length, which do not bind the "
+            "served model"
         )
 
 
@@ -79,8 +81,10 @@ def recur_within(
 
 
 class Tape:
-    def __init__(self, length: int) -> None:
+    def __init__(self, length: int, budget: Budget) -> None:
         self.length = length
+        self.budget, self._held = budget, 0
+        self._counted: set[int] = set()  # the ids of the tensors that recorded layers hold
         self.calls: list[Call] = []
         self.recurs = False  # a recurrent operator met the time axis
         self.reach = 0  # the most steps that an operator spans, which a trace must exceed to show it
@@ -88,6 +92,11 @@ class Tape:
         self.filled: Array | None = None
         self.size = 1  # The first place stands for every constant.
         self._notes = np.array([[CONSTANT], [NO_STREAM]], np.int32)
+
+    def hold(self, count: int) -> None:
+        """Counts this many more bytes against the budget."""
+        self._held += count
+        self.budget.check(self._held)
 
     def index(self, labels: Array) -> Array:
         index: Array = np.maximum(labels - _FIRST_LABEL, 0)
@@ -189,11 +198,14 @@ class Tape:
 
     def _label(self, rows: int, width: int) -> Array:
         check_size(rows * width)
-        check_size(self.size + rows * width, _MAX_RECORDED)
+        self.hold(rows * width * _BYTES_PER_VALUE)
         self.size += rows * width
         return _FIRST_LABEL + np.arange(self.size - rows * width, self.size).reshape(rows, width)
 
     def _record(self, call: Call, times: Array, streams: Array) -> None:
+        tensors = {id(each): each.values.nbytes for each in call.layer.tensors.values()} if call.layer else {}
+        self.hold(call.reads.nbytes + sum(size for key, size in tensors.items() if key not in self._counted))
+        self._counted.update(tensors)
         if self.size > self._notes.shape[1]:
             self._notes = np.pad(self._notes, ((0, 0), (0, self.size)))
         self._notes[:, self.size - call.gives.size : self.size] = np.repeat([times, streams], call.gives.shape[1], 1)

@@ -3,7 +3,6 @@
 import inspect
 import itertools
 import math
-import re
 from collections import ChainMap
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
@@ -33,6 +32,7 @@ STANDARD = ("", "ai.onnx")
 _MAX_ITERATIONS, _MAX_NODES = 1 << 14, 1 << 19  # of all loops together, and of the nodes that they run
 _COUNTED_REACH = 128  # A file that numbers its steps may treat later ones differently, which a short trace would miss.
 _SHAPE_SIZE = 64  # Larger constants do not say what shape a result has.
+_POOLING_COST = 64  # of a value that Python visits, against one that NumPy does
 _MALFORMED = (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 _ONNX_ERRORS = (shape_inference.InferenceError, onnx.checker.ValidationError, onnx.defs.SchemaError)
 # On integers, a float32 would not round as the first do, nor wrap around as the second do on small or unsigned ones.
@@ -66,6 +66,7 @@ class _Walk:
     opset: int
     iterations: int = 0
     nodes: int = 0
+    looping: bool = False
 
     def graph(self, graph: GraphProto, outer: _Scope, inputs: Mapping[str, Any]) -> list[Any]:
         try:
@@ -78,7 +79,10 @@ class _Walk:
         for node in nodes:
             self.nodes += 1
             try:
-                results = self._node(node, [scope[name] if name else None for name in node.input], scope)
+                values = [scope[name] if name else None for name in node.input]
+                results = self._node(node, values, scope)
+                # Later iterations reuse the memory of the first.
+                self.tape.hold(0 if self.looping else _new_bytes(results, values))
                 if any(node.output[len(results) :]):
                     raise InvalidModel(f"has {len(node.output)} outputs; expected only the first {len(results)}")
             except InvalidModel as error:
@@ -113,6 +117,7 @@ class _Walk:
             name == "Gather" and isinstance(values[1], Traced) and not isinstance(values[0], Traced)
         )
         if folding and not moves:
+            _check_folding(name, values, attributes)
             inputs, outputs = ([onnx.ValueInfoProto(name=n) for n in names if n] for names in (given, node.output))
             evaluator = ReferenceEvaluator(
                 helper.make_graph([node], "fold", inputs, outputs), {node.domain: self.opset}
@@ -191,11 +196,6 @@ class _Walk:
             body = FunctionProto.FromString(schema.get_context_dependent_function(node.SerializeToString(), typed))
         elif schema.has_function:
             body = schema.function_body
-        elif re.search("uantize|Integer|QLinear", node.op_type):
-            raise InvalidModel(
-                "belongs to a model that is already quantized. "
-                "Convert the float model that it was made from, with --precision int8 or int8-weights"
-            )
         else:
             raise InvalidModel(
                 "is not supported; expected an operator that docs/onnx.md lists. Export the model without it"
@@ -248,17 +248,21 @@ class _Walk:
                 return [_value(select(_labels(yes), _labels(no)), yes.dtype) for yes, no in pairs]
         return self.graph(then_branch if self._known(condition).item() else else_branch, scope, {})
 
-    def _iterate(self, body: GraphProto, scope: _Scope, values: list[Any]) -> list[Any]:
+    def _iterate(self, body: GraphProto, scope: _Scope, values: list[Any], repeated: bool) -> list[Any]:
         self.iterations += 1
         if self.iterations > _MAX_ITERATIONS or self.nodes > _MAX_NODES:
             raise InvalidModel(f"runs too long; expected at most {_MAX_ITERATIONS} iterations and {_MAX_NODES} nodes")
-        return self.graph(body, scope, {info.name: value for info, value in zip(body.input, values, strict=True)})
+        outer, self.looping = self.looping, repeated
+        results = self.graph(body, scope, {info.name: value for info, value in zip(body.input, values, strict=True)})
+        self.looping = outer
+        self.tape.hold(_new_bytes(results, values))
+        return results
 
     def _loop(self, scope: _Scope, count: Value | None, condition: Any, *carried: Any, body: GraphProto) -> list[Any]:
         states, going, rows = list(carried), np.array(True) if condition is None else condition, list[Any]()
         limit = math.inf if count is None else self._known(count).item()
         while len(rows) < limit and (condition is None or self._known(going).item()):
-            going, *results = self._iterate(body, scope, [np.array(len(rows), np.int64), going, *states])
+            going, *results = self._iterate(body, scope, [np.array(len(rows), np.int64), going, *states], bool(rows))
             states = results[: len(states)]
             rows.append(results[len(states) :])
         return states + [_join(np.stack, column, 0) for column in zip(*rows, strict=True)]
@@ -267,12 +271,12 @@ class _Walk:
         def setting(name: str, number: int) -> int:
             return int(how[f"scan_{name}"][number]) if f"scan_{name}" in how else 0
 
-        states, scanned, rows = list(values[:-num_scan_inputs]), [], []
+        states, scanned, rows = list(values[:-num_scan_inputs]), [], list[Any]()
         for number, value in enumerate(values[-num_scan_inputs:]):
             steps = np.moveaxis(_array(value), setting("input_axes", number), 0)
             scanned.append([_like(value, step) for step in steps[:: 1 - 2 * setting("input_directions", number)]])
         for step in zip(*scanned, strict=True):
-            results = self._iterate(body, scope, [*states, *step])
+            results = self._iterate(body, scope, [*states, *step], bool(rows))
             states = results[: len(states)]
             rows.append(results[len(states) :])
         return states + [
@@ -301,6 +305,20 @@ def _attribute(attribute: AttributeProto) -> Any:
 
 def _array(value: Value) -> Array:
     return value.labels if isinstance(value, Traced) else value
+
+
+def _check_folding(name: str, values: list[Any], attributes: dict[str, Any]) -> None:
+    """ONNX's evaluator unfolds every window of a convolution, pools in Python, and cannot be stopped meanwhile."""
+    if name.startswith("Conv"):
+        check_size(values[0].size * math.prod(values[1].shape[2:]))
+    elif "kernel_shape" in attributes:
+        check_size(values[0].size * math.prod(attributes["kernel_shape"]) * _POOLING_COST)
+
+
+def _new_bytes(results: list[Any], values: list[Any]) -> int:
+    """The size of the results that are no views of a node's inputs."""
+    made, given = ([_array(v) for v in each if isinstance(v, Traced | np.ndarray)] for each in (results, values))
+    return sum(new.nbytes for new in made if not any(np.may_share_memory(new, old) for old in given))
 
 
 def _like(value: Value, array: Array) -> Value:

@@ -1,7 +1,7 @@
 """Finds recurrent cells that a file spells out in products and elementwise operators, and makes each one layer."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import permutations, product
 from typing import Any, NamedTuple
 
@@ -28,9 +28,10 @@ class _Row(NamedTuple):
     reads: Array
 
 
-def recognise_cells(draft: Draft) -> None:
+def recognise_cells(draft: Draft, check_time: Callable[[], None] = lambda: None) -> None:
     """Each cell becomes an `Rnn` that is given its state, from a `State` or from the model's input."""
     for source in draft.order():
+        check_time()
         layer = draft.layers[source]
         h = labels_of(source, layer.output.size)
         if isinstance(layer, Map) and layer.function == "Mul":

@@ -18,7 +18,7 @@ Product = FloatDense | Conv1d | Conv2d
 Rule = Callable[[Editor, int, Any], None]
 
 
-def simplify(draft: Draft) -> None:
+def simplify(draft: Draft, check_time: Callable[[], None] = lambda: None) -> None:
     idioms.token_ports(draft)
     editor = Editor(draft)
     for rules in _STAGES:
@@ -27,6 +27,7 @@ def simplify(draft: Draft) -> None:
             before = editor.changes
             draft.prune()
             for source in draft.order():
+                check_time()
                 for kind, rule in rules:
                     if isinstance(layer := draft.layers.get(source), kind):
                         rule(editor, source, layer)

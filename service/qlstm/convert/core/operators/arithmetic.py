@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from qlstm.convert.core.operators.base import LOWEST, Ints, Labels, Operators, expect, is_constant, tensors
+from qlstm.convert.core.tape import check_size
 from qlstm.errors import InvalidModel
 from qlstm.model import OPERATORS, Array, Conv2d, Embedding, FloatDense, FloatSoftmax
 from qlstm.model.wiring import ZERO, constant_labels, constant_of
@@ -128,6 +129,7 @@ class Arithmetic(Operators):
                 totals.append(self.map("Add", totals[-1], step))
             x = np.stack(totals[:-1] if exclusive else totals[1:], -1)
         else:
+            check_size(x.shape[-1] ** 2)
             x = self._product(x, constant_labels(np.tri(x.shape[-1], k=-exclusive).T))
         return np.moveaxis(x[..., :: -1 if reverse else 1], -1, axis.item())
 
