@@ -10,6 +10,7 @@ import pytest
 import soundfile
 
 from calling import HOP, RATE, WINDOW, gain, loudness, tone
+from encoded_audio import encoded
 from qlstm.api.uploads import Uploads
 from qlstm.model import Graph, write_bundle
 from raw_sockets import raw_socket
@@ -23,7 +24,7 @@ GATED = """
 import os, subprocess
 from qlstm.api.audio.call import Call
 from qlstm.api.helper_process import HelperProcess
-from qlstm.files.wav import read_sound
+from qlstm.files.sound import read_sound
 run = HelperProcess.run
 async def gated(helper, function, *arguments):
     if function is read_sound:
@@ -188,3 +189,11 @@ def test_owners_take_turns_and_a_cancelled_call_keeps_its_turn_until_it_ends(tmp
 
     asyncio.run(scenario())
     assert (tmp_path / "order").read_text().split() == ["first", "light", "heavy", "heavy"]
+
+
+@pytest.mark.parametrize(("container", "codec"), [("ipod", "aac"), ("webm", "libopus")])
+def test_a_file_from_a_phone_or_a_browser_is_read(server, container, codec):
+    samples = tone(440, 48_000)
+    reply = server.http.post(f"{CLEAN}&sample_rate=48000", content=encoded(samples, container, codec))
+    found = soundfile.read(io.BytesIO(reply.content))[0][: len(samples)]
+    assert np.std(found - samples) < 0.1 * np.std(samples)

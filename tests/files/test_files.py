@@ -159,7 +159,7 @@ def test_wav_refusals(tmp_path):
         ("slow.wav", 16000, "1 Hz; expected at least 1000 Hz"),
         ("fast.wav", 16000, "2000000000 Hz; expected at most 768000 Hz"),
         ("text.wav", 16000, "expected a WAV, FLAC"),
-        ("song.mp3", 16000, "expected one of .npy"),
+        ("text.wav", None, "expected one of .npy"),
     ]:
         with pytest.raises(InvalidInput, match=message):
             read_input(tmp_path / name, model_of(4, rate))

@@ -7,7 +7,8 @@ import pytest
 import soundfile
 
 from qlstm.errors import InvalidInput
-from qlstm.files.wav import measure_sound, mix, read_sound
+from qlstm.files.audio_steps import mix
+from qlstm.files.sound import measure_sound, read_sound
 
 SAMPLES = np.float32(np.random.default_rng(0).integers(-100, 100, 901) / 128)
 
@@ -36,6 +37,12 @@ def test_what_follows_the_samples_is_not_taken_for_them(subtype, tail):
     sound = read_sound(wav_of(SAMPLES, subtype=subtype) + tail)
     np.testing.assert_array_equal(sound.channels[:, 0], SAMPLES)
     assert sound.notes == []
+
+
+def test_a_tag_need_not_be_utf8():
+    data = wav_of(SAMPLES)
+    tagged = data[:36] + b"LIST\x10\0\0\0INFOINAM\4\0\0\0\xe9t\xe9\0" + data[36:]
+    np.testing.assert_array_equal(read_sound(tagged).channels[:, 0], SAMPLES)
 
 
 def test_a_header_written_to_a_pipe_states_the_greatest_length():
@@ -77,9 +84,10 @@ def test_a_flac_file_that_states_no_length_is_read_whole():
 @pytest.mark.parametrize("other", [-SAMPLES, -0.7 * SAMPLES, 0.2 - SAMPLES + 0.1 * SAMPLES[::-1]])
 def test_channels_that_cancel_are_refused(other):
     with pytest.raises(InvalidInput, match=r"cancel when mixed.*--channel"):
-        mix(np.stack([SAMPLES, other], axis=1))
+        list(mix(np.array_split(np.stack([SAMPLES, other], axis=1), 3)))
 
 
 @pytest.mark.parametrize("channels", [[SAMPLES, SAMPLES[::-1]], [SAMPLES] + [0 * SAMPLES] * 7, [0 * SAMPLES] * 2])
 def test_unrelated_or_silent_channels_are_mixed(channels):
-    np.testing.assert_allclose(mix(np.stack(channels, axis=1)), np.mean(channels, axis=0))
+    (mixed,) = mix([np.stack(channels, axis=1)])
+    np.testing.assert_allclose(mixed[:, 0], np.mean(channels, axis=0))

@@ -43,7 +43,7 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
         action="extend",
         default=[],
         metavar="FILE",
-        help=".npy, .csv or .wav files of typical input, to guide the rounding and to measure the error",
+        help="recordings, .npy or .csv files of typical input, to guide the rounding and to measure the error",
     )
     add_input_options(parser)
     parser.add_argument(
@@ -63,8 +63,10 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
         "--sample-rate",
         type=int,
         metavar="HZ",
-        help="mark the input as audio samples at this rate, so that the model takes .wav files and int16 PCM",
+        help="mark the input as audio samples at this rate, so that the model takes recordings and int16 PCM",
     )
+    scale = "the model wants samples from -N to N (default: 32768 if its input is int16, or else 1)"
+    parser.add_argument("--audio-scale", type=float, metavar="N", help=scale)
     group = parser.add_argument_group("how to read the file")
     for flag, parse, form, text in (
         ("--set", _assignment(float), "NAME=VALUE", "make an input a constant"),
@@ -109,6 +111,7 @@ def _state(text: str) -> tuple[str, str] | None:
 
 def run(arguments: argparse.Namespace) -> None:
     from qlstm.convert import Options, convert_with_notes
+    from qlstm.convert.audio_scale import with_audio_scale
     from qlstm.model.bundle import SUFFIX, write_bundle
 
     if arguments.output.suffix != SUFFIX:
@@ -117,6 +120,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise InvalidInput("found --calibrate without --precision; expected --precision int8, int8-weights or fp16")
     if not arguments.calibrate and (arguments.columns, arguments.channel) != (None, None):
         raise InvalidInput("found --columns or --channel without --calibrate; expected the files that they pick from")
+    if arguments.audio_scale is not None and arguments.sample_rate is None:
+        raise InvalidInput("found --audio-scale without --sample-rate; expected both, for a model that takes audio")
     if math.isnan(arguments.min_snr):
         raise InvalidInput("--min-snr is nan; expected a number of dB")
     options = Options(
@@ -131,7 +136,8 @@ def run(arguments: argparse.Namespace) -> None:
     for note in notes:
         print(f"{note}\n")
     if arguments.sample_rate is not None:
-        model = model.with_audio(arguments.sample_rate)
+        model, note = with_audio_scale(model.with_audio(arguments.sample_rate), arguments.source, arguments.audio_scale)
+        print(f"{note}\n")
     if arguments.precision:
         model = _change_precision(model, arguments)
     bundle = write_bundle(model, arguments.output)

@@ -18,7 +18,7 @@ def add_input_options(parser: argparse._ActionsContainer) -> None:
         metavar="A,B,...",
         help="a table's columns in the model's order, by name or from 1 (default: all but dates and times)",
     )
-    parser.add_argument("--channel", type=int, metavar="N", help="one channel of a .wav, from 1 (default: their mean)")
+    parser.add_argument("--channel", type=int, metavar="N", help="one channel of a recording, from 1 (default: all)")
 
 
 def read_input_file(path: Path, model: Model, arguments: argparse.Namespace) -> Recording:
@@ -30,6 +30,15 @@ def read_input_file(path: Path, model: Model, arguments: argparse.Namespace) -> 
     return recording
 
 
-def print_note(path: Path, text: str) -> None:
+def print_clipped(path: Path | str, clipped: int) -> None:
+    if clipped:
+        print_note(
+            path,
+            f"{clipped:,} value{' was' if clipped == 1 else 's were'} clipped to the calibrated range, so the output "
+            "may be wrong. Calibrate on data like this, or convert with --precision int8-weights",
+        )
+
+
+def print_note(path: Path | str, text: str) -> None:
     """To standard error, since standard output may be a table."""
     print(f"Note: {path}: {text}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""`qlstm run`: a file of steps through a bundle, with no server."""
+"""`qlstm run`: recordings or files of steps through a bundle, with no server."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ import argparse
 import sys
 from contextlib import closing
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
-from qlstm.cli.input_files import add_input_options, print_note, read_input_file
+from qlstm.cli.input_files import add_input_options, print_clipped, read_input_file
 from qlstm.cli.options import add_device_settings
 from qlstm.errors import InvalidInput
 
@@ -24,30 +25,62 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
     parser = subparsers.add_parser("run", help="run a file of steps or of audio through a bundle, with no server")
     parser.add_argument("bundle", type=Path, metavar="BUNDLE", help="a .safetensors bundle")
     parser.add_argument(
-        "input",
+        "inputs",
         type=Path,
+        nargs="+",
         metavar="INPUT",
-        help="a .npy or .csv with a row for each step, a .npz by port name, or a .wav",
+        help="a recording, a .npy or .csv with a row for each step, a .npz by port name, a folder, or - for a pipe",
     )
     parser.add_argument(
-        "-o", "--output", type=Path, help="the .npy, .npz, .csv or .wav to write or replace (default: print CSV)"
+        "-o",
+        "--output",
+        type=Path,
+        help="the .npy, .npz, .csv or .wav to write or replace, or a folder (default: print CSV)",
     )
+    parser.add_argument("--segments", action="store_true", help="give the start and end of a detector's speech")
     add_input_options(parser)
     add_device_settings(parser)
     parser.set_defaults(run=run)
 
 
-def run(arguments: argparse.Namespace) -> None:
-    from qlstm.engine import Pipeline, open_device
-    from qlstm.files import check_output, is_wav, write_csv, write_output, write_ports, write_wav
+def run(arguments: argparse.Namespace) -> int:
+    from qlstm.cli.run_files import plan
+    from qlstm.cli.run_recordings import run_recordings
     from qlstm.model import read_bundle
-    from qlstm.model.clipping import count_clipped_input
 
     model = read_bundle(arguments.bundle).model
+    if arguments.segments:
+        _check_segments(model, arguments.output)
+    with TemporaryDirectory() as scratch:
+        tasks = plan(arguments.inputs, arguments.output, model, Path(scratch), segments=arguments.segments)
+        recordings, others = [task for task in tasks if task.is_sound], [task for task in tasks if not task.is_sound]
+        if arguments.segments and others:
+            raise InvalidInput(f"{others[0].name} is not a recording; expected only recordings with --segments")
+        status = run_recordings(recordings, model, arguments) if recordings else 0
+        for task in others:
+            try:
+                _run_steps(model, argparse.Namespace(**vars(arguments) | {"input": task.input, "output": task.output}))
+            except InvalidInput as error:
+                print(f"qlstm: {error}".replace(str(task.input), str(task.name)), file=sys.stderr)
+                status = 1
+    return status
+
+
+def _check_segments(model: Model, output: Path | None) -> None:
+    if not model.sample_rate or model.gives_audio or len(model.inputs) > 1 or model.output.size > 1:
+        raise InvalidInput("the model gives no single probability for audio; expected a detector with --segments")
+    if output and output.suffix.lower() in (".npy", ".npz"):
+        raise InvalidInput(f"the output is {str(output)!r}; expected a .csv or a folder with --segments")
+
+
+def _run_steps(model: Model, arguments: argparse.Namespace) -> None:
+    """One table or array, which is held in memory."""
+    from qlstm.engine import Pipeline, open_device
+    from qlstm.files import check_output, is_wav, write_csv, write_output, write_ports, write_wav
+    from qlstm.model.clipping import count_clipped_input
+
     recording = read_input_file(arguments.input, model, arguments)
     check_output(arguments.output, recording.steps.ndim, model)
-    if arguments.output and arguments.output.exists() and arguments.output.samefile(arguments.input):
-        raise InvalidInput(f"the output {str(arguments.output)!r} is the input; expected another file")
 
     as_audio = is_wav(arguments.output)
     values = _past_the_lag(recording.steps, model) if as_audio else recording.steps
@@ -60,12 +93,7 @@ def run(arguments: argparse.Namespace) -> None:
         output = model.decode(_infer(pipeline, streams), as_audio or model.is_real(values)).reshape(
             *values.shape[:-1], -1
         )
-    if clipped := pipeline.clipped + int(count_clipped_input(model, recording.steps).sum()):
-        print_note(
-            arguments.input,
-            f"{clipped:,} value{' was' if clipped == 1 else 's were'} clipped to the calibrated range, so the output "
-            "may be wrong. Calibrate on data like this, or convert with --precision int8-weights",
-        )
+    print_clipped(arguments.input, pipeline.clipped + int(count_clipped_input(model, recording.steps).sum()))
 
     if arguments.output is None:
         write_csv(sys.stdout, output)

@@ -1,4 +1,4 @@
-"""A .npy, .npz, .csv or .wav file to the steps of a model."""
+"""A .npy, .npz or .csv file, or a recording, to the steps of a model."""
 
 import zipfile
 import zlib
@@ -10,14 +10,13 @@ import numpy as np
 
 from qlstm import wire
 from qlstm.errors import InvalidInput
+from qlstm.files.audio_steps import AudioSteps
 from qlstm.files.columns import check_count, find_column
+from qlstm.files.parts import starts_as_sound
 from qlstm.files.table import Table, read_table
-from qlstm.files.wav import mix, read_sound
-from qlstm.model import Array, Model, Port
+from qlstm.model import Array, Model
 
-# No recording is beyond these, and a damaged header must not turn a small file into gigabytes.
-_MAX_UPSAMPLING, _MAX_SAMPLE_RATE = 16, 768_000
-_SUFFIXES = (".npy", ".npz", ".csv", ".tsv", ".wav")
+ARRAY_SUFFIXES = (".npy", ".npz", ".csv", ".tsv")
 
 
 class Recording(NamedTuple):
@@ -40,6 +39,16 @@ def takes_samples(model: Model) -> bool:
     return bool(model.sample_rate) and len(model.inputs) == 1
 
 
+def has_sound_header(path: Path) -> bool:
+    with path.open("rb") as file:
+        return starts_as_sound(file.read(64))
+
+
+def is_sound(path: Path, model: Model) -> bool:
+    """Whether to give the file to the decoder, which knows a few more formats than their headers show here."""
+    return has_sound_header(path) or (bool(model.sample_rate) and path.suffix.lower() not in ARRAY_SUFFIXES)
+
+
 def read_streams(path: str | Path, model: Model) -> list[Array]:
     """The file's streams, each [steps, inputs] and accepted by `model.encode`."""
     return read_recording(path, model).streams
@@ -53,19 +62,18 @@ def read_input(path: str | Path, model: Model) -> Array:
 def read_recording(
     path: str | Path, model: Model, columns: Sequence[str] = (), channel: int | None = None
 ) -> Recording:
-    """`columns` picks from a table or an array, and `channel` from a WAV file. Both count from 1."""
+    """`columns` picks from a table or an array, and `channel` from a recording. Both count from 1."""
     path = Path(path)
     suffix = path.suffix.lower()
     try:
-        if suffix not in _SUFFIXES:
-            raise InvalidInput(f"the name ends in {path.suffix!r}; expected one of {', '.join(_SUFFIXES)}")
-        if columns and suffix in (".wav", ".npz"):
+        if is_sound(path, model):
+            return _read_sound(path, model, columns, channel)
+        if suffix not in ARRAY_SUFFIXES:
+            raise InvalidInput(f"the name ends in {path.suffix!r}; expected one of {', '.join(ARRAY_SUFFIXES)}")
+        if columns and suffix == ".npz":
             raise InvalidInput(f"a {suffix} file has no columns; expected --columns with a .csv, .tsv or .npy")
-        if suffix == ".wav":
-            sound = _parse_wav(path.read_bytes(), model.sample_rate, model.inputs, channel)
-            return sound._replace(steps=checked_steps(sound.steps, model))
         if channel is not None:
-            raise InvalidInput(f"a {suffix} file has no channels; expected --channel with a .wav")
+            raise InvalidInput(f"a {suffix} file has no channels; expected --channel with a recording")
         notes: list[str] = []
         if suffix == ".npz":
             values = _read_npz(path, model)
@@ -148,47 +156,11 @@ def parse_csv(data: bytes, input_size: int, audio: bool, columns: Sequence[str] 
     return table._replace(values=table.values.ravel()) if audio else table
 
 
-def _parse_wav(data: bytes, sample_rate: int | None, ports: Sequence[Port], channel: int | None) -> Recording:
-    """For a model with this rate and these inputs. Its `steps` are still to go through `checked_steps`."""
-    import soxr
-
-    sample_rate = _audio_rate(sample_rate)
-    channels, rate, wide, notes = read_sound(data)
-    if channel is not None:
-        if not 1 <= channel <= channels.shape[1]:
-            raise InvalidInput(f"there is no channel {channel}; expected a number from 1 to {channels.shape[1]}")
-        channels = channels[:, [channel - 1]]
-    _check_rate(rate, sample_rate)
-    samples = mix(channels) if len(ports) == 1 else _a_channel_each(channels, ports)
-    if rate != sample_rate:
-        samples = soxr.resample(samples, rate, sample_rate)
-    if samples.ndim == 2:
-        hop = ports[0].size
-        blocks = np.pad(samples, ((0, -len(samples) % hop), (0, 0))).reshape(-1, hop, len(ports))
-        samples = blocks.transpose(0, 2, 1).reshape(-1, hop * len(ports))
-    return Recording(samples, len(channels), rate, wide, notes)
-
-
-def _check_rate(rate: int, model_rate: int) -> None:
-    if rate * _MAX_UPSAMPLING < model_rate:
-        raise InvalidInput(f"the sample rate is {rate} Hz; expected at least {model_rate / _MAX_UPSAMPLING:g} Hz")
-    if rate > (highest := max(model_rate, _MAX_SAMPLE_RATE)):
-        raise InvalidInput(f"the sample rate is {rate} Hz; expected at most {highest} Hz")
-
-
-def _audio_rate(model_rate: int | None) -> int:
-    if not model_rate:
-        raise InvalidInput(
-            "the model has no sample rate, so it takes no audio. If its input is audio samples, convert it with "
-            "`qlstm convert --sample-rate HZ`; if it takes features, give those as .npy or .csv"
-        )
-    return model_rate
-
-
-def _a_channel_each(channels: Array, ports: Sequence[Port]) -> Array:
-    names = ", ".join(port.name for port in ports)
-    if len({port.size for port in ports}) > 1:
-        raise InvalidInput(f"the model's inputs ({names}) are not all audio; expected a .npz with an array for each")
-    if channels.shape[1] != len(ports):
-        raise InvalidInput(f"found {channels.shape[1]} channel(s); expected one for each of the inputs {names}")
-    return channels
+def _read_sound(path: Path, model: Model, columns: Sequence[str], channel: int | None) -> Recording:
+    if columns:
+        raise InvalidInput("a recording has no columns; expected --columns with a .csv, .tsv or .npy")
+    with path.open("rb") as file:
+        audio = AudioSteps(file, model, channel)
+        steps = np.concatenate([np.zeros((0, model.input.size), np.float32), *(piece[0] for piece in audio.pieces())])
+    sound = audio.sound
+    return Recording(checked_steps(steps, model), sound.length, sound.rate, sound.wide, sound.notes)

@@ -1,7 +1,7 @@
 """A model's output to a .npy, .npz, .csv or .wav file."""
 
-import io
 import zipfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TextIO
 
@@ -11,6 +11,8 @@ from qlstm import wire
 from qlstm.errors import InvalidInput
 from qlstm.files.inputs import Recording
 from qlstm.model import Array, Model
+
+_MOST_WAV_BYTES = (1 << 32) - 4096  # RF64 is the form of WAV that holds more.
 
 
 def is_wav(path: Path | None) -> bool:
@@ -51,19 +53,37 @@ def write_ports(path: Path, values: Array, model: Model) -> None:
 
 
 def write_wav(path: Path, steps: Array, model: Model, like: Recording) -> None:
-    """A channel for each output, without the lag. `steps` must go on for that long past the recording's end."""
+    """A channel for each output."""
+    write_audio(path, [steps], model, len(model.outputs), like.samples, like.sample_rate or 0, like.wide)
+
+
+def write_audio(
+    path: Path, pieces: Iterable[Array], model: Model, channels: int, length: int, rate: int, wide: bool
+) -> None:
+    """Each piece is [steps, channels * samples]. They must go on past `length` for the lag, which is left out."""
     import soundfile
+
+    form = "WAV" if length * channels * (4 if wide else 2) < _MOST_WAV_BYTES else "RF64"
+    subtype = "FLOAT" if wide else "PCM_16"
+    with path.open("wb") as binary, soundfile.SoundFile(binary, "w", rate, channels, subtype, format=form) as file:
+        for samples in _lined_up(pieces, model, channels, rate):
+            kept = samples[:length]
+            file.write(kept if wide else wire.to_pcm(kept))
+            length -= len(kept)
+        file.write(np.zeros((length, channels), np.float32))
+
+
+def _lined_up(pieces: Iterable[Array], model: Model, channels: int, rate: int) -> Iterator[Array]:
     import soxr
 
-    channels = steps.reshape(len(steps), len(model.outputs), -1).transpose(0, 2, 1).reshape(-1, len(model.outputs))
-    channels = channels[model.lag :]
-    if like.sample_rate != model.sample_rate:
-        channels = soxr.resample(channels, model.sample_rate, like.sample_rate)
-    channels = np.pad(channels[: like.samples], ((0, max(0, like.samples - len(channels))), (0, 0)))
-    samples, subtype = (channels, "FLOAT") if like.wide else (wire.to_pcm(channels), "PCM_16")
-    file = io.BytesIO()
-    soundfile.write(file, samples, like.sample_rate, subtype, format="WAV")
-    path.write_bytes(file.getvalue())
+    resampler = None if rate == model.sample_rate else soxr.ResampleStream(model.sample_rate, rate, channels)
+    early = model.lag
+    for steps in pieces:
+        samples = steps.reshape(len(steps), channels, -1).transpose(0, 2, 1).reshape(-1, channels)
+        samples, early = np.ascontiguousarray(samples[early:]), max(0, early - len(samples))
+        yield resampler.resample_chunk(samples) if resampler else samples
+    if resampler:
+        yield resampler.resample_chunk(np.zeros((0, channels), np.float32), last=True)
 
 
 def write_csv(file: TextIO, values: Array) -> None:

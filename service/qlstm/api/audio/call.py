@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 
 from qlstm.api.audio.formats import Converter, encoding
 from qlstm.api.audio.query import AudioQuery
-from qlstm.api.audio.turns import Event, Turns
 from qlstm.api.engine_client import EngineClient
 from qlstm.api.outbox import Lane
 from qlstm.api.service import Service
 from qlstm.errors import InvalidInput, QlstmError
 from qlstm.model.model import MAX_SAMPLE
+from qlstm.model.turns import Event, Turns
 from qlstm.sessions.errors import Unavailable, not_finite
 from qlstm.sessions.inputs import as_type, encode_rows, is_ready
 from qlstm.sessions.messages import SHORT_STEPS, UNNUMBERED, ModelView, Operation, Outcome, Rows, Status
@@ -194,7 +194,7 @@ class Call:
             model = await _find(service.engine, query.detect, gives_audio=False)
             hearing = service.outbox.lane(_DetectorLane, model, self._owner, self._form.samples, form, rate)
             self._detector, self._window = _Stage(self, hearing), hearing.step / hearing.model_rate
-            self._turns = Turns(query, self._window)
+            self._turns = Turns(self._window, query.threshold, query.min_speech, query.min_silence, query.probabilities)
             self.window = self.delay + math.ceil((self._window + hearing.to_model.reach / rate) * self.rate - 1e-9)
             self._judged = (self._window + _LOOKAHEAD_SECONDS) * self.rate * self.frame_bytes + self.frame_bytes
         self._stages = stages = [stage for stage in (self._filter, self._detector) if stage is not None]

@@ -17,12 +17,12 @@ from qlstm import wire
 from qlstm.api.audio.call import Call
 from qlstm.api.audio.formats import FILE_HEADER
 from qlstm.api.audio.query import MOST_CHANNELS, AudioQuery, parse_query
-from qlstm.api.audio.turns import Event
 from qlstm.api.codec import INLINE_VALUES, Raw
 from qlstm.api.http.messages import BINARY, RawResponse, WireRequest, reply_type
 from qlstm.api.http.routing import bytes_content, new_router
 from qlstm.errors import InvalidInput, QlstmError
-from qlstm.files.wav import Extent, Sound, measure_sound, read_sound
+from qlstm.files.sound import Extent, Sound, measure_sound, read_sound
+from qlstm.model.turns import Event
 from qlstm.sessions.messages import REVIEW_SECONDS
 
 MAX_SAMPLES = 1 << 25  # Over all channels: as many as 64 MiB of 16-bit audio hold
@@ -63,7 +63,7 @@ async def run_audio(_: Annotated[AudioQuery, Query()], request: WireRequest) -> 
 
 
 async def _answer(request: WireRequest, query: AudioQuery, body: bytes) -> Raw:
-    """The models, the rate and the memory are all checked before a file is decoded."""
+    """The models, the rate and the memory are all checked before a file's samples are kept."""
     if request.raw_headers.get(b"content-type", b"").lower().startswith(b"multipart/") or not body:
         found = "a form" if body else "empty"
         raise InvalidInput(f"the body is {found}; expected the file itself, as `curl --data-binary @FILE` sends it")
@@ -107,9 +107,8 @@ async def _measure(request: WireRequest, query: AudioQuery, body: bytes) -> Exte
                 f"{name} is {getattr(query, name)}, but the file's is {found}; expected none, for a file with a header"
             )
             raise InvalidInput(message, code="invalid_field")
-    if not extent.length or extent.channels > MOST_CHANNELS:
-        found_text = f"{extent.length} samples of {extent.channels} channels"
-        raise InvalidInput(f"the file has {found_text}; expected some samples, of up to {MOST_CHANNELS} channels")
+    if extent.channels > MOST_CHANNELS:
+        raise InvalidInput(f"the file has {extent.channels} channels; expected up to {MOST_CHANNELS} channels")
     return extent
 
 

@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 from qlstm.errors import InvalidInput
 from qlstm.sessions.inputs import windows
 
-FILE_HEADER = re.compile(rb"(RIFF|RIFX|RF64)....WAVE|OggS\x00|fLaC|ID3[\x02-\x04]\x00|\x1aE\xdf\xa3", re.DOTALL)
+FILE_HEADER = re.compile(
+    rb"(RIFF|RIFX|RF64)....WAVE|OggS\x00|fLaC|\x00\x00\x00.ftyp|ID3[\x02-\x04]\x00|\x1aE\xdf\xa3", re.DOTALL
+)
 
 # The resampling filter looks this far ahead, which is all the delay that it adds.
 _REACH_SECONDS, _MOST_REACH_SAMPLES = 0.004, 48

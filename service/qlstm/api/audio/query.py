@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, ValidationError
 
 from qlstm.api.schemas import QueryParameters
 from qlstm.errors import InvalidInput
+from qlstm.model.turns import MIN_SILENCE, MIN_SPEECH, THRESHOLD
 
 MOST_CHANNELS = 8
 
@@ -22,9 +23,9 @@ class AudioQuery(QueryParameters):
     encoding: Annotated[Literal["pcm", "float32", "mulaw", "alaw"], BeforeValidator(str.lower)] = "pcm"
     channels: int = Field(1, ge=1, le=MOST_CHANNELS)
     strength: Strength = 1.0
-    threshold: float = Field(0.5, gt=0, le=1, description="The probability from which a window is speech")
-    min_speech: _Seconds = 0.1
-    min_silence: _Seconds = 0.5
+    threshold: float = Field(THRESHOLD, gt=0, le=1, description="The probability from which a window is speech")
+    min_speech: _Seconds = MIN_SPEECH
+    min_silence: _Seconds = MIN_SILENCE
     probabilities: bool = Field(False, description="Whether to give each of the detector's values too")
 
 

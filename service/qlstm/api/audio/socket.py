@@ -13,12 +13,12 @@ from websockets.frames import CloseCode
 from qlstm.api.audio.call import Call
 from qlstm.api.audio.formats import FILE_HEADER
 from qlstm.api.audio.query import AudioQuery
-from qlstm.api.audio.turns import Event
 from qlstm.api.service import Service, error_fields
 from qlstm.api.timing import Pace
 from qlstm.api.transport.peers import RequestTimeout
 from qlstm.api.transport.websocket import Payload, WebSocket
 from qlstm.errors import InvalidInput, QlstmError
+from qlstm.model.turns import Event
 from qlstm.sessions.errors import OverLimit, Unavailable
 from qlstm.sessions.messages import SHORT_STEPS
 

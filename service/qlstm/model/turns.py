@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from qlstm.api.audio.query import AudioQuery
-
 Event = dict[str, Any]
+
+THRESHOLD, MIN_SPEECH, MIN_SILENCE = 0.5, 0.1, 0.5
 
 _HYSTERESIS = 0.15  # Speech goes on down to this far below the threshold, so that it does not flicker.
 _ROUNDING = 1e-9
@@ -13,12 +13,19 @@ _ROUNDING = 1e-9
 class Turns:
     """An event's time is the start of the window in which the change began."""
 
-    def __init__(self, query: AudioQuery, window_seconds: float) -> None:
-        self._seconds, self._tells_all = window_seconds, query.probabilities
+    def __init__(
+        self,
+        window_seconds: float,
+        threshold: float = THRESHOLD,
+        min_speech: float = MIN_SPEECH,
+        min_silence: float = MIN_SILENCE,
+        tells_all: bool = False,
+    ) -> None:
+        self._seconds, self._tells_all = window_seconds, tells_all
         self.events: list[Event] = []  # Its owner takes them from here.
         # Each has one value for silence and one for speech.
-        self._thresholds = query.threshold, max(query.threshold - _HYSTERESIS, query.threshold / 2)
-        self._patience = query.min_speech - _ROUNDING, query.min_silence - _ROUNDING
+        self._thresholds = threshold, max(threshold - _HYSTERESIS, threshold / 2)
+        self._patience = min_speech - _ROUNDING, min_silence - _ROUNDING
         self._is_speaking = False
         self.windows = 0
         self._contrary = 0  # The latest windows that disagree with `_is_speaking`
