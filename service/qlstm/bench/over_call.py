@@ -6,6 +6,7 @@ import math
 import time
 from array import array
 from collections import deque
+from http import HTTPStatus
 from urllib.parse import urlencode
 
 import httpx
@@ -52,7 +53,7 @@ class CallSocket(Socket):
         try:
             await self.open(self._share.settings, f"/v1/audio?{urlencode(query)}")
         except picows.WSInvalidStatusError as error:
-            if error.response is None or error.response.status != httpx.codes.TOO_MANY_REQUESTS:
+            if error.response is None or error.response.status != HTTPStatus.TOO_MANY_REQUESTS:
                 raise QlstmError(f"the server refused a call: {error} {error.raw_body or b''!r:.300}") from None
         else:
             self.socket = self

@@ -21,7 +21,7 @@ def add_input_options(parser: argparse._ActionsContainer) -> None:
         "all but dates and times)",
     )
     parser.add_argument("--by", metavar="COLUMN", help="a table's column of devices, each of which is a stream")
-    parser.add_argument("--channel", type=int, metavar="N", help="one channel of a .wav, from 1 (default: their mean)")
+    parser.add_argument("--channel", type=int, metavar="N", help="one channel of a recording, from 1 (default: all)")
 
 
 def read_input_file(path: Path, model: Model, arguments: argparse.Namespace) -> Recording:
@@ -44,6 +44,15 @@ def read_calibration(model: Model, arguments: argparse.Namespace) -> tuple[list[
     return streams, model.columns
 
 
-def print_note(path: Path, text: str) -> None:
+def print_clipped(path: Path | str, clipped: int) -> None:
+    if clipped:
+        print_note(
+            path,
+            f"{clipped:,} value{' was' if clipped == 1 else 's were'} clipped to the calibrated range, so the output "
+            "may be wrong. Calibrate on data like this, or convert with --precision int8-weights",
+        )
+
+
+def print_note(path: Path | str, text: str) -> None:
     """To standard error, since standard output may be a table."""
     print(f"Note: {path}: {text}", file=sys.stderr)

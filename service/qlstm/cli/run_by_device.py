@@ -8,7 +8,7 @@ from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from qlstm.cli.input_files import print_note, read_input_file
+from qlstm.cli.input_files import print_clipped, read_input_file
 from qlstm.errors import InvalidInput
 
 if TYPE_CHECKING:
@@ -40,8 +40,7 @@ def run_by_device(model: Model, path: Path, arguments: argparse.Namespace) -> No
     device, rows = open_device(arguments.device, arguments.kernels), 2 * min(len(streams), _STREAMS_AT_ONCE) + 1
     with closing(Pipeline(device, model, rows=rows, precompile=False)) as pipeline:
         output = timeline.in_file_order(model.decode(_infer(pipeline, streams), real=True))
-    if clipped := pipeline.clipped + int(count_clipped_input(model, recording.steps).sum()):
-        print_note(path, f"clipped {clipped:,} of the values to the calibrated range, so the output may be wrong")
+    print_clipped(path, pipeline.clipped + int(count_clipped_input(model, recording.steps).sum()))
 
     names = [port.name + f"_{index}" * (port.size > 1) for port in model.outputs for index in range(port.size)]
     with target.open("w", encoding="utf-8", newline="") if target else nullcontext(sys.stdout) as file:
