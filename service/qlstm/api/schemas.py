@@ -15,7 +15,7 @@ SESSION_ID = re.compile(SESSION_ID_PATTERN)
 SESSION_ID_RULE = "1 to 128 letters, digits or _-.:@+=~, starting with a letter, a digit, _ or -"
 MAX_STEP = 2**62
 MAX_TOKEN = 2**53 - 1  # The largest integer that JavaScript holds exactly
-PAGE = 1000  # Sessions that one request lists or deletes
+PAGE = 1000  # Sessions that one request lists, deletes or names in a move
 
 
 def _tensor_schema(axes: int) -> dict[str, Any]:
@@ -66,7 +66,7 @@ class Request(BaseModel):
 
 class CreateRequest(Request):
     model: str
-    version: str | None = Field(None, description="Refuse with 409 unless the model has this version")
+    version: str | None = Field(None, description="The current version, or one that you have a session of")
     ttl: Ttl = None
 
 
@@ -103,6 +103,12 @@ class DeleteRequest(Request):
     tokens: list[Token] | None = Field(None, max_length=PAGE, description="One for each id")
 
 
+class MoveRequest(Request):
+    model: str
+    version: str | None = Field(None, description="Where they go. By default, to the current version")
+    ids: list[SessionId] | None = Field(None, max_length=PAGE, description="By default, all your sessions of the model")
+
+
 class QueryParameters(BaseModel):
     # An unknown name is refused: a misspelt `token` would silently guard nothing.
     model_config = ConfigDict(extra="forbid")
@@ -135,7 +141,7 @@ class SessionReply(BaseModel):
     version: str
     step: int
     token: int = Field(description="Tells this session from earlier and later ones with its id")
-    steps_lost: bool = Field(False, description="Present if a stream may have seen steps that the session lacks")
+    steps_lost: bool = Field(False, description="Present if a client may have seen steps that the session lacks")
 
 
 class DamagedReply(BaseModel):
@@ -164,6 +170,12 @@ class SessionsReply(BaseModel):
 
 class DeleteReply(BaseModel):
     deleted: list[str]
+
+
+class MoveReply(BaseModel):
+    version: str
+    moved: int = Field(description="Those that ran this version already are not counted")
+    missing: list[str] = Field(description="The ids that are no session of this model, or a damaged one")
 
 
 class InferReply(BaseModel):

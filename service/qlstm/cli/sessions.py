@@ -1,4 +1,4 @@
-"""`qlstm sessions`: list the sessions that a key owns on a running server, or delete them."""
+"""`qlstm sessions`: list the sessions that a key owns on a running server, or delete or move them."""
 
 from __future__ import annotations
 
@@ -15,30 +15,46 @@ _COLUMNS = ("ID", "MODEL", "VERSION", "STEP", "EXPIRES")
 
 
 def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    parser = subparsers.add_parser("sessions", help="list or delete your sessions on a running server")
+    parser = subparsers.add_parser("sessions", help="list, delete or move your sessions on a running server")
     parser.add_argument("url", metavar="URL", help="such as http://127.0.0.1:8000")
     add_key_setting(parser)
     action = parser.add_mutually_exclusive_group()
     action.add_argument("--delete", nargs="+", action="extend", metavar="ID", help="delete these sessions")
     action.add_argument("--delete-all", action="store_true", help="delete all of them, those in use too")
+    action.add_argument("--move", metavar="MODEL", help="move all sessions of this model to another version")
     action.add_argument("--json", action="store_true", help="list them as JSON, one on each line")
+    parser.add_argument("--to", metavar="VERSION", help="where --move takes them (default: the current version)")
+    parser.add_argument("--only", nargs="+", action="extend", metavar="ID", help="move only these sessions")
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
     from qlstm.client import Client
 
+    if arguments.move is None and (arguments.to is not None or arguments.only):
+        raise InvalidInput("--to or --only was given without --move; expected --move MODEL too")
     with Client(arguments.url, api_key=client_key(arguments), retries=2) as client:
+        if arguments.move is not None:
+            reply = client.move_sessions(arguments.move, version=arguments.to, ids=arguments.only)
+            print(f"Moved {_counted(reply['moved'])} to version {reply['version']}")
+            return _report_missing(reply["missing"], f" of model {arguments.move!r}")
         if not (arguments.delete or arguments.delete_all):
             sessions = client.sessions()
             for line in map(json.dumps, sessions) if arguments.json else _table(sessions):
                 print(line)
             return 0
         deleted = client.delete_sessions(arguments.delete or client.sessions())
-    print(f"Deleted {len(deleted)} session{'' if len(deleted) == 1 else 's'}")
-    missing = sorted(set(arguments.delete or ()) - set(deleted))
+    print(f"Deleted {_counted(len(deleted))}")
+    return _report_missing(sorted(set(arguments.delete or ()) - set(deleted)))
+
+
+def _counted(sessions: int) -> str:
+    return f"{sessions} session{'' if sessions == 1 else 's'}"
+
+
+def _report_missing(missing: list[str], of_model: str = "") -> int:
     for session_id in missing:
-        print(f"qlstm: there is no session {session_id!r}", file=sys.stderr)
+        print(f"qlstm: there is no session {session_id!r}{of_model}", file=sys.stderr)
     return 1 if missing else 0
 
 

@@ -125,6 +125,11 @@ class AsyncClient(_Closing):
     async def delete_sessions(self, sessions: Iterable[str | Fields]) -> list[str]:
         return await self._run(owned.delete_sessions(self._settings, sessions))
 
+    async def move_sessions(
+        self, model: str, *, version: str | None = None, ids: Iterable[str] | None = None
+    ) -> Fields:
+        return await self._run(owned.move_sessions(self._settings, model, version, ids))
+
     def restore(
         self,
         snapshot: bytes,

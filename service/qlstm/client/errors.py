@@ -124,7 +124,7 @@ def error_from(status: int | None, fields: dict[str, Any]) -> QlstmError:
 
 
 def steps_lost(session_id: str, step: int) -> QlstmError:
-    message = f"session {session_id!r} is at step {step}, and later steps may have been lost"
+    message = f"session {session_id!r} is at step {step}, and may have lost steps or expired"
     remedy = "open it with accept_lost_steps=True, and send on from there or reset it"
     return error_from(None, {"error": f"{message}; {remedy}", "code": "steps_lost", "step": step})
 

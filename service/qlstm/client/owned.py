@@ -1,4 +1,4 @@
-"""Plans that list an owner's sessions, and delete many at once."""
+"""Plans that list an owner's sessions, and delete or move many at once."""
 
 import re
 import string
@@ -9,7 +9,7 @@ from qlstm.client.calls import Fields, call, with_query
 from qlstm.client.plans import Plan, Settings
 from qlstm.errors import InvalidInput
 
-_PAGE = 1000  # The most that a server deletes in one request
+_PAGE = 1000  # The most ids that a server takes in one request
 _LONGEST_ID = 128
 _ID = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9_.:@+=~-]{0,127}")
 
@@ -36,6 +36,19 @@ def delete_sessions(settings: Settings, sessions: Iterable[str | Fields]) -> Pla
         part = ids[start : start + _PAGE]
         yield from call(settings, "POST", "/v1/sessions:delete", ids=part, tokens=[tokens[each] for each in part])
     return ids  # Not the replies' own lists, which lack what an attempt whose reply was lost had deleted
+
+
+def move_sessions(settings: Settings, model: str, version: str | None, ids: Iterable[str] | None) -> Plan[Fields]:
+    if isinstance(ids, str):
+        raise InvalidInput("move_sessions was given one id; expected a list of them")
+    named = None if ids is None else list(ids)
+    parts = [named[start : start + _PAGE] for start in range(0, len(named), _PAGE)] if named else [named]
+    moved, missing = 0, []
+    for part in parts:
+        reply = yield from call(settings, "POST", "/v1/sessions:move", model=model, version=version, ids=part)
+        version, moved = reply["version"], moved + reply["moved"]
+        missing += reply["missing"]
+    return {"version": version, "moved": moved, "missing": missing}
 
 
 def _look_up(settings: Settings, ids: set[str]) -> Plan[dict[str, int]]:

@@ -231,9 +231,12 @@ class StreamCore(Generic[Result]):
                 self._take_reply(link, msgpack.unpackb(message))
         except (ConnectionFailed, Overloaded) as error:
             if link is self._link:
-                self._backlog = self._kept + self._in_flight + self._backlog
-                self._kept, self._in_flight, self._kept_bytes = deque(), deque(), 0
-                self._link, self._loss = None, error
+                self._drop_link(error)
+
+    def _drop_link(self, loss: QlstmError | None) -> None:
+        self._backlog = self._kept + self._in_flight + self._backlog
+        self._kept, self._in_flight, self._kept_bytes = deque(), deque(), 0
+        self._link, self._loss = None, loss
 
     def _has_room(self, link: Link, frame: Frame[Any]) -> bool:
         """Past these limits the server stops reading, and a blocking send that is held back stops receiving."""

@@ -172,7 +172,10 @@ class SessionCore:
         self._drop_audio()
 
     def _refresh(self) -> Plan[int]:
-        self._move_to(int((yield from call(self._settings, "GET", self._path_with_token()))["step"]))
+        found = yield from call(self._settings, "GET", self._path_with_token())
+        self._move_to(int(found["step"]))
+        if found["version"] != self.version:
+            self.version, self._description = found["version"], None
         return self.next_step
 
     def _close(self) -> Plan[None]:

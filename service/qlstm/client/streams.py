@@ -20,6 +20,9 @@ from qlstm.client.positions import NO_HANDLE
 from qlstm.client.replay import Frame, Link, Result, StreamCore
 from qlstm.errors import InvalidInput, QlstmError
 
+# A stream follows its sessions to another version only if these fields of the greeting stay as they are.
+_FORM = ("inputs", "outputs", "sample_rate", "lag")
+
 
 class Status(IntEnum):
     """What became of one row of a packed frame."""
@@ -53,6 +56,7 @@ class Rows:
     counts: Array | None = None  # After a chunk: how many of each row's outputs are real
     _ports: wire.Ports = field(default=(), repr=False)
     clipped: Array | None = None  # After a step or chunk: each row's values beyond the model's calibrated range
+    versions: list[str | None] | None = None  # After an open: the version that each row's session runs
 
     @property
     def outputs(self) -> dict[str, Array] | None:
@@ -78,11 +82,22 @@ class _Numbering(StreamCore[Result]):
     def __init__(self, settings: Settings, output_dtype: DTypeLike | None) -> None:
         super().__init__(settings)
         self._output_dtype = type_name(output_dtype)
+        self._has_sent_codes = False  # Codes mean other values to another version.
 
     @property
     def lag(self) -> int:
         """The samples by which audio output is behind the input."""
         return int(self._greeting.get("lag", 0))
+
+    def _check_follows(self, before: Fields) -> None:
+        """Raises unless the version in the latest greeting takes the frames that were made for the one before."""
+        now = self._greeting
+        differs = self._has_sent_codes or any(now.get(name) != before.get(name) for name in _FORM)
+        if now["version"] != before["version"] and differs:
+            self._greeting = before
+            message = f"this stream's sessions have left version {before['version']}, and version {now['version']}"
+            remedy = "takes other codes or ports, or has another rate or lag; open them on a new stream"
+            raise error_from(None, {"error": f"{message} {remedy}", "code": "version_mismatch"})
 
     def _input_fields(self, op: str, values: Input | None) -> Fields:
         """Ports are joined and sliced here, so a frame that is replayed has one tensor, and no output comes twice."""
@@ -95,6 +110,7 @@ class _Numbering(StreamCore[Result]):
             fields = {"input": wire.only_port(as_tensors(values), greeting["inputs"])}
         else:
             fields = {"input": wire.join_ports(as_tensors(values), greeting["inputs"], bool(greeting["sample_rate"]))}
+        self._has_sent_codes |= fields["input"].itemsize == 1
         if len(greeting.get("outputs", ())) > 1:
             fields["by_name"] = False
         if self._output_dtype:
@@ -144,11 +160,13 @@ class SimpleCore(_Numbering[Output]):
 
     def _begin(self, link: Link) -> Plan[None]:
         remote = np.array([0])
-        if self._greeting:
-            named = {"token": token} if (token := self._positions.tokens(self._handle).item()) else {}
+        if before := self._greeting:
+            token = self._positions.tokens(self._handle).item()
+            named = {"token": token, "version": self._first["version"]} if token else {"version": self.version}
             if self._names_offsets:
                 named["offset"] = self._positions.confirmed(self._handle).item()
-            greeting = yield from self._greet(link, op="attach", id=self.id, version=self.version, resume=True, **named)
+            greeting = yield from self._greet(link, op="attach", id=self.id, resume=True, **named)
+            self._check_follows(before)
             self._positions.resume(self._handle, remote, np.array([greeting["offset"]]))
             return
         greeting = yield from self._greet(link, op="attach", id=self.id, **self._first)
@@ -234,7 +252,9 @@ class PackedCore(_Numbering[Rows]):
     def __init__(self, settings: Settings, output_dtype: DTypeLike | None) -> None:
         super().__init__(settings, output_dtype)
         # The handles found so on resuming. The server gave them none of its own, so it calls them unknown.
-        self._unresumed = dict.fromkeys((Status.SESSION_EXPIRED, Status.DAMAGED_SESSION), np.empty(0, np.int64))
+        self._unresumed = dict.fromkeys(
+            (Status.SESSION_EXPIRED, Status.DAMAGED_SESSION, Status.MODEL_MISMATCH), np.empty(0, np.int64)
+        )
 
     @property
     def max_rows(self) -> int:
@@ -248,28 +268,47 @@ class PackedCore(_Numbering[Rows]):
         return self._connect()
 
     def _begin(self, link: Link) -> Plan[None]:
+        before = self._greeting
         try:
             greeting = yield from self._greet(link, op="hello", **self._greeting_asked)
         except Conflict as error:
-            if not self._takes_any_version or self._needs_its_version():
+            if not self._takes_any_version:
                 raise
             # A replaced version is kept only for its sessions, so go on with the current one.
             self._greeting_asked["version"] = None
             raise Unavailable(str(error), code=error.code) from None
+        if before and self._needs_its_version():
+            self._check_follows(before)
         self._greeting_asked["version"] = greeting["version"]
-        live = self._positions.live
+        live, replies = self._positions.live, []
         for start in range(0, len(live), self.max_rows):
             part = live[start : start + self.max_rows]
             named = {"tokens": tokens} if (tokens := self._positions.tokens(part)).any() else {}
             if self._names_offsets:
                 named["offsets"] = self._positions.confirmed(part)
             reply = yield from self._exchange(link, op="open", ids=self._positions.ids(part), resume=True, **named)
-            status = _array(reply, "status")
-            if (status == Status.TOO_MANY_SESSIONS).any():
+            if (_array(reply, "status") == Status.TOO_MANY_SESSIONS).any():
                 raise error_from(503, {"error": "the server has no room to resume", "code": "too_many_sessions"})
+            replies.append((part, reply))
+        if self._turn_to([version for _, reply in replies for version in self._versions(reply)]):
+            raise Unavailable("the stream's sessions were moved to another version", code="session_moved")
+        for part, reply in replies:
+            status = _array(reply, "status")
             self._positions.resume(part, _array(reply, "handles"), _array(reply, "offsets"))
             for why, earlier in self._unresumed.items():
                 self._unresumed[why] = np.intersect1d(np.append(earlier, part[status == why]), self._positions.handles)
+
+    def _versions(self, opened: Fields) -> list[str | None]:
+        status = _array(opened, "status").tolist()
+        others = opened.get("versions") or [None] * len(status)
+        return [self.version if each <= Status.REPEATED else other for each, other in zip(status, others, strict=True)]
+
+    def _turn_to(self, versions: Sequence[str | None]) -> bool:
+        """If all these sessions run one other version, the next connection asks for that."""
+        found = set(versions) - {None}
+        if turns := self._takes_any_version and len(found) == 1 and self.version not in found:
+            self._greeting_asked["version"] = found.pop()
+        return turns
 
     def _needs_its_version(self) -> bool:
         """Whether the stream has a session that it is not closing."""
@@ -292,7 +331,7 @@ class PackedCore(_Numbering[Rows]):
                 status[refused], remote[refused] = Status.STEPS_LOST, NO_HANDLE
                 handles = self._positions.add(ids, remote, offsets, tokens)
                 self._forget(handles[(handles == known) & (known != NO_HANDLE)])
-                return Rows(handles, status, steps)
+                return Rows(handles, status, steps, versions=self._versions(reply))
 
             # Opening saves a session as it is, so the outputs that it owes must have come, and so must its close.
             again = bool((self._positions.handles_of(ids) != NO_HANDLE).any())
@@ -300,7 +339,12 @@ class PackedCore(_Numbering[Rows]):
             return frame
 
         ids = [new_id() for _ in range(sessions)] if isinstance(sessions, int) else list(sessions)
-        return (yield from self._in_parts(ids, frame_for))
+        rows = yield from self._in_parts(ids, frame_for)
+        # A gateway that has restarted goes on with its sessions' version, though the model was replaced meanwhile.
+        if not (self._busy or len(self._positions.live)) and self._turn_to(rows.versions or ()):
+            self._drop_link(None)
+            rows = yield from self._in_parts(ids, frame_for)
+        return rows
 
     def _forget(self, handles: Array) -> None:
         """These sessions are saved, maybe at an earlier offset than kept rows reached, which must then not replay."""
@@ -363,7 +407,8 @@ class PackedCore(_Numbering[Rows]):
         for start in range(0, len(rows), self.max_rows):
             parts.append((yield from self._ask_patiently(partial(frame_for, rows[start : start + self.max_rows]))))
         handles, status, steps = zip(*((part.handles, part.status, part.steps) for part in parts), strict=True)
-        return Rows(np.concatenate(handles), np.concatenate(status), np.concatenate(steps))
+        versions = [version for part in parts for version in part.versions or ()] or None
+        return Rows(np.concatenate(handles), np.concatenate(status), np.concatenate(steps), versions=versions)
 
     def _ask_patiently(self, make_frame: Callable[[], Frame[Rows]]) -> Plan[Rows]:
         attempts = Attempts(self._settings)

@@ -106,7 +106,7 @@ class StepConflict(Conflict):
 
     @classmethod
     def steps_lost(cls, step: int) -> "StepConflict":
-        message = f"the session may have lost a stream's last steps and is at step {step}"
+        message = f"the session may have lost steps, with a stream or by expiring, and is at step {step}"
         return cls(f"{message}; name that step to go on from it, or reset the session", step, code="steps_lost")
 
 
@@ -147,12 +147,20 @@ class SessionMoved(Unavailable):
 
     @classmethod
     def error(cls) -> "SessionMoved":
-        return cls("a session was taken by another connection or replica; try again, or on a stream resume it")
+        return cls(
+            "a session was moved, or taken by another connection or replica; try again, or on a stream resume it"
+        )
 
 
-def version_mismatch(name: str, served: str, asked: str) -> Conflict:
-    message = f"model {name!r} has version {served} here, not {asked[:100]!r}"
-    return Conflict(message, code="version_mismatch")
+def version_mismatch(name: str, running: str, asked: str) -> Conflict:
+    """For a request that names a session, and another version than it runs."""
+    message = f"the session runs version {running} of model {name!r}, not {asked[:100]!r}; name that version or none"
+    return Conflict(f"{message}, or move the session", code="version_mismatch")
+
+
+def version_not_served(name: str, current: str, asked: str) -> Conflict:
+    message = f"the current version of model {name!r} is {current}, and you have no session of version {asked[:100]!r}"
+    return Conflict(f"{message}; name the current one, or put that file back in the folder", code="version_mismatch")
 
 
 def refusal(session_id: str, status: int, named_step: int, step: int) -> QlstmError:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from qlstm.engine import FRESH_ROW
 from qlstm.errors import InvalidInput
+from qlstm.sessions.carrying import carried_inputs, carried_windows, takes_same_input
 from qlstm.sessions.catalog.versions import Catalog, ServedModel
 from qlstm.sessions.durability.snapshot import Snapshot
 from qlstm.sessions.errors import Conflict, InvalidSnapshot, StepConflict, version_mismatch
@@ -34,10 +35,7 @@ def create(
     if table.may_open(slots[0], ANY_TOKEN):
         model = catalog.find(name, version)
         table.check_room(slots[0])
-        change = Change(
-            model=model, slots=slots, rows=_fresh(), steps=0, operation=Operation.CREATE, opens=True, ttl=ttl
-        )
-        return _after(table, change)
+        return _after(table, _creation(table, slots, model, ttl))
     session = describe(table, slots)
     if session.model != name:
         message = f"session {session.key.id!r} exists with model {session.model!r}, not {name[:100]!r}"
@@ -190,9 +188,8 @@ def open_all(
     table.check_held(model, len(new) + int(np.sum(found & (table.held[slots] == 0))), most_held)
     admit(len(new))
     status[wanted], status[new] = Status.TOO_MANY_SESSIONS, Status.OK
-    change = Change(
-        model=model, slots=slots[new], rows=_fresh(len(new)), steps=0, operation=Operation.CREATE, opens=True, ttl=ttl
-    )
+    change = _creation(table, slots[new], model, ttl)
+    others = {row: table.model[slots[row]] for row in np.flatnonzero(token_fits & ~found).tolist()}
     reached = table.step[slots] * model.model.input.size + table.buffered[slots]
     if offsets is not None:
         table.steps_lost[slots[found & (offsets == reached)]] = False
@@ -203,9 +200,38 @@ def open_all(
         reached * found,
         table.steps_lost[slots] & found,
         table.token[slots] * found,
+        {row: other.version for row, other in others.items() if other.name == model.name},
     )
-    opened.tokens[new] = change.tokens
+    opened.tokens[new], opened.steps_lost[new] = change.tokens, change.steps_lost
     return opened, change if len(new) else None
+
+
+def move_all(
+    table: SessionTable, slots: Slots, *, source: ServedModel, target: ServedModel, tokens: Integers
+) -> tuple[int, Change | None]:
+    """Moves those that run `source`, and counts them. Each keeps its token and step, so its client's numbers hold."""
+    if not len(slots := slots[table.runs(slots, source) & table.fits(slots, tokens)]):
+        return 0, None
+    old, new = source.model, target.model
+    fits = takes_same_input(old, new)
+    buffered, tails, rows = table.buffered[slots] * fits, None, _fresh(len(slots))
+    if buffered.any():
+        tails = carried_inputs(old, new, source.tails.read(slots * (buffered > 0), int(buffered.max())))
+    if fits and old.window and new.window:
+        rows = _store(target, carried_windows(old, new, source.pool.read(table.row[slots])))
+    table.revoke(slots)
+    change = Change(
+        model=target,
+        slots=slots,
+        rows=rows,
+        steps=table.step[slots],
+        operation=Operation.MOVE,
+        buffered=buffered,
+        tails=tails,
+        steps_lost=table.steps_lost[slots] | (buffered != table.buffered[slots]),
+        moves_from=source,
+    )
+    return len(slots), change
 
 
 def expire_all(table: SessionTable, slots: Slots, *, model: ServedModel) -> Change | None:
@@ -233,10 +259,25 @@ def describe(table: SessionTable, slots: Slots, token: int = ANY_TOKEN) -> Sessi
     )
 
 
+def _creation(table: SessionTable, slots: Slots, model: ServedModel, ttl: int | None) -> Change:
+    """A session that takes the place of an expired one lacks all of that one's steps, and is marked so."""
+    return Change(
+        model=model,
+        slots=slots,
+        rows=_fresh(len(slots)),
+        steps=0,
+        operation=Operation.CREATE,
+        opens=True,
+        ttl=ttl,
+        steps_lost=table.expired[slots],
+    )
+
+
 def _after(table: SessionTable, change: Change) -> Result:
     key = table.key[change.slots[0]]
     token = (change.tokens if change.opens else table.token[change.slots]).item()
-    return SessionInfo(key, *_named(change.model), int(change.steps), int(change.buffered), token), change
+    lost = bool(np.any(change.steps_lost))
+    return SessionInfo(key, *_named(change.model), int(change.steps), int(change.buffered), token, lost), change
 
 
 def _named(model: ServedModel) -> tuple[int, str, str]:
@@ -262,7 +303,7 @@ def _fresh(count: int = 1) -> NDArray[np.int32]:
 
 
 def _store(model: ServedModel, state: NDArray[np.uint8]) -> NDArray[np.int32]:
-    rows = model.allocate(1)
+    rows = model.allocate(len(state))
     try:
         model.pool.write(rows, state)
     except Exception:

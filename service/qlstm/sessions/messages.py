@@ -44,6 +44,7 @@ class Operation(IntEnum):
     DELETE = 6
     CHUNK = 7  # Any number of values, numbered by offset
     EXPIRE = 8
+    MOVE = 9  # To another version of its model
     # Steps that also open or reset the session, close it, or both
     START = 16
     END = 17
@@ -188,6 +189,13 @@ class Opened(NamedTuple):
     offset: Integers
     steps_lost: Flags
     tokens: Integers  # 0 in the rows without a handle
+    versions: dict[int, str]  # By row, for the sessions that run another version of the stream's model
+
+
+class Moved(NamedTuple):
+    version: str
+    moved: int
+    missing: list[str]  # The ids that were named and are no whole session of the model
 
 
 class SessionInfo(NamedTuple):

@@ -17,15 +17,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qlstm.errors import DeviceError, InvalidInput, QlstmError
+from qlstm.model import parse_bundle
 from qlstm.sessions import lifecycle
 from qlstm.sessions.capacity import Capacity
+from qlstm.sessions.carrying import takes_same_input
 from qlstm.sessions.catalog.versions import Catalog, ServedModel
 from qlstm.sessions.durability import listing
 from qlstm.sessions.durability.checkpoints import Checkpoints
 from qlstm.sessions.durability.claims import restore_model
 from qlstm.sessions.durability.commits import Save
 from qlstm.sessions.durability.snapshot import Snapshot
-from qlstm.sessions.errors import Unavailable, UnknownSession
+from qlstm.sessions.errors import Conflict, Unavailable, UnknownSession
 from qlstm.sessions.jobs import Allocate, Control, Infer, RowJob, Sender, Upkeep, own_memory
 from qlstm.sessions.limits import Limits
 from qlstm.sessions.loop import Loop
@@ -38,6 +40,7 @@ from qlstm.sessions.messages import (
     Integers,
     Key,
     ListedSession,
+    Moved,
     Opened,
     Outcome,
     Rows,
@@ -53,6 +56,7 @@ T = TypeVar("T")
 
 TIDY_SECONDS = 1
 _TIDIES_PER_RENEWAL = 60
+_MOVES_AT_ONCE = 1024  # They share a commit, and other requests may have to wait behind them.
 _HOLD_SECONDS = 3  # A version stays loaded this long after a worker got its id, since the worker may still name it.
 
 
@@ -67,6 +71,7 @@ class Sessions:
         self._held_models: dict[ServedModel, float] = {}  # Each stays loaded until this time.
         self._calls: dict[int, Stream] = {}
         self._searches: dict[str, asyncio.Lock] = {}  # By owner
+        self._moves: dict[tuple[str, str], asyncio.Lock] = {}  # By owner and model
 
     async def __aenter__(self) -> "Sessions":
         self.queue = JobQueue(self.table, self.limits, self.owners)
@@ -188,22 +193,77 @@ class Sessions:
         self.queue.check_accepting()
         return await asyncio.to_thread(listing.list_sessions, self.store, owner, after, limit)
 
+    async def move(self, owner: str, name: str, version: str | None, ids: Sequence[str] | None) -> Moved:
+        """Moves these sessions of a model, or with None all, to a version. Those that run it are left alone."""
+        self.queue.check_accepting()
+        target, moved = await self._move_target(owner, name, version), 0
+        ids = None if ids is None else list(dict.fromkeys(ids))
+        async with self._moves.setdefault((owner, name), asyncio.Lock()):
+            found = await asyncio.to_thread(listing.sessions_of, self.store, owner, name, ids)
+            for old in sorted({str(each.version) for each in found} - {target.version}):
+                if (source := await self._restore(name, old)) is None:  # Without their bundle, they are damaged.
+                    found = [each for each in found if each.version != old]
+                else:
+                    moved += await self._move(owner, [each for each in found if each.version == old], source, target)
+        return Moved(target.version, moved, sorted(set(ids or ()) - {each.id for each in found}))
+
+    async def _move(self, owner: str, listed: list[ListedSession], source: ServedModel, target: ServedModel) -> int:
+        """Sessions start from their resume points, so that a client which replays misses no output."""
+        # The store then keeps this version for a rollback, even if it is unloaded before the next renewal.
+        await asyncio.to_thread(self.store.put_bundle, source.version, source.bundle.data)
+        moved, width = 0, min(_MOVES_AT_ONCE, source.view.max_rows, target.view.max_rows)
+        for start in range(0, len(listed), width):
+            part = listed[start : start + width]
+            keys, tokens = [Key(owner, each.id) for each in part], np.array([each.token for each in part], np.int64)
+            perform = partial(lifecycle.move_all, source=source, target=target, tokens=tokens)
+            job = Control(keys, perform, tokens, rewinds=True, owner=owner, ids=len(keys), waits=True)
+            moved += await self.queue.add(job)
+        return moved
+
+    async def _move_target(self, owner: str, name: str, version: str | None) -> ServedModel:
+        """A rollback may also name a version whose sessions have all left it, while the store has its bundle."""
+        try:
+            return await self._find(name, version, owner)
+        except Conflict:
+            assert version is not None
+            data = await asyncio.to_thread(self.store.get_bundle, version) if version.isalnum() else None
+            if data is None or any(each.version == version for each in self.catalog.current.values()):
+                raise
+            # The store does not know whose bundle it is, so it must at least take this model's input.
+            bundle = await asyncio.to_thread(parse_bundle, name, data)
+            if not takes_same_input(bundle.model, self.catalog.find(name).model):
+                raise
+            return await asyncio.to_thread(self.catalog.restore, name, data)
+
     # Models
 
     async def find_model(self, name: str, version: str | None = None, owner: str | None = None) -> int:
-        """The id of a loaded version. An `owner` may also name one that only the store has, to resume its sessions."""
-        if version is not None and owner is not None and self.catalog.loaded(name, version) is None:
-            async with self._searches.setdefault(owner, asyncio.Lock()):  # One owner must not take all the threads.
-                resumes = await asyncio.to_thread(listing.has_session_of, self.store, owner, name, version)
-            if resumes:
-                return await self.stored_model(name, version)
-        return self._hold(self.catalog.find(name, version))
+        """The id of the current version, or of one that `owner` has a session of. Without an owner, any loaded one."""
+        return self._hold(self.catalog.find(name, version) if owner is None else await self._find(name, version, owner))
+
+    async def await_moves(self, owner: str, name: str) -> None:
+        """A gateway whose stream a move has ended waits here, so that it does not find its sessions half moved."""
+        if (moving := self._moves.get((owner, name))) is not None:
+            async with moving:
+                pass
+
+    async def _find(self, name: str, version: str | None, owner: str) -> ServedModel:
+        served = None if version is None else self.catalog.loaded(name, version)
+        if version is None or (served is not None and served is self.catalog.current.get(name)):
+            return served or self.catalog.find_current(name)
+        if served is not None and self.table.has_session_of(owner, served):
+            return served
+        async with self._searches.setdefault(owner, asyncio.Lock()):  # One owner must not take all the threads.
+            has_session = await asyncio.to_thread(listing.has_session_of, self.store, owner, name, version)
+        return (has_session and await self._restore(name, version)) or self.catalog.find_current(name, version)
 
     async def stored_model(self, name: str, version: str) -> int:
         """Loads a version from the store. `name` must come from a stored record, since each name costs a pool."""
+        return self._hold(await self._restore(name, version) or self.catalog.find(name, version))
+
+    async def _restore(self, name: str, version: str) -> ServedModel | None:
         served = self.catalog.loaded(name, version)
-        served = served or await asyncio.to_thread(restore_model, self.catalog, self.store, name, version)
-        return self._hold(served or self.catalog.find(name, version))
+        return served or await asyncio.to_thread(restore_model, self.catalog, self.store, name, version)
 
     async def list_unserved(self) -> Unserved:
         return Unserved(self.catalog.broken, self.catalog.building, self.catalog.stray)

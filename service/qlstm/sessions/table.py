@@ -50,6 +50,8 @@ class Change:
     tails: NDArray[Any] | None = None  # [B, up to I], ending in the buffered values, which may be PCM
     opens: bool = False
     closes: bool = False
+    steps_lost: NDArray[np.bool_] | bool = False
+    moves_from: ServedModel | None = None  # The version that the sessions leave. No stream may hold them.
     ttl: int | None = None  # New sessions get this, or the server's default.
     tokens: NDArray[np.int64] = field(init=False)  # New sessions get these.
 
@@ -250,7 +252,8 @@ class SessionTable:
             self._count(change.slots, 1)
 
     def abandon(self, change: Change) -> None:
-        change.model.pool.release(change.rows[change.rows != self.row[change.slots]])
+        own_rows = FRESH_ROW if change.moves_from else self.row[change.slots]
+        change.model.pool.release(change.rows[change.rows != own_rows])
         if change.opens:
             self._count_opening(change, -1)
             self._count(change.slots, -1)
@@ -266,6 +269,10 @@ class SessionTable:
 
     def apply(self, change: Change, now: float) -> None:
         slots = change.slots
+        if change.moves_from is not None:
+            self._release_rows(slots)
+            self.generation[slots] += 1  # Handles and checkpoints from before the move must not match again.
+            self.set_model(slots, change.model)
         replaced = self.row[slots]
         differs = replaced != change.rows
         change.model.pool.release(replaced if np.count_nonzero(differs) == len(slots) else replaced[differs])
@@ -282,7 +289,7 @@ class SessionTable:
         self.fingerprint[slots] = change.fingerprint
         self.clipped[slots] = change.clipped
         self.last_use[slots] = now
-        self.steps_lost[slots] = False
+        self.steps_lost[slots] = change.steps_lost
         self._revise(slots)
         self.answers.forget(slots)
         answer_steps = 0
@@ -355,6 +362,11 @@ class SessionTable:
     def forget(self, slots: Slots) -> None:
         """Drops the copies of sessions on which nothing runs. The next request claims them from the store."""
         self.revoke(slots)
+        self._release_rows(slots)
+        self.answers.forget(slots)
+        self._vacate(slots)
+
+    def _release_rows(self, slots: Slots) -> None:
         with_rows = slots[self.row[slots] > 0]
         for model in set(self.model[with_rows].tolist()):
             rows = self.row[with_rows[self.runs(with_rows, model)]]
@@ -363,8 +375,6 @@ class SessionTable:
         for slot in slots[self.row[slots] == PARKED].tolist():
             del self.parked[slot]
         self.row[slots] = FRESH_ROW
-        self.answers.forget(slots)
-        self._vacate(slots)
 
     def forget_doubted(self, slots: Slots) -> None:
         if np.count_nonzero(doubted := self.epoch[slots] == DOUBTED):
@@ -383,6 +393,15 @@ class SessionTable:
         self.held[new] += 1
         for slot in new:
             self._streams_of.setdefault(slot, []).append(stream)
+
+    def are_held_without_acks(self, slots: Slots) -> NDArray[np.bool_]:
+        """Which of these sessions are held only by streams that do not acknowledge, and so may not replay."""
+        holders = (self._streams_of.get(slot, ()) for slot in slots.tolist())
+        return np.array([bool(each) and not any(stream.acknowledges for stream in each) for each in holders], bool)
+
+    def has_session_of(self, owner: str, model: ServedModel) -> bool:
+        """Whether one is in memory. The store may have others."""
+        return any(key.owner == owner for key in self.key[(self._model_id == model.id) & (self.epoch > 0)])
 
     def release(self, stream: Stream, slots: Slots | None = None) -> None:
         """Takes a stream off these sessions, or off all of its own."""

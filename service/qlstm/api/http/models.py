@@ -40,7 +40,7 @@ async def get_model(
     name: str, query: Annotated[schemas.VersionQuery, Query()], request: WireRequest, service: TheService
 ) -> Response:
     """Describe a model: sizes, types, scales, layers and version"""
-    return await request.reply(_fields(await service.engine.find_model(name, query.version)))
+    return await request.reply(_fields(await service.engine.find_model(name, query.version, request.owner)))
 
 
 @router.post(
@@ -52,7 +52,7 @@ async def read_csv(
     name: str, query: Annotated[schemas.CsvQuery, Query()], request: WireRequest, service: TheService
 ) -> Response:
     """Read a CSV file as a model's input [T,I], by the rules of `qlstm run`. Runs nothing"""
-    model, codec = (await service.engine.find_model(name, query.version)).model, service.codec
+    model, codec = (await service.engine.find_model(name, query.version, request.owner)).model, service.codec
     columns, body = split_columns(query.columns), await request.read_bytes()
     if len(body) > _MAX_CSV_BYTES:
         raise OverLimit(f"the file has {len(body)} bytes; expected {_MAX_CSV_BYTES} at most. `qlstm run` reads more")

@@ -2,6 +2,7 @@
 
 import asyncio
 import uuid
+from contextlib import suppress
 from typing import Annotated, Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from qlstm.api.http.steps import TheSessions
 from qlstm.api.service import when_queue_has_room
 from qlstm.errors import InvalidInput
 from qlstm.sessions.durability.snapshot import Snapshot
-from qlstm.sessions.errors import Conflict, SessionExpired, UnknownSession
+from qlstm.sessions.errors import Conflict, SessionExpired, UnknownModel, UnknownSession
 from qlstm.sessions.messages import ANY_TOKEN, Key, SessionInfo
 
 _DELETES_AT_ONCE = 256  # They share a commit, and other requests may have to wait behind them.
@@ -48,6 +49,8 @@ async def put_session(
     id: PathId, fields: schemas.CreateRequest, request: WireRequest, owner: Owner, sessions: TheSessions
 ) -> Response:
     """Open a session under this id. If it is open already, nothing changes"""
+    if fields.version is not None:
+        await _load_version(sessions, fields.model, fields.version, owner)
     return await request.reply(_fields(await sessions.create(Key(owner, id), fields.model, fields.version, fields.ttl)))
 
 
@@ -81,6 +84,14 @@ async def delete_sessions(
         done = await asyncio.gather(*(_delete(sessions, Key(owner, name), token) for name, token in part))
         deleted += [name for (name, _), was_open in zip(part, done, strict=True) if was_open]
     return await request.reply({"deleted": deleted})
+
+
+@router.post("/v1/sessions:move", response_model=schemas.MoveReply)
+async def move_sessions(
+    fields: schemas.MoveRequest, request: WireRequest, owner: Owner, sessions: TheSessions
+) -> Response:
+    """Move some or all of this owner's sessions of a model to another version. Safe to repeat"""
+    return await request.reply((await sessions.move(owner, fields.model, fields.version, fields.ids))._asdict())
 
 
 @router.post("/v1/sessions/{id}/reset", response_model=schemas.SessionReply)
@@ -125,6 +136,7 @@ async def import_state(
 ) -> Response:
     """Replace a session's state with a snapshot, opening the session if need be. Counts as one step"""
     snapshot = await asyncio.to_thread(Snapshot.parse, await request.read_bytes())
+    await _load_version(sessions, snapshot.model, snapshot.version, owner)
     only_new = request.headers.get("if-none-match") == "*"
     try:
         info = await sessions.import_state(Key(owner, id), snapshot, query.step, query.token, only_new)
@@ -143,6 +155,12 @@ async def get_cells(id: PathId, query: _Token, request: WireRequest, owner: Owne
     states = served.model.cell_states(np.frombuffer(snapshot.state, np.uint8))
     layers = [{"layer": index, "cell_state": cells.tolist()} for index, cells in states.items()]
     return await request.reply({"layers": layers})
+
+
+async def _load_version(sessions: TheSessions, name: str, version: str, owner: str) -> None:
+    """Refuses a version that this owner may not name."""
+    with suppress(UnknownModel):  # The request itself has a better error if its session exists.
+        await sessions.find_model(name, version, owner)
 
 
 async def _delete(sessions: TheSessions, key: Key, token: int) -> bool:

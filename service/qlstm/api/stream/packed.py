@@ -39,6 +39,7 @@ class Packed(Stream):
     async def start(self, first: frames.Hello) -> Fields:
         self._granted = GrantedHandles(self.service.limits.slots)
         await self.engine.call.check_ready(store=False)
+        await self.engine.call.await_moves(self.owner, first.model)
         self.begin(await self.engine.find_model(first.model, first.version, self.owner), first.sample_rate)
         return {}
 
@@ -74,7 +75,9 @@ class Packed(Stream):
             tokens, steps, offsets = np.zeros((3, count), np.int64)
             status[valid], handles[valid], tokens[valid] = opened.status, opened.handles, opened.tokens
             steps[valid], offsets[valid], lost[valid] = opened.step, opened.offset, opened.steps_lost
-            positions = {"steps": steps, "offsets": offsets, "steps_lost": lost}
+            positions: Fields = {"steps": steps, "offsets": offsets, "steps_lost": lost}
+            if versions := {valid.item(row): version for row, version in opened.versions.items()}:
+                positions["versions"] = [versions.get(row) for row in range(count)]
             self.complete(reply, {"status": status, "handles": handles, "tokens": tokens, **positions})
 
         self.note_ack()

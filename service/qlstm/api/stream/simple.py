@@ -25,6 +25,7 @@ from qlstm.sessions.errors import (
     Conflict,
     Overloaded,
     SessionExpired,
+    SessionMoved,
     StepConflict,
     UnknownSession,
     refusal,
@@ -142,7 +143,8 @@ class Simple(Stream):
             offsets=None if first.offset is None else np.array([first.offset], np.int64),
         )
         if (status := opened.status.item()) > Status.REPEATED:
-            raise self._not_attached(status)
+            was_moved = status == Status.MODEL_MISMATCH and token != ANY_TOKEN  # Since it was found
+            raise SessionMoved.error() if was_moved else self._not_attached(status)
         self._handle = opened.handles.item()
         position = {"step": opened.step.item(), "offset": opened.offset.item()}
         return {"id": self._id, "token": opened.tokens.item(), "steps_lost": opened.steps_lost.item(), **position}
@@ -372,7 +374,7 @@ class Simple(Stream):
                 found = await when_queue_has_room(describe)
                 return self.engine.model(found.model_id), found.token
         assert first.model is not None
-        return await self.engine.find_model(first.model, first.version), ANY_TOKEN
+        return await self.engine.find_model(first.model, first.version, self.owner), ANY_TOKEN
 
     def _not_attached(self, status: int) -> QlstmError:
         if status == Status.TOO_MANY_SESSIONS:

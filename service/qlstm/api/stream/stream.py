@@ -30,7 +30,7 @@ Fields = dict[str, Any]
 PROTOCOL = 1
 MAX_IN_FLIGHT = 64
 ROW_BYTES = 41  # A row's status, steps, offset, count and clipped values in a reply
-_PASSING_REFUSALS = ("too_many_connections", "at_capacity", "model_building")
+_PASSING_REFUSALS = ("too_many_connections", "at_capacity", "model_building", "session_moved")
 _pack = msgspec.msgpack.Encoder(enc_hook=wire.pack_tensor).encode
 
 

@@ -165,7 +165,9 @@ class _Inference:
             )
             raise InvalidInput(f'{message}; expected a sequence_id other than 0 and ""', code="invalid_field")
         else:
-            checked, inputs = await self._check(await find_model(self._engine, self._name, self._version))
+            checked, inputs = await self._check(
+                await find_model(self._engine, self._name, self._version, self._request.owner)
+            )
             batch = inputs[(None,) * (3 - inputs.ndim)]
             running = self._engine.call.infer(checked.served.id, batch, owner, checked.form.dtype)
             output, on_device = await self._request.while_connected(running)
@@ -179,7 +181,7 @@ class _Inference:
         engine, name = self._engine, self._name
         tried = guess_model(engine, key, name, self._version, self._fields)
         try:
-            tried = tried or await find_model(engine, name, self._version)
+            tried = tried or await find_model(engine, name, self._version, key.owner)
             return await self._advance(key, tried)
         except EndedOnOtherVersion as ended:
             with suppress(Conflict, UnknownModel, ModelBuilding):

@@ -30,16 +30,16 @@ def named_version(version: str | None) -> str | None:
     return None if version == "1" else version
 
 
-async def find_model(engine: EngineClient, name: str, version: str | None) -> ModelView:
+async def find_model(engine: EngineClient, name: str, version: str | None, owner: str) -> ModelView:
     version = named_version(version)
     try:
-        return (None if version else engine.current.get(name)) or await engine.find_model(name, version)
+        return (None if version else engine.current.get(name)) or await engine.find_model(name, version, owner)
     except Conflict as error:
-        raise UnknownModel(f"{error}; name that version, 1 or none", code=error.code) from None
+        raise UnknownModel(f"{error}. Version 1 stands for the current one", code=error.code) from None
 
 
 async def _model_in_path(name: str, request: WireRequest) -> ModelView:
-    return await find_model(request.service.engine, name, request.path_params.get("version"))
+    return await find_model(request.service.engine, name, request.path_params.get("version"), request.owner)
 
 
 async def _version_in_path(version: str) -> None:

@@ -19,7 +19,7 @@ from qlstm.errors import PoolFull
 from qlstm.model import Bundle, parse_bundle
 from qlstm.sessions.answers import LastOutputs
 from qlstm.sessions.chunks import Tails
-from qlstm.sessions.errors import ModelBuilding, UnknownModel, version_mismatch
+from qlstm.sessions.errors import ModelBuilding, UnknownModel, version_not_served
 from qlstm.sessions.limits import Footprint, Limits
 from qlstm.sessions.messages import ModelView
 
@@ -173,8 +173,10 @@ class Catalog:
         return count
 
     def find(self, name: str, version: str | None = None) -> ServedModel:
-        if version is not None and (named := self.loaded(name, version)):
-            return named
+        """Any loaded version. `Sessions.find_model` decides which of them a client may name."""
+        return (version is not None and self.loaded(name, version)) or self.find_current(name, version)
+
+    def find_current(self, name: str, version: str | None = None) -> ServedModel:
         # This is read first, since a model becomes current before it leaves `building`.
         is_building = name in self.building
         served = self.current.get(name)
@@ -185,8 +187,8 @@ class Catalog:
                 raise UnknownModel(f"model {name!r} could not be loaded: {reason}")
             names = ", ".join(sorted(self.current)) or "none"
             raise UnknownModel(f"there is no model {name[:100]!r}; served models: {names}")
-        if version is not None:
-            raise version_mismatch(served.name, served.version, version)
+        if version not in (None, served.version):
+            raise version_not_served(served.name, served.version, str(version))
         return served
 
     def check_served(self, model: ServedModel) -> None:

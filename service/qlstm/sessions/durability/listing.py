@@ -1,6 +1,6 @@
 """An owner's sessions as the store has them. These calls block, and claim no session."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from qlstm.sessions.durability import records
@@ -19,6 +19,17 @@ def has_session_of(store: Store, owner: str, model: str, version: str) -> bool:
     if not version.isalnum() or store.get_bundle(version) is None:  # This is far quicker than the search.
         return False
     return any((each.model, each.version) == (model, version) for each in _sessions(store, owner, "", _PART))
+
+
+def sessions_of(store: Store, owner: str, model: str, ids: Sequence[str] | None) -> list[ListedSession]:
+    """The owner's sessions of one model: those with these ids, or with None all of them."""
+    if ids is None:
+        found = _sessions(store, owner, "", _PART)
+    else:
+        parts = (ids[start : start + _PART] for start in range(0, len(ids), _PART))
+        peeked = (record for part in parts for record in store.peek([Key(owner, each).stored_name for each in part]))
+        found = (_describe(*each) for each in zip(ids, peeked, strict=True))
+    return [each for each in found if each.model == model and each.version]
 
 
 def _sessions(store: Store, owner: str, after: str, at_once: int) -> Iterator[ListedSession]:
