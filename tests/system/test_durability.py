@@ -229,7 +229,8 @@ def test_an_expired_session_says_so(site):
     assert stream.call("step", handles=handles, input=CODES[:1, 0])["status"].tolist() == [Status.SESSION_EXPIRED]
     assert stream.call("open", ids=["brief"], create=False)["status"].tolist() == [Status.SESSION_EXPIRED]
     check_step(server, lasting, 1)
-    check_step(server, site.create("brief"), 0)
+    assert error_of(server.send("POST", f"{site.create('brief')}/step", input=CODES[0, 0]), 409)["code"] == "steps_lost"
+    same(server.call("POST", f"{brief}/step", input=CODES[0, 0], step=0)["output"], EXPECTED[0, 0])
     error_of(server.send("POST", "/v1/sessions", model="small", ttl=0), 422)
 
 
