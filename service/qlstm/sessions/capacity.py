@@ -23,7 +23,7 @@ _PROVING_SECONDS, _NO_CROWD = (
     2.0,
     1.1,
 )  # A worker that was on time so long has no crowd until it has that many times more.
-_STALL_SECONDS = 3.0  # For which it may then be late before it loses a stream
+_STALL_SECONDS, _STALL_SECONDS_WHEN_FULL = 3.0, 0.75  # For which it may then be late before it loses a stream
 _SETTLING_SECONDS = 0.5  # Until reports show the effect of ending streams
 _CATCH_UP_SECONDS = 3.5  # Enough are ended for the rest to catch up this long after they fell behind.
 _LEAST_KEPT = 0.45  # One review keeps at least this share.
@@ -49,11 +49,6 @@ class _Report:
     @property
     def sessions(self) -> int:
         return self.delays.sessions
-
-    @property
-    def overloaded_since(self) -> float:
-        """Sessions that it has kept on time are no crowd, so their lateness is first taken for a stall."""
-        return self.too_late_since + _STALL_SECONDS * (self.sessions <= _NO_CROWD * self.proven)
 
 
 class Capacity:
@@ -135,7 +130,7 @@ class Capacity:
         if self._max_streams is not None:
             return
         # It takes two late reports in a row, so one stall ends no stream.
-        if late := [each for each in self._reports.values() if each.heard_at > each.overloaded_since]:
+        if late := [each for each in self._reports.values() if each.heard_at > self._overloaded_since(each)]:
             if fresh := [each for each in late if each.heard_at - each.ended_at >= _SETTLING_SECONDS]:
                 self._make_room(fresh)
             return
@@ -145,11 +140,16 @@ class Capacity:
             if self._limit > 2 * self._live() + ALWAYS_ADMITTED:  # The crowd has gone.
                 self._limit, self._ended = math.inf, set()
 
+    def _overloaded_since(self, report: _Report) -> float:
+        """Sessions that a worker has kept on time are no crowd, so their lateness is first taken for a stall."""
+        patience = _STALL_SECONDS if self._limit == math.inf else _STALL_SECONDS_WHEN_FULL
+        return report.too_late_since + patience * (report.sessions <= _NO_CROWD * report.proven)
+
     def _make_room(self, reports: list[_Report]) -> None:
         """Ends the newest streams of the late workers, always from the owner that has most live sessions."""
         candidates: defaultdict[str, list[Stream]] = defaultdict(list)
         for report in reports:
-            seconds_left = max(report.overloaded_since + _CATCH_UP_SECONDS - report.heard_at, 1)
+            seconds_left = max(self._overloaded_since(report) + _CATCH_UP_SECONDS - report.heard_at, 1)
             kept = report.carried / max(1 + report.delays.seconds / seconds_left, _LEAST_PACE)
             self._excess += max(report.sessions - max(kept, _LEAST_KEPT * report.sessions), 0)
             report.ended_at = self._clock()
