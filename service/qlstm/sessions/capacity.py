@@ -42,7 +42,7 @@ class _Report:
     heard_at: float
     on_time_since: float = math.inf
     proven: int = 0  # The sessions that it has last kept on time for a while
-    too_late_since: float = math.inf
+    overloaded_since: float = math.inf  # It is still to come while their lateness is taken for a stall.
     ended_at: float = -math.inf  # When its streams were last judged too many
     carried: float = 0.0  # The most sessions that it has served in real time since they became too late
 
@@ -95,9 +95,10 @@ class Capacity:
         if now - report.on_time_since >= _PROVING_SECONDS:
             report.proven = delays.sessions
         if delays.lateness < (_TOO_LATE if self._limit == math.inf else 1):
-            report.too_late_since, report.ended_at, report.carried = math.inf, -math.inf, 0.0
-        elif report.too_late_since > now:
-            report.too_late_since = now
+            report.overloaded_since, report.ended_at, report.carried = math.inf, -math.inf, 0.0
+        elif report.overloaded_since == math.inf:
+            patience = _STALL_SECONDS if self._limit == math.inf else _STALL_SECONDS_WHEN_FULL
+            report.overloaded_since = now + patience * (delays.sessions <= _NO_CROWD * report.proven)
         else:  # The best pace counts, since a crowd and the ending of streams both slow the server for a while.
             report.carried = max(delays.sessions * delays.pace, report.carried * _FORGETTING)
 
@@ -130,7 +131,7 @@ class Capacity:
         if self._max_streams is not None:
             return
         # It takes two late reports in a row, so one stall ends no stream.
-        if late := [each for each in self._reports.values() if each.heard_at > self._overloaded_since(each)]:
+        if late := [each for each in self._reports.values() if each.heard_at > each.overloaded_since]:
             if fresh := [each for each in late if each.heard_at - each.ended_at >= _SETTLING_SECONDS]:
                 self._make_room(fresh)
             return
@@ -140,16 +141,11 @@ class Capacity:
             if self._limit > 2 * self._live() + ALWAYS_ADMITTED:  # The crowd has gone.
                 self._limit, self._ended = math.inf, set()
 
-    def _overloaded_since(self, report: _Report) -> float:
-        """Sessions that a worker has kept on time are no crowd, so their lateness is first taken for a stall."""
-        patience = _STALL_SECONDS if self._limit == math.inf else _STALL_SECONDS_WHEN_FULL
-        return report.too_late_since + patience * (report.sessions <= _NO_CROWD * report.proven)
-
     def _make_room(self, reports: list[_Report]) -> None:
         """Ends the newest streams of the late workers, always from the owner that has most live sessions."""
         candidates: defaultdict[str, list[Stream]] = defaultdict(list)
         for report in reports:
-            seconds_left = max(self._overloaded_since(report) + _CATCH_UP_SECONDS - report.heard_at, 1)
+            seconds_left = max(report.overloaded_since + _CATCH_UP_SECONDS - report.heard_at, 1)
             kept = report.carried / max(1 + report.delays.seconds / seconds_left, _LEAST_PACE)
             self._excess += max(report.sessions - max(kept, _LEAST_KEPT * report.sessions), 0)
             report.ended_at = self._clock()
