@@ -14,7 +14,7 @@ from qlstm.cli import main
 from qlstm.client import Status, errors
 from qlstm.model import Context, Model, Signal, write_bundle
 from qlstm.sessions.carrying import carried_windows, takes_same_input
-from random_models import random_float_lstm
+from random_models import random_float_lstm, random_integer_lstm
 from redis_server import RedisServer
 from serving import error_of, serve, wait_until
 from streaming import stream_to
@@ -151,6 +151,17 @@ def test_other_state_starts_fresh_and_a_buffered_step_is_kept(folder, ann, old):
         ann.move_sessions("m")
         with pytest.raises(errors.Conflict, match="open them on a new stream"):
             stream.step(X[1, 4])
+
+
+@pytest.mark.slow
+def test_a_move_that_changes_what_codes_mean_must_be_asked_for(folder, ann, old):
+    first = publish(folder, ann, Model([random_integer_lstm(RNG, 3, 4)]))
+    with ann.session("m"):
+        publish(folder, ann, Model([random_integer_lstm(RNG, 3, 4)]))
+        with pytest.raises(errors.Conflict, match="real_values"):
+            ann.move_sessions("m")
+        assert [each["version"] for each in ann.sessions()] == [first]
+        assert ann.move_sessions("m", real_values=True)["moved"] == 1
 
 
 def test_a_stream_that_does_not_acknowledge_loses_no_step(server, folder, ann, old):

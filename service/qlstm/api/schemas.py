@@ -107,6 +107,7 @@ class MoveRequest(Request):
     model: str
     version: str | None = Field(None, description="Where they go. By default, to the current version")
     ids: list[SessionId] | None = Field(None, max_length=PAGE, description="By default, all your sessions of the model")
+    real_values: bool = Field(False, description="No client sends codes, so the versions' scales may differ")
 
 
 class QueryParameters(BaseModel):

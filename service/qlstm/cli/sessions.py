@@ -25,6 +25,9 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
     action.add_argument("--json", action="store_true", help="list them as JSON, one on each line")
     parser.add_argument("--to", metavar="VERSION", help="where --move takes them (default: the current version)")
     parser.add_argument("--only", nargs="+", action="extend", metavar="ID", help="move only these sessions")
+    parser.add_argument(
+        "--real-values", action="store_true", help="--move: no client sends codes, so scales may differ"
+    )
     parser.set_defaults(run=run)
 
 
@@ -35,7 +38,9 @@ def run(arguments: argparse.Namespace) -> int:
         raise InvalidInput("--to or --only was given without --move; expected --move MODEL too")
     with Client(arguments.url, api_key=client_key(arguments), retries=2) as client:
         if arguments.move is not None:
-            reply = client.move_sessions(arguments.move, version=arguments.to, ids=arguments.only)
+            reply = client.move_sessions(
+                arguments.move, version=arguments.to, ids=arguments.only, real_values=arguments.real_values
+            )
             print(f"Moved {_counted(reply['moved'])} to version {reply['version']}")
             return _report_missing(reply["missing"], f" of model {arguments.move!r}")
         if not (arguments.delete or arguments.delete_all):

@@ -126,9 +126,9 @@ class AsyncClient(_Closing):
         return await self._run(owned.delete_sessions(self._settings, sessions))
 
     async def move_sessions(
-        self, model: str, *, version: str | None = None, ids: Iterable[str] | None = None
+        self, model: str, *, version: str | None = None, ids: Iterable[str] | None = None, real_values: bool = False
     ) -> Fields:
-        return await self._run(owned.move_sessions(self._settings, model, version, ids))
+        return await self._run(owned.move_sessions(self._settings, model, version, ids, real_values))
 
     def restore(
         self,

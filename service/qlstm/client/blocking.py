@@ -110,9 +110,11 @@ class Client(_Closing):
         """Delete sessions, given by id or as `sessions` lists them. Gives the ids, less those not found."""
         return self._run(owned.delete_sessions(self._settings, sessions))
 
-    def move_sessions(self, model: str, *, version: str | None = None, ids: Iterable[str] | None = None) -> Fields:
+    def move_sessions(
+        self, model: str, *, version: str | None = None, ids: Iterable[str] | None = None, real_values: bool = False
+    ) -> Fields:
         """Move all or some sessions to a version, by default the current one. Gives `version`, `moved`, `missing`."""
-        return self._run(owned.move_sessions(self._settings, model, version, ids))
+        return self._run(owned.move_sessions(self._settings, model, version, ids, real_values))
 
     def restore(
         self,

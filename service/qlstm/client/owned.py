@@ -38,14 +38,18 @@ def delete_sessions(settings: Settings, sessions: Iterable[str | Fields]) -> Pla
     return ids  # Not the replies' own lists, which lack what an attempt whose reply was lost had deleted
 
 
-def move_sessions(settings: Settings, model: str, version: str | None, ids: Iterable[str] | None) -> Plan[Fields]:
+def move_sessions(
+    settings: Settings, model: str, version: str | None, ids: Iterable[str] | None, real_values: bool
+) -> Plan[Fields]:
     if isinstance(ids, str):
         raise InvalidInput("move_sessions was given one id; expected a list of them")
     named = None if ids is None else list(ids)
     parts = [named[start : start + _PAGE] for start in range(0, len(named), _PAGE)] if named else [named]
     moved, missing = 0, []
     for part in parts:
-        reply = yield from call(settings, "POST", "/v1/sessions:move", model=model, version=version, ids=part)
+        reply = yield from call(
+            settings, "POST", "/v1/sessions:move", model=model, version=version, ids=part, real_values=real_values
+        )
         version, moved = reply["version"], moved + reply["moved"]
         missing += reply["missing"]
     return {"version": version, "moved": moved, "missing": missing}

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qlstm.model import Array, Model
+from qlstm.sessions.errors import Conflict
 
 
 def takes_same_input(old: Model, new: Model) -> bool:
@@ -14,6 +15,15 @@ def takes_same_input(old: Model, new: Model) -> bool:
         return names, [(port.size, port.vocabulary) for port in model.inputs], model.sample_rate
 
     return form(old) == form(new)
+
+
+def check_same_codes(old: Model, new: Model) -> None:
+    """The server cannot tell which scale a client's codes were made for, so it would give wrong answers unnoticed."""
+    if old.input.quantized and new.input.quantized and (old.input, old.output) != (new.input, new.output):
+        message = "the versions give their codes other meanings, so a client that sends codes would go wrong unnoticed"
+        raise Conflict(
+            f"{message}; if all send real values, say so with real_values (--real-values)", code="scales_differ"
+        )
 
 
 def carried_inputs(old: Model, new: Model, values: Array) -> Array:

@@ -20,7 +20,7 @@ from qlstm.errors import DeviceError, InvalidInput, QlstmError
 from qlstm.model import parse_bundle
 from qlstm.sessions import lifecycle
 from qlstm.sessions.capacity import Capacity
-from qlstm.sessions.carrying import takes_same_input
+from qlstm.sessions.carrying import check_same_codes, takes_same_input
 from qlstm.sessions.catalog.versions import Catalog, ServedModel
 from qlstm.sessions.durability import listing
 from qlstm.sessions.durability.checkpoints import Checkpoints
@@ -193,18 +193,24 @@ class Sessions:
         self.queue.check_accepting()
         return await asyncio.to_thread(listing.list_sessions, self.store, owner, after, limit)
 
-    async def move(self, owner: str, name: str, version: str | None, ids: Sequence[str] | None) -> Moved:
+    async def move(
+        self, owner: str, name: str, version: str | None, ids: Sequence[str] | None, real_values: bool = False
+    ) -> Moved:
         """Moves these sessions of a model, or with None all, to a version. Those that run it are left alone."""
         self.queue.check_accepting()
         target, moved = await self._move_target(owner, name, version), 0
         ids = None if ids is None else list(dict.fromkeys(ids))
         async with self._moves.setdefault((owner, name), asyncio.Lock()):
             found = await asyncio.to_thread(listing.sessions_of, self.store, owner, name, ids)
-            for old in sorted({str(each.version) for each in found} - {target.version}):
-                if (source := await self._restore(name, old)) is None:  # Without their bundle, they are damaged.
-                    found = [each for each in found if each.version != old]
-                else:
-                    moved += await self._move(owner, [each for each in found if each.version == old], source, target)
+            olds = sorted({str(each.version) for each in found} - {target.version})
+            # Sessions whose bundle is gone are damaged, and count as missing.
+            sources = {old: source for old in olds if (source := await self._restore(name, old)) is not None}
+            found = [each for each in found if each.version == target.version or each.version in sources]
+            if not real_values:
+                for source in sources.values():
+                    check_same_codes(source.model, target.model)
+            for old, source in sources.items():
+                moved += await self._move(owner, [each for each in found if each.version == old], source, target)
         return Moved(target.version, moved, sorted(set(ids or ()) - {each.id for each in found}))
 
     async def _move(self, owner: str, listed: list[ListedSession], source: ServedModel, target: ServedModel) -> int:

@@ -91,7 +91,8 @@ async def move_sessions(
     fields: schemas.MoveRequest, request: WireRequest, owner: Owner, sessions: TheSessions
 ) -> Response:
     """Move some or all of this owner's sessions of a model to another version. Safe to repeat"""
-    return await request.reply((await sessions.move(owner, fields.model, fields.version, fields.ids))._asdict())
+    moved = await sessions.move(owner, fields.model, fields.version, fields.ids, fields.real_values)
+    return await request.reply(moved._asdict())
 
 
 @router.post("/v1/sessions/{id}/reset", response_model=schemas.SessionReply)
