@@ -27,7 +27,7 @@ class Echo:
         self.messages, self.ends = [], 0
 
     def on_message(self, message, size):
-        self.messages.append(message if message is None else bytes(message))
+        self.messages.append(message if isinstance(message, str) else bytes(message))
         self.socket.frames.add(-size)
 
     def on_end(self):
@@ -128,7 +128,7 @@ def test_a_large_message_waits_for_memory_and_a_burst_for_its_turns():
             assert echo.messages == []
             other.close()
             await asyncio.sleep(0)
-            assert echo.messages == [bytes(LARGEST), *[None] * (FRAMES_PER_TURN - 1)]
+            assert echo.messages == [bytes(LARGEST), *["a"] * (FRAMES_PER_TURN - 1)]
             for _ in range(3):
                 await asyncio.sleep(0)
             assert len(echo.messages) == 1 + 3 * FRAMES_PER_TURN

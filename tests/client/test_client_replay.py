@@ -2,6 +2,7 @@
 # ruff: noqa: F811
 
 import asyncio
+import os
 import shutil
 import signal
 import threading
@@ -136,6 +137,7 @@ def test_a_frozen_server_is_noticed_and_resumed(connect, server):
     with connect(server.url, timeout=0.5).stream("small") as stream:
         same(stream.step(X[0]), Y[0])
         server.process.send_signal(signal.SIGSTOP)
+        os.waitpid(server.process.pid, os.WUNTRACED)  # Its threads run on until each has noticed the signal.
         threading.Timer(1.5, server.process.send_signal, [signal.SIGCONT]).start()
         same(stream.step(X[1]), Y[1])
         assert stream.reconnects

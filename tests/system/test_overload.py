@@ -24,12 +24,13 @@ LATE_ON_DEMAND = """
 import os
 from qlstm.api.timing import LiveStreams
 from qlstm.sessions import capacity
-capacity.ALWAYS_ADMITTED = 1
+capacity.ALWAYS_ADMITTED, capacity._STALL_SECONDS = 1, 0
 usual = LiveStreams.review
 def review(live, *arguments):
     delays = usual(live, *arguments)
     if live.paces and os.path.exists({late!r}):
-        return delays._replace(streams=list(live.paces), seconds=1.0, lateness=30.0, pace=0.1)
+        sessions = sum(pace.sessions for pace in live.paces.values())
+        return delays._replace(streams=list(live.paces), sessions=sessions, seconds=1.0, lateness=30.0, pace=0.1)
     return delays._replace(seconds=0.0, lateness=0.0, pace=1.0)
 LiveStreams.review = review
 """
