@@ -11,6 +11,7 @@ function bodies(model, id) {
   return {
     create_session: { model: model.name },
     put_session: { model: model.name },
+    move_sessions: { model: model.name, ids: [id] },
     step: { input: step },
     sequence: { input: [step, step] },
     infer: { input: [step, step] },
