@@ -268,13 +268,14 @@ def export(model: Transducer, pieces: Sequence[str], folder: Path) -> None:
 
 
 def _babble(streams: int, syllables: int) -> Tensor:
-    """Audio that varies as speech does: every 0.1 s it has another pitch, spectrum, loudness and share of noise."""
+    """Audio that varies as speech does: every 0.1 s it has another pitch, spectrum, loudness and hiss."""
     count, length = streams * syllables, RATE // 10
     buzz = (torch.arange(length) * torch.empty(count, 1).uniform_(80, 260) / RATE) % 1 - 0.5
     source = buzz + torch.randn(count, length) * 10 ** torch.empty(count, 1).uniform_(-2.5, 0)
     formants = functional.interpolate(torch.randn(count, 1, 16), length // 2 + 1, mode="linear")[:, 0].exp()
     sounds = torch.fft.irfft(torch.fft.rfft(source) * formants) * 10 ** torch.empty(count, 1).uniform_(-2.5, -0.5)
-    return (sounds * torch.hann_window(length).sqrt()).reshape(streams, -1)
+    speech = (sounds * torch.hann_window(length).sqrt()).reshape(streams, -1)
+    return speech + torch.randn_like(speech) * torch.logspace(-3, -0.5, streams)[:, None]
 
 
 def _standardise(layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
@@ -316,7 +317,7 @@ def random_transducer(sizes: Sizes, seed: int = 0) -> Transducer:
         hook.remove()
 
     output = model.joiner.output_linear
-    output.weight[BLANK] *= 3  # This keeps the share of blanks alike in all kinds of audio.
+    output.weight[BLANK] = 0  # A fixed threshold keeps the share of blanks alike in all kinds of audio.
     output.bias[1 : len(SPECIAL_TOKENS)] -= 1
     low, high = -10.0, 10.0
     for _ in range(12):
