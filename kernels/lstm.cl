@@ -203,6 +203,20 @@ typedef JOIN(HOISTED_TYPE, 4) plane_terms;
 #define TRACE_GATES(unit, values)
 #endif
 
+// A layer that waits for a look-ahead counts its idle steps down in the state. Cells of zero give an output of zero.
+#ifdef IDLE_OFFSET
+#define IDLE_STEPS(row) (*(global int *)((row) + IDLE_OFFSET))
+#define STAY_IDLE(unit, step)                                                                                 \
+    EACH(slot, SLOTS) {                                                                                       \
+        if (step < IDLE_STEPS(SOURCE_STATE(SESSION(UNIT_SESSION(unit, slot))))) cells[KEPT(unit)][slot] = 0; \
+    }
+#define COUNT_IDLE_STEPS(session) \
+    IDLE_STEPS(TARGET_STATE(session)) = max(IDLE_STEPS(SOURCE_STATE(session)), steps) - steps
+#else
+#define STAY_IDLE(unit, step)
+#define COUNT_IDLE_STEPS(session)
+#endif
+
 // Assumes that no target row is also a source row, and steps == 1 unless SEQUENCE.
 KERNEL lstm(BATCH_ARGUMENTS, global const weight *RESTRICT weights, global const NUMBER *RESTRICT channels,
             global const short *RESTRICT tables, global uchar *spill) {
@@ -289,6 +303,7 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *RESTRICT weights, global const
             add_peepholes(channels, mine, cells[KEPT(unit)], unit, CIFG, FORGET_GATE);
             if (!LAYER_NORM) {
                 update_cells(tables, channels, mine, cells[KEPT(unit)], unit);
+                STAY_IDLE(unit, step);
                 store_hidden(tables, hidden, mine, cells[KEPT(unit)], unit);
                 TRACE_GATES(unit, mine);
             }
@@ -303,6 +318,7 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *RESTRICT weights, global const
         EACH_UNIT(unit) {
             normalise_gates(norm, channels, gates[unit], unit, CIFG, last_early_gate);
             update_cells(tables, channels, gates[unit], cells[unit], unit);
+            STAY_IDLE(unit, step);
         }
 #if PEEPHOLE
         measure_gates(&team, norm, gates, OUTPUT_GATE, OUTPUT_GATE);
@@ -343,6 +359,7 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *RESTRICT weights, global const
 #if CELL_KIND == LSTM_CELL  // the others' cells are their state
     EACH_PLACE(place) {
         if (IN_BATCH(place)) store_state(TARGET_STATE(first_session + place) + STATE_OFFSET, state, place, false);
+        if (IN_BATCH(place) && MEMBER == 0 && LANE == 0) COUNT_IDLE_STEPS(first_session + place);
     }
 #endif
     MARK_END();

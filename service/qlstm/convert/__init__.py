@@ -31,16 +31,26 @@ def convert_file(path: str | os.PathLike[str], options: Options | None = None) -
 def convert_with_notes(path: str | os.PathLike[str], options: Options | None = None) -> Converted:
     path = Path(path)
     suffix = path.suffix.lower()
-    if suffix not in _FORMATS:
+    if suffix not in _FORMATS and not path.is_dir():
         found = f"a {path.suffix} file" if path.suffix else "a name with no suffix"
         advice = f". {_PICKLE}" if suffix in (".pt", ".pth", ".pkl") else ""
         raise InvalidModel(f"{path.name}: found {found}; expected .keras, .h5, .onnx or .tflite{advice}")
     try:
+        if path.is_dir():
+            return _convert_folder(path, options or Options())
         from qlstm.convert.core.importer import import_source
 
         source = import_module(f"qlstm.convert.formats.{_FORMATS[suffix]}").parse(path)
         return Converted(*import_source(source, options or Options()))
     except ModuleNotFoundError as error:
-        raise MissingExtra(f"reading {path.suffix} files", error.name) from error
+        raise MissingExtra(f"reading {'.onnx' if path.is_dir() else path.suffix} files", error.name) from error
     except InvalidModel as error:
         raise InvalidModel(f"{path.name}: {error}") from None
+
+
+def _convert_folder(path: Path, options: Options) -> Converted:
+    from qlstm.convert.transducer import read_transducer
+
+    if options != Options():
+        raise InvalidModel("found options on how to read a file; expected none, since a transducer's files say it all")
+    return Converted(read_transducer(path), [])

@@ -66,6 +66,8 @@ class LstmOperation:
             "CELL_OFFSET": place.offsets["cell_state"],
             "STATE_OFFSET": place.offsets["output_state"],
         }
+        if layer.idle_steps:
+            self._defines = {**self._defines, "IDLE_OFFSET": place.offsets["idle_steps"]}
         self._chooser = chooser = ShapeChooser(layer, family, operand_bytes, device.info.compute_units)
         built = {sequence: chooser.worth_building(sequence) for sequence in (False, True)}
         self._best_shape = cache(lambda sequence, sessions, waiting: chooser.best(built[sequence], sessions, waiting))

@@ -34,7 +34,7 @@ from qlstm.model.rnn import Rnn
 from qlstm.model.signal import Array, Signal, Tensor, checked_integer
 from qlstm.model.wiring import INPUT, Port, Wire, Wiring
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 SUFFIX = ".safetensors"
 LAYER_CLASSES: tuple[type[Layer], ...] = (
     *(IntegerLstm, IntegerDense, IntegerActivation, IntegerSoftmax),
@@ -73,7 +73,7 @@ def bundle_bytes(model: Model) -> bytes:
         signals = {"input": asdict(layer.input), "output": asdict(layer.output)}
         entries.append({"kind": layer.kind, **signals, "params": layer.params, "reads": stored(wire, str(index))})
     manifest = {
-        "format": FORMAT_VERSION,
+        "format": _lowest_format(model),
         "input": asdict(model.input),
         "inputs": [port.describe() for port in model.inputs],
         "layers": entries,
@@ -85,7 +85,14 @@ def bundle_bytes(model: Model) -> bytes:
     }
     if model.columns:  # A bundle without them keeps the bytes, and so the version, that it always had.
         manifest["columns"] = model.columns
+    if model.tokens:
+        manifest["tokens"] = model.tokens
     return pack_bundle(manifest, arrays)
+
+
+def _lowest_format(model: Model) -> int:
+    """A model that needs nothing of a newer format keeps its bytes, and so its version and its sessions."""
+    return 3 if model.tokens or any("idle_steps" in layer.params for layer in model.layers) else 2
 
 
 def pack_bundle(manifest: dict[str, Any], arrays: dict[str, Array]) -> bytes:
@@ -167,8 +174,8 @@ def _build_model(manifest: Any, arrays: dict[str, Array]) -> Model:
     wiring = None if manifest["format"] == 1 else _build_wiring(manifest, layers, arrays)  # Format 1 is a chain.
     if arrays:
         raise InvalidModel(f"found a tensor {min(arrays)!r}; expected only those of the manifest's layers")
-    options = {name: manifest[name] for name in ("sample_rate", "lag", "window", "columns") if name in manifest}
-    return Model(layers, wiring=wiring, **options)
+    options = ("sample_rate", "lag", "window", "columns", "tokens")
+    return Model(layers, wiring=wiring, **{name: manifest[name] for name in options if name in manifest})
 
 
 def _build_wiring(manifest: Any, layers: list[Layer], arrays: dict[str, Array]) -> Wiring:

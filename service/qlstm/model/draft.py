@@ -1,5 +1,6 @@
 """A model while it is being built or rewritten: layers in any order, on labels."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -100,7 +101,7 @@ class Draft:
             placed[ready] = None
         return list(placed)
 
-    def model(self, sample_rate: int | None = None, lag: int = 0) -> Model:
+    def model(self, sample_rate: int | None = None, lag: int = 0, tokens: Sequence[str] = ()) -> Model:
         if not self.inputs or not self.outputs:
             raise InvalidModel(f"the model has no {'output' if self.inputs else 'input'}; expected at least one")
         self.prune()
@@ -123,7 +124,7 @@ class Draft:
             result=wire(self._result()),
             outputs=tuple(Port(name, labels.shape or (1,)) for name, labels in self.outputs.items()),
         )
-        return Model([self.layers[source] for source in order], sample_rate, wiring=wiring, lag=lag)
+        return Model([self.layers[source] for source in order], sample_rate, wiring=wiring, lag=lag, tokens=tokens)
 
     def _result(self) -> Array:
         return np.concatenate([labels.ravel() for labels in self.outputs.values()])

@@ -12,6 +12,7 @@ from qlstm.model.draft import Draft
 from qlstm.model.float_layers import Embedding
 from qlstm.model.graph_layers import Fourier, Map, OverlapAdd, Reduce, State
 from qlstm.model.layer import Layer
+from qlstm.model.lstm import Lstm
 from qlstm.model.model import Model
 from qlstm.model.moving_layers import Context, Dequantize, Quantize
 from qlstm.model.operators import OPERATORS
@@ -80,14 +81,17 @@ class Graph:
             raise InvalidModel(f"there is an output {name!r} already; expected another name")
         self._draft.outputs[name] = self._labels(value)
 
-    def model(self, sample_rate: int | None = None, lag: int = 0) -> Model:
-        """`lag` is how many samples the output of an audio model is behind its input."""
+    def model(self, sample_rate: int | None = None, lag: int = 0, tokens: Sequence[str] = ()) -> Model:
+        """`lag` is how many samples an audio model's output is behind. With `tokens`, that output is their ids."""
         if self._unfed:
             raise InvalidModel("a state has no value for the next step; expected a call of `keep` for each")
-        return self._draft.model(sample_rate, lag)
+        return self._draft.model(sample_rate, lag, tokens)
 
-    def apply(self, part: Model | Layer, *inputs: Operand) -> Value:
-        """Runs a model or a layer, with state of its own, on `inputs` one after another. Gives its output vector."""
+    def apply(self, part: Model | Layer, *inputs: Operand, idle_steps: int = 0) -> Value:
+        """Runs a model or a layer, with state of its own, on `inputs` one after another. Gives its output vector.
+
+        Its state stays fresh in a session's first `idle_steps`, whose output means nothing.
+        """
         model, draft = part if isinstance(part, Model) else Model([part]), self._draft
         if model.window:
             raise InvalidModel("the model has a window; expected none. Give the joined model one, with `with_window`")
@@ -96,7 +100,7 @@ class Graph:
             raise InvalidModel(f"the inputs hold {given.size} values; expected the {model.input.size} of {part!r:.40}")
         if model.input.quantized:
             given = draft.place(Quantize(input=Signal(given.size), output=model.input), given)
-        layers = [_on_real_ids(layer) for layer in model.layers]
+        layers = [_idling(_on_real_ids(layer), idle_steps) for layer in model.layers]
         values = [given, given, *(draft.place(layer, given) for layer in layers)]
 
         def moved(wire: Wire) -> Array:
@@ -106,8 +110,11 @@ class Graph:
                     labels[places] = values[source][elements]
             return labels
 
-        for placed, wire in zip(values[FIRST_LAYER:], model.wiring.reads, strict=True):
-            draft.reads[int(source_of(placed[0]))] = moved(wire)
+        for layer, placed, wire in zip(layers, values[FIRST_LAYER:], model.wiring.reads, strict=True):
+            reads = Value(self, moved(wire))
+            if idle_steps and isinstance(layer, State):
+                reads = self.map("Where", self.after(idle_steps), reads, layer.fresh_state()["value"])
+            draft.reads[int(source_of(placed[0]))] = reads.labels
         result = moved(model.wiring.result)
         if model.output.quantized:
             result = draft.place(Dequantize(input=model.output, output=Signal(result.size)), result)
@@ -128,6 +135,16 @@ class Graph:
         reads = np.moveaxis(self._labels(value), axis, -1)
         result = self._add(Reduce, reads, reads.shape[:-1], function=function)
         return Value(self, np.expand_dims(result.labels, axis))
+
+    def argmax(self, value: Value) -> Value:
+        """The place of the first largest value along the last axis, which stays with size 1."""
+        largest, count = self.reduce("Max", value), value.shape[-1]
+        places = self.map("Where", self.map("Less", value, largest), count, np.arange(count))
+        return self.reduce("Min", places) + largest * 0  # The last term lets NaN and infinity fail the step.
+
+    def after(self, steps: int) -> Value:
+        """One value, which is 0 in a session's first `steps` steps and 1 from then on."""
+        return self._add(Context, constant_labels([1]), (steps + 1,))[:1]
 
     def concatenate(self, values: Sequence[Operand], axis: int = -1) -> Value:
         return Value(self, np.concatenate([self._labels(value) for value in values], axis))
@@ -182,6 +199,14 @@ class Graph:
         if value.graph is not self:
             raise InvalidModel("found a value of another graph; expected one of this graph")
         return value.labels
+
+
+def _idling(layer: Layer, steps: int) -> Layer:
+    if not steps or isinstance(layer, State) or not layer.fresh_state():
+        return layer
+    if not isinstance(layer, Lstm):
+        raise InvalidModel(f"a {layer.kind} layer cannot wait for a look-ahead; expected lstm and state layers only")
+    return replace(layer, idle_steps=steps)
 
 
 def _on_real_ids(layer: Layer) -> Layer:

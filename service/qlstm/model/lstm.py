@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
 
 from qlstm.errors import InvalidModel
 from qlstm.model.layer import Layer
-from qlstm.model.signal import MAX_SIGNAL_SIZE, Array, Tensor, as_float32
+from qlstm.model.signal import MAX_SIGNAL_SIZE, Array, Tensor, as_float32, checked_integer
 
 GATES = ("input", "forget", "cell", "output")
 
@@ -31,12 +33,20 @@ def gate_names(gate: str) -> GateNames:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Lstm(Layer):
-    """The tensors that are present decide the options: CIFG, peephole, layer norm and projection."""
+    """The tensors that are present decide the options: CIFG, peephole, layer norm and projection.
+
+    In a session's first `idle_steps`, which only fill a look-ahead, its state and its output stay zero.
+    """
 
     kind: ClassVar[str] = "lstm"
 
     cell_clip: float = 0.0
     projection_clip: float = 0.0
+    idle_steps: int = 0
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return {name: value for name, value in super().params.items() if name != "idle_steps" or value}
 
     @property
     def cells(self) -> int:
@@ -64,7 +74,8 @@ class Lstm(Layer):
         return "projection_weights" in self.tensors
 
     def fresh_state(self) -> dict[str, Array]:
-        return {name: self._fresh(f"fresh_{name}", zeros) for name, zeros in self._zero_state().items()}
+        state = {name: self._fresh(f"fresh_{name}", zeros) for name, zeros in self._zero_state().items()}
+        return state | ({"idle_steps": np.array([self.idle_steps], np.int32)} if self.idle_steps else {})
 
     def _zero_state(self) -> dict[str, Array]:
         raise NotImplementedError
@@ -100,6 +111,15 @@ class Lstm(Layer):
             self._expect_if_present(f"fresh_{name}", vector.dtype.name, vector.shape)
         for name, (role, shape) in expected.items():
             self._validate_tensor(name, role, shape)
+        self._set("idle_steps", checked_integer("idle_steps", self.idle_steps, 0, MAX_SIGNAL_SIZE))
+        if self.idle_steps and not self._rests_at_zero():
+            raise InvalidModel("idle_steps is set; expected no fresh state, projection bias or sigmoid activation then")
+
+    def _rests_at_zero(self) -> bool:
+        """Whether a session starts at zero, and cells of zero give an output of zero."""
+        bias = self.values("projection_bias")
+        starts_elsewhere = any(name.startswith("fresh_") for name in self.tensors)
+        return not (starts_elsewhere or (bias is not None and bias.any()) or self.params.get("activation") == "sigmoid")
 
     def _expected_tensors(self) -> dict[str, tuple[str, tuple[int, ...]]]:
         cells, outputs = self.cells, self.output.size

@@ -1,5 +1,6 @@
 """A model: the layers of one step, the state that a session carries, and the values that users may send."""
 
+import re
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import asdict, replace
@@ -13,6 +14,7 @@ from qlstm.errors import InvalidInput, InvalidModel
 from qlstm.model.float_layers import Embedding
 from qlstm.model.graph_layers import Map, State
 from qlstm.model.layer import Layer
+from qlstm.model.loops import Group, in_order
 from qlstm.model.lstm import Lstm
 from qlstm.model.signal import MAX_SIGNAL_SIZE, Array, Signal, checked_integer
 from qlstm.model.wiring import (
@@ -33,6 +35,7 @@ MAX_PORTS = 64
 MAX_WINDOW = 4096
 MAX_STATE_BYTES = 32 << 20  # a context layer's state costs a bundle no bytes
 MAX_SAMPLE = 8  # real audio beyond this is PCM that was not scaled
+_SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can hold these, and UTF-8 cannot.
 
 
 class Model:
@@ -45,6 +48,8 @@ class Model:
     so far. A session then keeps those steps' inputs, and nothing of its layers' state.
 
     `columns` are the names that a table's header gives the input's values, if they are known.
+
+    A speech recogniser has `tokens`, the text of each id. Its output is int32 ids, which are `lag` samples behind.
     """
 
     def __init__(
@@ -56,6 +61,7 @@ class Model:
         lag: int = 0,
         window: int | None = None,
         columns: Sequence[str] = (),
+        tokens: Sequence[str] = (),
     ) -> None:
         self.layers = tuple(layers)
         if not (wiring is None) <= len(self.layers) <= MAX_LAYERS:
@@ -66,6 +72,12 @@ class Model:
         self.signals = (Signal(1), self.input, *(layer.output for layer in self.layers))
         self._check_reads()
         self.output = self._signal_of(wiring.result, "the output", len(self.signals))
+        self.tokens = tuple(tokens)
+        if tokens:
+            is_text = all(isinstance(each, str) and not _SURROGATE.search(each) for each in tokens)
+            if not (is_text and sample_rate) or window or self.output.quantized:
+                raise InvalidModel("the model has tokens; expected text, in a model that turns audio into their ids")
+            self.output = Signal(self.output.size, "int32")
         self.input_slices = _checked_ports("input", self.inputs, self.input)
         self.output_slices = _checked_ports("output", self.outputs, self.output)
         self.columns = tuple(columns)
@@ -73,12 +85,13 @@ class Model:
             raise InvalidModel(f"the model has {len(columns)} columns; expected a name for each of its input's values")
         most = MAX_SIGNAL_SIZE // self.input.size
         self.window = None if window is None else checked_integer("the window", window, 1, min(MAX_WINDOW, most))
-        # A loop through a state makes each step wait for the whole of the step before.
+        # Whether a state reads itself or a later layer
         self.feeds_back = any(wire.sources[-1] >= FIRST_LAYER + index for index, wire in enumerate(wiring.reads))
 
         self.sample_rate = None if sample_rate is None else checked_integer("sample_rate", sample_rate, 1, 10**6)
-        self.gives_audio = bool(self.sample_rate) and all(port.size == self.inputs[0].size for port in self.outputs)
-        self.lag = checked_integer("lag", lag, 0, 10**8 * self.gives_audio)
+        keeps_size = all(port.size == self.inputs[0].size for port in self.outputs)
+        self.gives_audio = bool(self.sample_rate) and keeps_size and not tokens
+        self.lag = checked_integer("lag", lag, 0, 10**8 * (self.gives_audio or bool(tokens)))
         self.vocabulary = self.inputs[0].vocabulary if len(self.inputs) == 1 else None
         self._token_ports = [port for port in self.inputs if port.vocabulary]
         if self._token_ports and (self.sample_rate or self.input.quantized):
@@ -142,13 +155,22 @@ class Model:
         allowed[element_of(tested[source_of(tested) == INPUT])] = not self.sample_rate
         return allowed
 
+    @cached_property
+    def groups(self) -> list[Group]:
+        """The layers' indices in an order in which each can run on many steps at once, but for those on a loop."""
+        reads = self.wiring.reads
+        return in_order([[source - FIRST_LAYER for source in wire.sources if source >= FIRST_LAYER] for wire in reads])
+
+    def changed(self, layers: Sequence[Layer] | None = None, **changes: Any) -> "Model":
+        """A model that differs from this one in the given arguments of `Model`."""
+        kept = {name: getattr(self, name) for name in ("sample_rate", "wiring", "lag", "window", "columns", "tokens")}
+        return Model(self.layers if layers is None else layers, **(kept | changes))
+
     def with_audio(self, sample_rate: int | None, lag: int = 0) -> "Model":
-        return Model(self.layers, sample_rate, wiring=self.wiring, lag=lag, window=self.window, columns=self.columns)
+        return self.changed(sample_rate=sample_rate, lag=lag)
 
     def with_window(self, window: int | None) -> "Model":
-        return Model(
-            self.layers, self.sample_rate, wiring=self.wiring, lag=self.lag, window=window, columns=self.columns
-        )
+        return self.changed(window=window)
 
     def with_columns(self, columns: Sequence[str]) -> "Model":
         named = copy(self)
@@ -270,6 +292,7 @@ class Model:
             "lag": self.lag,
             "window": self.window,
             "vocabulary": self.vocabulary,
+            "tokens": list(self.tokens) or None,
             "state_bytes": self.state_bytes,
             "layers": [_describe_layer(*each) for each in zip(self.layers, self.wiring.reads, strict=True)],
         }

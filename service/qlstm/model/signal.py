@@ -140,6 +140,6 @@ class Tensor:
         return np.atleast_1d(np.asarray(self.scale, np.float32))
 
     def real(self) -> Array:
-        """The values as float32, with the scale applied."""
-        values = self.values.astype(np.float32)
+        """The values as float32, with the scale applied. The array may be read-only."""
+        values = self.values.astype(np.float32, copy=False)
         return values if self.scale is None else values * self.scales.reshape(-1, *[1] * (values.ndim - 1))

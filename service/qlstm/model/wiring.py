@@ -6,7 +6,7 @@ slicing, padding, transposing, broadcasting and joining are no layers: they are 
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -86,7 +86,7 @@ class Wire:
         sources, elements = source_of(self.labels), element_of(self.labels)
         return [Part(source, places := np.flatnonzero(sources == source), elements[places]) for source in self.sources]
 
-    def read(self, values: Sequence[Array], dtype: str) -> Array:
+    def read(self, values: Sequence[Array] | Mapping[int, Array], dtype: str) -> Array:
         """The wire's values [..., size], from `values[source]` of shape [..., that source's size]."""
         if self.run is not None:
             return values[self.run][..., : self.size].astype(dtype, copy=False)

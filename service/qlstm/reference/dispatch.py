@@ -7,6 +7,7 @@ import numpy as np
 
 from qlstm.errors import InvalidInput, InvalidModel
 from qlstm.model import Array, Layer, Model
+from qlstm.model.wiring import CONSTANT, FIRST_LAYER, INPUT
 
 State = dict[str, Array]
 _WINDOW_STEPS = 1 << 14  # of all the windows that run at once
@@ -32,6 +33,15 @@ def run_layer(layer: Layer, input: Array, state: Mapping[str, Array] | None = No
     return compute(layer, input, dict(state))
 
 
+def is_idle(state: State, step: int) -> Array | bool:
+    """For each stream of an LSTM, as [B, 1], whether this step from `state` on only fills a look-ahead."""
+    return step < state.get("idle_steps", 0)
+
+
+def idle_steps_left(state: State, steps: int) -> State:
+    return {"idle_steps": np.maximum(state["idle_steps"], steps) - steps} if "idle_steps" in state else {}
+
+
 def run(model: Model, input: Array) -> Array:
     """Take `input` [B, T, I] (codes or real values) from a fresh state to the model's output [B, T, O]."""
     values, _ = advance(model, model.encode(input))
@@ -48,10 +58,13 @@ def advance(model: Model, input: Array, states: Sequence[State] | None = None) -
     current = list(states or (_tiled(vectors, len(input)) for vectors in model.fresh_vectors()))
     if model.window:
         return _advance_window(model, model.window, input, current[0])
-    if not model.feeds_back or input.shape[1] < 2:
-        return _sweep(model, input, current), current
-    steps = [_sweep(model, input[:, step : step + 1], current) for step in range(input.shape[1])]
-    return [np.concatenate(source, axis=1) for source in zip(*steps, strict=True)], current
+    values = {CONSTANT: input[..., :0], INPUT: input}
+    for indices, is_loop in model.groups:
+        if is_loop:
+            values |= _run_loop(model, indices, values, current)
+        else:
+            _run_one(model, indices[0], values, current)
+    return [values[source] for source in range(len(values))], current
 
 
 def _advance_window(model: Model, window: int, input: Array, state: State) -> tuple[list[Array], list[State]]:
@@ -71,20 +84,29 @@ def _advance_window(model: Model, window: int, input: Array, state: State) -> tu
     return [np.concatenate(source, axis=1) for source in zip(*parts, strict=True)], [following]
 
 
-def _sweep(model: Model, input: Array, states: list[State]) -> list[Array]:
-    """Runs each layer once, and replaces its state. A model that feeds back must get at most one step."""
-    values, loops = [input[..., :0], input], []
-    for index, (layer, wire) in enumerate(zip(model.layers, model.wiring.reads, strict=True)):
-        if wire.sources[-1] >= len(values):
-            loops.append(index)
-            output = states[index]["value"][:, None][:, : input.shape[1]]
-        else:
-            output, states[index] = compute(layer, wire.read(values, layer.input.dtype), states[index])
-        values.append(output)
-    for index in loops:
-        following = model.wiring.reads[index].read(values, "float32")
-        _, states[index] = compute(model.layers[index], following, states[index])
-    return values
+def _run_one(model: Model, index: int, values: dict[int, Array], states: list[State]) -> None:
+    """Adds a layer's output to `values`, and replaces its state."""
+    layer = model.layers[index]
+    input = model.wiring.reads[index].read(values, layer.input.dtype)
+    values[FIRST_LAYER + index], states[index] = compute(layer, input, states[index])
+
+
+def _run_loop(model: Model, indices: Sequence[int], values: dict[int, Array], states: list[State]) -> dict[int, Array]:
+    """Runs the layers of a loop one step at a time, and gives their outputs by source."""
+    wires, (streams, steps, _) = model.wiring.reads, values[INPUT].shape
+    signals = {FIRST_LAYER + index: model.layers[index].output for index in indices}
+    outputs = {source: np.empty((streams, steps, each.size), each.dtype) for source, each in signals.items()}
+    outside = {INPUT}.union(*(wires[index].sources for index in indices)) - outputs.keys()
+    closing = [index for index in indices if wires[index].sources[-1] >= FIRST_LAYER + index]
+    order = [index for index in indices if index not in closing] + closing
+    for step in range(steps):
+        own = {source: values[source][:, step : step + 1] for source in outside}
+        own |= {FIRST_LAYER + index: states[index]["value"][:, None] for index in closing}
+        for index in order:
+            _run_one(model, index, own, states)
+        for source, output in outputs.items():
+            output[:, step] = own[source][:, 0]
+    return outputs
 
 
 def _tiled(vectors: State, streams: int) -> State:

@@ -7,7 +7,7 @@ import numpy as np
 
 from qlstm.model import Array, FloatLstm, gate_names
 from qlstm.model.activations import ACTIVATIONS, gate_function
-from qlstm.reference.dispatch import State, compute
+from qlstm.reference.dispatch import State, compute, idle_steps_left, is_idle
 from qlstm.reference.float_layers import apply_matrix, normalize
 
 _EPSILON = 1e-8
@@ -66,6 +66,7 @@ def lstm_steps(layer: FloatLstm, input: Array, state: State | None = None) -> It
         forget = values["forget"].after
         admit = 1 - forget if layer.cifg else values["input"].after
         cell = _clip(forget * cell + admit * values["cell"].after, layer.cell_clip)
+        cell = np.where(is_idle(state, step), 0, cell) if layer.idle_steps else cell
         values["output"] = gates["output"](step, output, cell)
         output = hidden = values["output"].after * ACTIVATIONS[layer.activation](cell)
         if projection is not None:
@@ -77,10 +78,11 @@ def lstm_steps(layer: FloatLstm, input: Array, state: State | None = None) -> It
 @compute.register
 def _float_lstm(layer: FloatLstm, input: Array, state: State) -> tuple[Array, State]:
     outputs = np.empty((*input.shape[:2], layer.output.size), np.float32)
+    following = state | idle_steps_left(state, input.shape[1])
     for index, step in enumerate(lstm_steps(layer, input, state)):
         outputs[:, index] = step.output
-        state = {"cell_state": step.cell, "output_state": step.output}
-    return outputs, state
+        following |= {"cell_state": step.cell, "output_state": step.output}
+    return outputs, following
 
 
 def _clip(values: Array, limit: float) -> Array:

@@ -4,7 +4,7 @@ import numpy as np
 
 from qlstm.model import Array, IntegerLstm, gate_names
 from qlstm.model.fixedpoint import rescale, rounding_shift, saturate, sigmoid, tanh
-from qlstm.reference.dispatch import State, compute
+from qlstm.reference.dispatch import State, compute, idle_steps_left, is_idle
 from qlstm.reference.layer_norm import layer_norm
 from qlstm.reference.matrix import centred, product
 
@@ -51,13 +51,14 @@ def _integer_lstm(layer: IntegerLstm, input: Array, state: State) -> tuple[Array
         admit = 32767 - forget if layer.cifg else sigmoid(gates["input"](step, previous, cell))
         update = tanh(gates["cell"](step, previous, cell), 3)
         cell = rounding_shift(forget * cell, 15) + rounding_shift(admit * update, 30 + constants.cell_shift)
-        cell = _clip(saturate(cell, 16), constants.cell_clip)
+        cell = np.where(is_idle(state, step), 0, _clip(saturate(cell, 16), constants.cell_clip))
 
         hidden = sigmoid(gates["output"](step, previous, cell)) * tanh(cell, 15 + constants.cell_shift)
         hidden = saturate(rescale(hidden, *constants.hidden) + layer.hidden_zero_point, 8)
         output = hidden if projection is None else _project(layer, projection, hidden)
         outputs[:, step] = output
-    return outputs, {"cell_state": cell.astype(np.int16), "output_state": output.astype(np.int8)}
+    following = {"cell_state": cell.astype(np.int16), "output_state": output.astype(np.int8)}
+    return outputs, following | idle_steps_left(state, input.shape[1])
 
 
 def _project(layer: IntegerLstm, weights: Array, hidden: Array) -> Array:

@@ -69,7 +69,7 @@ class _Builder:
         result = self._brought(model.wiring.result, self._arriving(model.wiring.result))
         wiring = replace(model.wiring, input=self._signals[INPUT], reads=tuple(self._reads), result=result)
         ends = [source - FIRST_LAYER for source in self._moved[FIRST_LAYER:]]
-        return Rebuilt(Model(self._layers, model.sample_rate, wiring=wiring, lag=model.lag, window=model.window), ends)
+        return Rebuilt(model.changed(self._layers, wiring=wiring), ends)
 
     def _is_all_input(self, wire: Wire) -> bool:
         """Whether the wire is the model's one port of real values, and nothing reads that in another way."""
