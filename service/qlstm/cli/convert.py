@@ -1,4 +1,4 @@
-"""`qlstm convert`: an .onnx, .keras, .h5 or .tflite file to a bundle, which `qlstm serve` loads."""
+"""`qlstm convert`: a model's file or a recogniser's folder to a bundle, which `qlstm serve` loads."""
 
 from __future__ import annotations
 
@@ -20,8 +20,9 @@ DEFAULT_MIN_SNR = 20.0
 
 
 def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    parser = subparsers.add_parser("convert", help="turn an .onnx, .keras, .h5 or .tflite file into a bundle")
-    parser.add_argument("source", type=Path, metavar="SOURCE", help="an .onnx, .keras, .h5 or .tflite file")
+    parser = subparsers.add_parser("convert", help="turn a model's file, or a recogniser's folder, into a bundle")
+    source = "an .onnx, .keras, .h5 or .tflite file, or the folder of an LSTM transducer from sherpa-onnx"
+    parser.add_argument("source", type=Path, metavar="SOURCE", help=source)
     parser.add_argument(
         "-o",
         "--output",
@@ -125,6 +126,8 @@ def run(arguments: argparse.Namespace) -> None:
         )
     if arguments.audio_scale is not None and arguments.sample_rate is None:
         raise InvalidInput("found --audio-scale without --sample-rate; expected both, for a model that takes audio")
+    if arguments.sample_rate is not None and arguments.source.is_dir():
+        raise InvalidInput("found --sample-rate for a recogniser; expected none, since it takes 16,000 Hz")
     if math.isnan(arguments.min_snr):
         raise InvalidInput("--min-snr is nan; expected a number of dB")
     options = Options(
@@ -153,7 +156,11 @@ def _step(model: Model, hop: int | None) -> str:
         size = model.input.size
         return f"A step takes {size:,} {'value' if size == 1 else 'values'}."
     step = f"A step takes {audio_step(model, model.sample_rate)}."
-    return step if hop else f"{step} If the model should move on by another number of samples, set it with --hop."
+    return (
+        step
+        if hop or model.tokens
+        else f"{step} If the model should move on by another number of samples, set it with --hop."
+    )
 
 
 def _change_precision(source: Model, arguments: argparse.Namespace) -> Model:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from qlstm.convert.quantize.calibration import MIN_STEPS, check_variety, has_integer_layers
 from qlstm.convert.quantize.fitting import Plan, calibrated, fewest_exceptions
 from qlstm.convert.quantize.precisions import check_source
+from qlstm.convert.quantize.speech import equal_pieces
 from qlstm.convert.quantize.streams import count_steps, encode_streams, hold_out, is_constant, noise
 from qlstm.convert.quantize.verdict import Errors, LayerError, OutputError, measure
 from qlstm.errors import InvalidInput
@@ -44,6 +45,8 @@ class Report:
             lines.append(f"These are the worst {len(shown)} of {len(self.errors.outputs):,} outputs.")
         if any(each.forecast for each in shown):
             lines.append("A forecast follows an input, so it is judged against that input's change from step to step.")
+        if self.errors.words is not None:
+            lines.append(str(self.errors.words))
         return "\n".join([*lines, *self.notes])
 
 
@@ -69,12 +72,15 @@ def convert_precision(
             if streams:
                 raise InvalidInput(f"found --calibrate, but this model loses nothing in {precision}; leave it out")
             return converted, None
+    streams = encode_streams(model, streams)
+    if model.tokens:
+        streams, channel_scales = equal_pieces(model, streams), False
     if precision == "int8" or (precision == "int8-weights" and streams):
-        kept, held = _split(encode_streams(model, streams))
+        kept, held = _split(streams)
         plan = calibrated(model, precision, kept, progress, channel_scales)
         data = f"{count_steps(held):,} steps kept out of calibration ({count_steps(kept):,} were used for it)"
     else:
-        held, data = _test_data(model, encode_streams(model, streams))
+        held, data = _test_data(model, streams)
     return _judged(model, plan, held, data, min_snr, progress)
 
 

@@ -1,6 +1,7 @@
 """Runs a parsed file in ONNX Runtime, which shares no code with the importer, for the self-check."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -16,6 +17,7 @@ from qlstm.convert.core.tape import recur_within
 from qlstm.errors import InvalidModel
 from qlstm.model import Array, Layer
 
+_LARGE_WEIGHTS = 1 << 16
 _IR_VERSION = 10  # The runtime refuses a later one than it knows, whatever the file holds.
 
 
@@ -27,8 +29,11 @@ def graphs(graph: GraphProto) -> Iterator[GraphProto]:
 
 def evaluator(source: Source) -> Callable[[Mapping[str, Array]], dict[str, Array]]:
     """The runtime gets each stretch of nodes between those that are layers already."""
-    graph = GraphProto()
-    graph.CopyFrom(source.proto.graph)
+    # Large weights go in as inputs, since the runtime would copy them several times.
+    given = source.proto.graph
+    large = {each.name: numpy_helper.to_array(each) for each in given.initializer if _is_large(each)}
+    small = [each for each in given.initializer if not _is_large(each)]
+    graph = helper.make_graph(given.node, "check", given.input, given.output, small)
     for each in reversed(list(graphs(graph))):
         _without_doubles(each)
         nodes = [new for node in each.node for new in _time_first(node)]
@@ -66,7 +71,7 @@ def evaluator(source: Source) -> Callable[[Mapping[str, Array]], dict[str, Array
         return carried[1:]
 
     def run(feeds: Mapping[str, Array]) -> dict[str, Array]:
-        values = {name: numpy_helper.to_array(weights[name]) for name in results if name in weights}
+        values = {name: numpy_helper.to_array(weights[name]) for name in results if name in weights} | large
         values |= {name: each.astype(np.float32) if each.dtype == np.float64 else each for name, each in feeds.items()}
         for number, nodes in enumerate(stretches):
             if _has_layers(nodes[0]):
@@ -79,18 +84,20 @@ def evaluator(source: Source) -> Callable[[Mapping[str, Array]], dict[str, Array
                         node.output, run_layer(layer, reads, _apply, partial(recur_within, _apply)), strict=True
                     )
                 continue
-            given = {
-                name: np.asarray(values[name]) for name in names_read(nodes) if name in values and name not in weights
-            }
+            fed = {name: np.asarray(values[name]) for name in names_read(nodes) & values.keys() - weights.keys()}
             try:
-                session = sessions[number] = sessions.get(number) or start(number, given)
-                values |= zip([each.name for each in session.get_outputs()], session.run(None, given), strict=True)
+                session = sessions[number] = sessions.get(number) or start(number, fed)
+                values |= zip([each.name for each in session.get_outputs()], session.run(None, fed), strict=True)
             except Exception as error:  # The runtime's errors have no base of their own.
                 raise InvalidModel(f"cannot be checked, as ONNX Runtime does not run it: {error}") from None
         return {name: values[name] for name in results}
 
     onnxruntime.disable_telemetry_events()
     return run
+
+
+def _is_large(tensor: TensorProto) -> bool:
+    return tensor.data_type == TensorProto.FLOAT and math.prod(tensor.dims) >= _LARGE_WEIGHTS
 
 
 def _apply(layer: Layer, x: Array) -> Array:

@@ -27,8 +27,9 @@ class Affine:
 
     def take(self, labels: Array) -> tuple[Array, Array]:
         """The weights and steps of these labels, which are columns no more. Those that were none have zeros."""
-        chosen = self.columns[:, None] == labels
-        taken = self.weights @ chosen, self.steps @ chosen
+        taken = np.zeros((len(self.weights), len(labels))), np.zeros((len(self.weights), len(labels)))
+        columns, places = np.nonzero(self.columns[:, None] == labels)
+        taken[0][:, places], taken[1][:, places] = self.weights[:, columns], self.steps[:, columns]
         rest = ~np.isin(self.columns, labels)
         self.columns, self.weights, self.steps = self.columns[rest], self.weights[:, rest], self.steps[:, rest]
         return taken

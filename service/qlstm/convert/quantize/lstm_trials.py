@@ -49,7 +49,12 @@ class Excerpts:
 
 
 def _tail(model: Model, source: int) -> tuple[Model, Wire]:
-    """The layers that depend on a source, as a model, and the wire of `model` that is its input."""
+    """The layers that depend on a source, as a model, and the wire of `model` that is its input.
+
+    Token ids have no error to compare, so a recogniser's layer is judged by its own output.
+    """
+    if model.tokens:
+        return Model([model.layers[source - FIRST_LAYER]]), model.wiring.reads[source - FIRST_LAYER]
     draft, wires, after = Draft.of(model), dict(enumerate(model.wiring.reads, FIRST_LAYER)), {source}
     while more := {reader for reader, wire in wires.items() if after.intersection(wire.sources)} - after:
         after |= more

@@ -17,6 +17,7 @@ from qlstm.convert.quantize.integer_forms import (
 )
 from qlstm.convert.quantize.rebuild import Rebuilt, readers, rebuild, same_values
 from qlstm.convert.quantize.rounding import Moments
+from qlstm.convert.quantize.speech import search_layers
 from qlstm.errors import InvalidInput, InvalidModel
 from qlstm.model import (
     Context,
@@ -57,6 +58,9 @@ def in_precisions(
 
     Without `moments`, weights round to the nearest code.
     """
+    # A search keeps real values, because 256 codes would tie its best tokens.
+    searching = search_layers(model)
+    precisions = ["int8-weights" if each == "int8" and n in searching else each for n, each in enumerate(precisions)]
     seen = _shared_ranges(model, precisions, ranges) if "int8" in precisions else []
 
     def form(index: int, signal: Signal) -> list[Layer]:

@@ -9,6 +9,7 @@ import numpy as np
 from qlstm import reference
 from qlstm.convert.quantize.precisions import has_matrices
 from qlstm.convert.quantize.rebuild import Rebuilt
+from qlstm.convert.quantize.speech import WordErrors, search_layers, word_errors
 from qlstm.convert.quantize.streams import Spread, pieces
 from qlstm.model import Array, FloatSoftmax, Layer, Model, Port, Signal
 from qlstm.model.clipping import count_clipped_input
@@ -94,10 +95,11 @@ class Errors:
     layers: Sequence[LayerError]
     outputs: Sequence[OutputError]  # the worst first
     clipped: int  # values, as a server would count them
+    words: WordErrors | None = None  # A recogniser has these in place of `outputs`.
 
     @property
     def worst(self) -> float:
-        return self.outputs[0].snr
+        return self.outputs[0].snr if self.outputs else math.inf
 
     @property
     def overall(self) -> float:
@@ -113,6 +115,7 @@ def measure(model: Model, rebuilt: Rebuilt, streams: Sequence[Array], progress: 
     may_forecast = not model.sample_rate and model.input.size * model.output.size <= _MAX_FORECAST_PAIRS
     forecasts, states, new_states = _Forecasts(model) if may_forecast else None, None, None
     clipped = 0
+    ids: list[list[Array]] = []  # For each batch of streams, both models' tokens in each piece
     with np.errstate(all="ignore"):
         for fresh, batch in pieces(model, streams, "Measuring" if progress else None):
             expected, states = reference.advance(model, batch, None if fresh else states)
@@ -126,16 +129,23 @@ def measure(model: Model, rebuilt: Rebuilt, streams: Sequence[Array], progress: 
             output.add(wanted, _real(converted.wiring.result.read(found, converted.output.dtype), converted.output))
             if forecasts:
                 forecasts.add(batch, wanted)
+            if model.tokens:
+                ids += [[]] * fresh
+                ids[-1].append(np.stack([wanted, converted.wiring.result.read(found, "float32")]).astype(int))
+    searching = search_layers(model)  # After one token that differs, these compute something else.
     rows = [
         LayerError(
             layer.kind,
             _precision(converted, end, layer),
             float(_decibels(each.source.variance.sum(), each.mean_square.sum())),
             float(each.largest.max()),
-            shown=len(ends) <= _MAX_ROWS or has_matrices(layer),
+            shown=(len(ends) <= _MAX_ROWS or has_matrices(layer)) and index not in searching,
         )
-        for layer, end, each in zip(model.layers, ends, layers, strict=True)
+        for index, (layer, end, each) in enumerate(zip(model.layers, ends, layers, strict=True))
     ]
+    if model.tokens:
+        counts = [word_errors(model, *np.concatenate(each, axis=2)) for each in ids]
+        return Errors(rows, [], clipped, WordErrors(*map(sum, zip(*counts, strict=True))))
     repeating = forecasts.repeating_error(output.source) if forecasts else np.full(model.output.size, math.inf)
     return Errors(rows, sorted(_judge(model, output, repeating), key=lambda each: each.snr), clipped)
 
