@@ -57,7 +57,7 @@ def _integer_lstm(layer: IntegerLstm, input: Array, state: State) -> tuple[Array
         hidden = saturate(rescale(hidden, *constants.hidden) + layer.hidden_zero_point, 8)
         output = hidden if projection is None else _project(layer, projection, hidden)
         outputs[:, step] = output
-    following = {"cell_state": cell.astype(np.int16), "output_state": output.astype(np.int8)}
+    following: State = {"cell_state": cell.astype(np.int16), "output_state": output.astype(np.int8)}
     return outputs, following | idle_steps_left(state, input.shape[1])
 
 
