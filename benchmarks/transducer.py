@@ -180,7 +180,7 @@ class Transducer(nn.Module):
         return torch.cat(tokens, dim=1)
 
 
-class _SpelledOutLstm(nn.Module):
+class SpelledOutLstm(nn.Module):
     """ONNX's LSTM has no projection, so the published files hold a cell's arithmetic instead."""
 
     def __init__(self, lstm: nn.LSTM) -> None:
@@ -230,7 +230,7 @@ def export(model: Transducer, pieces: Sequence[str], folder: Path) -> None:
     sizes, model = model.sizes, copy.deepcopy(model).cpu().eval()
     folder.mkdir(parents=True, exist_ok=True)
     for layer in model.encoder.layers:
-        layer.lstm = _SpelledOutLstm(layer.lstm)
+        layer.lstm = SpelledOutLstm(layer.lstm)
     hidden, cell = model.encoder.initial_state(1)
     _write_onnx(
         model.encoder,

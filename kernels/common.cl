@@ -12,6 +12,9 @@
 #define DIVIDE_UP(a, b) (((a) + (b) - 1) / (b))
 #define ROUND_UP(a, b) (DIVIDE_UP(a, b) * (b))
 
+// Layers that differ only in a few numbers share one program. The host then defines those numbers as this.
+#define SETTING(index) ((global const int *)tables)[index]
+
 // Offsets are in bytes. Input and output are [sessions][steps][size], with no padding.
 typedef struct {
     uint sessions, steps, input_offset, output_offset, flag_offset, count_offset, modes, last_tag;

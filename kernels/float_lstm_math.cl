@@ -11,9 +11,9 @@ typedef struct {
     float mean, inverse_deviation;
 } statistics;
 
-INLINE floats input_term(const int gate, const floats sum) { return sum; }
+INLINE floats input_term(global const short *tables, const int gate, const floats sum) { return sum; }
 
-INLINE floats add_recurrent_term(const int gate, const floats a, const floats sum) {
+INLINE floats add_recurrent_term(global const short *tables, const int gate, const floats a, const floats sum) {
     return CELL_KIND == GRU_CELL && gate == CANDIDATE_INPUT ? a : a + sum;
 }
 
@@ -58,7 +58,7 @@ INLINE floats hidden_state(global const short *tables, const floats output_gate,
 
 #endif
 
-INLINE floats projected_state(const floats sum) {
+INLINE floats projected_state(global const short *tables, const floats sum) {
     return PROJECTION_CLIP > 0 ? clip(sum, -PROJECTION_CLIP, PROJECTION_CLIP) : sum;
 }
 

@@ -18,11 +18,11 @@ typedef struct {
 #define PICK(gate, a, b, c, d) ((gate) == 0 ? (a) : (gate) == 1 ? (b) : (gate) == 2 ? (c) : (d))
 #define OF_GATE(gate, values) PICK(gate, values)
 
-INLINE ints input_term(const int gate, const ints sum) {
+INLINE ints input_term(global const short *tables, const int gate, const ints sum) {
     return saturate16(rescale_term(sum, OF_GATE(gate, INPUT_MULTIPLIERS)));
 }
 
-INLINE ints add_recurrent_term(const int gate, const ints a, const ints sum) {
+INLINE ints add_recurrent_term(global const short *tables, const int gate, const ints a, const ints sum) {
     return saturate16(a + rescale_term(sum, OF_GATE(gate, RECURRENT_MULTIPLIERS)));
 }
 
@@ -43,7 +43,7 @@ INLINE ints hidden_state(global const short *tables, const ints output_gate, con
     return saturate8(rescale_term(product, HIDDEN_MULTIPLIER) + HIDDEN_ZERO_POINT);
 }
 
-INLINE ints projected_state(const ints sum) {
+INLINE ints projected_state(global const short *tables, const ints sum) {
     const ints state = rescale_term(sum, PROJECTION_MULTIPLIER) + OUTPUT_ZERO_POINT;
     return PROJECTION_CLIP > 0 ? limit(state, -PROJECTION_CLIP, PROJECTION_CLIP) : saturate8(state);
 }

@@ -23,23 +23,6 @@ INLINE member_weights find_weights(global const weight *weights, SHARED uchar *a
     return own;
 }
 
-// Integer sums start from the tile's biases. Float ones start from zero, and finish_sums adds the biases.
-INLINE void start_sums(sums total[PLANES][SLOTS], global const NUMBER *channels, const int biases, const int tile) {
-    sums bias[PLANES] = {0};
-    if (!FLOATING) LOAD_CHANNELS(bias, biases, tile);
-    EACH(plane, PLANES)
-        EACH(slot, SLOTS) total[plane][slot] = bias[plane];
-}
-
-INLINE void finish_sums(sums total[PLANES][SLOTS], global const NUMBER *channels, const int biases, const int tile) {
-    if (!FLOATING) return;
-    sums bias[PLANES], scale[PLANES] = {1, 1, 1, 1};
-    LOAD_CHANNELS(bias, biases, tile);
-    if (SCALES) LOAD_PLANES(scale, NUMBER, NUMBER, channels + SCALES + biases * CHANNELS + tile * TILE_CHANNELS);
-    EACH(plane, PLANES)
-        EACH(slot, SLOTS) total[plane][slot] = total[plane][slot] * scale[plane] + bias[plane];
-}
-
 // With fewer units than warps, GATE_SPLITS warps each take a part of a unit's depth, and a barrier later the unit's own
 // warp adds those up. Each of a step's two products has its own parts.
 typedef JOIN(NUMBER, 4) plane_sums;
@@ -108,8 +91,8 @@ INLINE void store_hidden(global const short *tables, SHARED operand *hidden, sum
 }
 
 // Every work-item must call it. With fewer units than warps, SPLITS warps each take a part of a unit's depth.
-INLINE void project(WEIGHT_SPACE const weight *weights, global const NUMBER *channels, SHARED const operand *hidden,
-                    SHARED operand *state, SHARED sums *parts) {
+INLINE void project(WEIGHT_SPACE const weight *weights, global const NUMBER *channels, global const short *tables,
+                    SHARED const operand *hidden, SHARED operand *state, SHARED sums *parts) {
     const int units = MEMBER_PROJECTION_TILES * BLOCKS, part_depth = ROUND_UP(DIVIDE_UP(HIDDEN_DEPTH, SPLITS), CHUNK);
 #pragma unroll 1
     for (int turn = 0; turn < DIVIDE_UP(units * SPLITS, WARPS); ++turn) {
@@ -143,7 +126,7 @@ INLINE void project(WEIGHT_SPACE const weight *weights, global const NUMBER *cha
                 EACH(plane, PLANES) {
                     SHARED operand *row = state + (first_place + SLOT_SESSION(slot)) * STATE_STRIDE;
                     store_operands(row + tile * TILE_CHANNELS + TILE_CHANNEL(plane),
-                                   projected_state(total[plane][slot]));
+                                   projected_state(tables, total[plane][slot]));
                 }
         }
     }
@@ -203,19 +186,10 @@ typedef JOIN(HOISTED_TYPE, 4) plane_terms;
 #define TRACE_GATES(unit, values)
 #endif
 
-// A layer that waits for a look-ahead counts its idle steps down in the state. Cells of zero give an output of zero.
-#ifdef IDLE_OFFSET
-#define IDLE_STEPS(row) (*(global int *)((row) + IDLE_OFFSET))
-#define STAY_IDLE(unit, step)                                                                                 \
-    EACH(slot, SLOTS) {                                                                                       \
-        if (step < IDLE_STEPS(SOURCE_STATE(SESSION(UNIT_SESSION(unit, slot))))) cells[KEPT(unit)][slot] = 0; \
+#define STAY_IDLE(unit, step)                                                                             \
+    EACH(slot, SLOTS) {                                                                                   \
+        if (IS_IDLE(SOURCE_STATE(SESSION(UNIT_SESSION(unit, slot))), step)) cells[KEPT(unit)][slot] = 0; \
     }
-#define COUNT_IDLE_STEPS(session) \
-    IDLE_STEPS(TARGET_STATE(session)) = max(IDLE_STEPS(SOURCE_STATE(session)), steps) - steps
-#else
-#define STAY_IDLE(unit, step)
-#define COUNT_IDLE_STEPS(session)
-#endif
 
 // Assumes that no target row is also a source row, and steps == 1 unless SEQUENCE.
 KERNEL lstm(BATCH_ARGUMENTS, global const weight *RESTRICT weights, global const NUMBER *RESTRICT channels,
@@ -288,14 +262,14 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *RESTRICT weights, global const
             gate_product(total, channels, INPUT_BIAS, tile, own.input + (size_t)UNIT_TURN(unit) * INPUT_TILE,
                          input + block_start * INPUT_STRIDE, INPUT_STRIDE, INPUT_DEPTH, parts);
             EACH(slot, SLOTS)
-                EACH(gate, PLANES) mine[slot][gate] = input_term(gate, total[gate][slot]);
+                EACH(gate, PLANES) mine[slot][gate] = input_term(tables, gate, total[gate][slot]);
 #endif
             gate_product(total, channels, RECURRENT_BIAS, tile,
                          own.recurrent + (size_t)UNIT_TURN(unit) * RECURRENT_TILE, state + block_start * STATE_STRIDE,
                          STATE_STRIDE, STATE_DEPTH, parts);
             EACH(slot, SLOTS)
                 EACH(gate, PLANES) {
-                    mine[slot][gate] = add_recurrent_term(gate, mine[slot][gate], total[gate][slot]);
+                    mine[slot][gate] = add_recurrent_term(tables, gate, mine[slot][gate], total[gate][slot]);
                 }
 #if CELL_KIND == GRU_CELL
             EACH(slot, SLOTS) mine[slot][CANDIDATE_RECURRENT] = total[CANDIDATE_INPUT][slot];
@@ -335,7 +309,7 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *RESTRICT weights, global const
         exchange(&team, hidden, WORDS(HIDDEN_STRIDE), WORDS(MEMBER_TILES * TILE_ROWS), WORDS(TILES * TILE_ROWS));
 #endif
 #if PROJECTION
-        project(own.projection, channels, hidden, state, (SHARED sums *)parts);
+        project(own.projection, channels, tables, hidden, state, (SHARED sums *)parts);
         SYNC();
 #if SEQUENCE
         exchange(&team, state, WORDS(STATE_STRIDE), WORDS(MEMBER_OUTPUTS), WORDS(PROJECTION_TILES * TILE_CHANNELS));
@@ -359,7 +333,7 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *RESTRICT weights, global const
 #if CELL_KIND == LSTM_CELL  // the others' cells are their state
     EACH_PLACE(place) {
         if (IN_BATCH(place)) store_state(TARGET_STATE(first_session + place) + STATE_OFFSET, state, place, false);
-        if (IN_BATCH(place) && MEMBER == 0 && LANE == 0) COUNT_IDLE_STEPS(first_session + place);
+        if (IN_BATCH(place) && MEMBER == 0 && LANE == 0) COUNT_IDLE_STEPS(first_session + place, steps);
     }
 #endif
     MARK_END();

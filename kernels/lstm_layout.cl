@@ -93,5 +93,16 @@ typedef struct {
     WEIGHT_SPACE const weight *input, *recurrent, *projection;
 } member_weights;
 
-#define LOAD_CHANNELS(values, array, tile) \
-    LOAD_PLANES(values, NUMBER, NUMBER, channels + (array) * CHANNELS + (tile) * TILE_CHANNELS)
+#define CHANNELS_OF(array, tile) (channels + (array) * CHANNELS + (tile) * TILE_CHANNELS)
+#define LOAD_CHANNELS(values, array, tile) LOAD_PLANES(values, NUMBER, NUMBER, CHANNELS_OF(array, tile))
+
+// A layer that waits for a look-ahead counts its idle steps down in the state. Cells of zero give an output of zero.
+#ifdef IDLE_OFFSET
+#define IDLE_STEPS(row) (*(global int *)((row) + IDLE_OFFSET))
+#define IS_IDLE(row, step) ((step) < IDLE_STEPS(row))
+#define COUNT_IDLE_STEPS(session, steps) \
+    IDLE_STEPS(TARGET_STATE(session)) = max(IDLE_STEPS(SOURCE_STATE(session)), steps) - (steps)
+#else
+#define IS_IDLE(row, step) false
+#define COUNT_IDLE_STEPS(session, steps)
+#endif

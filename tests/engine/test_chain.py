@@ -82,3 +82,16 @@ def test_a_model_with_large_weights_keeps_its_separate_kernels(chaining):
     rng = np.random.default_rng(2)
     model = Model([random_float_lstm(rng, 8, 400), random_float_lstm(rng, 400, 8)])
     assert not is_chained(Pipeline(chaining, model, rows=4, precompile=False), 1, 1)
+
+
+@pytest.mark.parametrize("kilobytes", [48, 99])
+def test_a_device_with_less_local_memory_keeps_the_chains_that_fit(chaining, kilobytes, monkeypatch):
+    monkeypatch.setattr(chaining, "family", replace(chaining.family, local_bytes=kilobytes << 10))
+    rng, is_gpu = np.random.default_rng(2), chaining.family.name == "tensor-core"
+    # The most sessions that a group can take need more than 48 KB for their input.
+    model = Model([random_float_lstm(rng, 400 if is_gpu else 800, 16), random_float_lstm(rng, 16, 8)])
+    pipeline = Pipeline(chaining, model, rows=1 << 15, precompile=False)
+    assert [is_chained(pipeline, sessions, 1) for sessions in (1, 10_000)] == [True, kilobytes == 99]
+    for sessions in session_counts(chaining) if is_gpu else ():
+        x = model.encode(rng.normal(0, 0.3, (sessions, 1, model.input.size)))
+        np.testing.assert_allclose(pipeline.infer(x), reference.run(model, x), rtol=0, atol=2e-5)

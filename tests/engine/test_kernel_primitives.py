@@ -23,6 +23,7 @@ def run_primitive(device, tensors, params):
     cells, stride = x.shape[1], x.shape[1] + -x.shape[1] % device.family.lanes
     defines = {
         **arithmetic.defines,
+        **arithmetic.scaling,
         **device.family.tile_defines(slots=1, warps=1),
         **{"INPUT_GATE": 0, "FORGET_GATE": 1, "CELL_GATE": 2, "CIFG": False, "LAYER_NORM": True},
         **{"CELLS": cells, "STRIDE": stride, "PRIMITIVE": f"of_{params['op']}"},

@@ -18,21 +18,24 @@ REPORTED = 48 << 10
 
 
 def test_the_probe_finds_memory_that_works(device):
-    assert local_memory.probed_bytes(device.info, 16 << 10) == 16 << 10
+    assert local_memory.probed_bytes(device.info, [16 << 10]) == 16 << 10
 
 
 @pytest.mark.parametrize(
     "source", ["#error too much shared data", "kernel void probe_local(global uint *s) { *s = 1; }"]
 )
 def test_a_probe_that_does_not_build_or_answers_wrongly_falls_back(device, source, monkeypatch, caplog):
+    caplog.set_level("INFO")
     monkeypatch.setattr(local_memory, "kernel_text", lambda name: source)
-    assert local_memory.probed_bytes(device.info, 16 << 10) == local_memory.reported_bytes(device.info)
+    assert local_memory.probed_bytes(device.info, [16 << 10]) == local_memory.reported_bytes(device.info)
     assert "16 KB of local memory" in caplog.text
 
 
-@pytest.mark.parametrize(("problem", "size"), [(None, 224 << 10), ("too much shared data", REPORTED - 64)])
-def test_hopper_gets_its_large_memory_only_if_the_probe_passes(device, problem, size, monkeypatch):
-    monkeypatch.setattr(local_memory, "_try_local_array", lambda handle, size: problem)
+@pytest.mark.parametrize(("room", "size"), [(227, 224 << 10), (163, 160 << 10), (99, 98 << 10), (48, REPORTED - 64)])
+def test_a_gpu_gets_the_most_memory_that_passes_the_probe(device, room, size, monkeypatch):
+    monkeypatch.setattr(
+        local_memory, "_try_local_array", lambda handle, size: "too much" if size > room << 10 else None
+    )
     handle = SimpleNamespace(get_info=lambda what: 9, local_mem_size=REPORTED)
     hopper = replace(device.info, platform=local_memory.NVIDIA, kind="gpu", handle=handle)
     assert choose_family(hopper, None).local_bytes == size
@@ -41,7 +44,7 @@ def test_hopper_gets_its_large_memory_only_if_the_probe_passes(device, problem, 
 @pytest.fixture
 def small_device(device, monkeypatch):
     """On Hopper the driver really refuses the probe. A CPU is told that it has as little."""
-    monkeypatch.setattr(local_memory, "HOPPER_BYTES", 1 << 20)
+    monkeypatch.setattr(local_memory, "LARGE_BYTES", [1 << 20])
     if device.info.kind == "cpu":
         monkeypatch.setattr(local_memory, "reported_bytes", lambda info: REPORTED)
     return Device(device.info)

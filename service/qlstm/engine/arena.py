@@ -56,6 +56,6 @@ class ArenaPlan(NamedTuple):
     bytes_per_step: int = 0
     rounds: range = range(1)  # The operations run once for each. With a window, these are steps of it.
     narrow: NarrowTypes = NarrowTypes()
-    # The chain replaces all operations for single steps, and for any other batch that it has a plan for.
-    chain: Launcher | None = None
+    chain: Launcher | None = None  # It replaces all operations for each batch that it has a plan for.
+    chain_takes_all_steps: bool = False  # It has one for every batch of single steps.
     counters: int = 0  # The number of kernels that count clipped values

@@ -1,16 +1,22 @@
 """The LSTM layer and low-precision GEMM as plain Python calls, for use without a server."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
+from threading import Lock
 
 import numpy as np
 
 from qlstm.engine.device import Device, device_errors, open_device
+from qlstm.engine.families import divide_up
 from qlstm.engine.gemm import integer_gemm
 from qlstm.engine.pipeline import Pipeline
 from qlstm.engine.runner import Port, Runner
 from qlstm.errors import InvalidInput, InvalidModel
 from qlstm.model import GATES, Array, FloatLstm, GemmSpec, Lstm, Model
+
+_COPYING_THREADS = 4
+_PIECE_BYTES, _PIECE_ROWS = 3 << 20, 128  # The least that is worth a thread
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -82,9 +88,12 @@ class Gemm:
     def _load(self, device: Device) -> None:
         spec, (inputs, outputs) = self.spec, self.spec.b.shape
         ports = Port(inputs, spec.a_dtype), Port(outputs, spec.output_dtype)
+        # Copying takes far longer than a GPU's product, so threads copy some pieces while the GPU has another.
+        depth = 1 if device.shares_memory else _COPYING_THREADS
+        self._threads, self._driving = ThreadPoolExecutor(depth, "qlstm-gemm") if depth > 1 else None, Lock()
         with device_errors("packing a matrix"):
             queue = device.queue()
-            self._runner = Runner(device, queue, [integer_gemm(device, spec)], ports, pool=None, depth=1)
+            self._runner = Runner(device, queue, [integer_gemm(device, spec)], ports, pool=None, depth=depth)
             if device.may_limit_groups:
                 self._runner.precompile()
 
@@ -94,14 +103,24 @@ class Gemm:
             raise InvalidInput(f"a is {a.dtype} {list(a.shape)}; expected {self.spec.a_dtype} [..., {inputs}]")
         rows = a.reshape(-1, inputs)
         result = np.empty((len(rows), outputs), self.spec.output_dtype)
-        for start in range(0, len(rows), self._runner.max_work):
-            part = rows[start : start + self._runner.max_work]
-            batch = self._runner.batch(1, len(part))
-            try:
-                batch.input[0] = part
+        wanted = max(rows.nbytes, result.nbytes) // _PIECE_BYTES if self._threads else 1
+        count = max(min(wanted, len(rows) // _PIECE_ROWS), divide_up(len(rows), self._runner.max_work))
+        if count == 1:
+            self._multiply(rows, result)
+        elif count:
+            run = self._threads.map if self._threads else map
+            list(run(self._multiply, np.array_split(rows, count), np.array_split(result, count)))
+        return result.reshape(*a.shape[:-1], outputs)
+
+    def _multiply(self, rows: Array, result: Array) -> None:
+        with self._driving:
+            batch = self._runner.batch(1, len(rows))
+        try:
+            batch.input[0] = rows
+            with self._driving:
                 batch.launch()
                 batch.wait()
-                result[start : start + len(part)] = batch.output[0]
-            finally:
+            result[:] = batch.output[0]
+        finally:
+            with self._driving:
                 batch.release()
-        return result.reshape(*a.shape[:-1], outputs)

@@ -8,7 +8,7 @@ import pyopencl as cl
 
 from qlstm.engine.arena import ALIGNMENT, Route
 from qlstm.engine.device import Device
-from qlstm.engine.families import divide_up, round_up
+from qlstm.engine.families import CHAIN_BYTES, divide_up, round_up
 from qlstm.engine.operation import COUNT_BYTES, Launch, Launcher, Link, Linkable, Variant
 from qlstm.engine.source import Defines, linked_source
 from qlstm.model import Model
@@ -19,7 +19,6 @@ _BYTES_PER_LAUNCH = 700 << 10
 _READING_SESSIONS = 8  # Reading the weights takes a group as long as computing this many sessions.
 # Past these, separate kernels gain more by running a sequence's steps side by side than their launches cost.
 _MOST_STEPS, _MOST_ROUNDS = 4, 2
-_OWN_LOCAL_BYTES = 1024
 
 
 class _ChainPlan(NamedTuple):
@@ -33,10 +32,11 @@ class _ChainPlan(NamedTuple):
     def local_bytes(self) -> int:
         return max(link.local_bytes for link in self.links)
 
-    def pays(self, device: Device, steps: int) -> bool:
-        fits = self.local_bytes + _OWN_LOCAL_BYTES <= device.family.local_bytes
-        weight_bytes = steps * sum(link.weight_bytes for link in self.links)
-        return fits and weight_bytes <= (len(self.links) - 1) * _BYTES_PER_LAUNCH
+    def fits(self, device: Device) -> bool:
+        return self.local_bytes + CHAIN_BYTES <= device.family.local_bytes
+
+    def pays(self, steps: int) -> bool:
+        return steps * sum(link.weight_bytes for link in self.links) <= (len(self.links) - 1) * _BYTES_PER_LAUNCH
 
 
 def chain_of(
@@ -59,14 +59,15 @@ def chain_of(
 
     fewest, *more = family.slot_choices
     for_steps, for_sequences = [chain_plan(slots, False) for slots in (fewest, *more[-2:])], chain_plan(fewest, True)
-    if not all(each.pays(device, 1) for each in for_steps):
+    for_steps = [each for each in for_steps if each.fits(device) and each.pays(1)]
+    if not for_steps:
         return None
-    takes_sequences = not model.feeds_back and for_sequences.pays(device, _MOST_STEPS)
+    takes_sequences = not model.feeds_back and for_sequences.fits(device) and for_sequences.pays(_MOST_STEPS)
     return Chain(device, model, for_steps, [for_sequences] * takes_sequences, arena_bytes, counters)
 
 
 class Chain:
-    """A chain runs every batch of single steps, and small batches of a few steps."""
+    """A chain runs small batches of a few steps. If it has its largest groups, it `takes_all_steps` that are single."""
 
     def __init__(
         self,
@@ -78,6 +79,7 @@ class Chain:
         counters: int,
     ) -> None:
         self._device, family = device, device.family
+        self.takes_all_steps = for_steps[-1].sessions == family.block(family.slot_choices[-1])
         self.bytes_per_step = arena_bytes + round_up(model.input.nbytes, ALIGNMENT)
         self._defines: Defines = {
             **family.tile_defines(1, family.max_warps),
@@ -105,7 +107,8 @@ class Chain:
             return divide_up(sessions, size * self._device.info.compute_units)
 
         variants = self._for_steps if steps == 1 else self._for_sequences
-        sizes = [size for size in variants if steps == 1 or (steps <= _MOST_STEPS and rounds(size) <= _MOST_ROUNDS)]
+        most_rounds = sessions if steps == 1 and self.takes_all_steps else _MOST_ROUNDS
+        sizes = [size for size in variants if steps <= _MOST_STEPS and rounds(size) <= most_rounds]
         if not sizes:
             return []
         size = min(sizes, key=lambda size: rounds(size) * (size + _READING_SESSIONS))

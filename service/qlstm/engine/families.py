@@ -17,6 +17,7 @@ FAMILIES = ("tensor-core", "cpu", "portable")
 PLANES = 4
 # Rows of state and of operands are padded to this many elements, which every family's tiles divide.
 ROW_PADDING = 64
+CHAIN_BYTES = 1024  # The local memory that a chain takes beside its links'
 
 
 def divide_up(value: int, step: int) -> int:
@@ -50,6 +51,11 @@ class Family:
     @property
     def is_cpu(self) -> bool:
         return self.lanes > 1
+
+    @property
+    def link_bytes(self) -> int:
+        """The local memory for a chain's link that can choose. Any more is better left as the group's cache."""
+        return min(96 << 10, self.local_bytes - CHAIN_BYTES)
 
     @property
     def warp_size(self) -> int:
@@ -100,6 +106,19 @@ class Family:
         return split.transpose(0, 4, 6, 2, 1, 5, 7, 3, 8).ravel()
 
 
+@dataclass(frozen=True)
+class Product:
+    """The number types with which a layer multiplies its matrices and its inputs."""
+
+    family: Family
+    number: str  # "integer" or "float", as the kernels' files are named
+    operand_bytes: int
+    defines: Defines
+
+    def files(self, *more: str) -> list[str]:
+        return ["tile", f"{self.number}_math", "bus", "staging", self.family.product_file, *more]
+
+
 def _pad(values: Array, axis: int, size: int) -> Array:
     return np.pad(values, [(0, size - length if index == axis else 0) for index, length in enumerate(values.shape)])
 
@@ -118,8 +137,7 @@ def choose_family(info: DeviceInfo, name: str | None) -> Family:
 
     local_bytes = local_memory.reported_bytes(info)
     if name == "tensor-core":
-        if major == 9:
-            local_bytes = local_memory.probed_bytes(info, local_memory.HOPPER_BYTES)
+        local_bytes = local_memory.probed_bytes(info, local_memory.LARGE_BYTES)
         defines = dict.fromkeys(("ASYNC_COPIES", "NATIVE_CURVES", "USES_BUS"), True)
         return Family(name, 1, 64, 16, (1, 2, 4, 8), local_bytes, defines, teams_can_wait=True, chains=True)
     if name == "cpu":

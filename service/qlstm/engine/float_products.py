@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from qlstm.engine.device import Device
-from qlstm.engine.gemm import GemmOperation, Product
+from qlstm.engine.families import Product
+from qlstm.engine.gemm import GemmOperation
 from qlstm.engine.lstm import LstmArithmetic, gate_values
 from qlstm.engine.operation import StatePlace
 from qlstm.engine.source import Defines
@@ -114,7 +115,8 @@ def float_arithmetic(device: Device, layer: FloatLstm, place: StatePlace) -> Lst
         defines=defines,
         matrices=[matrix.astype(product.weight_dtype) for matrix in matrices],
         channels=arrays,
-        tables=np.zeros(1, np.int16),
+        tables=np.zeros(2, np.int16),
+        scaling={},
         # An infinite input term only saturates its gate, as it does in a single step.
         input_product=_gemm(device, input_matrix, early_bias, {"ACTIVATION": "IDENTITY", "CHECK_FINITE": False}),
     )

@@ -8,7 +8,7 @@ import numpy as np
 from qlstm.engine.arena import NarrowTypes, plan_places
 from qlstm.engine.device import Device
 from qlstm.engine.families import round_up
-from qlstm.engine.operation import LINK_BYTES, Launch, Link, Variant, item_group_size, item_groups
+from qlstm.engine.operation import Launch, Link, Variant, item_group_size, item_groups
 from qlstm.engine.schedule import Argument, FunctionCall, Fused, Home, Value
 from qlstm.engine.source import C_TYPES, Define, literal
 from qlstm.model import OPERATORS, Array
@@ -91,7 +91,7 @@ class FusedOperation:
     def links(self, sessions: int, sequence: bool) -> list[Link]:
         family, (variant,) = self._device.family, self.variants
         most = min(sessions * (family.max_warps if sequence and not self._kernel.in_order else 1), family.max_warps)
-        at_once = 1 << max(min(most, min(LINK_BYTES, family.local_bytes) // self._work_bytes).bit_length() - 1, 0)
+        at_once = 1 << max(min(most, family.link_bytes // self._work_bytes).bit_length() - 1, 0)
         sizes = {"ITEMS_AT_ONCE": at_once, "GROUP_SIZE": family.max_warps * family.warp_size // at_once, "SPILL": False}
         return [Link(replace(variant, defines={**variant.defines, **sizes}), at_once * self._work_bytes)]
 

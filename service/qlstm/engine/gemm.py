@@ -1,32 +1,21 @@
 """kernels/gemm.cl on the host: its variants, and the constants of low-precision GEMM."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
+from qlstm.engine import wide
 from qlstm.engine.device import Device
-from qlstm.engine.families import ROW_PADDING, Family, divide_up
-from qlstm.engine.operation import LINK_BYTES, Launch, Link, Variant
+from qlstm.engine.families import ROW_PADDING, Family, Product, divide_up
+from qlstm.engine.operation import Launch, Link, Variant
 from qlstm.engine.source import C_TYPES, Defines
 from qlstm.model import Array, FixedPointStage, FloatStage, GemmSpec, IntegerStage
 
 _MAX_STAGED_BYTES = 200 << 10
 _LINKED_STEPS = 4  # This many steps of a short sequence share one read of the weights.
+_WIDE_MICROSECONDS = 16  # A wide product takes one more launch, which pays from about this time on.
 _STAGING_TURNS = 0.4  # The time that a group takes to stage its operands, in turns of its warps
-
-
-@dataclass(frozen=True)
-class Product:
-    """The number types with which a layer multiplies its matrices and its inputs."""
-
-    family: Family
-    number: str  # "integer" or "float", as the kernels' files are named
-    operand_bytes: int
-    defines: Defines
-
-    def files(self, *more: str) -> list[str]:
-        return ["tile", f"{self.number}_math", "bus", "staging", self.family.product_file, *more]
 
 
 class GemmOperation:
@@ -56,7 +45,8 @@ class GemmOperation:
             device.constant(family.pack(weights, operand_bytes)),
             device.constant(np.concatenate([family.pad_channels(values).view(np.int32) for values in channels])),
         ]
-        files = product.files(f"{product.number}_gemm_stage", "gemm")
+        parts = "gemm_input", f"{product.number}_gemm_stage", "planes", "gemm_output"
+        files = product.files(*parts, "gemm")
         self._depth = depth = family.depth(inputs, operand_bytes)
         sizes: Defines = {"INPUTS": inputs, "DEPTH": depth, "OUTPUTS": outputs, "OUTPUT_TYPE": C_TYPES[output_dtype]}
         defines = {**product.defines, **sizes, **defines}
@@ -72,9 +62,18 @@ class GemmOperation:
             self._staged_whole |= {family.block(slots)} if spans == 1 and not family.is_cpu else set()
             self._by_block[family.block(slots)] = Variant(device, files, {**defines, **tiling}, constants)
         self.variants = list(self._by_block.values())
+        self._wide = None
+        if wide.suits(product, inputs * outputs) and not defines.get("WEIGHT_ZERO_POINT"):
+            layout = wide.WideLayout(device, product, {**defines, "INPUT_DEPTH": depth}, constants[1], depth)
+            files = [*parts, "wide_gemm"]
+            self._wide = layout, wide.WideProduct(layout, product, files, constants, tiles=tiles, depth=depth)
+            self.variants += [variant for each in self._wide for variant in each.variants]
+            self.bytes_per_step = max(self.bytes_per_step, windows * layout.row_bytes)
 
     def plan(self, sessions: int, steps: int, waiting: bool) -> list[Launch]:
         count = sessions * steps * self._windows
+        if self._wide and count >= wide.BLOCK and self._wide[1].microseconds(count) >= _WIDE_MICROSECONDS:
+            return [each.launch(count) for each in self._wide]
         narrow, *others = self._by_block
         # Narrower blocks read the weights more often, which pays only while it puts idle compute units to work.
         block = others[0] if divide_up(count, others[0]) <= self._compute_units else others[-1]
@@ -90,7 +89,7 @@ class GemmOperation:
         family, depth, base = self._family, self._depth, self.variants[0]
         stride, count = family.stride(depth, self._operand_bytes), sessions * self._windows
         row_bytes, wanted = stride * self._operand_bytes, count * (_LINKED_STEPS if sequence else 1)
-        fitting = [each for each in family.slot_choices if family.block(each) * row_bytes <= LINK_BYTES]
+        fitting = [each for each in family.slot_choices if family.block(each) * row_bytes <= family.link_bytes]
         slots = max((each for each in fitting if family.block(each) <= wanted), default=family.slot_choices[0])
         defines = {**base.defines, **family.tile_defines(slots, family.max_warps), "SPAN": depth, "STRIDE": stride}
         weight_bytes = base.constants[0].size * count // family.block(slots)
@@ -136,13 +135,13 @@ def integer_gemm(device: Device, spec: GemmSpec) -> GemmOperation:
         name, offset = "FIXED_POINT_STAGE", stage.zero_point
     elif isinstance(stage, IntegerStage | FloatStage):
         name, offset = "INTEGER_STAGE" if isinstance(stage, IntegerStage) else "FLOAT_STAGE", stage.offset
-    channels = [bias, *(stage.columns(outputs) if stage else [np.zeros(outputs, np.int32)] * 2)]
+    channels = [bias, *(stage.columns(outputs) if stage else [np.zeros(outputs, np.int32)] * 2), np.int32([offset])]
     lowest, highest = stage.bounds if stage else (0, 0)
     defines: Defines = {
         "WEIGHT_ZERO_POINT": weight_zero_point,
         "STAGE": name,
         "ONLY_SHRINKS": bool((channels[2] < 0).all()),
-        "STAGE_OFFSET": f"({int(offset)}L)",
+        "SMALL_OFFSET": bool(abs(offset) < 1 << 16),
         "LOWEST": lowest,
         "HIGHEST": highest,
     }

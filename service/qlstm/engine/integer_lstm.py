@@ -33,19 +33,21 @@ def integer_arithmetic(device: Device, layer: IntegerLstm) -> LstmArithmetic:
 
     # With CIFG the input gate's plane is never read, so any constants do for it.
     gates = [constants.gates.get(gate, constants.gates["forget"]) for gate in GATES]
-    defines: Defines = {
+    scaling: Defines = {
         "INPUT_MULTIPLIERS": [gate.input for gate in gates],
         "RECURRENT_MULTIPLIERS": [gate.recurrent for gate in gates],
-        "PEEPHOLE_MULTIPLIERS": [gate.peephole for gate in gates],
-        "NORM_MULTIPLIERS": [Multiplier(gate.layer_norm.mantissa, gate.layer_norm.exponent + 12) for gate in gates],
-        "VARIANCE_FLOORS": [gate.variance_floor for gate in gates],
         "HIDDEN_MULTIPLIER": constants.hidden,
         "PROJECTION_MULTIPLIER": constants.projection,
         "CELL_SHIFT": constants.cell_shift,
-        "CELL_CLIP": constants.cell_clip,
-        "PROJECTION_CLIP": constants.projection_clip,
         "HIDDEN_ZERO_POINT": layer.hidden_zero_point,
         "OUTPUT_ZERO_POINT": layer.output.zero_point,
+    }
+    defines: Defines = {
+        "PEEPHOLE_MULTIPLIERS": [gate.peephole for gate in gates],
+        "NORM_MULTIPLIERS": [Multiplier(gate.layer_norm.mantissa, gate.layer_norm.exponent + 12) for gate in gates],
+        "VARIANCE_FLOORS": [gate.variance_floor for gate in gates],
+        "CELL_CLIP": constants.cell_clip,
+        "PROJECTION_CLIP": constants.projection_clip,
     }
 
     multipliers = family.interleave_gates(np.repeat(np.array([[gate.input] for gate in gates]), layer.cells, axis=1))
@@ -56,6 +58,7 @@ def integer_arithmetic(device: Device, layer: IntegerLstm) -> LstmArithmetic:
         product=integer_product(family, shift, *matrices),
         cell_files=("integer_curves", "integer_lstm_math"),
         defines=defines,
+        scaling=scaling,
         matrices=matrices,
         channels=arrays,
         tables=_half_tables(constants.cell_shift),

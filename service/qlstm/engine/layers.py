@@ -35,13 +35,13 @@ def lower(layer: model.Layer, reads: Array, site: Site) -> Value | Array:
 @lower.register
 def _(layer: model.IntegerLstm, reads: Array, site: Site) -> Value:
     arithmetic = integer_arithmetic(site.device, layer)
-    return site.tiled(LstmOperation(site.device, layer, site.place, arithmetic), layer, reads)
+    return site.tiled(LstmOperation(site.device, layer, site.place, arithmetic, site.has_twin), layer, reads)
 
 
 @lower.register
 def _(layer: model.FloatLstm, reads: Array, site: Site) -> Value:
     arithmetic = float_arithmetic(site.device, layer, site.place)
-    return site.tiled(LstmOperation(site.device, layer, site.place, arithmetic), layer, reads)
+    return site.tiled(LstmOperation(site.device, layer, site.place, arithmetic, site.has_twin), layer, reads)
 
 
 @lower.register

@@ -1,6 +1,7 @@
 """How much local memory a kernel may declare, which on NVIDIA's GPUs is not what they report."""
 
 import logging
+from collections.abc import Sequence
 
 import numpy as np
 import pyopencl as cl
@@ -11,8 +12,9 @@ from qlstm.engine.source import kernel_text
 log = logging.getLogger(__name__)
 
 NVIDIA = "NVIDIA CUDA"
-# Hopper reports 48 KB. With a recent driver it runs a static array of nearly all its 228 KB.
-HOPPER_BYTES = 224 << 10
+# All report 48 KB. With a recent driver, an H100 runs a static array of the first size. An A100 has room for the
+# second, and an L4 for the third.
+LARGE_BYTES = 224 << 10, 160 << 10, 98 << 10
 # NVIDIA's compiler takes a few bytes for itself, and our arrays are aligned to this.
 _NVIDIA_RESERVE = 64
 _PROBE_GROUP = 32
@@ -22,14 +24,14 @@ def reported_bytes(info: DeviceInfo) -> int:
     return int(info.handle.local_mem_size) - _NVIDIA_RESERVE * (info.platform == NVIDIA)
 
 
-def probed_bytes(info: DeviceInfo, wanted: int) -> int:
-    """`wanted` if a kernel with that much works, else what the device reports."""
-    problem = _try_local_array(info.handle, wanted)
-    if problem is None:
-        return wanted
-    log.warning(
+def probed_bytes(info: DeviceInfo, sizes: Sequence[int]) -> int:
+    """The first of the sizes with which a kernel works, or else what the device reports."""
+    for size in sizes:
+        if (problem := _try_local_array(info.handle, size)) is None:
+            return size
+    log.info(
         "%s does not run kernels with %d KB of local memory, so large models will be slower; a newer driver may (%s)",
-        *(info.name, wanted >> 10, problem),
+        *(info.name, size >> 10, problem),
     )
     return reported_bytes(info)
 

@@ -1,6 +1,6 @@
 """From a model's graph to the operations that run it, and the arena through which they pass values."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable
 
 from qlstm.engine.arena import ArenaPlan, NarrowTypes, Route, plan_places
@@ -12,7 +12,7 @@ from qlstm.engine.lstm import LstmOperation
 from qlstm.engine.operation import Launcher, StatePlace
 from qlstm.engine.schedule import Fused, Home, Schedule, Tiled, Value
 from qlstm.engine.stages import Site
-from qlstm.model import Array, Model, Signal, State
+from qlstm.model import Array, Layer, Model, Signal, State
 from qlstm.model.wiring import CONSTANT, FIRST_LAYER, INPUT, Wire
 
 # The time to compile a kernel grows faster than its length.
@@ -52,9 +52,12 @@ def lower_model(
     stages = sum(len(each.stages) if isinstance(each, Fused) else _STAGES_PER_TILED for each in schedule.kernels)
     may_chain &= stages <= _MAX_STAGES
     chain = chain_of(device, model, operations, routes, total, len(counters)) if may_chain else None
-    return operations, ArenaPlan(
-        routes, chain.bytes_per_step if chain else total, narrow=narrow, chain=chain, counters=len(counters)
-    )
+    plan = ArenaPlan(routes, total, narrow=narrow, counters=len(counters))
+    if chain:
+        plan = plan._replace(
+            bytes_per_step=chain.bytes_per_step, chain=chain, chain_takes_all_steps=chain.takes_all_steps
+        )
+    return operations, plan
 
 
 def _narrow_types(device: Device, model: Model, schedule: Schedule) -> NarrowTypes:
@@ -70,6 +73,10 @@ def _narrow_types(device: Device, model: Model, schedule: Schedule) -> NarrowTyp
     return NarrowTypes(
         narrow_type(model.input, Home.INPUT, takes_audio), narrow_type(model.output, Home.OUTPUT, model.gives_audio)
     )
+
+
+def _shape(layer: Layer) -> Hashable:
+    return type(layer), frozenset((name, tensor.values.shape) for name, tensor in layer.tensors.items())
 
 
 def _schedule(device: Device, model: Model, places: list[StatePlace]) -> Schedule:
@@ -89,12 +96,13 @@ def _schedule(device: Device, model: Model, places: list[StatePlace]) -> Schedul
                 result[at] = labels(source)[elements]
         return result
 
+    shapes = Counter(map(_shape, model.layers))
     # These states read a later layer. Each is listed under the last source that it waits for.
     waiting: dict[int, list[tuple[Site, Wire]]] = defaultdict(list)
     for source, (layer, wire, place) in enumerate(
         zip(model.layers, model.wiring.reads, places, strict=True), FIRST_LAYER
     ):
-        site = Site(device, schedule, place, single_steps=model.feeds_back)
+        site = Site(device, schedule, place, single_steps=model.feeds_back, has_twin=shapes[_shape(layer)] > 1)
         if isinstance(layer, State) and model.feeds_back:
             lowered[source] = site.state("value", layer.output.size)
             waiting[max(source, wire.sources[-1])].append((site, wire))

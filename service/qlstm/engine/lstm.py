@@ -2,20 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
+from qlstm.engine import wide
 from qlstm.engine.device import Device
-from qlstm.engine.gemm import GemmOperation, Product
+from qlstm.engine.families import Product, divide_up
+from qlstm.engine.gemm import GemmOperation
 from qlstm.engine.lstm_shapes import Shape, ShapeChooser
 from qlstm.engine.operation import Launch, Link, StatePlace, Variant
-from qlstm.engine.source import Defines
+from qlstm.engine.source import C_TYPES, Defines, as_settings
 from qlstm.errors import InvalidModel
 from qlstm.model import GATES, Array, Lstm, gate_names
 
 # A work-item keeps its share of a session's cells in private memory, which drivers limit.
 MAX_CELLS = 1 << 15
+_WIDE_MARGIN = 1.3  # The wide kernels' estimate leaves out the cells' own arithmetic.
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class LstmArithmetic:
     product: Product
     cell_files: tuple[str, ...]
     defines: Defines
+    scaling: Defines  # more macros: the integers in which layers of one shape differ
     matrices: list[Array]  # input, recurrent and projection weights, each [channel, depth]
     channels: list[Array]  # the arrays of lstm_layout.cl's enum
     tables: Array
@@ -39,15 +43,24 @@ def gate_values(layer: Lstm, field: str, dtype: str, read: Callable[[str], Array
 
 
 class LstmOperation:
-    def __init__(self, device: Device, layer: Lstm, place: StatePlace, arithmetic: LstmArithmetic) -> None:
+    """A layer that `has_twin` of the same shape shares its programs with that one."""
+
+    def __init__(
+        self, device: Device, layer: Lstm, place: StatePlace, arithmetic: LstmArithmetic, has_twin: bool = False
+    ) -> None:
         if layer.cells > MAX_CELLS:
             raise InvalidModel(f"an lstm has {layer.cells} cells; the kernels take up to {MAX_CELLS}")
         family, operand_bytes = arithmetic.product.family, arithmetic.product.operand_bytes
         self._device, self._arithmetic = device, arithmetic
+        offsets = {"CELL_OFFSET": "cell_state", "STATE_OFFSET": "output_state", "IDLE_OFFSET": "idle_steps"}
+        own = {macro: place.offsets[name] for macro, name in offsets.items() if name in place.offsets}
+        settings, numbers = {**arithmetic.scaling, **own}, list[int]()
+        if has_twin:
+            settings, numbers = as_settings(settings, arithmetic.tables.nbytes // 4)
         self._constants = [
             device.constant(np.concatenate([family.pack(m, operand_bytes) for m in arithmetic.matrices])),
             device.constant(np.concatenate([family.pad_channels(values) for values in arithmetic.channels])),
-            device.constant(arithmetic.tables),
+            device.constant(np.append(arithmetic.tables.view(np.int32), np.int32(numbers))),
         ]
         sizes = {"INPUT": layer.input.size, "STATE": layer.output.size, "HIDDEN": layer.cells}
         self._defines: Defines = {
@@ -63,21 +76,23 @@ class LstmOperation:
             "LAYER_NORM": layer.layer_norm,
             "PROJECTION": layer.projection,
             "ROW_BYTES": place.row_bytes,
-            "CELL_OFFSET": place.offsets["cell_state"],
-            "STATE_OFFSET": place.offsets["output_state"],
+            **settings,
         }
-        if layer.idle_steps:
-            self._defines = {**self._defines, "IDLE_OFFSET": place.offsets["idle_steps"]}
         self._chooser = chooser = ShapeChooser(layer, family, operand_bytes, device.info.compute_units)
         built = {sequence: chooser.worth_building(sequence) for sequence in (False, True)}
         self._best_shape = cache(lambda sequence, sessions, waiting: chooser.best(built[sequence], sessions, waiting))
         self._can_stream = cache(chooser.can_stream)
         self._by_shape = {shape: self._variant(shape) for shapes in built.values() for shape in shapes}
+        self._wide = self._wide_launchers(layer)
+        self._is_wide = cache(self._wide_is_quicker)
         self.variants = [*self._by_shape.values(), *arithmetic.input_product.variants]
         spill = max(variant.spill_bytes or 0 for variant in self.variants)
         self.bytes_per_step = max(arithmetic.input_product.bytes_per_step, layer.output.nbytes, spill)
+        self.variants += [variant for each in self._wide for variant in each.variants]
 
     def plan(self, sessions: int, steps: int, waiting: bool) -> list[Launch]:
+        if steps == 1 and self._wide and sessions >= wide.BLOCK and self._is_wide(self._chooser.bucket(sessions)):
+            return [each.launch(sessions) for each in self._wide]
         shape = self._best_shape(steps > 1, self._chooser.bucket(sessions), waiting)
         hoisted = self._arithmetic.input_product.plan(sessions, steps, waiting) if shape.sequence else []
         long_runs = shape.sequence or shape.team == 1
@@ -93,6 +108,29 @@ class LstmOperation:
         )
         return [*(self._arithmetic.input_product.links(sessions, sequence) if sequence else []), own]
 
+    def _wide_launchers(self, layer: Lstm) -> list[wide.WideLayout | wide.WideProduct]:
+        """The launches of a step for many sessions. Layer norm needs all cells in one group, and a GRU other sums."""
+        product, family = self._arithmetic.product, self._device.family
+        is_plain = not layer.layer_norm and not {"CELL_KIND", "GATES_OFFSET"} & self._defines.keys()
+        if not (is_plain and wide.suits(product, sum(each.size for each in self._arithmetic.matrices))):
+            return []
+        sizes = layer.input.size, layer.output.size, layer.cells * layer.projection
+        *gate_depths, hidden_depth = (family.depth(size, product.operand_bytes) for size in sizes)
+        defines = {**self._defines, "OUTPUT_TYPE": C_TYPES[layer.output.dtype]}
+        layout = wide.WideLayout(self._device, product, defines, self._constants[-1], sum(gate_depths) + hidden_depth)
+        files = ["team", "lstm_layout", "lstm_sums", *self._arithmetic.cell_files, "planes"]
+        kernel = partial(wide.WideProduct, layout, product, constants=self._constants)
+        tiles = divide_up(layer.cells, family.tile_rows)
+        gates = kernel([*files, "wide_gates"], tiles=tiles, depth=sum(gate_depths), may_split=False)
+        if not layer.projection:
+            return [layout, gates]
+        tiles = divide_up(layer.output.size, family.tile_channels)
+        return [layout, gates, kernel([*files, "wide_projection"], tiles=tiles, depth=hidden_depth)]
+
+    def _wide_is_quicker(self, sessions: int) -> bool:
+        usual = self._chooser.microseconds(self._best_shape(False, sessions, True), sessions)
+        return _WIDE_MARGIN * sum(each.microseconds(sessions) for each in self._wide) < usual
+
     def _variant(self, shape: Shape) -> Variant:
         product, chooser = self._arithmetic.product, self._chooser
         workspace, spills = chooser.workspace(shape), chooser.spills(shape)
@@ -100,7 +138,7 @@ class LstmOperation:
         defines |= {"SEQUENCE": shape.sequence, "BLOCKS": shape.blocks, "RESIDENT": shape.resident, "SPILL": spills}
         defines |= {"TEAM": shape.team, "SPLITS": chooser.splits(shape), "MAILBOX_WORDS": chooser.mailbox_words(shape)}
         defines["GATE_SPLITS"] = chooser.gate_splits(shape)
-        files = product.files("team", "lstm_layout", *self._arithmetic.cell_files, "lstm_norm", "lstm")
+        files = product.files("team", "lstm_layout", "lstm_sums", *self._arithmetic.cell_files, "lstm_norm", "lstm")
         spill_bytes = workspace["WORKSPACE_BYTES"] * spills
         variant = Variant(self._device, files, defines, self._constants, spill_bytes, chooser.mail_bytes(shape))
         return replace(variant, single_steps=not shape.sequence)

@@ -20,8 +20,6 @@ NARROW_INPUT, NARROW_OUTPUT, STREAMED_INPUT, RELAYED_INPUT, MARKS_END = 1, 2, 4,
 COUNT_BYTES = 4  # The size of a CLIP_COUNT in kernels/batch.cl
 RELAY_BYTES = 512 << 10
 MAILBOX_START = 512 + RELAY_BYTES  # This must match kernels/common.cl.
-# A link that can choose takes this much local memory, which leaves the rest as the group's cache.
-LINK_BYTES = 96 << 10
 DIRECT_READERS = 16  # With more groups that read each value of the input, a copy to the device is quicker.
 
 

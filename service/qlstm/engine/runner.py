@@ -63,7 +63,8 @@ class Runner:
         self._chain = arena_plan.chain
         self._variants = [variant for operation in operations for variant in operation.variants]
         if arena_plan.chain:
-            self._variants = [*arena_plan.chain.variants, *(each for each in self._variants if not each.single_steps)]
+            needed = (each for each in self._variants if not (each.single_steps and arena_plan.chain_takes_all_steps))
+            self._variants = [*arena_plan.chain.variants, *needed]
         self._arena_bytes, self.rounds, self.narrow = arena_plan.bytes_per_step, arena_plan.rounds, arena_plan.narrow
         widest = max(1, self._arena_bytes // 2, *(operation.bytes_per_step for operation in operations))
         self.max_work = max_work or self._default_work(widest)

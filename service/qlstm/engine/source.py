@@ -53,6 +53,23 @@ def _located(name: str) -> str:
     return f'#line 1 "{name}.cl"\n{kernel_text(name)}'
 
 
+def as_settings(defines: Defines, first: int) -> tuple[Defines, list[int]]:
+    """Makes the macros read their numbers with SETTING, from index `first` on. Gives them, and the numbers."""
+    numbers: list[int] = []
+
+    def read(value: Define) -> Define:
+        if isinstance(value, Multiplier):
+            # The exponent's sign stays known, since it decides how the multiplier is applied.
+            bound = "min({}, -1)" if value.exponent < 0 else "max({}, 0)"
+            return f"((int2)({read(value.mantissa)}, {bound.format(read(value.exponent))}))"
+        if isinstance(value, Sequence):
+            return [read(each) for each in value]
+        numbers.append(int(value))
+        return f"SETTING({first + len(numbers) - 1})"
+
+    return {name: read(value) for name, value in defines.items()}, numbers
+
+
 def literal(value: Define) -> str:
     if isinstance(value, str):
         return value

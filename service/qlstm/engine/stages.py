@@ -28,6 +28,7 @@ class Site:
     schedule: Schedule
     place: StatePlace
     single_steps: bool  # A batch has one step, so the previous state is always in the pool.
+    has_twin: bool  # Another layer has the same kind and sizes.
 
     def tiled(self, operation: Launcher, layer: Layer, labels: Array) -> Value:
         return self.schedule.tiled(operation, labels, layer.input.dtype, layer.output.size, layer.output.dtype)

@@ -1,0 +1,132 @@
+"""The product for large matrices and many rows, in every tiling, gives what the reference does."""
+
+import copy
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from qlstm import reference
+from qlstm.engine import FRESH_ROW, Gemm, Pipeline, calls, gemm, lstm, source, wide
+from qlstm.engine.families import Family
+from qlstm.errors import InvalidInput
+from qlstm.model import Conv1d, FixedPointStage, FloatDense, GemmSpec, Model, Signal
+from random_models import (
+    random_codes,
+    random_float_lstm,
+    random_integer_dense,
+    random_integer_lstm,
+    random_matrix,
+    random_vector,
+)
+
+pytestmark = pytest.mark.exactness
+TOLERANCES = {"int8": 0, "fp32": 2e-5, "fp16": 5e-3, "int8-weights": 5e-3}
+
+
+@pytest.fixture
+def all_wide(device, monkeypatch):
+    """A device that takes the wide kernels wherever it can. A CPU does the tensor cores' part in plain arithmetic."""
+    monkeypatch.setattr(wide, "FEWEST_WEIGHTS", 0)
+    monkeypatch.setattr(gemm, "_WIDE_MICROSECONDS", 0)
+    monkeypatch.setattr(lstm, "_WIDE_MARGIN", 0)
+    device = copy.copy(device)
+    if device.family.name == "tensor-core":
+        device.family = replace(device.family, chains=False)
+        return device
+    stand_ins = {
+        "product_tensor_core": "#define CHUNK (64 / (int)sizeof(operand))",
+        "wide_loop": (Path(__file__).parents[1] / "support/wide_on_cpu.cl").read_text(),
+    }
+    monkeypatch.setattr(source, "kernel_text", lambda name, read=source.kernel_text: stand_ins.get(name) or read(name))
+    device.family = Family("tensor-core", 1, 64, 16, (1, 2, 4, 8), 48 << 10, build_options=("-cl-opt-disable",))
+    device.program = lambda text, inline=False, build=device._build: build(text, inline)
+    device.info = replace(device.info, inline_handle=None, compute_units=132)
+    return device
+
+
+def prefer(monkeypatch, tiling):
+    monkeypatch.setattr(wide.WideProduct, "_microseconds", lambda self, each, rows: each != getattr(wide, tiling))
+
+
+def check_steps(device, model, sessions, steps=3):
+    pipeline = Pipeline(device, model, rows=1024, precompile=False)
+    names = [launch.variant.files[-1] for launch in pipeline._runner.plan(sessions, 1)]
+    assert all(name.startswith("wide_") for name in names), names
+    x = model.encode(np.random.default_rng(2).normal(0, 0.5, (sessions, steps, model.input.size)))
+    states = np.tile(model.fresh_state(), (sessions, 1)).copy()
+    output = np.concatenate([pipeline.infer(x[:, step : step + 1], states) for step in range(steps)], axis=1)
+    values, expected_states = reference.advance(model, x)
+    tolerance = TOLERANCES[model.layers[0].precision]
+    np.testing.assert_allclose(output, values[-1], rtol=0, atol=tolerance)
+    for found, expected in zip(model.split_state(states), expected_states, strict=True):
+        for name in expected:
+            np.testing.assert_allclose(found[name], expected[name], rtol=0, atol=2 * tolerance, err_msg=name)
+    return pipeline, x, values[-1]
+
+
+CASES = [
+    ("_LARGE", "int8", (70, 45, 130), {"peephole": True}),
+    ("_DEEP", "int8", (16, 250, 36), {"cifg": True, "projection_bias": False, "idle_steps": 1}),
+    ("_MEDIUM", "int8", (33, 37), {"cell_clip": 0.7}),
+    ("_LARGE", "fp16", (20, 42), {"idle_steps": 2}),
+    ("_DEEP", "int8-weights", (35, 123, 40), {"cifg": True, "peephole": True}),
+    ("_MEDIUM", "fp32", (24, 21, 7), {}),
+]
+
+
+@pytest.mark.parametrize(
+    ("tiling", "precision", "sizes", "options"),
+    [pytest.param(*case, marks=[pytest.mark.slow] * (index > 0)) for index, case in enumerate(CASES)],
+)
+def test_an_lstm_step(all_wide, monkeypatch, tiling, precision, sizes, options):
+    prefer(monkeypatch, tiling)
+    rng = np.random.default_rng(0)
+    if precision == "int8":
+        layer = random_integer_lstm(rng, *sizes, **options)
+    else:
+        layer = random_float_lstm(rng, *sizes, precision=precision, **options)
+    pipeline, x, expected = check_steps(all_wide, Model([layer]), sessions=139)
+    if precision == "int8":
+        return
+    x[77, 0, 3] = np.nan if precision == "fp32" else 1e6
+    _, finite = pipeline.run(np.full(139, FRESH_ROW), pipeline.pool.allocate(139), x[:, :1])
+    assert np.flatnonzero(~finite).tolist() == [77]
+    if pipeline.narrow.input:
+        batch = pipeline.batch(64, 1, True, True)
+        batch.source[:], batch.target[:], batch.input[:] = FRESH_ROW, pipeline.pool.allocate(64), x[:64, :1]
+        batch.launch()
+        batch.wait()
+        np.testing.assert_allclose(batch.output, expected[:64, :1], rtol=0, atol=5e-3)
+
+
+@pytest.mark.parametrize("tiling", ["_LARGE", pytest.param("_DEEP", marks=pytest.mark.slow)])
+def test_an_integer_dense_layer(all_wide, monkeypatch, tiling):
+    prefer(monkeypatch, tiling)
+    rng = np.random.default_rng(0)
+    check_steps(all_wide, Model([random_integer_dense(rng, Signal(250, "uint8", 0.02, 100), 133)]), 67, steps=1)
+
+
+@pytest.mark.slow
+def test_float_layers_and_a_fault(all_wide):
+    rng = np.random.default_rng(0)
+    tensors = {"weights": random_matrix(rng, (150, 3, 20)), "bias": random_vector(rng, 150)}
+    conv = Conv1d(input=Signal(80), output=Signal(600), tensors=tensors, pad_before=2, activation="relu")
+    dense = FloatDense(input=Signal(600), output=Signal(30), tensors={"weights": random_matrix(rng, (30, 600))})
+    pipeline, x, _ = check_steps(all_wide, Model([conv, dense]), 65, steps=1)
+    x[64, 0, :] = 3e38
+    with pytest.raises(InvalidInput, match="NaN or infinity"):
+        pipeline.infer(x)
+
+
+def test_a_large_gemm_runs_in_pieces_side_by_side(device, monkeypatch):
+    monkeypatch.setattr(calls, "_PIECE_BYTES", 1 << 16)
+    monkeypatch.setattr(device, "shares_memory", False)
+    rng, size = np.random.default_rng(0), 96 if device.info.kind == "cpu" else 2048
+    stage = FixedPointStage(multiplier=1 << 30, exponent=-11, zero_point=5)
+    spec = GemmSpec(random_codes(rng, (size, size + 3)), a_zero_point=3, stage=stage)
+    a = random_codes(rng, (5003, size))
+    np.testing.assert_array_equal(Gemm(spec, device)(a), reference.gemm(spec, a))
+    monkeypatch.setattr(calls, "_PIECE_BYTES", 1 << 30)
+    np.testing.assert_array_equal(Gemm(spec, device)(a), reference.gemm(spec, a))
