@@ -84,11 +84,21 @@ class ModelView:
     max_rows: int  # The most sessions that one request may name
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The model gets a pickle of its own, or its weights would stay in the channel's shared memory."""
+        """A worker runs no model, so it gets only the shapes of the matrices, which read as zeros there.
+
+        The model gets a pickle of its own, or its arrays would stay in the channel's shared memory.
+        """
         pickler = pickle.Pickler(pickled := io.BytesIO(), 5)
-        pickler.dispatch_table = {MappingProxyType: lambda mapping: (_read_only, (dict(mapping),))}
+        pickler.dispatch_table = {
+            MappingProxyType: lambda mapping: (_read_only, (dict(mapping),)),
+            np.ndarray: _reduce_matrix_to_shape,
+        }
         pickler.dump((self.id, self.name, self.version, self.model, self.max_rows))
         return _unpickle_view, (pickled.getvalue(),)
+
+
+def _reduce_matrix_to_shape(array: NDArray[Any]) -> Any:
+    return array.__reduce__() if array.ndim < 2 else (np.broadcast_to, (np.zeros((), array.dtype), array.shape))
 
 
 def _read_only(items: dict[str, Any]) -> MappingProxyType[str, Any]:
