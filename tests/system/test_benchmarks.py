@@ -2,10 +2,11 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 
-from benchmarks import engine, models, report
+from benchmarks import engine, models, recogniser_peer, report
 from benchmarks.timing import Timing
 from port_models import doubler
 from qlstm import reference
@@ -58,3 +59,9 @@ def test_a_whole_model_gets_no_time_unless_its_audio_is_right(device):
     assert recording.timer(steps.step, 5)(0) > 0
     with pytest.raises(AssertionError, match="Not equal"):  # Its sessions are no longer fresh.
         recording.timer(steps.step, 5)
+
+
+def test_the_recognisers_peer_reports_each_batch_size(tmp_path):
+    folder, path = Path(__file__).parents[1] / "fixtures/digits", tmp_path / "results.json"
+    recogniser_peer.main([str(folder), "--cores", "2", "--batches", "1", "4", "--seconds", "0", "--json", str(path)])
+    assert [row["batch"] for row in json.loads(path.read_text())["rows"]] == [1, 4]
