@@ -15,6 +15,7 @@ from qlstm.sessions.store.checksums import version_of
 from qlstm.sessions.store.interface import (
     BUNDLE_SECONDS,
     CLAIM_SECONDS,
+    LARGE_BUNDLE_BYTES,
     NO_VERSION,
     SWEEP_KEYS,
     TOMBSTONE_SECONDS,
@@ -211,6 +212,17 @@ def test_a_bundle_that_is_not_its_version_is_asked_for_again(store):
         store.commit([write])
     store.put_bundle(V1, b"one")
     assert (store.commit([write]), store.get_bundle(V1)) == (set(), b"one")
+
+
+def test_a_large_bundle_is_kept_whole(store, location):
+    data = random.Random(0).randbytes(LARGE_BUNDLE_BYTES + 5)
+    version = version_of(data)
+    assert not store.has_bundle(version)
+    for _ in range(2):
+        store.put_bundle(version, data)
+    store.close()
+    with open_store(location) as again:
+        assert again.has_bundle(version) and again.get_bundle(version) == data
 
 
 def test_ten_thousand_sessions_in_a_call(store):

@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -21,6 +21,7 @@ from qlstm.api.transport.peers import SPARE_CONNECTIONS
 from qlstm.api.web_server import BACKLOG, WebServer
 from qlstm.engine import Device, open_device
 from qlstm.errors import DeviceError, InvalidInput, QlstmError
+from qlstm.model import Bundle
 from qlstm.server import process
 from qlstm.server.link import Links, connect_directly
 from qlstm.server.settings import Settings
@@ -30,6 +31,7 @@ from qlstm.sessions.catalog.versions import Catalog
 from qlstm.sessions.catalog.watcher import FolderWatcher
 from qlstm.sessions.service import Sessions
 from qlstm.sessions.store import Store, open_store
+from qlstm.sessions.store.interface import LARGE_BUNDLE_BYTES
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +58,7 @@ def serve(settings: Settings) -> None:
         with _open_store(settings) as store, closing(Catalog(device, limits)) as catalog:
             log.info("Keeping sessions in %s", store.location)
             _report_device(catalog.device, chosen=settings.device is not None)
-            watcher = FolderWatcher(catalog, settings.folder)
+            watcher = FolderWatcher(catalog, settings.folder, partial(_save_if_large, settings, store))
             if not catalog.current:
                 advice = "`qlstm convert` makes bundles, and --demo pulls one"
                 log.warning("No model to serve in %s; %s", settings.folder, advice)
@@ -70,6 +72,17 @@ def _open_store(settings: Settings) -> Store:
     bounds = {"max_answer_bytes": settings.limits.max_answer_bytes, "max_expired": settings.limits.max_sessions}
     opener = partial(open_store, settings.state, folder=settings.folder, **bounds)
     return opener() if settings.workers == 1 else StoreProcess(opener, settings.log_format)
+
+
+def _save_if_large(settings: Settings, store: Store, bundle: Bundle) -> None:
+    """Otherwise its first session saves it, and all other commits wait for seconds."""
+    if len(bundle.data) <= LARGE_BUNDLE_BYTES:
+        return
+    with suppress(QlstmError):  # The first session tries again, and reports the failure.
+        if not store.has_bundle(bundle.version):
+            # The store's process takes one call at a time, so Redis gets the parts over a connection of their own.
+            with open_store(settings.state) if store.shared else nullcontext(store) as target:
+                target.put_bundle(bundle.version, bundle.data)
 
 
 def _run_until_stopped(sessions: Sessions, settings: Settings, listener: socket.socket) -> None:

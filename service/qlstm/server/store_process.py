@@ -88,7 +88,10 @@ class StoreProcess(Store):
             return bool(is_written) and partial.sent == len(answer)
 
     def put_bundle(self, version: str, data: bytes, now: float | None = None) -> None:
-        self._call("put_bundle", version, data, now)
+        self._call("put_bundle", version, uncopied(memoryview(data)), now)
+
+    def has_bundle(self, version: str) -> bool:
+        return cast(bool, self._call("has_bundle", version))
 
     def get_bundle(self, version: str) -> bytes | None:
         return cast(bytes | None, self._call("get_bundle", version))

@@ -3,13 +3,13 @@
 import gc
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from qlstm.engine.builder import BuildStopped
 from qlstm.errors import InvalidInput, QlstmError
-from qlstm.model import parse_bundle
+from qlstm.model import Bundle, parse_bundle
 from qlstm.model.bundle import SUFFIX
 from qlstm.sessions.catalog.versions import Catalog
 
@@ -25,10 +25,11 @@ Stamp = tuple[int, ...]
 class FolderWatcher:
     """Loads the folder at once. Later, a change counts when two polls in a row find the same."""
 
-    def __init__(self, catalog: Catalog, folder: Path) -> None:
+    def __init__(self, catalog: Catalog, folder: Path, save: Callable[[Bundle], None] | None = None) -> None:
+        """`save` is called with each bundle before it is served."""
         if not folder.is_dir():
             raise InvalidInput(f"{folder} is not a folder; name the folder that holds your NAME.safetensors bundles")
-        self._catalog, self._folder = catalog, folder
+        self._catalog, self._folder, self._save = catalog, folder, save
         self._handled: dict[Path, Stamp] = {}
         self._unreadable = False
         self._reporting = threading.Lock()
@@ -121,6 +122,8 @@ class FolderWatcher:
             bundle = parse_bundle(path.stem, data)
             if not self._catalog.loaded(bundle.name, bundle.version):
                 log.info("Building kernels for %s; the first time can take 10 s or more", path.stem, extra=_about(path))
+            if self._save:
+                self._save(bundle)
             served = self._catalog.load(bundle)
         except BuildStopped:
             return

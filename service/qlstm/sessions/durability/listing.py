@@ -16,7 +16,7 @@ def list_sessions(store: Store, owner: str, after: str, limit: int) -> list[List
 
 
 def has_session_of(store: Store, owner: str, model: str, version: str) -> bool:
-    if not version.isalnum() or store.get_bundle(version) is None:  # This is far quicker than the search.
+    if not version.isalnum() or not store.has_bundle(version):  # This is far quicker than the search.
         return False
     return any((each.model, each.version) == (model, version) for each in _sessions(store, owner, "", _PART))
 

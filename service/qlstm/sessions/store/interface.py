@@ -22,6 +22,8 @@ NO_VERSION = ""
 LISTED_BYTES = 512
 # How much of an answer one call of `write_ahead` writes.
 PART_BYTES = 256 << 10
+# A larger bundle takes long to save, so it is saved before it is served, and goes to Redis in parts of this size.
+LARGE_BUNDLE_BYTES = 8 << 20
 # An answer that was written ahead is dropped if no commit takes it within this time after its last part.
 PARTIAL_ANSWER_SECONDS = 10
 
@@ -165,6 +167,10 @@ class Store(ABC):
     @abstractmethod
     def put_bundle(self, version: str, data: bytes, now: float | None = None) -> None:
         """Keeps a bundle while a session uses it, and for BUNDLE_SECONDS at least. Synced when this returns."""
+
+    @abstractmethod
+    def has_bundle(self, version: str) -> bool:
+        """Reads none of it, so it may be damaged."""
 
     @abstractmethod
     def get_bundle(self, version: str) -> bytes | None:

@@ -6,6 +6,8 @@
 
 local FORMAT, FORMAT_KEY = '2', 'qlstm:format'
 local BUNDLE = 'qlstm:bundle:'
+local UPLOAD = 'qlstm:upload:' -- The first parts of a large bundle. They expire if their sender stops.
+local UPLOAD_SECONDS = 60
 local LEASES = 'qlstm:leases' -- Bundles, by the time until which they stay without sessions.
 local PREFIX = 'qlstm:2:'
 local SLOT = PREFIX .. 'slot:'
@@ -214,6 +216,24 @@ end
 function operations.put_bundle(version, data, kept_until)
   call('SET', BUNDLE .. version, data)
   call('ZADD', LEASES, 'GT', kept_until, version)
+end
+
+function operations.add_to_upload(upload, start, part)
+  if call('STRLEN', UPLOAD .. upload) ~= start then
+    return redis.error_reply('the first parts of a bundle were lost')
+  end
+  call('APPEND', UPLOAD .. upload, part)
+  call('EXPIRE', UPLOAD .. upload, UPLOAD_SECONDS)
+end
+
+function operations.put_uploaded_bundle(version, upload, kept_until)
+  call('RENAME', UPLOAD .. upload, BUNDLE .. version)
+  call('PERSIST', BUNDLE .. version)
+  call('ZADD', LEASES, 'GT', kept_until, version)
+end
+
+function operations.has_bundle(version)
+  return call('EXISTS', BUNDLE .. version)
 end
 
 function operations.get_bundle(version)

@@ -2,6 +2,7 @@
 
 import logging
 import time
+import uuid
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from operator import itemgetter
@@ -11,6 +12,7 @@ from qlstm.sessions.store.checksums import checksum, seal, unseal, version_of
 from qlstm.sessions.store.interface import (
     BUNDLE_SECONDS,
     CLAIM_SECONDS,
+    LARGE_BUNDLE_BYTES,
     LISTED_BYTES,
     SWEEP_KEYS,
     TOMBSTONE_SECONDS,
@@ -80,7 +82,17 @@ class RedisStore(Store):
         return {key.decode() for key in reply}
 
     def put_bundle(self, version: str, data: bytes, now: float | None = None) -> None:
-        self._call("put_bundle", version, data, (time.time() if now is None else now) + BUNDLE_SECONDS)
+        until = (time.time() if now is None else now) + BUNDLE_SECONDS
+        if len(data) <= LARGE_BUNDLE_BYTES:
+            self._call("put_bundle", version, data, until)
+            return
+        upload = uuid.uuid4().hex
+        for start in range(0, len(data), LARGE_BUNDLE_BYTES):
+            self._call("add_to_upload", upload, start, data[start : start + LARGE_BUNDLE_BYTES])
+        self._call("put_uploaded_bundle", version, upload, until)
+
+    def has_bundle(self, version: str) -> bool:
+        return bool(self._call("has_bundle", version))
 
     def get_bundle(self, version: str) -> bytes | None:
         data: bytes | None = self._call("get_bundle", version)

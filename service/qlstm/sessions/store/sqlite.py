@@ -155,6 +155,10 @@ class SqliteStore(Store):
             self._save([rows.put_timed(Table.BUNDLES, timed, data)])
             contents.bundles[version] = timed
 
+    def has_bundle(self, version: str) -> bool:
+        with self._locked():
+            return version in self._contents.bundles
+
     def get_bundle(self, version: str) -> bytes | None:
         with self._locked():
             if (timed := self._contents.bundles.get(version)) is None:

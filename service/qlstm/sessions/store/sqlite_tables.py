@@ -81,9 +81,13 @@ class Tables:
         is_small = 0 < len(changes) <= _STATEMENT_ROWS and size <= _STATEMENT_BYTES
         parts = [changes] if is_small else list(batches((change, len(change[2] or b"")) for change in changes))
         with self._db:
-            if len(parts) > 1:  # A lone statement is a transaction already.
+            if not is_small:  # A lone statement is a transaction already.
                 self._db.execute("BEGIN")
             for part in parts:
+                table, row, value = part[0]
+                if value is not None and len(value) > _STATEMENT_BYTES:  # It is alone in its part.
+                    self._put_long(Table(table).name.lower(), row, value)
+                    continue
                 # Rows of NULL pad it to a power of two, so that few statements are ever compiled.
                 height = 1 << (len(part) - 1).bit_length()
                 self._db.execute(_insert(height), [*chain.from_iterable(part), *[None] * (3 * (height - len(part)))])
@@ -122,6 +126,12 @@ class Tables:
         if free > 64 + total // 8 + wanted_bytes // page_bytes:
             self._db.executescript(f"PRAGMA incremental_vacuum({most_pages})")
             empty_log(self._db)
+
+    def _put_long(self, table: str, row: int, value: bytes | memoryview) -> None:
+        """A statement would copy the value several times in memory."""
+        self._db.execute(f"INSERT OR REPLACE INTO {table} VALUES (?, zeroblob(?))", (row, len(value)))
+        with self._db.blobopen(table, "value", row) as blob:
+            blob.write(value)
 
     def _gather(self, table: Table, rows: list[int], found: dict[int, bytes]) -> bool:
         try:
