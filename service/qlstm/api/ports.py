@@ -37,8 +37,9 @@ class ReplyForm:
 
     def __init__(self, model: Model, values: Array, dtype: str | None, by_name: bool | None, named: bool) -> None:
         """`named` is true if the request gave its inputs by name."""
-        self._model, self._real = model, dtype is not None or model.is_real(values)
-        self.dtype = dtype or ("float32" if self._real else model.output.dtype)
+        # Token ids stay int32 whatever type is asked for, since float16 would round them.
+        self._model, self._real = model, not model.tokens and (dtype is not None or model.is_real(values))
+        self.dtype = (dtype or "float32") if self._real else model.output.dtype
         self.by_name = (named or len(model.outputs) > 1) if by_name is None else by_name
         if dtype == "int16" and not model.gives_audio:
             message = "output_dtype is int16, which is PCM, but the model gives no audio; expected a float type"

@@ -42,7 +42,8 @@ def _tensor_schema(axes: int) -> dict[str, Any]:
 Tensor = Annotated[Any, WithJsonSchema(_tensor_schema(MAX_AXES))]
 NamedTensors = dict[str, Annotated[Any, WithJsonSchema(_tensor_schema(MAX_NAMED_AXES))]]
 OutputType = Annotated[
-    Literal["float32", "float16", "int16"] | None, Field(description="int16 is PCM, from a model that gives audio")
+    Literal["float32", "float16", "int16"] | None,
+    Field(description="int16 is PCM, from a model that gives audio. Token ids are always int32"),
 ]
 SampleRate = Annotated[
     int | None, Field(ge=1, le=2**31, description="Of the audio sent. Refused unless it is the model's")
@@ -217,7 +218,7 @@ class PortReply(BaseModel):
     vocabulary: int | None = Field(description="Of a port that takes token ids")
 
 
-class ModelReply(BaseModel):
+class ListedModel(BaseModel):
     name: str
     version: str
     input: SignalReply
@@ -225,11 +226,16 @@ class ModelReply(BaseModel):
     inputs: list[PortReply]
     outputs: list[PortReply]
     gives_audio: bool
-    lag: int = Field(description="The samples by which audio output is behind the input")
+    gives_tokens: bool = Field(description="Whether it is a speech recogniser, whose output is int32 token ids")
+    lag: int = Field(description="The samples by which audio or token output is behind the input")
     sample_rate: int | None = Field(description="Of an audio model, in samples a second")
     vocabulary: int | None = Field(description="Of a model that takes token ids, which run from 0 to one below it")
     state_bytes: int
     layers: list[dict[str, Any]]
+
+
+class ModelReply(ListedModel):
+    tokens: list[str] = Field([], description="Present for a recogniser: the text of each id. 0 is the blank")
 
 
 class BrokenModel(BaseModel):
@@ -238,7 +244,7 @@ class BrokenModel(BaseModel):
 
 
 class ModelsReply(BaseModel):
-    models: list[ModelReply]
+    models: list[ListedModel]
     building: list[str] = Field(description="New or replaced bundles whose kernels are being built")
     broken: list[BrokenModel] = Field(description="Bundles that could not be loaded. An older version may still serve")
     stray: list[BrokenModel] = Field(description="Files in the folder, such as an .onnx, that must be converted first")

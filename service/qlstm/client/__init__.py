@@ -21,6 +21,7 @@ from qlstm.client.errors import (
 from qlstm.client.live import AsyncCall, Call
 from qlstm.client.streams import Rows, Status
 from qlstm.errors import InvalidInput, QlstmError
+from qlstm.tokens import text_of
 
 __all__ = [
     "AnswerDropped",
@@ -51,4 +52,5 @@ __all__ = [
     "UnexpectedReply",
     "UnknownModel",
     "UnknownSession",
+    "text_of",
 ]

@@ -105,7 +105,7 @@ class Converter:
         """What the resampler held, and silence that brings the last output out. `buffered` await a whole step."""
         progress, mark = self._progress, self._inward.mark
         samples = self._inward.feed(NO_SAMPLES, last=True)
-        lag = self._model["lag"] if self._model["gives_audio"] else 0
+        lag = self._model["lag"]
         excess = -(buffered + len(samples) + lag) % self.step_size
         self._progress = _Progress(form=progress.form)
         form = progress.form if progress.form == BYTES else self._output_dtype or progress.form
@@ -117,7 +117,9 @@ class Converter:
         self._inward.go_to(mark)
 
     def give(self, packet: Packet, output: NDArray[Any] | None) -> NDArray[Any] | bytes:
-        """The caller's answer, from the real output [T,O] of the steps that the packet completed."""
+        """The caller's answer, from the output [T,O] of the steps that the packet completed."""
+        if self._model.get("gives_tokens"):
+            return np.empty((0, self.output_size), np.int32) if output is None else output
         if output is None:
             output = np.empty((0, self.output_size), np.float32)
         if not self._model["gives_audio"]:

@@ -86,7 +86,7 @@ class _Numbering(StreamCore[Result]):
 
     @property
     def lag(self) -> int:
-        """The samples by which audio output is behind the input."""
+        """The samples by which audio or token output is behind the input."""
         return int(self._greeting.get("lag", 0))
 
     def _check_follows(self, before: Fields) -> None:
@@ -138,7 +138,7 @@ class SimpleCore(_Numbering[Output]):
 
     @property
     def lag(self) -> int:
-        """The samples, at the caller's rate, by which audio output is behind the input."""
+        """The samples, at the caller's rate, by which audio or token output is behind the input."""
         return self._audio().lag if self._converts("chunk") else super().lag
 
     @property
@@ -197,6 +197,8 @@ class SimpleCore(_Numbering[Output]):
         fields, by_name = self._input_fields(op, values), isinstance(values, Mapping)
         # No output still has the type that others will have, so that joining them does not widen codes.
         dtype = self._output_dtype or (fields["input"].dtype if fields["input"].itemsize == 1 else np.float32)
+        if self._greeting.get("gives_tokens"):
+            dtype = np.int32
 
         def answer(output: Array | None) -> Output:
             if output is None:

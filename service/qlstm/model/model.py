@@ -225,6 +225,9 @@ class Model:
             for name, vectors in state.items():
                 if not np.isfinite(vectors).all():
                     raise InvalidInput(f"{name} of layer {index} holds NaN or infinity; expected finite values")
+                most = self._fresh[index][name]
+                if name == "idle_steps" and not ((vectors >= 0) & (vectors <= most)).all():
+                    raise InvalidInput(f"idle_steps of layer {index} is out of range; expected 0 to {most.item()}")
 
     def encode(self, values: Array) -> Array:
         """Turn a user's [..., inputs] array into what the model takes. Floats are real values, integers codes."""

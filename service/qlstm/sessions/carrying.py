@@ -26,6 +26,13 @@ def check_same_codes(old: Model, new: Model) -> None:
         )
 
 
+def check_same_tokens(old: Model, new: Model) -> None:
+    """A client keeps the list of tokens that it has read, so it would spell other words unnoticed."""
+    if old.tokens != new.tokens:
+        message = "the versions give their token ids other meanings; expected the same tokens. Open new sessions"
+        raise Conflict(message, code="model_mismatch")
+
+
 def carried_inputs(old: Model, new: Model, values: Array) -> Array:
     """Each version has its own scale, so codes go through their real values."""
     if old.input == new.input:

@@ -20,7 +20,7 @@ from qlstm.errors import DeviceError, InvalidInput, QlstmError
 from qlstm.model import parse_bundle
 from qlstm.sessions import lifecycle
 from qlstm.sessions.capacity import Capacity
-from qlstm.sessions.carrying import check_same_codes, takes_same_input
+from qlstm.sessions.carrying import check_same_codes, check_same_tokens, takes_same_input
 from qlstm.sessions.catalog.versions import Catalog, ServedModel
 from qlstm.sessions.durability import listing
 from qlstm.sessions.durability.checkpoints import Checkpoints
@@ -50,6 +50,7 @@ from qlstm.sessions.messages import (
 from qlstm.sessions.metrics import Metrics
 from qlstm.sessions.queue import JobQueue
 from qlstm.sessions.store import Store, StoreUnavailable
+from qlstm.sessions.store.interface import LARGE_BUNDLE_BYTES
 from qlstm.sessions.table import Change, SessionTable, Slots, Stream
 
 T = TypeVar("T")
@@ -206,8 +207,9 @@ class Sessions:
             # Sessions whose bundle is gone are damaged, and count as missing.
             sources = {old: source for old in olds if (source := await self._restore(name, old)) is not None}
             found = [each for each in found if each.version == target.version or each.version in sources]
-            if not real_values:
-                for source in sources.values():
+            for source in sources.values():
+                check_same_tokens(source.model, target.model)
+                if not real_values:
                     check_same_codes(source.model, target.model)
             for old, source in sources.items():
                 moved += await self._move(owner, [each for each in found if each.version == old], source, target)
@@ -216,7 +218,10 @@ class Sessions:
     async def _move(self, owner: str, listed: list[ListedSession], source: ServedModel, target: ServedModel) -> int:
         """Sessions start from their resume points, so that a client which replays misses no output."""
         # The store then keeps this version for a rollback, even if it is unloaded before the next renewal.
-        await asyncio.to_thread(self.store.put_bundle, source.version, source.bundle.data)
+        # Saving a large bundle again would stall every step, so the last sweep's renewal must do for that.
+        is_large = len(source.bundle.data) > LARGE_BUNDLE_BYTES
+        if not (is_large and await asyncio.to_thread(self.store.has_bundle, source.version)):
+            await asyncio.to_thread(self.store.put_bundle, source.version, source.bundle.data)
         moved, width = 0, min(_MOVES_AT_ONCE, source.view.max_rows, target.view.max_rows)
         for start in range(0, len(listed), width):
             part = listed[start : start + width]

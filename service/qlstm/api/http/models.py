@@ -39,8 +39,9 @@ async def list_models(request: WireRequest, service: TheService) -> Response:
 async def get_model(
     name: str, query: Annotated[schemas.VersionQuery, Query()], request: WireRequest, service: TheService
 ) -> Response:
-    """Describe a model: sizes, types, scales, layers and version"""
-    return await request.reply(_fields(await service.engine.find_model(name, query.version, request.owner)))
+    """Describe a model: sizes, types, scales, layers, tokens and version"""
+    served = await service.engine.find_model(name, query.version, request.owner)
+    return await request.reply(_fields(served) | ({"tokens": served.model.tokens} if served.model.tokens else {}))
 
 
 @router.post(
@@ -71,4 +72,7 @@ def _problems(errors: dict[str, str]) -> list[dict[str, str]]:
 
 
 def _fields(served: ModelView) -> dict[str, Any]:
-    return {"name": served.name, "version": served.version, **served.model.describe()}
+    """Leaves out the text of tokens, which would swell the list of all models."""
+    fields = served.model.describe()
+    gives_tokens = bool(fields.pop("tokens"))
+    return {"name": served.name, "version": served.version, **fields, "gives_tokens": gives_tokens}

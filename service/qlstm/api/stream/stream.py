@@ -277,6 +277,7 @@ class Stream(ABC):
             "outputs": [port.describe() for port in model.outputs],
             "sample_rate": model.sample_rate,
             "gives_audio": model.gives_audio,
+            "gives_tokens": bool(model.tokens),
             "lag": model.lag,
             "max_rows": view.max_rows,
             "max_frame_bytes": self._most_bytes,

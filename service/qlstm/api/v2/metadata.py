@@ -94,7 +94,7 @@ async def v2_config(served: _Model, request: WireRequest, service: TheService) -
         "name": served.name,
         "platform": PLATFORM,
         "backend": PLATFORM,
-        **({"parameters": _audio(served.model)} if served.model.gives_audio else {}),
+        **({"parameters": _audio(served.model)} if served.model.gives_audio or served.model.tokens else {}),
         "max_batch_size": 0,  # To Triton, this says that `dims` has every axis.
         **tensors,
         "sequence_batching": {"oldest": {"max_candidate_sequences": service.limits.max_sessions}},

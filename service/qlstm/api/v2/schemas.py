@@ -156,7 +156,7 @@ class V2Config(BaseModel):
     name: str
     platform: str
     backend: str
-    parameters: dict[str, Any] | None = Field(None, description="The sample_rate and lag of a model that gives audio")
+    parameters: dict[str, Any] | None = Field(None, description="The sample_rate and lag, if it gives audio or ids")
     max_batch_size: int
     input: list[V2ConfigTensor]
     output: list[V2ConfigTensor]
