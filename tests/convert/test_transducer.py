@@ -14,7 +14,7 @@ from qlstm.convert.accuracy import convert_precision
 from qlstm.convert.quantize.speech import MOST_SECONDS, edit_distance, equal_pieces
 from qlstm.errors import InvalidModel
 from qlstm.model import IntegerLstm, Lstm, bundle_bytes
-from qlstm.model.transcript import text_of
+from qlstm.tokens import text_of
 from spoken_digits import HELD_OUT_VOICES, TRAINING_VOICES, spoken_digits
 
 DIGITS = Path(__file__).parents[1] / "fixtures/digits"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qlstm.model import Array, Model
-from qlstm.model.transcript import text_of
+from qlstm.tokens import text_of
 from qlstm.model.wiring import FIRST_LAYER
 
 MOST_SECONDS = 300  # More adds little to the ranges, and a large model takes about as long as this to run on it.
