@@ -149,7 +149,7 @@ class Schedule:
     def give(self, labels: Array, dtype: str) -> None:
         """Makes these the model's output. A value that nothing else reads is written straight there, and checked."""
         value = self.whole(labels)
-        if value and value.can_be_output and not value.is_read:
+        if value and value.can_be_output and not value.is_read and value.dtype == dtype:
             value.home = Home.OUTPUT
         else:
             self.pointwise("COPY", [labels], self.value(labels.size, dtype, Home.OUTPUT))
