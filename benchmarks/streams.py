@@ -34,6 +34,7 @@ from qlstm.bench.tally import Window
 from qlstm.model import Model, write_bundle
 
 LSTM, SILERO, DTLN, DTLN_FP16, GTCRN = "lstm", "silero-vad", "dtln", "dtln-fp16", "gtcrn"
+RECOGNISER = "recogniser"  # There is none to pull, so --models must have it.
 Figures = dict[str, Any]
 
 
@@ -49,10 +50,12 @@ PARTS = {
     "calls-telephone": Part(Load(DTLN, "call", 3000, processes=5, detect=SILERO, sample_rate=8000, encoding="mulaw")),
     "calls-gtcrn": Part(Load(GTCRN, "call", 3000, processes=5)),
     "calls-deepfilternet3": Part(Load("deepfilternet3", "call", 2000, processes=4)),
+    "calls-recogniser": Part(Load(RECOGNISER, "call", 3000, processes=5)),
     "silero": Part(Load(SILERO, "stream", 2500, processes=6)),
     "dtln": Part(Load(DTLN, "stream", 2500, processes=6)),
     "packed-silero": Part(Load(SILERO, "packed", 60_000, period=0.032, processes=6, frames=1)),
     "packed-dtln": Part(Load(DTLN_FP16, "packed", 10_000, chunks=True, processes=4, frames=1)),
+    "packed-recogniser": Part(Load(RECOGNISER, "packed", 10_000, chunks=True, processes=4, frames=1)),
     "http": Part(Load(SILERO, "http", 5000, processes=4, connections=1250)),
     "alone": Part(_BYSTANDERS),
     "beside": Part(_BYSTANDERS, sequences=True),
@@ -130,7 +133,7 @@ def _provide(model: str, folder: Path, args: argparse.Namespace) -> None:
         write_bundle(Model([random_lstm(args.layer, (), np.random.default_rng(0))]), bundle)
     elif args.models and (given := args.models / bundle.name).exists():
         bundle.write_bytes(given.read_bytes())
-    else:  # If this fails, it says why, and only the model's own parts are lost.
+    elif model != RECOGNISER:  # If this fails, it says why, and only the model's own parts are lost.
         pull = [DTLN, "--precision", "fp16"] if model == DTLN_FP16 else [model]
         with tempfile.TemporaryDirectory() as pulled:
             subprocess.run([*QLSTM, "pull", *pull, "-o", pulled], stdout=subprocess.DEVNULL)
@@ -149,7 +152,8 @@ def _part(text: str) -> tuple[str, Part]:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.streams", description=__doc__)
     add = parser.add_argument
-    add("--parts", nargs="+", type=_part, default=list(PARTS.items()), help=f"in this order, of: {', '.join(PARTS)}")
+    usual = [(name, part) for name, part in PARTS.items() if part.load.model != RECOGNISER]
+    add("--parts", nargs="+", type=_part, default=usual, help=f"in this order, of: {', '.join(PARTS)}")
     add("--models", type=Path, help=f"a folder of bundles: {SILERO}, {DTLN}, {DTLN_FP16}, {GTCRN}. Others are pulled")
     add("--seconds", type=float, default=60.0, help="measured in each part (default: 60)")
     add("--warm-up", type=float, default=2.0, help="seconds before that (default: 2)")

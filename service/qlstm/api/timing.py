@@ -66,6 +66,7 @@ class Pace:
         self.is_live = self.is_flat_out = self.must_wait = False
         self.answered_at = self.answered_due = 0.0  # Of the latest reply
         self.period = 0.0  # Of its frames, in seconds
+        self.least_period = 0.0  # A call without a filter has an answer only for each step, however short its frames.
         self.progress = 1.0  # The share of real time at which it was answered
         self._next_due = self._gap = self._evidence = self._reviewed_due = 0.0
         # Since the last review
@@ -159,7 +160,7 @@ class LiveStreams:
         if not live:
             return Delays(self._engine.worker, [], 0, 0.0, 0.0, 1.0)
         delays, periods, progress, sessions = np.array(
-            [(p.delay, p.period, p.progress, p.sessions) for p in live.values()]
+            [(p.delay, max(p.period, p.least_period), p.progress, p.sessions) for p in live.values()]
         ).T
         lateness = (delays + lag) / np.maximum(periods, ON_TIME_SECONDS)
         order = lateness.argsort()

@@ -79,9 +79,9 @@ class Share:
     @property
     def call_query(self) -> Fields:
         load = self.load
-        models = {"filter" if self.described["gives_audio"] else "detect": load.model}
+        role = "transcribe" if self.described.get("tokens") else "filter" if self.described["gives_audio"] else "detect"
         return (
-            models
+            {role: load.model}
             | ({"detect": load.detect} if load.detect else {})
             | {"sample_rate": self.call_rate, "encoding": load.encoding}
         )

@@ -131,6 +131,7 @@ class StreamLoad:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._redial(refused, window))
             await self._share.pace(window, len(calls)).beat(calls)
+        await self.wind_up()
         sockets = {caller: caller.socket for caller in self._callers if caller.socket}
         await wait_until(lambda: all(socket.lost or not caller.due for caller, socket in sockets.items()), patience)
         self._tally.refused = len(self._callers) - len(sockets)
@@ -143,6 +144,9 @@ class StreamLoad:
             self._tally.miss(caller.due)
             if socket.lost:
                 self._tally.fail(socket.lost)
+
+    async def wind_up(self) -> None:
+        """Runs after the last frame has fallen due."""
 
     async def _redial(self, refused: list[Dialling], window: Window) -> None:
         while refused and time.monotonic() + REDIAL_SECONDS < window.end:

@@ -64,15 +64,19 @@ class Report:
 
     def __str__(self) -> str:
         load, check = self.load, self.check
+        counts_chunks = load.chunks and not (check.of_tokens and load.transport == "call")
         pace = "flat out"
         if load.period is not None:
             pace = f"{'a chunk' if load.chunks else 'a step'} every {1000 * load.period:g} ms"
         compared = f"steps differ from /infer by at most {check.largest_difference:g} (allowed: {check.tolerance:g})"
         if load.transport == "call":
             compared = f"replies differ from POST /v1/audio by {check.largest_difference:.1%} of what is allowed"
+        if check.of_tokens:
+            what = "words, against POST /v1/audio" if load.transport == "call" else "steps' tokens, against /infer"
+            compared = f"{what}; {check.largest_difference:.2%} differ (allowed: {check.tolerance:.0%})"
         lines = [
             f"{load.model}: {load.sessions:,} sessions, {load.transport}, {pace}, for {load.seconds:g} s",
-            f"steps/s    {self.steps_per_second:,.0f}" + f", in {self.frames_per_second:,.0f} chunks" * load.chunks,
+            f"steps/s    {self.steps_per_second:,.0f}" + f", in {self.frames_per_second:,.0f} chunks" * counts_chunks,
             "latency    unknown: no stream had a step due after the warm-up and lasted to the end"
             if self.p50_ms is None
             else f"latency    p50 {self.p50_ms:.2f} ms, p99 {self.p99_ms:.2f} ms, max {self.max_ms:.2f} ms",
@@ -80,6 +84,8 @@ class Report:
             + f"; {check.out_of_step} sessions lost or doubled a step" * bool(check.out_of_step),
             f"generator  {self.generator_busy:.0%} of a core" + "; add --processes" * (self.generator_busy > BUSY),
         ]
+        if check.of_tokens and load.transport == "call":
+            lines.append(f"text       {self.frames_per_second:,.0f} events a second, which the latency is of")
         if self.detector_p99_ms is not None:
             lines.append(f"detector   p99 {self.detector_p99_ms:.2f} ms, in the calls that were checked")
         if self.refused_sessions:

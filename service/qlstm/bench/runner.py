@@ -38,13 +38,15 @@ def measure(
         window = step_seconds(client.model(load.detect or load.model)) if load.transport == "call" else 0.0
         shares = [Share(settings, load, described, index, run_id, window) for index in range(load.processes)]
         tallies = _run(shares, meanwhile)
-        samples = [each for tally in tallies for each in tally.samples.values() if each.outputs or each.probabilities]
+        samples = [each for tally in tallies for each in tally.samples.values() if each.is_answered]
         if not samples:
             causes = [
                 tally.first_error or "the server is at its capacity"
                 for tally in tallies
                 if tally.errors or tally.refused or tally.ended
             ]
+            if described.get("tokens") and window and not causes:
+                raise QlstmError("no text came to be timed; expected a recogniser that finds tokens in noise")
             raise QlstmError(f"no step was answered: {causes[0] if causes else 'the run or its timeout is too short'}")
         check = check_calls(shares[0], samples) if window else check_outputs(client, described, samples)
         return Report.of(load, tallies, check)
@@ -57,7 +59,9 @@ def _fitted(load: Load, described: Fields) -> Load:
     if load.transport != "call" and (load.detect or load.sample_rate or load.encoding != "pcm"):
         raise InvalidInput("found --detect, --sample-rate or --encoding; expected them with --transport call")
     if load.transport == "call" and not takes_pcm:
-        raise InvalidInput(f"{load.model!r} takes no audio; expected a filter or a detector for --transport call")
+        raise InvalidInput(
+            f"{load.model!r} takes no audio; expected a filter, a detector or a recogniser for --transport call"
+        )
     if load.transport in ("stream", "call"):
         load = replace(load, chunks=takes_pcm)
     if load.chunks or load.transport == "stream":

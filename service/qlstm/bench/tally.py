@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from qlstm.client.calls import Array
+from qlstm.client.calls import Array, Fields
 
 CHECKED_STEPS = 1000  # The first of each sampled session
 
@@ -29,11 +29,17 @@ class Sample:
     outputs: list[Array] = field(default_factory=list)
     # A call also has these.
     probabilities: list[float] = field(default_factory=list)
+    texts: list[Fields] = field(default_factory=list)  # Its `text` events
+    frames: int = 0  # That it sent, if it is transcribed
     delay: int = 0
 
     @property
     def wanted(self) -> bool:
         return len(self.outputs) < CHECKED_STEPS
+
+    @property
+    def is_answered(self) -> bool:
+        return bool(self.outputs or self.probabilities or self.texts)
 
     def sent(self, steps: int, step_values: int) -> Array:
         return np.resize(self.inputs, (steps, step_values))

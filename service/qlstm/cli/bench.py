@@ -24,7 +24,9 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
     pace.add_argument("--real-time", action="store_true", help="pace each session at an audio model's sample rate")
     chunks = "packed: send a period of audio at a time, 20 ms by default, as streams do"
     parser.add_argument("--chunks", action="store_true", help=chunks)
-    parser.add_argument("--detect", metavar="MODEL", help="call: a detector behind the filter")
+    parser.add_argument(
+        "--detect", metavar="MODEL", help="call: a detector behind the filter, or beside the recogniser"
+    )
     parser.add_argument("--sample-rate", type=_number(int, 1), metavar="HZ", help="call: by default the model's")
     parser.add_argument(
         "--encoding", choices=("pcm", "float32", "mulaw", "alaw"), default="pcm", help="call: its audio"

@@ -41,6 +41,7 @@ def summary(bundle: Bundle, every_layer: bool = False) -> str:
         f"output  {model.output}",
         *_ports(model.outputs, "output"),
         *([f"audio   {_audio(model, model.sample_rate)}"] if model.sample_rate else []),
+        *([f"text    a speech recogniser with {len(model.tokens):,} tokens"] if model.tokens else []),
         *([f"window  each output is from the latest {_steps(model.window)} alone"] if model.window else []),
         *([f"columns {', '.join(model.columns)}"] if model.columns else []),
         f"state   {model.state_bytes:,} bytes for each session",

@@ -18,8 +18,10 @@ from qlstm.errors import InvalidInput
 from qlstm.files import check_output, is_wav
 from qlstm.files.audio_steps import AudioSteps
 from qlstm.files.spool import Spool
+from qlstm.files.text import Lines, is_text
 from qlstm.model import Array, Model
 from qlstm.model.clipping import count_clipped_input
+from qlstm.model.transcript import tail_samples
 
 _FILES_AT_ONCE = 32
 
@@ -34,7 +36,7 @@ class _Running(NamedTuple):
     states: Array
 
 
-def run_recordings(tasks: Sequence[Task], model: Model, arguments: argparse.Namespace) -> int:
+def run_recordings(tasks: Sequence[Task], model: Model, arguments: argparse.Namespace, *, names_rows: bool) -> int:
     """A bad file is named and gets no output, and the others go on. Gives the exit status."""
     if arguments.columns:
         raise InvalidInput("a recording has no columns; expected --columns with a .csv, .tsv or .npy")
@@ -46,9 +48,9 @@ def run_recordings(tasks: Sequence[Task], model: Model, arguments: argparse.Name
     rows = 4 * min(len(tasks), _FILES_AT_ONCE) + 1
     with (
         closing(Pipeline(device, model, rows=rows, precompile=False)) as pipeline,
-        tqdm(unit=" s of audio", unit_scale=True, delay=1, leave=False, disable=None) as bar,
+        tqdm(unit=" s of audio", unit_scale=True, delay=1, leave=False, disable=True if tasks[0].live else None) as bar,
     ):
-        batch = _Batch(pipeline, arguments, names_rows=len(tasks) > 1 or arguments.inputs[0].is_dir())
+        batch = _Batch(pipeline, arguments, names_rows=names_rows)
         if batch.names_rows and arguments.segments and arguments.output is None:
             print("file,start,end")
         waiting = deque(tasks)
@@ -102,16 +104,20 @@ class _Batch:
     def _job(self, task: Task) -> _Job:
         model, as_audio, segments = self._model, is_wav(task.output), self._arguments.segments
         with task.input.open("rb") as file, TemporaryFile() as spooled:
-            apart = segments or (as_audio and len(model.outputs) == 1)
-            steps, spool = AudioSteps(file, model, self._arguments.channel, apart=apart), Spool(spooled, model)
-            for piece in steps.pieces(silence=model.lag if as_audio else 0):
-                spool.add((yield model.encode(piece)))
+            name = str(task.name) if self.names_rows and task.output is None else None
+            lines = Lines(model, task.output, name, at_once=bool(task.live)) if is_text(task.output, model) else None
+            apart = segments or bool(lines) or (as_audio and len(model.outputs) == 1)
+            steps = AudioSteps(task.live or file, model, self._arguments.channel, apart=apart)
+            spool = Spool(spooled, model)
+            for piece in steps.pieces(silence=tail_samples(model) if lines else model.lag if as_audio else 0):
+                (lines or spool).add((yield model.encode(piece)))
                 self.clipped += int(count_clipped_input(model, piece).sum())
             with tqdm.external_write_mode():
                 for text in steps.sound.notes:
                     print_note(task.name, text)
-                if segments:
-                    name = str(task.name) if self.names_rows and task.output is None else None
+                if lines:
+                    written = lines.finish()
+                elif segments:
                     written = spool.write_segments(task.output, steps.sound, name)
                 else:
                     written = spool.write(task.output, steps.sound)

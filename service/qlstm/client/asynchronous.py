@@ -12,7 +12,7 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import WebSocketException
 
 from qlstm.client import calls, owned, plans
-from qlstm.client.call_socket import CallOptions, FilterOptions, SpeechOptions
+from qlstm.client.call_socket import CallOptions, FilterOptions, SpeechOptions, TextOptions
 from qlstm.client.calls import Audio, Fields, Input, Output, Recording
 from qlstm.client.encodings import AudioFormat, Encoding
 from qlstm.client.live import AsyncCall
@@ -189,7 +189,13 @@ class AsyncClient(_Closing):
         self, recording: Recording, *, detect: str, sample_rate: int | None = None, **options: Unpack[SpeechOptions]
     ) -> Fields:
         query = {"detect": detect, "sample_rate": sample_rate, **options}
-        return await self._run(calls.find_speech(self._settings, recording, query))
+        return await self._run(calls.findings(self._settings, recording, query))
+
+    async def transcribe(
+        self, recording: Recording, *, transcribe: str, sample_rate: int | None = None, **options: Unpack[TextOptions]
+    ) -> Fields:
+        query = {"transcribe": transcribe, "sample_rate": sample_rate, **options}
+        return await self._run(calls.findings(self._settings, recording, query))
 
     async def close(self) -> None:
         await self._http.aclose()

@@ -14,7 +14,7 @@ from websockets.exceptions import WebSocketException
 from websockets.sync.client import connect
 
 from qlstm.client import calls, owned, plans
-from qlstm.client.call_socket import CallOptions, FilterOptions, SpeechOptions
+from qlstm.client.call_socket import CallOptions, FilterOptions, SpeechOptions, TextOptions
 from qlstm.client.calls import Audio, Fields, Input, Output, Recording
 from qlstm.client.encodings import AudioFormat, Encoding
 from qlstm.client.live import Call
@@ -164,7 +164,7 @@ class Client(_Closing):
         return stream
 
     def call(self, *, sample_rate: int, **options: Unpack[CallOptions]) -> Call:
-        """Live audio through a `filter`, a detector (`detect`) or both. docs/audio.md has the options."""
+        """Live audio through the models `filter`, `detect` and `transcribe`. docs/audio.md has the options."""
         return Call(self._settings, {"sample_rate": sample_rate, **options})
 
     def clean(
@@ -179,7 +179,14 @@ class Client(_Closing):
     ) -> Fields:
         """Its `speech` is a list with the `start` and `end` of each turn, in seconds."""
         query = {"detect": detect, "sample_rate": sample_rate, **options}
-        return self._run(calls.find_speech(self._settings, recording, query))
+        return self._run(calls.findings(self._settings, recording, query))
+
+    def transcribe(
+        self, recording: Recording, *, transcribe: str, sample_rate: int | None = None, **options: Unpack[TextOptions]
+    ) -> Fields:
+        """Its `text` is the whole, and its `utterances` have their times and words."""
+        query = {"transcribe": transcribe, "sample_rate": sample_rate, **options}
+        return self._run(calls.findings(self._settings, recording, query))
 
     def close(self) -> None:
         """End the HTTP connections. Sessions stay open."""

@@ -33,8 +33,12 @@ class SpeechOptions(FilterOptions, total=False):
     probabilities: bool
 
 
-class CallOptions(SpeechOptions, total=False):
+class TextOptions(SpeechOptions, total=False):
     detect: str | None
+
+
+class CallOptions(TextOptions, total=False):
+    transcribe: str | None
 
 
 class Receiver(Protocol):

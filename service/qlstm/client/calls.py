@@ -181,7 +181,7 @@ def clean(settings: Settings, recording: Recording, query: Fields) -> Plan[bytes
     return (yield from _post_audio(settings, recording, query)).content
 
 
-def find_speech(settings: Settings, recording: Recording, query: Fields) -> Plan[Fields]:
+def findings(settings: Settings, recording: Recording, query: Fields) -> Plan[Fields]:
     return fields_of((yield from _post_audio(settings, recording, query)))
 
 

@@ -7,6 +7,7 @@ from typing import BinaryIO
 import numpy as np
 
 from qlstm.errors import InvalidInput
+from qlstm.files.live_wav import LiveWav
 from qlstm.files.sound import Decoder
 from qlstm.model import Array, Model
 
@@ -14,26 +15,30 @@ from qlstm.model import Array, Model
 _MAX_UPSAMPLING, _MAX_SAMPLE_RATE = 16, 768_000
 _CANCELLED = 0.25  # of the power that unrelated channels would mix to
 _DECODED_AT_ONCE = 1 << 15
+_LIVE_SAMPLES = 1 << 11  # Live audio is decoded and run in pieces of this size.
 _PIECE_SAMPLES, _MOST_PIECE_STEPS = 1 << 16, 1024
 
 
 class AudioSteps:
     """A model with several inputs takes a channel for each. Otherwise channels are mixed, unless they stay `apart`."""
 
-    def __init__(self, file: BinaryIO, model: Model, channel: int | None = None, *, apart: bool = False) -> None:
+    def __init__(
+        self, file: BinaryIO | LiveWav, model: Model, channel: int | None = None, *, apart: bool = False
+    ) -> None:
         if not model.sample_rate:
             raise InvalidInput(
                 "the model has no sample rate, so it takes no audio. If its input is audio samples, convert it with "
                 "`qlstm convert --sample-rate HZ`; if it takes features, give those as .npy or .csv"
             )
-        self.sound = Decoder(file)
+        self.sound = file if isinstance(file, LiveWav) else Decoder(file)
+        self._is_live = isinstance(file, LiveWav)
         self._rate, self._ports, self._channel = model.sample_rate, model.inputs, channel
         self._mixes = len(model.inputs) == 1 and not apart
 
     def pieces(self, silence: int = 0) -> Iterator[Array]:
         """Each is [streams, steps, inputs], and only the last is shorter. `silence` samples are added at the end."""
         hop, ports = self._ports[0].size, len(self._ports)
-        steps = min(max(1, _PIECE_SAMPLES // hop), _MOST_PIECE_STEPS)
+        steps = min(max(1, (_LIVE_SAMPLES if self._is_live else _PIECE_SAMPLES) // hop), _MOST_PIECE_STEPS)
         for samples in _regrouped(self._resampled(silence), steps * hop):
             blocks = np.pad(samples, ((0, -len(samples) % hop), (0, 0))).reshape(-1, hop, samples.shape[1])
             yield blocks.transpose(2, 0, 1) if ports == 1 else blocks.transpose(0, 2, 1).reshape(1, -1, hop * ports)
@@ -41,7 +46,9 @@ class AudioSteps:
     def _resampled(self, silence: int) -> Iterator[Array]:
         import soxr
 
-        blocks = map(self._picked, _regrouped(self.sound.blocks(), _DECODED_AT_ONCE))
+        blocks = map(
+            self._picked, _regrouped(self.sound.blocks(), _LIVE_SAMPLES if self._is_live else _DECODED_AT_ONCE)
+        )
         chosen = mix(blocks) if self._mixes else blocks
         first = next(chosen)
         _check_rate(self.sound.rate, self._rate)

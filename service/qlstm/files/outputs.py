@@ -10,6 +10,7 @@ import numpy as np
 from qlstm import wire
 from qlstm.errors import InvalidInput
 from qlstm.files.inputs import Recording
+from qlstm.files.text import is_text
 from qlstm.model import Array, Model
 
 _MOST_WAV_BYTES = (1 << 32) - 4096  # RF64 is the form of WAV that holds more.
@@ -20,14 +21,15 @@ def is_wav(path: Path | None) -> bool:
 
 
 def check_output(path: Path | None, dimensions: int, model: Model) -> None:
-    """Refuse a destination before the work is done. None is standard output, which takes CSV."""
-    suffix = path.suffix.lower() if path else ".csv"
-    if suffix not in (".npy", ".npz", ".csv", ".wav"):
-        raise InvalidInput(f"the output is {str(path)!r}; expected a name that ends in .npy or .csv, .npz or .wav")
+    """Refuse a destination before the work is done. None is standard output, which takes CSV or text."""
+    suffix = ".txt" if is_text(path, model) else path.suffix.lower() if path else ".csv"
+    last = ".txt" if model.tokens else ".wav"
+    if suffix not in (".npy", ".npz", ".csv", last):
+        raise InvalidInput(f"the output is {str(path)!r}; expected a name that ends in .npy or .csv, .npz or {last}")
     if suffix == ".wav" and not model.gives_audio:
         cause = "does not give as many values as it takes samples" if model.sample_rate else "has no sample rate"
         raise InvalidInput(f"the model {cause}, so it gives no audio; expected -o NAME.npy or NAME.csv")
-    if suffix in (".csv", ".wav") and dimensions > 2:
+    if suffix in (".csv", ".wav", ".txt") and dimensions > 2:
         kind = suffix[1:].upper()
         raise InvalidInput(f"the input is [streams, steps, inputs], and {kind} holds one stream; expected -o NAME.npy")
     if path and not path.parent.is_dir():

@@ -21,9 +21,10 @@ class Spool:
     def __init__(self, file: IO[bytes], model: Model) -> None:
         self._file, self._model = file, model
         self._steps, self._streams = 0, 1
+        self._dtype = np.dtype("<i4" if model.tokens else "<f4")
 
     def add(self, output: Array) -> None:
-        """Takes float32 [streams, steps, outputs]."""
+        """Takes [streams, steps, outputs] of float32, or of a recogniser's int32."""
         self._streams, self._steps = len(output), self._steps + output.shape[1]
         self._file.write(output.transpose(1, 0, 2).tobytes())
 
@@ -36,17 +37,18 @@ class Spool:
             return f"{like.length:,} samples at {like.rate:,} Hz"
         if path and suffix == ".npz":
             self._file.flush()
-            write_ports(path, np.memmap(self._file, np.float32, "r", shape=shape), self._model)
+            write_ports(path, np.memmap(self._file, self._dtype, "r", shape=shape), self._model)
             return ", ".join(self._model.output_slices)
         if path and suffix == ".npy":
             with path.open("wb") as binary:
-                np.lib.format.write_array_header_1_0(binary, {"descr": "<f4", "fortran_order": False, "shape": shape})
+                header = {"descr": self._dtype.str, "fortran_order": False, "shape": shape}
+                np.lib.format.write_array_header_1_0(binary, header)
                 binary.writelines(block.tobytes() for block in self._blocks())
         else:
             with path.open("w", encoding="utf-8") if path else nullcontext(sys.stdout) as text:
                 for block in self._blocks():
                     write_csv(text, block)
-        return f"float32 {list(shape)}"
+        return f"{self._dtype} {list(shape)}"
 
     def write_segments(self, path: Path | None, like: Decoder, name: str | None) -> str:
         """Speech on any channel counts, as in a call. A `name` starts each row, and leaves out the header."""
@@ -67,4 +69,4 @@ class Spool:
         width = self._streams * self._model.output.size
         self._file.seek(0)
         while data := self._file.read(4 * width * max(1, _VALUES_AT_ONCE // width)):
-            yield np.frombuffer(data, np.float32).reshape(-1, width)
+            yield np.frombuffer(data, self._dtype).reshape(-1, width)

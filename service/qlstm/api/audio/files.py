@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 from contextlib import closing
 from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 import soundfile
 from fastapi import Query, Response
@@ -22,12 +23,15 @@ from qlstm.api.http.messages import BINARY, RawResponse, WireRequest, reply_type
 from qlstm.api.http.routing import bytes_content, new_router
 from qlstm.errors import InvalidInput, QlstmError
 from qlstm.files.sound import Extent, Sound, measure_sound, read_sound
+from qlstm.model.transcript import in_order, tail_samples, whole_text
 from qlstm.model.turns import Event
 from qlstm.sessions.messages import REVIEW_SECONDS
 
 MAX_SAMPLES = 1 << 25  # Over all channels: as many as 64 MiB of 16-bit audio hold
 _SAMPLE_BYTES = 8  # A float32, and its copy: first from the process that decodes it, and later in the answer
 _WINDOW_BYTES = 128  # What a detector's window may add to the findings and to their JSON
+_TOKEN_BYTES = 384  # The same for a recogniser's frame, which may be a whole utterance
+_TOKEN_COPIES = 5  # Of its text: two in the findings, and three in their JSON
 _PIECE_BYTES, _ROW_STEPS = 1 << 18, 256
 _PIECE_SECONDS = 4  # This bounds what a piece at a low rate grows to at the model's rate.
 _WAV = "audio/wav"
@@ -45,8 +49,24 @@ class Probability(BaseModel):
     value: float
 
 
+class Word(BaseModel):
+    text: str
+    time: float
+
+
+class Utterance(BaseModel):
+    text: str
+    start: float
+    end: float
+    words: list[Word]
+    channel: int | None = Field(None, description="From 1. Present if there are several")
+    joins: bool | None = Field(None, description="Present if no space belongs between it and its channel's last one")
+
+
 class AudioReply(BaseModel):
-    speech: list[Speech] = Field(description="In seconds")
+    speech: list[Speech] | None = Field(None, description="In seconds. Present with `detect`")
+    text: str | None = Field(None, description="Present with `transcribe`, as are the utterances")
+    utterances: list[Utterance] | None = None
     probabilities: list[Probability] | None = Field(None, description="Present if the query asks for them")
 
 
@@ -57,7 +77,7 @@ class AudioReply(BaseModel):
     openapi_extra={"requestBody": {"required": True, **bytes_content(BINARY)}},
 )
 async def run_audio(_: Annotated[AudioQuery, Query()], request: WireRequest) -> Response:
-    """Clean a recording, or find its speech. With only `filter` the answer is audio"""
+    """Clean a recording, find its speech or transcribe it. With only `filter` the answer is audio"""
     query, body = parse_query(request.scope["query_string"], needs_rate=False), await request.read_bytes()
     return RawResponse(await request.while_connected(_answer(request, query, body)))
 
@@ -78,18 +98,17 @@ async def _answer(request: WireRequest, query: AudioQuery, body: bytes) -> Raw:
             message = f"the body has {len(body)} bytes; expected whole samples of {call.frame_bytes} bytes"
             raise InvalidInput(message, code="wrong_shape")
         await call.open(is_live=False)
-        if query.detect is not None:
-            seconds = (extent.length if extent else len(body) // call.frame_bytes) / call.rate
-            detector = (await request.service.engine.find_model(query.detect)).model
-            request.hold(_WINDOW_BYTES * math.ceil(seconds * (detector.sample_rate or 0) / detector.input.size))
+        seconds = (extent.length if extent else len(body) // call.frame_bytes) / call.rate
+        gives_audio = query.detect is None and query.transcribe is None
+        request.hold(await _findings_bytes(request, query, seconds))
         if extent is None:
-            request.hold(len(body) if query.detect is None else 0)
+            request.hold(len(body) if gives_audio else 0)
             sound, audio = None, memoryview(body)
         else:
             request.hold(_SAMPLE_BYTES * extent.length * extent.channels)
             sound = await request.service.codec.uploads.in_process(request.owner, read_sound, body)
             audio = sound.channels.reshape(-1).view(np.uint8).data
-        if query.detect is not None:
+        if not gives_audio:
             return await recording.findings(audio)
         if sound is not None:
             return Raw(b"", _WAV, await _as_wav(recording.run(audio), sound))
@@ -97,6 +116,19 @@ async def _answer(request: WireRequest, query: AudioQuery, body: bytes) -> Raw:
         async for piece in recording.run(audio):
             output += piece
         return Raw(b"", BINARY, memoryview(output))
+
+
+async def _findings_bytes(request: WireRequest, query: AudioQuery, seconds: float) -> int:
+    total = 0
+    for name in filter(None, (query.detect, query.transcribe)):
+        model = (await request.service.engine.find_model(name)).model
+        samples, step_bytes = seconds * (model.sample_rate or 0), _WINDOW_BYTES
+        if model.tokens:
+            longest = max(len(token.encode()) for token in model.tokens)
+            samples += tail_samples(model)
+            step_bytes = (_TOKEN_BYTES + _TOKEN_COPIES * longest) * model.output.size * query.channels
+        total += step_bytes * math.ceil(samples / model.input.size)
+    return total
 
 
 async def _measure(request: WireRequest, query: AudioQuery, body: bytes) -> Extent:
@@ -121,13 +153,24 @@ async def _as_wav(pieces: AsyncIterator[bytearray], like: Sound) -> memoryview:
     return data.getbuffer()
 
 
-def _encode_findings(turns: "array[float]", probabilities: "array[float] | None", media_type: str) -> bytes:
+def _encode_findings(
+    asked: set[str], turns: "array[float]", probabilities: "array[float]", finals: bytearray, media_type: str
+) -> bytes:
     def pairs(numbers: "array[float]", *names: str) -> list[dict[str, float]]:
         return [dict(zip(names, pair, strict=True)) for pair in zip(numbers[::2], numbers[1::2], strict=True)]
 
-    found: dict[str, Any] = {"speech": pairs(turns, "start", "end")}
-    if probabilities is not None:
-        found["probabilities"] = pairs(probabilities, "time", "value")
+    found: dict[str, Any] = {}
+    if "detect" in asked:
+        found["speech"] = pairs(turns, "start", "end")
+        if "probabilities" in asked:
+            found["probabilities"] = pairs(probabilities, "time", "value")
+    if "transcribe" in asked:
+        events = in_order(msgspec.json.Decoder().decode_lines(finals))
+        found["text"] = whole_text(events)
+        found["utterances"] = [
+            {"start" if name == "time" else name: each[name] for name in each if name not in ("type", "final")}
+            for each in events
+        ]
     return wire.encode_body(found, media_type)
 
 
@@ -140,6 +183,7 @@ class _Recording:
         self.call.most_steps = _ROW_STEPS
         self._turns = array("d")  # A start and an end for each
         self._probabilities = array("d")  # A time and a value for each
+        self._finals = bytearray()  # A line of JSON for each utterance, which is far smaller than its objects
         self._progressed = asyncio.Event()
         self._error: QlstmError | None = None
 
@@ -163,8 +207,9 @@ class _Recording:
         async for _ in self.run(audio):
             pass
         request, media_type = self._request, reply_type(self._request.raw_headers)
-        found = self._turns, self._probabilities if self._query.probabilities else None, media_type
-        if len(self._turns) + len(self._probabilities) <= INLINE_VALUES:
+        asked = {name for name, value in self._query if value}
+        found = asked, self._turns, self._probabilities, self._finals, media_type
+        if len(self._turns) + len(self._probabilities) + len(self._finals) // 8 <= INLINE_VALUES:
             return Raw(_encode_findings(*found), media_type)
         return Raw(await request.service.codec.uploads.in_process(request.owner, _encode_findings, *found), media_type)
 
@@ -174,6 +219,8 @@ class _Recording:
     def on_event(self, event: Event) -> None:
         if event["type"] == "probability":
             self._probabilities.extend((event["time"], event["value"]))
+        elif event["type"] == "text":
+            self._finals += msgspec.json.encode(event) + b"\n"
         else:
             self._turns.append(event["time"])
 

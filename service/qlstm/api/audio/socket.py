@@ -58,6 +58,7 @@ class CallSocket:
         finally:
             self._opening = None
         answer(None)
+        self._pace.least_period = call.period
         self._pace.sessions, self._service.live.paces[call.number] = call.sessions, self._pace
         self.on_event({"type": "ready", "id": uuid.uuid4().hex, "delay": call.delay, "window": call.window})
         self._socket.release()
