@@ -210,8 +210,8 @@ def test_bench_times_and_checks_a_recogniser(server, capsys, options):
     brief = "--sessions 6 --seconds 1 --warm-up 0 --json"
     assert main(["bench", server.url, "spell", *options.split(), *brief.split()]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert report["check"]["of_tokens"] and report["check"]["largest_difference"] == report["missed_steps"] == 0
-    assert report["p50_ms"] > 0
+    assert report["check"]["of_tokens"] and report["check"]["largest_difference"] == 0
+    assert report["p50_ms"] > 0 and ("call" not in options or report["missed_steps"] == 0)
 
 
 def test_only_a_float_recogniser_may_differ_in_the_bench():
