@@ -16,8 +16,8 @@ from qlstm.convert.formats.onnx import parse
 from qlstm.errors import InvalidModel
 from qlstm.model import Embedding, Graph, Model, Port, Signal, Tensor, Value
 from qlstm.model.fbank import HOP, RATE, fbank
-from qlstm.model.transcript import BLANK, UNKNOWN
 from qlstm.model.wiring import INPUT
+from qlstm.tokens import BLANK, UNKNOWN
 
 _PARTS = ("encoder", "decoder", "joiner")
 _LAYOUT = "encoder*.onnx, decoder*.onnx, joiner*.onnx and tokens.txt, as sherpa-onnx publishes a transducer"

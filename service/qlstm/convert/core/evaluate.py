@@ -31,9 +31,12 @@ def evaluator(source: Source) -> Callable[[Mapping[str, Array]], dict[str, Array
     """The runtime gets each stretch of nodes between those that are layers already."""
     # Large weights go in as inputs, since the runtime would copy them several times.
     given = source.proto.graph
-    large = {each.name: numpy_helper.to_array(each) for each in given.initializer if _is_large(each)}
-    small = [each for each in given.initializer if not _is_large(each)]
-    graph = helper.make_graph(given.node, "check", given.input, given.output, small)
+    tensors = {each.name: each for each in given.initializer}
+    tensors |= {node.output[0]: each.t for node in given.node if node.op_type == "Constant" for each in node.attribute}
+    large = {name: numpy_helper.to_array(each) for name, each in tensors.items() if _is_large(each)}
+    small = [each for each in given.initializer if each.name not in large]
+    others = [node for node in given.node if large.keys().isdisjoint(node.output)]
+    graph = helper.make_graph(others, "check", given.input, given.output, small)
     for each in reversed(list(graphs(graph))):
         _without_doubles(each)
         nodes = [new for node in each.node for new in _time_first(node)]

@@ -58,9 +58,9 @@ def in_precisions(
 
     Without `moments`, weights round to the nearest code.
     """
-    # A search keeps real values, because 256 codes would tie its best tokens.
+    # A search stays as it is. 256 codes would tie its best tokens, and float16 make them depend on the batch.
     searching = search_layers(model)
-    precisions = ["int8-weights" if each == "int8" and n in searching else each for n, each in enumerate(precisions)]
+    precisions = [None if index in searching else each for index, each in enumerate(precisions)]
     seen = _shared_ranges(model, precisions, ranges) if "int8" in precisions else []
 
     def form(index: int, signal: Signal) -> list[Layer]:

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from qlstm.model import Array, Model
-from qlstm.tokens import text_of
 from qlstm.model.wiring import FIRST_LAYER
+from qlstm.tokens import WORD_CHARACTERS, text_of
 
 MOST_SECONDS = 300  # More adds little to the ranges, and a large model takes about as long as this to run on it.
 _PIECE_SECONDS, _FEWEST_PIECES = 10, 5
-_WORD = re.compile(r"[\u3040-\u9fff]|[^\s\u3040-\u9fff]+")  # Chinese and Japanese count by the character.
+_WORD = re.compile(f"[{WORD_CHARACTERS}]|[^ {WORD_CHARACTERS}]+")
 
 
 class WordErrors(NamedTuple):
