@@ -2,7 +2,7 @@
 
 They go to fixtures/stored/NUMBER, and test_stored_files.py opens every such folder. When a released format changes,
 add a folder with the next number, and leave the earlier ones as they are. With `--same-bundles` it gets no chains of
-its own, and its stores hold those of the latest folder that has some.
+its own, and its stores hold those of the latest folder that has some. With `--same-stores` it gets no stores.
 """
 
 import argparse
@@ -151,10 +151,22 @@ def write_bundles(folder):
     write_bundle(MODEL, folder / "models/small.safetensors")
 
 
+def recogniser():
+    rng, graph = np.random.default_rng(0), layers.Graph()
+    value = graph.input("input", 8)
+    for layer in (random_float_lstm(rng, 8, 6), random_integer_lstm(rng, 6, 4)):
+        value = graph.apply(layer, value, idle_steps=STEPS + 1)
+    graph.output("tokens", graph.argmax(value))
+    return graph.model(16000, 8 * (STEPS + 1), ["<blk>", "▁A", "B", "<0x21>"])
+
+
 def write_graphs(folder):
     """Each with its input, its output, and its state after the first STEPS."""
     arrays = {}
-    for name, model in (("graph", random_graph(0, True)), ("window", MODEL.with_window(STEPS + 2))):
+    models = {"graph": random_graph(0, True), "window": MODEL.with_window(STEPS + 2), "recogniser": recogniser()}
+    for name, model in models.items():
+        if any(path.read_bytes() == layers.bundle_bytes(model) for path in FOLDER.glob(f"*/graphs/{name}.safetensors")):
+            continue
         write_bundle(model, folder / "graphs" / f"{name}.safetensors")
         x = model.encode(np.random.default_rng(1).normal(size=(1, 8, model.input.size)))
         states = reference.advance(model, x[:, :STEPS])[1]
@@ -177,9 +189,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("number", type=int)
     parser.add_argument("--same-bundles", action="store_true")
+    parser.add_argument("--same-stores", action="store_true")
     options = parser.parse_args()
     (target := FOLDER / str(options.number)).mkdir()
     if not options.same_bundles:
         write_bundles(target)
     write_graphs(target)
-    write_stores(target)
+    if not options.same_stores:
+        write_stores(target)

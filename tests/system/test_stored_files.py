@@ -14,7 +14,7 @@ from redis_server import RedisServer
 from stored_files import BUFFERED, FOLDER, STEPS, bundles_of, serve_with_key, triton
 from streaming import stream_to
 
-FOLDERS = sorted(FOLDER.iterdir(), key=lambda folder: int(folder.name))
+FOLDERS = sorted((path.parent for path in FOLDER.glob("*/state.db")), key=lambda folder: int(folder.name))
 same = np.testing.assert_array_equal
 
 

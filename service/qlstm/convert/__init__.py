@@ -49,8 +49,10 @@ def convert_with_notes(path: str | os.PathLike[str], options: Options | None = N
 
 
 def _convert_folder(path: Path, options: Options) -> Converted:
+    from qlstm.convert.core.importer import QUANTIZED_NOTE
     from qlstm.convert.transducer import read_transducer
 
     if options != Options():
         raise InvalidModel("found options on how to read a file; expected none, since a transducer's files say it all")
-    return Converted(read_transducer(path), [])
+    model = read_transducer(path)
+    return Converted(model, [QUANTIZED_NOTE] * any(layer.precision == "int8-weights" for layer in model.layers))

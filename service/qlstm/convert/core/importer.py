@@ -21,7 +21,7 @@ from qlstm.errors import InvalidModel
 from qlstm.model import Context, Model, Port
 from qlstm.model.draft import Draft
 
-_QUANTIZED_NOTE = (
+QUANTIZED_NOTE = (
     "This file is quantized. Its weights are kept, as int8 where that holds them exactly. Its activations are not "
     "rounded to 8 bits, so answers differ from ONNX Runtime's by that rounding."
 )
@@ -46,7 +46,7 @@ def import_source(source: Source, options: Options) -> Imported:
     if found := [f"{name} from {to}" for name, to in reading.states.pairs.items() if to and name not in options.states]:
         notes = [f"The session keeps these inputs, each from an output of the step before: {', '.join(found)}.", *notes]
     if source.quantized:
-        notes = [*notes, _QUANTIZED_NOTE]
+        notes = [*notes, QUANTIZED_NOTE]
     if checks_integers(model):
         notes = [*notes, LIMIT_NOTE]
     if window and options.window is None:
