@@ -10,6 +10,8 @@ pytest_plugins = ["selection", "pytester"]
 
 # Each core has a test worker already. NumPy's threads would spin against the other one, for many times the work itself.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Servers keep to each model's first variants, so no test waits for the others or depends on when they are built.
+os.environ.setdefault("QLSTM_VARIANTS", "first")
 
 
 @pytest.fixture(scope="session")

@@ -51,7 +51,7 @@ spec:
           resources:
             requests: { cpu: "3", memory: 2Gi, nvidia.com/gpu: 1 }
             limits: { memory: 6Gi, nvidia.com/gpu: 1 }
-          # The port opens once the models' kernels are built.
+          # The port opens once the models' first kernels are built.
           startupProbe:
             httpGet: { path: /healthz, port: http }
             periodSeconds: 2

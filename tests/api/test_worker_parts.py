@@ -13,9 +13,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from qlstm.api import metrics
 from qlstm.api.transport.board import Board, Counted
 from qlstm.api.transport.memory import SMALL_BYTES, Account, Budget
+from qlstm.engine.cores import usable_cores
 from qlstm.model.bundle import bundle_bytes
 from qlstm.server.channel import LENT_BYTES, Arena, Channel
-from qlstm.server.process import memory_file, usable_cores
+from qlstm.server.process import memory_file
 from qlstm.server.workers.supervisor import default_workers
 from qlstm.sessions.errors import Overloaded, StepConflict
 from qlstm.sessions.messages import ModelView

@@ -4,14 +4,16 @@ import os
 import re
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
+from uuid import uuid4
 
 import psutil
 import pytest
 
-from qlstm.engine import builder, open_device
+from qlstm.engine import builder, compiler, open_device
 from qlstm.errors import DeviceError
 from qlstm.model import OPERATORS, Graph, bundle_bytes, parse_bundle, write_bundle
 from qlstm.sessions.catalog.versions import Catalog
+from qlstm.sessions.catalog.watcher import FolderWatcher
 from qlstm.sessions.limits import Limits
 from serving import error_of, serve, wait_until
 
@@ -103,7 +105,7 @@ def test_a_crash_at_the_first_launch_is_caught_too(catalog, monkeypatch):
 
 def test_a_compiler_that_hangs_is_ended(catalog, monkeypatch, hang):
     spoil(monkeypatch, hang)
-    monkeypatch.setattr(builder, "PATIENCE_SECONDS", 1)
+    monkeypatch.setattr(compiler, "PATIENCE_SECONDS", 1)
     before = psutil.Process().children()
     with pytest.raises(DeviceError, match=r"the compiler of .* hung"):
         catalog.load(parse_bundle("bad", bundle_bytes(BAD)))
@@ -135,3 +137,12 @@ def test_known_kernels_need_no_child_and_one_that_cannot_open_the_device_is_done
     monkeypatch.setenv("OCL_ICD_VENDORS", str(tmp_path / "none.icd"))
     assert not load(GOOD)
     assert load(BAD)
+
+
+def test_a_crash_spares_the_model_that_is_built_beside_it(tmp_path, catalog, monkeypatch):
+    spoil(monkeypatch, CRASH_IN_BUILD)
+    monkeypatch.setitem(OPERATORS, "Abs", replace(OPERATORS["Abs"], expression=f"fabs(x) /* {uuid4()} */"))
+    for name, model in {"bad": BAD, "good": GOOD, "twin": GOOD, "worse": BAD}.items():
+        write_bundle(model, tmp_path / f"{name}.safetensors")
+    FolderWatcher(catalog, tmp_path)
+    assert (catalog.current.keys(), catalog.broken.keys()) == ({"good", "twin"}, {"bad", "worse"})

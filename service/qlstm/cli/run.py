@@ -79,7 +79,7 @@ def _check_segments(model: Model, output: Path | None) -> None:
 
 def _run_steps(model: Model, arguments: argparse.Namespace) -> None:
     """One table or array, which is held in memory."""
-    from qlstm.engine import Pipeline, open_device
+    from qlstm.engine import Builder, Pipeline, open_device
     from qlstm.files import check_output, is_wav, write_csv, write_output, write_ports, write_wav
     from qlstm.model.clipping import count_clipped_input
 
@@ -93,7 +93,7 @@ def _run_steps(model: Model, arguments: argparse.Namespace) -> None:
     device = open_device(arguments.device, arguments.kernels)
     if sys.stderr.isatty():
         print(f"Running on {device.info.name}; a model's first run builds its kernels", file=sys.stderr)
-    with closing(Pipeline(device, model, rows=rows, precompile=False)) as pipeline:
+    with closing(Pipeline(device, model, rows=rows, precompile=False, builder=Builder(device))) as pipeline:
         output = model.decode(_infer(pipeline, streams), as_audio or model.is_real(values)).reshape(
             *values.shape[:-1], -1
         )

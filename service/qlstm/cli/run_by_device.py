@@ -23,7 +23,7 @@ _STEPS_AT_ONCE = 4096  # between updates of the progress bar
 
 def run_by_device(model: Model, path: Path, arguments: argparse.Namespace) -> None:
     """Writes a row for each of the table's, in its order, that starts with the device and the time."""
-    from qlstm.engine import Pipeline, open_device
+    from qlstm.engine import Builder, Pipeline, open_device
     from qlstm.files import check_output
     from qlstm.model.clipping import count_clipped_input
 
@@ -38,7 +38,7 @@ def run_by_device(model: Model, path: Path, arguments: argparse.Namespace) -> No
     assert timeline is not None
     streams = [model.encode(stream) for stream in recording.streams]
     device, rows = open_device(arguments.device, arguments.kernels), 2 * min(len(streams), _STREAMS_AT_ONCE) + 1
-    with closing(Pipeline(device, model, rows=rows, precompile=False)) as pipeline:
+    with closing(Pipeline(device, model, rows=rows, precompile=False, builder=Builder(device))) as pipeline:
         output = timeline.in_file_order(model.decode(_infer(pipeline, streams), real=True))
     print_clipped(path, pipeline.clipped + int(count_clipped_input(model, recording.steps).sum()))
 

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from qlstm.cli.input_files import print_clipped, print_note
 from qlstm.cli.run_files import Task
-from qlstm.engine import Pipeline, open_device
+from qlstm.engine import Builder, Pipeline, open_device
 from qlstm.errors import InvalidInput
 from qlstm.files import check_output, is_wav
 from qlstm.files.audio_steps import AudioSteps
@@ -45,7 +45,7 @@ def run_recordings(tasks: Sequence[Task], model: Model, arguments: argparse.Name
         print(f"Running on {device.info.name}; a model's first run builds its kernels", file=sys.stderr)
     rows = 4 * min(len(tasks), _FILES_AT_ONCE) + 1
     with (
-        closing(Pipeline(device, model, rows=rows, precompile=False)) as pipeline,
+        closing(Pipeline(device, model, rows=rows, precompile=False, builder=Builder(device))) as pipeline,
         tqdm(unit=" s of audio", unit_scale=True, delay=1, leave=False, disable=None) as bar,
     ):
         batch = _Batch(pipeline, arguments, names_rows=len(tasks) > 1 or arguments.inputs[0].is_dir())

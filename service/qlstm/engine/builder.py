@@ -1,92 +1,133 @@
-"""Builds kernels in a child process first, so that a compiler that crashes or hangs cannot end this one.
+"""Builds kernels in child processes first, side by side, so that a compiler that crashes or hangs cannot end this one.
 
-The child leaves its work in the driver's cache, where this process then finds it. An empty file records each build that
-went well, so a start with nothing new to build starts no child.
+Drivers compile one program at a time in a process, so threads would gain nothing. A child leaves its work in the
+driver's cache, where this process then finds it. A small file records each build that went well, so a start with
+nothing new to build starts no child.
 """
 
-import ctypes
 import hashlib
 import logging
+import math
 import os
-import pickle
-import signal
-import subprocess
-import sys
 import threading
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from queue import SimpleQueue
 
-import numpy as np
 import platformdirs
-import pyopencl as cl
 
-from qlstm.engine.device import Device, largest_group
-from qlstm.engine.discovery import DeviceInfo, list_devices
-from qlstm.engine.local_memory import NVIDIA
-from qlstm.engine.operation import BATCH_SHAPE, Variant
+from qlstm.engine.compiler import Build, Compiler, NoDevice
+from qlstm.engine.cores import usable_cores
+from qlstm.engine.device import Device
 from qlstm.errors import DeviceError
 
 log = logging.getLogger(__name__)
 
-PATIENCE_SECONDS = 300  # A child has hung if it finishes no kernel in a whole period of this length.
-
-_COMMAND = (sys.executable, "-P", "-c", f"from {__name__} import main; main()")
-# The child writes only these to its standard output.
-_OPENED, _PROGRESS, _DONE = b"o", b".", b"d"
-_QUOTED_CHARACTERS = 600
-_PR_SET_PDEATHSIG = 1
+_MOST_CHILDREN = 8  # Each has a context on the device, which takes some hundred MB of a GPU's memory.
+_BACKGROUND_NICENESS = 10
 
 
 class BuildStopped(DeviceError):
     """The builder was stopped, which says nothing about the model."""
 
 
-class Build(NamedTuple):
-    """All that a child needs to build a kernel and launch it once. It needs no weights."""
+class Order:
+    """The builds that one caller waits for. Iterating gives each one's index and error, as it ends."""
 
-    source: str
-    name: str
-    options: tuple[str, ...]
-    inline: bool
-    group_size: int
-    buffer_sizes: list[int]
+    def __init__(self, count: int) -> None:
+        self._count, self.cancelled = count, False
+        self.ended: SimpleQueue[tuple[int, DeviceError | None]] = SimpleQueue()
 
-    @classmethod
-    def of(cls, variant: Variant, inline: bool, buffers: Sequence[cl.Buffer]) -> "Build":
-        options, sizes = variant.device.family.build_options, [each.size for each in buffers]
-        return cls(variant.source, variant.files[-1], options, inline, variant.group_size, sizes)
+    def __iter__(self) -> Iterator[tuple[int, DeviceError | None]]:
+        for _ in range(self._count):
+            result = self.ended.get()
+            if self.cancelled:
+                return
+            yield result
+
+    def cancel(self) -> None:
+        """Ends the iteration, and drops the builds that have not begun and that no other order wants."""
+        self.cancelled = True
+        self.ended.put((0, None))
+
+
+@dataclass(eq=False)
+class _Job:
+    key: str
+    build: Build
+    rank: float  # The lowest is built first.
+    waiting: list[tuple[Order, int]] = field(default_factory=list)
+    begun: bool = False
+
+
+@dataclass(eq=False)
+class _Pool:
+    """Jobs of one priority. Each of its threads has a child, and both end when no job is left for them."""
+
+    most_threads: int
+    niceness: int
+    jobs: dict[str, _Job] = field(default_factory=dict)
+    threads: set[threading.Thread] = field(default_factory=set)
+    holds: int = 0  # No job begins while this is above zero.
 
 
 class Builder:
-    """Any thread may use it. Each call has a child of its own, so calls from several threads build side by side."""
+    """Any thread may use it. All models share its children, and equal sources are built once."""
 
     def __init__(self, device: Device) -> None:
         self._info = device.info
         self._records = platformdirs.user_cache_path("qlstm") / "built"
         self._safe: set[str] = set()  # It records good builds even if the cache folder cannot be written.
         self._lock = threading.Lock()
-        self._children: set[subprocess.Popen[bytes]] = set()
+        cores = math.ceil(usable_cores())
+        self.side_by_side = min(cores, _MOST_CHILDREN)
+        self._urgent = _Pool(self.side_by_side, 0)
+        # A low priority does not protect the server from a container's CPU limit, so half of the cores stay free.
+        self._background = _Pool(min(max(cores // 2, 1), _MOST_CHILDREN), _BACKGROUND_NICENESS)
+        self._compilers: set[Compiler] = set()
         self._stopped = False
 
-    def try_first(self, builds: Sequence[Build]) -> None:
-        """Returns once this process can safely make these builds. Raises DeviceError if it cannot."""
-        keyed = {self._key(build): build for build in builds}
-        new = {key: build for key, build in keyed.items() if not self._is_safe(key)}
-        if new and self._try_in_child(list(new.values())):
-            self._safe.update(new)
-            with suppress(OSError):
-                self._records.mkdir(parents=True, exist_ok=True)
-                for key in new:
-                    (self._records / key).touch()
+    def knows(self, build: Build) -> bool:
+        """Whether it went well before, so that this process can make it at once."""
+        return self._is_safe(self._key(build))
+
+    def order(self, builds: Sequence[Build], ranks: Sequence[float], *, urgent: bool) -> Order:
+        """This process can safely make each build that ends without an error. Lower ranks are built first."""
+        order, pool = Order(len(builds)), self._urgent if urgent else self._background
+        keys = [self._key(build) for build in builds]
+        with self._lock:
+            for index, (key, build, rank) in enumerate(zip(keys, builds, ranks, strict=True)):
+                if self._is_safe(key):
+                    order.ended.put((index, None))
+                elif self._stopped:
+                    order.ended.put((index, BuildStopped("the server is stopping")))
+                else:
+                    pool.jobs.setdefault(key, _Job(key, build, rank)).waiting.append((order, index))
+            self._start_threads(pool)
+        return order
+
+    @contextmanager
+    def holding_background(self) -> Iterator[None]:
+        """Leaves the cores to the models that cannot serve yet."""
+        with self._lock:
+            self._background.holds += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._background.holds -= 1
+                self._start_threads(self._background)
 
     def stop(self) -> None:
-        """Ends the children. Calls that wait for one, or would need one later, raise BuildStopped."""
+        """Ends the children. Builds that wait for one, or would need one later, end with BuildStopped."""
         with self._lock:
             self._stopped = True
-            for child in self._children:
-                child.kill()
+            for compiler in self._compilers:
+                compiler.kill()
+            for pool in (self._urgent, self._background):
+                for job in list(pool.jobs.values()):
+                    self._end(pool, job, BuildStopped("the server is stopping"))
 
     def _key(self, build: Build) -> str:
         handle = self._info.handle_for(build.inline)
@@ -96,98 +137,75 @@ class Builder:
     def _is_safe(self, key: str) -> bool:
         return key in self._safe or os.path.exists(self._records / key)
 
-    def _try_in_child(self, builds: list[Build]) -> bool:
-        """Returns False if the child could not use the device, as where a GPU admits only one process."""
-        request = pickle.dumps((os.getpid(), self._info.index, self._info.name, builds))
+    def _start_threads(self, pool: _Pool) -> None:
+        while not pool.holds and len(pool.threads) < min(pool.most_threads, len(pool.jobs)):
+            thread = threading.Thread(target=self._work, args=(pool,), name="qlstm-compiler", daemon=True)
+            thread.start()
+            pool.threads.add(thread)
+
+    def _work(self, pool: _Pool) -> None:
+        compiler: Compiler | None = None
+        while job := self._take(pool):
+            try:
+                compiler = compiler or self._new_compiler(pool)
+                self._record(job, compiler.build(job.build))
+                error = None
+            except Exception as failure:  # Whatever went wrong, those who wait must hear of it.
+                self._close(compiler)
+                compiler, error = None, failure if isinstance(failure, DeviceError) else DeviceError(repr(failure))
+            with self._lock:
+                if isinstance(error, NoDevice):
+                    return self._do_without_child(pool, job, error)
+                self._end(pool, job, error)
+        self._close(compiler)
+
+    def _take(self, pool: _Pool) -> _Job | None:
+        """The next job for this thread. If there is none, the thread leaves the pool."""
         with self._lock:
-            if self._stopped:
-                raise BuildStopped("the server is stopping")
-            pipe, environment = subprocess.PIPE, {"OPENBLAS_NUM_THREADS": "1", **os.environ}
-            # In a session of its own, it does not get the terminal's Ctrl-C.
-            child = subprocess.Popen(
-                _COMMAND, stdin=pipe, stdout=pipe, stderr=pipe, env=environment, start_new_session=True
-            )
-            self._children.add(child)
-        with child:
-            try:
-                progress, said = self._wait_for(child, request)
-            finally:
-                child.kill()
-                with self._lock:
-                    self._children.remove(child)
-        if _DONE in progress:
-            return True
-        if self._stopped:
-            raise BuildStopped("the server is stopping")
-        words, status = " ".join(said.decode(errors="replace").split()), child.returncode
-        if status > 0 and _OPENED not in progress:
+            while not pool.holds and (free := [job for job in pool.jobs.values() if not job.begun]):
+                job = min(free, key=lambda job: job.rank)
+                if job.key in self._safe or all(order.cancelled for order, _ in job.waiting):
+                    self._end(pool, job, None)
+                else:
+                    job.begun = True
+                    return job
+            pool.threads.remove(threading.current_thread())
+            return None
+
+    def _end(self, pool: _Pool, job: _Job, error: DeviceError | None) -> None:
+        if pool.jobs.pop(job.key, None):
+            for order, index in job.waiting:
+                order.ended.put((index, error))
+
+    def _do_without_child(self, pool: _Pool, job: _Job, cause: NoDevice) -> None:
+        """Leaves the job to the pool's other threads. The last thread leaves all jobs to this process."""
+        job.begun = False
+        pool.threads.remove(threading.current_thread())
+        if not pool.threads:
             message = "No child process can use %s, so kernels are built in this one, which a compiler's crash ends: %s"
-            log.warning(message, self._info.name, words[-_QUOTED_CHARACTERS:])
-            return False
-        ending = f"crashed ({signal.strsignal(-status)})" if status < 0 else "failed"
-        quote = f": {words[:_QUOTED_CHARACTERS]}" if words else ""
-        raise DeviceError(f"the compiler of {self._info.name} {ending} on this model's kernels{quote}")
+            log.warning(message, self._info.name, cause)
+            for each in list(pool.jobs.values()):
+                self._end(pool, each, None)
 
-    def _wait_for(self, child: subprocess.Popen[bytes], request: bytes | None) -> tuple[bytes, bytes]:
-        progress = None
-        while True:
-            try:
-                return child.communicate(request, PATIENCE_SECONDS)
-            except subprocess.TimeoutExpired as waited:
-                if waited.output == progress:
-                    raise DeviceError(
-                        f"the compiler of {self._info.name} hung: "
-                        f"it finished none of this model's kernels in {PATIENCE_SECONDS} s"
-                    ) from None
-                request, progress = None, waited.output
+    def _new_compiler(self, pool: _Pool) -> Compiler:
+        try:
+            compiler = Compiler(self._info, pool.niceness)
+        except OSError as error:
+            raise NoDevice(str(error)) from error
+        with self._lock:
+            self._compilers.add(compiler)
+            if self._stopped:
+                compiler.kill()
+        return compiler
 
+    def _close(self, compiler: Compiler | None) -> None:
+        if compiler:
+            with self._lock:
+                self._compilers.remove(compiler)
+            compiler.close()
 
-def compiler_threads(info: DeviceInfo) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(16, info.compute_units))
-
-
-def launch_empty(queue: cl.CommandQueue, kernel: cl.Kernel, group_size: int, buffers: Sequence[cl.Buffer]) -> None:
-    """Runs one group on a batch with no sessions, which stores nothing."""
-    kernel.set_args(BATCH_SHAPE.pack(0, 1, 0, 0, 0, 0, 0, 0), *buffers)
-    cl.enqueue_nd_range_kernel(queue, kernel, (group_size, 1), (group_size, 1)).wait()
-
-
-def main() -> None:
-    """The child process runs this."""
-    # The signal comes when the thread that started the child ends, and that thread waits for the child.
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    parent, index, name, builds = pickle.load(sys.stdin.buffer)
-    if sys.platform == "linux" and os.getppid() != parent:
-        return
-    report = os.dup(1)
-    os.dup2(2, 1)  # What drivers print must go to standard error.
-    try:
-        info = next((each for each in list_devices() if (each.index, each.name) == (index, name)), None)
-        if info is None:
-            sys.exit("the child found no such device")
-        context = info.new_context()
-        os.write(report, _OPENED)
-
-        def compiled(build: Build) -> cl.Kernel:
-            program = cl.Program(context, build.source).build(list(build.options), [info.handle_for(build.inline)])
-            os.write(report, _PROGRESS)
-            return cl.Kernel(program, build.name)
-
-        with compiler_threads(info) as threads:
-            kernels = list(threads.map(compiled, builds))
-        # NVIDIA's driver has finished compiling, and a launch would take the GPU away from the server.
-        if info.platform != NVIDIA:
-            for build, kernel in zip(builds, kernels, strict=True):
-                _launch_on_zeros(cl.CommandQueue(context, info.handle_for(build.inline)), kernel, build)
-                os.write(report, _PROGRESS)
-    except cl.Error as error:
-        sys.exit(str(error))
-    os.write(report, _DONE)
-
-
-def _launch_on_zeros(queue: cl.CommandQueue, kernel: cl.Kernel, build: Build) -> None:
-    if build.group_size <= largest_group(kernel, queue.device):  # If not, the parent builds it for smaller groups.
-        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
-        buffers = [cl.Buffer(queue.context, flags, hostbuf=np.zeros(size, np.uint8)) for size in build.buffer_sizes]
-        launch_empty(queue, kernel, build.group_size, buffers)
+    def _record(self, job: _Job, seconds: float) -> None:
+        self._safe.add(job.key)
+        with suppress(OSError):
+            self._records.mkdir(parents=True, exist_ok=True)
+            (self._records / job.key).write_text(f"{seconds} s for {job.build.name}, {len(job.build.source)} bytes\n")

@@ -86,6 +86,11 @@ class GemmOperation:
         streams = block in self._staged_whole and rows == self._windows == 1 and "USES_BUS" in self._family.defines
         return [Launch(self._by_block[block], groups, rows, rows * self._windows, streams=streams)]
 
+    def first_plan(self, sessions: int, steps: int, sequences: bool) -> list[Launch]:
+        block, rows = list(self._by_block)[1], self._group_rows
+        groups = divide_up(sessions * steps * self._windows, block)
+        return [Launch(self._by_block[block], groups, rows, rows * self._windows)]
+
     def links(self, sessions: int, sequence: bool) -> list[Link]:
         family, depth, base = self._family, self._depth, self.variants[0]
         stride, count = family.stride(depth, self._operand_bytes), sessions * self._windows

@@ -86,6 +86,12 @@ class LstmOperation:
         )
         return [*hoisted, launch._replace(relays=launch.variant.marks_end and not shape.sequence)]
 
+    def first_plan(self, sessions: int, steps: int, sequences: bool) -> list[Launch]:
+        # A sequence's kernel runs single steps too. The shape suits a few sessions on each compute unit.
+        shape = self._best_shape(sequences or steps > 1, 4 * self._device.info.compute_units, False)
+        hoisted = self._arithmetic.input_product.first_plan(sessions, steps, sequences) if shape.sequence else []
+        return [*hoisted, Launch(self._by_shape[shape], shape.groups(sessions), input_reads=shape.team)]
+
     def links(self, sessions: int, sequence: bool) -> list[Link]:
         shape = self._chooser.lone_shape(sequence, sessions)
         own = Link(

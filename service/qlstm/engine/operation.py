@@ -16,6 +16,7 @@ from qlstm.engine.source import Defines, program_source
 # The arguments in kernels/batch.cl's BATCH_ARGUMENTS.
 BATCH_ARGUMENT_COUNT = 7
 BATCH_SHAPE = struct.Struct("8I")  # The first of those arguments
+EMPTY_BATCH = BATCH_SHAPE.pack(0, 1, 0, 0, 0, 0, 0, 0)  # It has no sessions, so a kernel stores nothing.
 NARROW_INPUT, NARROW_OUTPUT, STREAMED_INPUT, RELAYED_INPUT, MARKS_END = 1, 2, 4, 8, 16  # The bits of its `modes` field
 COUNT_BYTES = 4  # The size of a CLIP_COUNT in kernels/batch.cl
 RELAY_BYTES = 512 << 10
@@ -68,6 +69,10 @@ class Variant:
     def source(self) -> str:
         return program_source(self.files, self.defines, self.linked)
 
+    def last_arguments(self, arena: cl.Buffer, spill: cl.Buffer) -> list[cl.Buffer]:
+        """The kernel's arguments after the batch's."""
+        return [*self.constants, *[arena] * self.uses_arena, *[spill] * (self.spill_bytes is not None)]
+
     @cached_property
     def kernel(self) -> cl.Kernel:
         return self._kernel(inline=False)
@@ -115,6 +120,17 @@ class Launcher(Protocol):
 
     def plan(self, sessions: int, steps: int, waiting: bool) -> list[Launch]:
         """The launches for a batch. Each reads what the one before wrote. `waiting` lets groups wait for each other."""
+
+
+@runtime_checkable
+class HasFirstPlan(Protocol):
+    """A launcher that can serve before all its variants are built. Without this, a model waits for them all."""
+
+    def first_plan(self, sessions: int, steps: int, sequences: bool) -> list[Launch]:
+        """As `plan`, with the same few variants for every batch, and no groups that wait for each other.
+
+        `sequences` says whether any of the model's batches can have several steps.
+        """
 
 
 @runtime_checkable

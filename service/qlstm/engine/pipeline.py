@@ -21,7 +21,8 @@ class Pipeline:
     """One thread at a time may drive it. Batches run in the order of their launch.
 
     With `precompile` off, a kernel is built when a batch first needs it, which suits a single run.
-    With a `builder`, the kernels that are precompiled are built in a child process first.
+    With a `builder`, kernels are built side by side in child processes. Precompiling then waits only for the first
+    variants, and the others are built while batches run. `name` is for the log.
     """
 
     depth = 3  # batches in flight
@@ -35,7 +36,9 @@ class Pipeline:
         max_work: int | None = None,
         precompile: bool = True,
         builder: Builder | None = None,
+        name: str = "a model",
     ) -> None:
+        self._name = name
         device.fit_groups(lambda fitted: self._load(fitted, model, rows, max_work, precompile, builder))
 
     def _load(
@@ -62,14 +65,21 @@ class Pipeline:
                 arena_plan=arena_plan,
                 can_fault=not all(signal.quantized for signal in signals),
                 max_work=max_work,
+                sequences=not model.feeds_back,
+                builder=builder,
+                name=self._name,
             )
             if precompile or device.may_limit_groups:
-                self._runner.precompile(builder)
+                self._runner.precompile()
         self.narrow = arena_plan.narrow
         self.clipped = 0  # Values that `quantize` layers have clipped in `run` and `infer`
         self.max_sessions, self.max_work = self._runner.max_sessions, self._runner.max_work
         # The most steps of one session in a batch. A model with a window can run its steps side by side.
         self.max_steps = 1 if model.feeds_back and not model.window else self.max_work
+
+    @property
+    def kernels_building(self) -> int:
+        return self._runner.loader.building
 
     def batch(self, sessions: int, steps: int, narrow_input: bool = False, narrow_output: bool = False) -> Batch:
         """Take a staging slot. Targets must be distinct, and none may be a source in the same batch.

@@ -1,8 +1,9 @@
 """Runs operations in order, and owns their batches' memory, which grows only for a batch larger than all before."""
 
 import logging
+import os
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from time import monotonic
 from typing import NamedTuple, TypeVar
 
@@ -11,9 +12,10 @@ import pyopencl as cl
 
 from qlstm.engine.arena import ArenaPlan, Route
 from qlstm.engine.batch import Batch, StagingSlot, header_bytes
-from qlstm.engine.builder import Build, Builder, compiler_threads, launch_empty
+from qlstm.engine.builder import Builder
 from qlstm.engine.device import Device, device_errors
-from qlstm.engine.operation import COUNT_BYTES, MAILBOX_START, Launch, Launcher, Variant
+from qlstm.engine.loader import Kernel, Loader
+from qlstm.engine.operation import COUNT_BYTES, MAILBOX_START, HasFirstPlan, Launch, Launcher, Variant
 from qlstm.engine.pool import FRESH_ROW, StatePool
 from qlstm.errors import DeviceError, PoolFull
 
@@ -56,6 +58,9 @@ class Runner:
         arena_plan: ArenaPlan = _NO_ARENA,
         can_fault: bool = False,
         max_work: int | None = None,
+        sequences: bool = True,
+        builder: Builder | None = None,
+        name: str = "a model",
     ) -> None:
         self.device, self.queue, self.pool, self.can_fault = device, queue, pool, can_fault
         self.input, self.output = ports
@@ -75,6 +80,12 @@ class Runner:
             raise DeviceError(f"{self.max_work} steps need {self._arena_bytes} bytes each; expected under 4 GB in all")
         self.arena, self._spill = device.buffer(queue, 0), device.buffer(queue, 0)
         self._team_memory = device.buffer(queue, MAILBOX_START + max(v.mail_bytes for v in self._variants))
+        self._sequences, self._has_builder = sequences, builder is not None
+        spills = [variant.spill_bytes or 0 for operation in operations for variant in operation.variants]
+        fresh_row = (FRESH_ROW + 1) * pool.layout.row_bytes if pool else 0
+        self.loader = Loader(device, max(self._arena_bytes, self._team_memory.size, fresh_row, *spills), builder, name)
+        # The kernels that plans may use. None allows all, and each is then built when a batch first needs it.
+        self._usable: frozenset[Kernel] | None = None
         self._next_tag = 0
         self.teams_may_wait = True
         self._pause, self._pause_ends = 0.0, 0.0
@@ -89,7 +100,7 @@ class Runner:
         self._slots = [StagingSlot(self, 1) for _ in range(depth)]
         queue.finish()  # The other queue must not overtake the zeroing of a buffer.
         # Shapes recur, and planning one costs more than launching it.
-        self._batch = lru_cache(maxsize=2048)(partial(Batch, self))
+        self._batch = lru_cache(maxsize=2048)(self._new_batch)
 
     def _default_work(self, widest: int) -> int:
         info = self.device.info
@@ -105,6 +116,8 @@ class Runner:
             )
         if not self.teams_may_wait and monotonic() >= self._pause_ends:
             self._allow_teams(True)
+        if self._usable is not None and self._usable is not self.loader.loaded:
+            self._use_loaded()
         for index, slot in enumerate(self._slots):
             if not slot.taken:
                 if sessions * steps > slot.work:
@@ -113,6 +126,13 @@ class Runner:
                 slot.taken = True
                 return batch
         raise RuntimeError(f"all {len(self._slots)} batches are in flight; release one first")
+
+    def _new_batch(self, slot: StagingSlot, sessions: int, steps: int, modes: int) -> Batch:
+        if self._usable is None and self._has_builder:
+            launches = self.plan(sessions, steps)
+            inline = self.runs_inline(launches, sessions * steps)
+            self.loader.load_if_many([Kernel(launch.variant, inline) for launch in launches])
+        return Batch(self, slot, sessions, steps, modes)
 
     def reserve(self, launches: Sequence[Launch], work: int) -> None:
         """Makes the arena and the spill memory large enough. Batches that were planned before keep the old ones."""
@@ -143,25 +163,35 @@ class Runner:
         return memory
 
     def plan_without_teams(self, sessions: int, steps: int) -> list[Launch]:
-        return [launch for operation, _ in self._routed for launch in operation.plan(sessions, steps, False)]
+        return [launch for operation, _ in self._routed for launch in self._plan_of(operation, sessions, steps, False)]
 
     def plan(self, sessions: int, steps: int) -> list[Launch]:
         return [launch for launch, _ in self.routed_plan(sessions, steps)]
 
     def routed_plan(self, sessions: int, steps: int) -> list[tuple[Launch, Route]]:
-        if self._chain and (whole := self._chain.plan(sessions, steps, False)):
+        if self._chain and (whole := self._chain.plan(sessions, steps, False)) and self._can_use(whole):
             return [(launch, Route()) for launch in whole]
         planned: list[tuple[Launch, Route]] = []
         for operation, route in self._routed:
-            launches = operation.plan(sessions, steps, self.teams_may_wait)
+            launches = self._plan_of(operation, sessions, steps, self.teams_may_wait)
             planned += zip(launches, route.shared_by(len(launches)), strict=True)
         return planned
+
+    def _plan_of(self, operation: Launcher, sessions: int, steps: int, waiting: bool) -> list[Launch]:
+        launches = operation.plan(sessions, steps, waiting)
+        if self._can_use(launches) or not isinstance(operation, HasFirstPlan):
+            return launches
+        return operation.first_plan(sessions, steps, self._sequences)
+
+    def _can_use(self, launches: Sequence[Launch], inline: bool = False) -> bool:
+        return self._usable is None or all((launch.variant, inline) in self._usable for launch in launches)
 
     def runs_inline(self, launches: Sequence[Launch], work: int) -> bool:
         """Whether the batch is over sooner than a processor's other threads would wake up for it."""
         variants = [launch.variant for launch in launches]
         cost = sum(each.step_cost for each in variants)
-        return self._inline_variants.issuperset(variants) and work * cost <= _INLINE_BYTES
+        is_short = self._inline_variants.issuperset(variants) and work * cost <= _INLINE_BYTES
+        return is_short and self._can_use(launches, inline=True)
 
     @property
     def pool_buffer(self) -> cl.Buffer:
@@ -173,8 +203,7 @@ class Runner:
 
     def last_arguments(self, variant: Variant) -> list[cl.Buffer]:
         """The kernel's arguments after the pool."""
-        spill = [] if variant.spill_bytes is None else [self._spill]
-        return [self._team_memory, *variant.constants, *[self.arena] * variant.uses_arena, *spill]
+        return [self._team_memory, *variant.last_arguments(self.arena, self._spill)]
 
     def take_tags(self, count: int) -> int:
         """Reserves `count` tags that no mailbox holds yet. They follow the number that it returns."""
@@ -215,24 +244,43 @@ class Runner:
         self.teams_may_wait = allowed
         self._batch.cache_clear()  # The cached batches hold their old launches.
 
-    def precompile(self, builder: Builder | None = None) -> None:
-        """Build every variant and run it once, because some drivers finish compiling at the first launch."""
-        self.reserve([Launch(variant, 1) for variant in self._variants], 1)
-        rows = self.device.constant(np.array([FRESH_ROW], np.int32))
-        runs = [(each, False) for each in self._variants] + [(each, True) for each in self._inline_variants]
+    def precompile(self) -> None:
+        """After this, no batch builds a kernel. With a builder, only the first variants need to be built by then."""
+        first, wanted = self._first_kernels(), self._kernels_by_need()
+        # Tests choose "first" or "all", so that what runs does not depend on the caches or on time.
+        choice = os.environ.get("QLSTM_VARIANTS")
+        # A group that is too large must be known now, while the model can still be built with smaller ones.
+        if not self._has_builder or self.device.may_limit_groups or choice == "all":
+            self.loader.load(wanted)
+        else:
+            self.loader.load(first)
+            if choice != "first":
+                self.loader.load_in_background([kernel for kernel in wanted if kernel not in self.loader.loaded])
+        self._use_loaded()
 
-        def buffers(variant: Variant) -> list[cl.Buffer]:
-            return [self.arena, self.arena, rows, self.arena, self.pool_buffer, *self.last_arguments(variant)]
+    def _first_kernels(self) -> list[Kernel]:
+        """The fewest that can run any batch."""
+        variants: list[Variant] = []
+        for operation, _ in self._routed:
+            if isinstance(operation, HasFirstPlan):
+                variants += [launch.variant for launch in operation.first_plan(1, 1, self._sequences)]
+            else:
+                variants += operation.variants
+        return [Kernel(variant) for variant in dict.fromkeys(variants)]
 
-        if builder:
-            builder.try_first([Build.of(variant, inline, buffers(variant)) for variant, inline in runs])
-        with compiler_threads(self.device.info) as threads:
-            list(threads.map(lambda variant: self.device.program(variant.source, False), self._variants))
-        for variant, inline in runs:
-            queue = self.inline_queue if inline and self.inline_queue else self.queue
-            launch_empty(
-                queue, variant.inline_kernel if inline else variant.kernel, variant.group_size, buffers(variant)
-            )
+    def _kernels_by_need(self) -> list[Kernel]:
+        """Every kernel that a plan may pick. Those for single steps come first, from few sessions to many."""
+        counts = [1 << power for power in range(self.max_sessions.bit_length())]
+        for_steps = [Kernel(launch.variant) for count in counts for launch in self.plan(count, 1)]
+        inline = [Kernel(variant, inline=True) for variant in self._inline_variants]
+        return list(dict.fromkeys([*for_steps, *inline, *map(Kernel, self._variants)]))
+
+    def _use_loaded(self) -> None:
+        """Only the thread that drives the batches changes their kernels. A batch in flight keeps its launches."""
+        self._usable = self.loader.loaded
+        self._batch.cache_clear()
 
     def close(self) -> None:
+        if vars(self):
+            self.loader.close()
         vars(self).clear()  # A runner and its batches refer to each other, which would keep the memory alive.

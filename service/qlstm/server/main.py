@@ -20,6 +20,7 @@ from qlstm.api.service import Service
 from qlstm.api.transport.peers import SPARE_CONNECTIONS
 from qlstm.api.web_server import BACKLOG, WebServer
 from qlstm.engine import Device, open_device
+from qlstm.engine.cores import usable_cores
 from qlstm.errors import DeviceError, InvalidInput, QlstmError
 from qlstm.server import process
 from qlstm.server.link import Links, connect_directly
@@ -50,9 +51,7 @@ def serve(settings: Settings) -> None:
         _check_exposure(listener, settings)
         process.allow_open_files(limits.max_connections + SPARE_CONNECTIONS + _OTHER_FILES)
         device = open_device(settings.device, settings.kernels)
-        settings = replace(
-            settings, workers=settings.workers or default_workers(device.info.kind, process.usable_cores())
-        )
+        settings = replace(settings, workers=settings.workers or default_workers(device.info.kind, usable_cores()))
         with _open_store(settings) as store, closing(Catalog(device, limits)) as catalog:
             log.info("Keeping sessions in %s", store.location)
             _report_device(catalog.device, chosen=settings.device is not None)

@@ -29,6 +29,9 @@ class Metrics:
         self._stalls_counted = 0
         self.versions = Gauge("qlstm_model_versions", "Model versions on the device", registry=registry)
         self.broken = Gauge("qlstm_models_broken", "Bundles in the folder that did not load", registry=registry)
+        self.kernels_building = Gauge(
+            "qlstm_kernels_building", "Quicker kernels that served models are still waiting for", registry=registry
+        )
         self.rows_used = Gauge("qlstm_pool_rows_used", "Rows in use in the state pool", ["model"], registry=registry)
         self.sessions = Gauge("qlstm_sessions", "Open sessions", registry=registry)
         self.queue = Gauge("qlstm_queue_requests", "Requests accepted and not yet answered", registry=registry)

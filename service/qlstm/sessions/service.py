@@ -440,6 +440,7 @@ class Sessions:
         metrics.answer_bytes.set(table.answers.bytes)
         metrics.versions.set(self.catalog.versions)
         metrics.broken.set(len(self.catalog.broken))
+        metrics.kernels_building.set(self.catalog.kernels_building)
         metrics.rows_used.clear()
         for name, served in self.catalog.current.items():
             metrics.steps.labels(name)  # Prometheus sees no increase in a series that starts above zero.

@@ -51,7 +51,8 @@ class ServedModel:
         )
         quota = limits.quota(self.footprint)
         self.view = ModelView(self.id, self.name, self.version, self.model, quota.max_rows)
-        self.pipeline = Pipeline(device, bundle.model, rows=quota.resident + quota.spare_rows, builder=builder)
+        rows = quota.resident + quota.spare_rows
+        self.pipeline = Pipeline(device, bundle.model, rows, builder=builder, name=self.name)
         self.pool = self.pipeline.pool
         # The shortest time per step so far. It sets the size of the batches that give way.
         self.step_seconds = math.inf
@@ -111,7 +112,9 @@ class Catalog:
         self.device = device
         self.builder = Builder(device)
         self._limits = limits
-        self._building = threading.RLock()
+        self._changing = threading.Lock()
+        # Different versions are built side by side, and each only once.
+        self._build_locks: weakref.WeakValueDictionary[tuple[str, str], threading.Lock] = weakref.WeakValueDictionary()
         self._versions: weakref.WeakValueDictionary[tuple[str, str], ServedModel] = weakref.WeakValueDictionary()
         self.by_id: weakref.WeakValueDictionary[int, ServedModel] = weakref.WeakValueDictionary()
         self._unused: queue.SimpleQueue[tuple[str, str, Pipeline]] = queue.SimpleQueue()
@@ -133,14 +136,18 @@ class Catalog:
         return [served for each in self._versions.valuerefs() if (served := each()) is not None]
 
     @property
+    def kernels_building(self) -> int:
+        return sum(served.pipeline.kernels_building for served in self.loaded_models())
+
+    @property
     def largest_record(self) -> int:
         """The size to expect for a stored session whose model is not known yet."""
         return max((served.footprint.record for served in self.loaded_models()), default=1)
 
     def load(self, bundle: Bundle) -> ServedModel:
         """Makes a bundle the current version of its name. Builds kernels, so keep it off the event loop."""
-        with self._building:
-            served = self._build(bundle)
+        served = self._build(bundle)
+        with self._changing:
             self.current = self.current | {bundle.name: served}
             self.broken = _without(self.broken, bundle.name)
         return served
@@ -154,13 +161,13 @@ class Catalog:
 
     def withdraw(self, name: str) -> bool:
         """Opens no more sessions of this model, and says whether it was served."""
-        with self._building:
+        with self._changing:
             was_served = name in self.current
             self.current, self.broken = _without(self.current, name), _without(self.broken, name)
         return was_served
 
     def note_broken(self, name: str, reason: str) -> None:
-        with self._building:
+        with self._changing:
             self.broken = self.broken | {name: reason}
 
     def unload_unused(self) -> int:
@@ -196,12 +203,15 @@ class Catalog:
         self.find(model.name)
 
     def close(self) -> None:
+        self.builder.stop()
         self.unload_unused()
         for served in list(self._versions.values()):
             served.pipeline.close()
 
     def _build(self, bundle: Bundle) -> ServedModel:
-        with self._building:
+        with self._changing:
+            lock = self._build_locks.setdefault((bundle.name, bundle.version), threading.Lock())
+        with lock, self.builder.holding_background():
             if (served := self.loaded(bundle.name, bundle.version)) is None:
                 served = ServedModel(bundle, self.device, self._limits, self.builder)
                 self._versions[bundle.name, bundle.version] = self.by_id[served.id] = served

@@ -4,6 +4,7 @@ import gc
 import logging
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 
 POLL_SECONDS = 1.0
 COLLECT_POLLS = 30
+_LOADS_AT_ONCE = 4  # Each holds several copies of its weights in memory for a while.
 _SOURCES = (".tflite", ".onnx", ".keras", ".h5")
 
 Stamp = tuple[int, ...]
@@ -66,12 +68,23 @@ class FolderWatcher:
             if path.suffix.lower() == SUFFIX and self._catalog.withdraw(path.stem):
                 log.info("%s was removed; its sessions go on, and no new ones open", path.name, extra=_about(path))
         self._report(self._seen)
-        for path, stamp in self._seen.items():
-            if stamp == before.get(path) and stamp != self._handled.get(path):
-                self._load(path, stamp)
-                self._handled[path] = stamp
-                with self._reporting:
-                    self._catalog.building -= {path.stem} if path.suffix.lower() == SUFFIX else set()
+        if due := [path for path, stamp in self._seen.items() if before.get(path) == stamp != self._handled.get(path)]:
+            self._load_side_by_side(due)
+
+    def _load_side_by_side(self, paths: list[Path]) -> None:
+        builder = self._catalog.builder
+        with builder.holding_background(), ThreadPoolExecutor(_LOADS_AT_ONCE, "qlstm-load") as threads:
+            try:
+                list(threads.map(self._handle, paths))
+            except KeyboardInterrupt:
+                builder.stop()  # The exit must not wait for the compiler.
+                raise
+
+    def _handle(self, path: Path) -> None:
+        self._load(path, self._seen[path])
+        with self._reporting:
+            self._handled[path] = self._seen[path]
+            self._catalog.building -= {path.stem} if path.suffix.lower() == SUFFIX else set()
 
     def _report_arrivals(self, stop: threading.Event) -> None:
         """A build holds up the polls, and a bundle that arrives meanwhile must not be called unknown."""
