@@ -7,7 +7,7 @@ import pytest
 
 from qlstm import model as m
 from qlstm import reference, wire
-from qlstm.engine import FRESH_ROW, Device, Pipeline, layers
+from qlstm.engine import FRESH_ROW, Builder, Device, Pipeline, layers
 from qlstm.model import Graph, Model, Signal
 from random_models import random_codes, random_float_lstm, random_integer_dense, random_integer_lstm, random_matrix
 
@@ -40,6 +40,15 @@ def integer_model():
     lstm = random_integer_lstm(rng, 21, 40, 9, peephole=True)
     context = m.Context(input=replace(lstm.input, size=7), output=lstm.input)
     return Model([context, lstm, random_integer_dense(rng, lstm.output, 35)])
+
+
+def test_the_first_variants_stand_in_until_the_chain_is_built(chaining, monkeypatch):
+    monkeypatch.setenv("QLSTM_VARIANTS", "first")
+    model, x = integer_model(), random_codes(np.random.default_rng(0), (7, 3, 7))
+    pipeline = Pipeline(chaining, model, rows=16, builder=Builder(chaining))
+    assert not is_chained(pipeline, 7, 1) or chaining.may_limit_groups
+    for steps in (1, 3):
+        np.testing.assert_array_equal(pipeline.infer(x[:, :steps]), reference.run(model, x[:, :steps]))
 
 
 def test_codes_are_exact_under_any_chunking(chaining):

@@ -36,6 +36,7 @@ def checked_variants(pipeline):
     return {launch.variant for shape in SHAPES for launch in pipeline._runner.plan(*shape)}
 
 
+@pytest.mark.slow
 def test_batches_build_nothing_and_take_up_the_variants_that_arrive(device, builder, monkeypatch):
     with builder.holding_background():
         pipeline = Pipeline(device, MODEL, 256, builder=builder)

@@ -246,6 +246,7 @@ class Runner:
 
     def precompile(self) -> None:
         """After this, no batch builds a kernel. With a builder, only the first variants need to be built by then."""
+        self.reserve([Launch(variant, 1) for variant in self._variants], 1)  # One step must never lack memory.
         first, wanted = self._first_kernels(), self._kernels_by_need()
         # Tests choose "first" or "all", so that what runs does not depend on the caches or on time.
         choice = os.environ.get("QLSTM_VARIANTS")
