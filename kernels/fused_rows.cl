@@ -4,6 +4,13 @@
 
 #define POSITIONS (LANES == 1 ? 1 : 4)  // that a convolution sums at once, since each addition waits for the last
 
+// A sum's loads of weights start together in runs, and wait for the memory once.
+#ifdef DEEP_LOADS  // the group may be alone on its compute unit, with no other work to fill the wait
+#define IN_RUNS _Pragma("unroll 16")
+#else
+#define IN_RUNS _Pragma("unroll 4")
+#endif
+
 // Stores the channels from `first` on, of a row that has `size`.
 INLINE void store_channels(const floats x, SHARED float *row, const int first, const int size) {
     if (size % LANES == 0 || first + LANES <= size) {
@@ -57,7 +64,7 @@ INLINE void convolve(SHARED float *to, SHARED const float *from, global const fl
         }
         ROLLED for (int y = 0; y < y_taps; ++y)
             ROLLED for (int x = 0; x < x_taps; ++x)
-                _Pragma("unroll 4") for (int k = 0; k < channels; ++k) {
+                IN_RUNS for (int k = 0; k < channels; ++k) {
                     const int tap = (y * x_taps + x) * channels + k;
                     const floats factor = LOAD(weights + tap * groups * outputs + channel);
                     EACH(p, POSITIONS) {
@@ -85,7 +92,7 @@ INLINE floats open_gate(const float slope, const floats x) {
 // Adds `h` times the weights of `count` gates to their totals. `weights` is [cell of h, gate, cell].
 INLINE void add_recurrent(floats *totals, const int count, SHARED const float *h, global const float *weights,
                           const int gates, const int cells) {
-    _Pragma("unroll 4") for (int k = 0; k < cells; ++k)
+    IN_RUNS for (int k = 0; k < cells; ++k)
         EACH(gate, 4) if (gate < count) totals[gate] += h[k] * LOAD(weights + (k * gates + gate) * cells);
 }
 

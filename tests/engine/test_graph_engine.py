@@ -45,7 +45,9 @@ def test_a_random_graph_equals_the_reference_in_any_batch_and_chunking(each_devi
         output, states = in_pieces(pipeline, x, [])
         expect_reference(model, output, x)
         for found, whole in zip(in_pieces(pipeline, x[-2:], [1, 3]), (output, states), strict=True):
-            np.testing.assert_array_equal(found, whole[-2:])
+            # The single step of a model that feeds back has kernels of its own, which may round differently.
+            tolerance = 2e-5 * feeds_back
+            np.testing.assert_allclose(found.view("f4"), whole[-2:].view("f4"), rtol=tolerance, atol=tolerance)
 
 
 def test_every_operator_equals_its_function(each_device):
@@ -151,17 +153,6 @@ def test_an_infinity_is_a_fault_only_in_state_codes_or_output(each_device, steps
     output, finite = pipeline.run(np.full(7, FRESH_ROW), pipeline.pool.allocate(7), x)
     assert finite.tolist() == [True, False, False, False, False, False, True]
     expect_reference(pipeline.model, output[finite], x[finite])
-
-
-def test_a_loop_takes_one_step_a_batch(device):
-    graph = Graph()
-    total = graph.state([0.0])
-    graph.keep(total, following := total + graph.input("x", 1))
-    graph.output("total", following)
-    pipeline = Pipeline(device, graph.model(), rows=2, precompile=False)
-    assert pipeline.infer(np.ones((1, 4, 1), np.float32)).ravel().tolist() == [1, 2, 3, 4]
-    with pytest.raises(ValueError, match="2 steps of a session; expected up to 1"):
-        pipeline.batch(1, 2)
 
 
 def test_memory_grows_with_the_batches_while_others_are_in_flight(device):

@@ -62,6 +62,18 @@ def test_a_slow_model_that_feeds_back_runs_chunks_and_sequences_in_the_same_full
     assert sizes == [(201, 1), (101, 1), (1, 1)]
 
 
+def test_a_model_that_feeds_back_shares_batches_among_short_rows_and_runs_long_ones_in_full_pieces():
+    scheduler, budget, sizes = Scheduler(), BatchBudget(512, 512, 512, prefers_single_steps=True), []
+    for chunk in range(200):
+        scheduler.add(chunk, "model", budget, 1, 1 + chunk % 2)
+    for recording in range(40):
+        scheduler.add(f"long {recording}", "model", budget, 1, 10 + 16 * (recording == 0))
+    while plan := scheduler.next():
+        sizes.append((plan.sessions, plan.steps))
+        scheduler.done(plan, 10 * PIECE_SECONDS)
+    assert sizes == [(200, 1), (40, 1), (100, 1), *[(40, 1)] * 9, (1, 16)]
+
+
 def test_short_chunks_run_whole_and_together_without_waiting_for_a_piece():
     scheduler, budget = Scheduler(), BatchBudget(4096, 10**5)
     scheduler.add("long", "model", budget, 1, 10**5)

@@ -7,7 +7,7 @@ import numpy as np
 from qlstm import reference
 from qlstm.engine import Pipeline, open_device
 from qlstm.model import Context, Dequantize, IntegerActivation, IntegerSoftmax, Model, Quantize, Signal
-from random_graphs import random_graph
+from random_graphs import random_graph, random_loops
 from random_models import random_codes, random_integer_dense, random_integer_lstm
 
 device = open_device("oclgrind", "portable")
@@ -34,6 +34,9 @@ for seed, feeds_back, window in [(0, False, None), (1, True, None), (2, False, N
     x = rng.normal(size=(2, 4, model.input.size)).astype(np.float32)
     pipeline = Pipeline(device, model, rows=4, max_work=4, precompile=False)
     np.testing.assert_allclose(pipeline.infer(x), reference.run(model, x), rtol=2e-5, atol=2e-5)
+model, x = random_loops(0), rng.normal(size=(2, 6, 43)).astype(np.float32)
+pipeline = Pipeline(device, model, rows=4, max_work=6, precompile=False)
+np.testing.assert_allclose(pipeline.infer(x), reference.run(model, x), rtol=2e-5, atol=2e-5)
 device.family = replace(device.family, chains=True)
 dense = random_integer_dense(rng, plain.output, 33)
 scaled = Dequantize(input=dense.output, output=Signal(33))

@@ -136,3 +136,55 @@ def random_graph(seed, feeds_back):
     for index, value in enumerate(values[1:]):
         graph.output(f"value {index}", value)
     return graph.model()
+
+
+def random_loops(seed):
+    """States that pack delay lines, states of states and true loops in a random order. Every state is an output."""
+    grower = _Grower(rng := np.random.default_rng(seed))
+    graph, values, number = grower.graph, grower.values, grower.number
+    states = [graph.state(rng.normal(size=size)) for size in (40, 17)]
+    packed, free, feeds = graph.concatenate(states), list(rng.permutation(57)), {}
+
+    def take(count):
+        return np.array([free.pop() for _ in range(count)])
+
+    def feed(places, value):
+        feeds.update({place: value[index : index + 1] for index, place in enumerate(places)})
+
+    def line(places, value):
+        feed(places, graph.concatenate([packed[places[value.shape[0] :]], value]))
+
+    def delays():
+        width, depth = number(1, 3), number(2, 5)
+        line(places := take(width * depth), graph.map("Tanh", grower.wire(width)))
+        feed(branch := take(2), packed[rng.choice(places, 2)])  # These have fresh values of their own.
+        return packed[np.append(places, branch)]
+
+    def circle():
+        places = take(4)
+        feed(places, packed[places[[1, 2, 0, 0]]])
+        return packed[places]
+
+    def loop():
+        width, depth = number(1, 3), number(1, 3)
+        places = take(width * depth)
+        mixed = graph.window(graph.map("Sin", packed[places] + grower.wire(width * depth)), width * depth + 4)
+        mixed = graph.overlap_add(mixed, 3)
+        mixed = graph.apply(random_rnn(rng, grower.choice(*CELL_GATES), 3, 5), mixed)
+        line(places, mixed[:width])
+        return mixed
+
+    def recurrence():
+        return graph.apply(random_rnn(rng, grower.choice(*CELL_GATES), 2, 3, rows=2, length=2), grower.wire(8))
+
+    makers = [delays, circle, loop, recurrence]
+    for index in rng.permutation(len(makers)):
+        values.append(makers[index]().reshape(-1))
+    feed(take(3), graph.concatenate([values[0][:2], [0.5]]))
+    feed(rest := take(len(free)), values[-1][np.arange(len(rest)) % values[-1].shape[0]])
+    following = graph.concatenate([feeds[place] for place in range(57)])
+    graph.keep(states[0], following[:40])
+    graph.keep(states[1], following[40:])
+    for index, value in enumerate([packed, *values[2:]]):
+        graph.output(f"value {index}", value)
+    return graph.model()

@@ -62,7 +62,7 @@ def _features(graph: Graph, spectrum: Value) -> dict[str, Value]:
 def _running_mean(fresh: Array) -> Rnn:
     """A GRU of one cell for each value, whose update gate is constant and whose candidate is the input.
 
-    `Graph.state` would allow a batch only one step of a session. The gate comes from a bias, which no precision rounds.
+    With `Graph.state`, a live frame would take a batch for each step. The gate is a bias, which no precision rounds.
     """
     tensors = {
         "input_weights": [[0], [0], [1]],

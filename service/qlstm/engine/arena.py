@@ -1,5 +1,6 @@
 """Shares memory among values that are not needed at the same time."""
 
+import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
@@ -51,6 +52,17 @@ class NarrowTypes(NamedTuple):
     output: str | None = None
 
 
+class SequencePlan(NamedTuple):
+    """A model's second schedule, in which only what is on a loop waits for the step before."""
+
+    routed: Sequence[tuple[Launcher, Route]]  # Its tiled operations are those of the first schedule.
+    min_steps: int
+    max_sessions: float = math.inf
+
+    def takes(self, sessions: int, steps: int) -> bool:
+        return steps >= self.min_steps and sessions <= self.max_sessions
+
+
 class ArenaPlan(NamedTuple):
     routes: Sequence[Route] = (Route(),)  # one for each operation
     bytes_per_step: int = 0
@@ -59,3 +71,4 @@ class ArenaPlan(NamedTuple):
     # The chain replaces all operations for single steps, and for any other batch that it has a plan for.
     chain: Launcher | None = None
     counters: int = 0  # The number of kernels that count clipped values
+    sequences: SequencePlan | None = None

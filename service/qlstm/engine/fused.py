@@ -1,13 +1,13 @@
 """kernels/fused.cl on the host: writes out a kernel's stages, and lays out its constants and its work memory."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from qlstm.engine.arena import NarrowTypes, plan_places
 from qlstm.engine.device import Device
-from qlstm.engine.families import round_up
+from qlstm.engine.families import divide_up, round_up
 from qlstm.engine.operation import LINK_BYTES, Launch, Link, Variant, item_group_size, item_groups
 from qlstm.engine.schedule import Argument, FunctionCall, Fused, Home, Value
 from qlstm.engine.source import C_TYPES, Define, literal
@@ -25,8 +25,19 @@ def _put_for(result: Value) -> str:
     return {Home.OUTPUT: "PUT_OUTPUT", Home.STATE_AFTER: "PUT_STATE"}.get(result.home, "PUT")
 
 
+def _group_size(device: Device, values: int, is_loop: bool) -> int:
+    """A loop's steps wait for each other, so it gets a work-item for each value if the device allows."""
+    if not is_loop:
+        return item_group_size(device, values)
+    family = device.family
+    return family.warp_size * min(family.max_warps, divide_up(values, family.warp_size))
+
+
 class FusedOperation:
-    """`arena` holds the place of each value that passes between kernels, and `counters` the kernels that quantize."""
+    """`arena` holds the place of each value that passes between kernels.
+
+    A step has `counters` counts of clipped values. If the kernel quantizes, `own_counter` says which is its own.
+    """
 
     def __init__(
         self,
@@ -35,12 +46,14 @@ class FusedOperation:
         arena: Mapping[Value, int],
         row_bytes: int,
         narrow: NarrowTypes,
-        counters: Sequence[Fused],
+        counters: int,
+        own_counter: int,
     ) -> None:
         self._device, self._kernel, self._arena = device, kernel, arena
         family, turns = device.family, kernel.values()
         values = {value for turn in turns for value in turn}
-        self._work, work_bytes = plan_places(turns, {v: 4 * v.size for v in values if v.home is Home.WORK})
+        sizes = {value: 4 * value.size for value in values if value.home is Home.WORK}
+        self._work, work_bytes = plan_places([kernel.carried, *turns, kernel.carried], sizes)
         tally_place = work_bytes + _VECTOR_BYTES
         self._work_bytes = work_bytes = tally_place + _VECTOR_BYTES * kernel.quantizes
         spills = work_bytes > (family.local_bytes if family.is_cpu else min(family.local_bytes, _MAX_LOCAL_BYTES))
@@ -51,7 +64,7 @@ class FusedOperation:
         stages = ["; \\\n    ".join(map(self._text, stage)) for stage in kernel.stages]
         defines: dict[str, Define] = {
             "STAGES": "; \\\n    NEXT_STAGE; \\\n    ".join(stages),
-            "GROUP_SIZE": item_group_size(device, max(value.size for value in values)),
+            "GROUP_SIZE": _group_size(device, max(value.size for value in values), kernel.is_loop),
             "LANES": family.lanes,
             "NATIVE_CURVES": family.defines.get("NATIVE_CURVES", False),
             "WORK_SIZE": work_bytes // 4,
@@ -61,12 +74,10 @@ class FusedOperation:
             "IN_ORDER": kernel.in_order,
             "ROW_BYTES": row_bytes * any(v.home in (Home.STATE_BEFORE, Home.STATE_AFTER) for v in values),
         }
+        if kernel.is_loop and device.info.kind == "gpu":
+            defines["DEEP_LOADS"] = True
         if kernel.quantizes:
-            defines |= {
-                "COUNTERS": len(counters),
-                "OWN_COUNTER": counters.index(kernel),
-                "TALLY_PLACE": tally_place // 4,
-            }
+            defines |= {"COUNTERS": counters, "OWN_COUNTER": own_counter, "TALLY_PLACE": tally_place // 4}
         for home, dtype in zip((Home.INPUT, Home.OUTPUT), narrow, strict=True):
             if dtype and any(value.home is home for value in values):
                 defines[f"NARROW_{home.name}_TYPE"] = C_TYPES[dtype]

@@ -1,5 +1,6 @@
 """What each kind of layer becomes: a tiled operation if it is heavy, else stages of a fused kernel, or just labels."""
 
+from contextlib import nullcontext
 from functools import singledispatch
 
 import numpy as np
@@ -12,7 +13,7 @@ from qlstm.engine.integer_lstm import integer_arithmetic
 from qlstm.engine.integer_softmax import IntegerSoftmaxOperation
 from qlstm.engine.lstm import LstmOperation
 from qlstm.engine.schedule import Argument, FunctionCall, Value
-from qlstm.engine.stages import Site
+from qlstm.engine.stages import Pace, Site
 from qlstm.engine.tiled_rnn import tiled_rnn
 from qlstm.errors import InvalidModel
 from qlstm.model import Array, Signal, Tensor
@@ -34,30 +35,51 @@ def lower(layer: model.Layer, reads: Array, site: Site) -> Value | Array:
 
 @lower.register
 def _(layer: model.IntegerLstm, reads: Array, site: Site) -> Value:
-    arithmetic = integer_arithmetic(site.device, layer)
-    return site.tiled(LstmOperation(site.device, layer, site.place, arithmetic), layer, reads)
+    device, place = site.device, site.place
+    return site.tiled(lambda: LstmOperation(device, layer, place, integer_arithmetic(device, layer)), layer, reads)
 
 
 @lower.register
 def _(layer: model.FloatLstm, reads: Array, site: Site) -> Value:
-    arithmetic = float_arithmetic(site.device, layer, site.place)
-    return site.tiled(LstmOperation(site.device, layer, site.place, arithmetic), layer, reads)
+    device, place = site.device, site.place
+    return site.tiled(lambda: LstmOperation(device, layer, place, float_arithmetic(device, layer, place)), layer, reads)
 
 
 @lower.register
 def _(layer: model.IntegerDense, reads: Array, site: Site) -> Value:
-    return site.tiled(integer_gemm(site.device, layer.gemm), layer, reads)
+    return site.tiled(lambda: integer_gemm(site.device, layer.gemm), layer, reads)
 
 
 @lower.register
 def _(layer: model.IntegerSoftmax, reads: Array, site: Site) -> Value:
-    return site.tiled(IntegerSoftmaxOperation(site.device, layer), layer, reads)
+    return site.tiled(lambda: IntegerSoftmaxOperation(site.device, layer), layer, reads)
 
 
 def _is_heavy(layer: model.Layer) -> bool:
     weights = layer.tensors["weights"].values
     uses = layer.output.size // len(weights)
     return weights.size >= (TILED_WEIGHTS // 8 if uses >= _MANY_USES else TILED_WEIGHTS)
+
+
+def _checked_if_heavy(layer: model.Layer, result: Value, site: Site) -> Value:
+    """A heavy layer on a loop is a stage, but an infinite result must fail the step as it does in a tiled kernel."""
+    return site.schedule.pointwise("CHECKED", [result.labels]) if _is_heavy(layer) else result
+
+
+def heavy_multiplications(layer: model.Layer) -> int:
+    """Those of a step that a tiled kernel would do, if the layer were on no loop."""
+    if isinstance(layer, model.FloatDense | model.Conv1d | model.Conv2d):
+        is_tiled = _is_heavy(layer) and getattr(layer, "groups", 1) == 1
+        return is_tiled * layer.output.size * int(layer.tensors["weights"].values[0].size)
+    if isinstance(layer, model.Rnn):
+        return (_weight_count(layer) >= TILED_WEIGHTS) * _weight_count(layer) * layer.rows * layer.length
+    if isinstance(layer, model.Fourier) and not fourier.has_fast_transform(layer.points):
+        return layer.points * layer.output.size
+    return 0
+
+
+def _weight_count(layer: model.Rnn) -> int:
+    return sum(layer.tensors[name].values.size for name in ("input_weights", "recurrent_weights"))
 
 
 def _reshaped(layer: model.Layer, *shape: int) -> dict[str, Tensor]:
@@ -85,21 +107,21 @@ def _labels(lowered: Value | Array) -> Array:
 
 @lower.register
 def _(layer: model.FloatDense, reads: Array, site: Site) -> Value:
-    if _is_heavy(layer):
-        return site.tiled(float_dense(site.device, layer), layer, reads)
+    if _is_heavy(layer) and site.pace is not Pace.LOOP:
+        return site.tiled(lambda: float_dense(site.device, layer), layer, reads)
     tensors = _reshaped(layer, 1, 1, -1)
     same = model.Conv2d(
         input=layer.input, output=layer.output, tensors=tensors, size=(1, 1), activation=layer.activation
     )
-    return site.convolve(same, reads)
+    return _checked_if_heavy(layer, site.convolve(same, reads), site)
 
 
 @lower.register
 def _(layer: model.Conv1d, reads: Array, site: Site) -> Value:
     _, taps, channels = layer.tensors["weights"].values.shape
     length = layer.pad_before + reads.size // channels + layer.pad_after
-    if _is_heavy(layer) or length * channels > MAX_SIGNAL_SIZE:
-        return site.tiled(convolution(site.device, layer), layer, reads)
+    if (_is_heavy(layer) and site.pace is not Pace.LOOP) or length * channels > MAX_SIGNAL_SIZE:
+        return site.tiled(lambda: convolution(site.device, layer), layer, reads)
     padded = np.pad(reads, (layer.pad_before * channels, layer.pad_after * channels), constant_values=ZERO)
     same = model.Conv2d(
         input=Signal(padded.size),
@@ -110,7 +132,7 @@ def _(layer: model.Conv1d, reads: Array, site: Site) -> Value:
         dilation=(1, layer.dilation),
         activation=layer.activation,
     )
-    return site.convolve(same, padded)
+    return _checked_if_heavy(layer, site.convolve(same, padded), site)
 
 
 @lower.register
@@ -143,18 +165,25 @@ def _(layer: model.Fourier, reads: Array, site: Site) -> Value | Array:
 
 @lower.register
 def _(layer: model.Rnn, reads: Array, site: Site) -> Value:
-    weight_count = sum(layer.tensors[name].values.size for name in ("input_weights", "recurrent_weights"))
-    if weight_count >= TILED_WEIGHTS and (operation := tiled_rnn(site.device, layer, site.place)):
-        return site.tiled(operation, layer, reads)
-    schedule, rows, length, cells = site.schedule, layer.rows, layer.length, layer.cells
+    may_tile = _weight_count(layer) >= TILED_WEIGHTS and site.pace is not Pace.LOOP
+    if may_tile and (operation := site.shared(lambda: tiled_rnn(site.device, layer, site.place))):
+        return site.schedule.tiled(operation, reads, "float32", layer.output.size, "float32")
+    rows, length = layer.rows, layer.length
     given, start = np.split(reads.reshape(rows, -1), [length * (layer.inputs + layer.masked)], axis=1)
     given = given.reshape(rows, length, -1)
     tensors = {"weights": layer.tensors["input_weights"]}
     tensors |= {"bias": layer.tensors["bias"]} if "bias" in layer.tensors else {}
-    terms = schedule.in_work(_labels(_product(tensors, given[..., : layer.inputs], site)))
+    products = _labels(_product(tensors, given[..., : layer.inputs], site))
+    with site.schedule.loop() if layer.carried and site.pace is Pace.LONG else nullcontext():
+        return _recurrence(layer, products, start, given[..., -1], site)
+
+
+def _recurrence(layer: model.Rnn, products: Array, start: Array, mask: Array, site: Site) -> Value:
+    schedule, rows, length, cells = site.schedule, layer.rows, layer.length, layer.cells
+    terms = schedule.in_work(products)
     if layer.carried:
         start = site.carried_state("state", rows * layer.state_size).labels
-    pointers = [terms, schedule.in_work(start), schedule.in_work(given[..., -1]) if layer.masked else terms]
+    pointers = [terms, schedule.in_work(start), schedule.in_work(mask) if layer.masked else terms]
     result = schedule.work(layer.output.size)
     reset = schedule.work(rows * cells) if layer.cell == "gru_reset_before" else result
     weights = layer.tensors["recurrent_weights"].real().T
@@ -172,28 +201,16 @@ def _(layer: model.Rnn, reads: Array, site: Site) -> Value:
     return result
 
 
-def _recall(layer: model.Context | model.State, name: str, kept: int, reads: Array, site: Site) -> Value:
-    schedule, dtype = site.schedule, layer.input.dtype
-    source, result = schedule.finished(reads, dtype), schedule.value(layer.output.size, dtype)
-    before, after = site.state(name, kept, dtype), site.next_state(name, kept, dtype)
-    read = "FROM_INPUT" if source is schedule.input else "COPY"
-    schedule.add(
-        FunctionCall("RECALL", read, result, result.size, source, source.size, before, after, kept),
-        cost=8 * (result.size + kept),
-    )
-    return result
-
-
 @lower.register
 def _(layer: model.State, reads: Array, site: Site) -> Value:
-    return _recall(layer, "value", reads.size, reads, site)
+    return site.recall("value", reads.size, reads, reads.size)
 
 
 @lower.register
 def _(layer: model.Context, reads: Array, site: Site) -> Value | Array:
-    if not site.single_steps:
-        return _recall(layer, "context", layer.kept, reads, site)
-    window = np.concatenate([site.state("context", layer.kept, layer.input.dtype).labels, reads])
+    if not site.steps_in_order:
+        return site.recall("context", layer.kept, reads, layer.output.size, layer.input.dtype)
+    window = np.concatenate([site.carried_state("context", layer.kept, layer.input.dtype).labels, reads])
     site.keep("context", window[-layer.kept :], layer.input.dtype)
     return window
 
@@ -201,8 +218,8 @@ def _(layer: model.Context, reads: Array, site: Site) -> Value | Array:
 @lower.register
 def _(layer: model.OverlapAdd, reads: Array, site: Site) -> Value | Array:
     schedule, hop = site.schedule, layer.output.size
-    if site.single_steps:
-        earlier = np.pad(site.state("overlap", layer.kept).labels, (0, hop), constant_values=ZERO)
+    if site.steps_in_order:
+        earlier = np.pad(site.carried_state("overlap", layer.kept).labels, (0, hop), constant_values=ZERO)
         total = site.apply("Add", earlier, reads).labels
         site.keep("overlap", total[hop:])
         return total[:hop]

@@ -68,8 +68,10 @@ class Pipeline:
         self.narrow = arena_plan.narrow
         self.clipped = 0  # Values that `quantize` layers have clipped in `run` and `infer`
         self.max_sessions, self.max_work = self._runner.max_sessions, self._runner.max_work
-        # The most steps of one session in a batch. A model with a window can run its steps side by side.
-        self.max_steps = 1 if model.feeds_back and not model.window else self.max_work
+        # Whether a few steps are quicker one by one, since a batch of several takes many more launches.
+        self.prefers_single_steps = model.feeds_back and not model.window
+        # The most steps of one session in a batch
+        self.max_steps = 1 if self.prefers_single_steps and not arena_plan.sequences else self.max_work
 
     def batch(self, sessions: int, steps: int, narrow_input: bool = False, narrow_output: bool = False) -> Batch:
         """Take a staging slot. Targets must be distinct, and none may be a source in the same batch.

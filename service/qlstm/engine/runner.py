@@ -64,8 +64,13 @@ class Runner:
         self._variants = [variant for operation in operations for variant in operation.variants]
         if arena_plan.chain:
             self._variants = [*arena_plan.chain.variants, *(each for each in self._variants if not each.single_steps)]
+        self._sequences = arena_plan.sequences
+        second = [each for each, _ in self._sequences.routed if each not in operations] if self._sequences else []
+        # Only the second schedule launches these.
+        self.sequence_variants = [variant for operation in second for variant in operation.variants]
+        self._variants += self.sequence_variants
         self._arena_bytes, self.rounds, self.narrow = arena_plan.bytes_per_step, arena_plan.rounds, arena_plan.narrow
-        widest = max(1, self._arena_bytes // 2, *(operation.bytes_per_step for operation in operations))
+        widest = max(1, self._arena_bytes // 2, *(operation.bytes_per_step for operation in (*operations, *second)))
         self.max_work = max_work or self._default_work(widest)
         self.max_sessions = min(self.max_work, pool.capacity) if pool else self.max_work
         self.counters = arena_plan.counters
@@ -142,8 +147,12 @@ class Runner:
         self.bound.clear()
         return memory
 
+    def _schedule(self, sessions: int, steps: int) -> Sequence[tuple[Launcher, Route]]:
+        return self._sequences.routed if self._sequences and self._sequences.takes(sessions, steps) else self._routed
+
     def plan_without_teams(self, sessions: int, steps: int) -> list[Launch]:
-        return [launch for operation, _ in self._routed for launch in operation.plan(sessions, steps, False)]
+        routed = self._schedule(sessions, steps)
+        return [launch for operation, _ in routed for launch in operation.plan(sessions, steps, False)]
 
     def plan(self, sessions: int, steps: int) -> list[Launch]:
         return [launch for launch, _ in self.routed_plan(sessions, steps)]
@@ -152,7 +161,7 @@ class Runner:
         if self._chain and (whole := self._chain.plan(sessions, steps, False)):
             return [(launch, Route()) for launch in whole]
         planned: list[tuple[Launch, Route]] = []
-        for operation, route in self._routed:
+        for operation, route in self._schedule(sessions, steps):
             launches = operation.plan(sessions, steps, self.teams_may_wait)
             planned += zip(launches, route.shared_by(len(launches)), strict=True)
         return planned

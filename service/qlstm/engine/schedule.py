@@ -1,6 +1,7 @@
 """A model's work as the device does it: tiled operations, and between them kernels fused from many short stages."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -70,8 +71,14 @@ class Fused:
     stages: list[Sequence[FunctionCall]] = field(default_factory=list)  # a stage's calls do not depend on each other
     operators: set[str] = field(default_factory=set)
     cost: int = 0  # The time of a step, in multiplications of a matrix product
-    in_order: bool = False  # see IN_ORDER in kernels/fused.cl
+    carried: list[Value] = field(default_factory=list)  # These stay in the work memory from one step to the next.
+    is_loop: bool = False  # It holds only what is on a loop, so the time of one step is what counts.
     quantizes: bool = False  # If so, it counts the values that it clips.
+
+    @property
+    def in_order(self) -> bool:
+        """See IN_ORDER in kernels/fused.cl."""
+        return bool(self.carried)
 
     def values(self) -> list[list[Value]]:
         """The values that each stage reads or writes."""
@@ -115,6 +122,17 @@ class Schedule:
         if self.open.stages:
             self.kernels.append(self.open)
             self.open = Fused()
+
+    @contextmanager
+    def loop(self) -> Iterator[None]:
+        """The stages that are added meanwhile get a kernel to themselves, and pass their values in its work memory."""
+        self.end_kernel()
+        self.open.is_loop = True
+        yield
+        for stage in self.open.values():
+            for value in stage:
+                value.pinned |= value.kernel is self.open
+        self.end_kernel()
 
     def tiled(self, operation: Launcher, labels: Array, dtype: str, size: int, result_dtype: str) -> Value:
         reads, writes = self.finished(labels, dtype), self.value(size, result_dtype, Home.ARENA)

@@ -1,7 +1,11 @@
 """The stages that layers are made of: operators, reductions, products and state."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from itertools import count
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -19,6 +23,21 @@ _SHORT_ROW = 32  # One work-item reduces this many values.
 _MAX_PARTS = 256  # A row is reduced in at most this many parts, one for each work-item.
 _FUNCTION_COST = 32  # A function such as exp takes as long as this many multiplications of a matrix product.
 
+T = TypeVar("T")
+
+
+class Pace(Enum):
+    """How a layer's stages meet the steps of a batch."""
+
+    SINGLE = auto()  # A batch has one step, so the previous state is always in the pool.
+    SHORT = auto()  # Few launches matter most, so a recurrence makes its whole kernel take the steps in order.
+    LONG = auto()  # A recurrence gets a kernel of its own, and all else runs the steps side by side.
+    LOOP = auto()  # The layer is on a loop, all of which must stay in the open kernel.
+
+
+class LoopTooHeavy(Exception):
+    """A loop does not fit one fused kernel, so the model must take one step of a session in each batch."""
+
 
 @dataclass(frozen=True)
 class Site:
@@ -27,10 +46,28 @@ class Site:
     device: Device
     schedule: Schedule
     place: StatePlace
-    single_steps: bool  # A batch has one step, so the previous state is always in the pool.
+    pace: Pace
+    # The layer's tiled operations, which the model's schedules share. Each schedule asks for them in the same order.
+    operations: list[Any] = field(default_factory=list)
+    # Where the state's values lie, in elements from its offset. None means that they lie in order.
+    scattered: Array | None = None
+    _asked: Iterator[int] = field(default_factory=count)
+    _carried: dict[str, Value] = field(default_factory=dict)
 
-    def tiled(self, operation: Launcher, layer: Layer, labels: Array) -> Value:
-        return self.schedule.tiled(operation, labels, layer.input.dtype, layer.output.size, layer.output.dtype)
+    @property
+    def steps_in_order(self) -> bool:
+        """Whether the step before has ended when this one starts."""
+        return self.pace in (Pace.SINGLE, Pace.LOOP)
+
+    def shared(self, build: Callable[[], T]) -> T:
+        if self.pace is Pace.LOOP:
+            raise LoopTooHeavy
+        if (index := next(self._asked)) == len(self.operations):
+            self.operations.append(build())
+        return cast(T, self.operations[index])
+
+    def tiled(self, build: Callable[[], Launcher], layer: Layer, labels: Array) -> Value:
+        return self.schedule.tiled(self.shared(build), labels, layer.input.dtype, layer.output.size, layer.output.dtype)
 
     def state(self, name: str, size: int, dtype: str = "float32") -> Value:
         """The state as it is when the batch starts."""
@@ -39,19 +76,38 @@ class Site:
     def next_state(self, name: str, size: int, dtype: str = "float32") -> Value:
         return self.schedule.value(size, dtype, Home.STATE_AFTER, self.place.offsets[name])
 
-    def carried_state(self, name: str, size: int) -> Value:
+    @property
+    def _order(self) -> tuple[Argument, Argument]:
+        """The arguments with which kernels/fused_history.cl finds the state's values."""
+        return ("IN_TURN", 0) if self.scattered is None else ("BY_TABLE", self.scattered)
+
+    def recall(self, name: str, kept: int, labels: Array, size: int, dtype: str = "float32") -> Value:
+        """`size` values of a stream, from `kept` before this step's `labels` on. It waits for no other step."""
+        schedule = self.schedule
+        source, result = schedule.finished(labels, dtype), schedule.value(size, dtype)
+        state = self.state(name, kept, dtype), self.next_state(name, kept, dtype)
+        read = "FROM_INPUT" if source is schedule.input else "COPY"
+        call = FunctionCall("RECALL", read, result, size, source, source.size, *state, kept, *self._order)
+        schedule.add(call, cost=8 * (size + kept))
+        return result
+
+    def carried_state(self, name: str, size: int, dtype: str = "float32") -> Value:
         """The state as the previous step left it. The open kernel must `keep` it too."""
-        if self.single_steps:
-            return self.state(name, size)
-        result = self.schedule.work(size)
-        self.schedule.add(
-            FunctionCall("RESUME", result, size, self.state(name, size), self.next_state(name, size)), cost=size
-        )
-        self.schedule.open.in_order = True
+        schedule, before = self.schedule, self.state(name, size, dtype)
+        if self.pace is Pace.SINGLE:
+            return before
+        result, self._carried[name] = schedule.work(size), schedule.work(size)
+        schedule.open.carried.append(self._carried[name])
+        schedule.add(FunctionCall("RESUME", result, size, self._carried[name], before, *self._order), cost=size)
         return result
 
     def keep(self, name: str, labels: Array, dtype: str = "float32") -> None:
-        self.schedule.pointwise("COPY", [labels], self.next_state(name, labels.size, dtype))
+        schedule, after = self.schedule, self.next_state(name, labels.size, dtype)
+        if self.pace is Pace.SINGLE:
+            schedule.pointwise("COPY", [labels], after)
+        else:
+            call = FunctionCall("CARRY", schedule.in_work(labels), after.size, self._carried[name], after, *self._order)
+            schedule.add(call, cost=8 * after.size)
 
     def apply(self, operator: str, *operands: Array) -> Value:
         """Applies an operator of the operator table."""

@@ -7,7 +7,7 @@ import numpy as np
 from qlstm.engine.arena import ALIGNMENT, ArenaPlan, Route
 from qlstm.engine.device import Device
 from qlstm.engine.families import round_up
-from qlstm.engine.lowering import lower_model
+from qlstm.engine.lowering import lower_for_windows
 from qlstm.engine.operation import Launch, Launcher, StatePlace, Variant, item_group_size, item_groups
 from qlstm.engine.pool import RowLayout
 from qlstm.engine.source import C_TYPES, Defines
@@ -17,8 +17,9 @@ from qlstm.model import Model, Signal
 def lower_windowed(device: Device, model: Model, place: StatePlace) -> tuple[list[Launcher], ArenaPlan]:
     """As `lower_model`. The windows, their outputs and the layers' state all lie in the arena."""
     window, inner = model.window or 1, model.with_window(None)
-    span, scratch = 1 if model.feeds_back else window, RowLayout(inner)
-    layers, arena_plan = lower_model(device, inner, scratch.places, may_chain=False)
+    scratch = RowLayout(inner)
+    layers, arena_plan = lower_for_windows(device, inner, scratch.places, window)
+    span = arena_plan.rounds.step
     fresh = np.zeros(scratch.row_bytes, np.uint8)
     state = inner.fresh_state()
     for padded, packed in scratch.spans:
@@ -47,7 +48,7 @@ def lower_windowed(device: Device, model: Model, place: StatePlace) -> tuple[lis
         for reads, writes, between in arena_plan.routes
     ]
     routes = [Route(writes=inputs), *routes, Route(reads=outputs)]
-    return operations, ArenaPlan(routes, total, range(0, window, span), counters=arena_plan.counters)
+    return operations, ArenaPlan(routes, total, arena_plan.rounds, counters=arena_plan.counters)
 
 
 class _Mover:

@@ -185,7 +185,10 @@ class Batches:
             self._live_until = now + _LIVE_SECONDS
         elif now < self._live_until:
             piece_width = max(int(PIECE_SECONDS / model.step_seconds), MIN_PIECE_WORK)
-        budget = BatchBudget(model.pipeline.max_sessions, model.pipeline.max_work, model.pipeline.max_steps)
+        pipeline = model.pipeline
+        budget = BatchBudget(
+            pipeline.max_sessions, pipeline.max_work, pipeline.max_steps, pipeline.prefers_single_steps
+        )
         for run in runs:
             sessions, steps, _ = run.inputs.shape
             is_wide = piece_width is not None and sessions * steps > piece_width

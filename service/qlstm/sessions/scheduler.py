@@ -20,7 +20,8 @@ class BatchBudget(NamedTuple):
 
     sessions: int
     work: int  # sessions x steps
-    steps: int = PIECE_STEPS  # 1 for a model that feeds back
+    steps: int = PIECE_STEPS  # 1 for a model with a loop that is too heavy for one kernel
+    prefers_single_steps: bool = False  # If so, a short row takes a batch for each step.
 
     @property
     def width(self) -> int:
@@ -28,7 +29,7 @@ class BatchBudget(NamedTuple):
 
     def stride(self, steps: int) -> int:
         """How many steps of a short row each batch takes. It is 0 for a long row, which runs in pieces."""
-        if self.steps == 1:
+        if self.steps == 1 or (self.prefers_single_steps and steps <= SHORT_STEPS):
             return 1
         return steps if steps <= min(SHORT_STEPS, self.steps, self.width) else 0
 
@@ -45,11 +46,12 @@ class RunPart(Generic[T]):
     steps: int
     is_short: bool  # If not, it runs in pieces.
     position: int = 0
+    fills_batch: bool = False  # Its pieces take all such parts that wait, however long one step of them takes.
 
     @property
     def stride(self) -> int:
         """The steps of its next batch, if it is short."""
-        return 0 if not self.is_short else 1 if self.budget.steps == 1 else self.steps - self.position
+        return min(self.budget.stride(self.steps), self.steps - self.position) if self.is_short else 0
 
 
 class BatchPlan(NamedTuple, Generic[T]):
@@ -65,8 +67,9 @@ class Scheduler(Generic[T]):
 
     Short rows of one length share a batch, which holds no more work than one of single steps.
 
-    Where a batch holds only one step, each step of a sequence lines up among the single steps and shares their batches.
-    Such a model cannot run in pieces, since even its smallest batch may take longer than a piece should.
+    A model that feeds back takes short rows a step at a time, so rows of all those lengths share its batches. Even its
+    smallest batch may take longer than a piece should, so its pieces get fewer steps, but never fewer sessions. Where a
+    batch holds only one step, the steps of a sequence line up among the single steps too.
     """
 
     def __init__(self) -> None:
@@ -82,8 +85,10 @@ class Scheduler(Generic[T]):
         """With a `piece_width` the run gives way: however short it is, it runs in pieces of that many sessions."""
         stride = 0 if piece_width else budget.stride(steps)
         width = min(budget.width // max(stride, 1), piece_width or sessions)
+        fills_batch = budget.prefers_single_steps and not (stride or piece_width)
         for first in range(0, sessions, width):
-            self._line_up(RunPart(run, model, budget, first, min(width, sessions - first), steps, stride > 0))
+            count = min(width, sessions - first)
+            self._line_up(RunPart(run, model, budget, first, count, steps, stride > 0, fills_batch=fills_batch))
 
     def remove(self, runs: Container[T]) -> None:
         """Plans no more for these runs. A part of theirs that is in flight comes back with `done`."""
@@ -101,7 +106,8 @@ class Scheduler(Generic[T]):
         self._piece_in_flight, self._piece_is_due = True, False
         head = self._sequences[0]
         work = min(self._piece_work.get(head.model, MIN_PIECE_WORK), head.budget.work)
-        parts, sessions = self._take(self._sequences, min(work, head.budget.sessions))
+        room = head.budget.width if head.fills_batch else min(work, head.budget.sessions)
+        parts, sessions = self._take(self._sequences, room)
         left = min(part.steps - part.position for part in parts)
         return BatchPlan(parts, sessions, min(max(work // sessions, 1), PIECE_STEPS, head.budget.steps, left))
 
@@ -144,12 +150,12 @@ class Scheduler(Generic[T]):
     @staticmethod
     def _take(queue: deque[RunPart[T]], room: int) -> tuple[list[RunPart[T]], int]:
         """Takes the oldest part, and then those of its model and stride while they fit."""
-        taken = [queue.popleft()]
-        sessions = taken[0].sessions
+        head = queue.popleft()
+        taken, sessions = [head], head.sessions
         passed = []
         while queue and sessions + queue[0].sessions <= room:
             part = queue.popleft()
-            if part.model == taken[0].model and part.stride == taken[0].stride:
+            if part.model == head.model and part.stride == head.stride and part.fills_batch == head.fills_batch:
                 taken.append(part)
                 sessions += part.sessions
             else:

@@ -181,7 +181,7 @@ class _Stepping:
         slots, are_even = self.slots[chosen], not count_nonzero(self.lengths != self.lengths[0])
         buffered, lengths, size = self.buffered[chosen], self.lengths[chosen], self.size
         # A short row whose steps each take a batch of their own is joined once, and not for each batch.
-        are_even &= self.model.pipeline.max_steps > 1 or self.width > SHORT_STEPS
+        are_even &= not self.model.pipeline.prefers_single_steps or self.width > SHORT_STEPS
         self.model.tails.reserve(slots)
         tails = self.model.tails.before(values, slots, buffered)
         chunks = (
