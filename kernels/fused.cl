@@ -52,20 +52,26 @@ KERNEL fused(BATCH_ARGUMENTS, global const uchar *RESTRICT constants, global uch
 #endif
     const uint all_steps = batch.sessions * batch.steps;
     const bool stalled = ROW_BYTES && FOUND_STALL();
-#if IN_ORDER
-    EACH_ITEM(session, batch.sessions) for (uint time = 0; time < batch.steps; ++time) {
-        const uint step = session * batch.steps + time;
-#else
-    EACH_ITEM(step, all_steps) {
-        const uint session = step / batch.steps, time = step % batch.steps;
-#endif
+    // An item is all the steps of a session, or one of them.
+    const uint items = IN_ORDER ? batch.sessions : all_steps;
+    EACH_ITEM(item, items) {
+        const uint session = IN_ORDER ? item : item / batch.steps;
 #if ROW_BYTES
+        // The rows' numbers may lie in the host's memory, so they are not read again for each step.
         global uchar *source_row = SOURCE_STATE(session), *target_row = TARGET_STATE(session);
 #endif
-        int faults = 0, clipped = 0;
-        START_TALLY();
-        STAGES;
-        if (faults) REPORT_FAULT(session, time);
-        END_STEP();
+#if IN_ORDER
+        for (uint time = 0; time < batch.steps; ++time) {
+            const uint step = session * batch.steps + time;
+#else
+        {
+            const uint step = item, time = item % batch.steps;
+#endif
+            int faults = 0, clipped = 0;
+            START_TALLY();
+            STAGES;
+            if (faults) REPORT_FAULT(session, time);
+            END_STEP();
+        }
     }
 }

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pyopencl as cl
 import pytest
 
 from qlstm import reference
@@ -83,6 +84,21 @@ def test_caches_in_one_state_are_no_loop_and_fail_the_step_that_fills_them(devic
     x = np.full((3, 9, 1), 2, np.float32)
     x[1, 0] = x[2, 8] = 0
     assert pipeline.run(np.full(3, FRESH_ROW), pipeline.pool.allocate(3), x)[1].tolist() == [True, False, False]
+
+
+def test_after_a_stall_neither_a_loop_nor_a_delay_line_stores_state(device):
+    graph = Graph()
+    state = graph.state([0.0, 0.0])
+    graph.keep(state, graph.concatenate([x := graph.input("x", 1), state[1:] + x]))
+    graph.output("state", state)
+    pipeline = Pipeline(device, graph.model(), rows=2, precompile=False)
+    runner, batch, target = pipeline._runner, pipeline.batch(1, 3), pipeline.pool.allocate(1)
+    cl.enqueue_fill_buffer(runner.queue, runner._team_memory, np.ones(1, np.uint8), 0, 1)  # A team has given up.
+    batch.source[:], batch.target[:], batch.input[:] = FRESH_ROW, target, 2
+    batch.launch()
+    assert not pipeline.pool.read(target).any()
+    batch.release()  # This runs it again.
+    assert pipeline.pool.read(target).view(np.float32).tolist() == [[2, 6]]
 
 
 def test_a_heavy_matrix_on_a_loop_is_a_stage_whose_infinity_fails_the_step(device, monkeypatch):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from qlstm import reference
-from qlstm.engine import FRESH_ROW, Pipeline
+from qlstm.engine import FRESH_ROW, Pipeline, lowering
 from qlstm.engine.runner import MAX_WORK
 from qlstm.model import Context, Embedding, Graph, Model, Signal
 from random_graphs import random_graph
@@ -55,8 +55,10 @@ def test_a_precompiled_model_whose_batches_count_whole_windows(device):
     np.testing.assert_array_equal(pipeline.infer(x), reference.run(model, x))
 
 
-@pytest.mark.parametrize("feeds_back", [False, True])
-def test_only_filled_steps_can_fault_and_only_their_own_session(each_device, feeds_back):
+@pytest.mark.parametrize(("feeds_back", "in_rounds"), [(False, False), (True, False), (True, True)])
+def test_only_filled_steps_can_fault_and_only_their_own_session(each_device, monkeypatch, feeds_back, in_rounds):
+    if in_rounds:
+        monkeypatch.setattr(lowering, "_MAX_WINDOW_BYTES", -1)
     graph = Graph()
     x = graph.input("x", 1)
     if feeds_back:
