@@ -1,7 +1,8 @@
 """Time one step of a full-size recogniser's encoder: `python -m benchmarks.encoder BUNDLE... [--peer]`.
 
 Each contender takes feature frames in pinned memory, gathers its state from scattered rows of a pool, and gives the
-encoder's output in pinned memory. The peer is PyTorch in fp16 in a CUDA graph. Each time is the middle of three medians.
+encoder's output in pinned memory. The peer is PyTorch in fp16 in a CUDA graph.
+Each time is the middle of three medians.
 """
 
 from __future__ import annotations

@@ -140,7 +140,11 @@ def integer_gemm(device: Device, spec: GemmSpec) -> GemmOperation:
         name, offset = "FIXED_POINT_STAGE", stage.zero_point
     elif isinstance(stage, IntegerStage | FloatStage):
         name, offset = "INTEGER_STAGE" if isinstance(stage, IntegerStage) else "FLOAT_STAGE", stage.offset
-    channels = [bias, *(stage.columns(outputs) if stage else [np.zeros(outputs, np.int32)] * 2), np.int32([offset])]
+    channels = [
+        bias,
+        *(stage.columns(outputs) if stage else [np.zeros(outputs, np.int32)] * 2),
+        np.array([offset], np.int32),
+    ]
     lowest, highest = stage.bounds if stage else (0, 0)
     defines: Defines = {
         "WEIGHT_ZERO_POINT": weight_zero_point,

@@ -54,13 +54,14 @@ class LstmOperation:
         self._device, self._arithmetic = device, arithmetic
         offsets = {"CELL_OFFSET": "cell_state", "STATE_OFFSET": "output_state", "IDLE_OFFSET": "idle_steps"}
         own = {macro: place.offsets[name] for macro, name in offsets.items() if name in place.offsets}
-        settings, numbers = {**arithmetic.scaling, **own}, list[int]()
+        settings: Defines = {**arithmetic.scaling, **own}
+        numbers: list[int] = []
         if has_twin:
             settings, numbers = as_settings(settings, arithmetic.tables.nbytes // 4)
         self._constants = [
             device.constant(np.concatenate([family.pack(m, operand_bytes) for m in arithmetic.matrices])),
             device.constant(np.concatenate([family.pad_channels(values) for values in arithmetic.channels])),
-            device.constant(np.append(arithmetic.tables.view(np.int32), np.int32(numbers))),
+            device.constant(np.append(arithmetic.tables.view(np.int32), np.array(numbers, np.int32))),
         ]
         sizes = {"INPUT": layer.input.size, "STATE": layer.output.size, "HIDDEN": layer.cells}
         self._defines: Defines = {

@@ -74,8 +74,13 @@ class Pipeline:
         self.narrow = arena_plan.narrow
         self.clipped = 0  # Values that `quantize` layers have clipped in `run` and `infer`
         self.max_sessions, self.max_work = self._runner.max_sessions, self._runner.max_work
-        # The most steps of one session in a batch. A model with a window can run its steps side by side.
-        self.max_steps = 1 if model.feeds_back and not model.window else self.max_work
+        # Whether a few steps are quicker one by one, since a batch of several takes many more launches.
+        self.prefers_single_steps = model.feeds_back and not model.window
+
+    @property
+    def max_steps(self) -> int:
+        """The most steps of one session in a batch. It may rise when more kernels are built."""
+        return 1 if self.prefers_single_steps and not self._runner.has_second_schedule else self.max_work
 
     @property
     def kernels_building(self) -> int:

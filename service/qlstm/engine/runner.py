@@ -45,6 +45,17 @@ class Port(NamedTuple):
         return self.size * np.dtype(self.dtype).itemsize
 
 
+def _first_kernels(operations: Sequence[Launcher], sequences: bool) -> list[Kernel]:
+    """The fewest with which the operations can run any batch."""
+    variants: list[Variant] = []
+    for operation in operations:
+        if isinstance(operation, HasFirstPlan):
+            variants += [launch.variant for launch in operation.first_plan(1, 1, sequences)]
+        else:
+            variants += operation.variants
+    return [Kernel(variant) for variant in dict.fromkeys(variants)]
+
+
 class Runner:
     def __init__(
         self,
@@ -70,8 +81,12 @@ class Runner:
         if arena_plan.chain:
             needed = (each for each in self._variants if not (each.single_steps and arena_plan.chain_takes_all_steps))
             self._variants = [*arena_plan.chain.variants, *needed]
+        self._sequences, self._first_takes_sequences = arena_plan.sequences, sequences
+        second = [each for each, _ in self._sequences.routed] if self._sequences else []
+        self._variants += [variant for each in second if each not in operations for variant in each.variants]
+        self._needed_for_second = _first_kernels(second, True)
         self._arena_bytes, self.rounds, self.narrow = arena_plan.bytes_per_step, arena_plan.rounds, arena_plan.narrow
-        widest = max(1, self._arena_bytes // 2, *(operation.bytes_per_step for operation in operations))
+        widest = max(1, self._arena_bytes // 2, *(operation.bytes_per_step for operation in (*operations, *second)))
         self.max_work = max_work or self._default_work(widest)
         self.max_sessions = min(self.max_work, pool.capacity) if pool else self.max_work
         self.counters = arena_plan.counters
@@ -81,8 +96,8 @@ class Runner:
             raise DeviceError(f"{self.max_work} steps need {self._arena_bytes} bytes each; expected under 4 GB in all")
         self.arena, self._spill = device.buffer(queue, 0), device.buffer(queue, 0)
         self._team_memory = device.buffer(queue, MAILBOX_START + max(v.mail_bytes for v in self._variants))
-        self._sequences, self._has_builder = sequences, builder is not None
-        spills = [variant.spill_bytes or 0 for operation in operations for variant in operation.variants]
+        self._has_builder = builder is not None
+        spills = [variant.spill_bytes or 0 for operation in (*operations, *second) for variant in operation.variants]
         fresh_row = (FRESH_ROW + 1) * pool.layout.row_bytes if pool else 0
         self.loader = Loader(device, max(self._arena_bytes, self._team_memory.size, fresh_row, *spills), builder, name)
         # The kernels that plans may use. None allows all, and each is then built when a batch first needs it.
@@ -163,8 +178,19 @@ class Runner:
         self.bound.clear()
         return memory
 
+    @property
+    def has_second_schedule(self) -> bool:
+        """Whether the model has a schedule for sequences, and enough of its kernels are built."""
+        return bool(self._sequences) and (self._usable is None or self._usable.issuperset(self._needed_for_second))
+
+    def _schedule(self, sessions: int, steps: int) -> Sequence[tuple[Launcher, Route]]:
+        if self._sequences and self._sequences.takes(sessions, steps) and self.has_second_schedule:
+            return self._sequences.routed
+        return self._routed
+
     def plan_without_teams(self, sessions: int, steps: int) -> list[Launch]:
-        return [launch for operation, _ in self._routed for launch in self._plan_of(operation, sessions, steps, False)]
+        routed = self._schedule(sessions, steps)
+        return [launch for operation, _ in routed for launch in self._plan_of(operation, sessions, steps, False)]
 
     def plan(self, sessions: int, steps: int) -> list[Launch]:
         return [launch for launch, _ in self.routed_plan(sessions, steps)]
@@ -173,7 +199,7 @@ class Runner:
         if self._chain and (whole := self._chain.plan(sessions, steps, False)) and self._can_use(whole):
             return [(launch, Route()) for launch in whole]
         planned: list[tuple[Launch, Route]] = []
-        for operation, route in self._routed:
+        for operation, route in self._schedule(sessions, steps):
             launches = self._plan_of(operation, sessions, steps, self.teams_may_wait)
             planned += zip(launches, route.shared_by(len(launches)), strict=True)
         return planned
@@ -182,7 +208,7 @@ class Runner:
         launches = operation.plan(sessions, steps, waiting)
         if self._can_use(launches) or not isinstance(operation, HasFirstPlan):
             return launches
-        return operation.first_plan(sessions, steps, self._sequences)
+        return operation.first_plan(sessions, steps, self._first_takes_sequences)
 
     def _can_use(self, launches: Sequence[Launch], inline: bool = False) -> bool:
         return self._usable is None or all((launch.variant, inline) in self._usable for launch in launches)
@@ -248,7 +274,8 @@ class Runner:
     def precompile(self) -> None:
         """After this, no batch builds a kernel. With a builder, only the first variants need to be built by then."""
         self.reserve([Launch(variant, 1) for variant in self._variants], 1)  # One step must never lack memory.
-        first, wanted = self._first_kernels(), self._kernels_by_need()
+        first = _first_kernels([operation for operation, _ in self._routed], self._first_takes_sequences)
+        wanted = self._kernels_by_need()
         # Tests choose "first" or "all", so that what runs does not depend on the caches or on time.
         choice = os.environ.get("QLSTM_VARIANTS")
         # A group that is too large must be known now, while the model can still be built with smaller ones.
@@ -260,22 +287,12 @@ class Runner:
                 self.loader.load_in_background([kernel for kernel in wanted if kernel not in self.loader.loaded])
         self._use_loaded()
 
-    def _first_kernels(self) -> list[Kernel]:
-        """The fewest that can run any batch."""
-        variants: list[Variant] = []
-        for operation, _ in self._routed:
-            if isinstance(operation, HasFirstPlan):
-                variants += [launch.variant for launch in operation.first_plan(1, 1, self._sequences)]
-            else:
-                variants += operation.variants
-        return [Kernel(variant) for variant in dict.fromkeys(variants)]
-
     def _kernels_by_need(self) -> list[Kernel]:
         """Every kernel that a plan may pick. Those for single steps come first, from few sessions to many."""
         counts = [1 << power for power in range(self.max_sessions.bit_length())]
         for_steps = [Kernel(launch.variant) for count in counts for launch in self.plan(count, 1)]
         inline = [Kernel(variant, inline=True) for variant in self._inline_variants]
-        return list(dict.fromkeys([*for_steps, *inline, *map(Kernel, self._variants)]))
+        return list(dict.fromkeys([*for_steps, *inline, *self._needed_for_second, *map(Kernel, self._variants)]))
 
     def _use_loaded(self) -> None:
         """Only the thread that drives the batches changes their kernels. A batch in flight keeps its launches."""
