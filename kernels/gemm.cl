@@ -6,6 +6,9 @@
 #ifndef SPAN
 #define SPAN DEPTH  // how much of the depth is staged at a time
 #endif
+#ifndef SPLITS
+#define SPLITS 1  // warps that share the depth of a tile, so that few steps keep more of the device busy
+#endif
 #ifndef WEIGHT_ZERO_POINT
 #define WEIGHT_ZERO_POINT 0  // if set, one more tile holds ones, which sums each step's operands
 #endif
@@ -60,9 +63,32 @@ INLINE void multiply_block(const batch_shape batch, global const uchar *input_bu
     }
 }
 
+// Assumes a SPAN of the whole depth, no WEIGHT_ZERO_POINT, and a group for every WARPS / SPLITS tiles.
+#define GROUP_TILES (WARPS / SPLITS)
+#define PART_DEPTH ROUND_UP(DIVIDE_UP(DEPTH, SPLITS), CHUNK)
+INLINE void multiply_split(const batch_shape batch, global const uchar *input_buffer, global uchar *output_buffer,
+                           global uchar *flag_buffer, global uchar *pool, global const weight *weights,
+                           global const NUMBER *channels, local operand *block, local sums *parts, const int first) {
+    const int unit = WARP % GROUP_TILES, split = WARP / GROUP_TILES, start = split * PART_DEPTH;
+    const int wanted_tile = get_group_id(1) * GROUP_TILES + unit, tile = min(wanted_tile, TILES - 1);
+    sums total[PLANES][SLOTS] = {{0}};
+    if (split == 0) start_tile(total, channels, tile);
+    STAGE_SPAN(0);
+    SYNC();
+    multiply(total, TILE_WEIGHTS(tile, start), block + start, STRIDE,
+             PART_DEPTH * SPLITS == DEPTH ? PART_DEPTH : min(PART_DEPTH, DEPTH - start), 0);
+    add_parts(total, parts, unit, GROUP_TILES, split, SPLITS, true);
+    if (split == 0 && wanted_tile < TILES)
+        finish_tile(batch, output_buffer, flag_buffer, pool, channels, total, tile, first);
+}
+
 KERNEL gemm(BATCH_ARGUMENTS, global const weight *RESTRICT weights, global const NUMBER *RESTRICT channels) {
     LOCAL_ARRAY(operand, block, BLOCK * STRIDE);
-#if LINKED
+#if SPLITS > 1
+    local sums parts[(WARPS - GROUP_TILES) * PLANES * SLOTS * WARP_SIZE];
+    multiply_split(batch, input_buffer, output_buffer, flag_buffer, pool, weights, channels, block, parts,
+                   GROUP_INDEX * BLOCK);
+#elif LINKED
     ROLLED for (int first = 0; first < ALL_WINDOWS; first += BLOCK) {
         multiply_block(batch, input_buffer, output_buffer, flag_buffer, pool, team_memory, weights, channels, block,
                        first);

@@ -108,17 +108,7 @@ INLINE void project(WEIGHT_SPACE const weight *weights, global const NUMBER *cha
                      part_depth * SPLITS == HIDDEN_DEPTH ? part_depth : min(part_depth, HIDDEN_DEPTH - start), 0);
         }
 #if SPLITS > 1
-#define PART(split, plane, slot) \
-    parts[((((split) - 1) * units + unit) * PLANES * SLOTS + (plane) * SLOTS + (slot)) * WARP_SIZE + LANE]
-        if (busy && split > 0)
-            EACH(plane, PLANES)
-                EACH(slot, SLOTS) PART(split, plane, slot) = total[plane][slot];
-        SYNC();
-        if (busy && split == 0) {
-            EACH(other, SPLITS - 1)
-                EACH(plane, PLANES)
-                    EACH(slot, SLOTS) total[plane][slot] += PART(other + 1, plane, slot);
-        }
+        add_parts(total, parts, unit, units, split, SPLITS, busy);
 #endif
         if (busy && split == 0) {
             finish_sums(total, channels, PROJECTION_BIAS, tile);

@@ -30,13 +30,8 @@ INLINE split_value split(const uint bits) {
     return parts;
 }
 
-typedef struct {
-    split_value of[4];
-} fragment;
-
-INLINE fragment fragment_of(const uint4 bits) {
-    const fragment parts = {{split(bits.x), split(bits.y), split(bits.z), split(bits.w)}};
-    return parts;
+INLINE void split_four(__private split_value *parts, const uint4 bits) {
+    parts[0] = split(bits.x), parts[1] = split(bits.y), parts[2] = split(bits.z), parts[3] = split(bits.w);
 }
 
 #define SPLIT_MMA(sums, a, a_part, b, b_part)                                                                          \
@@ -44,23 +39,6 @@ INLINE fragment fragment_of(const uint4 bits) {
             : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                               \
             : "r"((a)[0].a_part), "r"((a)[1].a_part), "r"((a)[2].a_part), "r"((a)[3].a_part), "r"((b)[0].b_part),      \
               "r"((b)[1].b_part))
-
-// Adds one chunk of a tile, times that of a pair of slots, to `total`.
-#define PAIR_TURNS 1
-INLINE void multiply_pair(sums total[PLANES][SLOTS], const fragment a[4], const uint4 operands, const int pair,
-                          const int only_turn) {
-    const fragment b = fragment_of(operands);
-    EACH(planes, 2) {
-        // An mma cuts its sums off where it should round, so each chunk starts from zero and is added here.
-        float part[4] = {0};
-        EACH(turn, 2) SPLIT_MMA(part, a[2 * turn + planes].of, rest, b.of + 2 * turn, high);
-        EACH(turn, 2) SPLIT_MMA(part, a[2 * turn + planes].of, high, b.of + 2 * turn, rest);
-        EACH(turn, 2) SPLIT_MMA(part, a[2 * turn + planes].of, high, b.of + 2 * turn, high);
-        EACH(index, 4) {
-            if (2 * pair + index % 2 < SLOTS) total[2 * planes + index / 2][2 * pair + index % 2] += part[index];
-        }
-    }
-}
 
 // Adds the tile's weights times the block's operands to `total`. Assumes that CHUNK divides `depth`.
 INLINE void multiply(sums total[PLANES][SLOTS], WEIGHT_SPACE const weight *tile, SHARED const operand *block,
@@ -75,9 +53,23 @@ INLINE void multiply(sums total[PLANES][SLOTS], WEIGHT_SPACE const weight *tile,
 #pragma unroll 4
 #endif
     for (int k = 0; k < depth; k += CHUNK, fragments += 4 * WARP_SIZE) {
-        fragment a[4];
-        EACH(index, 4) a[index] = fragment_of(fragments[index * WARP_SIZE]);
-        EACH(pair, PAIRS) multiply_pair(total, a, *(SHARED const uint4 *)(mine + 8 * pair * stride + k), pair, 0);
+        split_value a[4][4];
+        EACH(index, 4) split_four(a[index], fragments[index * WARP_SIZE]);
+        EACH(pair, PAIRS) {
+            split_value b[4];
+            split_four(b, *(SHARED const uint4 *)(mine + 8 * pair * stride + k));
+            EACH(fragment, 2) {
+                // An mma cuts its sums off where it should round, so each chunk starts from zero and is added here.
+                float part[4] = {0};
+                EACH(turn, 2) SPLIT_MMA(part, a[2 * turn + fragment], rest, b + 2 * turn, high);
+                EACH(turn, 2) SPLIT_MMA(part, a[2 * turn + fragment], high, b + 2 * turn, rest);
+                EACH(turn, 2) SPLIT_MMA(part, a[2 * turn + fragment], high, b + 2 * turn, high);
+                EACH(index, 4) {
+                    if (2 * pair + index % 2 < SLOTS)
+                        total[2 * fragment + index / 2][2 * pair + index % 2] += part[index];
+                }
+            }
+        }
     }
 }
 
@@ -96,16 +88,12 @@ INLINE void mma(__private sums *upper, __private sums *lower, const uint4 a, con
 #endif
 }
 
-typedef uint4 fragment;
-INLINE fragment fragment_of(const uint4 bits) { return bits; }
-
 // Adds one of the two turns of a chunk of a tile, times that of a pair of slots, to `total`.
-#define PAIR_TURNS 2
-INLINE void multiply_pair(sums total[PLANES][2 * PAIRS], const fragment a[4], const uint4 b, const int pair,
+INLINE void multiply_pair(sums total[PLANES][2 * PAIRS], const uint4 a[4], const uint4 b, const int pair,
                           const int turn) {
-    EACH(planes, 2) {
-        mma(&total[2 * planes][2 * pair], &total[2 * planes + 1][2 * pair], a[2 * turn + planes], turn == 0 ? b.x : b.z,
-            turn == 0 ? b.y : b.w);
+    EACH(fragment, 2) {
+        mma(&total[2 * fragment][2 * pair], &total[2 * fragment + 1][2 * pair], a[2 * turn + fragment],
+            turn == 0 ? b.x : b.z, turn == 0 ? b.y : b.w);
     }
 }
 
@@ -131,7 +119,7 @@ INLINE void multiply(sums total[PLANES][SLOTS], WEIGHT_SPACE const weight *tile,
         EACH(index, 4) a[index] = fragments[index * WARP_SIZE];
         EACH(pair, PAIRS) {
             const uint4 b = *(SHARED const uint4 *)(mine + 8 * pair * stride + k);
-            EACH(turn, PAIR_TURNS) multiply_pair(sets[turn % SETS], a, b, pair, turn);
+            EACH(turn, 2) multiply_pair(sets[turn % SETS], a, b, pair, turn);
         }
     }
     EACH(plane, PLANES)

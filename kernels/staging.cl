@@ -85,3 +85,20 @@ INLINE void finish_weight_copies(void) {
 #endif
 }
 #endif
+
+// `splits` warps have each summed a part of the depth of one of the group's `units`, and the first gets the whole.
+// Every work-item must call it, and one that is not `busy` has no part.
+INLINE void add_parts(sums total[PLANES][SLOTS], SHARED sums *parts, const int unit, const int units, const int split,
+                      const int splits, const bool busy) {
+#define PART(split, plane, slot) \
+    parts[((((split) - 1) * units + unit) * PLANES * SLOTS + (plane) * SLOTS + (slot)) * WARP_SIZE + LANE]
+    if (busy && split > 0)
+        EACH(plane, PLANES)
+            EACH(slot, SLOTS) PART(split, plane, slot) = total[plane][slot];
+    SYNC();
+    if (busy && split == 0) {
+        EACH(other, splits - 1)
+            EACH(plane, PLANES)
+                EACH(slot, SLOTS) total[plane][slot] += PART(other + 1, plane, slot);
+    }
+}

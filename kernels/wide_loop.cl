@@ -1,6 +1,6 @@
 // The inner loop of a wide product. A warp loads the next chunk while it multiplies this one.
 
-#define CHUNKS_AHEAD 3  // of a group that has several blocks, whose few warps could not hide the cache's misses
+#define CHUNKS_AHEAD 3  // A compute unit holds too few of these warps to hide the cache's misses, so they prefetch.
 
 typedef struct {
     uint4 weights[WARP_TILES][4], rows[PAIRS];
@@ -8,15 +8,15 @@ typedef struct {
 
 INLINE wide_chunk load_chunk(global const uint4 *weights, global const uint4 *rows, const int depth, const int chunk) {
     wide_chunk loaded;
-    EACH(tile, WARP_TILES)
+    EACH_TILE(own)
         EACH(index, 4) {
-            loaded.weights[tile][index] = weights[tile * TILE_PIECES(depth) + (4 * chunk + index) * WARP_SIZE + LANE];
+            loaded.weights[own][index] = weights[own * TILE_PIECES(depth) + (4 * chunk + index) * WARP_SIZE + LANE];
         }
     EACH(pair, PAIRS) loaded.rows[pair] = rows[pair * PAIR_PIECES + chunk * WARP_SIZE + LANE];
     return loaded;
 }
 
-// Each work-item asks for one line of 128 bytes. Assumes a group of two warps by two, which so covers the whole chunk.
+// Each work-item asks for one line of 128 bytes, and so the group for its whole chunk.
 INLINE void prefetch_chunk(global const uint4 *weights, global const uint4 *rows, const int depth, const int chunk) {
     global const uint4 *tile = weights + WARP / 2 * TILE_PIECES(depth) + 4 * chunk * WARP_SIZE;
     global const uint4 *pair = rows + (WARP % 2 * 4 + LANE / 4 % 4) * PAIR_PIECES + chunk * WARP_SIZE;
@@ -24,19 +24,19 @@ INLINE void prefetch_chunk(global const uint4 *weights, global const uint4 *rows
     __asm__ __volatile__("prefetch.global.L1 [%0];" ::"l"(line));
 }
 
-INLINE void multiply_chunks(sums total[WARP_TILES][PLANES][SLOTS], global const uint4 *weights,
-                            global const uint4 *rows, const int depth, const int chunks) {
+// Adds the tiles' weights times the block's operands to `total`.
+INLINE void multiply_wide(sums total[WARP_TILES][PLANES][SLOTS], global const weight *tiles,
+                          global const operand *block, const int depth) {
+    global const uint4 *weights = (global const uint4 *)tiles, *rows = (global const uint4 *)block;
+    const int last = depth / CHUNK - 1;
     wide_chunk now = load_chunk(weights, rows, depth, 0);
 #pragma unroll 2
-    for (int chunk = 0; chunk < chunks; ++chunk) {
-        const wide_chunk next = load_chunk(weights, rows, depth, min(chunk + 1, chunks - 1));
-        if (WARP_BLOCKS > 1) prefetch_chunk(weights, rows, depth, min(chunk + CHUNKS_AHEAD, chunks - 1));
-        fragment ready[WARP_TILES][4];
-        EACH(tile, WARP_TILES)
-            EACH(index, 4) ready[tile][index] = fragment_of(now.weights[tile][index]);
+    for (int chunk = 0; chunk <= last; ++chunk) {
+        const wide_chunk next = load_chunk(weights, rows, depth, min(chunk + 1, last));
+        prefetch_chunk(weights, rows, depth, min(chunk + CHUNKS_AHEAD, last));
         EACH(pair, PAIRS)
-            EACH(turn, PAIR_TURNS)
-                EACH(tile, WARP_TILES) multiply_pair(total[tile], ready[tile], now.rows[pair], pair, turn);
+            EACH(turn, 2)
+                EACH_TILE(own) multiply_pair(total[own], now.weights[own], now.rows[pair], pair, turn);
         now = next;
     }
 }

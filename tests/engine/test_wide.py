@@ -1,4 +1,4 @@
-"""The product for large matrices and many rows, in every tiling, gives what the reference does."""
+"""The products for large matrices, with many rows and with few, give what the reference does."""
 
 import copy
 from dataclasses import replace
@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from qlstm import reference
-from qlstm.engine import FRESH_ROW, Gemm, Pipeline, calls, gemm, lstm, source, wide
+from qlstm.engine import FRESH_ROW, Device, Gemm, Pipeline, calls, gemm, lstm, source, wide
 from qlstm.engine.families import Family
 from qlstm.errors import InvalidInput
 from qlstm.model import Conv1d, FixedPointStage, FloatDense, GemmSpec, Model, Signal
@@ -29,8 +29,10 @@ TOLERANCES = {"int8": 0, "fp32": 2e-5, "fp16": 5e-3, "int8-weights": 5e-3}
 def all_wide(device, monkeypatch):
     """A device that takes the wide kernels wherever it can. A CPU does the tensor cores' part in plain arithmetic."""
     monkeypatch.setattr(wide, "FEWEST_WEIGHTS", 0)
-    monkeypatch.setattr(gemm, "_WIDE_MICROSECONDS", 0)
-    monkeypatch.setattr(lstm, "_WIDE_MARGIN", 0)
+    monkeypatch.setattr(gemm, "_WIDE_BYTES", 0)
+    monkeypatch.setattr(lstm, "_WIDE_BYTES", 0)
+    monkeypatch.setattr(gemm, "_SPLIT_BYTES", 1 << 30)
+    monkeypatch.setattr(gemm.GemmOperation, "reads_input", property(lambda self: False, lambda self, value: None))
     device = copy.copy(device)
     if device.family.name == "tensor-core":
         device.family = replace(device.family, chains=False)
@@ -44,10 +46,6 @@ def all_wide(device, monkeypatch):
     device.program = lambda text, inline=False, build=device._build: build(text, inline)
     device.info = replace(device.info, inline_handle=None, compute_units=132)
     return device
-
-
-def prefer(monkeypatch, tiling):
-    monkeypatch.setattr(wide.WideProduct, "_microseconds", lambda self, each, rows: each != getattr(wide, tiling))
 
 
 def check_steps(device, model, sessions, steps=3):
@@ -67,21 +65,18 @@ def check_steps(device, model, sessions, steps=3):
 
 
 CASES = [
-    ("_LARGE", "int8", (70, 45, 130), {"peephole": True}),
-    ("_DEEP", "int8", (16, 250, 36), {"cifg": True, "projection_bias": False, "idle_steps": 1}),
-    ("_MEDIUM", "int8", (33, 37), {"cell_clip": 0.7}),
-    ("_LARGE", "fp16", (20, 42), {"idle_steps": 2}),
-    ("_DEEP", "int8-weights", (35, 123, 40), {"cifg": True, "peephole": True}),
-    ("_MEDIUM", "fp32", (24, 21, 7), {}),
+    ("int8", (70, 45, 130), {"peephole": True, "projection_bias": False, "idle_steps": 1}),
+    ("int8", (33, 37), {"cifg": True, "cell_clip": 0.7}),
+    ("fp16", (20, 42), {"idle_steps": 2}),
+    ("int8-weights", (35, 123, 132), {"cifg": True, "peephole": True}),
 ]
 
 
 @pytest.mark.parametrize(
-    ("tiling", "precision", "sizes", "options"),
+    ("precision", "sizes", "options"),
     [pytest.param(*case, marks=[pytest.mark.slow] * (index > 0)) for index, case in enumerate(CASES)],
 )
-def test_an_lstm_step(all_wide, monkeypatch, tiling, precision, sizes, options):
-    prefer(monkeypatch, tiling)
+def test_an_lstm_step(all_wide, precision, sizes, options):
     rng = np.random.default_rng(0)
     if precision == "int8":
         layer = random_integer_lstm(rng, *sizes, **options)
@@ -90,34 +85,51 @@ def test_an_lstm_step(all_wide, monkeypatch, tiling, precision, sizes, options):
     pipeline, x, expected = check_steps(all_wide, Model([layer]), sessions=139)
     if precision == "int8":
         return
-    x[77, 0, 3] = np.nan if precision == "fp32" else 1e6
-    _, finite = pipeline.run(np.full(139, FRESH_ROW), pipeline.pool.allocate(139), x[:, :1])
+    spoiled = x[:, :1].copy()
+    spoiled[77, 0, 3] = 1e6
+    _, finite = pipeline.run(np.full(139, FRESH_ROW), pipeline.pool.allocate(139), spoiled)
     assert np.flatnonzero(~finite).tolist() == [77]
     if pipeline.narrow.input:
-        batch = pipeline.batch(64, 1, True, True)
-        batch.source[:], batch.target[:], batch.input[:] = FRESH_ROW, pipeline.pool.allocate(64), x[:64, :1]
+        batch = pipeline.batch(128, 1, True, True)
+        batch.source[:], batch.target[:], batch.input[:] = FRESH_ROW, pipeline.pool.allocate(128), x[:128, :1]
         batch.launch()
         batch.wait()
-        np.testing.assert_allclose(batch.output, expected[:64, :1], rtol=0, atol=5e-3)
+        np.testing.assert_allclose(batch.output, expected[:128, :1], rtol=0, atol=5e-3)
 
 
-@pytest.mark.parametrize("tiling", ["_LARGE", pytest.param("_DEEP", marks=pytest.mark.slow)])
-def test_an_integer_dense_layer(all_wide, monkeypatch, tiling):
-    prefer(monkeypatch, tiling)
+def test_an_integer_dense_layer(all_wide):
     rng = np.random.default_rng(0)
-    check_steps(all_wide, Model([random_integer_dense(rng, Signal(250, "uint8", 0.02, 100), 133)]), 67, steps=1)
+    check_steps(all_wide, Model([random_integer_dense(rng, Signal(250, "uint8", 0.02, 100), 133)]), 131, steps=1)
 
 
 @pytest.mark.slow
-def test_float_layers_and_a_fault(all_wide):
+def test_a_convolution_and_a_fault(all_wide):
     rng = np.random.default_rng(0)
-    tensors = {"weights": random_matrix(rng, (150, 3, 20)), "bias": random_vector(rng, 150)}
+    tensors = {"weights": random_matrix(rng, (150, 3, 20), "fp16"), "bias": random_vector(rng, 150)}
     conv = Conv1d(input=Signal(80), output=Signal(600), tensors=tensors, pad_before=2, activation="relu")
-    dense = FloatDense(input=Signal(600), output=Signal(30), tensors={"weights": random_matrix(rng, (30, 600))})
-    pipeline, x, _ = check_steps(all_wide, Model([conv, dense]), 65, steps=1)
+    pipeline, x, _ = check_steps(all_wide, Model([conv]), 65, steps=1)
     x[64, 0, :] = 3e38
     with pytest.raises(InvalidInput, match="NaN or infinity"):
         pipeline.infer(x)
+
+
+@pytest.mark.parametrize("precision", ["int8", pytest.param("fp32", marks=pytest.mark.slow)])
+def test_warps_share_the_depth_when_there_are_few_rows(device, monkeypatch, precision):
+    monkeypatch.setattr(gemm, "_SPLIT_BYTES", 0)
+    if device.family.is_cpu:
+        device = Device(replace(device.info, compute_units=64), "portable")
+    rng = np.random.default_rng(0)
+    layer = random_integer_dense(rng, Signal(330, "int8", 0.02, 3), 70)
+    if precision == "fp32":
+        layer = FloatDense(input=Signal(330), output=Signal(70), tensors={"weights": random_matrix(rng, (70, 330))})
+    pipeline, blocks = Pipeline(device, model := Model([layer]), precompile=False), set()
+    for rows in (3, 9 * device.info.compute_units // 4):
+        (launch,) = pipeline._runner.plan(1, rows)
+        assert launch.variant.defines["SPLITS"] > 1
+        blocks.add(launch.variant)
+        x = model.encode(rng.normal(0, 0.5, (1, rows, 330)))
+        np.testing.assert_allclose(pipeline.infer(x), reference.run(model, x), rtol=0, atol=TOLERANCES[precision])
+    assert len(blocks) == 2
 
 
 def test_a_large_gemm_runs_in_pieces_side_by_side(device, monkeypatch):

@@ -14,12 +14,15 @@ from qlstm.model import Array, FixedPointStage, FloatStage, GemmSpec, IntegerSta
 
 _MAX_STAGED_BYTES = 200 << 10
 _LINKED_STEPS = 4  # This many steps of a short sequence share one read of the weights.
-_WIDE_MICROSECONDS = 16  # A wide product takes one more launch, which pays from about this time on.
+_SPLIT_BYTES, _SPLIT_TILES = 1 << 18, 2  # From so many bytes of weights on, a group may take only so many tiles.
+_WIDE_BYTES = 400e3  # A wide product takes one more launch, which pays from about this much work on.
 _STAGING_TURNS = 0.4  # The time that a group takes to stage its operands, in turns of its warps
 
 
 class GemmOperation:
     """`weights` is [outputs, inputs], with any extra tiles after; `channels` holds the kernel's per-output arrays."""
+
+    reads_input = False  # Whether it reads the model's input. The model's lowering sets it.
 
     def __init__(
         self,
@@ -36,7 +39,7 @@ class GemmOperation:
         self._compute_units = device.info.compute_units
         inputs, outputs = weights.shape[1], len(channels[0])
         self.bytes_per_step = windows * outputs * np.dtype(output_dtype).itemsize
-        tiles = divide_up(outputs, family.tile_channels)
+        self._tiles = tiles = divide_up(outputs, family.tile_channels)
         self._group_rows = divide_up(tiles, family.max_warps)
         # Warps beyond the tiles still help to stage the operands.
         warps = max(divide_up(tiles, self._group_rows), min(family.max_warps, 4))
@@ -62,18 +65,37 @@ class GemmOperation:
             self._staged_whole |= {family.block(slots)} if spans == 1 and not family.is_cpu else set()
             self._by_block[family.block(slots)] = Variant(device, files, {**defines, **tiling}, constants)
         self.variants = list(self._by_block.values())
+        self._split: dict[int, Variant] = {}
         self._wide = None
-        if wide.suits(product, inputs * outputs) and not defines.get("WEIGHT_ZERO_POINT"):
-            layout = wide.WideLayout(device, product, {**defines, "INPUT_DEPTH": depth}, constants[1], depth)
-            files = [*parts, "wide_gemm"]
-            self._wide = layout, wide.WideProduct(layout, product, files, constants, tiles=tiles, depth=depth)
-            self.variants += [variant for each in self._wide for variant in each.variants]
-            self.bytes_per_step = max(self.bytes_per_step, windows * layout.row_bytes)
+        if defines.get("WEIGHT_ZERO_POINT"):
+            return
+        if not family.is_cpu and family.max_warps >= 2 * _SPLIT_TILES and constants[0].size >= _SPLIT_BYTES:
+            self._split = self._split_variants(self.variants[0])
+            self.variants += self._split.values()
+        if wide.suits(product, inputs * outputs, tiles):
+            self._wide = wide.WideKernels(device, product, {**defines, "INPUT_DEPTH": depth}, constants[1], depth)
+            self._wide.add([*parts, "wide_gemm"], constants, tiles)
+            self.variants += self._wide.variants
+            self.bytes_per_step = max(self.bytes_per_step, windows * self._wide.row_bytes)
+
+    def _split_variants(self, base: Variant) -> dict[int, Variant]:
+        """By their block: a narrow one, and the widest that fits. A group has few tiles, and warps share each."""
+        family, stride, fitting = self._family, self._family.stride(self._depth, self._operand_bytes), {}
+        for slots in family.slot_choices:
+            warps, block = min(family.max_warps, 16 if slots == 1 else 8), family.block(slots)
+            parts = (warps - _SPLIT_TILES) * family.tile_channels * 4
+            if block * (stride * self._operand_bytes + parts) <= min(family.local_bytes, _MAX_STAGED_BYTES // 2):
+                own = {"SPAN": self._depth, "STRIDE": stride, "SPLITS": warps // _SPLIT_TILES}
+                fitting[block] = replace(base, defines={**base.defines, **family.tile_defines(slots, warps), **own})
+        return {block: fitting[block] for block in sorted(fitting) if block in (min(fitting), max(fitting))}
 
     def plan(self, sessions: int, steps: int, waiting: bool) -> list[Launch]:
-        count = sessions * steps * self._windows
-        if self._wide and count >= wide.BLOCK and self._wide[1].microseconds(count) >= _WIDE_MICROSECONDS:
-            return [each.launch(count) for each in self._wide]
+        count, units = sessions * steps * self._windows, self._compute_units
+        # Groups that each take many tiles would leave most of the device idle.
+        if self._split and 2 * divide_up(count, list(self._by_block)[1]) * self._group_rows <= units:
+            rows = divide_up(self._tiles, _SPLIT_TILES)
+            block = min(self._split) if divide_up(count, min(self._split)) * rows <= units else max(self._split)
+            return [Launch(self._split[block], divide_up(count, block), rows, rows * self._windows)]
         narrow, *others = self._by_block
         # Narrower blocks read the weights more often, which pays only while it puts idle compute units to work.
         block = others[0] if divide_up(count, others[0]) <= self._compute_units else others[-1]
@@ -83,6 +105,9 @@ class GemmOperation:
         if block in self._staged_whole:
             rows = min((1, rows), key=lambda rows: self._turns(groups, rows))
         streams = block in self._staged_whole and rows == self._windows == 1 and "USES_BUS" in self._family.defines
+        # Computing while the input crosses the bus gains more than the quicker product does.
+        if self._wide and not (streams and self.reads_input) and (launches := self._wide.plan(count, _WIDE_BYTES)):
+            return launches
         return [Launch(self._by_block[block], groups, rows, rows * self._windows, streams=streams)]
 
     def first_plan(self, sessions: int, steps: int, sequences: bool) -> list[Launch]:

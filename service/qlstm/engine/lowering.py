@@ -8,6 +8,7 @@ from qlstm.engine.arena import ArenaPlan, NarrowTypes, Route, SequencePlan, plan
 from qlstm.engine.chain import chain_of
 from qlstm.engine.device import Device
 from qlstm.engine.fused import FusedOperation
+from qlstm.engine.gemm import GemmOperation
 from qlstm.engine.lstm import LstmOperation
 from qlstm.engine.operation import Launcher, StatePlace
 from qlstm.engine.schedule import Fused, Home, Schedule, Tiled, Value
@@ -103,6 +104,10 @@ def _lower(
         Route(arena.get(each.reads), arena.get(each.writes), found.get(each, 0)) if isinstance(each, Tiled) else Route()
         for each in schedule.kernels
     ]
+    for operation, route in zip(operations, routes, strict=True):
+        product = operation.input_product if isinstance(operation, LstmOperation) else operation
+        if isinstance(product, GemmOperation):
+            product.reads_input = route.reads is None
     return _Lowered(operations, routes, total)
 
 

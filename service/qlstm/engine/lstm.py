@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from qlstm.model import GATES, Array, Lstm, gate_names
 
 # A work-item keeps its share of a session's cells in private memory, which drivers limit.
 MAX_CELLS = 1 << 15
-_WIDE_MARGIN = 1.3  # The wide kernels' estimate leaves out the cells' own arithmetic.
+_WIDE_BYTES = 4e6  # The wide kernels take two more launches, which pay from this much work on, or half in float16.
 
 
 @dataclass(frozen=True)
@@ -84,18 +84,18 @@ class LstmOperation:
         self._best_shape = cache(lambda sequence, sessions, waiting: chooser.best(built[sequence], sessions, waiting))
         self._can_stream = cache(chooser.can_stream)
         self._by_shape = {shape: self._variant(shape) for shapes in built.values() for shape in shapes}
-        self._wide = self._wide_launchers(layer)
-        self._is_wide = cache(self._wide_is_quicker)
+        self._wide, self._wide_bytes = self._wide_kernels(layer), _WIDE_BYTES / operand_bytes
+        self.input_product = arithmetic.input_product
         self.variants = [*self._by_shape.values(), *arithmetic.input_product.variants]
         spill = max(variant.spill_bytes or 0 for variant in self.variants)
         self.bytes_per_step = max(arithmetic.input_product.bytes_per_step, layer.output.nbytes, spill)
-        self.variants += [variant for each in self._wide for variant in each.variants]
+        self.variants += self._wide.variants if self._wide else []
 
     def plan(self, sessions: int, steps: int, waiting: bool) -> list[Launch]:
-        if steps == 1 and self._wide and sessions >= wide.BLOCK and self._is_wide(self._chooser.bucket(sessions)):
-            return [each.launch(sessions) for each in self._wide]
+        if steps == 1 and self._wide and (launches := self._wide.plan(sessions, self._wide_bytes)):
+            return launches
         shape = self._best_shape(steps > 1, self._chooser.bucket(sessions), waiting)
-        hoisted = self._arithmetic.input_product.plan(sessions, steps, waiting) if shape.sequence else []
+        hoisted = self.input_product.plan(sessions, steps, waiting) if shape.sequence else []
         long_runs = shape.sequence or shape.team == 1
         launch = Launch(
             self._by_shape[shape], shape.groups(sessions), 1, shape.team, long_runs, self._can_stream(shape)
@@ -105,7 +105,7 @@ class LstmOperation:
     def first_plan(self, sessions: int, steps: int, sequences: bool) -> list[Launch]:
         # A sequence's kernel runs single steps too. The shape suits a few sessions on each compute unit.
         shape = self._best_shape(sequences or steps > 1, 4 * self._device.info.compute_units, False)
-        hoisted = self._arithmetic.input_product.first_plan(sessions, steps, sequences) if shape.sequence else []
+        hoisted = self.input_product.first_plan(sessions, steps, sequences) if shape.sequence else []
         return [*hoisted, Launch(self._by_shape[shape], shape.groups(sessions), input_reads=shape.team)]
 
     def links(self, sessions: int, sequence: bool) -> list[Link]:
@@ -113,30 +113,24 @@ class LstmOperation:
         own = Link(
             self._variant(shape), self._chooser.workspace(shape)["WORKSPACE_BYTES"], self._chooser.weight_bytes(shape)
         )
-        return [*(self._arithmetic.input_product.links(sessions, sequence) if sequence else []), own]
+        return [*(self.input_product.links(sessions, sequence) if sequence else []), own]
 
-    def _wide_launchers(self, layer: Lstm) -> list[wide.WideLayout | wide.WideProduct]:
-        """The launches of a step for many sessions. Layer norm needs all cells in one group, and a GRU other sums."""
+    def _wide_kernels(self, layer: Lstm) -> wide.WideKernels | None:
+        """A step for many sessions. Layer norm needs all cells in one group, and a GRU has other sums."""
         product, family = self._arithmetic.product, self._device.family
         is_plain = not layer.layer_norm and not {"CELL_KIND", "GATES_OFFSET"} & self._defines.keys()
-        if not (is_plain and wide.suits(product, sum(each.size for each in self._arithmetic.matrices))):
-            return []
+        tiles = {"wide_gates": divide_up(layer.cells, family.tile_rows)}
+        tiles |= {"wide_projection": divide_up(layer.output.size, family.tile_channels)} if layer.projection else {}
+        weights = sum(each.size for each in self._arithmetic.matrices)
+        if not (is_plain and wide.suits(product, weights, min(tiles.values()))):
+            return None
         sizes = layer.input.size, layer.output.size, layer.cells * layer.projection
-        *gate_depths, hidden_depth = (family.depth(size, product.operand_bytes) for size in sizes)
-        defines = {**self._defines, "OUTPUT_TYPE": C_TYPES[layer.output.dtype]}
-        layout = wide.WideLayout(self._device, product, defines, self._constants[-1], sum(gate_depths) + hidden_depth)
-        files = ["team", "lstm_layout", "lstm_sums", *self._arithmetic.cell_files, "planes"]
-        kernel = partial(wide.WideProduct, layout, product, constants=self._constants)
-        tiles = divide_up(layer.cells, family.tile_rows)
-        gates = kernel([*files, "wide_gates"], tiles=tiles, depth=sum(gate_depths), may_split=False)
-        if not layer.projection:
-            return [layout, gates]
-        tiles = divide_up(layer.output.size, family.tile_channels)
-        return [layout, gates, kernel([*files, "wide_projection"], tiles=tiles, depth=hidden_depth)]
-
-    def _wide_is_quicker(self, sessions: int) -> bool:
-        usual = self._chooser.microseconds(self._best_shape(False, sessions, True), sessions)
-        return _WIDE_MARGIN * sum(each.microseconds(sessions) for each in self._wide) < usual
+        depth = sum(family.depth(size, product.operand_bytes) for size in sizes)
+        defines, files = {**self._defines, "OUTPUT_TYPE": C_TYPES[layer.output.dtype]}, ["team", "lstm_layout"]
+        kernels = wide.WideKernels(self._device, product, defines, self._constants[-1], depth, *files)
+        for name, count in tiles.items():
+            kernels.add([*files, "lstm_sums", *self._arithmetic.cell_files, "planes", name], self._constants, count)
+        return kernels
 
     def _variant(self, shape: Shape) -> Variant:
         product, chooser = self._arithmetic.product, self._chooser

@@ -80,7 +80,7 @@ class ShapeChooser:
         # A team that waits needs all its groups on the device at once.
         room = self.compute_units if waiting and self.family.teams_can_wait else 0
         allowed = [shape for shape in shapes if not self.mailbox_words(shape) or shape.groups(sessions) <= room]
-        return min(allowed, key=lambda shape: self.microseconds(shape, sessions))
+        return min(allowed, key=lambda shape: self._microseconds(shape, sessions))
 
     def _candidates(self, sequence: bool) -> list[Shape]:
         family = self.family
@@ -159,7 +159,7 @@ class ShapeChooser:
         held = depth // splits * self.operand_bytes * (2 if self.operand_bytes == 4 else 1)  # float32 is held split.
         return is_even and shape.slots == 1 and not self.layer.layer_norm and held <= _REGISTER_BYTES
 
-    def microseconds(self, shape: Shape, sessions: int) -> float:
+    def _microseconds(self, shape: Shape, sessions: int) -> float:
         layer, family = self.layer, self.family
         products = self._products(shape)
         tiles, depth = products[0]
@@ -205,7 +205,7 @@ class ShapeChooser:
             return False
         sessions = shape.sessions * self.compute_units
         return (
-            self.microseconds(shape, sessions)
+            self._microseconds(shape, sessions)
             <= 1.5 * sessions * self.layer.input.size * self.operand_bytes / _BUS_BYTES
         )
 

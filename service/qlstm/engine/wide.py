@@ -1,7 +1,6 @@
-"""kernels/wide*.cl on the host: the kernels that multiply a large matrix with many rows, and their times."""
+"""kernels/wide*.cl on the host: the kernels that multiply a large matrix with many rows."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import pyopencl as cl
 
@@ -10,94 +9,48 @@ from qlstm.engine.families import Product, divide_up
 from qlstm.engine.operation import Launch, Variant
 from qlstm.engine.source import Defines
 
-BLOCK = 64  # The rows that a warp multiplies, and so the fewest that a batch may have
-FEWEST_WEIGHTS = 1 << 18  # A smaller matrix stays in a compute unit's cache, so the other kernels read it as cheaply.
+FEWEST_WEIGHTS = 1 << 19  # With fewer, laying the rows out takes longer than it gains.
 
-_WARPS, _SLOTS = 4, 16
+_WARPS, _SLOTS, _GROUP_TILES, _GROUP_ROWS = 4, 16, 4, 128
 _LAID_TOGETHER, _LAYOUT_WARPS = 8, 8
-# In microseconds, as are the tilings' times. They were measured on an H200.
-_LAUNCH = 3.0
-_LAYOUT_BYTES = 1e6  # of operands that are laid out in one
-_FLOAT32_COST = 2.6  # A chunk takes three products.
 
 
-class _Tiling(NamedTuple):
-    """How a group's warps share its work, and the time of one chunk of the depth."""
-
-    warp_tiles: int
-    blocks: int
-    splits: int
-    alone: float  # if it is its compute unit's only group
-    shared: float  # for each of several
-
-    @property
-    def tiles(self) -> int:
-        return self.warp_tiles * _WARPS // (self.blocks * self.splits)
+def suits(product: Product, weights: int, tiles: int) -> bool:
+    """float32 takes three products, and is bound by them in any kernel."""
+    is_large = weights >= FEWEST_WEIGHTS and tiles >= _GROUP_TILES
+    return product.family.name == "tensor-core" and product.operand_bytes < 4 and is_large
 
 
-_LARGE, _MEDIUM, _DEEP = _Tiling(2, 2, 1, 0.45, 0.35), _Tiling(1, 1, 1, 0.25, 0.2), _Tiling(1, 1, 4, 0.27, 0.27)
-
-
-def suits(product: Product, weights: int) -> bool:
-    return product.family.name == "tensor-core" and weights >= FEWEST_WEIGHTS
-
-
-class WideLayout:
-    """The launch that lays out the operands. They lie in the spill memory, where the launches after it find them."""
-
-    def __init__(self, device: Device, product: Product, defines: Defines, tables: cl.Buffer, depth: int) -> None:
-        self.row_bytes = depth * product.operand_bytes
-        self.defines = {**defines, **product.family.tile_defines(_SLOTS, _WARPS), "OPERAND_DEPTH": depth, "SPILL": True}
-        files = product.files("gemm_input", "wide_layout", "wide_operands")
-        own = {**self.defines, **product.family.tile_defines(_SLOTS, _LAYOUT_WARPS)}
-        self.variants = [Variant(device, files, own, [tables], _LAID_TOGETHER * self.row_bytes)]
-
-    def launch(self, rows: int) -> Launch:
-        return Launch(self.variants[0], divide_up(rows, _LAID_TOGETHER))
-
-    def microseconds(self, rows: int) -> float:
-        return _LAUNCH + rows * self.row_bytes / _LAYOUT_BYTES
-
-
-class WideProduct:
-    """One kernel that calls `multiply_wide` on `tiles` tiles of this `depth`, in each tiling that may pay."""
+class WideKernels:
+    """A launch that lays out rows of `depth` operands in the spill memory, and the products that read them there."""
 
     def __init__(
-        self,
-        layout: WideLayout,
-        product: Product,
-        files: Sequence[str],
-        constants: Sequence[cl.Buffer],
-        *,
-        tiles: int,
-        depth: int,
-        may_split: bool = True,
+        self, device: Device, product: Product, defines: Defines, tables: cl.Buffer, depth: int, *more_files: str
     ) -> None:
-        device, is_float32 = layout.variants[0].device, product.operand_bytes == 4
-        self._tiles, self._units = tiles, device.info.compute_units
-        self._chunks = depth * product.operand_bytes // product.family.chunk_bytes
-        self._cost = _FLOAT32_COST if is_float32 else 1
-        tilings = [_MEDIUM]
-        tilings += [_LARGE] * (tiles >= _LARGE.tiles and not is_float32)  # Split values need those registers.
-        tilings += [_DEEP] * (may_split and not self._chunks % _DEEP.splits and tiles < self._units // 4)
-        files = product.files(*files[:-1], "wide_layout", "wide_loop", "wide", files[-1])
-        self._variants = {}
-        for each in tilings:
-            own = {"WARP_TILES": each.warp_tiles, "WARP_BLOCKS": each.blocks, "DEPTH_SPLITS": each.splits}
-            self._variants[each] = Variant(device, files, {**layout.defines, **own}, constants, 0)
-        self.variants = list(self._variants.values())
+        self._device, self._product, self.row_bytes = device, product, depth * product.operand_bytes
+        self._defines = {**defines, "OPERAND_DEPTH": depth, "SPILL": True}
+        files = product.files(*more_files, "gemm_input", "wide_layout", "wide_operands")
+        own = {**self._defines, **product.family.tile_defines(_SLOTS, _LAYOUT_WARPS)}
+        self.variants = [Variant(device, files, own, [tables], _LAID_TOGETHER * self.row_bytes)]
+        self._tiles: list[int] = []
 
-    def launch(self, rows: int) -> Launch:
-        tiling = min(self._variants, key=lambda each: self._microseconds(each, rows))
-        return Launch(self._variants[tiling], *self._groups(tiling, rows))
+    def add(self, files: Sequence[str], constants: Sequence[cl.Buffer], tiles: int) -> None:
+        """Appends a kernel that calls `multiply_wide`."""
+        files = self._product.files(*files[:-1], "wide_layout", "wide_loop", files[-1])
+        defines = {**self._defines, **self._product.family.tile_defines(_SLOTS, _WARPS)}
+        self.variants.append(Variant(self._device, files, defines, constants, 0))
+        self._tiles.append(tiles)
 
-    def microseconds(self, rows: int) -> float:
-        return min(self._microseconds(each, rows) for each in self._variants)
-
-    def _groups(self, tiling: _Tiling, rows: int) -> tuple[int, int]:
-        return divide_up(self._tiles, tiling.tiles), divide_up(rows, BLOCK * tiling.blocks)
-
-    def _microseconds(self, tiling: _Tiling, rows: int) -> float:
-        across, down = self._groups(tiling, rows)
-        chunk = max(tiling.alone, divide_up(across * down, self._units) * tiling.shared)
-        return _LAUNCH + self._chunks / tiling.splits * chunk * self._cost
+    def plan(self, rows: int, fewest_bytes: float) -> list[Launch]:
+        """No launches if each compute unit would multiply less than `fewest_bytes` of rows by a group's tiles."""
+        down = divide_up(rows, _GROUP_ROWS)
+        work = rows * self.row_bytes * divide_up(self._tiles[0], _GROUP_TILES) / self._device.info.compute_units
+        if rows < _GROUP_ROWS or work < fewest_bytes:
+            return []
+        layout, *products = self.variants
+        launches = [Launch(layout, divide_up(rows, _LAID_TOGETHER))]
+        for variant, tiles in zip(products, self._tiles, strict=True):
+            # Four outputs of float16 or more from each of eight work-items cross a bus at its full rate.
+            writes_runs = self._product.number == "float" and variant.files[-1] != "wide_gates"
+            launches.append(Launch(variant, divide_up(tiles, _GROUP_TILES), down, writes_runs=writes_runs))
+        return launches
