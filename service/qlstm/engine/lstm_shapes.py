@@ -139,7 +139,8 @@ class ShapeChooser:
         tiles, depth = self._products(shape)[1]
         if not tiles:
             return 1
-        room = 1 + _MAX_PARTS_BYTES // self._part_bytes(shape)
+        spare = max(self.family.local_bytes - self._areas(shape)["PARTS_AREA"], 0)
+        room = 1 + min(spare, _MAX_PARTS_BYTES) // self._part_bytes(shape)
         most = min(shape.warps // (tiles * shape.blocks), depth * self.operand_bytes // _MIN_SPLIT_BYTES, room)
         return _power_of_two_in(most)
 
@@ -226,6 +227,14 @@ class ShapeChooser:
 
     def workspace(self, shape: Shape) -> dict[str, int]:
         """The offset of each area of a group's workspace, and the whole's size, by their names in the kernel."""
+        offsets, family = self._areas(shape), self.family
+        gate_parts = (2 - shape.sequence) * shape.warps * family.tile_channels * family.block(shape.slots) * 4
+        parts = max((self.splits(shape) - 1) * self._part_bytes(shape), gate_parts * (self.gate_splits(shape) > 1))
+        total = offsets["PARTS_AREA"] + parts
+        return offsets | {"WEIGHT_AREA": total, "WORKSPACE_BYTES": total + self.weight_bytes(shape) * shape.resident}
+
+    def _areas(self, shape: Shape) -> dict[str, int]:
+        """The offsets up to that of the warps' partial sums, whose number depends on the room that is left."""
         layer, family = self.layer, self.family
         sizes = {"INPUT": layer.input.size, "STATE": layer.output.size, "HIDDEN": layer.cells}
         areas = {name: family.stride(size, self.operand_bytes) * self.operand_bytes for name, size in sizes.items()}
@@ -238,10 +247,7 @@ class ShapeChooser:
         for name, size in areas.items():
             offsets[f"{name}_AREA"] = total
             total += round_up(shape.sessions * size, 64)
-        offsets["PARTS_AREA"] = total
-        gate_parts = (2 - shape.sequence) * shape.warps * family.tile_channels * family.block(shape.slots) * 4
-        total += max((self.splits(shape) - 1) * self._part_bytes(shape), gate_parts * (self.gate_splits(shape) > 1))
-        return offsets | {"WEIGHT_AREA": total, "WORKSPACE_BYTES": total + self.weight_bytes(shape) * shape.resident}
+        return offsets | {"PARTS_AREA": total}
 
     def spills(self, shape: Shape) -> bool:
         return self.workspace(shape)["WORKSPACE_BYTES"] > self.family.local_bytes
