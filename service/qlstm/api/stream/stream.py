@@ -37,10 +37,10 @@ _pack = msgspec.msgpack.Encoder(enc_hook=wire.pack_tensor).encode
 class Reply:
     """A frame's place among the replies, and the memory that it holds until its reply is sent."""
 
-    __slots__ = ("answer", "arrived", "due", "frame_bytes", "number", "reply_bytes")
+    __slots__ = ("answer", "arrived", "due", "frame_bytes", "number", "received_at", "reply_bytes")
 
-    def __init__(self, number: int, frame_bytes: int) -> None:
-        self.number, self.frame_bytes, self.reply_bytes = number, frame_bytes, 0
+    def __init__(self, number: int, frame_bytes: int, received_at: float) -> None:
+        self.number, self.frame_bytes, self.reply_bytes, self.received_at = number, frame_bytes, 0, received_at
         self.arrived = self.due = perf_counter()  # A live frame is due when its caller's clock made it.
         self.answer: Fields | QlstmError | None = None
 
@@ -103,7 +103,7 @@ class Stream(ABC):
 
     def on_message(self, message: Payload | str, size: int) -> None:
         self.taken += 1
-        self.waiting.append(reply := Reply(self.taken, size))
+        self.waiting.append(reply := Reply(self.taken, size, self.socket.received_at))
         try:
             frame = self.decoder.decode(message)
             if (ack := frame.ack) is not None:
@@ -226,7 +226,7 @@ class Stream(ABC):
             reply.answer, self.answered = None, reply.number
             if reply.reply_bytes:  # Only a step or a chunk has output.
                 now = perf_counter()
-                self._observe(now - reply.arrived)
+                self._observe(now - reply.received_at)
                 self.pace.answered_at, self.pace.answered_due = now, reply.due
             if not self.acknowledges:
                 self.acked = reply.number

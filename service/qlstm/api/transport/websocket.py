@@ -7,6 +7,7 @@ import asyncio
 import struct
 from collections.abc import Callable
 from enum import IntEnum
+from time import perf_counter
 from typing import Protocol
 
 import numpy as np
@@ -79,6 +80,8 @@ class WebSocket(asyncio.Protocol):
         self.writable = True  # Send nothing while it is False.
         self.is_held = self._waits = False  # By the listener; for memory or for the next turn
         self._reading = True
+        self.received_at = 0.0  # When the bytes that are being parsed reached this host
+        self._switched_at = self._pause_seconds = 0.0  # When reading last paused or resumed, and how long it had paused
         self._unparsed = b""
         self._is_between_messages = False  # Nothing is left over from earlier reads, and nothing is awaited.
 
@@ -145,6 +148,12 @@ class WebSocket(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._reads += 1
+        if data:
+            self.received_at = now = perf_counter()
+            if self._pause_seconds:
+                # Bytes that are there as soon as reading resumes have waited for half of the pause, on average.
+                self.received_at -= max(self._pause_seconds / 2 - (now - self._switched_at), 0.0)
+                self._pause_seconds = 0.0
         # Most reads hold exactly one frame of audio, whose header is then known from its size alone.
         if data[:4] == _USUAL_HEADERS.get(len(data)) and self._is_between_messages and not self.is_held:
             return self._deliver(apply_mask(data[8:], data[4:8]), len(data) - 8)
@@ -351,7 +360,8 @@ class WebSocket(asyncio.Protocol):
 
     def _set_reading(self, reading: bool) -> None:
         if reading != self._reading and not self._transport.is_closing():
-            self._reading = reading
+            self._reading, now = reading, perf_counter()
+            self._switched_at, self._pause_seconds = now, now - self._switched_at if reading else 0.0
             (self._transport.resume_reading if reading else self._transport.pause_reading)()
 
     def _write(self, first: int, payload: Payload) -> None:
