@@ -80,6 +80,31 @@ def test_it_asks_for_the_key_and_keeps_it(browser, server):
         assert ODD_NAME in [model["name"] for model in execute(page, "list_models").json()["models"]]
 
 
+NOTE_RESTORES = "addEventListener('pageshow', ({ persisted }) => persisted && localStorage.setItem('restored', 1))"
+
+
+def test_back_after_signing_out_asks_for_the_key(browser, server):
+    with visit(browser, server) as page:
+        sign_in(page)
+        execute(page, "list_models")
+        page.evaluate(NOTE_RESTORES)
+        page.get_by_role("link", name="Console").click()
+        page.get_by_role("button", name="Sign out").click()
+        page.evaluate("history.back()")
+        expect(page.get_by_role("button", name="Use this key")).to_be_visible()
+        assert page.evaluate("localStorage.restored"), "The back/forward cache was not used."
+        assert KEY not in page.content() and not page.get_by_label("API key").input_value()
+
+
+def test_logout_forgets_the_key(browser, server):
+    with visit(browser, server) as page:
+        sign_in(page)
+        page.locator(".auth-wrapper .authorize").dispatch_event("click")
+        page.get_by_text("Logout").dispatch_event("click")
+        expect(page.get_by_role("status")).to_have_text("This server needs an API key.")
+        assert page.evaluate("sessionStorage.length") == 0
+
+
 @pytest.mark.slow
 def test_every_example_works_but_those_that_need_a_file(browser, server):
     paths = server.http.get("/openapi.json", headers={"authorization": f"Bearer {KEY}"}).json()["paths"]

@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+import soundfile
 from playwright.sync_api import expect
 
 from browsing import (
@@ -17,17 +18,22 @@ from browsing import (
     STEPS,
     TABLE,
     TONE,
+    choose,
     chromium,
     drop,
     real_output,
     save,
     saved_output,
+    try_sample,
     visit,
     wav_of,
 )
+from port_models import doubler
 from qlstm.model import Model, write_bundle
 from qlstm.sessions.durability.snapshot import Snapshot
 from serving import error_of, serve, wait_until
+
+WINDOWED = Model(FLOAT.layers, window=2)
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +45,8 @@ def browser():
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
-    for name, model in {MARKUP: TABLE, "audio": AUDIO, "float": FLOAT}.items():
+    models = {MARKUP: TABLE, "audio": AUDIO, "float": FLOAT, "windowed": WINDOWED, "doubler": doubler()}
+    for name, model in models.items():
         write_bundle(model, folder / f"{name}.safetensors")
     (folder / "<b>cut.safetensors").write_bytes(b"cut off")
     with serve(folder) as started:
@@ -62,17 +69,57 @@ def page(shared_page, server):
 
 def test_the_page_shows_the_device_and_models_with_their_names_as_text(page, server):
     expect(page.locator("#device")).to_contain_text(server.http.get("/healthz").json()["device"])
-    expect(page.locator(".model strong")).to_have_text([MARKUP, "audio", "float"])
+    expect(page.locator(".model strong")).to_have_text(["doubler", "audio", MARKUP, "float", "windowed"])
+    lines = ["Cleans 16 kHz audio", "Detects speech in 16 kHz audio", "Takes 3 readings a step, and gives 8 values"]
+    expect(page.locator(".model span")).to_contain_text(lines)
+    choose(page, MARKUP)
     expect(page.locator("#trial-title")).to_have_text(f"Try {MARKUP}")
-    first = page.locator(".model").first
-    expect(first).to_contain_text(server.http.get("/v1/models").json()["models"][0]["version"])
-    expect(first.locator(".layers td")).to_contain_text(["lstm", "int8", "3 → 8"])
+    expect(page.locator("#details")).to_contain_text(server.http.get("/v1/models").json()["models"][0]["version"])
+    expect(page.locator("#layers td")).to_contain_text(["lstm", "int8", "3 → 8"])
     expect(page.locator("#notices")).to_contain_text("<b>cut did not load")
     assert page.locator("main img, main b").count() == 0
     assert "default-src 'none'" in server.http.get("/").headers["content-security-policy"]
 
-    first.get_by_role("radio").press("ArrowDown")
-    expect(page.locator("#trial-title")).to_have_text("Try audio")
+    page.locator(".model :checked").press("ArrowDown")
+    expect(page.locator("#trial-title")).to_have_text("Try float")
+
+
+def test_a_phones_first_screen_runs_the_sample_in_one_tap(page):
+    page.set_viewport_size({"width": 340, "height": 600})
+    page.reload()
+    expect(page.locator(".model button").first).to_be_in_viewport(ratio=1)
+    expect(page.locator("#intro")).to_be_in_viewport(ratio=1)
+    try_sample(page, "doubler")
+    expect(page.get_by_role("button", name="Play result")).to_be_in_viewport()
+    assert page.evaluate("document.documentElement.scrollWidth") == 340
+    drop(page, MARKUP, "steps.csv", "1,2,3\n")
+    expect(page.locator("#trial-status")).to_have_text("steps.csv: done, 1 step")
+    assert page.evaluate("document.documentElement.scrollWidth") == 340
+    page.set_viewport_size({"width": 1280, "height": 720})
+
+
+def test_clipped_input_is_reported_and_the_made_up_sample_has_none(page):
+    drop(page, MARKUP, "far.csv", "100,2,3\n1,-100,3\n")
+    expect(page.locator("#result-note")).to_contain_text("2 values clipped")
+    try_sample(page, MARKUP)
+    expect(page.locator("#result-note")).to_have_text(re.compile("^Note: the input is made up"))
+    assert len(np.unique(saved_output(page), axis=0)) > 10
+    assert page.locator("#heat").evaluate(COUNT_COLOURS) > 20
+
+
+def test_errors_and_notes_go_with_their_cause(page):
+    drop(page, MARKUP, "timed.csv", "t,x,y,z\n2024-05-01,0.5,-1.25,3\n")
+    expect(page.locator("#result-note")).to_contain_text("left out column 1")
+    page.get_by_label("Outputs").fill("99")
+    page.get_by_label("Outputs").press("Enter")
+    expect(page.locator("#outputs-error")).to_be_visible()
+    page.get_by_label("Outputs").fill("")
+    expect(page.locator("#outputs-error")).to_be_hidden()
+    drop(page, MARKUP, "bad.csv", "1,2\n")
+    expect(page.locator("#trial-error")).to_be_visible()
+    choose(page, "float")
+    for part in ("#trial-error", "#trial-status", "#result-note"):
+        expect(page.locator(part)).to_be_hidden()
 
 
 @pytest.mark.parametrize(
@@ -98,16 +145,15 @@ def test_csv_as_people_save_it_gives_the_clean_result(page, text):
         (MARKUP, "a.wav", "RIFF", "takes no audio"),
         ("audio", "a.wav", "not audio", "expected audio, such as a WAV"),
         pytest.param("audio", "a.wav", wav_of(TONE, 16_000) * 2, "several files joined", id="joined"),
-        pytest.param("audio", "a.wav", wav_of(np.outer(TONE, [1, -1]), 16_000), "cancel when mixed", id="inverted"),
     ],
 )
 def test_a_bad_file_gets_an_error_that_names_the_cause_and_erases_nothing(page, model, name, content, message):
-    drop(page, MARKUP, "good.csv", "1,2,3\n")
+    drop(page, model, "good.csv", "1,2,3\n" if model == MARKUP else "0.5\n")
     before = saved_output(page)
     drop(page, model, name, content)
     expect(page.locator("#trial-error")).to_contain_text(message)
     expect(page.locator("#trial-status")).to_have_text("The result below is the earlier one.")
-    expect(page.locator("#result-title")).to_have_text(f"good.csv through {MARKUP}")
+    expect(page.locator("#result-title")).to_have_text(f"good.csv through {model}")
     np.testing.assert_array_equal(np.loadtxt(save(page, "Save CSV").path(), delimiter=",", ndmin=2), before)
 
 
@@ -123,38 +169,36 @@ def test_the_columns_field_picks_and_orders_and_a_time_column_gets_a_note(page):
     page.get_by_label("Columns").fill("")
     drop(page, MARKUP, "timed.csv", "<b>,x,y,z\n2024-05-01,0.5,-1.25,3\n")
     expect(page.locator("#trial-status")).to_have_text("timed.csv: done, 1 step")
-    expect(page.locator("#trial-notes")).to_contain_text("left out column 1 ('<b>')")
+    expect(page.locator("#result-note")).to_contain_text("left out column 1 ('<b>')")
     np.testing.assert_array_equal(saved_output(page), real_output(TABLE, STEPS[:1]))
 
 
-def test_a_model_with_a_window_runs_with_no_cell_strip(browser, tmp_path):
-    windowed = Model(FLOAT.layers, window=2)
-    write_bundle(windowed, tmp_path / "windowed.safetensors")
-    with serve(tmp_path) as started, visit(browser, started) as page:
-        drop(page, "windowed", "steps.csv", "\n".join(",".join(map(str, row)) for row in STEPS))
-        expect(page.locator("#trial-status")).to_have_text("steps.csv: done, 3 steps")
-        expect(page.locator("#state")).to_be_hidden()
-        np.testing.assert_allclose(saved_output(page), real_output(windowed, STEPS), atol=1e-5)
+def test_a_model_with_a_window_runs_with_no_cell_strip(page):
+    drop(page, "windowed", "steps.csv", "\n".join(",".join(map(str, row)) for row in STEPS))
+    expect(page.locator("#trial-status")).to_have_text("steps.csv: done, 3 steps")
+    expect(page.locator("#state")).to_be_hidden()
+    np.testing.assert_allclose(saved_output(page), real_output(WINDOWED, STEPS), atol=1e-5)
 
 
-def test_a_wav_is_streamed_and_drawn(page):
+def test_a_wav_is_posted_and_drawn(page):
     samples = np.float32(np.random.default_rng(1).integers(-100, 100, 3100) / 128)
-    page.get_by_role("radio", name="audio").check()
+    choose(page, "audio")
     with page.expect_file_chooser() as choosing:
-        page.get_by_role("button", name="Choose WAV").press("Enter")
-    choosing.value.set_files({"name": "noise.wav", "mimeType": "audio/wav", "buffer": wav_of(samples, 16_000)})
+        page.get_by_role("button", name="Choose a file").press("Enter")
+    with page.expect_request("**/v1/audio?detect=audio*"):
+        choosing.value.set_files({"name": "noise.wav", "mimeType": "audio/wav", "buffer": wav_of(samples, 16_000)})
     expect(page.locator("#trial-status")).to_have_text("noise.wav: done, 20 steps")
-    np.testing.assert_array_equal(saved_output(page), real_output(AUDIO, np.pad(samples, (0, 100)).reshape(20, 160)))
+    expected = real_output(AUDIO, np.pad(samples, (0, 100)).reshape(20, 160))
+    np.testing.assert_allclose(saved_output(page), expected, atol=1e-6)
     expect(page.locator("#readout")).to_contain_text("Step 19")
     assert page.locator("#plot").evaluate(COUNT_COLOURS) > 20
-    assert page.locator("#heat").evaluate(COUNT_COLOURS) > 20
 
     drop(page, "audio", "stereo.wav", wav_of(np.zeros((4700, 2)), 48_000))
     expect(page.locator("#trial-status")).to_have_text("stereo.wav: done, 10 steps")
 
 
 def test_the_microphone_streams_until_it_is_stopped_or_the_page_closes(page, server):
-    page.get_by_role("radio", name="audio").check()
+    choose(page, "audio")
     page.get_by_role("button", name="Use microphone").press("Enter")
     expect(page.locator("#result-title")).to_have_text("Microphone through audio")
     expect(page.locator("#sessions output")).to_have_text("1")
@@ -171,11 +215,38 @@ def test_the_microphone_streams_until_it_is_stopped_or_the_page_closes(page, ser
     page.reload()
 
 
-def test_a_phone_needs_no_sideways_scrolling(page):
-    page.set_viewport_size({"width": 340, "height": 700})
-    drop(page, MARKUP, "steps.csv", "1,2,3\n")
+KEEP_MICROPHONE = """() => {
+    const devices = navigator.mediaDevices, open = devices.getUserMedia.bind(devices);
+    devices.getUserMedia = async (wanted) => (window.microphone = await open(wanted));
+}"""
+
+
+def test_choosing_another_model_ends_the_recording_and_leaves_it_with_its_own(page):
+    page.reload()
+    page.evaluate(KEEP_MICROPHONE)
+    choose(page, "audio")
+    page.get_by_role("button", name="Use microphone").click()
+    expect(page.locator("#result-title")).to_have_text("Microphone through audio")
+    choose(page, "doubler")
+    assert not page.evaluate("microphone.active")
+    expect(page.get_by_role("button", name="Stop")).to_be_disabled()
+    expect(page.locator("#result")).to_be_hidden()
+    choose(page, "audio")
+    expect(page.locator("#result")).to_contain_text("Microphone through audio", use_inner_text=True)
+
+
+def test_neither_apply_nor_another_file_discards_a_recording(page):
+    drop(page, "audio", "steps.csv", "0.5\n")
     expect(page.locator("#trial-status")).to_have_text("steps.csv: done, 1 step")
-    assert page.evaluate("document.documentElement.scrollWidth") == 340
+    expect(page.get_by_role("button", name="Apply")).to_be_visible()
+    page.get_by_role("button", name="Use microphone").click()
+    expect(page.locator("#result-title")).to_have_text("Microphone through audio")
+    expect(page.get_by_role("button", name="Apply")).to_be_hidden()
+    drop(page, "audio", "steps.csv", "0.5\n")
+    expect(page.locator("#trial-error")).to_contain_text("Stop the microphone first")
+    page.get_by_role("button", name="Stop").click()
+    expect(page.locator("#trial-status")).to_contain_text("Microphone: stopped after")
+    expect(page.locator("#trial-error")).to_be_hidden()
 
 
 @pytest.mark.parametrize(("name", "model"), [(MARKUP, TABLE), ("float", FLOAT)], ids=["int", "fp"])
@@ -212,32 +283,31 @@ def test_a_wav_is_read_whole_whatever_length_it_states(page, stated, tail):
     name = f"{stated}.wav"
     drop(page, "audio", name, content[:40] + stated.to_bytes(4, "little") + content[44:] + tail)
     expect(page.locator("#trial-status")).to_have_text(f"{name}: done, 19 steps")
-    np.testing.assert_array_equal(saved_output(page), real_output(AUDIO, np.pad(samples, (0, 40)).reshape(-1, 160)))
+    expected = real_output(AUDIO, np.pad(samples, (0, 40)).reshape(-1, 160))
+    np.testing.assert_allclose(saved_output(page), expected, atol=1e-6)
 
 
-def test_a_channel_can_be_picked(page):
-    drop(page, "audio", "a.wav", wav_of(np.outer(TONE, [1, -1]), 16_000))
-    expect(page.locator("#trial-error")).to_contain_text("in the Channel field")
-    page.get_by_label("Channel").fill("3")
-    page.get_by_label("Channel").press("Enter")
-    expect(page.locator("#trial-error")).to_contain_text("no channel 3")
-    page.get_by_label("Channel").fill("2")
-    page.get_by_label("Channel").press("Enter")
-    np.testing.assert_array_equal(saved_output(page), real_output(AUDIO, -TONE.reshape(5, 160)))
-    page.get_by_label("Channel").fill("")
-
-
-@pytest.mark.parametrize("name", [MARKUP, "audio"], ids=["markup", "audio"])
-def test_the_calls_to_copy_run_as_they_are(page, name):
-    model = TABLE if name == MARKUP else AUDIO
-    page.get_by_role("radio", name=name[:4]).check()
+def run_the_calls(page, model, folder):
+    """Copies the curl and the Python call, and yields what each prints."""
+    choose(page, model)
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
-    expected = real_output(model, np.zeros((1, model.input.size), np.float32))[0]
     for kind, command in {"curl": ["sh", "-c"], "python": [sys.executable, "-c"]}.items():
         page.locator(f"#copy-{kind}").click()
         expect(page.locator(f"#copy-{kind}")).to_have_text("Copied")
         code = page.evaluate("navigator.clipboard.readText()")
-        printed = subprocess.check_output([*command, code], text=True, env=os.environ | {"no_proxy": "*"})
+        yield subprocess.check_output([*command, code], text=True, cwd=folder, env=os.environ | {"no_proxy": "*"})
+
+
+def test_the_calls_to_copy_run_as_they_are(page, tmp_path):
+    for printed in run_the_calls(page, MARKUP, tmp_path):
         values = re.search(r"\[([^][]+)\]", printed)[1].replace(",", " ").split()
-        np.testing.assert_allclose(np.float32(values), expected, atol=1e-6)
-    assert page.get_by_role("link", name="API docs").first.get_attribute("href") == "docs"
+        np.testing.assert_allclose(np.float32(values), real_output(TABLE, np.zeros((1, 3), np.float32))[0], atol=1e-6)
+    assert page.get_by_role("link", name="API docs").get_attribute("href") == "docs"
+
+    choose(page, "doubler")
+    with page.expect_download() as saving:
+        page.get_by_role("link", name="Download sample.wav").click()
+    saving.value.save_as(sample := tmp_path / saving.value.suggested_filename)
+    for _ in run_the_calls(page, "doubler", tmp_path):
+        assert soundfile.info(tmp_path / "clean.wav").frames == soundfile.info(sample).frames
+        (tmp_path / "clean.wav").unlink()

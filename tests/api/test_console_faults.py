@@ -34,8 +34,10 @@ versions.Catalog.load = held
 READINGS = """async (readings) => {
     const { addReading } = await import("./console/charts.js?apart");
     return readings.map(([steps, asked, answered]) => {
-        addReading(`qlstm_steps_total ${steps}\\nqlstm_server_seconds_sum ${steps * 0.023}\\n` +
-            `qlstm_server_seconds_count ${steps}`, asked, answered);
+        const times = [["a", 0.02], ["b c}", 0.026]].map(([model, seconds]) =>
+            `qlstm_server_seconds_sum{kind="frame",model="${model}"} ${steps * seconds}\\n` +
+            `qlstm_server_seconds_count{kind="frame",model="${model}"} ${steps}\\n`);
+        addReading(`${times.join("")}qlstm_steps_total ${steps}`, asked, answered);
         return [...document.querySelectorAll("#steps output, #latency output")].map((each) => each.value);
     });
 }"""
@@ -77,6 +79,7 @@ def run_until_the_fifth_step(page):
 def test_a_paused_server_is_shown_and_stop_keeps_the_partial_output_as_such(page, server):
     request = run_until_the_fifth_step(page)
     expect(page.locator("#health")).to_have_text("Serving")
+    expect(page.locator("#sessions output")).to_have_text("1")
     server.process.send_signal(signal.SIGSTOP)
     try:
         request.continue_()
@@ -87,6 +90,7 @@ def test_a_paused_server_is_shown_and_stop_keeps_the_partial_output_as_such(page
         assert saved.suggested_filename == "long-output-partial.csv"
         np.testing.assert_array_equal(np.loadtxt(saved.path(), "f4", delimiter=","), real_output(TABLE, LONG[:4]))
         expect(page.locator("#health")).to_have_text("Not answering", timeout=20_000)
+        assert page.locator("#charts output").all_text_contents() == ["\u2013"] * 4
     finally:
         server.process.send_signal(signal.SIGCONT)
     expect(page.locator("#health")).to_have_text("Serving")
@@ -111,10 +115,13 @@ def test_a_slow_reply_draws_no_spike_and_latency_is_the_time_in_the_server(page)
 def test_the_folders_troubles_are_at_the_top_and_a_removed_model_erases_no_result(page, folder):
     page.set_viewport_size({"width": 375, "height": 667})
     notices = page.locator("#notices p")
+    page.locator("#ports summary").click()
     (folder / "hold").touch()
     write_bundle(TABLE, folder / "next.safetensors")
     expect(notices).to_have_text(["next is building its kernels."])
     (folder / "hold").unlink()
+    expect(page.locator(".model")).to_have_count(2)
+    expect(page.locator("#ports table")).to_be_visible()
     drop(page, "next", "steps.csv", LONG_CSV)
     before = saved_output(page)
 
@@ -147,7 +154,11 @@ def test_a_key_can_be_changed_and_is_not_asked_for_once_the_server_has_drained_a
 
         enter("wrong")
         expect(page.locator("#key-error")).to_contain_text("not one of this server's")
+        field.fill("w")
+        expect(page.locator("#key-error")).to_be_hidden()
         enter(KEY)
+        for call in ("#curl", "#python"):
+            expect(page.locator(call)).to_contain_text("set the environment variable QLSTM_API_KEY")
         expect(page.locator("#curl")).to_contain_text("Bearer $QLSTM_API_KEY")
         page.reload()
         drop(page, "table", "steps.csv", "1,2,3")

@@ -9,14 +9,16 @@ from playwright.sync_api import expect
 
 from browsing import (
     KEY,
+    choose,
     chromium,
     drop,
     save,
     saved_output,
+    try_sample,
     visit,
     wav_of,
 )
-from calling import tone
+from calling import loudness, tone
 from port_models import HOP, LAG, MIXER, canceller, doubler, flat, mixer_inputs, mixer_outputs
 from qlstm.cli import main
 from qlstm.model import Graph, write_bundle
@@ -37,6 +39,13 @@ def classifier():
     return graph.model()
 
 
+def chatterer():
+    """A recogniser that gives a word for each 40 ms, whatever it hears."""
+    graph = Graph()
+    graph.output("ids", graph.argmax(graph.input("x", 640)[:2].reshape(1, 2) * 0.0 + np.float32([0, 1])).reshape(1))
+    return graph.model(16_000, 0, ["<blk>", "▁<b>word"])
+
+
 def spotter():
     """It hears audio, and is neither a denoiser nor a detector."""
     graph = Graph()
@@ -48,7 +57,8 @@ def spotter():
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     models = {"mixer": MIXER, "doubler": doubler(), "canceller": canceller(), "which": classifier()}
-    for name, model in (models | {"spotter": spotter()}).items():
+    models |= {"spotter": spotter(), "loud": loudness(), "chatterer": chatterer()}
+    for name, model in models.items():
         write_bundle(model, folder / f"{name}.safetensors")
     return folder
 
@@ -74,9 +84,9 @@ def test_graphs_show_their_ports_and_run_with_them_flattened(page):
     inputs = mixer_inputs(4)
     drop(page, "mixer", "steps.csv", "\n".join(",".join(map(str, row)) for row in flat(inputs)))
     np.testing.assert_array_equal(saved_output(page), flat(mixer_outputs(inputs)))
-    card = page.locator(".model:has(:checked)")
-    expect(card.locator(".ports td")).to_contain_text(["frame", "2 \u00d7 3", "word", "7 tokens", "total", "peak"])
-    expect(card.locator(".layers tr")).to_have_count(1 + len(MIXER.layers))
+    expect(page.locator("#ports td")).to_contain_text(["frame", "2 \u00d7 3", "word", "7 tokens", "total", "peak"])
+    expect(page.locator("#layers tr")).to_have_count(1 + len(MIXER.layers))
+    try_sample(page, "mixer")
 
     drop(page, "canceller", "noisy.wav", wav_of(noise(320), 16000))
     expect(page.locator("#trial-error")).to_contain_text("one for each of the inputs near, far")
@@ -103,15 +113,47 @@ def test_saved_audio_is_that_of_qlstm_run(page, folder, tmp_path, name, shape, r
     np.testing.assert_allclose(soundfile.read(saved.path())[0], soundfile.read(written)[0], atol=1e-6)
 
 
-@pytest.mark.parametrize(("rate", "saved_as"), [(44_100, (44_100, 2)), (44_101, (16_000, 1))])
-def test_saved_audio_keeps_its_rate_and_channels_if_the_server_takes_the_file(page, rate, saved_as):
-    drop(page, "doubler", f"{rate}.wav", wav_of(np.outer(tone(440, rate, 0.05), [0.5, 1]), rate))
-    expect(page.locator("#trial-status")).to_contain_text(f"{rate}.wav: done")
-    found, found_rate = soundfile.read(save(page, "Save WAV").path(), always_2d=True)
-    assert (found_rate, found.shape[1]) == saved_as
-    expected = np.outer(tone(440, found_rate, 0.05), [1, 2] if found_rate == rate else [1.5])
-    np.testing.assert_allclose(found[200:700], expected[200:700], atol=0.01)
-    assert ("cannot resample" in page.locator("#trial-notes").text_content()) == (found_rate != rate)
+def test_saved_audio_keeps_its_rate_and_channels_and_follows_the_strength(page):
+    sound = np.outer(tone(440, 44_100, 0.05), [-1, 1])
+    drop(page, "doubler", "stereo.wav", wav_of(sound, 44_100))
+    for strength, gain in {"100": 2, "50": 1.5}.items():
+        page.get_by_label("Strength").fill(strength)
+        expect(page.locator("#trial-status")).to_contain_text("stereo.wav: done")
+        found, rate = soundfile.read(save(page, "Save WAV").path())
+        assert rate == 44_100
+        np.testing.assert_allclose(found[200:700], gain * sound[200:700], atol=0.01)
+    page.get_by_label("Strength").fill("100")
+
+
+def test_channels_that_cancel_are_refused_where_the_page_mixes_them(page):
+    drop(page, "spotter", "a.wav", wav_of(np.outer(tone(440, 16_000, 0.05), [1, -1]), 16_000))
+    expect(page.locator("#trial-error")).to_contain_text("cancel when mixed")
+
+
+SHADED = """(canvas) => [0.25, 0.75].map((share) => {
+    const [red, green] = canvas.getContext("2d").getImageData(share * canvas.width, 30, 1, 1).data;
+    return green > red + 50;
+})"""
+
+
+def test_speech_is_shaded_and_listed(page):
+    sound = np.pad(tone(440, 16_000, 1, 0.44), (16_000, 0))
+    sound[0] = 1  # The waveform is scaled to this click, which leaves room above the tone.
+    drop(page, "loud", "turn.wav", wav_of(sound, 16_000))
+    expect(page.locator("#found")).to_have_text("Speech from 1.0 to 2.0 s")
+    wait_until(lambda: page.locator("#plot").evaluate(SHADED) == [False, True])
+
+
+def test_a_recognisers_text_is_shown_as_text_for_a_file_and_the_microphone(page):
+    drop(page, "chatterer", "a.wav", wav_of(noise(1280), 16_000))
+    expect(page.locator("#found")).to_contain_text("<b>word <b>word")
+    expect(page.locator(".model:has(:checked)")).to_contain_text("Transcribes 16 kHz audio")
+    page.get_by_role("button", name="Use microphone").click()
+    expect(page.locator("#result-title")).to_have_text("Microphone through chatterer")
+    expect(page.locator("#found")).to_contain_text("<b>word <b>word")
+    page.get_by_role("button", name="Stop").click()
+    expect(page.locator("#trial-status")).to_contain_text("Microphone: done")
+    assert page.locator("main b").count() == 0
 
 
 BRIGHTEST_ROW = """(canvas) => {
@@ -131,7 +173,8 @@ KEEP_PLAYED = """() => {
 def test_audio_is_played_without_its_lag_and_shown_as_spectrograms(page):
     sound = np.float32(0.03 * np.sin(2 * np.pi * 2000 / 16_000 * np.arange(30 * HOP))) + noise(30 * HOP) / 100
     drop(page, "doubler", "tone.wav", wav_of(sound, 16_000))
-    np.testing.assert_allclose(saved_output(page).ravel()[LAG:], 2 * sound[:-LAG], atol=2e-4)
+    expect(page.locator("#result-title")).to_have_text("tone.wav through doubler")
+    expect(page.locator("#readout")).to_contain_text("Step 29")
     before, after = (page.locator(f"#{each}-spectrogram").evaluate(BRIGHTEST_ROW) for each in ("input", "output"))
     assert before[0] == after[0] == pytest.approx(2000 / 8000, abs=0.02) and after[1] > before[1]
 
@@ -162,6 +205,8 @@ def test_a_classifiers_answer_is_drawn_and_can_be_zoomed_into_and_read(page):
     step_at_the_left(18)
     pictures.press("ArrowLeft")
     expect(readout).to_contain_text("Greatest is <b>class[15]")
+    expect(page.locator("#cursor")).to_be_visible()
+    expect(page.get_by_label("Position in time")).to_have_value("17")
     page.get_by_role("button", name="Show all").click()
     step_at_the_left(0)
     width = pictures.bounding_box()["width"]
@@ -172,7 +217,7 @@ def test_a_classifiers_answer_is_drawn_and_can_be_zoomed_into_and_read(page):
 
 def listen(page, name):
     """Uses the microphone until it has heard the browser's fake one beep."""
-    page.get_by_role("radio", name=name).check()
+    choose(page, name)
     page.get_by_role("button", name="Use microphone").click()
     expect(page.locator("#result-title")).to_have_text(f"Microphone through {name}")
     expect(page.locator("#readout")).to_contain_text(re.compile(r"· (1\.[2-9]|[2-9]\.)"))
@@ -180,6 +225,7 @@ def listen(page, name):
 
 def test_the_microphone_is_a_call_whose_result_is_lined_up(page, server):
     listen(page, "doubler")
+    expect(page.locator("#readout")).to_contain_text(re.compile(r"Result: -?\d+ dB"))
     assert server.metric("qlstm_sessions") == 1 and server.http.get("/v1/sessions").json()["sessions"] == []
     page.get_by_role("button", name="Stop").click()
     wait_until(lambda: server.metric("qlstm_sessions") == 0)
@@ -188,6 +234,17 @@ def test_the_microphone_is_a_call_whose_result_is_lined_up(page, server):
     heard, (saved, rate) = np.float32(page.evaluate("played")), soundfile.read(save(page, "Save WAV").path())
     assert rate == 16_000 and len(saved) == len(heard) - LAG - HOP and heard.max() > 0.01
     np.testing.assert_allclose(saved, 2 * heard[: len(saved)], atol=2e-3)
+
+
+def test_the_strength_of_a_call_changes_as_it_runs(page):
+    with page.expect_websocket() as opening:
+        choose(page, "doubler")
+        page.get_by_role("button", name="Use microphone").click()
+    expect(page.locator("#trial-status")).to_have_text("Microphone: listening")
+    with opening.value.expect_event("framesent", lambda sent: sent == '{"type":"set","strength":0.25}'):
+        page.get_by_label("Strength").fill("25")
+    expect(page.locator("#trial-status")).to_have_text("Microphone: listening")
+    page.get_by_role("button", name="Stop").click()
 
 
 def test_other_audio_models_hear_the_microphone_through_a_session(page, server):

@@ -1,10 +1,14 @@
 """What a server tells of its folder, and of the time that work spends in it."""
 
+import time
+
 import numpy as np
 import pytest
 from prometheus_client import CollectorRegistry, Histogram
 from websockets.exceptions import ConnectionClosed
+from websockets.frames import Frame, Opcode
 
+from qlstm import wire
 from qlstm.api.timing import LabelledDurations
 from qlstm.model import write_bundle
 from qlstm.sessions.metrics import SECONDS
@@ -99,6 +103,23 @@ def test_only_work_that_runs_a_model_is_timed(server):
     assert server.metric("qlstm_fast_steps_total") > fast
     assert (counts() - before).tolist() == [5, 4]
     assert server.metric("qlstm_server_seconds_sum", kind="frame") > 0
+
+
+def test_a_frames_time_includes_its_wait_to_be_read(server):
+    """Frames that are sent together are taken one by one. Their times overlap, so they add up to more than all took."""
+
+    def overlap():
+        before, started = server.metric("qlstm_server_seconds_sum", kind="frame"), time.perf_counter()
+        packed.connection.socket.sendall(Frame(Opcode.BINARY, frame).serialize(mask=True) * 60)
+        for _ in range(60):
+            packed.receive()
+        elapsed = time.perf_counter() - started
+        return (server.metric("qlstm_server_seconds_sum", kind="frame") - before) / elapsed
+
+    with stream_to(server) as packed:
+        packed.call("hello", model="small")
+        frame = wire.encode_body({"op": "step", "handles": packed.open(2), "input": CODES[:2, 0]}, wire.MSGPACK)
+        assert 15 < max(overlap() for _ in range(5)) < 60  # On average, a frame waits behind half of the others.
 
 
 def test_the_histogram_counts_as_prometheus_does():

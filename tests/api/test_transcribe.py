@@ -175,6 +175,12 @@ def test_spoken_digits_come_out_everywhere(server, folder, tmp_path, capsys):
     assert capsys.readouterr().out.splitlines() == expected
 
 
+def test_the_consoles_sample_is_understood(server):
+    sample = server.http.get("/console/sample.wav").content
+    found = server.http.post("/v1/audio?transcribe=digits", content=sample).json()
+    assert len(sample) < 200_000 and found["text"] == "THREE ONE FOUR ONE FIVE NINE"
+
+
 def test_run_prints_or_writes_text_or_ids(folder, tmp_path, monkeypatch, capsys):
     def run(*arguments, status=0):
         assert main(["run", str(folder / "spell.safetensors"), *arguments]) == status

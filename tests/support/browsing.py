@@ -27,6 +27,7 @@ BROWSER_FLAGS = [
     *("--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"),
     *("--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"),
 ]
+NO_BACK_CACHE = ["--disable-back-forward-cache"]  # Playwright passes it, but people's browsers keep that cache.
 DROP = """([name, bytes]) => {
     const dataTransfer = new DataTransfer();
     dataTransfer.items.add(new File([new Uint8Array(bytes)], name));
@@ -43,7 +44,9 @@ def chromium():
     path = shutil.which("chromium") or shutil.which("google-chrome") or pytest.skip("Chromium is not installed")
     with (
         sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=path, args=BROWSER_FLAGS) as opened,
+        playwright.chromium.launch(
+            executable_path=path, args=BROWSER_FLAGS, ignore_default_args=NO_BACK_CACHE
+        ) as opened,
     ):
         yield opened
 
@@ -67,8 +70,17 @@ def visit(browser, server):
     assert [url for url in urls if not url.startswith(server.url + "/") or KEY in url] == []
 
 
-def drop(page, model, name, content):
+def choose(page, model):
     page.get_by_role("radio", name=re.compile("^" + re.escape(model[:4]))).check()
+
+
+def try_sample(page, model):
+    page.get_by_role("button", name=f"Try sample with {model}").click()
+    expect(page.locator("#trial-status")).to_contain_text("Sample: done")
+
+
+def drop(page, model, name, content):
+    choose(page, model)
     page.evaluate(DROP, [name, list(content.encode() if isinstance(content, str) else content)])
 
 

@@ -5,7 +5,6 @@ import { sleep } from "./page.js";
 const KEY_ITEM = "qlstm-key";
 const REPLY_SECONDS = 30;
 const FILE_SECONDS = 120;
-const CLEANING_SECONDS = 3600;
 const PATIENCE_SECONDS = 30; // After a failure, in which a run keeps trying
 const RETRY_MILLISECONDS = 250;
 const PASSING_STATUSES = [429, 502, 503, 504];
@@ -14,6 +13,15 @@ const SESSION_TTL_SECONDS = 300; // Ends a session whose tab crashed
 export const key = () => sessionStorage.getItem(KEY_ITEM);
 export const setKey = (text) => sessionStorage.setItem(KEY_ITEM, text);
 export const forgetKey = () => sessionStorage.removeItem(KEY_ITEM);
+
+// Back may restore a page as it was left, with a key that has since been given up.
+let keyOnLeaving;
+addEventListener("pagehide", () => (keyOnLeaving = key()));
+addEventListener("pageshow", ({ persisted }) => {
+  if (!persisted || key() === keyOnLeaving) return;
+  document.body.hidden = true;
+  location.reload();
+});
 
 export const modelPath = (model) => `v1/models/${encodeURIComponent(model.name)}`;
 
@@ -55,13 +63,7 @@ export async function readTable(model, file, columns, signal) {
   return insist("POST", `${modelPath(model)}/csv?${query}`, options);
 }
 
-/** A recording through a denoiser, as a WAV file. */
-export function cleanFile(model, file) {
-  const query = new URLSearchParams({ filter: model.name });
-  return request("POST", `v1/audio?${query}`, { body: file, as: "blob", seconds: CLEANING_SECONDS });
-}
-
-/** A new session, which is deleted when `signal` aborts or the page closes. */
+/** A new session, which is deleted when `signal` aborts. */
 export async function openSession(model, signal) {
   // With an id of our own and numbered steps, every request is safe to send again.
   const path = `v1/sessions/console-${crypto.getRandomValues(new Uint32Array(4)).join("-")}`;
@@ -70,14 +72,16 @@ export async function openSession(model, signal) {
   const close = () => request("DELETE", path, { keepalive: true }).catch(() => {}); // Failing that, it expires.
   signal.throwIfAborted();
   signal.addEventListener("abort", close);
-  addEventListener("pagehide", close, { signal });
   await send("PUT", "", { model: model.name, version: model.version, ttl: SESSION_TTL_SECONDS });
   let step = 0;
   return {
     lag: model.lag,
-    async advance(input) {
+    clipped: 0,
+    async advance(steps) {
+      const input = steps.map((values) => [...values]);
       const reply = await send("POST", "/sequence", { input, step, by_name: false });
       step = reply.step;
+      this.clipped += reply.clipped ?? 0;
       return reply.output;
     },
     hasCells: !model.window && model.layers.some((layer) => layer.kind === "lstm"),

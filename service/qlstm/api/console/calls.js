@@ -1,6 +1,7 @@
 // The calls to copy for the chosen model. They name the key by its variable, and never hold it.
 
 import { key, modelPath } from "./api.js";
+import { roleOf } from "./kinds.js";
 import { byId, setText } from "./page.js";
 
 const MOST_ZEROS_WRITTEN = 16;
@@ -11,31 +12,36 @@ export function showCalls(model) {
   byId("calls").hidden = !model;
   if (!model) return;
   setText("calls-title", `Call ${model.name}`);
-  setText("curl", curl(model));
-  setText("python", python(model));
+  byId("sample-link").hidden = !roleOf(model);
+  const needsKey = key() ? "# First set the environment variable QLSTM_API_KEY to your key.\n" : "";
+  setText("curl", needsKey + curl(model));
+  setText("python", needsKey + python(model));
 }
 
 function curl(model) {
-  const { size } = model.input;
+  const [role, { size }] = [roleOf(model), model.input];
   const zeros = size > MOST_ZEROS_WRITTEN ? `'"$(yes 0 | head -n ${size} | paste -sd, -)"'` : Array(size).fill(0);
+  const path = role ? `v1/audio?${role}=${encodeURIComponent(model.name)}` : `${modelPath(model)}/infer`;
+  const audio = `--data-binary @sample.wav${role === "filter" ? " --fail-with-body -o clean.wav" : ""}`;
   return [
-    `curl ${forShell(new URL(`${modelPath(model)}/infer`, location).href)}`,
+    `curl ${forShell(new URL(path, location).href)}`,
     ...(key() ? ['-H "Authorization: Bearer $QLSTM_API_KEY"'] : []),
-    "-H 'Content-Type: application/json'",
-    `-d '{"input": [[${zeros}]]}'`,
+    role ? audio : `-H 'Content-Type: application/json' -d '{"input": [[${zeros}]]}'`,
   ].join(" \\\n  ");
 }
 
-function python({ name, input, inputs, sample_rate: sampleRate }) {
-  const address = JSON.stringify(new URL(".", location).href.replace(/\/$/, ""));
-  const audio = sampleRate ? `: samples from -1 to 1, at ${sampleRate} Hz` : "";
-  return `${key() ? "import os\n\n" : ""}import numpy as np
-import qlstm
+function python(model) {
+  const [name, address] = [model.name, new URL(".", location).href.slice(0, -1)].map((text) => JSON.stringify(text));
+  const recording = {
+    filter: `with open("clean.wav", "wb") as file:\n    file.write(client.clean("sample.wav", filter=${name}))`,
+    detect: `print(client.find_speech("sample.wav", detect=${name}))`,
+    transcribe: `print(client.transcribe("sample.wav", transcribe=${name})["text"])`,
+  }[roleOf(model)];
+  const step = `with client.session(${name}) as session:\n    print(session.step([${model.vocabulary ? "0" : "0.0"}] * ${model.input.size}))`;
+  return `${key() ? "import os\n\n" : ""}import qlstm
 
 client = qlstm.Client(${address}${key() ? ', api_key=os.environ["QLSTM_API_KEY"]' : ""})
-step = np.zeros(${input.size}, np.float32)  # One step${inputs.length > 1 ? ", with all ports flattened" : audio}
-with client.session(${JSON.stringify(name)}) as session:
-    print(session.step(step))`;
+${recording ?? step}`;
 }
 
 for (const id of ["curl", "python"]) {

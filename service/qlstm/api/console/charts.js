@@ -36,7 +36,7 @@ export function addReading(text, asked, answered) {
   const mean = (name) => rise(`${name}_sum`) / (rise(`${name}_count`) || NaN);
   const interval = { now: now ?? {}, rise, mean, seconds: time - before?.time };
   const values = Object.fromEntries(Object.entries(CHARTS).map(([id, chart]) => [id, chart.value(interval)]));
-  history = [...history.filter((point) => point.time > time - WINDOW_SECONDS), { time, values }];
+  history = [...history.filter((point) => point.time > time - WINDOW_SECONDS), { time: answered, values }];
   before = { time, doubt, now };
   Object.keys(CHARTS).forEach(draw);
 }

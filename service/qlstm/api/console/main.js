@@ -1,11 +1,10 @@
 // Polls the server, and asks for a key when it wants one.
 
 import * as api from "./api.js";
-import { showCalls } from "./calls.js";
 import { addReading } from "./charts.js";
 import { showModels } from "./models.js";
 import { byId, setText, sleep } from "./page.js";
-import { clearTrial, offerTrial } from "./trial.js";
+import { clearTrial } from "./trial.js";
 
 const POLL_MILLISECONDS = 1000;
 const PROBE_SECONDS = 2.5;
@@ -25,6 +24,7 @@ async function refreshHealth() {
   } catch (error) {
     const refusal = error.message.includes("shutting down") ? "Stopping" : "Not ready";
     showHealth(error.unanswered ? "Not answering" : refusal, error);
+    if (error.unanswered) addReading(null, performance.now() / 1000, performance.now() / 1000);
   }
 }
 
@@ -53,10 +53,7 @@ async function refreshModels() {
     api.forgetKey();
     showKeyForm(true);
   } else if (listing.models) {
-    showModels(listing, (model) => {
-      offerTrial(model, listing.models);
-      showCalls(model);
-    });
+    showModels(listing);
     showKeyForm(false);
   }
 }
@@ -70,6 +67,8 @@ byId("key-form").addEventListener("submit", async (event) => {
   await refreshModels();
   byId("models").querySelector(":checked")?.focus();
 });
+
+byId("key").addEventListener("input", () => setText("key-error", ""));
 
 byId("sign-out").addEventListener("click", () => {
   clearTrial(); // First, since deleting its session takes the key.

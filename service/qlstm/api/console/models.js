@@ -1,28 +1,34 @@
-// The list of models, of which one is chosen, and the files in the folder that are not served.
+// The list of models, the details of the chosen one, and the files in the folder that are not served.
 
-import { byId, counted, element, whole } from "./page.js";
-
-const MOST_LAYERS_OPEN = 12;
+import { showCalls } from "./calls.js";
+import { ROLES, describe, roleOf } from "./kinds.js";
+import { byId, counted, element, setText, whole } from "./page.js";
+import { modelOfResult, offerTrial, trySample } from "./trial.js";
 
 let shown = null;
-let chosenName = null;
-let choose;
+let served = [];
+let chosen;
 
-/** Shows a reply of GET /v1/models, and tells `onChoose` the chosen model, or undefined if there is none. */
-export function showModels(listing, onChoose) {
-  const { models } = listing;
-  choose = (model) => {
-    chosenName = model?.name;
-    onChoose(model);
-  };
-  const chosen = models.find((model) => model.name === chosenName) ?? models[0];
-  choose(chosen);
+/** Shows a reply of GET /v1/models. The models that are easiest to judge come first. */
+export function showModels(listing) {
   const text = JSON.stringify(listing);
-  if (text === shown) return; // Rebuilding would lose the focus.
+  const rank = (model) => [...ROLES, null].indexOf(roleOf(model));
+  served = listing.models.toSorted((a, b) => rank(a) - rank(b));
+  const next = served.find((model) => model.name === chosen?.name) ?? modelOfResult() ?? served[0];
+  const isSame = text === shown && next?.name === chosen?.name;
+  choose(next);
+  if (isSame) return; // Rebuilding would lose the focus.
   shown = text;
-  byId("models").replaceChildren(...models.map((model) => card(model, model === chosen)));
-  byId("no-models").hidden = models.length > 0;
+  byId("models").replaceChildren(...served.map(entry));
+  byId("no-models").hidden = served.length > 0;
   byId("notices").replaceChildren(...notices(listing));
+}
+
+function choose(model) {
+  if (model?.name !== chosen?.name || model?.version !== chosen?.version) showDetails(model);
+  chosen = model;
+  offerTrial(model, served);
+  showCalls(model);
 }
 
 function notices({ models, broken, building, stray }) {
@@ -35,56 +41,29 @@ function notices({ models, broken, building, stray }) {
   ];
 }
 
-function card(model, checked) {
-  const { layers, inputs, outputs } = model;
+function entry(model) {
+  const checked = model.name === chosen.name;
+  const radio = element("input", { type: "radio", name: "model", checked, onchange: () => choose(model) });
+  const label = element("label", {}, radio, element("strong", {}, model.name), element("span", {}, describe(model)));
+  function onclick() {
+    radio.click();
+    trySample();
+  }
+  const button = element("button", { onclick, ariaLabel: `Try sample with ${model.name}` }, "Try sample");
+  return element("div", { className: "model" }, label, button);
+}
+
+function showDetails(model) {
+  byId("details").hidden = !model;
+  if (!model) return;
+  const { name, version, layers, inputs, outputs, input, output } = model;
   const signal = ({ dtype, size }) => `${dtype}[${size}]`;
-  const notes = [`${signal(model.input)} → ${signal(model.output)}`];
-  if (model.sample_rate) notes.push(`${model.sample_rate / 1000} kHz audio${model.gives_audio ? " in and out" : ""}`);
-  if (model.vocabulary) notes.push(counted(model.vocabulary, "token"));
-  const label = element(
-    "label",
-    {},
-    element("input", { type: "radio", name: "model", checked, onchange: () => choose(model) }),
-    element("strong", {}, model.name),
-    element("span", {}, notes.join(" · ")),
-    element("span", { className: "muted" }, "Version ", element("code", {}, model.version)),
-  );
-  // On a phone, or with many layers, it would push the rest out of sight.
-  const open = checked && layers.length <= MOST_LAYERS_OPEN && matchMedia("(min-width: 901px)").matches;
-  const ports = `${counted(inputs.length, "input")} · ${counted(outputs.length, "output")}`;
-  const size = `${counted(layers.length, "layer")} · ${counted(model.state_bytes, "byte")} of state`;
-  return element(
-    "div",
-    { className: "model" },
-    label,
-    fold("ports", ports, false, portTable(model)),
-    fold("layers", size, open, ...(layers.length > MOST_LAYERS_OPEN ? [kindCounts(layers)] : []), layerTable(layers)),
-  );
-}
-
-function fold(className, summary, open, ...content) {
-  return element("details", { className, open }, element("summary", {}, summary), ...content);
-}
-
-function table(names, rows) {
-  const row = (tag, cells) => element("tr", {}, ...cells.map((cell) => element(tag, {}, cell)));
-  const all = element("table", {}, row("th", names), ...rows.map((cells) => row("td", cells)));
-  return element("div", { className: "scroller", tabIndex: 0 }, all);
-}
-
-function portTable({ inputs, outputs }) {
-  const row = (way) => ({ name, shape, vocabulary }) =>
-    [way, name, shape.join(" × ") + (vocabulary ? ` of ${counted(vocabulary, "token")}` : "")];
-  return table(["Port", "Name", "Shape of a step"], [...inputs.map(row("in")), ...outputs.map(row("out"))]);
-}
-
-function kindCounts(layers) {
-  const kinds = [...Map.groupBy(layers, (layer) => layer.kind)].sort(([, a], [, b]) => b.length - a.length);
-  return element("p", {}, kinds.map(([kind, all]) => `${all.length}\u00a0${kind}`).join(", "));
-}
-
-function layerTable(layers) {
-  const rows = layers.map(({ kind, params, precision, reads, input, output, parameters }, index) => [
+  setText("details-title", `Inside ${name}`);
+  setText("version", `${signal(input)} → ${signal(output)}\nVersion ${version}`);
+  const portRow = (way) => (port) =>
+    [way, port.name, port.shape.join(" × ") + (port.vocabulary ? ` of ${counted(port.vocabulary, "token")}` : "")];
+  const portRows = [...inputs.map(portRow("in")), ...outputs.map(portRow("out"))];
+  const layerRows = layers.map(({ kind, params, precision, reads, input, output, parameters }, index) => [
     String(index),
     params.function ? `${kind} ${params.function}` : kind,
     precision,
@@ -92,5 +71,12 @@ function layerTable(layers) {
     `${input.size}\u00a0→\u00a0${output.size}`,
     parameters ? whole(parameters) : "–",
   ]);
-  return table(["#", "Layer", "Type", "Reads", "Size", "Weights"], rows);
+  fill("ports", `${counted(inputs.length, "input")} · ${counted(outputs.length, "output")}`, portRows);
+  fill("layers", `${counted(layers.length, "layer")} · ${counted(model.state_bytes, "byte")} of state`, layerRows);
+}
+
+function fill(id, summary, rows) {
+  const row = (cells) => element("tr", {}, ...cells.map((cell) => element("td", {}, cell)));
+  byId(id).querySelector("summary").textContent = summary;
+  byId(id).querySelector("tbody").replaceChildren(...rows.map(row));
 }

@@ -23,7 +23,7 @@ export const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? 
 export const sizeOf = (port) => port.shape.reduce((product, length) => product * length, 1);
 
 export function asSteps(values, size) {
-  return Array.from({ length: values.length / size }, (_, step) => [...values.slice(step * size, (step + 1) * size)]);
+  return Array.from({ length: values.length / size }, (_, step) => values.slice(step * size, (step + 1) * size));
 }
 
 export const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();

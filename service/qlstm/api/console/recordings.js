@@ -1,5 +1,6 @@
-// Audio files: the browser decodes them, and the page writes what /v1/audio cannot.
+// Audio files. The browser decodes them to draw and play them, and for the models that /v1/audio does not take.
 
+import { roleOf } from "./kinds.js";
 import { sizeOf } from "./page.js";
 
 const MAX_BYTES = 64 << 20;
@@ -8,20 +9,17 @@ const CANCELLED = 0.25; // Of the power that unrelated channels would mix to
 const MOST_PADDING = 512;
 
 /** A recording as the model's `values`, step after step, and its `length` in samples at the model's rate. */
-export async function readRecording({ sample_rate: rate, inputs, input }, file, channel) {
+export async function readRecording(model, file) {
+  const { sample_rate: rate, inputs, input } = model;
   const tooLong = new Error("the recording is too long for the page; give it to `qlstm run` instead");
-  if (file.size > MAX_BYTES) throw tooLong;
+  if (file.name && file.size > MAX_BYTES) throw tooLong; // The server's WAV has no name, and may be larger.
   const bytes = mendWav(await file.arrayBuffer());
   const sound = await new OfflineAudioContext(1, 1, rate).decodeAudioData(bytes).catch(() => {
     throw new Error("this browser cannot decode it; expected audio, such as a WAV, FLAC, Ogg or MP3 file");
   });
   if (sound.length * sound.numberOfChannels > MAX_SAMPLES) throw tooLong;
   let channels = Array.from({ length: sound.numberOfChannels }, (_, index) => sound.getChannelData(index));
-  if (channel && !channels[channel - 1]) {
-    throw new Error(`there is no channel ${channel}; expected a number from 1 to ${channels.length}`);
-  }
-  if (channel) channels = [channels[channel - 1]];
-  if (inputs.length === 1) channels = [mix(channels)];
+  if (inputs.length === 1) channels = [mix(channels, !roleOf(model))];
   const hop = sizeOf(inputs[0]);
   if (channels.length !== inputs.length || inputs.some((port) => sizeOf(port) !== hop)) {
     const names = inputs.map((port) => port.name).join(", ");
@@ -34,13 +32,13 @@ export async function readRecording({ sample_rate: rate, inputs, input }, file, 
   return { values, length: sound.length };
 }
 
-function mix(channels) {
+function mix(channels, feedsModel) {
   const mean = (values) => values.reduce((sum, value) => sum + value, 0) / values.length;
   const power = (samples) => mean(samples.map((sample) => sample ** 2)) - mean(samples) ** 2;
   if (channels.length === 1) return channels[0];
   const mixed = channels[0].map((_, at) => channels.reduce((sum, each) => sum + each[at], 0) / channels.length);
-  if (power(mixed) < (CANCELLED * mean(channels.map(power))) / channels.length) {
-    throw new Error("its channels cancel when mixed; pick one in the Channel field");
+  if (feedsModel && power(mixed) < (CANCELLED * mean(channels.map(power))) / channels.length) {
+    throw new Error("its channels cancel when mixed; pick one with `qlstm run --channel`");
   }
   return mixed;
 }

@@ -28,12 +28,14 @@ export class Result {
   #sound = new Values();
   #wins = new Map(); // For each output, the steps at which it was the greatest
 
-  /** A live source has no `total`. The `lag` is that of the session or the call. */
-  constructor(name, model, { total, length, file }, { lag, hasCells }) {
-    Object.assign(this, { name, model, total, length, file, lag, hasCells, hop: sizeOf(model.inputs[0]) });
+  /** A live source has no `total`. The last argument is the session, call or request that runs the model. */
+  constructor(name, model, { total, length, file, notes }, { lag, hasCells, found, wav }) {
+    Object.assign(this, { name, model, total, length, file, notes, lag, hasCells, found, wav });
+    this.hop = sizeOf(model.inputs[0]);
   }
 
-  add(inputs, outputs, cells) {
+  add(inputs, outputs, cells, clipped) {
+    this.clipped = clipped;
     this.#ran += inputs.length;
     this.#output.add(outputs);
     if (this.model.sample_rate) this.#input.add(inputs, this.hop);
@@ -48,6 +50,11 @@ export class Result {
 
   get steps() {
     return Math.min(this.#ran, this.total ?? Infinity);
+  }
+
+  /** The last step that has both its input and its output. Audio comes out later than it goes in. */
+  get lastStep() {
+    return Math.max(0, (this.model.gives_audio ? Math.floor(this.outputSound.length / this.hop) : this.steps) - 1);
   }
 
   get partial() {

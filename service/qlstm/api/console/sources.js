@@ -1,48 +1,60 @@
-// Where steps come from. A source has `pieces`, which yields arrays of steps. A file's also has its `total` of steps,
-// a table's has `notes` on how it was read, and a recording's has the `file` and its `length` in samples.
+// Where steps come from. A source has `pieces`, which are arrays of steps, and may have `notes`. A file's also has its
+// `total` of steps, and a recording's has the `file` and its `length` in samples.
 
-import { readTable } from "./api.js";
+import { readTable, request } from "./api.js";
+import { roleOf, takesSamples } from "./kinds.js";
 import { asSteps, sleep, sizeOf } from "./page.js";
 import { readRecording } from "./recordings.js";
 
 const MAX_PIECE_VALUES = 32_768; // In a request or its reply
 const FILE_PIECES = 160;
-const MAX_PAUSE_MILLISECONDS = 30;
+const SAMPLE_STEPS = 80;
 const MAX_WAITING_SECONDS = 10; // Of the microphone's audio that is not yet sent
 const MAX_MICROPHONE_SAMPLES = 15 << 20;
 const MICROPHONE_PAUSE_MILLISECONDS = 40;
 
 const maxPieceSteps = (model) => Math.ceil(MAX_PIECE_VALUES / Math.max(model.input.size, model.output.size));
 
-/** A model with several inputs cannot be fed from one run of samples. */
-export const takesSamples = (model) => Boolean(model.sample_rate) && model.inputs.length === 1;
-
 export const isTable = (file) => /\.(csv|tsv|txt)$/i.test(file.name);
 
-/** `picked` holds the columns of a table, or the channel of a recording. */
-export async function fileSource(model, file, picked, signal) {
+export async function fileSource(model, file, columns, signal) {
   if (isTable(file)) {
-    const { input, notes } = await readTable(model, file, picked, signal).catch(({ message }) => {
+    const { input, notes } = await readTable(model, file, columns, signal).catch(({ message }) => {
       throw new Error(message.replace("with --columns", "in the Columns field"));
     });
     return { ...inPieces(model, Float32Array.from(input.flat())), notes };
   }
   if (!model.sample_rate) throw new Error("this model takes no audio; expected a name that ends in .csv");
-  const { values, length } = await readRecording(model, file, picked);
-  return { ...inPieces(model, values), length, file };
+  const { values, length } = await readRecording(model, file);
+  if (!roleOf(model)) return { ...inPieces(model, values), length };
+  const steps = asSteps(values, model.input.size);
+  return { total: steps.length, pieces: [steps], file };
 }
 
-/** Audio goes at its own speed or faster, so that one can watch it and need not wait. */
+/** Noisy speech, or else slow waves within the input's range, and token ids in turn. */
+export async function sampleSource(model, signal) {
+  if (takesSamples(model)) {
+    return fileSource(model, new File([await request("GET", "console/sample.wav", { as: "blob", signal })], "sample"));
+  }
+  const { size, dtype, scale, zero_point: zero } = model.input;
+  const vocabularies = model.inputs.flatMap((port) => Array(sizeOf(port)).fill(port.vocabulary));
+  const values = new Float32Array(SAMPLE_STEPS * size).map((_, at) => {
+    const [step, column] = [Math.floor(at / size), at % size];
+    const wave = Math.sin(step / 5 + column) / 2;
+    if (vocabularies[column]) return (step + column) % vocabularies[column];
+    return scale ? (127 * wave + (dtype === "uint8" ? 128 : 0) - zero) * scale : wave;
+  });
+  return { ...inPieces(model, values), notes: ["the input is made up, so the output shows only that the model runs"] };
+}
+
+/** Each piece gives the picture of the cell state a column. */
 function inPieces(model, values) {
   const { size } = model.input;
   const total = values.length / size;
   const length = Math.min(Math.ceil(total / FILE_PIECES), maxPieceSteps(model));
-  const milliseconds = model.sample_rate ? (1000 * length * sizeOf(model.inputs[0])) / model.sample_rate : 0;
-  async function* pieces() {
+  function* pieces() {
     for (let start = 0; start < total; start += length) {
-      const pause = document.hidden ? null : sleep(Math.min(milliseconds, MAX_PAUSE_MILLISECONDS));
       yield asSteps(values.subarray(start * size, (start + length) * size), size);
-      await pause;
     }
     if (model.gives_audio && model.lag) yield pastTheLag(model, values.subarray(-size));
   }

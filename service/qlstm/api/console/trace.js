@@ -33,7 +33,7 @@ function drawPlot(result, view, chosen) {
   const loudest = wave.reduce((most, [, value]) => Math.max(most, Math.abs(value)), 0.05);
   let [low, high] = [Infinity, -Infinity];
   for (const [, value] of lines.flat()) [low, high] = [Math.min(low, value), Math.max(high, value)];
-  if (model.gives_audio) [low, high] = [Math.min(low, -loudest), Math.max(high, loudest)];
+  if (model.gives_audio || model.gives_tokens) [low, high] = [Math.min(low, -loudest), Math.max(high, loudest)];
   else if (low > high || (model.sample_rate && low >= 0 && high <= 1)) [low, high] = [0, 1]; // A probability
   else if (low === high) [low, high] = [low - 1, high + 1];
 
@@ -41,12 +41,17 @@ function drawPlot(result, view, chosen) {
   const y = (value, from = low, to = high) => floor - ((floor - MARGIN.top) * (value - from)) / (to - from);
   const place = (points, ...limits) => points.map(([x, value]) => [x, y(value, ...limits)]);
 
+  const perStep = model.sample_rate ? hop / model.sample_rate : 1;
+  const xAt = (time) => xOf(Math.max(view[0], Math.min(time / perStep, view[1], result.steps)), view);
+  context.fillStyle = `${colour("good")}33`;
+  for (const { start, end } of result.found?.speech ?? []) {
+    context.fillRect(xAt(start), MARGIN.top, xAt(end) - xAt(start), floor - MARGIN.top);
+  }
   Object.assign(context, { fillStyle: colour("muted"), textAlign: "right", textBaseline: "middle" });
   for (const value of ticks(low, high, 5)) {
     stroke(context, [[MARGIN.left, y(value)], [width - MARGIN.right, y(value)]], "line", 1);
     context.fillText(brief(value), MARGIN.left - 8, y(value), MARGIN.left - 8);
   }
-  const perStep = model.sample_rate ? hop / model.sample_rate : 1;
   for (const time of ticks(view[0] * perStep, view[1] * perStep, Math.max(5, width / 90))) {
     if (!model.sample_rate && !Number.isInteger(time)) continue;
     const x = xOf(time / perStep, view);

@@ -1,106 +1,123 @@
-// Trying a model: runs a file or the microphone through a session or a call of its own.
+// Trying the chosen model on the sample, a file or the microphone.
 
-import { cleanFile, openSession } from "./api.js";
-import { canCall, openCall, roleOf } from "./audio.js";
+import { openSession } from "./api.js";
+import { canCall, openCall, postRecording } from "./audio.js";
+import { roleOf, takesSamples } from "./kinds.js";
 import { byId, counted, element, setText, whole } from "./page.js";
 import { wavFile } from "./recordings.js";
 import { Result } from "./result.js";
-import { fileSource, isTable, microphoneSource, takesSamples } from "./sources.js";
+import { fileSource, isTable, microphoneSource, sampleSource } from "./sources.js";
 import { showResult } from "./viewer.js";
 
 let model;
 let served = [];
 let run = null; // The one in progress: its `name`, `controller`, and `result` once its source is open
-let result = null; // It stays until another run has output to put in its place.
-let latestFile = null; // To run again with other columns or another channel
+let latestTable = null; // To run again with other columns
+const results = new Map(); // By model. Each stays until another run has output to put in its place.
 
-/** Makes `chosen`, which is one of `models` or undefined, the model to try. */
+const result = () => results.get(model?.name);
+const servedNow = () => served.find((each) => each.name === model?.name);
+const isRecording = () => run?.open === microphoneSource;
+const showStrength = () => setText("strength-value", `${byId("strength").value}%`);
+
+export const modelOfResult = () => result()?.model;
+
+/** Makes `chosen` the model to try. It is one of `models`, or else undefined or a removed model with a result. */
 export function offerTrial(chosen, models) {
   const changed = chosen?.name !== model?.name;
+  if (changed) leave();
   [model, served] = [chosen, models];
-  if (changed) {
-    latestFile = null;
-    byId("pick").value = "";
-    byId("pick-form").hidden = !model || Boolean(model.sample_rate);
-    offerPick(true);
-  }
-  showControls();
-  setText("trial-title", model ? `Try ${model.name}` : "No model to try");
-  if (!model) return;
-  const isAudio = takesSamples(model);
-  const row = counted(model.input.size, model.vocabulary ? "token id" : "number");
-  const sound = model.gives_audio ? "Then hear it before and after." : "The output is drawn over the waveform.";
-  setText("choose", isAudio ? "Choose WAV" : "Choose CSV");
-  setText("drop-title", isAudio ? "Drop a WAV file here, or use the microphone" : "Drop a CSV file here");
-  setText("drop-hint", isAudio ? sound : `One row for each step, with ${row}.`);
-  byId("file").accept = `.csv,.tsv,.txt${model.sample_rate ? ",.wav,audio/*" : ""}`;
-}
-
-export function clearTrial() {
-  finish();
-  result = latestFile = null;
-  for (const id of ["trial-status", "trial-notes", "trial-error"]) setText(id, "");
+  if (!changed) return showControls();
+  byId("strength").value = result()?.strength ?? 100;
   show();
 }
 
-function offerPick(columns) {
-  const label = columns ? "Columns" : "Channel";
-  if (byId("pick-label").textContent !== label) byId("pick").value = "";
-  setText("pick-label", label);
-  byId("pick").placeholder = columns ? "All, or names or numbers: temp,3,2" : "All, or one: 2";
+export function clearTrial() {
+  results.clear();
+  leave();
+  show();
+}
+
+function leave() {
+  finish();
+  latestTable = null;
+  byId("columns").value = "";
+  for (const id of ["trial-status", "trial-error"]) setText(id, "");
 }
 
 /** The buttons that start and stop never move, so the second tap of a double tap meets a disabled one. */
 function showControls() {
-  byId("trial").hidden = !model && !result;
-  const focused = document.activeElement;
+  byId("trial").hidden = !model;
+  if (!model) return;
+  const [focused, shown, isAudio] = [document.activeElement, result(), takesSamples(model)];
+  const row = counted(model.input.size, model.vocabulary ? "token id" : "number");
+  setText("trial-title", `Try ${model.name}`);
+  setText("sample-hint", isAudio ? "a few seconds of noisy speech" : "made-up input of the right shape");
+  setText("file-hint", isAudio ? "recording" : `CSV file, with ${row} in each row,`);
+  byId("file").accept = `.csv,.tsv,.txt${model.sample_rate ? ",.wav,audio/*" : ""}`;
   byId("stop").disabled = !run;
-  byId("choose").disabled = byId("microphone").disabled = Boolean(run) || !model;
-  byId("microphone").hidden = !model || !takesSamples(model);
+  for (const id of ["sample", "choose", "microphone"]) byId(id).disabled = Boolean(run) || !servedNow();
   if (focused.disabled && byId("controls").contains(focused)) byId(run ? "stop" : "choose").focus();
-  byId("drop-zone").hidden = Boolean(result);
-  if (!result) return;
+  byId("microphone").hidden = !isAudio;
+  byId("columns-form").hidden = !latestTable;
+  byId("strength-field").hidden = roleOf(model) !== "filter";
+  showStrength();
+  byId("drop-zone").hidden = Boolean(shown);
+  if (!shown) return;
 
-  const { name, version, gives_audio: givesAudio } = result.model;
-  const growing = run?.result === result;
-  const partial = result.partial && !growing;
-  const now = served.find((each) => each.name === name);
-  const gone = now ? `${name} has been replaced since this run.` : `${name} is no longer served.`;
-  const missing = `Partial output: ${whole(result.steps)} of ${counted(result.total, "step")}.`;
-  setText("result-title", `${result.name} through ${name}`);
-  setText("result-note", [partial && missing, now?.version !== version && gone].filter(Boolean).join(" "));
+  const growing = run?.result === shown;
+  const partial = shown.partial && !growing;
+  const gone = `${model.name} ${servedNow() ? "has been replaced since this run" : "is no longer served"}.`;
+  const notes = [
+    partial && `Partial output: ${whole(shown.steps)} of ${counted(shown.total, "step")}.`,
+    servedNow()?.version !== shown.model.version && gone,
+    shown.clipped && `${counted(shown.clipped, "value")} clipped to the model's range, so the output may be far off.`,
+    ...(shown.notes ?? []).map((note) => `Note: ${note}.`),
+  ];
+  setText("result-title", `${shown.name} through ${model.name}`);
+  setText("result-note", notes.filter(Boolean).join(" "));
   setText("save-csv", partial ? "Save partial CSV" : "Save CSV");
   setText("save-wav", partial ? "Save partial WAV" : "Save WAV");
   byId("save-csv").disabled = growing;
-  byId("save-wav").disabled = growing || !result.outputSound.length;
-  byId("save-wav").hidden = !givesAudio;
+  byId("save-wav").disabled = growing || !shown.outputSound.length;
+  byId("save-csv").hidden = Boolean(shown.found) && !shown.found.speech;
+  byId("save-wav").hidden = !shown.model.gives_audio;
 }
 
 function show() {
   showControls();
-  showResult(result, Boolean(result) && run?.result === result);
+  showResult(result(), Boolean(result()) && run?.result === result());
+}
+
+function openRunner(tried, { total, file }, signal) {
+  if (file && roleOf(tried)) return postRecording(tried, file, signal);
+  return (!total && canCall(tried) ? openCall : openSession)(tried, signal);
 }
 
 /** Streams the source that `open` gives, until it ends, fails or is stopped. */
-async function start(name, open) {
+async function start(name, open, table = null) {
+  if (!servedNow() || byId("workspace").hidden) return;
+  if (isRecording()) return setText("trial-error", "Stop the microphone first, or its recording would be lost.");
   finish();
-  const mine = (run = { name, controller: new AbortController() });
+  latestTable = table;
+  const mine = (run = { name, open, controller: new AbortController() });
   const [{ signal }, tried] = [mine.controller, model];
-  setText("trial-status", `${name}: starting`);
+  setText("trial-status", `${name}: running`);
   setText("trial-error", "");
   show();
   try {
     const source = await open(tried, signal);
-    const session = await (!source.total && canCall(tried) ? openCall : openSession)(tried, signal);
-    mine.result = new Result(name, tried, source, session);
-    setText("trial-status", `${name}: ${source.total ? "streaming" : "listening"}`);
+    const runner = await openRunner(tried, source, signal);
+    signal.throwIfAborted();
+    mine.result = new Result(name, tried, source, runner);
+    if (!source.total) setText("trial-status", `${name}: listening`);
     for await (const inputs of source.pieces) {
-      const outputs = await session.advance(inputs);
-      const cells = mine.result.hasCells ? await session.cells() : [];
+      const outputs = await runner.advance(inputs);
+      const cells = runner.hasCells ? await runner.cells() : [];
       signal.throwIfAborted();
-      mine.result.add(inputs, outputs, cells);
-      result = mine.result;
-      setText("trial-notes", (source.notes ?? []).map((note) => `Note: ${note}.`).join(" "));
+      mine.result.add(inputs, outputs, cells, runner.clipped);
+      mine.result.strength = byId("strength").value;
+      results.set(tried.name, mine.result);
       show();
     }
     if (run === mine) finish();
@@ -116,21 +133,32 @@ function finish(failure) {
   run = null;
   controller.abort();
   const ending = own?.total && !own.partial ? "done," : "stopped after";
-  const earlier = result ? "The result below is the earlier one." : "";
+  const earlier = result() ? "The result below is the earlier one." : "";
   setText("trial-status", own?.steps ? `${name}: ${ending} ${counted(own.steps, "step")}` : earlier);
   setText("trial-error", failure ? `${name}: ${failure.message}` : "");
   show();
 }
 
-function startFile(file) {
-  if (!file || !model || byId("workspace").hidden) return;
-  latestFile = file;
-  offerPick(isTable(file) || !model.sample_rate);
-  byId("pick-form").hidden = false;
-  start(file.name, (chosen, signal) => fileSource(chosen, file, byId("pick").value.trim(), signal));
+export async function trySample() {
+  const reveal = () => byId("trial").scrollIntoView({ block: "nearest" });
+  reveal();
+  await start("Sample", sampleSource);
+  if (result()?.found) reveal(); // The result has made it taller.
 }
 
-function save({ name, partial }, suffix, blob) {
+function startFile(file) {
+  const open = (chosen, signal) => fileSource(chosen, file, byId("columns").value.trim(), signal);
+  if (file) start(file.name, open, isTable(file) ? file : null);
+}
+
+/** Sends the result's recording through /v1/audio again. */
+function runAgain({ name, file, inputSound }) {
+  const recording = file ?? new File([wavFile(inputSound, 1, model.sample_rate)], name);
+  start(name, (chosen) => fileSource(chosen, recording));
+}
+
+function save(suffix, blob) {
+  const { name, partial } = result();
   const href = URL.createObjectURL(blob);
   const download = `${name.replace(/\.\w+$/, "")}-output${partial ? "-partial" : ""}.${suffix}`;
   element("a", { href, download }).click();
@@ -138,31 +166,36 @@ function save({ name, partial }, suffix, blob) {
 }
 
 byId("save-csv").addEventListener("click", () => {
-  const lines = Array.from({ length: result.steps }, (_, step) => `${result.outputAt(step).join(",")}\n`);
-  save(result, "csv", new Blob(lines, { type: "text/csv" }));
+  const lines = Array.from({ length: result().steps }, (_, step) => `${result().outputAt(step).join(",")}\n`);
+  save("csv", new Blob(lines, { type: "text/csv" }));
 });
-byId("save-wav").addEventListener("click", async () => {
-  const saved = result;
-  const { model: ran, file, partial } = saved;
-  // Only the server can keep the file's own rate and channels. Without it, the page saves what it plays.
-  const isServed = served.some(({ name, version }) => name === ran.name && version === ran.version);
-  const canClean = file && !partial && roleOf(ran) && isServed;
-  const cleaned = canClean && (await cleanFile(ran, file).catch(({ message }) => {
-    if (result === saved) setText("trial-notes", `Note: it was saved as the page plays it, because ${message}.`);
-  }));
-  save(saved, "wav", cleaned || wavFile(saved.allSound, ran.outputs.length, ran.sample_rate));
+byId("save-wav").addEventListener("click", () => {
+  const { wav, model: ran } = result();
+  save("wav", wav ?? wavFile(result().allSound, ran.outputs.length, ran.sample_rate));
 });
+byId("sample").addEventListener("click", trySample);
 byId("microphone").addEventListener("click", () => start("Microphone", microphoneSource));
 byId("choose").addEventListener("click", () => byId("file").click());
-byId("stop").addEventListener("click", () => finish());
-byId("pick-form").addEventListener("submit", (event) => {
+byId("stop").addEventListener("click", () => {
+  const heard = isRecording() && roleOf(model) && run.result;
+  finish();
+  // A session finds no turns or text, and a recogniser has yet to give its last words.
+  if (heard?.steps && (!heard.found || model.gives_tokens)) runAgain(heard);
+});
+byId("strength").addEventListener("input", showStrength);
+byId("strength").addEventListener("change", () => {
+  if (run && !isRecording() && !latestTable) start(run.name, run.open);
+  else if (!run && result()?.found) runAgain(result());
+});
+byId("columns-form").addEventListener("submit", (event) => {
   event.preventDefault();
-  startFile(latestFile);
+  startFile(latestTable);
 });
 byId("file").addEventListener("change", ({ target }) => {
   startFile(target.files[0]);
   target.value = ""; // So that the same file can be chosen again
 });
+addEventListener("pagehide", () => finish());
 
 // The whole page takes a drop, since a near miss would make the browser leave for the file.
 for (const type of ["dragover", "dragleave", "drop"]) {

@@ -23,7 +23,8 @@ let restUntil = 0; // Drawing after every reply would slow a run down.
 const clamp = (value, low, high) => Math.max(low, Math.min(high, value));
 const stepsASecond = () => result.model.sample_rate / result.hop;
 const length = () => result.total ?? result.steps;
-const chosen = () => (result.model.gives_audio ? [] : (picked ?? result.leading(SERIES_COLOURS)));
+const givesNumbers = () => !result.model.gives_audio && !result.model.gives_tokens;
+const chosen = () => (!givesNumbers() ? [] : (picked ?? result.leading(SERIES_COLOURS)));
 
 function view() {
   if (zoomed || !live) return zoomed ?? [0, length()];
@@ -31,7 +32,7 @@ function view() {
   return [Math.max(0, result.steps - span), Math.max(span, result.steps)];
 }
 
-/** Shows a result, to which a run may still be adding. Null hides it. */
+/** Shows a result, to which a run may still be adding. Without one, it is hidden. */
 export function showResult(shown, growing) {
   if (shown === result && growing && performance.now() < restUntil) return;
   if (shown !== result) {
@@ -47,8 +48,16 @@ export function showResult(shown, growing) {
   byId("state").hidden = !result.hasCells;
   byId("spectrograms").hidden = byId("play-output").hidden = !model.gives_audio;
   byId("play-input").hidden = !model.sample_rate;
-  byId("outputs-form").hidden = model.gives_audio || model.output.size === 1;
+  byId("outputs-form").hidden = !givesNumbers() || model.output.size === 1;
+  setText("found", findings(result.found ?? {}));
+  byId("found").scrollTop = live ? byId("found").scrollHeight : 0;
   redraw();
+}
+
+function findings({ speech, text }) {
+  if (!speech) return text === undefined ? "" : text.trim() || "No words heard.";
+  const turn = ({ start, end }) => `from ${start.toFixed(1)}${end < Infinity ? ` to ${end.toFixed(1)}` : ""} s`;
+  return speech.length ? `Speech ${speech.map(turn).join(", ")}` : "No speech heard.";
 }
 
 function redraw() {
@@ -68,7 +77,7 @@ function redraw() {
 
 function showReadout() {
   const { model } = result;
-  const step = Math.floor(Math.min(cursor ?? view()[1] - 1, result.steps - 1));
+  const step = Math.floor(Math.min(cursor ?? view()[1] - 1, result.lastStep));
   const number = (value) => Number(value.toPrecision(4));
   const entry = (text, colourName) => {
     const item = element("li", { className: colourName ? "dot" : "" }, text);
@@ -78,7 +87,7 @@ function showReadout() {
   const level = (samples) => {
     const part = samples.subarray(step * result.hop, (step + 1) * result.hop);
     const power = part.reduce((sum, sample) => sum + sample ** 2, 0) / part.length;
-    return power ? `${Math.round(10 * Math.log10(power))} dB` : "silent";
+    return power ? `${Math.round(10 * Math.log10(power))} dB` : part.length ? "silent" : "–";
   };
   const output = (index) => `${result.outputName(index)}: ${number(result.outputAt(step)[index])}`;
   const time = model.sample_rate ? ` · ${(step / stepsASecond()).toFixed(2)} s` : "";
@@ -194,10 +203,15 @@ pictures.addEventListener("keydown", (event) => {
   const move = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
   if (!move) return;
   event.preventDefault();
-  cursor = clamp(Math.floor(cursor ?? view()[1] - 1) + move, 0, result.steps - 1) + 0.5;
+  const [from, to] = view();
+  const step = clamp(Math.floor(clamp(cursor ?? to, from, to - 1)) + move, 0, result.lastStep);
+  cursor = step + 0.5;
+  if (zoomed && (step < from || step >= to)) zoomed = [from + move, to + move];
+  redraw();
   showReadout();
 });
 
+byId("outputs").addEventListener("input", () => setText("outputs-error", ""));
 byId("outputs-form").addEventListener("submit", (event) => {
   event.preventDefault();
   try {

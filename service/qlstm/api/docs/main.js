@@ -1,8 +1,8 @@
 // Asks for a key if the server needs one, and shows the API with examples for one of its models.
 
+import { forgetKey, key as keptKey, setKey } from "../console/api.js";
 import { withExamples } from "./examples.js";
 
-const KEY_ITEM = "qlstm-key"; // The console's too
 const FIRST = ["list_models", "put_session", "step", "sequence"]; // As a newcomer needs them
 const element = (id) => document.getElementById(id);
 
@@ -18,6 +18,13 @@ function rank(operation) {
   return place < 0 ? FIRST.length : place;
 }
 
+/** Swagger UI's Logout would forget only its own copy of the key, and leave it in the calls that it has printed. */
+function signOut() {
+  forgetKey();
+  element("api").replaceChildren();
+  location.reload();
+}
+
 function show(description, model, key) {
   const servers = [{ url: new URL(".", location).href.slice(0, -1) }]; // A proxy may add a prefix.
   const target = document.createElement("div");
@@ -29,6 +36,7 @@ function show(description, model, key) {
     validatorUrl: null,
     defaultModelsExpandDepth: 0,
     operationsSorter: (one, other) => rank(one) - rank(other),
+    plugins: [() => ({ statePlugins: { auth: { wrapActions: { logout: () => signOut } } } })],
     onComplete: () => key && ui.preauthorizeApiKey("key", key),
   });
 }
@@ -36,7 +44,7 @@ function show(description, model, key) {
 async function load(key) {
   try {
     const [description, { models }] = await Promise.all([get("openapi.json", key), get("v1/models", key)]);
-    if (key) sessionStorage.setItem(KEY_ITEM, key);
+    if (key) setKey(key);
     element("sign-in").hidden = true;
     element("choice").hidden = !models.length;
     element("notice").textContent = models.length ? "" : "No model is served, so there are no examples.";
@@ -54,5 +62,6 @@ async function load(key) {
 element("sign-in").onsubmit = (event) => {
   event.preventDefault();
   load(element("key").value.trim());
+  element("key").value = "";
 };
-load(sessionStorage.getItem(KEY_ITEM));
+load(keptKey());

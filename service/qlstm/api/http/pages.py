@@ -10,7 +10,13 @@ from qlstm.api.codec import Raw
 from qlstm.api.http.messages import RawResponse
 from qlstm.api.http.routing import WireRoute, new_router
 
-_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_MEDIA_TYPES = {
+    ".html": "text/html; charset=utf-8",
+    ".css": "text/css; charset=utf-8",
+    ".js": "text/javascript; charset=utf-8",
+    ".svg": "image/svg+xml",
+    ".wav": "audio/wav",
+}
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
@@ -34,7 +40,7 @@ def page_router(files: Mapping[str, Traversable], sources: str) -> APIRouter:
     router = new_router(public=True, route_class=_PageRoute)
     for path, file in files.items():
         if media_type := _MEDIA_TYPES.get(PurePath(file.name).suffix):
-            page = Raw(file.read_bytes(), f"{media_type}; charset=utf-8", headers=headers)
+            page = Raw(file.read_bytes(), media_type, headers=headers)
             router.add_api_route(path, _constant(page), include_in_schema=False)
     return router
 
