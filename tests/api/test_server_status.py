@@ -1,6 +1,7 @@
 """What a server tells of its folder, and of the time that work spends in it."""
 
-import time
+import asyncio
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -8,8 +9,8 @@ from prometheus_client import CollectorRegistry, Histogram
 from websockets.exceptions import ConnectionClosed
 from websockets.frames import Frame, Opcode
 
-from qlstm import wire
 from qlstm.api.timing import LabelledDurations
+from qlstm.api.transport import websocket
 from qlstm.model import write_bundle
 from qlstm.sessions.metrics import SECONDS
 from serving import error_of, serve, wait_until
@@ -105,21 +106,29 @@ def test_only_work_that_runs_a_model_is_timed(server):
     assert server.metric("qlstm_server_seconds_sum", kind="frame") > 0
 
 
-def test_a_frames_time_includes_its_wait_to_be_read(server):
-    """Frames that are sent together are taken one by one. Their times overlap, so they add up to more than all took."""
+def test_a_frame_is_timed_from_before_it_waited_to_be_read(monkeypatch):
+    monkeypatch.setattr(websocket, "perf_counter", clock := Mock())
+    socket = websocket.WebSocket(Mock(**{"transport.is_closing.return_value": False}), 1 << 20, 10, Mock())
+    socket.listener, times = Mock(), []
+    socket.listener.on_message = lambda *_: (times.append(socket.received_at), socket.hold())
 
-    def overlap():
-        before, started = server.metric("qlstm_server_seconds_sum", kind="frame"), time.perf_counter()
-        packed.connection.socket.sendall(Frame(Opcode.BINARY, frame).serialize(mask=True) * 60)
-        for _ in range(60):
-            packed.receive()
-        elapsed = time.perf_counter() - started
-        return (server.metric("qlstm_server_seconds_sum", kind="frame") - before) / elapsed
+    async def at(time, frames=0):
+        """Lets the socket give another frame, and then hands it so many new ones."""
+        clock.return_value = time
+        socket.release()
+        await asyncio.sleep(0)
+        if frames:
+            socket.data_received(Frame(Opcode.BINARY, b"step").serialize(mask=True) * frames)
 
-    with stream_to(server) as packed:
-        packed.call("hello", model="small")
-        frame = wire.encode_body({"op": "step", "handles": packed.open(2), "input": CODES[:2, 0]}, wire.MSGPACK)
-        assert 15 < max(overlap() for _ in range(5)) < 60  # On average, a frame waits behind half of the others.
+    async def run():
+        await at(1, frames=2)  # The second waits, and so reading pauses.
+        await at(5)
+        await at(5, frames=2)  # These came at some time in the pause.
+        await at(7)
+        await at(20, frames=1)  # This came long after the second pause.
+
+    asyncio.run(run())
+    assert times == [1, 1, 3, 3, 20]
 
 
 def test_the_histogram_counts_as_prometheus_does():

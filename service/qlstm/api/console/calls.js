@@ -37,7 +37,8 @@ function python(model) {
     detect: `print(client.find_speech("sample.wav", detect=${name}))`,
     transcribe: `print(client.transcribe("sample.wav", transcribe=${name})["text"])`,
   }[roleOf(model)];
-  const step = `with client.session(${name}) as session:\n    print(session.step([${model.vocabulary ? "0" : "0.0"}] * ${model.input.size}))`;
+  const zeros = `[${model.vocabulary ? "0" : "0.0"}] * ${model.input.size}`;
+  const step = `with client.session(${name}) as session:\n    print(session.step(${zeros}))`;
   return `${key() ? "import os\n\n" : ""}import qlstm
 
 client = qlstm.Client(${address}${key() ? ', api_key=os.environ["QLSTM_API_KEY"]' : ""})

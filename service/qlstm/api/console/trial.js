@@ -139,11 +139,9 @@ function finish(failure) {
   show();
 }
 
-export async function trySample() {
-  const reveal = () => byId("trial").scrollIntoView({ block: "nearest" });
-  reveal();
-  await start("Sample", sampleSource);
-  if (result()?.found) reveal(); // The result has made it taller.
+export function trySample() {
+  start("Sample", sampleSource);
+  if (matchMedia("(max-width: 900px)").matches) byId("trial").scrollIntoView(); // There it is below the list.
 }
 
 function startFile(file) {
