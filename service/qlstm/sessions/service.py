@@ -17,17 +17,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qlstm.errors import DeviceError, InvalidInput, QlstmError
-from qlstm.model import parse_bundle
 from qlstm.sessions import lifecycle
+from qlstm.sessions.calls import Calls
 from qlstm.sessions.capacity import Capacity
-from qlstm.sessions.carrying import check_same_codes, check_same_tokens, takes_same_input
 from qlstm.sessions.catalog.versions import Catalog, ServedModel
 from qlstm.sessions.durability import listing
 from qlstm.sessions.durability.checkpoints import Checkpoints
 from qlstm.sessions.durability.claims import restore_model
 from qlstm.sessions.durability.commits import Save
 from qlstm.sessions.durability.snapshot import Snapshot
-from qlstm.sessions.errors import Conflict, Unavailable, UnknownSession
+from qlstm.sessions.errors import Unavailable, UnknownSession
 from qlstm.sessions.jobs import Allocate, Control, Infer, RowJob, Sender, Upkeep, own_memory
 from qlstm.sessions.limits import Limits
 from qlstm.sessions.loop import Loop
@@ -48,16 +47,15 @@ from qlstm.sessions.messages import (
     Unserved,
 )
 from qlstm.sessions.metrics import Metrics
+from qlstm.sessions.moves import Moves
 from qlstm.sessions.queue import JobQueue
 from qlstm.sessions.store import Store, StoreUnavailable
-from qlstm.sessions.store.interface import LARGE_BUNDLE_BYTES
 from qlstm.sessions.table import Change, SessionTable, Slots, Stream
 
 T = TypeVar("T")
 
 TIDY_SECONDS = 1
 _TIDIES_PER_RENEWAL = 60
-_MOVES_AT_ONCE = 1024  # They share a commit, and other requests may have to wait behind them.
 _HOLD_SECONDS = 3  # A version stays loaded this long after a worker got its id, since the worker may still name it.
 
 
@@ -70,17 +68,18 @@ class Sessions:
         self.workers: dict[int, Callable[..., None]] = {}  # Each sends a message to its worker.
         self.stop_deadline: float | None = None  # In monotonic time, once the server is stopping
         self._held_models: dict[ServedModel, float] = {}  # Each stays loaded until this time.
-        self._calls: dict[int, Stream] = {}
         self._searches: dict[str, asyncio.Lock] = {}  # By owner
-        self._moves: dict[tuple[str, str], asyncio.Lock] = {}  # By owner and model
 
     async def __aenter__(self) -> "Sessions":
         self.queue = JobQueue(self.table, self.limits, self.owners)
         self.loop = Loop(self.table, self.queue, self.store, self.catalog, self.limits, self.metrics, self._is_overdue)
         self.checkpoints = Checkpoints(self.table, self.queue, self, shared=self.store.shared)
+        calls: dict[int, Stream] = {}
         self.capacity = Capacity(
-            self.table, ChainMap(self._calls, self.checkpoints.streams), self.metrics, self.limits.max_streams
+            self.table, ChainMap(calls, self.checkpoints.streams), self.metrics, self.limits.max_streams
         )
+        self.calls = Calls(calls, self.table, self.queue, self.capacity, self.limits)
+        self._moves = Moves(self.catalog, self.store, self.queue, self._find, self._restore)
         await self._tidy_store(())
         self._background = [asyncio.create_task(task) for task in (self._keep_tidy(), self._review_capacity())]
         self.queue.refusal = None
@@ -197,54 +196,7 @@ class Sessions:
     async def move(
         self, owner: str, name: str, version: str | None, ids: Sequence[str] | None, real_values: bool = False
     ) -> Moved:
-        """Moves these sessions of a model, or with None all, to a version. Those that run it are left alone."""
-        self.queue.check_accepting()
-        target, moved = await self._move_target(owner, name, version), 0
-        ids = None if ids is None else list(dict.fromkeys(ids))
-        async with self._moves.setdefault((owner, name), asyncio.Lock()):
-            found = await asyncio.to_thread(listing.sessions_of, self.store, owner, name, ids)
-            olds = sorted({str(each.version) for each in found} - {target.version})
-            # Sessions whose bundle is gone are damaged, and count as missing.
-            sources = {old: source for old in olds if (source := await self._restore(name, old)) is not None}
-            found = [each for each in found if each.version == target.version or each.version in sources]
-            for source in sources.values():
-                check_same_tokens(source.model, target.model)
-                if not real_values:
-                    check_same_codes(source.model, target.model)
-            for old, source in sources.items():
-                moved += await self._move(owner, [each for each in found if each.version == old], source, target)
-        return Moved(target.version, moved, sorted(set(ids or ()) - {each.id for each in found}))
-
-    async def _move(self, owner: str, listed: list[ListedSession], source: ServedModel, target: ServedModel) -> int:
-        """Sessions start from their resume points, so that a client which replays misses no output."""
-        # The store then keeps this version for a rollback, even if it is unloaded before the next renewal.
-        # Saving a large bundle again would stall every step, so the last sweep's renewal must do for that.
-        is_large = len(source.bundle.data) > LARGE_BUNDLE_BYTES
-        if not (is_large and await asyncio.to_thread(self.store.has_bundle, source.version)):
-            await asyncio.to_thread(self.store.put_bundle, source.version, source.bundle.data)
-        moved, width = 0, min(_MOVES_AT_ONCE, source.view.max_rows, target.view.max_rows)
-        for start in range(0, len(listed), width):
-            part = listed[start : start + width]
-            keys, tokens = [Key(owner, each.id) for each in part], np.array([each.token for each in part], np.int64)
-            perform = partial(lifecycle.move_all, source=source, target=target, tokens=tokens)
-            job = Control(keys, perform, tokens, rewinds=True, owner=owner, ids=len(keys), waits=True)
-            moved += await self.queue.add(job)
-        return moved
-
-    async def _move_target(self, owner: str, name: str, version: str | None) -> ServedModel:
-        """A rollback may also name a version whose sessions have all left it, while the store has its bundle."""
-        try:
-            return await self._find(name, version, owner)
-        except Conflict:
-            assert version is not None
-            data = await asyncio.to_thread(self.store.get_bundle, version) if version.isalnum() else None
-            if data is None or any(each.version == version for each in self.catalog.current.values()):
-                raise
-            # The store does not know whose bundle it is, so it must at least take this model's input.
-            bundle = await asyncio.to_thread(parse_bundle, name, data)
-            if not takes_same_input(bundle.model, self.catalog.find(name).model):
-                raise
-            return await asyncio.to_thread(self.catalog.restore, name, data)
+        return await self._moves.move(owner, name, version, ids, real_values)
 
     # Models
 
@@ -254,9 +206,7 @@ class Sessions:
 
     async def await_moves(self, owner: str, name: str) -> None:
         """A gateway whose stream a move has ended waits here, so that it does not find its sessions half moved."""
-        if (moving := self._moves.get((owner, name))) is not None:
-            async with moving:
-                pass
+        await self._moves.wait(owner, name)
 
     async def _find(self, name: str, version: str | None, owner: str) -> ServedModel:
         served = None if version is None else self.catalog.loaded(name, version)
@@ -360,32 +310,15 @@ class Sessions:
     def open_call(
         self, worker: int, number: int, model_ids: list[int], owner: str, channels: int, is_live: bool
     ) -> asyncio.Future[list[list[int]]]:
-        """Gives the handles of a session for each model and channel. The store never hears of them."""
-        table, models = self.table, [self._model(each) for each in model_ids]
-        self.queue.check_accepting()
-        table.check_share(owner, channels * len(models))
-        for model in models:
-            table.check_held(model, channels, self.limits.quota(model.footprint).held)
-        if is_live:
-            self.capacity.admit(models[0].name, channels * len(models))
-        call = self._calls[number] = Stream(
-            number, worker, models[0], owner, False, partial(self._close, worker, number)
-        )
+        """Gives the handles of a session for each model and channel."""
+        models, end = [self._model(each) for each in model_ids], partial(self._close, worker, number)
+        handles = self.calls.open(Stream(number, worker, models[0], owner, False, end), models, channels, is_live)
         opened = asyncio.get_running_loop().create_future()
-        opened.set_result([table.handles(table.open_for_call(call, model, channels)).tolist() for model in models])
+        opened.set_result(handles)
         return opened
 
     def end_call(self, number: int) -> None:
-        if (call := self._calls.pop(number, None)) is None:
-            return
-        table, slots = self.table, np.array(list(call.slots), np.int64)
-        for model in set(table.model[slots].tolist()):
-            handles = table.handles(slots[table.runs(slots, model)])
-            with suppress(DeviceError):
-                closing = self.queue.add(
-                    Upkeep(model, handles, SessionTable.close_for_call, owner=call.owner, requests=0, waits=True)
-                )
-                closing.add_done_callback(asyncio.Future.exception)  # Only a server that is stopping fails it.
+        self.calls.end(number)
 
     def _close(self, worker: int, number: int, error: QlstmError) -> None:
         """Has a worker close a stream or call. It waits a turn, since the table may be in the midst of a change."""
@@ -421,8 +354,7 @@ class Sessions:
     def drop_worker(self, worker: int) -> int:
         """Ends a lost worker's streams and counts them. They are not saved, since clients may have missed answers."""
         del self.workers[worker]
-        for call in [call for call in self._calls.values() if call.worker == worker]:
-            self.end_call(call.number)
+        self.calls.drop_worker(worker)
         streams = [stream for stream in self.checkpoints.streams.values() if stream.worker == worker]
         for stream in streams:
             self.checkpoints.end(stream, None)
