@@ -104,7 +104,7 @@ def test_both_ways_give_the_same_bytes(server):
                 99, values, binary, binary_data_output=bool(rng.random() < 0.5), **fields | extra
             )
         fast, routed = (
-            server.http.post(path, content=body, headers=headers | more)
+            server.http.post(path, content=body, headers=headers | more | {"x-request-id": "both"})
             for more in ({}, {"content-encoding": "identity"})
         )
         assert (fast.status_code, fast.content) == (routed.status_code, routed.content)

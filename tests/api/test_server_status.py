@@ -82,7 +82,8 @@ def test_stray_files_and_a_failed_replacement_are_listed(server, folder):
 
 def test_only_work_that_runs_a_model_is_timed(server):
     def counts():
-        return np.array([server.metric("qlstm_server_seconds_count", kind=kind) for kind in ("request", "frame")])
+        kinds = ("request", "frame")
+        return np.array([server.metric("qlstm_server_seconds_count", kind=kind, model="small") for kind in kinds])
 
     before, fast, path = counts(), server.metric("qlstm_fast_steps_total"), server.open("small")
     for codes in CODES[0, :3]:
@@ -102,10 +103,10 @@ def test_only_work_that_runs_a_model_is_timed(server):
 
 
 def test_the_histogram_counts_as_prometheus_does():
-    ours = LabelledDurations("h", "", "kind", CollectorRegistry())
+    ours = LabelledDurations("h", "", ("kind",), CollectorRegistry())
     theirs = Histogram("h", "", buckets=SECONDS, registry=None)
     for seconds in (*SECONDS, *10 ** np.random.default_rng(0).uniform(-5, 2, 200)):
-        ours.of["frame"].observe(seconds)
+        ours.of[("frame",)].observe(seconds)
         theirs.observe(seconds)
     found = [
         (each.labels.get("le"), each.value) for each in ours.collect()[0].samples if "frame" in each.labels.values()

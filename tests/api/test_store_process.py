@@ -15,7 +15,7 @@ VERSION = version_of(b"bundle")
 
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
-    with StoreProcess(partial(open_store, tmp_path_factory.mktemp("state") / "state.db"), "json") as store:
+    with StoreProcess(partial(open_store, tmp_path_factory.mktemp("state") / "state.db"), "json", "info") as store:
         store.put_bundle(VERSION, b"bundle")
         yield store
 
@@ -38,4 +38,4 @@ def test_errors_keep_their_kind_and_leave_the_store_working(store):
         store.commit([Write("/b", claim.epoch, VERSION, 4e9, (byte for byte in b"no record"))])
     assert store.commit([Write("/b", claim.epoch - 1, VERSION, 4e9, b"state")]) == {"/b"}
     with pytest.raises(UnusableStore, match="another process uses"):
-        StoreProcess(partial(open_store, store.location), "json")
+        StoreProcess(partial(open_store, store.location), "json", "info")

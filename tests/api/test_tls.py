@@ -149,7 +149,7 @@ def test_connections_that_end_before_their_handshake_leave_no_memory_behind(serv
 )
 def test_a_bad_certificate_or_key_is_named(folder, monkeypatch, capsys, certificate, key, message):
     monkeypatch.chdir(folder)
-    monkeypatch.setattr("qlstm.server.process.start_logging", lambda form: None)
+    monkeypatch.setattr("qlstm.server.process.start_logging", lambda form, level: None)
     assert main(["serve", ".", "--port", "0", "--tls-cert", certificate, "--tls-key", key]) == 1
     assert message in capsys.readouterr().err
 

@@ -12,10 +12,11 @@ from qlstm.sessions.limits import Limits
 VALUES = {
     **{limit.name: ("7", 7) for limit in fields(Limits)},
     **{name: ("text", "text") for name in ("host", "device", "kernels", "state", "tls_cert", "tls_key")},
-    **{name: ("3", 3) for name in ("port", "workers", "drain_delay")},
+    **{name: ("3", 3) for name in ("port", "workers", "drain_delay", "call_grace")},
     "dir": ("-odd folder", Path("-odd folder")),
     "demo": ("1", True),
     "allow_anonymous": ("TRUE", True),
+    "log_level": ("WARNING", "warning"),
     "log_format": ("JSON", "json"),
     "api_key": ("-a=,b:c", ["-a=,b:c"]),
     "api_key_file": ("keys", "keys"),

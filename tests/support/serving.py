@@ -1,5 +1,6 @@
 """Starts a real `qlstm serve` process on a free loopback port, and talks to it."""
 
+import json
 import os
 import re
 import socket
@@ -34,6 +35,11 @@ class Server:
     @property
     def log(self):
         return self._log_path.read_text()
+
+    def logged(self, **fields):
+        """The log's lines that have these fields."""
+        lines = map(json.loads, self.log.split("\n")[:-1])
+        return [line for line in lines if fields.items() <= line.items()]
 
     @property
     def workers(self):
@@ -97,11 +103,12 @@ def serve(folder, *options, env=None, port=0, prelude="", trust=None):
     """A running Server for the bundles in `folder`. `env` adds to the environment.
 
     Its state is in a temporary file, unless `options` or `env` name another. `prelude` is Python code that its
-    processes run first, and `trust` an SSLContext that accepts its certificate.
+    processes run first, and `trust` an SSLContext that accepts its certificate. A stop waits for no call.
     """
     with tempfile.TemporaryDirectory() as scratch:
         log_path = Path(scratch) / "server.log"
-        env = os.environ | {"QLSTM_STATE": str(Path(scratch) / "state.db")} | (env or {})
+        own = {"QLSTM_STATE": str(Path(scratch) / "state.db"), "QLSTM_CALL_GRACE": "0"}
+        env = os.environ | own | (env or {})
         with log_path.open("w") as log:
             command = [*COMMAND, str(folder), "--host", "127.0.0.1", "--port", str(port), *map(str, options)]
             if prelude:
@@ -111,7 +118,7 @@ def serve(folder, *options, env=None, port=0, prelude="", trust=None):
         try:
             server = Server(process, _wait_for_url(process, log_path), log_path, trust)
             with server.http:
-                assert server.http.get("/readyz").status_code == 200
+                assert server.http.get("/healthz").status_code == 200
                 yield server
         finally:
             process.terminate()

@@ -63,17 +63,15 @@ class Access:
         if not self._owners:
             self.check_site(headers)
             return ANONYMOUS
-        if key is None:
-            scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-            if scheme.lower() != b"bearer":
-                raise Unauthorized("this server needs an API key; expected the header `Authorization: Bearer KEY`")
-        else:
-            token = key.encode(errors="replace") if isinstance(key, str) else b""
-        digest = hashlib.sha256(token.strip()).digest()
-        found = [owner for known, owner in self._owners.items() if hmac.compare_digest(known, digest)]
-        if not found:
+        if (digest := key_digest(headers, key)) is None:
+            raise Unauthorized("this server needs an API key; expected the header `Authorization: Bearer KEY`")
+        if (owner := self.owner_of(digest)) is None:
             raise Unauthorized("the API key is not one of this server's")
-        return found[0]
+        return owner
+
+    def owner_of(self, digest: bytes) -> str | None:
+        found = [owner for known, owner in self._owners.items() if hmac.compare_digest(known, digest)]
+        return found[0] if found else None
 
     def check_site(self, headers: Mapping[bytes, bytes]) -> None:
         """Refuses other sites' pages, which can make a browser call a local server, directly or by DNS rebinding."""
@@ -96,6 +94,17 @@ class Access:
                     "or those of a name in --allowed-hosts",
                     code="forbidden_origin",
                 )
+
+
+def key_digest(headers: Mapping[bytes, bytes], key: object = None) -> bytes | None:
+    """The hash of the key that a request shows, if it shows one."""
+    if key is None:
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        if scheme.lower() != b"bearer":
+            return None
+    else:
+        token = key.encode(errors="replace") if isinstance(key, str) else b""
+    return hashlib.sha256(token.strip()).digest()
 
 
 def read_keys(path: Path) -> list[str]:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 from prometheus_client import CollectorRegistry, Counter
 
 from qlstm.api import metrics
+from qlstm.api.stopping import Phase
 from qlstm.errors import QlstmError
 from qlstm.sessions.errors import Unavailable
 from qlstm.sessions.messages import ANY_TOKEN, Key, ModelView, Outcome, Rows, SessionInfo
@@ -47,8 +48,9 @@ class _Methods:
 class EngineClient:
     """The methods that begin with `_on_` take the link's messages."""
 
-    send: Callable[..., None]  # The code that connects this client to its link sets these two.
-    on_stop: Callable[[int], None]
+    send: Callable[..., None]  # The code that connects this client to its link sets these three.
+    on_stop: Callable[[Phase], None]
+    on_reload: Callable[..., None]
 
     def __init__(self) -> None:
         self.call = cast("Sessions", _Methods(self._call))  # Each method gives a future.
@@ -170,5 +172,8 @@ class EngineClient:
     def _on_collect(self) -> None:
         self.send("collected", metrics.packed(self.registry.collect()))
 
-    def _on_stop(self, delay: int) -> None:
-        self.on_stop(delay)
+    def _on_stop(self, phase: Phase) -> None:
+        self.on_stop(phase)
+
+    def _on_reload(self, *credentials: object) -> None:
+        self.on_reload(*credentials)

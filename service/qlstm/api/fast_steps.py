@@ -14,6 +14,7 @@ from qlstm.api.codec import Raw
 from qlstm.api.http.inference import STEP_PATH
 from qlstm.api.http.messages import error_reply, reply_type
 from qlstm.api.http.steps import Stepped, count_clipped, submit
+from qlstm.api.request_log import ID_HEADER, request_id_of
 from qlstm.api.schemas import SESSION_ID_PATTERN
 from qlstm.api.service import Service
 from qlstm.api.step_forms import Step, V1Steps, V2Steps, remember
@@ -47,10 +48,11 @@ class Head(NamedTuple):
 
 
 class SmallStep:
-    __slots__ = ("head", "started", "target")
+    __slots__ = ("head", "id", "peer", "started", "target")
 
-    def __init__(self, target: re.Match[bytes], head: Head) -> None:
+    def __init__(self, target: re.Match[bytes], head: Head, peer: Peer) -> None:
         self.target, self.head, self.started = target, head, time.perf_counter()
+        self.peer, self.id = peer, request_id_of(head.headers)
 
     @property
     def path(self) -> bytes:
@@ -64,7 +66,8 @@ class FastSteps:
         self._most_body_bytes = min(SMALL_BYTES, service.limits.max_body_bytes)
         self._owners: dict[tuple[bytes | None, bytes | None], str] = {}  # By accepted Authorization and Host
         self._heads: dict[bytes, Head] = {}  # By the bytes between the request line and the body
-        self._seconds = [service.seconds[path] for path in (STEP_PATH, *INFER_PATHS)]  # In the order of `_PATHS`
+        service.key_caches += self._owners, self._heads
+        self._seconds = [service.seconds[(path,)] for path in (STEP_PATH, *INFER_PATHS)]  # In the order of `_PATHS`
 
     def recognise(self, url: bytes, listed: list[tuple[bytes, bytes]], peer: Peer) -> SmallStep | None:
         """Checks a POST's URL and headers, and returns None unless it may take the fast way."""
@@ -81,10 +84,12 @@ class FastSteps:
             self._service.peers.admit(peer, owner)
         except QlstmError:
             return None
-        return SmallStep(target, Head(listed, headers, owner, size))
+        return SmallStep(target, Head(listed, headers, owner, size), peer)
 
     def learn(self, request: bytes, step: SmallStep) -> None:
         """Remembers the headers of `request`, which the parser has just read as exactly this one step."""
+        if ID_HEADER in step.head.headers:  # These headers will not come again, and would push out those that do.
+            return
         line, end = _REQUEST_LINE.match(request), request.find(b"\r\n\r\n") + 4
         if line and len(request) - step.head.body_bytes == end <= _KNOWN_HEAD_BYTES:
             remember(self._heads, request[line.end() : end], step.head)
@@ -95,7 +100,7 @@ class FastSteps:
             end = request.find(b"\r\n\r\n", 0, _KNOWN_HEAD_BYTES) + 4
             head = self._heads.get(request[line.end() : end])
             if head and len(request) == end + head.body_bytes and peer.owner == head.owner:
-                return SmallStep(line, head)
+                return SmallStep(line, head, peer)
         return None
 
     def start(self, request: SmallStep, body: bytes, exchange: Exchange) -> None:
@@ -128,9 +133,9 @@ class FastSteps:
             status, reply = 200, step.form.write(step, result.output, result.step, result.token, clipped)
             self._service.fast_steps.inc()
         except Exception as error:
-            shown = self._service.report(error)
+            shown = self._service.report(error, request.peer, request.id)
             status, reply = shown.status, error_reply(shown, reply_type(request.head.headers))
         seconds = time.perf_counter() - request.started
         self._seconds[(request.target.lastindex or 1) - 1].observe(seconds)
-        self._service.request_seconds.observe(seconds)
+        self._service.model_seconds["request", step.served.name].observe(seconds)
         exchange.reply(status, reply)

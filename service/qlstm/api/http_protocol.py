@@ -14,6 +14,7 @@ from qlstm import wire
 from qlstm.api.access import Forbidden, Unauthorized
 from qlstm.api.codec import Raw
 from qlstm.api.fast_steps import FastSteps, SmallStep
+from qlstm.api.request_log import ID_HEADER, REQUEST_ID, request_id_of
 from qlstm.api.service import Service, error_fields
 from qlstm.api.transport.peers import PEER, Peer, RequestTimeout, Stall, TooManyConnections
 from qlstm.api.transport.tls import Handshake
@@ -37,7 +38,9 @@ def _reply_head(status: int, *headers: tuple[bytes, bytes]) -> bytes:
 
 @lru_cache(256)
 def _fast_head(status: int, media_type: str, size: int, *headers: tuple[bytes, bytes]) -> bytes:
-    return _reply_head(status, (b"content-type", media_type.encode()), (b"content-length", b"%d" % size), *headers)
+    """It ends where the request's id belongs."""
+    kind, length = (b"content-type", media_type.encode()), (b"content-length", b"%d" % size)
+    return _reply_head(status, kind, length, *headers, (ID_HEADER, b"")).removesuffix(b"\r\n\r\n")
 
 
 class _Flow(FlowControl):
@@ -131,13 +134,15 @@ class _LimitedHttp(HttpToolsProtocol):
     def handle_websocket_upgrade(self) -> None:
         if self._is_answering():
             return self._peer.socket.abort()
+        self._peer.request_id = request_id_of(dict(self.headers))
+        upgrade = Upgrade(self.service, self._peer, self.headers, self.connections)
         try:
             self.service.peers.admit(self._peer, self.service.access.admit(dict(self.headers)))
         except TooManyConnections as error:
-            return self._refuse(error)
+            return upgrade.refuse(error)
         except (Unauthorized, Forbidden):
             pass  # The stream decides, since its first frame may bring a key.
-        Upgrade(self.service, self._peer, self.headers, self.connections).start(self.parser.get_method(), self.url)
+        upgrade.start(self.parser.get_method(), self.url)
         if self._peer.handler is not self:
             self._break_cycles()
 
@@ -166,6 +171,7 @@ class _LimitedHttp(HttpToolsProtocol):
     def _begin(self, transport: asyncio.Transport) -> asyncio.Protocol:
         self._peer.handler = self
         super().connection_made(transport)
+        self._peer.address = self.client[0] if self.client else ""
         self.flow = _Flow(transport)
         return self
 
@@ -175,6 +181,8 @@ class _LimitedHttp(HttpToolsProtocol):
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         self._running = cycle
+        request_id = cycle.scope[REQUEST_ID] = request_id_of(dict(cycle.scope["headers"]))  # type: ignore[literal-required]
+        cycle.default_headers = [*cycle.default_headers, (ID_HEADER, request_id)]
         super()._start_asgi_task(cycle, app)
 
     def _parse(self, data: bytes) -> None:
@@ -202,9 +210,11 @@ class _LimitedHttp(HttpToolsProtocol):
     def _refuse(self, error: QlstmError) -> None:
         if self.transport.is_closing():
             return
-        body = wire.encode_body(error_fields(self.service.report(error)), wire.JSON)
+        request_id = request_id_of(dict(self.headers) if self._parsing else {})
+        body = wire.encode_body(error_fields(self.service.report(error, self._peer, request_id)), wire.JSON)
         kind, length = (b"content-type", wire.JSON.encode()), (b"content-length", b"%d" % len(body))
-        self.transport.write(_reply_head(error.status, (b"connection", b"close"), kind, length) + body)
+        head = _reply_head(error.status, (b"connection", b"close"), kind, length, (ID_HEADER, request_id))
+        self.transport.write(head + body)
         self.transport.close()
 
 
@@ -226,7 +236,7 @@ class _FastExchange:
             return
         headers = reply.headers if self.keep_alive else (*reply.headers, (b"connection", b"close"))
         head = _fast_head(status, reply.media_type, len(reply.body), *headers, *protocol.server_state.default_headers)
-        protocol.transport.write(head + reply.body)
+        protocol.transport.write(b"".join((head, self.step.id, b"\r\n\r\n", reply.body)))
         if not self.keep_alive:
             protocol.transport.close()
         protocol.on_fast_reply()

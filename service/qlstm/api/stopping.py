@@ -1,9 +1,10 @@
-"""Bounds the time that a stop takes, whatever clients, the device or the store do."""
+"""The phases of a stop, and a bound on the time that it takes, whatever clients, the device or the store do."""
 
 import logging
 import os
 import threading
 import time
+from enum import IntEnum, auto
 
 from qlstm.errors import QlstmError
 
@@ -11,6 +12,13 @@ log = logging.getLogger(__name__)
 
 FINISH_SECONDS = 30  # For accepted work to be answered
 SAVE_SECONDS = 10  # After that, for saving the sessions
+
+
+class Phase(IntEnum):
+    SERVING = 0
+    DRAINING = auto()  # The server is not ready, and still serves.
+    FINISHING = auto()  # It no longer listens, and answers what it has accepted.
+    HURRYING = auto()  # It drops that work too, and only saves the sessions.
 
 
 class Unsaved(QlstmError):
@@ -23,12 +31,12 @@ class StopClock:
     def __init__(self) -> None:
         self.saved = False
 
-    def start(self, delay: float) -> float:
+    def start(self, finish_seconds: float) -> float:
         """Starts the countdown, and returns the monotonic time by which accepted work must be answered."""
-        timer = threading.Timer(delay + FINISH_SECONDS + SAVE_SECONDS, self._exit)
+        timer = threading.Timer(finish_seconds + SAVE_SECONDS, self._exit)
         timer.daemon = True
         timer.start()
-        return time.monotonic() + delay + FINISH_SECONDS
+        return time.monotonic() + finish_seconds
 
     def _exit(self) -> None:
         # The last log line gets its own thread, since writing to the log can hang too.

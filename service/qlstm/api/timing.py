@@ -41,16 +41,16 @@ class Durations:
 
 
 class LabelledDurations(Collector):
-    def __init__(self, name: str, meaning: str, label: str, registry: CollectorRegistry) -> None:
-        self._name, self._meaning, self._label = name, meaning, label
-        self.of: defaultdict[str, Durations] = defaultdict(Durations)
+    def __init__(self, name: str, meaning: str, labels: tuple[str, ...], registry: CollectorRegistry) -> None:
+        self._name, self._meaning, self._labels = name, meaning, labels
+        self.of: defaultdict[tuple[str, ...], Durations] = defaultdict(Durations)
         registry.register(self)
 
     def collect(self) -> list[Metric]:
-        family = HistogramMetricFamily(self._name, self._meaning, labels=[self._label])
+        family = HistogramMetricFamily(self._name, self._meaning, labels=self._labels)
         bounds = [*map(floatToGoString, SECONDS), "+Inf"]
-        for value, durations in self.of.items():
-            family.add_metric([value], list(zip(bounds, accumulate(durations.counts), strict=True)), durations.total)
+        for values, durations in self.of.items():
+            family.add_metric(values, list(zip(bounds, accumulate(durations.counts), strict=True)), durations.total)
         return [family]
 
 

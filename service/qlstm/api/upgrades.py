@@ -20,6 +20,8 @@ from qlstm.api.transport.websocket import WebSocket
 
 STREAM_PATH, AUDIO_PATH = b"/v1/stream", b"/v1/audio"
 _SUBPROTOCOLS = b"sec-websocket-protocol"
+# HAProxy 3.0 can try another replica after a 503, but not after a 429. It restores the status for the client.
+_ASKS_FOR_503 = (b"x-refusal-status", b"503")
 _TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
@@ -41,7 +43,16 @@ class Upgrade:
             try:
                 self._start_call(query, response)
             except Exception as error:
-                self._refuse(error)
+                self.refuse(error)
+
+    def refuse(self, error: Exception) -> None:
+        shown = self._service.report(error, self._peer)
+        reply, status = error_reply(shown, wire.JSON), HTTPStatus(shown.status)
+        headers = Headers([(name.decode(), value.decode()) for name, value in reply.headers if name != b"connection"])
+        headers.update({"Content-Type": wire.JSON, "Content-Length": str(len(reply.body)), "Connection": "close"})
+        if status == HTTPStatus.TOO_MANY_REQUESTS and _ASKS_FOR_503 in self._listed:
+            status, headers["X-Refusal-Status"] = HTTPStatus.SERVICE_UNAVAILABLE, str(status.value)
+        self._answer(Response(status.value, status.phrase, headers, reply.body))
 
     def _start_call(self, query: bytes, response: Response) -> None:
         """A browser can set no header, and gives its key as the subprotocols `bearer, KEY`."""
@@ -53,13 +64,10 @@ class Upgrade:
             key = "".join(offered[offered.index(chosen) + 1 :][:1])
         if _TOKEN.fullmatch(chosen):
             response.headers["Sec-WebSocket-Protocol"] = chosen
-        owner = service.access.admit(dict(self._listed), key)
-        service.peers.admit(self._peer, owner)
+        owner = service.admit_socket(self._peer, dict(self._listed), key)
         asked = parse_query(query, needs_rate=True)
         socket = self._take_over(min(service.limits.max_body_bytes, MOST_MESSAGE_BYTES))
-        CallSocket(
-            service, socket, owner, asked, lambda error: self._refuse(error) if error else self._answer(response)
-        )
+        CallSocket(service, socket, owner, asked, lambda error: self.refuse(error) if error else self._answer(response))
 
     def _handshake(self, method: bytes, path: bytes) -> Response:
         """It offers no compression, which would cost more than many steps."""
@@ -67,7 +75,7 @@ class Upgrade:
         try:
             self._service.access.check_site(dict(self._listed))
         except Forbidden as error:
-            return server.reject(HTTPStatus.FORBIDDEN, f"{self._service.report(error)}\n")
+            return server.reject(HTTPStatus.FORBIDDEN, f"{self._service.report(error, self._peer)}\n")
         if method != b"GET":
             return server.reject(HTTPStatus.BAD_REQUEST, "a WebSocket handshake must be a GET\n")
         if path not in (STREAM_PATH, AUDIO_PATH):
@@ -77,17 +85,11 @@ class Upgrade:
         return server.accept(Request(path.decode(), text))
 
     def _answer(self, response: Response) -> None:
+        response.headers["X-Request-Id"] = self._peer.request_id.decode()
         if not (transport := self._peer.transport).is_closing():
             transport.write(response.serialize())
         if response.status_code != HTTPStatus.SWITCHING_PROTOCOLS:
             transport.close()
-
-    def _refuse(self, error: Exception) -> None:
-        shown = self._service.report(error)
-        reply, status = error_reply(shown, wire.JSON), HTTPStatus(shown.status)
-        headers = Headers([(name.decode(), value.decode()) for name, value in reply.headers])
-        headers.update({"Content-Type": wire.JSON, "Content-Length": str(len(reply.body)), "Connection": "close"})
-        self._answer(Response(status.value, status.phrase, headers, reply.body))
 
     def _take_over(self, largest: int) -> WebSocket:
         service, peer, connections = self._service, self._peer, self._connections

@@ -14,8 +14,10 @@ from qlstm.api.app import create_app
 from qlstm.api.http_protocol import HttpProtocol
 from qlstm.api.service import Service
 
-KEEP_ALIVE_SECONDS = 75  # Longer than most clients and proxies keep a connection, so that they close it first
+# A proxy must close an idle connection first, or it may send a request into one that is closing. Google's wait 600 s.
+KEEP_ALIVE_SECONDS = 620
 BACKLOG = 4096
+_FAREWELL_SECONDS = 0.5  # In a hurried stop, the time that errors and close codes get to reach the clients
 
 
 class WebServer(uvicorn.Server):
@@ -52,10 +54,15 @@ class WebServer(uvicorn.Server):
     def new_protocol(self) -> asyncio.Protocol:
         return HttpProtocol(config=self.config, server_state=self.server_state, app_state=self.lifespan.state)
 
-    def begin_stop(self, delay: int) -> None:
-        """Reports not ready, serves for `delay` more seconds, and then finishes the work that it has accepted."""
-        self.config.timeout_lame_duck = delay
-        self.should_exit = self._service.draining = True
+    def enter(self, phase: stopping.Phase) -> None:
+        """Phases only go forward, and may be skipped."""
+        if not self._service.draining:
+            self._service.draining = self.server_state.lame_duck = True
+            for connection in list(self.server_state.connections):
+                connection.retire(within=0)  # Its next reply asks the client to reconnect.
+        self.should_exit = phase >= stopping.Phase.FINISHING
+        if phase is stopping.Phase.HURRYING:
+            asyncio.get_running_loop().call_later(_FAREWELL_SECONDS, self._drop_all)
 
     async def wait_stopped(self) -> None:
         await self._serving
@@ -71,10 +78,16 @@ class WebServer(uvicorn.Server):
         self._ready.set()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        seconds = self.config.timeout_lame_duck + stopping.FINISH_SECONDS
-        asyncio.get_running_loop().call_later(seconds, self._service.peers.drop_slow_readers)
+        asyncio.get_running_loop().call_later(stopping.FINISH_SECONDS, self._service.peers.drop_slow_readers)
         await super().shutdown(sockets)
         self._watching.cancel()
+        self._service.flush_log()
+
+    def _drop_all(self) -> None:
+        for task in self.server_state.tasks:
+            task.cancel()
+        for peer in self._service.peers:
+            peer.socket.abort()
 
     def _check_progress(self) -> None:
         """Runs on its own timer, since uvicorn's `on_tick` ends when the stop begins."""

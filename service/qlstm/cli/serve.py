@@ -32,13 +32,17 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
     add("--state", f"{state} (default: a file in your state directory)", metavar="FILE|URL")
     add("--demo", f"first pull {DEMO_MODEL} into DIR, unless it is there", action="store_true")
     add("--log-format", "auto is text on a terminal", type=str.lower, choices=("auto", "json", "text"), default="auto")
+    levels = ("debug", "info", "warning", "error")
+    add("--log-level", "the least severe lines to log", type=str.lower, choices=levels, default="info")
     delay = "after SIGTERM, seconds to go on serving while not ready"
     add("--drain-delay", delay, type=_whole_number(0, 3600), default=0, metavar="N")
+    grace = "after that, the most seconds to wait for calls to end"
+    add("--call-grace", grace, type=_whole_number(0, 86400), default=300, metavar="N")
 
     add = partial(add_setting, parser.add_argument_group("access"))
     keys = "KEY or OWNER:KEY; repeat it, or use commas. Prefer the variable, which other users cannot list"
     add("--api-key", keys, action="append", metavar="KEY")
-    add("--api-key-file", "a file with a key on each line", metavar="FILE")
+    add("--api-key-file", "a file with a key on each line, which SIGHUP reads again", metavar="FILE")
     add("--tls-cert", "serve HTTPS with this PEM certificate, followed by its chain", metavar="FILE")
     add("--tls-key", "the certificate's private key, as unencrypted PEM", metavar="FILE")
     add("--allow-anonymous", "listen beyond loopback even without a key", action="store_true")
@@ -52,18 +56,18 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from qlstm.api.access import Access, read_keys
     from qlstm.api.stopping import Unsaved
     from qlstm.server.main import serve
     from qlstm.server.process import start_logging
-    from qlstm.server.settings import Certificate, Settings
+    from qlstm.server.settings import Certificate, KeySources, Settings
     from qlstm.server.store_process import StoreLost
 
-    start_logging(arguments.log_format)
+    start_logging(arguments.log_format, arguments.log_level)
     keys = _split(",".join(arguments.api_key or []))
     if arguments.api_key and not keys:
         raise InvalidInput("--api-key or QLSTM_API_KEY is empty; expected KEY or OWNER:KEY")
-    keys += read_keys(Path(arguments.api_key_file)) if arguments.api_key_file else []
+    key_file = Path(arguments.api_key_file) if arguments.api_key_file else None
+    sources = KeySources(keys, key_file, _split(arguments.allowed_hosts or ""))
     certificate, key = arguments.tls_cert, arguments.tls_key
     if bool(certificate) != bool(key):
         raise InvalidInput(f"--tls-{'key' if certificate else 'cert'} is missing; TLS needs --tls-cert and --tls-key")
@@ -76,10 +80,13 @@ def run(arguments: argparse.Namespace) -> int:
         state=arguments.state,
         workers=arguments.workers,
         limits=Limits(**{limit.name: getattr(arguments, limit.name) for limit in fields(Limits)}),
-        access=Access(keys, _split(arguments.allowed_hosts or "")),
+        keys=sources,
+        access=sources.read(),
         allow_anonymous=arguments.allow_anonymous,
         drain_delay=arguments.drain_delay,
+        call_grace=arguments.call_grace,
         log_format=arguments.log_format,
+        log_level=arguments.log_level,
         tls=Certificate(Path(certificate), Path(key)) if certificate else None,
     )
     if arguments.demo and not bundle_path(DEMO_MODEL, arguments.dir).exists():

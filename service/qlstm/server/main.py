@@ -3,30 +3,32 @@
 import asyncio
 import ipaddress
 import logging
-import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import closing, contextmanager, nullcontext, suppress
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 
 import uvicorn
 
 from qlstm.api import stopping
-from qlstm.api.service import Service
+from qlstm.api.stopping import Phase
 from qlstm.api.transport.peers import SPARE_CONNECTIONS
-from qlstm.api.web_server import BACKLOG, WebServer
+from qlstm.api.web_server import BACKLOG
 from qlstm.engine import Device, open_device
 from qlstm.engine.cores import usable_cores
 from qlstm.errors import DeviceError, InvalidInput, QlstmError
 from qlstm.model import Bundle
 from qlstm.server import process
-from qlstm.server.link import Links, connect_directly
+from qlstm.server.link import Links
+from qlstm.server.reloading import reloaded
 from qlstm.server.settings import Settings
+from qlstm.server.signals import Signals
 from qlstm.server.store_process import StoreProcess
+from qlstm.server.workers.only import OnlyWorker
 from qlstm.server.workers.supervisor import WorkerPool, default_workers
 from qlstm.sessions.catalog.versions import Catalog
 from qlstm.sessions.catalog.watcher import FolderWatcher
@@ -37,19 +39,20 @@ from qlstm.sessions.store.interface import LARGE_BUNDLE_BYTES
 log = logging.getLogger(__name__)
 
 FAULT_SECONDS = 3  # From a device fault to the exit, so that probes and clients learn the cause
-_WATCH_SECONDS, _STOP_POLL_SECONDS = 0.5, 0.02
+_POLL_SECONDS = 0.02
 _BUSY_BYTES = 64 << 20  # A busy engine uses this much of the heap for arrays that come and go.
 _OTHER_FILES = 128  # File descriptors that the server needs beside its connections
+_Workers = OnlyWorker | WorkerPool
 
 
 def serve(settings: Settings) -> None:
     """Serves until SIGINT or SIGTERM. It raises DeviceError after a fault, and Unsaved if answered steps are lost."""
-    limits = settings.limits
+    limits, signals = settings.limits, Signals(settings)
     process.share_one_heap()
     if (settings.workers or 1) > 1 and sys.platform != "linux":
         raise InvalidInput("several workers need Linux; leave --workers out")
     # The port is bound first, so that one in use is reported before the slow build of the kernels.
-    with _bind(settings.host, settings.port) as listener:
+    with signals.holding_hangups(), _bind(settings.host, settings.port) as listener:
         _check_exposure(listener, settings)
         process.allow_open_files(limits.max_connections + SPARE_CONNECTIONS + _OTHER_FILES)
         device = open_device(settings.device, settings.kernels)
@@ -60,17 +63,19 @@ def serve(settings: Settings) -> None:
             watcher = FolderWatcher(catalog, settings.folder, partial(_save_if_large, settings, store))
             if not catalog.current:
                 advice = "`qlstm convert` makes bundles, and --demo pulls one"
-                log.warning("No model to serve in %s; %s", settings.folder, advice)
+                log.warning("No model to serve in %s, so the server is not ready; %s", settings.folder, advice)
+            elif catalog.broken:
+                log.warning("Not ready until the broken bundles are mended or removed")
             sessions = Sessions(catalog, limits, store, settings.access.owners)
             with watcher.watching():
-                _run_until_stopped(sessions, settings, listener)
+                _run_until_stopped(sessions, settings, listener, signals)
     log.info("Stopped")
 
 
 def _open_store(settings: Settings) -> Store:
     bounds = {"max_answer_bytes": settings.limits.max_answer_bytes, "max_expired": settings.limits.max_sessions}
     opener = partial(open_store, settings.state, folder=settings.folder, **bounds)
-    return opener() if settings.workers == 1 else StoreProcess(opener, settings.log_format)
+    return opener() if settings.workers == 1 else StoreProcess(opener, settings.log_format, settings.log_level)
 
 
 def _save_if_large(settings: Settings, store: Store, bundle: Bundle) -> None:
@@ -84,46 +89,39 @@ def _save_if_large(settings: Settings, store: Store, bundle: Bundle) -> None:
                 target.put_bundle(bundle.version, bundle.data)
 
 
-def _run_until_stopped(sessions: Sessions, settings: Settings, listener: socket.socket) -> None:
+def _run_until_stopped(sessions: Sessions, settings: Settings, listener: socket.socket, signals: Signals) -> None:
     """The event loop gets a thread of its own. It can hang in the device's driver, and this one must take signals."""
-    clock, told_to_stop = stopping.StopClock(), threading.Event()
-
-    def start_clock(delay: int) -> None:
-        sessions.stop_deadline = sessions.stop_deadline or clock.start(delay)
-
-    def on_signal() -> None:
-        start_clock(settings.drain_delay)
-        told_to_stop.set()
+    begun = threading.Event()
 
     def run() -> None:
         with asyncio.Runner(loop_factory=uvicorn.Config("", log_config=None).get_loop_factory()) as runner:
-            runner.run(_serve(sessions, settings, listener, told_to_stop, start_clock))
+            runner.run(_serve(sessions, settings, listener, signals, begun))
 
-    with _stop_signals(on_signal), ThreadPoolExecutor(1, "qlstm-loop") as thread:
-        serving = thread.submit(run)
-        while not wait([serving], _WATCH_SECONDS).done:  # The system may give a signal to any thread.
-            pass
+    with signals.catching_stops(sessions), ThreadPoolExecutor(1, "qlstm-loop") as thread:
+        signals.follow(serving := thread.submit(run), begun)
         serving.result()
-    clock.saved = True
+    signals.clock.saved = True
 
 
 async def _serve(
-    sessions: Sessions,
-    settings: Settings,
-    listener: socket.socket,
-    told_to_stop: threading.Event,
-    start_clock: Callable[[int], None],
+    sessions: Sessions, settings: Settings, listener: socket.socket, signals: Signals, begun: threading.Event
 ) -> None:
     async with sessions:
+        begun.set()
         workers = await _start_workers(sessions, settings, listener)
-        while not told_to_stop.is_set() and _fault(sessions) is None:
-            await asyncio.sleep(_STOP_POLL_SECONDS)
-        await asyncio.to_thread(told_to_stop.wait, FAULT_SECONDS)
-        delay = 0 if _fault(sessions) else settings.drain_delay
-        start_clock(delay)
-        workers.begin_stop(delay)
-        log.info("Stopping: no longer ready, and finishing accepted work")
+        followers = [
+            asyncio.create_task(_follow_reloads(signals, workers, settings)),
+            asyncio.create_task(_follow_stop(signals, workers, sessions)),
+        ]
+        while signals.phase < Phase.FINISHING and _fault(sessions) is None:
+            await asyncio.sleep(_POLL_SECONDS)
+        exit_at = time.monotonic() + FAULT_SECONDS
+        while signals.phase is Phase.SERVING and time.monotonic() < exit_at:
+            await asyncio.sleep(_POLL_SECONDS)
+        signals.finish()
         await workers.wait_stopped()
+        for follower in followers:
+            follower.cancel()
         sessions.catalog.builder.stop()  # The save must not wait for the build of a stored version.
     if (fault := _fault(sessions)) is not None:
         raise fault
@@ -133,12 +131,36 @@ async def _serve(
         raise stopping.Unsaved(f"some answered steps of streams could not be saved: {cause}")
 
 
-async def _start_workers(sessions: Sessions, settings: Settings, listener: socket.socket) -> WebServer | WorkerPool:
+async def _follow_reloads(signals: Signals, workers: _Workers, settings: Settings) -> None:
+    while True:
+        await asyncio.sleep(_POLL_SECONDS)
+        if signals.wants_reload.is_set():
+            signals.wants_reload.clear()
+            settings = await asyncio.to_thread(reloaded, settings)
+            await workers.reload(settings)
+            log.info("Reload finished; the owners of keys are %s", ", ".join(settings.access.owners) or "none")
+
+
+async def _follow_stop(signals: Signals, workers: _Workers, sessions: Sessions) -> None:
+    phase = Phase.SERVING
+    while True:
+        await asyncio.sleep(_POLL_SECONDS)
+        if signals.phase is not phase:
+            workers.enter(phase := signals.phase)
+            calls = len(sessions.calls.live)
+            if phase is Phase.DRAINING:
+                log.info("Stopping: no longer ready, with %d calls open; a second signal stops at once", calls)
+            elif phase is Phase.FINISHING:
+                log.info("Stopping: closing %d calls, and finishing accepted work", calls)
+            else:
+                log.info("Stopping at once: dropping unfinished work, and saving the sessions")
+
+
+async def _start_workers(sessions: Sessions, settings: Settings, listener: socket.socket) -> _Workers:
     count, links = settings.workers or 1, Links(sessions)
-    workers: WebServer | WorkerPool
+    workers: _Workers
     if count == 1:
-        tls = settings.tls.context if settings.tls else None
-        workers = WebServer(Service(connect_directly(links), settings.limits, settings.access, tls))
+        workers = OnlyWorker(links, settings)
         sessions.metrics.workers.set(1)
         process.tune_memory()
         await workers.start([listener])
@@ -151,17 +173,6 @@ async def _start_workers(sessions: Sessions, settings: Settings, listener: socke
     scheme, (address, port) = "https" if settings.tls else "http", listener.getsockname()[:2]
     log.info("Listening on %s://%s:%d", scheme, f"[{address}]" if ":" in address else address, port)
     return workers
-
-
-@contextmanager
-def _stop_signals(handle: Callable[[], None]) -> Iterator[None]:
-    """A second signal changes nothing, so the sessions are always saved."""
-    before = {number: signal.signal(number, lambda *_: handle()) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 def _fault(sessions: Sessions) -> QlstmError | None:

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import json
 import logging
 import os
 import platform
@@ -11,7 +12,10 @@ import threading
 from contextlib import suppress
 from types import TracebackType
 
+from pythonjsonlogger.core import RESERVED_ATTRS
 from pythonjsonlogger.json import JsonFormatter
+
+from qlstm.api import request_log
 
 log = logging.getLogger(__name__)
 
@@ -85,17 +89,27 @@ def allow_open_files(count: int) -> None:
             log.warning("The system allows %d open files, too few for --max-connections; raise `ulimit -n`", allowed)
 
 
-def start_logging(form: str) -> None:
+class _TextFormatter(logging.Formatter):
+    """Adds the fields of lines about requests. They are quoted, so a client's text cannot pass for a line."""
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        fields = vars(record).items() if record.name == request_log.log.name else ()
+        quoted = (f" {name}={json.dumps(value)}" for name, value in fields if name not in RESERVED_ATTRS)
+        return super().formatMessage(record) + "".join(quoted)
+
+
+def start_logging(form: str, level: str) -> None:
     """`form` is json, text, or auto, which takes text on a terminal."""
     handler = logging.StreamHandler()
     if form == "text" or (form == "auto" and sys.stderr.isatty()):
-        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        handler.setFormatter(_TextFormatter("%(asctime)s %(levelname)s %(message)s"))
     else:
         names = {"levelname": "level", "name": "logger", "exc_info": "traceback"}
         handler.setFormatter(JsonFormatter(["levelname", "name", "message"], rename_fields=names, timestamp="time"))
     logging.basicConfig(handlers=[handler], force=True)
     logging.captureWarnings(True)
-    logging.getLogger("qlstm").setLevel(logging.INFO)
+    logging.getLogger("qlstm").setLevel(level.upper())
+    handler.setLevel(level.upper())  # This holds for libraries too, which otherwise log from warnings up.
     # Python would print these in plain text, between the log's lines.
     sys.excepthook = _log_uncaught
     sys.unraisablehook = lambda met: _log_uncaught(met.exc_type, met.exc_value, None)

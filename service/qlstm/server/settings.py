@@ -6,18 +6,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from qlstm.api.access import Access
+from qlstm.api.access import Access, read_keys
 from qlstm.errors import InvalidInput
 from qlstm.server.process import memory_file
 from qlstm.sessions.limits import Limits
 
 
 class Certificate:
-    """A TLS certificate and key. They are read once, so a worker that starts later shows the same certificate."""
+    """A TLS certificate and key. Workers get the bytes that were checked here, and never read the files."""
 
     def __init__(self, certificate: Path, key: Path) -> None:
+        self.files, self._pem = (certificate, key), (certificate.read_bytes(), key.read_bytes())
         self.context = load_certificate(certificate, key)
-        self._pem = certificate.read_bytes(), key.read_bytes()
+        if self._pem != (certificate.read_bytes(), key.read_bytes()):
+            raise InvalidInput(f"{certificate} or {key} changed while it was read; try again")
 
     def __getstate__(self) -> tuple[bytes, bytes]:
         return self._pem
@@ -56,6 +58,16 @@ def load_certificate(certificate: Path, key: Path) -> ssl.SSLContext:
     return context
 
 
+class KeySources(NamedTuple):
+    given: list[str]
+    file: Path | None
+    allowed_hosts: list[str]
+
+    def read(self) -> Access:
+        """A file without a key is an error, so a server that has keys can never come to have none."""
+        return Access(self.given + (read_keys(self.file) if self.file else []), self.allowed_hosts)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     folder: Path
@@ -66,15 +78,19 @@ class Settings:
     state: str | None
     workers: int | None
     limits: Limits
-    access: Access
+    keys: KeySources
+    access: Access  # What `keys` gave when they were last read
     allow_anonymous: bool
     drain_delay: int
+    call_grace: int
     log_format: str
+    log_level: str
     tls: Certificate | None = None
 
 
 class Assignment(NamedTuple):
     settings: Settings
+    owners: list[str]  # The board's columns, which are the owners at the server's start
     worker: int  # Its row of the board
     # The rest are file descriptors.
     board: int

@@ -47,7 +47,7 @@ class _PartialAnswer:
 class StoreProcess(Store):
     """Calls `open_store` in a child process, which ends with the thread that made this object."""
 
-    def __init__(self, open_store: Callable[[], Store], log_format: str) -> None:
+    def __init__(self, open_store: Callable[[], Store], log_format: str, log_level: str) -> None:
         self._process = subprocess.Popen(
             _COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=process.child_environment()
         )
@@ -56,7 +56,7 @@ class StoreProcess(Store):
         self._lock = threading.RLock()
         self._partial_answers: dict[_Identity, _PartialAnswer] = {}
         try:
-            self.shared, self.location = self._call("open", open_store, log_format)
+            self.shared, self.location = self._call("open", open_store, log_format, log_level)
         except BaseException:
             self._end()
             raise
@@ -183,8 +183,8 @@ class _Calls:
 
     store: Store
 
-    def open(self, open_store: Callable[[], Store], log_format: str) -> tuple[bool, str]:
-        process.start_logging(log_format)
+    def open(self, open_store: Callable[[], Store], log_format: str, log_level: str) -> tuple[bool, str]:
+        process.start_logging(log_format, log_level)
         self.store = open_store()
         process.tune_memory()
         return self.store.shared, self.store.location

@@ -1,5 +1,7 @@
 """Prometheus metrics of the sessions and their device. No label holds a session id or a tensor."""
 
+from importlib.metadata import version
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
@@ -9,6 +11,8 @@ class Metrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
+        build = Gauge("qlstm_build_info", "The server's version", ["version"], registry=registry)
+        build.labels(version("qlstm-serve")).set(1)
         self.steps = Counter("qlstm_steps", "Steps computed", ["model"], registry=registry)
         self.batch_sessions = Histogram(
             "qlstm_batch_sessions", "Sessions in a batch", buckets=[2**n for n in range(14)], registry=registry

@@ -338,6 +338,21 @@ class Sessions:
         if store and (failure := self.loop.store_thread.failure) is not None:
             raise StoreUnavailable(failure)
 
+    async def check_models(self) -> None:
+        """Raises Unavailable if the model folder is a reason to take no traffic.
+
+        A bad rollout must take none. But replicas share the folder, so a later mistake must not stop those that serve.
+        """
+        catalog = self.catalog
+        if (broken := catalog.broken) and not (catalog.has_been_whole and catalog.current):
+            raise Unavailable(f"these bundles do not load: {', '.join(sorted(broken))}; mend or remove them")
+        if not (catalog.has_been_whole or catalog.current):
+            raise Unavailable("the server has no model yet")
+
+    async def check_room(self) -> None:
+        if max(self.capacity.used.values()) >= 1:
+            raise Unavailable("the server has no capacity for new streams or calls")
+
     # The rest is for the engine's own process.
 
     @property

@@ -1,7 +1,6 @@
 """A call on a WebSocket: audio in binary messages, and JSON in text ones."""
 
 import asyncio
-import uuid
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,6 +9,7 @@ from time import perf_counter
 import msgspec
 from websockets.frames import CloseCode
 
+from qlstm.api.access import Unauthorized
 from qlstm.api.audio.call import Call
 from qlstm.api.audio.formats import FILE_HEADER
 from qlstm.api.audio.query import AudioQuery
@@ -41,15 +41,16 @@ class CallSocket:
     ) -> None:
         self._service, self._socket, self._call = service, socket, Call(service, owner, query, self)
         self._frames, _ = socket.admit(service.frames, service.replies, owner, self)
-        self._pace, self._observe = Pace(self.on_progress), service.frame_seconds.observe
+        self._pace, self._owner = Pace(self.on_progress), owner
+        self._models: list[str] = []  # Once the call is open
         self._has_filter, self._byte_seconds = query.filter is not None, 1 / (self._call.rate * self._call.frame_bytes)
         self._unanswered: deque[tuple[int, float]] = deque()  # Each message's size, and when it was due
         self._head: bytes | None = b""  # The audio's first bytes, until it is clear that they are no file's header
         self._has_ended = False  # The caller has sent `end`.
         socket.hold()
-        self._opening: asyncio.Task[None] | None = asyncio.create_task(self._open(answer))
+        self._opening: asyncio.Task[None] | None = asyncio.create_task(self._open(query, answer))
 
-    async def _open(self, answer: Callable[[Exception | None], None]) -> None:
+    async def _open(self, query: AudioQuery, answer: Callable[[Exception | None], None]) -> None:
         call = self._call
         try:
             await call.open(is_live=True)
@@ -58,9 +59,13 @@ class CallSocket:
         finally:
             self._opening = None
         answer(None)
+        self._models = [name for name in (query.filter, query.detect, query.transcribe) if name is not None]
+        self._observe = self._service.model_seconds["frame", self._models[0]].observe
         self._pace.least_period = call.period
         self._pace.sessions, self._service.live.paces[call.number] = call.sessions, self._pace
-        self.on_event({"type": "ready", "id": uuid.uuid4().hex, "delay": call.delay, "window": call.window})
+        self.on_event(
+            {"type": "ready", "id": self._socket.peer.request_id.decode(), "delay": call.delay, "window": call.window}
+        )
         self._socket.release()
 
     def on_message(self, message: Payload | str, size: int) -> None:
@@ -104,7 +109,7 @@ class CallSocket:
         if self._opening is not None:  # There is no WebSocket yet.
             return self._socket.evict()
         self._tell_error(error)
-        if isinstance(error, InvalidInput | OverLimit):
+        if isinstance(error, InvalidInput | OverLimit | Unauthorized):
             self._socket.close(CloseCode.POLICY_VIOLATION, error.code)
         else:
             self._socket.close(
@@ -119,7 +124,7 @@ class CallSocket:
         self.fail(OverLimit("the message has too many fragments"))
 
     def on_stall(self) -> None:
-        self._service.report(RequestTimeout("a call stalled"))
+        self._service.report(RequestTimeout("a call stalled"), self._socket.peer)
 
     def on_stop(self) -> None:
         self.fail(Unavailable("the server is shutting down; call again"))
@@ -130,6 +135,8 @@ class CallSocket:
         self._service.live.paces.pop(self._call.number, None)
         del self._pace.resume  # The two refer to each other.
         self._call.close()
+        if self._models:
+            self._service.log_end("call", self._socket, self._owner, self._models)
 
     def _obey(self, text: str) -> None:
         """Carriers send text of their own, which is ignored."""
@@ -156,7 +163,7 @@ class CallSocket:
         self.on_progress()
 
     def _tell_error(self, error: QlstmError) -> None:
-        self.on_event({"type": "error", **error_fields(self._service.report(error))})
+        self.on_event({"type": "error", **error_fields(self._service.report(error, self._socket.peer))})
 
     def _check_head(self, head: bytes) -> None:
         self._head = head if len(head) < _HEADER_BYTES else None

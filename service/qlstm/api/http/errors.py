@@ -8,7 +8,9 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.routing import iter_route_contexts
 
 from qlstm.api.http.messages import RawResponse, error_reply, reply_type
+from qlstm.api.request_log import REQUEST_ID
 from qlstm.api.schemas import SESSION_ID_RULE
+from qlstm.api.transport.peers import PEER
 from qlstm.errors import InvalidInput, QlstmError
 
 
@@ -28,7 +30,7 @@ class UpgradeRequired(QlstmError):
 
 
 def error_response(request: Request, error: Exception, *headers: tuple[bytes, bytes]) -> Response:
-    shown = request.state.service.report(error)
+    shown = request.state.service.report(error, request.scope[PEER], request.scope[REQUEST_ID])
     return RawResponse(error_reply(shown, reply_type(dict(request.scope["headers"])), *headers), shown.status)
 
 

@@ -6,7 +6,7 @@ from fastapi import Response
 
 from qlstm import wire
 from qlstm.api import schemas
-from qlstm.api.http.messages import WireRequest, body_type
+from qlstm.api.http.messages import MODEL, WireRequest, body_type
 from qlstm.api.http.routing import Owner, PathId, new_router
 from qlstm.api.http.steps import advance, check_shape, clipped_field, reply_bytes
 from qlstm.api.ports import ReplyForm, check_sample_rate, join_inputs
@@ -14,7 +14,7 @@ from qlstm.errors import InvalidInput
 from qlstm.model import Array, Model
 from qlstm.sessions.errors import OverLimit, UnknownSession
 from qlstm.sessions.inputs import encode_values
-from qlstm.sessions.messages import ANY_TOKEN, Key, Operation
+from qlstm.sessions.messages import ANY_TOKEN, Key, ModelView, Operation
 
 STEP_PATH = "/v1/sessions/{id}/step"
 STEP_SHAPE = (1,), "[{}]; several steps go to /sequence"  # The allowed numbers of axes, and the error's hint
@@ -43,7 +43,7 @@ async def infer(name: str, fields: schemas.InferRequest, request: WireRequest, o
     schemas.check_one_input(fields)
     engine = request.service.engine
     served = engine.current.get(name) or await engine.find_model(name)
-    values, inputs, form = await _read_input(request, served.model, fields, _INFER_SHAPE)
+    values, inputs, form = await _read_input(request, served, fields, _INFER_SHAPE)
     batch = inputs if inputs.ndim == 3 else inputs[None]
     output, on_device = await request.while_connected(engine.call.infer(served.id, batch, owner, form.dtype))
     output = await request.service.codec.convert(form.decode, output)
@@ -68,7 +68,7 @@ async def _advance(
     served = engine.guess_model(key) or await engine.model_of(key, token)
     while True:
         try:
-            values, inputs, form = await _read_input(request, served.model, fields, shape)
+            values, inputs, form = await _read_input(request, served, fields, shape)
             output, reached, _, on_device = await advance(
                 request.service, served, key, operation, inputs, fields.step, token
             )
@@ -85,10 +85,11 @@ async def _advance(
 
 
 async def _read_input(
-    request: WireRequest, model: Model, fields: schemas.InferRequest, shape: _Shape
+    request: WireRequest, served: ModelView, fields: schemas.InferRequest, shape: _Shape
 ) -> tuple[Array, Array, ReplyForm]:
     """Returns the input twice: as it was sent, and in the model's own type."""
-    service = request.service
+    service, model = request.service, served.model
+    request.scope[MODEL] = served.name
     values = fields.input if fields.inputs is None else await join_inputs(service.codec, model, fields.inputs)
     form = check_input(model, fields, values, shape)
     request.hold(reply_bytes(service, model, values, form, body_type(request.raw_headers) == wire.JSON))

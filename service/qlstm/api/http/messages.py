@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 BINARY = "application/octet-stream"
 ACCOUNT = "qlstm.account"  # In the ASGI scope of a request that holds memory
+MODEL = "qlstm.model"  # In the ASGI scope: the name of the served model that a request runs
 _CHUNK_BYTES = 1 << 18
 _INLINE_JOIN_BYTES = 1 << 20
 _MEDIA_TYPES = {

@@ -20,9 +20,11 @@ async def health(request: WireRequest, service: TheService) -> Response:
 
 
 @router.get("/readyz", response_model=HealthReply)
-async def readiness(request: WireRequest, service: TheService) -> Response:
-    """200 while the server accepts work, and 503 otherwise"""
+async def readiness(request: WireRequest, service: TheService, room: bool = False) -> Response:
+    """200 while the server should get traffic. With `room`, only while it can also take a new stream or call"""
     await check_ready(service)
+    if room:
+        await service.engine.call.check_room()
     return await health(request, service)
 
 
@@ -33,6 +35,11 @@ async def metrics(service: TheService) -> Response:
 
 
 async def check_ready(service: Service) -> None:
+    await check_accepting(service)
+    await service.engine.call.check_models()
+
+
+async def check_accepting(service: Service) -> None:
     await service.engine.call.check_ready()
     if service.draining:
         raise Unavailable("the server is shutting down")

@@ -12,7 +12,7 @@ from fastapi.security import HTTPBearer
 from starlette.types import Receive, Scope, Send
 
 from qlstm.api.http.errors import error_response
-from qlstm.api.http.messages import ACCOUNT, WireRequest
+from qlstm.api.http.messages import ACCOUNT, MODEL, WireRequest
 from qlstm.api.schemas import SESSION_ID_PATTERN, SESSION_ID_RULE, ErrorReply
 from qlstm.api.service import Service
 from qlstm.errors import QlstmError
@@ -66,9 +66,9 @@ class WireRoute(APIRoute):
             if ACCOUNT in scope:
                 scope[ACCOUNT].close()
             service, seconds = scope["state"]["service"], time.perf_counter() - started
-            service.seconds[self.label].observe(seconds)
+            service.seconds[(self.label,)].observe(seconds)
             if self.path.endswith(_RUNS_A_MODEL):
-                service.request_seconds.observe(seconds)
+                service.model_seconds["request", scope.get(MODEL, "")].observe(seconds)
 
 
 async def _service(request: WireRequest) -> Service:

@@ -10,7 +10,7 @@ from qlstm.api.stream.stream import refuse
 from qlstm.api.transport.memory import SMALL_BYTES
 from qlstm.api.transport.peers import RequestTimeout
 from qlstm.api.transport.websocket import Payload, WebSocket
-from qlstm.errors import InvalidInput
+from qlstm.errors import InvalidInput, QlstmError
 from qlstm.sessions.errors import OverLimit
 
 FIRST_FRAMES = frames.Decoder[frames.First](frames.Attach, frames.Hello)
@@ -27,8 +27,7 @@ class Greeter:
         service = self._service
         try:
             frame = FIRST_FRAMES.decode(message)
-            owner = service.access.admit(self._headers, frame.key)
-            service.peers.admit(self._socket.peer, owner)
+            owner = service.admit_socket(self._socket.peer, self._headers, frame.key)
             if frame.ack:
                 raise InvalidInput("the first frame's ack is not 0; expected 0, or none", code="invalid_field")
         except Exception as error:
@@ -36,11 +35,13 @@ class Greeter:
         (Simple if isinstance(frame, frames.Attach) else Packed)(service, self._socket, owner, frame)
 
     def on_oversized(self) -> None:
-        error = OverLimit(f"the first frame has more than {SMALL_BYTES} bytes; expected only attach or hello")
+        self.fail(OverLimit(f"the first frame has more than {SMALL_BYTES} bytes; expected only attach or hello"))
+
+    def fail(self, error: QlstmError) -> None:
         refuse(self._service, self._socket, error)
 
     def on_stall(self) -> None:
-        self._service.report(RequestTimeout("a stream stalled"))
+        self._service.report(RequestTimeout("a stream stalled"), self._socket.peer)
 
     def on_stop(self) -> None:
         self._socket.close(CloseCode.SERVICE_RESTART)

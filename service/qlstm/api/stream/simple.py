@@ -336,7 +336,7 @@ class Simple(Stream):
 
     def _refusal(self, frame: _Frame, outcome: Outcome, index: int) -> Fields | QlstmError:
         if outcome.error is not None:
-            return self.service.report(outcome.error)
+            return self.report(outcome.error)
         _, form, named, data = frame
         _, status, step, offset, *_ = outcome.table[:, index].tolist()
         error, position = refusal(self._id, status, named, step), {"step": step, "offset": offset}
@@ -349,7 +349,7 @@ class Simple(Stream):
                 encode_values(np.frombuffer(data, form.lane.dtype), self.model)
             except InvalidInput as exact:
                 error = exact.with_traceback(None)
-        return error_fields(self.service.report(error)) | (position if isinstance(error, StepConflict) else {})
+        return error_fields(self.report(error)) | (position if isinstance(error, StepConflict) else {})
 
     async def _answer_large(self, row: list[_Frame], values: Array, running: asyncio.Future[Outcome]) -> None:
         outcome, codec, wanted = await running, self.service.codec, row[0][1].reply

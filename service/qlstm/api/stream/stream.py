@@ -12,6 +12,7 @@ import numpy as np
 from websockets.frames import CloseCode
 
 from qlstm import wire
+from qlstm.api.access import Unauthorized
 from qlstm.api.ports import ReplyForm, check_sample_rate, join_inputs
 from qlstm.api.schemas import check_one_input
 from qlstm.api.service import Service, error_fields
@@ -65,7 +66,7 @@ class Stream(ABC):
         self.pace = Pace(self._go_on)
         self.waiting: deque[Reply] = deque()
         self.has_ended = False
-        self._most_bytes, self._observe = service.limits.max_body_bytes, service.frame_seconds.observe
+        self._most_bytes = service.limits.max_body_bytes
         self._leaving: Reply | None = None  # Sent, and still in the socket's buffer
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_taking = False  # A task is still queueing the latest frame, and no other may be taken.
@@ -80,6 +81,7 @@ class Stream(ABC):
     def begin(self, view: ModelView, sample_rate: int | None) -> None:
         check_sample_rate(view.model, sample_rate)
         self.view, self.model = view, view.model
+        self._observe = self.service.model_seconds["frame", view.name].observe
         self.number = self.engine.begin_stream(self, view, self.owner, self.acknowledges)
         self.service.live.paces[self.number] = self.pace
 
@@ -96,8 +98,13 @@ class Stream(ABC):
         if isinstance(error, AtCapacity):
             self._farewell, self.pace.sessions = self._farewell or (CloseCode.TRY_AGAIN_LATER, error.code), 0
             self._go_on()
+        elif isinstance(error, Unauthorized):
+            self.socket.close(CloseCode.POLICY_VIOLATION, self.report(error).code)
         else:
             self.socket.close(self._farewell[0] if self._farewell else CloseCode.TRY_AGAIN_LATER, error.code)
+
+    def report(self, error: Exception) -> QlstmError:
+        return self.service.report(error, self.socket.peer)
 
     # Frames
 
@@ -114,7 +121,7 @@ class Stream(ABC):
                     self.acked = ack
             self.operations[type(frame)](self, frame, reply)
         except Exception as error:
-            self.complete(reply, self.service.report(error))
+            self.complete(reply, self.report(error))
         if self.pace.must_wait or (len(self.waiting) > 1 and not self.has_room()):
             self.socket.hold()
 
@@ -135,7 +142,7 @@ class Stream(ABC):
         def settle(task: asyncio.Task[None]) -> None:
             self._tasks.discard(task)
             if not task.cancelled() and isinstance(error := task.exception(), Exception) and reply is not None:
-                self.complete(reply, self.service.report(error))
+                self.complete(reply, self.report(error))
 
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(settle)
@@ -290,7 +297,7 @@ class Stream(ABC):
         self.fail(OverLimit("the message has too many fragments"))
 
     def on_stall(self) -> None:
-        self.service.report(RequestTimeout("a stream stalled"))
+        self.report(RequestTimeout("a stream stalled"))
 
     def on_stop(self) -> None:
         self._farewell = CloseCode.SERVICE_RESTART, ""
@@ -305,11 +312,12 @@ class Stream(ABC):
         if self.number:
             del self.engine.streams[self.number], self.service.live.paces[self.number]
             self.leave()
+            self.service.log_end("stream", self.socket, self.owner, [self.view.name])
 
 
 def refuse(service: Service, socket: WebSocket, error: Exception) -> None:
     """Answers a first frame with an error, and closes."""
-    shown = service.report(error)
+    shown = service.report(error, socket.peer)
     socket.send(_pack(error_fields(shown)))
     socket.close(CloseCode.TRY_AGAIN_LATER if shown.code in _PASSING_REFUSALS else CloseCode.POLICY_VIOLATION)
 

@@ -1,7 +1,7 @@
 """The open sockets: whose they are, how many each owner may have, and which must go to make room."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from qlstm.api.transport.board import Board, Counted, Tally
@@ -51,6 +51,8 @@ class Peer:
         self.transport = socket  # The TLS transport, if there is one
         self.handler = handler  # `Peers.remove` clears it.
         self.owner: str | None = None  # The owner of its latest authorized request
+        self.address = ""  # The client's, or its proxy's
+        self.request_id = self.key_digest = b""  # Of a stream or call
         self.gone = self.is_stream = False
         self.on_gone: Callable[[], object] | None = None
 
@@ -73,6 +75,9 @@ class Peers:
 
     def __len__(self) -> int:
         return len(self._all)
+
+    def __iter__(self) -> Iterator[Peer]:
+        return iter(list(self._all))
 
     def add(self, peer: Peer) -> None:
         self._all.add(peer)

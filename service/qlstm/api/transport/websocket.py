@@ -5,6 +5,7 @@ The faster libraries take a whole message in before they tell of it, so they can
 
 import asyncio
 import struct
+import time
 from collections.abc import Callable
 from enum import IntEnum
 from typing import Protocol
@@ -16,6 +17,7 @@ from websockets.frames import Close, CloseCode, apply_mask  # type: ignore[attr-
 from qlstm.api.stopping import FINISH_SECONDS
 from qlstm.api.transport.memory import SMALL_BYTES, Account, Budget
 from qlstm.api.transport.peers import Peer, Stall
+from qlstm.errors import QlstmError
 
 Payload = bytes | memoryview
 
@@ -55,6 +57,9 @@ class Listener(Protocol):
 
     def on_stall(self) -> None: ...
 
+    def fail(self, error: QlstmError) -> None:
+        """It must close the connection."""
+
     def on_stop(self) -> None:
         """The server is stopping. It must close the connection once its work is done."""
 
@@ -75,7 +80,9 @@ class WebSocket(asyncio.Protocol):
         self._largest, self._seconds = largest, seconds
         self.frames: Account | None = None  # Both are set once the stream is let in.
         self.replies: Account | None = None
-        self.state = State.OPEN
+        self.state, self.began = State.OPEN, time.monotonic()
+        self.close_code: int = CloseCode.ABNORMAL_CLOSURE  # Of the side that closed first
+        self.close_reason = ""  # Only the server's own is kept.
         self.writable = True  # Send nothing while it is False.
         self.is_held = self._waits = False  # By the listener; for memory or for the next turn
         self._reading = True
@@ -93,7 +100,7 @@ class WebSocket(asyncio.Protocol):
         self._texts: list[bytes] = []
         self._pong: bytes | None = None
 
-        self._messages = self._reads = self._drains = self._unsent = 0
+        self.messages = self._reads = self._drains = self._unsent = 0
         self._arrival, self._silence, self._departure, self._farewell, self._quiet = (Stall() for _ in range(5))
         self._pings = 0
 
@@ -139,6 +146,7 @@ class WebSocket(asyncio.Protocol):
 
     def close(self, code: int, reason: str = "") -> None:
         if self.state is State.OPEN:
+            self.close_code, self.close_reason = code, reason
             self._write(_FINAL | _CLOSE, Close(code, reason).serialize())
             self._end(State.CLOSING)
             self._wait_for_turn()
@@ -214,7 +222,7 @@ class WebSocket(asyncio.Protocol):
         del self.listener  # They refer to each other.
 
     def retire(self, within: float) -> None:
-        """uvicorn calls it when a stop begins. A WebSocket is served until `shutdown`."""
+        """It is called when a stop begins. A WebSocket is served until `shutdown`."""
 
     def shutdown(self) -> None:
         """uvicorn calls it when the time for new work is over."""
@@ -300,7 +308,7 @@ class WebSocket(asyncio.Protocol):
         return at + size
 
     def _deliver(self, message: Payload | str, size: int) -> None:
-        self._messages += 1
+        self.messages += 1
         if self.frames is not None:
             self.frames.add(size - self._reserved)
             self._reserved = 0
@@ -313,12 +321,13 @@ class WebSocket(asyncio.Protocol):
             self._send_pong()
         elif opcode == _CLOSE:
             try:
-                Close.parse(payload)
+                code = Close.parse(payload).code
             except ProtocolError:
                 return self._fail(CloseCode.PROTOCOL_ERROR, "the close code is invalid")
             except UnicodeDecodeError:
                 return self._fail(CloseCode.INVALID_DATA, "the close reason is not UTF-8")
             if self.state is State.OPEN:
+                self.close_code = code
                 self._write(_FINAL | _CLOSE, payload)
             self._end(State.DEAF)
             self._transport.close()
@@ -382,7 +391,7 @@ class WebSocket(asyncio.Protocol):
         """Whether a message has taken too long to arrive, or the peer has taken nothing for as long."""
         has_begun = self._message is not None or self._unparsed or self.frames is None
         awaits = has_begun and not (self.is_held or self._waits)
-        arrival = self._arrival.seconds(now, self._messages if awaits else None)
+        arrival = self._arrival.seconds(now, self.messages if awaits else None)
         silence = self._silence.seconds(now, self._reads if awaits else None)
         departure = self._departure.seconds(now, self._drains if self._unsent else None)
         if max(arrival, departure) >= self._seconds:

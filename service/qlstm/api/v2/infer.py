@@ -10,7 +10,7 @@ from fastapi import Response
 from qlstm import wire
 from qlstm.api.access import Forbidden
 from qlstm.api.engine_client import EngineClient
-from qlstm.api.http.messages import RawResponse, WireRequest, body_type
+from qlstm.api.http.messages import MODEL, RawResponse, WireRequest, body_type
 from qlstm.api.http.routing import Owner, WireRoute, new_router
 from qlstm.api.http.steps import Stepped, advance, check_shape, clipped_field, reply_bytes
 from qlstm.api.ports import ReplyForm, check_sample_rate, join_inputs
@@ -216,6 +216,7 @@ class _Inference:
     async def _check(self, served: ModelView) -> tuple[CheckedInput, Array]:
         """Returns the checked request, and its input in the model's own type."""
         model, tensors = served.model, self._request.state.tensors
+        self._request.scope[MODEL] = served.name
         values = whole_input(model, tensors)
         if values is None:
             values = await join_inputs(self._codec, model, tensors)

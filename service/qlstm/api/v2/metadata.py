@@ -8,7 +8,7 @@ from fastapi import Depends, Response
 
 from qlstm.api.engine_client import EngineClient
 from qlstm.api.http.messages import WireRequest
-from qlstm.api.http.probes import check_ready
+from qlstm.api.http.probes import check_accepting, check_ready
 from qlstm.api.http.routing import TheService, new_router
 from qlstm.api.v2 import schemas
 from qlstm.api.v2.schemas import DATATYPE_NAMES
@@ -71,7 +71,7 @@ async def v2_server(request: WireRequest) -> Response:
 
 async def v2_model_ready(served: _Model, request: WireRequest, service: TheService) -> Response:
     """200 while this model is served and the server accepts work"""
-    await check_ready(service)
+    await check_accepting(service)
     return await request.reply({"name": served.name, "ready": True})
 
 

@@ -32,13 +32,14 @@ async def _work() -> None:
 
     assignment: Assignment = pickle.load(sys.stdin.buffer)
     settings, engine = assignment.settings, EngineClient()
-    process.start_logging(settings.log_format)
+    process.start_logging(settings.log_format, settings.log_level)
     ProcessCollector(registry=engine.registry)
-    board = Board(settings.access.owners, assignment.board, assignment.worker)
+    board = Board(assignment.owners, assignment.board, assignment.worker)
     tls = settings.tls.context if settings.tls else None
-    server = WebServer(Service(engine, settings.limits, settings.access, tls, board))
+    server = WebServer(service := Service(engine, settings.limits, settings.access, tls, board))
+    engine.on_reload = lambda access, certificate: service.reload(access, certificate and certificate.context)
     channel = Channel(*assignment.arenas, engine.receive, lambda: os._exit(1))
-    engine.send, engine.on_stop = channel.send, server.begin_stop
+    engine.send, engine.on_stop = channel.send, server.enter
     channel_socket = socket.socket(fileno=assignment.channel)
     await asyncio.get_running_loop().create_unix_connection(lambda: channel, sock=channel_socket)
     await server.start([])

@@ -46,15 +46,16 @@ def default_workers(device_kind: str, cores: float) -> int:
 class WorkerPool:
     def __init__(self, links: Links, settings: Settings, listener: socket.socket, workers: int) -> None:
         self._links, self._settings, self._count = links, settings, workers
-        self._board_file = memory_file(workers * Board(settings.access.owners).counts.nbytes)
-        self._board = Board(settings.access.owners, self._board_file).counts
+        self._owners = settings.access.owners
+        self._board_file = memory_file(workers * Board(self._owners).counts.nbytes)
+        self._board = Board(self._owners, self._board_file).counts
         self._acceptor = Acceptor(listener, self._board, settings.limits.max_connections + SPARE_CONNECTIONS)
         self._workers: dict[int, WorkerLink] = {}
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         self._supervisors: list[asyncio.Task[None]] = []
         self._pinning: set[asyncio.Task[None]] = set()
         self._started, self._stopping = False, asyncio.Event()
-        self._stop_delay = 0
+        self._phase = stopping.Phase.SERVING
         self.unsaved: QlstmError | None = None
         self._metrics = links.sessions.metrics
 
@@ -69,18 +70,26 @@ class WorkerPool:
         self._started = True
         self._acceptor.start()
 
-    def begin_stop(self, delay: int) -> None:
-        self._stopping.set()
-        self._stop_delay = delay
+    async def reload(self, settings: Settings) -> None:
+        """Returns once the workers use these keys and this certificate, unless one of them hangs."""
+        self._settings = settings
+        for link in self._workers.values():
+            link.send("reload", settings.access, settings.tls)
+        await self._links.collect_metrics()  # A worker answers its messages in order.
+
+    def enter(self, phase: stopping.Phase) -> None:
+        """While the server drains, a worker that dies is still replaced."""
+        self._phase = phase
+        if phase >= stopping.Phase.FINISHING:
+            self._stopping.set()
+            self._acceptor.close()
         for worker, link in self._workers.items():
-            if link.is_ready.is_set():
-                link.send("stop", delay)
+            if link.is_ready.is_set() or not self._stopping.is_set():
+                link.send("stop", phase)
             else:
                 self._processes[worker].kill()
 
     async def wait_stopped(self) -> None:
-        await asyncio.wait(self._supervisors, timeout=self._stop_delay)
-        self._acceptor.close()
         await asyncio.wait(self._supervisors, timeout=stopping.FINISH_SECONDS + _EXIT_SECONDS)
         for process in self._processes.values():
             process.kill()
@@ -129,7 +138,7 @@ class WorkerPool:
     async def _run(self, worker: int) -> str:
         """Runs one worker process to its end, and says how it ended."""
         with ExitStack() as cleanup:
-            link = WorkerLink(self._links)
+            link, assigned = WorkerLink(self._links), self._settings
             process, channel, channel_socket, handover = self._spawn(worker, link, cleanup)
             await asyncio.get_running_loop().create_unix_connection(lambda: channel, sock=channel_socket)
             link.connect(channel.send, channel.buffer)
@@ -139,6 +148,10 @@ class WorkerPool:
             self._workers[worker], self._processes[worker] = link, process
             if self._stopping.is_set():
                 process.kill()
+            elif self._phase is stopping.Phase.DRAINING:
+                link.send("stop", self._phase)
+            if self._settings is not assigned:
+                link.send("reload", self._settings.access, self._settings.tls)
             await link.is_ready.wait()
             if not link.is_gone.is_set():
                 self._acceptor.add(worker, handover)
@@ -181,7 +194,7 @@ class WorkerPool:
             )
             arenas, stdin = (file(ARENA_BYTES), file(ARENA_BYTES)), file(0)
             descriptors = (self._board_file, their_channel, their_handover)
-            assignment = Assignment(self._settings, worker, *descriptors, arenas)
+            assignment = Assignment(self._settings, self._owners, worker, *descriptors, arenas)
             os.pwrite(stdin, pickle.dumps(assignment), 0)
             channel = Channel(*arenas[::-1], link.receive, link.lose)
             passed_on = (*descriptors, *arenas)

@@ -122,6 +122,7 @@ class Catalog:
         self.current: dict[str, ServedModel] = {}
         self.broken: dict[str, str] = {}
         self.building: frozenset[str] = frozenset()
+        self.has_been_whole = False  # At some time, the folder had a model and no broken bundle.
         self.stray: dict[str, str] = {}
 
     @property

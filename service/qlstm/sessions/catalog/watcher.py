@@ -71,6 +71,8 @@ class FolderWatcher:
         self._report(self._seen)
         if due := [path for path, stamp in self._seen.items() if before.get(path) == stamp != self._handled.get(path)]:
             self._load_side_by_side(due)
+        if self._catalog.current and not self._catalog.broken:
+            self._catalog.has_been_whole = True
 
     def _load_side_by_side(self, paths: list[Path]) -> None:
         builder = self._catalog.builder
