@@ -24,7 +24,8 @@ services:
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
     restart: unless-stopped
-    stop_grace_period: 60s
+    # A stop may wait 300 seconds for calls, 30 for accepted work and 10 to save.
+    stop_grace_period: 360s
 
 volumes:
   models:

@@ -25,7 +25,7 @@ services:
     read_only: true
     cap_drop: [ALL]
     restart: unless-stopped
-    stop_grace_period: 45s
+    stop_grace_period: 360s
 
   valkey:
     image: docker.io/valkey/valkey:9-alpine

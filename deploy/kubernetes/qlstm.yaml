@@ -16,8 +16,8 @@ spec:
       # Or the service `qlstm` would set QLSTM_PORT to a URL.
       enableServiceLinks: false
       automountServiceAccountToken: false
-      # The drain delay, 30 seconds for accepted work, and 10 to save.
-      terminationGracePeriodSeconds: 70
+      # The drain delay, 300 seconds for calls, 30 for accepted work, and 10 to save.
+      terminationGracePeriodSeconds: 360
       securityContext:
         runAsNonRoot: true
         fsGroup: 10001
@@ -39,6 +39,8 @@ spec:
             - { name: QLSTM_WORKERS, value: "2" }
             - { name: QLSTM_DEMO, value: "1" }
             - { name: QLSTM_DRAIN_DELAY, value: "10" }
+            # 512 MiB for each model version. The memory below has room for four versions.
+            - { name: QLSTM_MAX_PARKED_BYTES, value: "536870912" }
             - name: QLSTM_API_KEY
               valueFrom:
                 secretKeyRef: { name: qlstm, key: api-key }
@@ -49,8 +51,8 @@ spec:
           ports:
             - { name: http, containerPort: 8000 }
           resources:
-            requests: { cpu: "3", memory: 2Gi, nvidia.com/gpu: 1 }
-            limits: { memory: 6Gi, nvidia.com/gpu: 1 }
+            requests: { cpu: "3", memory: 8Gi, nvidia.com/gpu: 1 }
+            limits: { memory: 8Gi, nvidia.com/gpu: 1 }
           # The port opens once the models' first kernels are built.
           startupProbe:
             httpGet: { path: /healthz, port: http }

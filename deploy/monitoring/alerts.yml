@@ -59,4 +59,4 @@ groups:
         for: 5m
         labels: { severity: warning }
         annotations:
-          summary: A bundle in the folder does not load. GET /v1/models gives the reason.
+          summary: A bundle in the folder does not load, so a server that starts now is not ready. GET /v1/models gives the reason.

@@ -17,7 +17,7 @@ def haproxy(folder, replica_ports, shipped=SHIPPED):
     """The shipped configuration, with fixed addresses in place of its DNS name. Gives its URL."""
     servers = "\n".join(f"    server replica{port} 127.0.0.1:{port}" for port in replica_ports)
     config, replaced = re.subn(r"(?m)^ +server-template .*$", servers, shipped)
-    assert replaced == 1
+    assert replaced == 2
     (folder / "haproxy.cfg").write_text(config)
     with reserved_port() as port:
         env = os.environ | {"QLSTM_BIND": f"127.0.0.1:{port}"}
