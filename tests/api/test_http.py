@@ -368,7 +368,9 @@ def test_openapi_describes_the_routes_in_both_formats(server):
     for path, operations in description["paths"].items():
         for method in operations:
             response = server.http.request(method, path.format(id="absent", name="small", version=1))
-            assert response.status_code in (200, 400, 404, 422) and "unknown_route" not in response.text[:200]
+            is_probe = path in ("/readyz", "/v2/health/ready")  # This server has started with a broken bundle.
+            expected = (503,) if is_probe else (200, 400, 404, 422)
+            assert response.status_code in expected and "unknown_route" not in response.text[:200]
 
 
 def test_sigterm_lets_accepted_work_finish(tmp_path):

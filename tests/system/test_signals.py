@@ -17,6 +17,7 @@ import qlstm
 from calling import RATE, call_to, gain, tone
 from client_models import CODES, MODEL
 from qlstm import wire
+from qlstm.errors import QlstmError
 from qlstm.model import write_bundle
 from raw_sockets import raw_socket, request
 from serving import COMMAND, serve, wait_until
@@ -119,7 +120,7 @@ def test_a_hangup_reloads_keys_and_the_certificate(folder, tmp_path, workers):
 def test_the_client_gives_up_a_stream_whose_key_is_revoked(folder, tmp_path):
     (keys := tmp_path / "keys").write_text(ANN)
     with serve(folder, "--api-key-file", keys) as server, qlstm.Client(server.url, api_key=ANN) as client:
-        with pytest.raises(qlstm.QlstmError) as refused, client.stream("small") as stream:
+        with pytest.raises(QlstmError) as refused, client.stream("small") as stream:
             stream.step(CODES[0, 0])
             keys.write_text(BOB)
             server.process.send_signal(signal.SIGHUP)
