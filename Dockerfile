@@ -19,7 +19,9 @@ RUN apt-get update \
     && python3 -m venv /venv
 WORKDIR /source
 COPY requirements/run.txt requirements/
-RUN /venv/bin/pip install --no-cache-dir --requirement requirements/run.txt
+# The image has Debian's PoCL, so it needs none from a wheel.
+RUN sed --in-place '/^pocl-binary-distribution/d' requirements/run.txt \
+    && /venv/bin/pip install --no-cache-dir --requirement requirements/run.txt
 COPY . .
 RUN /venv/bin/pip install --no-cache-dir --no-deps --no-build-isolation .
 

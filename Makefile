@@ -14,12 +14,15 @@ COMPILE := uv pip compile --quiet --universal --python-version 3.11 --no-header 
 run: $(VENV)/.opencl
 	$(BIN)/qlstm serve --demo $(ARGS)
 
-# Remove the noise from a recording: make denoise IN=noisy.wav OUT=clean.wav. ARGS go to `qlstm pull`.
-IN = noisy.wav
+# Remove the noise from the sample, or from your recording: make denoise IN=noisy.wav OUT=clean.wav.
+IN = service/qlstm/api/console/sample.wav
 OUT = clean.wav
-denoise: $(VENV)/.opencl
-	test -f models/dtln.safetensors || $(BIN)/qlstm pull dtln -o models $(ARGS)
-	$(BIN)/qlstm run models/dtln.safetensors "$(IN)" -o "$(OUT)"
+denoise: models/dtln.safetensors | $(VENV)/.opencl
+	$(BIN)/qlstm run $< "$(IN)" -o "$(OUT)"
+
+# ARGS go to `qlstm pull`.
+models/dtln.safetensors: | $(VENV)/.opencl
+	@$(BIN)/qlstm pull dtln -o models $(ARGS) || { echo 'With make, that is: make denoise ARGS="--from FOLDER"' >&2; exit 1; }
 
 # Leaves the slow tests to test-slow, unless ARGS chooses tests by a path, -m or -k.
 test: $(VENV)/.dev $(VENV)/.opencl
@@ -54,22 +57,23 @@ benchmark: $(VENV)/.opencl
 
 # Pin the dependencies of pyproject.toml; needs uv. Versions stay as they are unless ARGS=--upgrade.
 lock:
-	$(COMPILE) $(ARGS) pyproject.toml --extra convert --group build -o requirements/run.txt
-	$(COMPILE) $(ARGS) pyproject.toml --extra convert --group build --group dev -c requirements/run.txt -o requirements/dev.txt
-	$(COMPILE) $(ARGS) --group pocl -o requirements/pocl.txt
+	$(COMPILE) $(ARGS) pyproject.toml --group build -o requirements/run.txt
+	$(COMPILE) $(ARGS) pyproject.toml --group build --group dev -c requirements/run.txt -o requirements/dev.txt
 
 $(BIN)/pip:
-	scripts/create-venv.sh $(PYTHON) $(VENV)
+	@scripts/create-venv.sh $(PYTHON) $(VENV)
 
 $(VENV)/.run: pyproject.toml requirements/run.txt | $(BIN)/pip
-	$(PIP) install -r requirements/run.txt
-	$(PIP) install --no-deps --no-build-isolation --editable .
+	@echo "Installing qlstm and its packages in $(VENV). The first time takes about a minute."
+	@$(PIP) install -r requirements/run.txt
+	@PYTHONWARNINGS="ignore:Editable installation" $(PIP) install --no-deps --no-build-isolation --editable .
 	@touch $@
 
 $(VENV)/.dev: requirements/dev.txt | $(VENV)/.run
-	$(PIP) install -r requirements/dev.txt
+	@echo "Installing the tools of the tests in $(VENV)."
+	@$(PIP) install -r requirements/dev.txt
 	@touch $@
 
 $(VENV)/.opencl: | $(VENV)/.run
-	scripts/set-up-opencl.sh $(BIN)/python
+	@scripts/set-up-opencl.sh $(BIN)/python
 	@touch $@

@@ -26,7 +26,7 @@ tests=(
 case $kind in
 lowest)
   uv venv --python "$python" "$work/venv"
-  uv pip compile --python "$work/venv" --resolution lowest-direct pyproject.toml --extra convert -o "$work/pins.txt"
+  uv pip compile --python "$work/venv" --resolution lowest-direct pyproject.toml -o "$work/pins.txt"
   ;;
 newest)
   # A version manager may leave a python3.13 on PATH that does not run.
@@ -50,6 +50,5 @@ esac
 
 install --requirements "$work/pins.txt" --requirements <(echo "$tools")
 install --no-deps --editable .
-scripts/set-up-opencl.sh "$work/venv/bin/python"
 "$work/venv/bin/python" scripts/use_installed.py
 "$work/venv/bin/pytest" -q -p no:cacheprovider -m "not slow" "${tests[@]}"

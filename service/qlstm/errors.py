@@ -27,18 +27,6 @@ class InvalidModel(QlstmError, ValueError):
     code = "invalid_model"
 
 
-class MissingExtra(QlstmError):
-    """A package of the extra `[convert]` is not installed."""
-
-    code = "missing_extra"
-
-    def __init__(self, task: str, package: str | None) -> None:
-        super().__init__(
-            f"{task} needs the package {package!r}, which the extra [convert] brings; run pip install '.[convert]' "
-            "in a clone, or pip install 'qlstm-serve[convert] @ git+REPOSITORY'"
-        )
-
-
 class DeviceError(QlstmError):
     """OpenCL is missing or broken, or failed while working."""
 

@@ -277,7 +277,7 @@ def test_a_denoiser_is_downloaded_or_read_from_a_folder_and_lags_as_it_says(gith
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda path: path.unlink(), "(status 404). Fetch it another way, put it in a folder, and add --from"),
+        (lambda path: path.unlink(), "could not download model_2.onnx (status 404)"),
         (lambda path: path.write_bytes(path.read_bytes()[:-1]), "model_2.onnx has the SHA-256"),
         (lambda path: path.write_bytes(bytes(5000)), "more than 4096 bytes"),
     ],
@@ -289,6 +289,13 @@ def test_a_bad_download_leaves_the_old_bundle(github, tmp_path, monkeypatch, cap
     assert main(["pull", "dtln", "-o", str(tmp_path)]) == 1
     assert message in capsys.readouterr().err
     assert (tmp_path / "dtln.safetensors").read_text() == "kept"
+
+
+def test_a_failed_download_lists_every_file_to_fetch(github, tmp_path, capsys):
+    github["model_1.onnx"].unlink()
+    assert main(["pull", "dtln", "-o", str(tmp_path)]) == 1
+    addresses = capsys.readouterr().err.partition("--from FOLDER:")[2].split()
+    assert [address.rpartition("/")[2] for address in addresses] == ["model_1.onnx", "model_2.onnx"]
 
 
 def test_a_host_that_is_down_names_the_way_out(github, tmp_path, monkeypatch, capsys):

@@ -1,7 +1,6 @@
 """`convert_file` on .tflite files: what it carries over, and what it refuses."""
 
 import dataclasses
-import sys
 from contextlib import closing
 
 import numpy as np
@@ -10,7 +9,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from qlstm import reference
 from qlstm.convert import convert_file
-from qlstm.errors import InvalidModel, QlstmError
+from qlstm.errors import InvalidModel
 from qlstm.model import Model, Signal, Tensor, bundle_bytes
 from random_models import random_codes, random_integer_dense, random_integer_lstm
 from tflite_models import TfliteFile
@@ -111,14 +110,6 @@ def test_the_suffix_in_any_letter_case(tmp_path, lstm, file):
     assert bundle_bytes(convert_file(file.save(tmp_path, "MODEL.TFLite"))) == bundle_bytes(Model([lstm]))
     with pytest.raises(InvalidModel, match=r"model\.pt: found a \.pt file; expected .*\.tflite.*torch\.onnx\.export"):
         convert_file(file.save(tmp_path, "model.pt"))
-
-
-def test_a_missing_extra_names_the_install_command(tmp_path, monkeypatch, file):
-    monkeypatch.setitem(sys.modules, "tflite", None)
-    for name in ("tflite", "tflite_file"):
-        monkeypatch.delitem(sys.modules, f"qlstm.convert.formats.{name}", raising=False)
-    with pytest.raises(QlstmError, match=r"'tflite'.* pip install '\.\[convert\]'"):
-        convert_file(file.save(tmp_path))
 
 
 def assert_refused(file, folder, message):

@@ -20,12 +20,20 @@ def test_a_device_can_be_chosen_by_kind_or_index(device):
     assert open_device(str(device.info.index)).info == device.info
 
 
-def test_without_opencl_the_message_names_the_fix(tmp_path):
-    script = "from qlstm.engine import open_device; open_device()"
-    hidden = os.environ | {"OCL_ICD_VENDORS": str(tmp_path / "none.icd")}
-    run = subprocess.run([sys.executable, "-c", script], env=hidden, capture_output=True, text=True)
-    assert "DeviceError" in run.stderr
-    assert "apt-get install pocl-opencl-icd" in run.stderr
+@pytest.mark.parametrize(
+    ("manager", "ending"),
+    [
+        ("apt-get", "`sudo apt-get install pocl-opencl-icd binutils`"),
+        ("dnf", "`sudo dnf install pocl binutils`"),
+        ("unknown", "PoCL to run on the CPU"),
+    ],
+)
+def test_without_opencl_the_message_gives_this_systems_command(tmp_path, manager, ending):
+    (tmp_path / manager).touch(0o755)
+    hidden = os.environ | {"OCL_ICD_VENDORS": str(tmp_path / "none.icd"), "PATH": str(tmp_path)}
+    run = subprocess.run([sys.executable, "-m", "qlstm", "devices"], env=hidden, capture_output=True, text=True)
+    assert run.stderr.startswith("qlstm: found no OpenCL device")
+    assert ending in run.stderr
 
 
 def test_importing_the_package_loads_no_opencl():

@@ -62,7 +62,6 @@ def pull(name: str, folder: Path, makers: Path | None = None, precision: str | N
 
     recipe = Recipe.named(name)
     if makers is None:
-        names = dict.fromkeys(file.download_name for file in recipe.files)
-        print("Downloading", " and ".join(names), file=sys.stderr)
+        print(f"Downloading {name} from its makers", file=sys.stderr)
     files = recipe.download() if makers is None else recipe.read_from(makers)
     return write_bundle(recipe.build(files, precision), bundle_path(name, folder))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import logging
+import platform
 from collections.abc import Callable
 from dataclasses import fields
 from functools import partial
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from qlstm.cli.options import add_device_settings, add_setting, default_folder
 from qlstm.cli.pull import bundle_path, pull
-from qlstm.errors import DeviceError, InvalidInput
+from qlstm.errors import DeviceError, InvalidInput, QlstmError
 from qlstm.sessions.limits import Limits
 
 log = logging.getLogger(__name__)
@@ -52,6 +53,9 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if (system := platform.system()) != "Linux":
+        raise QlstmError(f"the server needs Linux, and this is {system}; use a container, or WSL2 on Windows")
+
     from qlstm.api.access import Access, read_keys
     from qlstm.api.stopping import Unsaved
     from qlstm.server.main import serve

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from qlstm.convert.core.options import Options
-from qlstm.errors import InvalidModel, MissingExtra
+from qlstm.errors import InvalidModel
 from qlstm.model import Model
 
 __all__ = ["Converted", "Options", "convert_file", "convert_with_notes"]
@@ -42,8 +42,6 @@ def convert_with_notes(path: str | os.PathLike[str], options: Options | None = N
 
         source = import_module(f"qlstm.convert.formats.{_FORMATS[suffix]}").parse(path)
         return Converted(*import_source(source, options or Options()))
-    except ModuleNotFoundError as error:
-        raise MissingExtra(f"reading {'.onnx' if path.is_dir() else path.suffix} files", error.name) from error
     except InvalidModel as error:
         raise InvalidModel(f"{path.name}: {error}") from None
 

@@ -9,14 +9,13 @@ import tarfile
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 
 import httpx
 
-from qlstm.errors import MissingExtra, QlstmError
+from qlstm.errors import QlstmError
 
 GITHUB_FILES = "https://raw.githubusercontent.com"
 MAX_FILE_BYTES = 64 << 20
@@ -25,6 +24,10 @@ _TIMEOUT_SECONDS = 60
 
 class PullFailed(QlstmError):
     code = "pull_failed"
+
+
+class _Unreachable(Exception):
+    """A download over HTTP failed. The message is the cause."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,8 +79,6 @@ class InWheel(MakersFile):
         return f"{self.path} in the wheel {self.requirement}"
 
     def fetch(self) -> bytes:
-        if find_spec("pip") is None:
-            raise MissingExtra("pulling a model", "pip")
         with tempfile.TemporaryDirectory() as folder:
             pip = [sys.executable, "-P", "-m", "pip", "--quiet", "--disable-pip-version-check"]
             options = ["--no-deps", "--only-binary", ":all:", "--dest", folder]
@@ -110,20 +111,14 @@ class OnGitHub(MakersFile):
         try:
             with httpx.stream("GET", self.download_name, follow_redirects=True, timeout=_TIMEOUT_SECONDS) as response:
                 if response.status_code != 200:
-                    raise self._failure(f"status {response.status_code}")
+                    raise _Unreachable(f"status {response.status_code}")
                 for piece in response.iter_bytes():
                     data += piece
                     if len(data) > MAX_FILE_BYTES:
-                        raise self._failure(f"it sent more than {MAX_FILE_BYTES} bytes")
+                        raise _Unreachable(f"it sent more than {MAX_FILE_BYTES} bytes")
         except httpx.HTTPError as error:
-            raise self._failure(str(error) or type(error).__name__) from error
+            raise _Unreachable(str(error) or type(error).__name__) from error
         return bytes(data)
-
-    def _failure(self, cause: str) -> PullFailed:
-        return PullFailed(
-            f"could not download {self.download_name} ({cause}). Fetch it another way, put it in a folder, "
-            "and add --from FOLDER"
-        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,13 +154,20 @@ class InArchiveOnGitHub(OnGitHub):
         return self._checked(data, f"{self.path} in {place}")
 
 
-def download(files: Iterable[MakersFile]) -> dict[str, bytes]:
+def download(files: Sequence[MakersFile]) -> dict[str, bytes]:
     """The checked files by name. An archive that holds several is fetched once."""
     fetched: dict[str, bytes] = {}
     checked = {}
     for file in files:
         if file.download_name not in fetched:
-            fetched[file.download_name] = file.fetch()
+            try:
+                fetched[file.download_name] = file.fetch()
+            except _Unreachable as error:
+                addresses = "\n  ".join(dict.fromkeys(each.download_name for each in files))
+                raise PullFailed(
+                    f"could not download {PurePosixPath(file.download_name).name} ({error}). "
+                    f"Fetch the following another way, put it in a folder, and add --from FOLDER:\n  {addresses}"
+                ) from error
         checked[file.name] = file.take_from(fetched[file.download_name])
     return checked
 

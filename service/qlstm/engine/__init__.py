@@ -4,7 +4,7 @@ from qlstm.engine.batch import Batch
 from qlstm.engine.builder import Builder
 from qlstm.engine.calls import Gemm, LstmLayer
 from qlstm.engine.device import Device, open_device
-from qlstm.engine.discovery import INSTALL_ADVICE, DeviceInfo, list_devices, probe_device
+from qlstm.engine.discovery import DeviceInfo, list_devices, probe_device
 from qlstm.engine.families import FAMILIES
 from qlstm.engine.pipeline import Pipeline
 from qlstm.engine.pool import FRESH_ROW, StatePool
@@ -12,7 +12,6 @@ from qlstm.engine.pool import FRESH_ROW, StatePool
 __all__ = [
     "FAMILIES",
     "FRESH_ROW",
-    "INSTALL_ADVICE",
     "Batch",
     "Builder",
     "Device",

@@ -12,11 +12,13 @@ import pyopencl as cl
 from qlstm.engine.source import kernel_text
 from qlstm.errors import DeviceError
 
-INSTALL_ADVICE = (
-    "Install your GPU's OpenCL driver, or PoCL to run on the CPU: `apt-get install pocl-opencl-icd` on Debian or "
-    "Ubuntu, or `pip install 'pyopencl[pocl]'` on x86-64. In a container, NVIDIA's driver also needs "
-    "/etc/OpenCL/vendors/nvidia.icd to hold the line libnvidia-opencl.so.1."
-)
+# PoCL links its kernels with the `ld` of binutils.
+_INSTALL_POCL = {
+    "apt-get": "apt-get install pocl-opencl-icd binutils",
+    "dnf": "dnf install pocl binutils",
+    "pacman": "pacman -S pocl binutils",
+    "zypper": "zypper install pocl binutils",
+}
 _POCL = "Portable Computing Language"
 _KINDS = ("gpu", "cpu", "other")
 
@@ -95,7 +97,7 @@ def probe_device(info: DeviceInfo) -> str | None:
     """Why the device cannot run a kernel, or None if it can."""
     # PoCL aborts the whole process when it cannot start its linker.
     if info.platform == _POCL and info.kind == "cpu" and shutil.which("ld") is None:
-        return "PoCL needs the linker `ld`, which is not on PATH (`apt-get install binutils`)"
+        return "PoCL needs the linker `ld`, which is not on PATH"
     answer = np.zeros(1, np.int32)
     try:
         context = cl.Context([info.handle])
@@ -105,7 +107,7 @@ def probe_device(info: DeviceInfo) -> str | None:
         cl.enqueue_copy(queue, answer, buffer)
     except cl.Error as error:
         if "unknown target CPU" in str(error):
-            return "this PoCL is older than the processor; install a newer one (`apt-get install pocl-opencl-icd`)"
+            return "this PoCL is older than the processor"
         return " ".join(str(error).split())
     return None if answer[0] == 42 else "a test kernel gave a wrong answer"
 
@@ -114,7 +116,7 @@ def choose_device(choice: str | None) -> DeviceInfo:
     """The first working device that `choice` allows: "gpu", "cpu", an index, or part of a name."""
     devices = list_devices()
     if not devices:
-        raise DeviceError(f"found no OpenCL device. {INSTALL_ADVICE}", code="no_device")
+        raise DeviceError(f"found no OpenCL device. {_install_advice()}", code="no_device")
     candidates = [info for info in devices if _matches(info, (choice or "").strip().lower())]
     if not candidates:
         names = "; ".join(f"{info.index}: {info.name} ({info.kind})" for info in devices)
@@ -123,7 +125,17 @@ def choose_device(choice: str | None) -> DeviceInfo:
         if probe_device(info) is None:
             return info
     reasons = "; ".join(f"{info.name}: {probe_device(info)}" for info in candidates)
-    raise DeviceError(f"no OpenCL device can run kernels. {reasons}. {INSTALL_ADVICE}", code="no_device")
+    raise DeviceError(f"no OpenCL device can run kernels. {reasons}. {_install_advice()}", code="no_device")
+
+
+def _install_advice() -> str:
+    """Gives the one command that brings a working driver, where the system's package manager is known."""
+    commands = [command for manager, command in _INSTALL_POCL.items() if shutil.which(manager)]
+    advice = "Install your GPU's OpenCL driver, or PoCL to run on the CPU"
+    advice += f": `sudo {commands[0]}`" if commands else ""
+    if _has_cuda():
+        advice += ". NVIDIA's driver needs /etc/OpenCL/vendors/nvidia.icd to hold the line libnvidia-opencl.so.1"
+    return advice
 
 
 def _matches(info: DeviceInfo, choice: str) -> bool:
