@@ -1,4 +1,7 @@
-"""Use an installed qlstm as a newcomer would: pull a model, convert one, serve both and open the pages."""
+"""Use an installed qlstm as a newcomer would: convert a model, serve it beside the demo and open the pages.
+
+Usage: use_installed.py [PYTHON], where PYTHON has only qlstm-client and also calls the server.
+"""
 
 import importlib
 import pkgutil
@@ -17,6 +20,7 @@ import qlstm
 
 START_SECONDS = 300
 QLSTM = Path(sys.executable).with_name("qlstm")
+USE_CLIENT = Path(__file__).with_name("use_client.py")
 FIXTURES = Path(__file__).parents[1] / "tests/fixtures/keras"
 NEED_AN_EXTRA = ("qlstm.voice.livekit", "qlstm.voice.pipecat")
 
@@ -53,7 +57,7 @@ def check_session(client: httpx.Client) -> None:
         np.testing.assert_allclose(reply.json()["output"], expected, rtol=0, atol=1e-5)
 
 
-def check_pulled(client: httpx.Client) -> None:
+def check_demo(client: httpx.Client) -> None:
     reply = client.post("/v1/models/silero-vad/infer", json={"input": [[0.0] * 512]}).raise_for_status()
     assert 0 < reply.json()["output"][0][0] < 0.5, "silence is no speech"
 
@@ -79,17 +83,18 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         convert = [QLSTM, "convert", FIXTURES / "one_layer.keras", "-o", "models/mine.safetensors"]
         subprocess.run(convert, cwd=folder, check=True)
-        subprocess.run([QLSTM, "pull", "silero-vad"], cwd=folder, check=True)
         port = free_port()
-        server = subprocess.Popen([QLSTM, "serve", "models", "--port", str(port), "--state", "state.db"], cwd=folder)
+        server = subprocess.Popen([QLSTM, "serve", "--demo", "--port", str(port), "--state", "state.db"], cwd=folder)
         try:
             with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as client:
                 wait_until_ready(server, client)
                 check_session(client)
-                check_pulled(client)
+                check_demo(client)
                 check_page(client, "/")
                 check_page(client, "/docs")
                 assert "/v1/sessions" in client.get("/openapi.json").json()["paths"]
+                for python in sys.argv[1:]:
+                    subprocess.run([python, USE_CLIENT, str(client.base_url)], check=True)
         finally:
             server.terminate()
             server.wait()
