@@ -84,18 +84,23 @@ def source_files():
     return [file for folder in ROOT.glob("[!.]*/") for file in folder.rglob("*.*")]
 
 
-def test_the_first_command_cleans_a_recording(shared, tmp_path):
+def test_make_denoise_cleans_a_recording_or_the_sample(shared, tmp_path):
     """With this Python in place of the environment that make would set up, and a folder in place of the download."""
     script = tmp_path / ".venv/bin/qlstm"
     script.parent.mkdir(parents=True)
     script.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m qlstm "$@"\n')
     script.chmod(0o755)
     shutil.copy(shared / "models/gtcrn/noisy.wav", tmp_path)
-    command = shlex.split(blocks_of(ROOT / "README.md", "sh")[0].splitlines()[0], comments=True)
     offline = ["VENV=.venv", "--old-file=.venv/.opencl", f"ARGS=--from {shlex.quote(str(shared / 'models/dtln'))}"]
-    run([*command, f"--file={ROOT / 'Makefile'}", *offline], tmp_path)
+    make = ["make", "denoise", f"--file={ROOT / 'Makefile'}", *offline]
+    run([*make, "IN=noisy.wav", "OUT=clean.wav"], tmp_path)
     expected = np.load(shared / "models/dtln/denoised.npy")[384:]  # Past the lag
     np.testing.assert_allclose(soundfile.read(tmp_path / "clean.wav")[0][: len(expected)], expected, atol=1e-4)
+
+    (tmp_path / "service").symlink_to(ROOT / "service")
+    run(make, tmp_path)
+    sample = ROOT / "service/qlstm/api/console/sample.wav"
+    assert soundfile.info(tmp_path / "clean.wav").frames == soundfile.info(sample).frames
 
 
 @each(filter(program_of, PAGES))
