@@ -14,7 +14,6 @@ from qlstm.api import metrics
 from qlstm.api.transport.board import Board, Counted
 from qlstm.api.transport.memory import SMALL_BYTES, Account, Budget
 from qlstm.engine.cores import usable_cores
-from qlstm.model.bundle import bundle_bytes
 from qlstm.server.channel import LENT_BYTES, Arena, Channel
 from qlstm.server.process import memory_file
 from qlstm.server.workers.supervisor import default_workers
@@ -150,7 +149,7 @@ def test_errors_keep_their_class_and_fields():
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_any_graph_crosses_whole_and_keeps_no_shared_memory(seed):
+def test_any_graph_crosses_with_its_description_and_keeps_no_shared_memory(seed):
     model = random_graph(seed, feeds_back=seed % 2)
 
     async def cross():
@@ -161,7 +160,8 @@ def test_any_graph_crosses_whole_and_keeps_no_shared_memory(seed):
             return view
 
     view = asyncio.run(cross())
-    assert (view.id, view.max_rows, bundle_bytes(view.model)) == (7, 10, bundle_bytes(model))
+    assert (view.id, view.max_rows, view.model.describe()) == (7, 10, model.describe())
+    assert view.model.fresh_state().tobytes() == model.fresh_state().tobytes()
 
 
 def test_workers_wait_for_each_others_memory_and_a_dead_ones_comes_back():

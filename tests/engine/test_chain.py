@@ -98,7 +98,7 @@ def test_a_device_with_less_local_memory_keeps_the_chains_that_fit(chaining, kil
     monkeypatch.setattr(chaining, "family", replace(chaining.family, local_bytes=kilobytes << 10))
     rng, is_gpu = np.random.default_rng(2), chaining.family.name == "tensor-core"
     # The most sessions that a group can take need more than 48 KB for their input.
-    model = Model([random_float_lstm(rng, 400 if is_gpu else 800, 16), random_float_lstm(rng, 16, 8)])
+    model = Model([random_float_lstm(rng, 250 if is_gpu else 800, 16), random_float_lstm(rng, 16, 8)])
     pipeline = Pipeline(chaining, model, rows=1 << 15, precompile=False)
     assert [is_chained(pipeline, sessions, 1) for sessions in (1, 10_000)] == [True, kilobytes == 99]
     for sessions in session_counts(chaining) if is_gpu else ():

@@ -159,7 +159,7 @@ def edited_bundle(model, edit):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda manifest, arrays: manifest.update(format=3), "has format 3; expected 1 to 2"),
+        (lambda manifest, arrays: manifest.update(format=4), "has format 4; expected 1 to 3"),
         (lambda manifest, arrays: manifest.update(format=1), "does not match its checksum"),
         (lambda manifest, arrays: manifest.update(layers=7), "the manifest is malformed"),
         (lambda manifest, arrays: manifest["layers"][1].update(kind="gru"), "layer 1: found a layer of kind 'gru'"),

@@ -28,7 +28,7 @@ class Certificate:
         files = [memory_file(0) for _ in pem]  # OpenSSL reads only files.
         for file, text in zip(files, pem, strict=True):
             os.write(file, text)
-        self.context, self._pem = load_certificate(*(Path(f"/proc/self/fd/{file}") for file in files)), pem
+        self.context, self._pem = load_certificate(*(Path(f"/dev/fd/{file}") for file in files)), pem
         for file in files:
             os.close(file)
 
