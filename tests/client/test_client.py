@@ -23,7 +23,8 @@ same = np.testing.assert_array_equal
 def test_importing_the_clients_loads_nothing_of_the_server():
     program = "import sys, qlstm; qlstm.Client, qlstm.AsyncClient; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
-    assert {name.split(".")[1] for name in loaded if name.startswith("qlstm.")} == {"client", "wire", "errors", "tokens"}
+    own = {name.split(".")[1] for name in loaded if name.startswith("qlstm.")}
+    assert own == {"client", "wire", "errors", "tokens"}
     assert not {"pyopencl", "fastapi", "uvicorn"} & set(loaded)
 
 
