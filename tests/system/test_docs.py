@@ -13,10 +13,11 @@ import numpy as np
 import pytest
 import soundfile
 
-from calling import gain, tone
+from calling import gain
 from manual import BLOCK, FRAMEWORK, program_of
 from qlstm.api.app import V1_ROUTERS
 from qlstm.cli import main, make_parser
+from qlstm.convert import convert_file
 from qlstm.model import Model, read_bundle, write_bundle
 from random_models import random_integer_lstm
 from serving import serve
@@ -24,6 +25,7 @@ from serving import serve
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "models/README.md", *sorted(ROOT.glob("docs/*.md"))]
 TUTORIAL = ROOT / "docs/tutorial.md"
+SAMPLE = ROOT / "service/qlstm/api/console/sample.wav"
 ADDRESS = re.compile(r"(127\.0\.0\.1|localhost):8000")  # In the examples, where it stands for the fixture `demo`
 SOURCE_FILE = re.compile(r"`([\w*/]+\.(?:py|cl|lua|c))`")
 
@@ -71,10 +73,11 @@ def aimed_at(server, code):
 
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
-    """Serves the demo model, one with the name and sizes of the tutorial's, and a stand-in for DTLN."""
+    """Serves the demo model, one with the name and sizes of the tutorial's, a stand-in for DTLN, and `digits`."""
     folder = tmp_path_factory.mktemp("demo")
     write_bundle(Model([random_integer_lstm(np.random.default_rng(0), 3, 3)]), folder / "sensor.safetensors")
     write_bundle(gain(0.5), folder / "dtln.safetensors")
+    write_bundle(convert_file(ROOT / "tests/fixtures/digits"), folder / "digits.safetensors")
     with serve(folder, "--demo", "--max-sessions", 64) as server:
         yield server
 
@@ -99,8 +102,7 @@ def test_make_denoise_cleans_a_recording_or_the_sample(shared, tmp_path):
 
     (tmp_path / "service").symlink_to(ROOT / "service")
     run(make, tmp_path)
-    sample = ROOT / "service/qlstm/api/console/sample.wav"
-    assert soundfile.info(tmp_path / "clean.wav").frames == soundfile.info(sample).frames
+    assert soundfile.info(tmp_path / "clean.wav").frames == soundfile.info(SAMPLE).frames
 
 
 @each(filter(program_of, PAGES))
@@ -127,10 +129,13 @@ def test_curl_examples_run(demo, tmp_path):
 @pytest.mark.skipif(shutil.which("curl") is None, reason="curl is not installed")
 @each([ROOT / "README.md", ROOT / "docs/audio.md"])
 def test_one_curl_cleans_a_file_or_finds_its_speech(page, demo, tmp_path):
-    soundfile.write(tmp_path / "noisy.wav", tone(440, 16_000), 16_000)
+    shutil.copy(SAMPLE, tmp_path / "noisy.wav")
     script = aimed_at(demo, "".join(block for block in blocks_of(page, "sh") if block.startswith("curl")))
-    assert json.loads(run(["bash", "-ec", script.replace("curl ", "curl --noproxy '*' ")], tmp_path)) == {"speech": []}
-    np.testing.assert_allclose(soundfile.read(tmp_path / "clean.wav")[0], tone(440, 16_000) / 2, atol=1e-4)
+    printed = run(["bash", "-ec", script.replace("curl ", r"curl --noproxy '*' -w '\n' ")], tmp_path)
+    detected, *transcribed = map(json.loads, printed.strip().splitlines())
+    assert detected["speech"]
+    assert [answer["text"] for answer in transcribed] == ["THREE ONE FOUR ONE FIVE NINE"] * script.count("transcribe=")
+    np.testing.assert_allclose(soundfile.read(tmp_path / "clean.wav")[0], soundfile.read(SAMPLE)[0] / 2, atol=1e-4)
 
 
 def test_the_stream_example_gives_each_caller_a_fresh_state(demo, tmp_path):
