@@ -1,4 +1,4 @@
-"""The noise filter and the voice detector for LiveKit Agents. docs/livekit.md is their manual."""
+"""The noise filter and the voice detector for LiveKit Agents. docs/voice.md is their manual."""
 
 import asyncio
 import time

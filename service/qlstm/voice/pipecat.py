@@ -1,4 +1,4 @@
-"""The noise filter and the voice detector for Pipecat. docs/pipecat.md is their manual."""
+"""The noise filter and the voice detector for Pipecat. docs/voice.md is their manual."""
 
 from contextlib import suppress
 

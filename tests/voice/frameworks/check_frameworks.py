@@ -25,7 +25,7 @@ from pipecat.audio.vad.vad_analyzer import VADAnalyzer, VADState
 from pipecat.frames.frames import FilterUpdateSettingsFrame
 
 from delay_proxy import delay_proxy
-from manual import BLOCK
+from manual import BLOCK, FRAMEWORK
 from qlstm.cli import main
 from qlstm.client import UnknownModel
 from qlstm.client.call_socket import CallSocket
@@ -322,9 +322,9 @@ def test_the_example_and_the_page_run(framework, server, shared, tmp_path):
     assert soundfile.info(tmp_path / "clean.wav").frames >= soundfile.info(noisy).frames
 
     async def page():
-        for language, code in BLOCK.findall((ROOT / f"docs/{framework}.md").read_text("utf-8")):
-            if language == "python":
-                exec(code.replace("http://127.0.0.1:8000", server.url), {})
+        blocks = BLOCK.findall((ROOT / "docs/voice.md").read_text("utf-8"))
+        (code,) = [code for _, code in blocks if framework in FRAMEWORK.findall(code)]
+        exec(code.replace("http://127.0.0.1:8000", server.url), {})
 
     asyncio.run(page())
 
