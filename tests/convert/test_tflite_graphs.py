@@ -229,5 +229,5 @@ def test_dtln_with_unrolled_cells_and_explicit_state(shared):
 
 
 def test_the_manual_lists_every_operator():
-    manual = (Path(__file__).parents[2] / "docs" / "tflite.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "formats.md").read_text()
     assert [name for name in sorted(SUPPORTED) if f"`{name}`" not in manual] == []

@@ -198,7 +198,7 @@ class _Walk:
             body = schema.function_body
         else:
             raise InvalidModel(
-                "is not supported; expected an operator that docs/onnx.md lists. Export the model without it"
+                "is not supported; expected an operator that docs/formats.md lists. Export the model without it"
             )
         attributes = {name: each.default_value for name, each in schema.attributes.items()}
         attributes |= {each.name: each for each in node.attribute}

@@ -22,7 +22,7 @@ MAX_KERAS_LAYERS = 1024
 
 _MODELS = ("Sequential", "Functional", "Model")
 _FLOAT_POLICIES = (None, "float32", "float16", "float64", "mixed_float16", "mixed_bfloat16")
-_ELSEWHERE = "Use the layers in docs/keras.md, do its work in the client, or export the model to ONNX and convert that"
+_ELSEWHERE = "Use the layers in docs/formats.md, do its work in the client, or export the model to ONNX"
 _MERGE_MODES = {"concat": "Concat", "sum": "Add", "mul": "Mul", "ave": "Mean"}
 _OF_ONNX = (checker.ValidationError, shape_inference.InferenceError)
 # The description has no schema; a part that is missing or of another type surfaces as one of these.
