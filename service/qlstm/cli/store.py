@@ -26,7 +26,7 @@ def run(arguments: argparse.Namespace) -> None:
     if is_url(arguments.state):
         raise InvalidInput(
             "this command is for an SQLite file; back up Redis with `redis-cli --rdb FILE`, and restore it as "
-            "docs/store.md says under 'Backing up Redis'"
+            "docs/durability.md says under 'Backing up Redis'"
         )
 
     def find_store(*, assign: bool) -> Path:

@@ -23,17 +23,17 @@ T = TypeVar("T")
 
 
 class Table(IntEnum):
-    """docs/store.md says what each holds."""
+    """A session is a record, which holds its state, and a small head, which says where the record is."""
 
-    HEADS = 0
-    BLOCKS = 1
-    MEMBERS = 2
-    NAMES = 3
-    SPARE_NAMES = 4
-    ANSWERS = 5
-    EXPIRED = 6
-    BUNDLES = 7
-    PROGRESS = 8
+    HEADS = 0  # The heads of several sessions in each row
+    BLOCKS = 1  # The records of one commit, side by side
+    MEMBERS = 2  # The heads that a block was written for, which shows when a head is out of date
+    NAMES = 3  # The key and model version that belong to the head of the same number
+    SPARE_NAMES = 4  # A second copy, so that a damaged session is still known by name
+    ANSWERS = 5  # Parts of the answers that are kept for retries
+    EXPIRED = 6  # The key of an expired session, and until when it is remembered
+    BUNDLES = 7  # A model version's file
+    PROGRESS = 8  # The number of commits and of heads, which shows when rows are missing
 
 
 # A table, a row number, and the row's new value or None to delete it
