@@ -48,8 +48,8 @@ def server(tmp_path_factory):
     models = {MARKUP: TABLE, "audio": AUDIO, "float": FLOAT, "windowed": WINDOWED, "doubler": doubler()}
     for name, model in models.items():
         write_bundle(model, folder / f"{name}.safetensors")
-    (folder / "<b>cut.safetensors").write_bytes(b"cut off")
     with serve(folder) as started:
+        (folder / "<b>cut.safetensors").write_bytes(b"cut off")  # A server that starts with it is never ready.
         yield started
         assert "Traceback" not in started.log
 

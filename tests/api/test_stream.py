@@ -2,6 +2,8 @@
 
 import asyncio
 import struct
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +25,7 @@ from serving import error_of, serve, wait_until
 from streaming import CODES, EXPECTED, MODELS, SMALL, Stream
 
 MAX_SESSIONS, MAX_BODY = 256, 1_000_000
+RNG = np.random.default_rng(0)
 same = np.testing.assert_array_equal
 
 
@@ -90,6 +93,17 @@ def test_simple_steps_are_answered_in_order_and_http_goes_on(server, dial):
     assert again.call("close") == {"step": 23}
     server.call("PUT", path, model="small")
     assert again.call("step", input=CODES[0, 0])["code"] == "unknown_session"
+
+
+def test_an_attach_that_names_a_model_outlasts_the_end_of_the_session_that_it_found(server, dial):
+    for _ in range(60):
+        assert server.send("PUT", "/v1/sessions/going", model="small").is_success
+        with ThreadPoolExecutor(1) as thread:
+            stream = dial()
+            thread.submit(server.http.delete, "/v1/sessions/going")
+            time.sleep(RNG.uniform(0, 0.002))
+            assert "error" not in stream.call("attach", model="small", id="going")
+        stream.drop()
 
 
 @pytest.mark.parametrize("seed", range(3))

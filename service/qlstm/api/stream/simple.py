@@ -126,7 +126,8 @@ class Simple(Stream):
             missing = "neither id nor model" if first.model is None else "resume or a token but no id"
             raise InvalidInput(f"attach has {missing}; expected an id, a model or both", code="invalid_field")
         self._id = first.id or uuid.uuid4().hex
-        view, token = await self._find(first)
+        may_create = first.model is not None and not first.resume and not first.token
+        view, token = await self._find(first, may_create)
         if first.model not in (None, view.name):
             raise Conflict(f"session {self._id!r} exists with model {view.name!r}", code="model_mismatch")
         if first.version not in (None, view.version):
@@ -136,8 +137,8 @@ class Simple(Stream):
         opened = await self.engine.call.open(
             self.number,
             [self._id],
-            np.array([token], np.int64),
-            create=token == ANY_TOKEN,
+            np.array([ANY_TOKEN if may_create else token], np.int64),  # What was found may have ended since.
+            create=may_create,
             resume=bool(first.resume),
             ttl=first.ttl,
             offsets=None if first.offset is None else np.array([first.offset], np.int64),
@@ -365,10 +366,9 @@ class Simple(Stream):
 
     # Attaching
 
-    async def _find(self, first: frames.Attach) -> tuple[ModelView, int]:
+    async def _find(self, first: frames.Attach, may_create: bool) -> tuple[ModelView, int]:
         """The session's model and token, or the model of a session that is to be created and ANY_TOKEN."""
         if first.id is not None:
-            may_create = first.model is not None and not first.resume and not first.token
             with suppress(*(UnknownSession, SessionExpired) if may_create else ()):
                 describe = partial(self.engine.call.describe, Key(self.owner, first.id), first.token or ANY_TOKEN)
                 found = await when_queue_has_room(describe)
