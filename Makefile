@@ -6,6 +6,8 @@ PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 # Three workers keep two cores busy, since many tests wait for a server or a disk.
 PYTEST := $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
 COMPILE := uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
+# Tests start hundreds of processes, and each would compile every module anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run denoise test test-slow test-workers lint check-wheel check-versions benchmark lock
 .NOTPARALLEL:

@@ -43,7 +43,7 @@ def device():
     return _open()
 
 
-@pytest.fixture(scope="session", params=["native", "portable"])
+@pytest.fixture(scope="session", params=["native", pytest.param("portable", marks=pytest.mark.slow)])
 def each_device(request):
     """The best device with its own kernels (tensor cores or CPU vectors), then with the portable ones."""
     return _open(None if request.param == "native" else "portable")

@@ -76,6 +76,7 @@ def run_until_the_fifth_step(page):
     return held[0]
 
 
+@pytest.mark.slow
 def test_a_paused_server_is_shown_and_stop_keeps_the_partial_output_as_such(page, server):
     request = run_until_the_fifth_step(page)
     expect(page.locator("#health")).to_have_text("Serving")

@@ -44,6 +44,7 @@ def start(tmp_path, port):
     return lambda: serve(tmp_path, "--state", tmp_path / "state.db", "--max-sessions", 48, port=port)
 
 
+@pytest.mark.slow
 def test_damaged_sessions_are_named_at_once_and_can_be_deleted(connect, start, port, tmp_path, capsys):
     client = connect(f"http://127.0.0.1:{port}")
     with start():

@@ -332,6 +332,7 @@ def places(node):
 
 
 @pytest.mark.parametrize("name", ["three_layers", "convolution"])
+@pytest.mark.slow
 def test_a_randomly_changed_description_gives_no_other_error(tmp_path, name):
     rng, archive, refused = np.random.default_rng(0), Archive(name, tmp_path), 0
     whole, values = archive.description, [None, -1, 0, 2**70, 1.5, "", [], {}, [None], True]

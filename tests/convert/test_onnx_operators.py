@@ -102,6 +102,7 @@ def check(case):
 
 # One test, since ONNX takes seconds to make its cases, in each process that asks for them.
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.slow
 def test_each_case_is_right_or_refused_for_a_listed_reason():
     right, refused = set(), set()
     for case in (case for case in cases() if is_plain(case) and case.name not in BEYOND_FLOAT32):

@@ -60,6 +60,7 @@ def test_every_output_of_a_model_in_raw_units_is_right(name, tmp_path):
     assert not count_clipped(model, x).any()
 
 
+@pytest.mark.slow
 def test_shocks_are_counted_as_clipped(tmp_path):
     model, x, y = convert_case("int8-out-of-range", tmp_path)
     shocks = np.flatnonzero(count_clipped(model, x))

@@ -77,6 +77,7 @@ def chain(each_device):
     return Pipeline(each_device, Model([first, second, dense, tanh, softmax]), rows=8, max_work=16, precompile=False)
 
 
+@pytest.mark.parametrize("each_device", ["native", "portable"], indirect=True)  # The quick tests run both here.
 def test_work_beyond_one_batch_is_cut_into_pieces(chain):
     x = random_codes(np.random.default_rng(4), (5, 11, 12))
     np.testing.assert_array_equal(chain.infer(x), reference.run(chain.model, x))

@@ -74,6 +74,7 @@ def random_case(rng, folder, stack, layout):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("options", COMBINATIONS, ids=label)
+@pytest.mark.slow
 def test_the_reference_matches_litert(tmp_path, options, layout):
     rng = np.random.default_rng([1, COMBINATIONS.index(options), LAYOUTS.index(layout)])
     for depth in (1, 1, 2, 3):

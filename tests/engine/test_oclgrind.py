@@ -8,6 +8,7 @@ import pytest
 
 
 @pytest.mark.skipif(shutil.which("oclgrind") is None, reason="Oclgrind is not installed")
+@pytest.mark.slow
 def test_portable_kernels_have_no_race_or_stray_access(tmp_path):
     # pyopencl's wheel brings its own loader, which finds the simulator as a driver.
     driver = next(Path(shutil.which("oclgrind")).resolve().parents[1].glob("lib*/**/liboclgrind-rt-icd.so"))

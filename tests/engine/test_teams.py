@@ -118,6 +118,7 @@ def test_teams_return_after_a_pause_that_grows_while_they_stall(device, clock):
     assert run(stall=True)
 
 
+@pytest.mark.slow
 def test_after_a_stall_no_window_has_moved_on(device, clock):
     rng = np.random.default_rng(5)
     model = Model([random_integer_lstm(rng, 30, 515)], window=3)

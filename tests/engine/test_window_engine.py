@@ -34,6 +34,7 @@ def test_an_integer_lstm_is_exact(each_device, window):
 
 
 @pytest.mark.parametrize("feeds_back", [False, True])
+@pytest.mark.slow
 def test_a_random_graph(each_device, feeds_back):
     for seed in range(3 if each_device.info.kind == "gpu" else 1):
         model = random_graph(2 * seed + feeds_back, feeds_back).with_window(4 + seed)

@@ -64,6 +64,7 @@ def old(folder, ann):
     return publish(folder, ann, OLD)
 
 
+@pytest.mark.slow
 def test_200_devices_roll_forward_and_back_under_load(server, folder, ann, old):
     """The window is kept and no step is lost, so each output is one version's answer to the whole history."""
     stop, outputs = threading.Event(), [[], []]

@@ -116,6 +116,7 @@ def test_chunks_of_one_or_two_steps_survive_a_kill(folder, tmp_path, name):
     assert_close(outputs, reference.run(MODELS[name], x))
 
 
+@pytest.mark.slow
 def test_a_model_with_the_most_state_is_served(tmp_path):
     model, x = build(largest), signal(5)
     assert model.state_bytes > 0.999 * MAX_STATE_BYTES

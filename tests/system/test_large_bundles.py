@@ -36,6 +36,7 @@ def state(request, tmp_path):
             yield redis.url
 
 
+@pytest.mark.slow
 def test_a_large_bundle_is_in_the_store_before_its_first_session(state, tmp_path):
     table = Tensor(np.ones((LARGE_BUNDLE_BYTES // 16, 4), np.float32))
     model = Model([Embedding(input=Signal(1, "int32"), output=Signal(4), tensors={"weights": table})])

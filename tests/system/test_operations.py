@@ -79,6 +79,7 @@ def test_the_folder_is_followed_poll_by_poll(device, folder):
         assert (catalog.current, catalog.broken, catalog.unload_unused()) == ({}, {}, 1)
 
 
+@pytest.mark.slow
 def test_models_change_under_live_traffic(folder):
     with serve(folder, *SMALL) as server:
 

@@ -87,6 +87,7 @@ cl.enqueue_nd_range_kernel = hanging
         assert server.process.wait(60) == 1 and "not saved in time" in server.log
 
 
+@pytest.mark.slow
 def test_stateless_work_is_dropped_when_its_client_goes_and_other_work_at_the_deadline(folder):
     with serve(folder, *SMALL, prelude=HURRIED.format(3600) + SLOW_DEVICE) as server:
         with raw_socket(server) as peer:

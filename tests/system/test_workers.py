@@ -276,6 +276,7 @@ def test_the_server_stops_if_the_stores_process_dies_and_has_lost_nothing(folder
         )
 
 
+@pytest.mark.slow
 def test_a_signal_to_all_processes_drains_every_worker_and_saves_the_streams(folder, tmp_path):
     state = ("--state", tmp_path / "state.db")
     with serve(folder, *TWO, *state, "--drain-delay", 3) as server, raw_socket(server) as stream:
