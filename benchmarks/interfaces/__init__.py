@@ -1,0 +1,1 @@
+"""Times the same work through each interface that users call."""
