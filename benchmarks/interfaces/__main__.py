@@ -9,7 +9,7 @@ import re
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,39 +21,42 @@ from benchmarks.interfaces import audio, readings
 from benchmarks.interfaces.ways import Setting, Way, command
 from benchmarks.server import running_server
 
-RUNS, LEAST_SECONDS = 3, 0.2
+RUNS = 3
 
 
-def milliseconds(run: Callable[[], object]) -> float:
+def milliseconds(run: Callable[[], object], seconds: float) -> float:
     """The middle of three runs, each of which repeats a short call."""
     means = []
     for _ in range(RUNS):
         started, calls = time.perf_counter(), 0
-        while (took := time.perf_counter() - started) < LEAST_SECONDS:
+        while (took := time.perf_counter() - started) < seconds or not calls:
             run()
             calls += 1
         means.append(took / calls)
     return statistics.median(means) * 1e3
 
 
-def time_ways(ways: Iterator[Way], only: str) -> dict[str, float]:
+def time_ways(ways: Iterator[Way], only: str, seconds: float) -> dict[str, float]:
     times, expected = {}, None
     for way in ways:
         if re.search(only, way.name):
-            found = np.ravel(way.read(way.run()))  # This also builds the kernels.
-            expected = found if expected is None else expected
-            np.testing.assert_allclose(found, expected, atol=1e-4, err_msg=way.name)
-            times[way.name] = milliseconds(way.run)
+            result = way.run()  # This also builds the kernels.
+            if way.read:
+                found = np.ravel(way.read(result))
+                expected = found if expected is None else expected
+                np.testing.assert_allclose(found, expected, atol=1e-4, err_msg=way.name)
+            times[way.name] = milliseconds(way.run, seconds)
     return times
 
 
-def main() -> None:
+def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("bundles", nargs="*", type=Path, help="denoisers, detectors or recognisers")
     parser.add_argument("--work", default="", help="a pattern that picks the tables")
     parser.add_argument("--ways", default="", help="a pattern that picks their rows")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the large inputs")
-    arguments = parser.parse_args()
+    parser.add_argument("--seconds", type=float, default=0.5, help="the least that a run takes")
+    arguments = parser.parse_args(argv)
     works: list[tuple[str, Callable[[Setting, Any], Iterator[Way]], str, int, int]] = [
         ("A sequence", readings.sequences, "steps", 1, 90_007),
         ("A fleet", readings.fleets, "sessions", 7, 7_993),
@@ -71,7 +74,7 @@ def main() -> None:
             for title, ways, unit, small, large in works:
                 if re.search(arguments.work, title):
                     sizes = small, max(small, int(large * arguments.scale))
-                    columns = [time_ways(ways(setting, size), arguments.ways) for size in sizes]
+                    columns = [time_ways(ways(setting, size), arguments.ways, arguments.seconds) for size in sizes]
                     print(f"\n| {title} |", *(f"{size:,} {unit}, ms |" for size in sizes), end="\n|---|--:|--:|\n")
                     for name in columns[0]:
                         print(f"| {name} |", *(f"{times[name]:,.2f} |" for times in columns), flush=True)

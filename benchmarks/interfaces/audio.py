@@ -14,7 +14,7 @@ import soxr
 from benchmarks.interfaces.ways import Setting, Way, command
 from qlstm import wire
 from qlstm.engine import Pipeline, open_device
-from qlstm.model import Array, read_bundle
+from qlstm.model import read_bundle
 
 FRAME_SECONDS = 0.02
 
@@ -26,7 +26,7 @@ def recordings(setting: Setting, seconds: float, name: str) -> Iterator[Way]:
     sample, sample_rate = soundfile.read(io.BytesIO((files("qlstm.api.console") / "sample.wav").read_bytes()))
     pcm = wire.to_pcm(np.resize(soxr.resample(sample, sample_rate, rate), int(seconds * rate / hop) * hop))
     with closing(Pipeline(open_device(), model, 3, precompile=False)) as pipeline:
-        yield Way("The engine alone", partial(pipeline.infer, model.encode(pcm.reshape(1, -1, hop))), _unchecked)
+        yield Way("The engine alone", partial(pipeline.infer, model.encode(pcm.reshape(1, -1, hop))), None)
 
     role = "filter" if model.gives_audio else "transcribe" if model.tokens else "detect"
     wav, flac = setting.folder / "in.wav", setting.folder / "in.flac"
@@ -34,9 +34,9 @@ def recordings(setting: Setting, seconds: float, name: str) -> Iterator[Way]:
     soundfile.write(flac, soxr.resample(pcm, rate, 44100), 44100)
     options = {"filter": ["-o", setting.folder / "out.wav"], "detect": ["--segments"], "transcribe": []}[role]
     for kind, path in (("WAV", wav), ("FLAC at 44.1 kHz", flac)):
-        yield Way(f"`qlstm run`, {kind}", partial(command, "run", setting.bundle(name), path, *options), _unchecked)
+        yield Way(f"`qlstm run`, {kind}", partial(command, "run", setting.bundle(name), path, *options), None)
         post = partial(setting.post, f"/v1/audio?{role}={name}", path.read_bytes(), "application/octet-stream")
-        yield Way(f"`POST /v1/audio`, {kind}", post, _unchecked)
+        yield Way(f"`POST /v1/audio`, {kind}", post, None)
 
     frames = np.split(pcm, range(size := int(rate * FRAME_SECONDS), len(pcm), size))
     query: dict[str, Any] = {role: name, "sample_rate": rate}
@@ -65,11 +65,7 @@ def recordings(setting: Setting, seconds: float, name: str) -> Iterator[Way]:
         with setting.client.session(name) as opened:
             return opened.sequence(pcm.reshape(-1, hop))
 
-    yield Way("`Client` call, 20 ms frames", call, _unchecked)
-    yield Way("`AsyncClient` call, 20 ms frames", lambda: setting.loop.run(async_call()), _unchecked)
-    yield Way("`Client` stream, 20 ms frames", stream, _unchecked)
-    yield Way("`Client` session, one sequence", session, _unchecked)
-
-
-def _unchecked(_: object) -> Array:
-    return np.zeros(1)
+    yield Way("`Client` call, 20 ms frames", call, None)
+    yield Way("`AsyncClient` call, 20 ms frames", lambda: setting.loop.run(async_call()), None)
+    yield Way("`Client` stream, 20 ms frames", stream, None)
+    yield Way("`Client` session, one sequence", session, None)

@@ -39,12 +39,8 @@ def conversions(setting: Setting, steps: int) -> Iterator[Way]:
     source, table, bundle = (setting.folder / name for name in (f"{NAME}.onnx", "sample.csv", "new.safetensors"))
     np.savetxt(table, readings(1, steps)[0], "%.3f", ",")
     convert = partial(command, "convert", source, "-o", bundle)
-
-    def sizes(_: object) -> Array:
-        return np.array(read_bundle(bundle).model.output.size)
-
-    yield Way("`qlstm convert`", convert, sizes)
-    yield Way("`qlstm convert`, int8", partial(convert, "--precision", "int8", "--calibrate", table), sizes)
+    yield Way("`qlstm convert`", convert, None)
+    yield Way("`qlstm convert`, int8", partial(convert, "--precision", "int8", "--calibrate", table), None)
 
 
 def sequences(setting: Setting, steps: int) -> Iterator[Way]:

@@ -21,7 +21,7 @@ class Way(NamedTuple):
 
     name: str
     run: Callable[[], Any]
-    read: Callable[[Any], Array] = np.asarray
+    read: Callable[[Any], Array] | None = np.asarray
 
 
 @dataclass

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qlstm import wire
+from qlstm.api.codec import encode_reply
 from qlstm.errors import QlstmError
 
 
@@ -31,6 +32,14 @@ def test_json_carries_float32_exactly():
     values = values[np.isfinite(values)]
     decoded = wire.decode_body(wire.encode_body({"output": values}, wire.JSON), wire.JSON)["output"]
     assert decoded.tobytes() == values.tobytes()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "int8", "int16", "int32"])
+def test_a_replys_json_has_exactly_the_arrays_values(dtype):
+    values = np.random.default_rng(0).integers(0, 256, 24_000, np.uint8).view(dtype)
+    values = np.nan_to_num(values, posinf=0, neginf=0).reshape(-1, 6)
+    fields = {"output": values, "outputs": {"é": values[:, 1:3]}, "step": 2**63 - 1}
+    assert json.loads(encode_reply(fields, wire.JSON)) == json.loads(wire.encode_body(fields, wire.JSON))
 
 
 @pytest.mark.parametrize("media_type", [wire.JSON, wire.MSGPACK])

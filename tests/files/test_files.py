@@ -65,7 +65,7 @@ def test_csv_as_people_save_it(read_csv, text):
         ("1\n2\n\n4\n", 1, "line 3 is empty"),
         ("5%\n4\n", 1, "line 1, column 1 holds '5%'"),
         ("1,2\n3\n", 2, "line 2 has 1 values; expected 2"),
-        ("1,2\nTotal,2\n", 2, "line 2, column 1 holds 'Total'"),
+        ("1,2\nTotal,2\n", 2, "line 2 starts with 'Total'"),
         (",x,y\n0,1.5,2.5\n", 2, "column of times or row numbers"),
         ("0,5\n1,5\n", 1, "If commas mark decimals"),
         ("1.234;5\n6;7\n", 2, "decimals or for thousands"),

@@ -7,10 +7,12 @@ from pathlib import Path
 import pytest
 
 from benchmarks import engine, models, recogniser_peer, report
+from benchmarks.interfaces import __main__ as interfaces
 from benchmarks.timing import Timing
 from port_models import doubler
 from qlstm import reference
 from qlstm.engine import Pipeline
+from qlstm.model import write_bundle
 
 
 def run(tmp_path, *arguments):
@@ -65,3 +67,11 @@ def test_the_recognisers_peer_reports_each_batch_size(tmp_path):
     folder, path = Path(__file__).parents[1] / "fixtures/digits", tmp_path / "results.json"
     recogniser_peer.main([str(folder), "--cores", "2", "--batches", "1", "4", "--seconds", "0", "--json", str(path)])
     assert [row["batch"] for row in json.loads(path.read_text())["rows"]] == [1, 4]
+
+
+@pytest.mark.slow
+def test_the_interfaces_agree_with_onnx_runtime_and_get_a_time(tmp_path, capsys):
+    write_bundle(doubler(), bundle := tmp_path / "doubler.safetensors")
+    interfaces.main([str(bundle), "--scale", "0", "--seconds", "0", "--ways", "^(?!`qlstm)"])
+    rows = re.findall(r"(?m)^\| (.+?) \| [\d,.]+ \| [\d,.]+ \|$", capsys.readouterr().out)
+    assert {"ONNX Runtime", "`/v2`, binary", "`AsyncClient` packed", "`Client` call, 20 ms frames"} <= set(rows)

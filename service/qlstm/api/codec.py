@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import orjson
 
 from qlstm import wire
 from qlstm.api.helper_process import HelperProcess
@@ -52,10 +53,12 @@ class Codec:
 
     async def encode(self, fields: dict[str, Any], media_type: str) -> Raw:
         output = fields.get("output")
-        if not isinstance(output, np.ndarray) or output.size <= INLINE_VALUES:
+        if not isinstance(output, np.ndarray):
             return Raw(wire.encode_body(fields, media_type), media_type)
+        if output.size <= INLINE_VALUES:
+            return Raw(encode_reply(fields, media_type), media_type)
         if media_type == wire.JSON:
-            return Raw(await self.in_process(wire.encode_body, fields, media_type), media_type)
+            return Raw(await self.in_process(encode_reply, fields, media_type), media_type)
         if "outputs" in fields:  # Named outputs are copied into the body.
             head, data = await self.convert(lambda _: wire.split_msgpack_body(fields, "output"), output)
         else:
@@ -85,3 +88,14 @@ class Codec:
 
 def decode_request(schema: type[R], body: bytes, media_type: str, max_values: int) -> R:
     return check_fields(schema, wire.decode_body(body, media_type, max_values))
+
+
+def encode_reply(fields: dict[str, Any], media_type: str) -> bytes:
+    """As `wire.encode_body`, but many times as fast for the JSON of arrays. Their values must be finite."""
+    return wire.encode_body(fields, media_type) if media_type == wire.MSGPACK else orjson.dumps(fields, _array_json)
+
+
+def _array_json(array: Array) -> orjson.Fragment:
+    # Floats are written as doubles, so that a reader gets exactly the values that msgpack gives.
+    values = np.ascontiguousarray(array, np.float64 if array.dtype.kind == "f" else None)
+    return orjson.Fragment(orjson.dumps(values, option=orjson.OPT_SERIALIZE_NUMPY))

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 from pydantic_core import to_json
 
 from qlstm import wire
-from qlstm.api.codec import INLINE_VALUES, Raw, decode_request
+from qlstm.api.codec import INLINE_VALUES, Raw, decode_request, encode_reply
 from qlstm.api.http.inference import STEP_SHAPE, check_input
 from qlstm.api.http.messages import BINARY, body_type
 from qlstm.api.http.steps import reply_bytes
@@ -72,7 +72,7 @@ class _V1Form(Form):
         fields["step"] = reached
         fields |= clipped
         is_packed = self.media_type == wire.MSGPACK
-        return Raw(_pack(fields) if is_packed else wire.encode_body(fields, self.media_type), self.media_type)
+        return Raw(_pack(fields) if is_packed else encode_reply(fields, self.media_type), self.media_type)
 
 
 class V1Steps:

@@ -25,6 +25,7 @@ def run_by_device(model: Model, path: Path, arguments: argparse.Namespace) -> No
     """Writes a row for each of the table's, in its order, that starts with the device and the time."""
     from qlstm.engine import Builder, Pipeline, open_device
     from qlstm.files import check_output
+    from qlstm.files.outputs import csv_lines
     from qlstm.model.clipping import count_clipped_input
 
     target: Path | None = arguments.output
@@ -46,7 +47,8 @@ def run_by_device(model: Model, path: Path, arguments: argparse.Namespace) -> No
     with target.open("w", encoding="utf-8", newline="") if target else nullcontext(sys.stdout) as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow([*timeline.headings, *names])
-        writer.writerows([*labels, *map(str, row)] for labels, row in zip(timeline.labels, output, strict=True))
+        lines = zip(timeline.labels, csv_lines(output), strict=True)
+        writer.writerows([*labels, *line.split(",")] for labels, line in lines)
     if target:
         print(f"Wrote {target}: {len(output):,} rows of {len(streams):,} device(s)")
 

@@ -136,6 +136,8 @@ class Call:
 
     def receive(self, timeout: float | None = None) -> Message | None:
         """The next reply or event, or None once the call is over. Raises TimeoutError if none comes in time."""
+        with suppress(IndexError):  # A message that has come is taken without waking the other thread.
+            return self._call._messages.popleft()
         return None if self._thread.is_stopped else self._thread.run(self._call.receive(timeout))
 
     def __iter__(self) -> Iterator[Message]:

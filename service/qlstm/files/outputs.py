@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TextIO
 
 import numpy as np
+import orjson
 
 from qlstm import wire
 from qlstm.errors import InvalidInput
@@ -14,6 +15,7 @@ from qlstm.files.text import is_text
 from qlstm.model import Array, Model
 
 _MOST_WAV_BYTES = (1 << 32) - 4096  # RF64 is the form of WAV that holds more.
+_ROWS_AT_ONCE = 4096
 
 
 def is_wav(path: Path | None) -> bool:
@@ -89,5 +91,12 @@ def _lined_up(pieces: Iterable[Array], model: Model, channels: int, rate: int) -
 
 
 def write_csv(file: TextIO, values: Array) -> None:
-    """One row for each step. NumPy prints the fewest digits that read back as the same float32."""
-    np.savetxt(file, values, fmt="%s", delimiter=",")
+    """One row for each step."""
+    file.writelines(f"{line}\n" for line in csv_lines(values))
+
+
+def csv_lines(values: Array) -> Iterator[str]:
+    """Each number has the fewest digits that read back as the same value. orjson finds them far sooner than NumPy."""
+    for start in range(0, len(values), _ROWS_AT_ONCE):
+        rows = np.ascontiguousarray(values[start : start + _ROWS_AT_ONCE])
+        yield from orjson.dumps(rows, option=orjson.OPT_SERIALIZE_NUMPY).decode()[2:-2].split("],[")

@@ -204,7 +204,6 @@ def _all_but_times(
             _numbers_in(body.rows[0], [*kept, *range(width, min(named, body.rows[0].written))])
         raise _wrong_width(body, len(kept), times, inputs, separator)
     for row in body.rows:
-        _numbers_in(row, kept)
         if len(row.cells) > width:
             raise InvalidInput(f"line {row.line} has {len(row.cells)} values; expected {width}", code="wrong_shape")
     _check_no_totals(body, times)
@@ -240,15 +239,15 @@ def _wrong_width(body: Body, count: int, times: list[int], inputs: Inputs, separ
 
 
 def _numbers_in(row: Row, columns: list[int]) -> Row:
-    cells = [row.cell(column) for column in columns]
-    for column, cell in zip(columns, cells, strict=True):
-        if column >= row.written:
-            message = f"line {row.line} has {len(row.cells)} values; expected {max(columns) + 1}"
-            raise InvalidInput(message, code="wrong_shape")
-        if not NUMBER.fullmatch(cell):
-            found = f"holds {cell[:40]!r}" if cell else "is empty"
-            raise InvalidInput(f"line {row.line}, column {column + 1} {found}; expected a plain number such as -1234.5")
-    return row._replace(cells=cells)
+    cells = [row.cells[column] for column in columns if column < len(row.cells)]
+    if len(cells) == len(columns) and all(map(NUMBER.fullmatch, cells)):
+        return Row(row.line, cells, row.written)
+    column = next(column for column in columns if not NUMBER.fullmatch(row.cell(column)))
+    if column >= row.written:
+        message = f"line {row.line} has {len(row.cells)} values; expected {max(columns) + 1}"
+        raise InvalidInput(message, code="wrong_shape")
+    found = f"holds {row.cell(column)[:40]!r}" if row.cell(column) else "is empty"
+    raise InvalidInput(f"line {row.line}, column {column + 1} {found}; expected a plain number such as -1234.5")
 
 
 def _check_no_gaps(rows: list[Row], text: str) -> None:

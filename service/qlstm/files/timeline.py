@@ -35,11 +35,11 @@ class Timeline(NamedTuple):
 
 def counts_time(body: Body, column: int, by_device: bool) -> bool:
     """Whether a column of plain numbers holds times. It takes two of three signs: its name, its size and its order."""
-    cells = [row.cell(column) for row in body.rows]
-    if not all(map(NUMBER.fullmatch, cells)):
+    named = bool(TIME_NAME.fullmatch(body.name(column)))
+    if not (named or are_unix_times([body.rows[0].cell(column)])):  # This spares most columns a pass over all rows.
         return False
-    named, unix = bool(TIME_NAME.fullmatch(body.name(column))), are_unix_times(cells)
-    if not (named or unix):
+    cells = [row.cell(column) for row in body.rows]
+    if not all(map(NUMBER.fullmatch, cells)) or not ((unix := are_unix_times(cells)) or named):
         return False
     steps = np.diff([float(cell.replace(",", ".")) for cell in cells])
     ordered = by_device or bool((steps >= 0).all() or (steps <= 0).all())

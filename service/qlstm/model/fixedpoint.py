@@ -33,8 +33,13 @@ def _wide(values: ArrayLike) -> Array:
     return np.asarray(values, np.int64)
 
 
+def clamp(values: ArrayLike, low: int, high: int) -> Array:
+    """For one step's values, `numpy.clip` takes several times as long."""
+    return _wide(np.minimum(np.maximum(_wide(values), low), high))
+
+
 def saturate(values: ArrayLike, bits: int) -> Array:
-    return _wide(np.clip(_wide(values), -(1 << (bits - 1)), (1 << (bits - 1)) - 1))
+    return clamp(values, -(1 << (bits - 1)), (1 << (bits - 1)) - 1)
 
 
 def rounding_shift(values: ArrayLike, shift: ArrayLike) -> Array:
@@ -55,7 +60,7 @@ def rescale(values: ArrayLike, mantissa: ArrayLike, exponent: ArrayLike) -> Arra
     """Multiply by `mantissa * 2^(exponent - 31)`, with gemmlowp's two roundings."""
     e = _wide(exponent)
     # Any shift past 31 saturates as one of 31 does, and stopping there keeps it inside 64 bits.
-    raised = saturate(saturate(values, 32) << np.clip(e, 0, 31), 32)
+    raised = saturate(saturate(values, 32) << clamp(e, 0, 31), 32)
     return rounding_shift(multiply32(raised, mantissa), np.maximum(-e, 0))
 
 

@@ -1,7 +1,7 @@
 """The float LSTM, in float32, with every value that a step works out on the way."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,8 +13,7 @@ from qlstm.reference.float_layers import apply_matrix, normalize
 _EPSILON = 1e-8
 
 
-@dataclass(frozen=True)
-class GateValues:
+class GateValues(NamedTuple):
     """One gate in one step. Each array is [B, cells]."""
 
     terms: tuple[Array, ...]  # W.x, R.h and, with a peephole, P*c
@@ -22,8 +21,7 @@ class GateValues:
     after: Array  # through the gate's activation
 
 
-@dataclass(frozen=True)
-class LstmStep:
+class LstmStep(NamedTuple):
     gates: dict[str, GateValues]  # with CIFG there is no input gate
     cell: Array
     hidden: Array  # before the projection
@@ -62,9 +60,9 @@ def lstm_steps(layer: FloatLstm, input: Array, state: State | None = None) -> It
     projection_bias = layer.values("projection_bias")
 
     for step in range(input.shape[1]):
-        values = {gate: gates[gate](step, output, cell) for gate in layer.gates if gate != "output"}
+        values = {name: gate(step, output, cell) for name, gate in gates.items() if name != "output"}
         forget = values["forget"].after
-        admit = 1 - forget if layer.cifg else values["input"].after
+        admit = values["input"].after if "input" in values else 1 - forget
         cell = _clip(forget * cell + admit * values["cell"].after, layer.cell_clip)
         cell = np.where(is_idle(state, step), 0, cell) if layer.idle_steps else cell
         values["output"] = gates["output"](step, output, cell)
@@ -81,7 +79,7 @@ def _float_lstm(layer: FloatLstm, input: Array, state: State) -> tuple[Array, St
     following = state | idle_steps_left(state, input.shape[1])
     for index, step in enumerate(lstm_steps(layer, input, state)):
         outputs[:, index] = step.output
-        following |= {"cell_state": step.cell, "output_state": step.output}
+        following["cell_state"], following["output_state"] = step.cell, step.output
     return outputs, following
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from qlstm.model import Array, IntegerLstm, gate_names
-from qlstm.model.fixedpoint import rescale, rounding_shift, saturate, sigmoid, tanh
+from qlstm.model.fixedpoint import clamp, rescale, rounding_shift, saturate, sigmoid, tanh
 from qlstm.reference.dispatch import State, compute, idle_steps_left, is_idle
 from qlstm.reference.layer_norm import layer_norm
 from qlstm.reference.matrix import centred, product
@@ -48,7 +48,7 @@ def _integer_lstm(layer: IntegerLstm, input: Array, state: State) -> tuple[Array
     for step in range(input.shape[1]):
         previous = centred(output, layer.output.zero_point)
         forget = sigmoid(gates["forget"](step, previous, cell))
-        admit = 32767 - forget if layer.cifg else sigmoid(gates["input"](step, previous, cell))
+        admit = 32767 - forget if "input" not in gates else sigmoid(gates["input"](step, previous, cell))
         update = tanh(gates["cell"](step, previous, cell), 3)
         cell = rounding_shift(forget * cell, 15) + rounding_shift(admit * update, 30 + constants.cell_shift)
         cell = np.where(is_idle(state, step), 0, _clip(saturate(cell, 16), constants.cell_clip))
@@ -70,4 +70,4 @@ def _project(layer: IntegerLstm, weights: Array, hidden: Array) -> Array:
 
 
 def _clip(values: Array, limit: int) -> Array:
-    return np.clip(values, -limit, limit) if limit else values
+    return clamp(values, -limit, limit) if limit else values

@@ -5,9 +5,8 @@ from typing import Annotated, Any
 
 from fastapi import Query, Response
 
-from qlstm import wire
 from qlstm.api import schemas
-from qlstm.api.codec import Raw
+from qlstm.api.codec import Raw, encode_reply
 from qlstm.api.http.messages import RawResponse, WireRequest, reply_type
 from qlstm.api.http.routing import TheService, bytes_content, new_router
 from qlstm.api.http.steps import JSON_NUMBER_BYTES
@@ -64,7 +63,7 @@ async def read_csv(
     reply, media_type = {"input": steps, "notes": table.notes}, reply_type(request.raw_headers)
     if table.timeline.streams[0][0]:
         reply["newest_first"] = True
-    return RawResponse(Raw(await request.while_connected(in_process(wire.encode_body, reply, media_type)), media_type))
+    return RawResponse(Raw(await request.while_connected(in_process(encode_reply, reply, media_type)), media_type))
 
 
 def _problems(errors: dict[str, str]) -> list[dict[str, str]]:

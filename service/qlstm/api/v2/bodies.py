@@ -14,7 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import from_json, to_json
 
 from qlstm import wire
-from qlstm.api.codec import INLINE_JSON_BYTES, INLINE_VALUES, Codec, Raw
+from qlstm.api.codec import INLINE_JSON_BYTES, INLINE_VALUES, Codec, Raw, encode_reply
 from qlstm.api.http.messages import BINARY, UnsupportedMediaType, WireRequest
 from qlstm.api.schemas import StartStep, Token
 from qlstm.api.transport.memory import SMALL_BYTES
@@ -92,9 +92,9 @@ async def write_reply(codec: Codec, fields: dict[str, Any], outputs: dict[str, A
         return write_small_reply(fields, outputs, binary)
     attached = _add_outputs(fields, outputs, binary)
     if listed > INLINE_VALUES:
-        head = await codec.in_process(wire.encode_body, fields, wire.JSON)
+        head = await codec.in_process(encode_reply, fields, wire.JSON)
     else:
-        head = wire.encode_body(fields, wire.JSON)
+        head = encode_reply(fields, wire.JSON)
     if not attached:
         return Raw(head, wire.JSON)
     tail = attached[0] if len(attached) == 1 else await asyncio.to_thread(np.concatenate, attached, axis=None)
@@ -103,7 +103,7 @@ async def write_reply(codec: Codec, fields: dict[str, Any], outputs: dict[str, A
 
 def write_small_reply(fields: dict[str, Any], outputs: dict[str, Array], binary: dict[str, bool]) -> Raw:
     attached = _add_outputs(fields, outputs, binary)
-    head = to_json(fields, fallback=np.ndarray.tolist)
+    head = encode_reply(fields, wire.JSON)
     if not attached:
         return Raw(head, wire.JSON)
     body = b"".join([head, *map(np.ndarray.tobytes, attached)])  # This copy costs less than a second write.
