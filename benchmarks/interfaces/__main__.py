@@ -63,14 +63,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         ("A conversion", readings.conversions, "rows", 503, 90_007),
     ]
     works += [(each.stem, partial(audio.recordings, name=each.stem), "s", 2, 113) for each in arguments.bundles]
-    with tempfile.TemporaryDirectory() as scratch, asyncio.Runner() as loop:
+    with tempfile.TemporaryDirectory() as scratch, asyncio.Runner() as runner:
         (models := Path(scratch, "models")).mkdir()
         for bundle in arguments.bundles:
             (models / bundle.name).symlink_to(bundle.resolve())
         readings.write_onnx(source := Path(scratch, f"{readings.NAME}.onnx"))
         command("convert", source, "-o", models / f"{readings.NAME}.safetensors")
         with running_server(models) as (url, _), qlstm.Client(url) as client:
-            setting = Setting(Path(scratch), url, client, qlstm.AsyncClient(url), loop)
+            setting = Setting(Path(scratch), url, client, qlstm.AsyncClient(url), runner.get_loop())
             for title, ways, unit, small, large in works:
                 if re.search(arguments.work, title):
                     sizes = small, max(small, int(large * arguments.scale))
@@ -78,7 +78,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                     print(f"\n| {title} |", *(f"{size:,} {unit}, ms |" for size in sizes), end="\n|---|--:|--:|\n")
                     for name in columns[0]:
                         print(f"| {name} |", *(f"{times[name]:,.2f} |" for times in columns), flush=True)
-            loop.run(setting.async_client.close())
+            runner.run(setting.async_client.close())
 
 
 if __name__ == "__main__":

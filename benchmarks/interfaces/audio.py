@@ -66,6 +66,6 @@ def recordings(setting: Setting, seconds: float, name: str) -> Iterator[Way]:
             return opened.sequence(pcm.reshape(-1, hop))
 
     yield Way("`Client` call, 20 ms frames", call, None)
-    yield Way("`AsyncClient` call, 20 ms frames", lambda: setting.loop.run(async_call()), None)
+    yield Way("`AsyncClient` call, 20 ms frames", lambda: setting.loop.run_until_complete(async_call()), None)
     yield Way("`Client` stream, 20 ms frames", stream, None)
     yield Way("`Client` session, one sequence", session, None)

@@ -44,7 +44,7 @@ def conversions(setting: Setting, steps: int) -> Iterator[Way]:
 
 
 def sequences(setting: Setting, steps: int) -> Iterator[Way]:
-    x, client, wait = readings(1, steps), setting.client, setting.loop.run
+    x, client, wait = readings(1, steps), setting.client, setting.loop.run_until_complete
     yield from _stateless(setting, x)
 
     table, array, written = (setting.folder / name for name in ("log.csv", "log.npy", "out.npy"))
@@ -69,7 +69,7 @@ def sequences(setting: Setting, steps: int) -> Iterator[Way]:
 
 
 def fleets(setting: Setting, sessions: int) -> Iterator[Way]:
-    x, wait = readings(sessions, 1), setting.loop.run
+    x, wait = readings(sessions, 1), setting.loop.run_until_complete
     yield from _stateless(setting, x)
     with setting.client.packed(NAME) as packed:
         handles = packed.open(sessions).check().handles

@@ -30,7 +30,7 @@ class Setting:
     url: str
     client: qlstm.Client
     async_client: qlstm.AsyncClient
-    loop: asyncio.Runner
+    loop: asyncio.AbstractEventLoop
 
     @cached_property
     def _connection(self) -> http.client.HTTPConnection:
