@@ -111,8 +111,8 @@ def main(argv: Sequence[str] | None = None) -> int:
                 _write_json(args.json, setup, results, comparisons)  # After each shape: a driver may crash or hang.
     if comparisons:
         print(f"\n{report.speedup_table(results, comparisons)}", flush=True)
-    if peers:
-        report.draw_chart(results, comparisons[:2], device.info.name, args.chart or args.json.with_suffix(".svg"))
+    if peers and args.chart:
+        report.draw_chart(results, comparisons[:2], device.info.name, args.chart)
     if device.info.kind == "gpu" and not (args.layers or args.loads or args.forms):
         _write_json(args.json, setup | {"properties": _print_properties(device, args.seconds)}, results, comparisons)
     return int(any(result.failures for result in results))
@@ -131,7 +131,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--no-peers", action="store_true", help="time the engine alone")
     add("--seconds", type=float, default=0.2, help="measuring time per shape and contender (default: %(default)s)")
     add("--json", type=Path, default=Path("build/engine-benchmark.json"), help="default: %(default)s")
-    add("--chart", type=Path, help="an SVG file (default: beside the JSON)")
+    add("--chart", type=Path, help="an SVG file to draw, which needs matplotlib")
     return parser
 
 
