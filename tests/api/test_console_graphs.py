@@ -116,13 +116,12 @@ def test_saved_audio_is_that_of_qlstm_run(page, folder, tmp_path, name, shape, r
 def test_saved_audio_keeps_its_rate_and_channels_and_follows_the_strength(page):
     sound = np.outer(tone(440, 44_100, 0.05), [-1, 1])
     drop(page, "doubler", "stereo.wav", wav_of(sound, 44_100))
-    for strength, gain in {"100": 2, "50": 1.5}.items():
+    for strength, gain in {"50": 1.5, "100": 2}.items():  # Later tests get the strength of the last result.
         page.get_by_label("Strength").fill(strength)
         expect(page.locator("#trial-status")).to_contain_text("stereo.wav: done")
         found, rate = soundfile.read(save(page, "Save WAV").path())
         assert rate == 44_100
         np.testing.assert_allclose(found[200:700], gain * sound[200:700], atol=0.01)
-    page.get_by_label("Strength").fill("100")
 
 
 def test_channels_that_cancel_are_refused_where_the_page_mixes_them(page):
