@@ -6,7 +6,7 @@ FROM ${BASE} AS system
 # NVIDIA's container runtime mounts its OpenCL driver, but not the ICD file that names it.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
-        binutils ca-certificates curl pocl-opencl-icd python3 \
+        binutils ca-certificates curl pocl-opencl-icd python3 tini \
     && rm -rf /var/lib/apt/lists/* \
     && echo libnvidia-opencl.so.1 > /etc/OpenCL/vendors/nvidia.icd \
     && useradd --uid 10001 --user-group --no-create-home --home-dir /cache --shell /usr/sbin/nologin qlstm \
@@ -44,5 +44,6 @@ EXPOSE 8000
 # A certificate does not name the loopback address, so the check does not verify it.
 HEALTHCHECK --interval=10s --timeout=5s --start-period=5m \
     CMD curl --fail --silent --show-error --noproxy '*' --insecure "http${QLSTM_TLS_CERT:+s}://127.0.0.1:$QLSTM_PORT/healthz"
-ENTRYPOINT ["qlstm"]
+# As process 1, a server would ignore SIGTERM until its models are built, and nothing would reap orphans.
+ENTRYPOINT ["tini", "-s", "--", "qlstm"]
 CMD ["serve"]

@@ -18,7 +18,6 @@ services:
     volumes:
       - models:/models
       - state:/state
-    init: true
     read_only: true
     tmpfs: [/tmp]
     cap_drop: [ALL]

@@ -105,6 +105,12 @@ def test_the_image_looks_for_the_driver_where_gke_mounts_it():
     assert re.search(r"LD_LIBRARY_PATH=\S*/usr/local/nvidia/lib64", last_stage)
 
 
+def test_the_images_server_is_not_process_1_which_would_ignore_sigterm_while_it_starts():
+    text = (ROOT / "Dockerfile").read_text()
+    assert re.findall(r'ENTRYPOINT \["(\w+)"', text) == ["tini"]
+    assert "tini" in text.partition("apt-get install")[2].partition("&&")[0].split()
+
+
 def test_a_failing_store_restarts_no_replica_and_leaves_the_proxies_in_their_service():
     def container(name):
         deployment = next(yaml.safe_load_all((ROOT / f"deploy/kubernetes/{name}.yaml").read_text()))
