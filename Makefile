@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 # Three workers keep two cores busy, since many tests wait for a server or a disk.
 PYTEST := $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
-COMPILE := uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
+COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
 # Tests start hundreds of processes, and each would compile every module anew.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -57,13 +57,17 @@ check-versions: $(VENV)/.dev $(VENV)/.opencl
 benchmark: $(VENV)/.opencl
 	$(BIN)/python -m benchmarks.engine $(ARGS)
 
-# Pin the dependencies of pyproject.toml; needs uv. Versions stay as they are unless ARGS=--upgrade.
-lock:
+# Pin the dependencies of pyproject.toml. Versions stay as they are unless ARGS=--upgrade.
+lock: | $(BIN)/uv
 	$(COMPILE) $(ARGS) pyproject.toml --group build -o requirements/run.txt
 	$(COMPILE) $(ARGS) pyproject.toml --group build --group dev -c requirements/run.txt -o requirements/dev.txt
 
 $(BIN)/pip:
 	@scripts/create-venv.sh $(PYTHON) $(VENV)
+
+# Not the pinned one, since the pins may be what needs mending.
+$(BIN)/uv: | $(BIN)/pip
+	@$(PIP) install uv
 
 $(VENV)/.run: pyproject.toml requirements/run.txt | $(BIN)/pip
 	@echo "Installing qlstm and its packages in $(VENV). The first time takes about a minute."
