@@ -59,7 +59,7 @@ PARTS = {
     "http": Part(Load(SILERO, "http", 5000, processes=4, connections=1250)),
     "alone": Part(_BYSTANDERS),
     "beside": Part(_BYSTANDERS, sequences=True),
-    "overload": Part(Load(GTCRN, "stream", 2800, processes=6)),
+    "overload": Part(Load(DTLN, "stream", 6400, processes=6)),
     "flat": Part(Load(LSTM, "packed", 16_384, processes=4, frames=1)),
     "one-worker": Part(Load(SILERO, "stream", 300, processes=2), one_worker=True),
     "one-worker-overload": Part(Load(SILERO, "stream", 800, processes=2), one_worker=True),
