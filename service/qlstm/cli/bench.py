@@ -20,7 +20,8 @@ def register(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) ->
     transport = "packed frames on one WebSocket (the default), a WebSocket for each session, a request a step, or calls"
     parser.add_argument("--transport", choices=("packed", "stream", "http", "call"), default="packed", help=transport)
     pace = parser.add_mutually_exclusive_group()
-    pace.add_argument("--period", type=_number(float, 0.1), metavar="MS", help="pace each session (default: flat out)")
+    period = "pace each session (default: 20 for streams, calls and chunks, and otherwise flat out)"
+    pace.add_argument("--period", type=_number(float, 0.1), metavar="MS", help=period)
     pace.add_argument("--real-time", action="store_true", help="pace each session at an audio model's sample rate")
     chunks = "packed: send a period of audio at a time, 20 ms by default, as streams do"
     parser.add_argument("--chunks", action="store_true", help=chunks)

@@ -54,7 +54,7 @@ class Metrics:
         self.capacity_used = Gauge(
             "qlstm_capacity_used", "How full the server is; at 1 it refuses streams", ["resource"], registry=registry
         )
-        self.streams_refused = Counter("qlstm_streams_refused", "New streams past the capacity", registry=registry)
+        self.streams_refused = Counter("qlstm_streams_refused", "Sessions refused for capacity", registry=registry)
         self.streams_ended = Counter("qlstm_streams_ended", "Streams ended to keep others on time", registry=registry)
         self.workers = Gauge("qlstm_workers", "Workers that take connections", registry=registry)
         self.worker_deaths = Counter("qlstm_worker_deaths", "Workers that ended unasked", registry=registry)
