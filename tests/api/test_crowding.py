@@ -135,7 +135,7 @@ def test_endless_empty_fragments_end_the_stream(dial):
     peer = attached(dial(), ANN)
     first, more = (Frame(kind, b"", fin=False).serialize(mask=True) for kind in (Opcode.BINARY, Opcode.CONT))
     peer.send(first + more * 530_000)
-    assert peer.incoming.read(13).endswith(b"too_large")
+    assert peer.incoming.read(4)[2:] == (1009).to_bytes(2)
 
 
 def test_stalled_uploads_leave_another_owner_its_share(patient, dial):
@@ -163,6 +163,7 @@ def test_sockets_without_a_key_give_way_the_oldest_first(patient, dial):
     assert infer(dial(), BOB, CODES[0])[0] == 200
     silent[0].wait_for_end()
     assert silent[1].reply()[1]["code"] == "too_many_connections"
+    assert silent[1].headers["retry-after"] == "1"
     check_steps(stream, CODES[0])
     assert infer(silent[-1], BOB, CODES[0])[0] == 200
     assert patient.metric("qlstm_connections") == CONNECTIONS + SPARE_CONNECTIONS

@@ -14,8 +14,9 @@ from qlstm import wire
 from qlstm.api.access import Forbidden, Unauthorized
 from qlstm.api.codec import Raw
 from qlstm.api.fast_steps import FastSteps, SmallStep
+from qlstm.api.http.messages import error_reply
 from qlstm.api.request_log import ID_HEADER, REQUEST_ID, request_id_of
-from qlstm.api.service import Service, error_fields
+from qlstm.api.service import Service
 from qlstm.api.transport.peers import PEER, Peer, RequestTimeout, Stall, TooManyConnections
 from qlstm.api.transport.tls import Handshake
 from qlstm.api.upgrades import Upgrade
@@ -31,16 +32,12 @@ class HeadTooLarge(OverLimit):
     status = 431
 
 
-def _reply_head(status: int, *headers: tuple[bytes, bytes]) -> bytes:
-    lines = b"".join(b"%b: %b\r\n" % header for header in headers)
-    return b"HTTP/1.1 %d %b\r\n%b\r\n" % (status, HTTPStatus(status).phrase.encode(), lines)
-
-
 @lru_cache(256)
-def _fast_head(status: int, media_type: str, size: int, *headers: tuple[bytes, bytes]) -> bytes:
+def _reply_head(status: int, media_type: str, size: int, *headers: tuple[bytes, bytes]) -> bytes:
     """It ends where the request's id belongs."""
     kind, length = (b"content-type", media_type.encode()), (b"content-length", b"%d" % size)
-    return _reply_head(status, kind, length, *headers, (ID_HEADER, b"")).removesuffix(b"\r\n\r\n")
+    lines = b"\r\n".join(b"%b: %b" % header for header in (kind, length, *headers, (ID_HEADER, b"")))
+    return b"HTTP/1.1 %d %b\r\n%b" % (status, HTTPStatus(status).phrase.encode(), lines)
 
 
 class _Flow(FlowControl):
@@ -211,10 +208,10 @@ class _LimitedHttp(HttpToolsProtocol):
         if self.transport.is_closing():
             return
         request_id = request_id_of(dict(self.headers) if self._parsing else {})
-        body = wire.encode_body(error_fields(self.service.report(error, self._peer, request_id)), wire.JSON)
-        kind, length = (b"content-type", wire.JSON.encode()), (b"content-length", b"%d" % len(body))
-        head = _reply_head(error.status, (b"connection", b"close"), kind, length, (ID_HEADER, request_id))
-        self.transport.write(head + body)
+        reply = error_reply(self.service.report(error, self._peer, request_id), wire.JSON)
+        headers = dict(reply.headers) | {b"connection": b"close"}
+        head = _reply_head(error.status, wire.JSON, len(reply.body), *headers.items())
+        self.transport.write(b"%b%b\r\n\r\n%b" % (head, request_id, reply.body))
         self.transport.close()
 
 
@@ -235,7 +232,7 @@ class _FastExchange:
         if protocol.transport.is_closing():
             return
         headers = reply.headers if self.keep_alive else (*reply.headers, (b"connection", b"close"))
-        head = _fast_head(status, reply.media_type, len(reply.body), *headers, *protocol.server_state.default_headers)
+        head = _reply_head(status, reply.media_type, len(reply.body), *headers, *protocol.server_state.default_headers)
         protocol.transport.write(b"".join((head, self.step.id, b"\r\n\r\n", reply.body)))
         if not self.keep_alive:
             protocol.transport.close()

@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+PASSING_STATUSES = (429, 503)  # The same request may succeed later.
 _QUEUE_RETRY_SECONDS = 0.005
 _ALERTING_CODES = (
     "internal_error",

@@ -120,9 +120,6 @@ class CallSocket:
         if self._opening is None:
             self.on_progress()
 
-    def on_oversized(self) -> None:
-        self.fail(OverLimit("the message has too many fragments"))
-
     def on_stall(self) -> None:
         self._service.report(RequestTimeout("a call stalled"), self._socket.peer)
 

@@ -13,7 +13,7 @@ from qlstm import wire
 from qlstm.api.access import ANONYMOUS, OWNER, Unauthorized
 from qlstm.api.codec import Raw
 from qlstm.api.schemas import R
-from qlstm.api.service import Service, error_fields
+from qlstm.api.service import PASSING_STATUSES, Service, error_fields
 from qlstm.api.transport.memory import SMALL_BYTES, Account
 from qlstm.api.transport.peers import PEER, Peer, TooManyConnections
 from qlstm.errors import InvalidInput, QlstmError
@@ -58,7 +58,7 @@ def reply_type(headers: Mapping[bytes, bytes]) -> str:
 def error_reply(error: QlstmError, media_type: str, *headers: tuple[bytes, bytes]) -> Raw:
     if isinstance(error, TooManyConnections):
         headers += ((b"connection", b"close"),)
-    if error.status in (429, 503):
+    if error.status in PASSING_STATUSES:
         headers += ((b"retry-after", b"1"),)
     elif isinstance(error, Unauthorized):
         headers += ((b"www-authenticate", b"Bearer"),)

@@ -7,11 +7,9 @@ from qlstm.api.stream import frames
 from qlstm.api.stream.packed import Packed
 from qlstm.api.stream.simple import Simple
 from qlstm.api.stream.stream import refuse
-from qlstm.api.transport.memory import SMALL_BYTES
 from qlstm.api.transport.peers import RequestTimeout
 from qlstm.api.transport.websocket import Payload, WebSocket
 from qlstm.errors import InvalidInput, QlstmError
-from qlstm.sessions.errors import OverLimit
 
 FIRST_FRAMES = frames.Decoder[frames.First](frames.Attach, frames.Hello)
 
@@ -33,9 +31,6 @@ class Greeter:
         except Exception as error:
             return refuse(service, self._socket, error)
         (Simple if isinstance(frame, frames.Attach) else Packed)(service, self._socket, owner, frame)
-
-    def on_oversized(self) -> None:
-        self.fail(OverLimit(f"the first frame has more than {SMALL_BYTES} bytes; expected only attach or hello"))
 
     def fail(self, error: QlstmError) -> None:
         refuse(self._service, self._socket, error)

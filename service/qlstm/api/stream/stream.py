@@ -15,7 +15,7 @@ from qlstm import wire
 from qlstm.api.access import Unauthorized
 from qlstm.api.ports import ReplyForm, check_sample_rate, join_inputs
 from qlstm.api.schemas import check_one_input
-from qlstm.api.service import Service, error_fields
+from qlstm.api.service import PASSING_STATUSES, Service, error_fields
 from qlstm.api.stream import frames
 from qlstm.api.timing import Pace
 from qlstm.api.transport.memory import SMALL_BYTES
@@ -31,7 +31,6 @@ Fields = dict[str, Any]
 PROTOCOL = 1
 MAX_IN_FLIGHT = 64
 ROW_BYTES = 41  # A row's status, steps, offset, count and clipped values in a reply
-_PASSING_REFUSALS = ("too_many_connections", "at_capacity", "model_building", "session_moved")
 _pack = msgspec.msgpack.Encoder(enc_hook=wire.pack_tensor).encode
 
 
@@ -293,9 +292,6 @@ class Stream(ABC):
         }
         self.socket.send(_pack(greeting | own))
 
-    def on_oversized(self) -> None:
-        self.fail(OverLimit("the message has too many fragments"))
-
     def on_stall(self) -> None:
         self.report(RequestTimeout("a stream stalled"))
 
@@ -319,7 +315,7 @@ def refuse(service: Service, socket: WebSocket, error: Exception) -> None:
     """Answers a first frame with an error, and closes."""
     shown = service.report(error, socket.peer)
     socket.send(_pack(error_fields(shown)))
-    socket.close(CloseCode.TRY_AGAIN_LATER if shown.code in _PASSING_REFUSALS else CloseCode.POLICY_VIOLATION)
+    socket.close(CloseCode.TRY_AGAIN_LATER if shown.status in PASSING_STATUSES else CloseCode.POLICY_VIOLATION)
 
 
 def wrong_shape(values: Array, expected: str) -> InvalidInput:

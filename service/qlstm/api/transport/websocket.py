@@ -19,6 +19,7 @@ from qlstm.api.stopping import FINISH_SECONDS
 from qlstm.api.transport.memory import SMALL_BYTES, Account, Budget
 from qlstm.api.transport.peers import Peer, Stall
 from qlstm.errors import QlstmError
+from qlstm.sessions.errors import OverLimit
 
 Payload = bytes | memoryview
 
@@ -50,9 +51,6 @@ class Listener(Protocol):
 
     def on_message(self, message: Payload | str, size: int) -> None:
         """Long text comes empty. Once `frames` is set, `size` must be given back to it."""
-
-    def on_oversized(self) -> None:
-        """A first message is not small, or a message has too many fragments. It must close the connection."""
 
     def on_writable(self) -> None: ...
 
@@ -274,8 +272,12 @@ class WebSocket(asyncio.Protocol):
         is_last, total = bool(first & _FINAL), self._filled + size
         if self.state is State.OPEN:
             most_bytes = SMALL_BYTES if self.frames is None else 2 * self._largest + SMALL_BYTES
-            if self._parts * _FRAGMENT_BYTES > most_bytes or (self.frames is None and total > SMALL_BYTES):
-                self.listener.on_oversized()
+            if self.frames is None and total > SMALL_BYTES:
+                expected = "expected only attach or hello"
+                self.listener.fail(OverLimit(f"the first frame has more than {SMALL_BYTES} bytes; {expected}"))
+                return False
+            if self._parts * _FRAGMENT_BYTES > most_bytes:
+                self._fail(CloseCode.MESSAGE_TOO_BIG, "the message has too many fragments")
                 return False
             if total > self._largest:
                 self._fail(CloseCode.MESSAGE_TOO_BIG, f"the message has more than {self._largest} bytes")
