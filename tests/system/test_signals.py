@@ -158,6 +158,8 @@ def is_refused(server):
 @each_kind_of_server
 def test_a_stop_waits_for_calls_and_refuses_new_ones(folder, workers):
     with serve(folder, "--workers", workers, "--call-grace", 3600) as server, stream_to(server) as stream:
+        server.process.send_signal(signal.SIGHUP)  # A reload must leave the handler of SIGTERM in place.
+        wait_until(lambda: "Reload finished" in server.log)
         stream.call("attach", model="small")
         with call_to(server, **CALL) as call:
             server.process.terminate()

@@ -43,8 +43,9 @@ class Signals:
 
     @contextmanager
     def catching_stops(self, sessions: Sessions) -> Iterator[None]:
+        """Takes SIGHUP back too. PoCL's LLVM has caught it since, and its handler would make SIGTERM kill again."""
         self._sessions = sessions
-        with self._catching(signal.SIGINT, signal.SIGTERM):
+        with self._catching(signal.SIGINT, signal.SIGTERM, *_HANGUP):
             yield
 
     def follow(self, serving: Future[None], begun: threading.Event) -> None:
