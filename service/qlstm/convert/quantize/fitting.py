@@ -9,6 +9,7 @@ from qlstm.convert.quantize.precisions import PRECISIONS, has_matrices, in_preci
 from qlstm.convert.quantize.rebuild import Rebuilt, rebuild
 from qlstm.convert.quantize.rounding import Moments, equalized, input_matrices, measure_moments
 from qlstm.convert.quantize.scalers import Spreads, uneven_ends, with_scalers
+from qlstm.convert.quantize.streams import shortened
 from qlstm.convert.quantize.verdict import measure
 from qlstm.model import Array, Model
 
@@ -50,13 +51,18 @@ class Plan:
 
 
 def calibrated(source: Model, precision: str, streams: Sequence[Array], progress: bool, scalers: bool) -> Plan:
-    def measured(plan: Plan) -> Plan:
-        ranges = calibrate(plan.model, streams, progress) if precision == "int8" else None
-        return replace(plan, ranges=ranges, moments=measure_moments(plan.model, streams, progress))
+    """Plans are weighed and compared on short streams, which is quick. The chosen one's ranges come from whole ones."""
+    short = shortened(streams)
+
+    def weighed(plan: Plan) -> Plan:
+        return replace(plan, moments=measure_moments(plan.model, short, progress))
+
+    def with_ranges(plan: Plan, data: Sequence[Array]) -> Plan:
+        return replace(plan, ranges=calibrate(plan.model, data, progress)) if precision == "int8" else plan
 
     def standardised(inputs: Spreads, outputs: Spreads) -> Plan:
         added = ["a scaler at the input"] * bool(inputs) + ["a scaler at the output"] * bool(outputs)
-        return measured(plain.changed(*with_scalers(source, inputs, outputs), *added))
+        return weighed(plain.changed(*with_scalers(source, inputs, outputs), *added))
 
     def evened(plan: Plan) -> list[Plan]:
         layers = plan.model.layers
@@ -64,25 +70,27 @@ def calibrated(source: Model, precision: str, streams: Sequence[Array], progress
         if not (pair := equalized(layers[index], plan.moments[index])):
             return []
         even = rebuild(plan.model, lambda each, _: pair if each == index else [layers[each]], {})
-        return [measured(plan.changed(even, even.ends, "a `scale` layer at the input"))]
+        return [weighed(plan.changed(even, even.ends, "a `scale` layer at the input"))]
 
-    plain = measured(Plan.of(source, precision))
+    plain = weighed(Plan.of(source, precision))
     if not scalers:
-        return plain
-    inputs, outputs = uneven_ends(source, streams)
+        return with_ranges(plain, streams)
+    inputs, outputs = uneven_ends(source, short)
     plans = [plain, *evened(plain), *([standardised(inputs, {})] if inputs else [])]
     if outputs and precision == "int8":  # int8-weights has a scale for each output already
         ending = standardised({}, outputs)
         plans += [ending, *evened(ending)]
         plans += [standardised(inputs, outputs)] if inputs else []
     if len(plans) == 1:
-        return plain
-    scores = [measure(source, plan.build(), streams, progress).overall for plan in plans]
+        return with_ranges(plain, streams)
+    plans = [with_ranges(plan, short) for plan in plans]
+    scores = [measure(source, plan.build(), short, progress).overall for plan in plans]
     best = 0
     for index, score in enumerate(scores):
         if score - scores[best] >= _MIN_SCALER_GAIN:
             best = index
-    return replace(plans[best], gain=scores[best] - scores[0]) if best else plain
+    chosen = replace(plans[best], gain=scores[best] - scores[0]) if best else plans[0]
+    return with_ranges(chosen, streams) if len(short) > len(streams) else chosen
 
 
 def fewest_exceptions(source: Model, plan: Plan, worst: Callable[[Rebuilt], float], limit: float) -> Exceptions:

@@ -16,6 +16,7 @@ from qlstm.model.wiring import FIRST_LAYER
 _PIECE_VALUES = 1 << 19  # in the widest signal of one piece
 _MAX_VALUES = 1 << 24  # in all the signals of one run together
 _HOLD_OUT_EVERY = 5
+_SHORT_STEPS = 1024
 _NOISE_SHAPE = (8, 64)  # streams, steps
 _AUDIO_NOISE = 0.1
 _WINDOW_STEPS = 1 << 16  # in all the windows that are calibrated on, unless the data itself is longer
@@ -70,6 +71,16 @@ def hold_out(streams: Sequence[Array]) -> tuple[list[Array], list[Array]]:
         return kept, held
     cuts = [(stream, len(stream) - len(stream) // _HOLD_OUT_EVERY) for stream in streams]
     return [stream[:cut] for stream, cut in cuts], [stream[cut:] for stream, cut in cuts if cut < len(stream)]
+
+
+def shortened(streams: Sequence[Array]) -> list[Array]:
+    """Each long stream as short ones that cover it. They run side by side, but miss state that builds up slowly."""
+    short = []
+    for stream in streams:
+        length = _SHORT_STEPS if len(stream) > 2 * _SHORT_STEPS else len(stream)
+        starts = np.linspace(0, len(stream) - length, math.ceil(len(stream) / length)).astype(int)
+        short += [stream[start : start + length] for start in starts]
+    return short
 
 
 def without_window(model: Model, streams: Sequence[Array]) -> tuple[Model, list[Array]]:
