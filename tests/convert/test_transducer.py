@@ -93,6 +93,29 @@ def test_a_folder_as_people_keep_it_gives_the_same_bundle(digits, folder):
     assert bundle_bytes(convert_file(folder)) == bundle_bytes(digits)
 
 
+def test_weights_that_are_listed_as_inputs_give_the_same_bundle(digits, folder):
+    for path in folder.glob("*.onnx"):
+        model = onnx.load(path)
+        for each in model.graph.initializer:
+            model.graph.input.append(onnx.helper.make_tensor_value_info(each.name, each.data_type, each.dims))
+        onnx.save(model, path)
+    assert bundle_bytes(convert_file(folder)) == bundle_bytes(digits)
+
+
+def _write_encoder_of_two_frames(folder):
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 13]>
+        encoder (float[N, 2, 80] x, float[1, N, 3] h, float[1, N, 3] c)
+            => (float[2, 1, N, 3] y, float[1, N, 3] new_h, float[1, N, 3] new_c) {
+            frames = Transpose <perm = [1, 0, 2]> (x)
+            y, new_h, new_c = LSTM <hidden_size = 3> (frames, W, R, "", "", h, c)
+        }""")
+    for name, columns in (("W", 80), ("R", 3)):
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.full((1, 12, columns), 0.1, np.float32), name))
+    onnx.save(model, next(folder.glob("encoder*")))
+    set_metadata(folder, "encoder", model_type="lstm", T="2", decode_chunk_len="2")
+
+
 def _replace_tokens(folder, change):
     path = folder / "tokens.txt"
     path.write_text("\n".join(change(path.read_text(encoding="utf-8").splitlines())), encoding="utf-8")
@@ -105,6 +128,7 @@ def _replace_tokens(folder, change):
         (lambda f: set_metadata(f, "encoder", model_type=None), "has no model_type"),
         (lambda f: set_metadata(f, "encoder", T="13"), "takes 9 frames; expected the 13"),
         (lambda f: set_metadata(f, "encoder", decode_chunk_len="many"), "decode_chunk_len='many'"),
+        (_write_encoder_of_two_frames, "encoder.*onnx: has a recurrent operator .* takes several frames"),
         (lambda f: set_metadata(f, "decoder", context_size="3"), "embeds the last 3 token ids"),
         (lambda f: (f / "tokens.txt").unlink(), "found no tokens.txt"),
         (lambda f: shutil.copy(next(f.glob("joiner*")), f / "joiner-2.onnx"), "joiner-2.onnx and joiner-epoch"),
@@ -118,6 +142,14 @@ def test_other_files_are_refused_by_name(folder, spoil, message):
     spoil(folder)
     with pytest.raises(InvalidModel, match=message):
         convert_file(folder)
+
+
+def test_an_archive_or_the_folder_around_it_is_refused_with_what_to_give(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InvalidModel, match=r"or a recogniser's folder\. Unpack it first$"):
+        convert_file(shutil.make_archive("model", "bztar", DIGITS))
+    with pytest.raises(InvalidModel, match=r"^\.: found no encoder"):
+        convert_file(".")
 
 
 @pytest.mark.parametrize("option", [["--hop", "160"], ["--sample-rate", "8000"]])

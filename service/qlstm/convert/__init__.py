@@ -17,6 +17,10 @@ _PICKLE = (
     "PyTorch's files are pickles, which are never loaded; export the model with "
     "torch.onnx.export(model.eval(), (example_input,), 'model.onnx')"
 )
+_ADVICE = {
+    **dict.fromkeys((".pt", ".pth", ".pkl"), _PICKLE),
+    **dict.fromkeys((".bz2", ".gz", ".tar", ".zip"), "Unpack it first"),
+}
 
 
 class Converted(NamedTuple):
@@ -33,8 +37,9 @@ def convert_with_notes(path: str | os.PathLike[str], options: Options | None = N
     suffix = path.suffix.lower()
     if suffix not in _FORMATS and not path.is_dir():
         found = f"a {path.suffix} file" if path.suffix else "a name with no suffix"
-        advice = f". {_PICKLE}" if suffix in (".pt", ".pth", ".pkl") else ""
-        raise InvalidModel(f"{path.name}: found {found}; expected .keras, .h5, .onnx or .tflite{advice}")
+        expected = ".keras, .h5, .onnx or .tflite, or a recogniser's folder"
+        advice = f". {_ADVICE[suffix]}" if suffix in _ADVICE else ""
+        raise InvalidModel(f"{path.name}: found {found}; expected {expected}{advice}")
     try:
         if path.is_dir():
             return _convert_folder(path, options or Options())
@@ -43,7 +48,7 @@ def convert_with_notes(path: str | os.PathLike[str], options: Options | None = N
         source = import_module(f"qlstm.convert.formats.{_FORMATS[suffix]}").parse(path)
         return Converted(*import_source(source, options or Options()))
     except InvalidModel as error:
-        raise InvalidModel(f"{path.name}: {error}") from None
+        raise InvalidModel(f"{path.name or path}: {error}") from None
 
 
 def _convert_folder(path: Path, options: Options) -> Converted:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from onnx import ValueInfoProto
 
 from qlstm import reference
 from qlstm.convert.core.evaluate import evaluator
@@ -14,7 +15,7 @@ from qlstm.convert.core.options import Options
 from qlstm.convert.core.source import Source
 from qlstm.convert.formats.onnx import parse
 from qlstm.errors import InvalidModel
-from qlstm.model import Embedding, Graph, Model, Port, Signal, Tensor, Value
+from qlstm.model import Embedding, Graph, Model, Port, Rnn, Signal, Tensor, Value
 from qlstm.model.fbank import HOP, RATE, fbank
 from qlstm.model.wiring import INPUT
 from qlstm.tokens import BLANK, UNKNOWN
@@ -91,9 +92,15 @@ def _number(metadata: Mapping[str, str], name: str, low: int, high: int) -> int:
     return int(text)
 
 
+def _inputs(source: Source) -> list[ValueInfoProto]:
+    """Some exports list their weights as inputs too."""
+    weights = {tensor.name for tensor in source.proto.graph.initializer}
+    return [each for each in source.proto.graph.input if each.name not in weights]
+
+
 def _read_one_call(source: Source, states: Mapping[str, str] | None = None) -> Model:
     """One call of the file is one step. Its open axes are the batch."""
-    inputs = {each.name: each.type.tensor_type.shape.dim for each in source.proto.graph.input}
+    inputs = {each.name: each.type.tensor_type.shape.dim for each in _inputs(source)}
     shapes = {name: [axis.dim_value or 1 for axis in axes] for name, axes in inputs.items()}
     first = next(iter(shapes.values()), [])
     options = Options(shapes=shapes, states=states or {}, other_inputs_are_ports=True, hop=int(np.prod(first)))
@@ -102,28 +109,34 @@ def _read_one_call(source: Source, states: Mapping[str, str] | None = None) -> M
 
 def _read_encoder(source: Source) -> tuple[Model, int]:
     """Gives it with the number of feature frames by which it moves on."""
-    metadata, graph = _metadata(source), source.proto.graph
+    metadata, inputs, outputs = _metadata(source), _inputs(source), source.proto.graph.output
     if (kind := metadata.get("model_type", "")) != "lstm":
         found = f"is a {kind[:40]!r} encoder" if kind else "has no model_type in its metadata"
         raise InvalidModel(f"{found}; expected 'lstm', the only kind of encoder that can be read")
     stride = _number(metadata, "decode_chunk_len", 2, _MOST_FRAMES)
     length = _number(metadata, "T", stride, _MOST_FRAMES)
-    if not len(graph.input) == len(graph.output) == 3:
-        raise InvalidModel(f"has {len(graph.input)} inputs and {len(graph.output)} outputs; expected three of each")
-    if not (axes := graph.input[0].type.tensor_type.shape.dim) or len(axes) != 3 or not axes[2].dim_value:
-        raise InvalidModel(f"{graph.input[0].name!r} has another shape; expected [streams, frames, mels]")
+    if not len(inputs) == len(outputs) == 3:
+        raise InvalidModel(f"has {len(inputs)} inputs and {len(outputs)} outputs; expected three of each")
+    if not (axes := inputs[0].type.tensor_type.shape.dim) or len(axes) != 3 or not axes[2].dim_value:
+        raise InvalidModel(f"{inputs[0].name!r} has another shape; expected [streams, frames, mels]")
     axes[1].dim_value = axes[1].dim_value or length
     if axes[1].dim_value != length:
         raise InvalidModel(f"takes {axes[1].dim_value} frames; expected the {length} of its metadata's T")
     # sherpa-onnx pairs the states by their places, whatever their names.
-    states = {state.name: result.name for state, result in zip(graph.input[1:], graph.output[1:], strict=True)}
-    return _read_one_call(source, states), stride
+    states = {state.name: result.name for state, result in zip(inputs[1:], outputs[1:], strict=True)}
+    model = _read_one_call(source, states)
+    if any(isinstance(layer, Rnn) and layer.carried for layer in model.layers):
+        raise InvalidModel(
+            "has a recurrent operator that is no LSTM, or that takes several frames in a call; expected LSTMs that "
+            "take one, as icefall exports them with T=9 and decode_chunk_len=4"
+        )
+    return model, stride
 
 
 def _read_decoder(source: Source) -> Model:
     """A search starts from ids of -1, which exports embed in different ways. Here they get a row after the last."""
     size = _number(_metadata(source), "context_size", 1, _MOST_CONTEXT)
-    if len(source.proto.graph.input) != 1 or len(axes := source.proto.graph.input[0].type.tensor_type.shape.dim) != 2:
+    if len(inputs := _inputs(source)) != 1 or len(axes := inputs[0].type.tensor_type.shape.dim) != 2:
         raise InvalidModel("takes other inputs; expected only token ids of [streams, context_size]")
     axes[1].dim_value = axes[1].dim_value or size
     model = _read_one_call(source)
