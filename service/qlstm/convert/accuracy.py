@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from qlstm.convert.quantize.calibration import MIN_STEPS, check_variety, has_integer_layers
-from qlstm.convert.quantize.fitting import Plan, calibrated, fewest_exceptions
+from qlstm.convert.quantize.fitting import Exceptions, Plan, calibrated, fewest_exceptions
 from qlstm.convert.quantize.precisions import check_source
 from qlstm.convert.quantize.speech import equal_pieces
 from qlstm.convert.quantize.streams import count_steps, encode_streams, hold_out, is_constant, noise
@@ -89,16 +89,22 @@ def _judged(
 ) -> tuple[Model, Report]:
     rebuilt, notes = plan.build(), []
     errors = measure(source, rebuilt, streams, progress)
+    tried: dict[frozenset[tuple[int, str | None]], Errors] = {frozenset(): errors}
+
+    def errors_with(exceptions: Exceptions) -> Errors:
+        if (key := frozenset(exceptions.items())) not in tried:
+            tried[key] = measure(source, plan.build(exceptions), streams, progress)
+        return tried[key]
+
     if plan.scalers:
         notes += [
             f"Added in float: {' and '.join(plan.scalers)}, for a gain of {plan.gain:.1f} dB on the calibration data.",
             "There the model has real values, never int8 codes. --no-channel-scales adds nothing.",
         ]
     if errors.worst < min_snr and (
-        finer := fewest_exceptions(source, plan, lambda each: measure(source, each, streams, progress).worst, min_snr)
+        finer := fewest_exceptions(source, plan, lambda each: errors_with(each).worst, min_snr)
     ):
-        missed, rebuilt = errors.outputs[0], plan.build(finer)
-        errors = measure(source, rebuilt, streams, progress)
+        missed, rebuilt, errors = errors.outputs[0], plan.build(finer), errors_with(finer)
         layers = [f"layer {n} ({source.layers[n].kind}) in {errors.layers[n].precision}" for n in finer]
         notes.append(
             f"All in {plan.precision}, {missed.name} had {missed.snr:.1f} dB. "

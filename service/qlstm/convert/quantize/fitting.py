@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 
 from qlstm.convert.quantize.calibration import Ranges, calibrate
 from qlstm.convert.quantize.precisions import PRECISIONS, has_matrices, in_precisions
@@ -93,21 +92,13 @@ def calibrated(source: Model, precision: str, streams: Sequence[Array], progress
     return with_ranges(chosen, streams) if len(short) > len(streams) else chosen
 
 
-def fewest_exceptions(source: Model, plan: Plan, worst: Callable[[Rebuilt], float], limit: float) -> Exceptions:
-    """The layers to keep finer so that `worst` reaches `limit`, of which none can be spared.
+def fewest_exceptions(source: Model, plan: Plan, snr: Callable[[Exceptions], float], limit: float) -> Exceptions:
+    """The layers to keep finer so that `snr` reaches `limit`, of which none can be spared.
 
     There are none if nothing short of the source itself reaches it.
     """
     rounded, ends = in_precisions(plan.model, [plan.precision] * len(plan.model.layers), plan.ranges)
     lossy = [n for n, at in plan.matrices.items() if rounded.layers[ends[at]].precision != source.layers[n].precision]
-
-    @cache
-    def tried(exceptions: frozenset[tuple[int, str | None]]) -> float:
-        return worst(plan.build(dict(exceptions)))
-
-    def snr(exceptions: Exceptions) -> float:
-        return tried(frozenset(exceptions.items()))
-
     kept: dict[int, str | None] = {}
     # The layer that does most harm when it alone is rounded comes first.
     for index in sorted(lossy, key=lambda index: snr({other: None for other in lossy if other != index})):
