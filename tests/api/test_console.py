@@ -98,6 +98,17 @@ def test_a_phones_first_screen_runs_the_sample_in_one_tap(page):
     page.set_viewport_size({"width": 1280, "height": 720})
 
 
+def test_the_strength_goes_back_to_the_results_when_a_run_gives_nothing(page):
+    try_sample(page, "doubler")
+    held = []
+    page.route("**/v1/audio?*", lambda route: held.append(route), times=1)
+    page.get_by_label("Strength").fill("30")
+    wait_until(lambda: page.wait_for_timeout(10) or held)
+    assert "strength=0.3" in held[0].request.url
+    page.get_by_role("button", name="Stop").click()
+    expect(page.locator("#strength-value")).to_have_text("100%")
+
+
 def test_clipped_input_is_reported_and_the_made_up_sample_has_none(page):
     drop(page, MARKUP, "far.csv", "100,2,3\n1,-100,3\n")
     expect(page.locator("#result-note")).to_contain_text("2 values clipped")
@@ -144,6 +155,7 @@ def test_csv_as_people_save_it_gives_the_clean_result(page, text):
         (MARKUP, "a.csv", "", "no row of numbers"),
         (MARKUP, "a.wav", "RIFF", "takes no audio"),
         ("audio", "a.wav", "not audio", "expected audio, such as a WAV"),
+        pytest.param("audio", "a.wav", wav_of(TONE, 8000, "GSM610"), "give it to `qlstm run`", id="gsm"),
         pytest.param("audio", "a.wav", wav_of(TONE, 16_000) * 2, "several files joined", id="joined"),
     ],
 )

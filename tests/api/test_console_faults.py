@@ -117,12 +117,14 @@ def test_the_folders_troubles_are_at_the_top_and_a_removed_model_erases_no_resul
     page.set_viewport_size({"width": 375, "height": 667})
     notices = page.locator("#notices p")
     page.locator("#ports summary").click()
+    page.get_by_role("radio").focus()
     (folder / "hold").touch()
     write_bundle(TABLE, folder / "next.safetensors")
     expect(notices).to_have_text(["next is building its kernels."])
     (folder / "hold").unlink()
     expect(page.locator(".model")).to_have_count(2)
     expect(page.locator("#ports table")).to_be_visible()
+    expect(page.get_by_role("radio", name="table")).to_be_focused()
     drop(page, "next", "steps.csv", LONG_CSV)
     before = saved_output(page)
 
@@ -135,6 +137,15 @@ def test_the_folders_troubles_are_at_the_top_and_a_removed_model_erases_no_resul
     (folder / "next.safetensors").unlink()
     expect(page.locator("#result-note")).to_have_text("next is no longer served.")
     np.testing.assert_array_equal(saved_output(page), before)
+
+
+def test_a_page_that_waits_for_a_key_does_not_fill_the_log(browser, tmp_path):
+    write_bundle(TABLE, tmp_path / "table.safetensors")
+    with serve(tmp_path, "--api-key", KEY) as keyed, visit(browser, keyed) as page:
+        expect(page.get_by_label("API key")).to_be_visible()
+        for _ in range(4):
+            page.wait_for_event("request", lambda request: request.url.endswith("/readyz"))
+        assert len(keyed.logged(message="Refused access")) <= 2  # The first status may come after the first refusal.
 
 
 def test_a_key_can_be_changed_and_is_not_asked_for_once_the_server_has_drained_and_needs_none(browser, tmp_path):
@@ -161,6 +172,8 @@ def test_a_key_can_be_changed_and_is_not_asked_for_once_the_server_has_drained_a
         for call in ("#curl", "#python"):
             expect(page.locator(call)).to_contain_text("set the environment variable QLSTM_API_KEY")
         expect(page.locator("#curl")).to_contain_text("Bearer $QLSTM_API_KEY")
+        page.set_viewport_size({"width": 340, "height": 600})
+        assert page.locator("h1").bounding_box()["height"] < 40, "Sign out leaves the name too little room."
         page.reload()
         drop(page, "table", "steps.csv", "1,2,3")
         expect(page.locator("#result")).to_be_visible()

@@ -10,7 +10,11 @@ const POLL_MILLISECONDS = 1000;
 const PROBE_SECONDS = 2.5;
 const READING_SECONDS = 10;
 
+// The server logs each refusal. So once it wants a key, it is asked without one again only if it may have restarted.
+let wantsKey = false;
+
 function showHealth(label, problem) {
+  if (label !== byId("health").textContent) wantsKey = false;
   setText("health", label);
   byId("health").className = problem ? "bad" : "good";
   setText("server-error", problem ? `Trying again, because ${problem.message}.` : "");
@@ -35,6 +39,7 @@ async function refreshCharts() {
 }
 
 function showKeyForm(needed) {
+  wantsKey = needed;
   const appears = needed && byId("key-form").hidden;
   byId("key-form").hidden = !needed;
   byId("workspace").hidden = byId("notices").hidden = needed;
@@ -45,6 +50,7 @@ function showKeyForm(needed) {
 
 async function refreshModels() {
   const key = api.key();
+  if (wantsKey && !key) return;
   const listing = await api.request("GET", "v1/models", { seconds: READING_SECONDS }).catch((error) => error);
   if (key !== api.key()) return; // The reply is about an earlier key.
   setText("models-error", listing.status === 403 ? `The models cannot be listed: ${listing.message}.` : "");

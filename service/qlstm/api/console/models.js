@@ -17,9 +17,11 @@ export function showModels(listing) {
   const next = served.find((model) => model.name === chosen?.name) ?? modelOfResult() ?? served[0];
   const isSame = text === shown && next?.name === chosen?.name;
   choose(next);
-  if (isSame) return; // Rebuilding would lose the focus.
+  if (isSame) return;
   shown = text;
+  const focused = document.activeElement.id;
   byId("models").replaceChildren(...served.map(entry));
+  if (focused) byId(focused)?.focus({ preventScroll: true });
   byId("no-models").hidden = served.length > 0;
   byId("notices").replaceChildren(...notices(listing));
 }
@@ -42,14 +44,16 @@ function notices({ models, broken, building, stray }) {
 }
 
 function entry(model) {
-  const checked = model.name === chosen.name;
-  const radio = element("input", { type: "radio", name: "model", checked, onchange: () => choose(model) });
+  const [id, checked] = [encodeURIComponent(model.name), model.name === chosen.name];
+  const onchange = () => choose(model);
+  const radio = element("input", { id: `pick-${id}`, type: "radio", name: "model", checked, onchange });
   const label = element("label", {}, radio, element("strong", {}, model.name), element("span", {}, describe(model)));
   function onclick() {
     radio.click();
     trySample();
   }
-  const button = element("button", { onclick, ariaLabel: `Try sample with ${model.name}` }, "Try sample");
+  const ariaLabel = `Try sample with ${model.name}`;
+  const button = element("button", { id: `try-${id}`, onclick, ariaLabel }, "Try sample");
   return element("div", { className: "model" }, label, button);
 }
 

@@ -15,7 +15,8 @@ export async function readRecording(model, file) {
   if (file.name && file.size > MAX_BYTES) throw tooLong; // The server's WAV has no name, and may be larger.
   const bytes = mendWav(await file.arrayBuffer());
   const sound = await new OfflineAudioContext(1, 1, rate).decodeAudioData(bytes).catch(() => {
-    throw new Error("this browser cannot decode it; expected audio, such as a WAV, FLAC, Ogg or MP3 file");
+    const expected = "audio, such as a WAV, FLAC, Ogg or MP3 file";
+    throw new Error(`this browser cannot decode it; expected ${expected}. If it is one, give it to \`qlstm run\``);
   });
   if (sound.length * sound.numberOfChannels > MAX_SAMPLES) throw tooLong;
   let channels = Array.from({ length: sound.numberOfChannels }, (_, index) => sound.getChannelData(index));

@@ -61,6 +61,7 @@ function showControls() {
   byId("microphone").hidden = !isAudio;
   byId("columns-form").hidden = !latestTable;
   byId("strength-field").hidden = roleOf(model) !== "filter";
+  byId("strength").disabled = !run && !servedNow();
   showStrength();
   byId("drop-zone").hidden = Boolean(shown);
   if (!shown) return;
@@ -98,7 +99,7 @@ function openRunner(tried, { total, file }, signal) {
 async function start(name, open, table = null) {
   if (!servedNow() || byId("workspace").hidden) return;
   if (isRecording()) return setText("trial-error", "Stop the microphone first, or its recording would be lost.");
-  finish();
+  run?.controller.abort();
   latestTable = table;
   const mine = (run = { name, open, controller: new AbortController() });
   const [{ signal }, tried] = [mine.controller, model];
@@ -132,6 +133,7 @@ function finish(failure) {
   const { name, controller, result: own } = run;
   run = null;
   controller.abort();
+  if (result()) byId("strength").value = result().strength; // The run may have given nothing at the new strength.
   const ending = own?.total && !own.partial ? "done," : "stopped after";
   const earlier = result() ? "The result below is the earlier one." : "";
   setText("trial-status", own?.steps ? `${name}: ${ending} ${counted(own.steps, "step")}` : earlier);
