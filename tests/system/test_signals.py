@@ -7,6 +7,7 @@ import ssl
 import subprocess
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
 
 import numpy as np
 import psutil
@@ -147,6 +148,17 @@ def test_a_hangup_during_the_start_is_kept_for_later_and_a_closed_terminal_stops
             assert process.wait(60) == 0
         finally:
             process.kill()
+
+
+def test_a_stop_of_the_whole_group_leaves_the_helper_process_to_its_work(folder):
+    table = ",".join(["1"] * MODEL.input.size).encode() + b"\n"
+    with serve(folder, "--workers", 1, "--call-grace", 3600, prelude=OWN_GROUP) as server, call_to(server, **CALL):
+        post = partial(server.http.post, "/v1/models/small/csv", headers={"content-type": "text/csv"})
+        assert post(content=b"").status_code == 422  # The decoder of text warns of an empty file.
+        os.killpg(server.process.pid, signal.SIGTERM)
+        wait_until(lambda: "Stopping" in server.log)
+        assert post(content=table).status_code == 200
+        assert all(line.startswith("{") for line in server.log.splitlines())
 
 
 def is_refused(server):

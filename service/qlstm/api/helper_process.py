@@ -1,6 +1,7 @@
 """A process for work that would hold the GIL for too long."""
 
 import asyncio
+import logging
 import multiprocessing
 import os
 import signal
@@ -46,7 +47,9 @@ class HelperProcess:
 
 
 def _start_helper() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the server, which then ends the helper.
+    for number in (signal.SIGINT, signal.SIGTERM):  # A stop is for the server, which then ends the helper.
+        signal.signal(number, signal.SIG_IGN)
+    logging.disable()  # The server logs what the helper raises, and a library's own lines would not be JSON.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 
