@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from calling import RATE, call_to, limiter, loudness
 from client_models import DEEP
 from qlstm.model import write_bundle
 from serving import serve
@@ -15,6 +16,9 @@ QUIET, LOUD = np.full(4, 0.5, np.float32), np.float32([2, 0.5, -3, 0])
 def server(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     write_bundle(DEEP, folder / "deep.safetensors")
+    write_bundle(limiter(on_device=False), folder / "host.safetensors")
+    write_bundle(limiter(on_device=True), folder / "device.safetensors")
+    write_bundle(loudness(), folder / "loud.safetensors")
     with serve(folder, "--workers", request.param) as server:
         yield server
         assert "Traceback" not in server.log
@@ -52,3 +56,19 @@ def test_a_packed_reply_counts_each_row(server):
         assert "clipped" not in stream.call("step", handles=handles, input=np.tile(QUIET, (3, 1)))
         reply = stream.call("step", handles=handles, input=np.stack([LOUD * np.nan, QUIET, LOUD]))
         assert reply["clipped"].tolist() == [0, 0, 2]
+
+
+@pytest.mark.parametrize("model", ["host", "device"])
+def test_calls_and_recordings_each_get_their_own_count(server, model):
+    quiet, loud = np.full(4000, 8000, np.int16), np.tile(np.int16([30_000, 0, -30_000, 0]), 1000)
+    with call_to(server, filter=model, sample_rate=RATE) as one, call_to(server, filter=model, sample_rate=RATE) as two:
+        for call, samples in ((one, quiet), (two, loud)):
+            call.send(samples.tobytes(), range(300, 8000, 300))
+        for call in (one, two):
+            call.finish()
+        assert [one.events, two.events] == [[{"type": "done"}], [{"type": "done", "clipped": 2000}]]
+    path = f"/v1/audio?filter={model}&sample_rate={RATE}"
+    assert "x-clipped" not in server.http.post(path, content=quiet.tobytes()).headers
+    assert server.http.post(path, content=loud.tobytes()).headers["x-clipped"] == "2000"
+    assert server.http.post(f"{path}&detect=loud", content=loud.tobytes()).json()["clipped"] == 2000
+    assert server.metric("qlstm_clipped_values_total", model=model) == 6000

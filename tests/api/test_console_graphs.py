@@ -18,7 +18,7 @@ from browsing import (
     visit,
     wav_of,
 )
-from calling import loudness, tone
+from calling import limiter, loudness, tone
 from port_models import HOP, LAG, MIXER, canceller, doubler, flat, mixer_inputs, mixer_outputs
 from qlstm.cli import main
 from qlstm.model import Graph, write_bundle
@@ -57,7 +57,7 @@ def spotter():
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     models = {"mixer": MIXER, "doubler": doubler(), "canceller": canceller(), "which": classifier()}
-    models |= {"spotter": spotter(), "loud": loudness(), "chatterer": chatterer()}
+    models |= {"spotter": spotter(), "loud": loudness(), "chatterer": chatterer(), "limiter": limiter(on_device=True)}
     for name, model in models.items():
         write_bundle(model, folder / f"{name}.safetensors")
     return folder
@@ -122,6 +122,11 @@ def test_saved_audio_keeps_its_rate_and_channels_and_follows_the_strength(page):
         found, rate = soundfile.read(save(page, "Save WAV").path())
         assert rate == 44_100
         np.testing.assert_allclose(found[200:700], gain * sound[200:700], atol=0.01)
+
+
+def test_a_recordings_clipped_values_are_reported(page):
+    drop(page, "limiter", "loud.wav", wav_of(np.tile([0.9, 0, -0.9, 0], 100), 16_000))
+    expect(page.locator("#result-note")).to_contain_text("200 values clipped")
 
 
 def test_channels_that_cancel_are_refused_where_the_page_mixes_them(page):

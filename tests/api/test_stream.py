@@ -224,7 +224,8 @@ def test_bulk_open_reset_and_close(dial):
     same(close["steps"], [32, 32])
     first = stream.open(MAX_SESSIONS - 4)  # With the bystander and "taken", two more fit.
     same(stream.call("open", ids=["x", "y", "z"])["status"], [0, 0, 10])
-    assert (refused := dial("attach", model="small")).greeting["code"] == "too_many_sessions"
+    refused = dial("attach", model="small")
+    assert refused.greeting["code"] == "too_many_sessions"
     with pytest.raises(ConnectionClosed, match="1013"):
         refused.receive()
     assert not stream.call("close", handles=first)["status"].any()

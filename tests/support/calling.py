@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 import numpy as np
 from websockets.sync.client import connect
 
-from qlstm.model import Graph
+from qlstm.model import Dequantize, Graph, Map, Model, Quantize, Signal
 
 RATE, HOP, LAG, WINDOW = 16000, 128, 384, 512
 
@@ -25,6 +25,13 @@ def loudness():
     samples = graph.input("x", WINDOW)
     graph.output("y", graph.reduce("Add", samples * samples).reshape(1) * (10 / WINDOW))
     return graph.model(RATE)
+
+
+def limiter(*, on_device):
+    """A filter in codes, which clips at about 0.5."""
+    real, codes = Signal(HOP), Signal(HOP, "int8", 1 / 255)
+    front = [Map(input=real, output=real, function="Neg"), Quantize(input=real, output=codes)] if on_device else []
+    return Model([*front, Dequantize(input=codes, output=real)], sample_rate=RATE)
 
 
 def tone(hertz, rate, seconds=0.5, level=0.4):
@@ -56,8 +63,8 @@ class Call:
 
     def finish(self):
         self.tell(type="end")
-        while self.receive() != {"type": "done"}:
-            pass
+        while not (self.events and self.events[-1]["type"] == "done"):
+            self.receive()
         return b"".join(self.replies)
 
     def run(self, samples, size=320):

@@ -95,7 +95,7 @@ class Call:
         self.rate, self.channels, self.strength = query.sample_rate, query.channels, query.strength
         self._form = encoding(query.encoding)
         self.frame_bytes = self.channels * self._form.width  # A sample of each channel
-        self.number = self.delay = self.window = self.sessions = 0
+        self.number = self.delay = self.window = self.sessions = self.clipped = 0
         self.most_steps = SHORT_STEPS  # In one row
         self.period = 0.0  # Without a filter: the seconds of its longest step
         self._filter: _Filter | None = None

@@ -68,6 +68,7 @@ class AudioReply(BaseModel):
     text: str | None = Field(None, description="Present with `transcribe`, as are the utterances")
     utterances: list[Utterance] | None = None
     probabilities: list[Probability] | None = Field(None, description="Present if the query asks for them")
+    clipped: int = Field(0, description="Present if values were clipped to a model's calibrated range")
 
 
 @router.post(
@@ -111,11 +112,10 @@ async def _answer(request: WireRequest, query: AudioQuery, body: bytes) -> Raw:
         if not gives_audio:
             return await recording.findings(audio)
         if sound is not None:
-            return Raw(b"", _WAV, await _as_wav(recording.run(audio), sound))
-        output = bytearray()
-        async for piece in recording.run(audio):
-            output += piece
-        return Raw(b"", BINARY, memoryview(output))
+            media_type, output = _WAV, await _as_wav(recording.run(audio), sound)
+        else:
+            media_type, output = BINARY, await _as_samples(recording.run(audio))
+        return Raw(b"", media_type, output, ((b"x-clipped", b"%d" % call.clipped),) if call.clipped else ())
 
 
 async def _findings_bytes(request: WireRequest, query: AudioQuery, seconds: float) -> int:
@@ -144,6 +144,13 @@ async def _measure(request: WireRequest, query: AudioQuery, body: bytes) -> Exte
     return extent
 
 
+async def _as_samples(pieces: AsyncIterator[bytearray]) -> memoryview:
+    output = bytearray()
+    async for piece in pieces:
+        output += piece
+    return memoryview(output)
+
+
 async def _as_wav(pieces: AsyncIterator[bytearray], like: Sound) -> memoryview:
     data, channels = io.BytesIO(), like.channels.shape[1]
     with soundfile.SoundFile(data, "w", like.rate, channels, "FLOAT" if like.wide else "PCM_16", format="WAV") as file:
@@ -154,12 +161,17 @@ async def _as_wav(pieces: AsyncIterator[bytearray], like: Sound) -> memoryview:
 
 
 def _encode_findings(
-    asked: set[str], turns: "array[float]", probabilities: "array[float]", finals: bytearray, media_type: str
+    asked: set[str],
+    turns: "array[float]",
+    probabilities: "array[float]",
+    finals: bytearray,
+    clipped: int,
+    media_type: str,
 ) -> bytes:
     def pairs(numbers: "array[float]", *names: str) -> list[dict[str, float]]:
         return [dict(zip(names, pair, strict=True)) for pair in zip(numbers[::2], numbers[1::2], strict=True)]
 
-    found: dict[str, Any] = {}
+    found: dict[str, Any] = {"clipped": clipped} if clipped else {}
     if "detect" in asked:
         found["speech"] = pairs(turns, "start", "end")
         if "probabilities" in asked:
@@ -208,7 +220,7 @@ class _Recording:
             pass
         request, media_type = self._request, reply_type(self._request.raw_headers)
         asked = {name for name, value in self._query if value}
-        found = asked, self._turns, self._probabilities, self._finals, media_type
+        found = asked, self._turns, self._probabilities, self._finals, self.call.clipped, media_type
         if len(self._turns) + len(self._probabilities) + len(self._finals) // 8 <= INLINE_VALUES:
             return Raw(_encode_findings(*found), media_type)
         return Raw(await request.service.codec.uploads.in_process(request.owner, _encode_findings, *found), media_type)

@@ -94,7 +94,7 @@ class CallSocket:
             self._frames.add(-size)
         if self._has_ended:
             if not unanswered and socket.writable and call.has_heard_all:
-                self.on_event({"type": "done"})
+                self.on_event({"type": "done", "clipped": call.clipped} if call.clipped else {"type": "done"})
                 socket.close(CloseCode.NORMAL_CLOSURE)
         elif call.has_room and socket.writable and len(unanswered) < _MOST_UNANSWERED and not pace.must_wait:
             if socket.is_held:

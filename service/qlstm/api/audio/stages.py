@@ -8,10 +8,11 @@ from qlstm.api.audio.formats import Converter, encoding
 from qlstm.api.engine_client import EngineClient
 from qlstm.api.outbox import Lane
 from qlstm.errors import QlstmError
+from qlstm.model.clipping import clips_input, count_clipped_input
 from qlstm.model.turns import Event
 from qlstm.sessions.errors import Unavailable, not_finite
-from qlstm.sessions.inputs import encode_rows, is_ready
-from qlstm.sessions.messages import UNNUMBERED, ModelView, Operation, Outcome, Rows, Status
+from qlstm.sessions.inputs import cut_rows, encode_rows, is_ready
+from qlstm.sessions.messages import UNNUMBERED, Integers, ModelView, Operation, Outcome, Rows, Status
 
 _CHUNK = Operation.CHUNK.value
 
@@ -32,6 +33,7 @@ class StagedCall(Protocol):
 
     caller: Caller | None
     channels: int
+    clipped: int
 
     def on_heard(self, events: list[Event]) -> None: ...
 
@@ -51,6 +53,9 @@ class AudioLane(Lane[tuple[S, int]]):
     def prepare(self, rows: Rows, tickets: list[tuple[S, int]]) -> Rows:
         columns, model = rows.columns, self.model.model
         values = self.to_model.read([stage.tracks[channel] for stage, channel in tickets], columns.length.tolist())
+        if clips_input(model, values):
+            by_row = cut_rows(values, columns.length.cumsum() - columns.length, columns.length)
+            self._count_clipped(count_clipped_input(model, by_row), tickets)
         if not is_ready(model, values):
             values = encode_rows(values, model, columns)
         return rows._replace(values=values, is_call=True, output_dtype=self.dtype.name if model.gives_audio else None)
@@ -58,6 +63,8 @@ class AudioLane(Lane[tuple[S, int]]):
     def steps_of(self, outcome: Outcome, tickets: list[tuple[S, int]]) -> list[int]:
         """Each row's. It ends the calls whose rows were refused."""
         results = outcome.results
+        if outcome.clipped is not None:
+            self._count_clipped(outcome.clipped.sum(axis=1), tickets)
         for row in np.flatnonzero(results.status).tolist():
             gone = Unavailable("the server has lost this call's state")
             tickets[row][0].call.fail(
@@ -70,6 +77,11 @@ class AudioLane(Lane[tuple[S, int]]):
         for stage, _ in tickets:
             if (caller := stage.call.caller) is not None:
                 caller.on_progress()
+
+    def _count_clipped(self, counts: Integers, tickets: list[tuple[S, int]]) -> None:
+        self.engine.clipped.labels(self.model.name).inc(int(counts.sum()))
+        for (stage, _), count in zip(tickets, counts.tolist(), strict=True):
+            stage.call.clipped += count
 
 
 class Stage:

@@ -25,14 +25,14 @@ addEventListener("pageshow", ({ persisted }) => {
 
 export const modelPath = (model) => `v1/models/${encodeURIComponent(model.name)}`;
 
-/** The reply's body, read `as` json, text or blob. A refusal throws the server's message, `code` and `status`. */
+/** The reply, read `as` json, text or blob, or by a function. A refusal throws its message, `code` and `status`. */
 export async function request(method, path, { as = "json", seconds = REPLY_SECONDS, signal, type, ...options } = {}) {
   const headers = { ...(type && { "Content-Type": type }), ...(key() && { Authorization: `Bearer ${key()}` }) };
   const limits = AbortSignal.any([AbortSignal.timeout(1000 * seconds), ...(signal ? [signal] : [])]);
   let response;
   try {
     response = await fetch(path, { method, headers, cache: "no-store", signal: limits, ...options });
-    if (response.ok) return await response[as]();
+    if (response.ok) return await (typeof as === "function" ? as(response) : response[as]());
   } catch {
     signal?.throwIfAborted();
     throw Object.assign(new Error("the server does not answer"), { unanswered: true });

@@ -19,14 +19,16 @@ function pathFor(model, format) {
   return `v1/audio?${new URLSearchParams({ [roleOf(model)]: model.name, ...options, ...format })}`;
 }
 
+const readAudio = async (reply) => ({ wav: await reply.blob(), clipped: Number(reply.headers.get("X-Clipped")) });
+
 export async function postRecording(model, file, signal) {
-  const as = model.gives_audio ? "blob" : "json";
+  const as = model.gives_audio ? readAudio : "json";
   const reply = await request("POST", pathFor(model), { body: file, as, seconds: FILE_SECONDS, signal });
-  const wav = model.gives_audio ? reply : null;
+  const { wav = null, clipped = 0 } = reply;
   const values = wav ? (await readRecording(model, wav)).values : (reply.probabilities ?? []).map(({ value }) => value);
   const { size } = model.output;
   const advance = (steps) => asSteps(new Float32Array(steps.length * size).map((_, at) => values[at] ?? 0), size);
-  return { lag: 0, wav, found: wav ? {} : reply, advance };
+  return { lag: 0, wav, clipped, found: wav ? {} : reply, advance };
 }
 
 /** The call ends when `signal` aborts. */
