@@ -8,10 +8,11 @@ import pytest
 from qlstm.api.timing import Pace
 from qlstm.sessions.capacity import ALWAYS_ADMITTED, Capacity
 from qlstm.sessions.errors import AtCapacity
+from qlstm.sessions.holds import Stream
 from qlstm.sessions.limits import Limits
 from qlstm.sessions.messages import REVIEW_SECONDS, Delays, Key
 from qlstm.sessions.metrics import Metrics
-from qlstm.sessions.table import SessionTable, Stream
+from qlstm.sessions.table import SessionTable
 
 
 class Server:
@@ -27,7 +28,7 @@ class Server:
             self.capacity.admit("m", 1)
             self.count += 1
             slot = self.table.slot_of(Key(owner, str(self.count)))
-            self.table.held[slot] = self.table.epoch[slot] = 1
+            self.table.holds.count[slot] = self.table.epoch[slot] = 1
 
             def end(error, number=self.count):
                 self.ended.append(self.streams.pop(number))

@@ -9,10 +9,11 @@ from qlstm.errors import DeviceError
 from qlstm.sessions.capacity import Capacity
 from qlstm.sessions.catalog.versions import ServedModel
 from qlstm.sessions.errors import Unavailable
+from qlstm.sessions.holds import Stream
 from qlstm.sessions.jobs import Upkeep
 from qlstm.sessions.limits import Limits
 from qlstm.sessions.queue import JobQueue
-from qlstm.sessions.table import SessionTable, Stream
+from qlstm.sessions.table import SessionTable
 
 
 class Calls:

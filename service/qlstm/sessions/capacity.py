@@ -13,9 +13,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from qlstm.sessions.errors import AtCapacity
+from qlstm.sessions.holds import Stream
 from qlstm.sessions.messages import Delays, Key
 from qlstm.sessions.metrics import Metrics
-from qlstm.sessions.table import SessionTable, Stream
+from qlstm.sessions.table import SessionTable
 
 ALWAYS_ADMITTED = 16  # So few live sessions are no crowd, however slow their model is.
 _TOO_LATE = 1.5  # The lateness at which the first streams are ended. From 1 on, new ones are refused, and more ended.
@@ -180,7 +181,7 @@ class Capacity:
         return sum(each.sessions for each in self._reports.values())
 
     def _held(self) -> int:
-        return int(np.count_nonzero(self._table.held)) + self._table.opening
+        return int(np.count_nonzero(self._table.holds.count)) + self._table.opening
 
     def _refuse(self, model: str, count: int, cause: str) -> None:
         self._metrics.streams_refused.inc(count)

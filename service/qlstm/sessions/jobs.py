@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from qlstm.errors import QlstmError
 from qlstm.sessions.catalog.versions import ServedModel
+from qlstm.sessions.holds import Stream
 from qlstm.sessions.messages import Columns, Flags, Integers, Key, Operation, Outcome, Rows, Status
-from qlstm.sessions.table import Change, SessionTable, Slots, Stream
+from qlstm.sessions.table import Change, SessionTable, Slots
 
 NO_SLOTS: Slots = np.empty(0, np.int64)
 OK = Status.OK.value  # NumPy takes five times as long over a member of an enum.

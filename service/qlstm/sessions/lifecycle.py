@@ -185,7 +185,7 @@ def open_all(
     status[token_fits], status[found] = Status.MODEL_MISMATCH, Status.REPEATED
     wanted = np.flatnonzero(vacant & ~table.damaged[slots] & (tokens == ANY_TOKEN) & create)
     new = wanted[: table.room(slots.item(0))] if len(wanted) else wanted
-    table.check_held(model, len(new) + int(np.sum(found & (table.held[slots] == 0))), most_held)
+    table.check_held(model, len(new) + int(np.sum(found & (table.holds.count[slots] == 0))), most_held)
     admit(len(new))
     status[wanted], status[new] = Status.TOO_MANY_SESSIONS, Status.OK
     change = _creation(table, slots[new], model, ttl)
@@ -219,7 +219,7 @@ def move_all(
         tails = carried_inputs(old, new, source.tails.read(slots * (buffered > 0), int(buffered.max())))
     if fits and old.window and new.window:
         rows = _store(target, carried_windows(old, new, source.pool.read(table.row[slots])))
-    table.revoke(slots)
+    table.holds.revoke(slots)
     change = Change(
         model=target,
         slots=slots,

@@ -27,6 +27,7 @@ from qlstm.sessions.durability.claims import restore_model
 from qlstm.sessions.durability.commits import Save
 from qlstm.sessions.durability.snapshot import Snapshot
 from qlstm.sessions.errors import Unavailable, UnknownSession
+from qlstm.sessions.holds import Stream
 from qlstm.sessions.jobs import Allocate, Control, Infer, RowJob, Sender, Upkeep, own_memory
 from qlstm.sessions.limits import Limits
 from qlstm.sessions.loop import Loop
@@ -50,7 +51,7 @@ from qlstm.sessions.metrics import Metrics
 from qlstm.sessions.moves import Moves
 from qlstm.sessions.queue import JobQueue
 from qlstm.sessions.store import Store, StoreUnavailable
-from qlstm.sessions.table import Change, SessionTable, Slots, Stream
+from qlstm.sessions.table import Change, SessionTable, Slots
 
 T = TypeVar("T")
 

@@ -3,11 +3,10 @@
 Only the engine's event loop writes to it.
 """
 
-import asyncio
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +17,8 @@ from qlstm.engine import FRESH_ROW
 from qlstm.errors import QlstmError
 from qlstm.sessions.answers import KeptAnswers
 from qlstm.sessions.catalog.versions import ServedModel
-from qlstm.sessions.errors import DamagedSession, Overloaded, SessionExpired, SessionMoved, UnknownSession
+from qlstm.sessions.errors import DamagedSession, Overloaded, SessionExpired, UnknownSession
+from qlstm.sessions.holds import Holds, Stream
 from qlstm.sessions.limits import Limits, Shares
 from qlstm.sessions.messages import ANY_TOKEN, UNNUMBERED, Key, Operation, Status
 from qlstm.sessions.store import Record
@@ -59,27 +59,6 @@ class Change:
         if self.opens:
             drawn = np.frombuffer(os.urandom(8 * len(self.slots)), np.int64)
             self.tokens = drawn % (_TOKENS_END - UNRECORDED_TOKEN - 1) + UNRECORDED_TOKEN + 1
-
-
-@dataclass(slots=True, eq=False)
-class Stream:
-    """A connection to /v1/stream or /v1/audio, as the engine knows it. Frames are counted as in docs/stream.md."""
-
-    number: int  # Unique in the server
-    worker: int
-    model: ServedModel  # It keeps this version loaded.
-    owner: str
-    acknowledges: bool
-    end: Callable[[QlstmError], object]  # It tells the stream's worker to close it.
-    slots: set[int] = field(default_factory=set)  # The sessions that it has handles of
-    began: float = field(default_factory=time.monotonic)
-    durable: int = 0  # All that the frames up to this one did is saved.
-    saved_at: float = field(default_factory=time.monotonic)  # It has no unsaved step from before then.
-    in_checkpoint: bool = False
-    opening: set[asyncio.Future[Any]] = field(default_factory=set)  # Its `open` calls that have not finished
-    is_shed: bool = False  # It is being ended to keep the others on time.
-    revoked: bool = False  # One of its sessions was rewound or went elsewhere.
-    ended: bool = False
 
 
 class SessionTable:
@@ -130,8 +109,7 @@ class SessionTable:
         self.claimed_bytes = 0  # Bytes read from the store since parked sessions were last dropped
         self.has_grown = False  # Sessions have taken rows or records since `Residency.trim` last made room.
         self.resident: dict[ServedModel, int] = {}  # Rows that sessions own
-        self.held = np.zeros(size, np.int32)
-        self._streams_of: dict[int, list[Stream]] = {}
+        self.holds = Holds(size)
 
     @property
     def open_sessions(self) -> int:
@@ -237,7 +215,7 @@ class SessionTable:
         """Limits how many sessions streams hold, since those stay in the host's memory even when they are parked."""
         if not more or most >= min(self._sessions.limit, self.open_sessions + more):
             return
-        held = np.count_nonzero(self.runs(np.flatnonzero(self.held), model)) + self._opening_of[_id_of(model)]
+        held = np.count_nonzero(self.runs(np.flatnonzero(self.holds.count), model)) + self._opening_of[_id_of(model)]
         if held + more > most:
             raise Overloaded(
                 f"streams may hold {most} sessions of {model.name!r}, and this would make {held + more}; "
@@ -315,7 +293,7 @@ class SessionTable:
     def close(self, slots: Slots) -> None:
         """Notes that the store no longer has these sessions, which own no row."""
         self._count(slots, -1)
-        self.let_go(slots)
+        self.holds.let_go(slots)
         self._vacate(slots)
 
     def open_for_call(self, call: Stream, model: ServedModel, count: int) -> Slots:
@@ -326,7 +304,7 @@ class SessionTable:
         slots = np.array([self.slot_of(key) for key in keys], np.int64)
         self.set_model(slots, model)
         self.step[slots] = self.buffered[slots] = self.durable_step[slots] = self.answer_steps[slots] = 0
-        self.hold(slots, call)
+        self.holds.hold(slots, call)
         self._sessions.add(call.owner, count)
         self.in_calls[call.owner] += count
         return slots
@@ -334,7 +312,7 @@ class SessionTable:
     def close_for_call(self, slots: Slots) -> None:
         self._count(slots, -1)
         self.in_calls -= self._owners(slots)
-        self.let_go(slots)
+        self.holds.let_go(slots)
         self.forget(slots)
 
     def note_unknown(self, slots: Slots) -> None:
@@ -356,12 +334,12 @@ class SessionTable:
 
     def are_droppable(self, slots: Slots) -> NDArray[np.bool_]:
         """Which of these copies could be dropped at no loss."""
-        droppable: NDArray[np.bool_] = (self.saved[slots] == self.revision[slots]) & (self.held[slots] == 0)
+        droppable: NDArray[np.bool_] = (self.saved[slots] == self.revision[slots]) & (self.holds.count[slots] == 0)
         return droppable
 
     def forget(self, slots: Slots) -> None:
         """Drops the copies of sessions on which nothing runs. The next request claims them from the store."""
-        self.revoke(slots)
+        self.holds.revoke(slots)
         self._release_rows(slots)
         self.answers.forget(slots)
         self._vacate(slots)
@@ -387,46 +365,9 @@ class SessionTable:
             if not self.resident[model]:
                 del self.resident[model]  # The entry would keep the version loaded.
 
-    def hold(self, slots: Slots, stream: Stream) -> None:
-        new = [slot for slot in slots.tolist() if slot not in stream.slots]
-        stream.slots.update(new)
-        self.held[new] += 1
-        for slot in new:
-            self._streams_of.setdefault(slot, []).append(stream)
-
-    def are_held_without_acks(self, slots: Slots) -> NDArray[np.bool_]:
-        """Which of these sessions are held only by streams that do not acknowledge, and so may not replay."""
-        holders = (self._streams_of.get(slot, ()) for slot in slots.tolist())
-        return np.array([bool(each) and not any(stream.acknowledges for stream in each) for each in holders], bool)
-
     def has_session_of(self, owner: str, model: ServedModel) -> bool:
         """Whether one is in memory. The store may have others."""
         return any(key.owner == owner for key in self.key[(self._model_id == model.id) & (self.epoch > 0)])
-
-    def release(self, stream: Stream, slots: Slots | None = None) -> None:
-        """Takes a stream off these sessions, or off all of its own."""
-        chosen = list(stream.slots if slots is None else stream.slots.intersection(slots.tolist()))
-        stream.slots.difference_update(chosen)
-        self.held[chosen] -= 1
-        for slot in chosen:
-            self._streams_of[slot].remove(stream)
-            if not self._streams_of[slot]:
-                del self._streams_of[slot]
-
-    def let_go(self, slots: Slots) -> set[Stream]:
-        """Takes every stream off these sessions."""
-        streams = set()
-        for slot in slots[self.held[slots] > 0].tolist():
-            for stream in self._streams_of.pop(slot):
-                stream.slots.remove(slot)
-                streams.add(stream)
-        self.held[slots] = 0
-        return streams
-
-    def revoke(self, slots: Slots) -> None:
-        for stream in self.let_go(slots):
-            stream.revoked = True
-            stream.end(SessionMoved.error())
 
     def _owners(self, slots: Slots) -> Counter[str]:
         return Counter(key.owner for key in self.key[slots].tolist())

@@ -19,12 +19,13 @@ from qlstm.sessions.catalog.versions import ServedModel
 from qlstm.sessions.durability import records
 from qlstm.sessions.durability.commits import Checkpoint, Save
 from qlstm.sessions.errors import SessionMoved, as_save_error
+from qlstm.sessions.holds import Stream
 from qlstm.sessions.jobs import NO_SLOTS, Upkeep
 from qlstm.sessions.limits import MIB
 from qlstm.sessions.messages import Flags, Integers
 from qlstm.sessions.queue import JobQueue
 from qlstm.sessions.store import StoreUnavailable
-from qlstm.sessions.table import SessionTable, Slots, Stream
+from qlstm.sessions.table import SessionTable, Slots
 
 T = TypeVar("T")
 
@@ -219,7 +220,7 @@ class Checkpoints:
         def let_go(table: SessionTable, slots: Slots) -> None:
             nonlocal stepped
             for stream in streams:
-                table.release(stream)
+                table.holds.release(stream)
             slots, is_open = table.resolve(to_save, model)
             stepped = slots[is_open & (table.saved[slots] < table.revision[slots])]
             # Even without new steps each record must be replaced, since it says that steps may have been lost.
@@ -268,7 +269,7 @@ class Checkpoints:
         try:
             slots, is_open = table.resolve(handles, model)
             slots = slots[is_open]
-            may_lose_steps = table.steps_lost[slots] | (table.held[slots] > 0) if ended else True
+            may_lose_steps = table.steps_lost[slots] | (table.holds.count[slots] > 0) if ended else True
             columns = (table.epoch[slots], table.generation[slots], table.revision[slots], table.step[slots])
             copies = records.of_sessions(table, model, slots, may_lose_steps, inline=True)
             return _Slice(places[is_open], Checkpoint(model, table.latest_revision, slots, *columns, copies))

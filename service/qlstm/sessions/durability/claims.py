@@ -117,9 +117,9 @@ class Claimer:
             table, job.rewinds = self._table, False
             slots = job.slots if job.tokens is None else job.slots[table.fits(job.slots, job.tokens)]
             if job.stream is not None:
-                table.release(job.stream, slots)
+                table.holds.release(job.stream, slots)
             else:  # A move takes back only the steps that a client will send again.
-                slots = slots[~table.are_held_without_acks(slots)]
+                slots = slots[~table.holds.are_held_without_acks(slots)]
             table.forget(slots)
 
     def _needs_verifying(self, job: Control) -> bool:

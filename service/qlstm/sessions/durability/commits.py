@@ -269,7 +269,7 @@ class Committer:
                 if saved:
                     table.note_saved(job.change.slots)
             if isinstance(job, Control) and job.stream is not None and job.held is not None:
-                table.hold(job.held, job.stream)
+                table.holds.hold(job.held, job.stream)
                 table.note_saved(job.held)
         except Exception as error:
             table.epoch[job.slots] = DOUBTED  # These copies may be half changed, and the store's are whole.
@@ -281,7 +281,7 @@ class Committer:
         """Applies a change whose `lost` sessions the store fenced out. Those are dropped before their next use."""
         table, slots = self._table, job.slots
         self._metrics.fenced.inc(int(lost.sum()))
-        table.revoke(slots[lost])
+        table.holds.revoke(slots[lost])
         if isinstance(job, Control):
             job.held = None
         if not self._apply(job, now, saved=True):

@@ -73,7 +73,7 @@ def of_change(table: SessionTable, change: Change, states: NDArray[np.uint8], no
     headers = _headers_of(table, change)
     headers["last_use"] = now
     headers["ttl"] = (change.ttl or table.default_ttl) if change.opens else table.ttl[slots]
-    headers["steps_lost"] = held or (table.held[slots] > 0) | change.steps_lost
+    headers["steps_lost"] = held or (table.holds.count[slots] > 0) | change.steps_lost
     inline, answers = None, None
     if output is not None and output.shape[1] == 1:
         headers["answer_steps"], inline = 1, Ragged(as_bytes(output), np.full(len(slots), model.output_bytes))

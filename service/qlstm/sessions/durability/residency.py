@@ -76,7 +76,7 @@ class Residency:
         table = self._table
         self._drop(self._turns.idle(np.flatnonzero(table.epoch == DOUBTED)))
         known = table.epoch > 0
-        droppable = known & (table.saved == table.revision) & (table.held == 0)
+        droppable = known & (table.saved == table.revision) & (table.holds.count == 0)
         # Sessions that other replicas have ended would fill the slots in the end.
         if (excess := int(np.count_nonzero(known)) - self._limits.max_sessions) > 0:
             self._drop(self._oldest(self._turns.idle(np.flatnonzero(droppable)), excess))
