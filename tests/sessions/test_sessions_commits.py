@@ -168,6 +168,23 @@ def test_a_session_that_is_used_while_its_expiry_commits_says_that_it_expired(pl
     play(scenario)
 
 
+def test_sessions_that_the_store_expires_first_are_gone_from_the_table_too(play):
+    """A session's time may come between the table's tidying and the store's."""
+
+    async def scenario(bench):
+        sessions = bench.sessions
+        for name in ("read", "opened"):
+            await sessions.create(key(name), "small", ttl=1)
+            sessions.table.last_use[sessions.table.slots[key(name)]] += 1000
+        await until(lambda: sessions.metrics.registry.get_sample_value("qlstm_sessions_expired_total") == 2)
+        _, opened = await bench.stream("opened", "new")
+        assert (opened.status.tolist(), opened.steps_lost.tolist()) == ([Status.OK, Status.OK], [True, False])
+        with pytest.raises(SessionExpired):
+            await sessions.describe(key("read"))
+
+    play(scenario)
+
+
 def test_readiness_follows_the_store_without_any_traffic(play, store):
     gate = Gate(store, "probe")
 

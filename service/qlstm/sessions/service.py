@@ -432,13 +432,19 @@ class Sessions:
             await self.queue.add(Upkeep(model, handles, partial(lifecycle.expire_all, model=model), requests=0))
 
     async def _tidy_store(self, versions: Collection[str]) -> None:
+        def note_expired(names: list[str] | StoreUnavailable) -> None:
+            if not isinstance(names, StoreUnavailable):
+                self.table.doubt(names)  # The store may have come to a session before the table did.
+                self.metrics.expired.inc(len(names))
+
         def recount(stored: dict[str, int] | StoreUnavailable) -> None:
             if not isinstance(stored, StoreUnavailable):
                 self.table.recount(stored)
 
         thread = self.loop.store_thread
         await asyncio.wrap_future(thread.ask(thread.check_health, lambda _: None))
-        await asyncio.wrap_future(thread.ask(partial(thread.sweep, versions), recount))
+        await asyncio.wrap_future(thread.ask(partial(thread.sweep, versions), note_expired))
+        await asyncio.wrap_future(thread.ask(thread.count, recount))
 
 
 def _named(step: int | None) -> int:

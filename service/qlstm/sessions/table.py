@@ -6,7 +6,7 @@ Only the engine's event loop writes to it.
 import os
 import time
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -353,6 +353,11 @@ class SessionTable:
         for slot in slots[self.row[slots] == PARKED].tolist():
             del self.parked[slot]
         self.row[slots] = FRESH_ROW
+
+    def doubt(self, stored_names: Iterable[str]) -> None:
+        """Notes that the store has ended these keys' epochs, so any copies here are dropped before their next use."""
+        found = (self.slots.get(Key(*name.partition("/")[::2])) for name in stored_names)
+        self.epoch[[slot for slot in found if slot is not None and self.epoch[slot]]] = DOUBTED
 
     def forget_doubted(self, slots: Slots) -> None:
         if np.count_nonzero(doubted := self.epoch[slots] == DOUBTED):

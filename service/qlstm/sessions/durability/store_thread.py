@@ -5,7 +5,6 @@ import time
 import uuid
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
@@ -109,10 +108,12 @@ class StoreThread:
         else:
             self._failure = self._refused_bytes = None
 
-    def sweep(self, versions: Collection[str]) -> dict[str, int]:
-        """Expires stored sessions, and counts each owner's others."""
-        with suppress(StoreUnavailable):  # A store that is full can still count.
-            self._metrics.expired.inc(len(self._call("sweep", partial(self._store.sweep, None, versions)).expired))
+    def sweep(self, versions: Collection[str]) -> list[str]:
+        """Expires stored sessions, and gives their keys."""
+        return self._call("sweep", partial(self._store.sweep, None, versions)).expired
+
+    def count(self) -> dict[str, int]:
+        """Counts each owner's sessions."""
         return dict(self._call("count", self._store.counts).owners)
 
     def _try_writing(self, size: int) -> None:
