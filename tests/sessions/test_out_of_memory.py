@@ -25,7 +25,7 @@ PLANNING = [
 
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
-    monkeypatch.setattr("qlstm.sessions.service.TIDY_SECONDS", 0.02)
+    monkeypatch.setattr("qlstm.sessions.tidying.TIDY_SECONDS", 0.02)
     monkeypatch.setattr("qlstm.sessions.durability.checkpoints._RETRY_SECONDS", 0.02)
 
 

@@ -24,7 +24,7 @@ FULL = StoreUnavailable("the disk is full")
 
 @pytest.fixture(autouse=True)
 def quick_tidying(monkeypatch):
-    monkeypatch.setattr("qlstm.sessions.service.TIDY_SECONDS", 0.02)
+    monkeypatch.setattr("qlstm.sessions.tidying.TIDY_SECONDS", 0.02)
 
 
 def is_ready(sessions):

@@ -31,6 +31,11 @@ class Key(NamedTuple):
     def stored_name(self) -> str:
         return f"{self.owner}/{self.id}"
 
+    @classmethod
+    def from_stored_name(cls, name: str) -> "Key":
+        owner, _, session_id = name.partition("/")
+        return cls(owner, session_id)
+
 
 class Operation(IntEnum):
     """What changed a session. The store keeps these numbers."""

@@ -5,11 +5,9 @@ Cancelling one only discards its answer. A call whose `token` is not its session
 """
 
 import asyncio
-import itertools
 import time
 from collections import ChainMap
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -24,11 +22,10 @@ from qlstm.sessions.catalog.versions import Catalog, ServedModel
 from qlstm.sessions.durability import listing
 from qlstm.sessions.durability.checkpoints import Checkpoints
 from qlstm.sessions.durability.claims import restore_model
-from qlstm.sessions.durability.commits import Save
 from qlstm.sessions.durability.snapshot import Snapshot
 from qlstm.sessions.errors import Unavailable, UnknownSession
 from qlstm.sessions.holds import Stream
-from qlstm.sessions.jobs import Allocate, Control, Infer, RowJob, Sender, Upkeep, own_memory
+from qlstm.sessions.jobs import Allocate, Control, Infer, RowJob, Sender, own_memory
 from qlstm.sessions.limits import Limits
 from qlstm.sessions.loop import Loop
 from qlstm.sessions.messages import (
@@ -52,12 +49,9 @@ from qlstm.sessions.moves import Moves
 from qlstm.sessions.queue import JobQueue
 from qlstm.sessions.store import Store, StoreUnavailable
 from qlstm.sessions.table import Change, SessionTable, Slots
+from qlstm.sessions.tidying import Tidier
 
 T = TypeVar("T")
-
-TIDY_SECONDS = 1
-_TIDIES_PER_RENEWAL = 60
-_HOLD_SECONDS = 3  # A version stays loaded this long after a worker got its id, since the worker may still name it.
 
 
 class Sessions:
@@ -68,7 +62,6 @@ class Sessions:
         self.metrics, self.table = Metrics(), SessionTable(limits, owners)
         self.workers: dict[int, Callable[..., None]] = {}  # Each sends a message to its worker.
         self.stop_deadline: float | None = None  # In monotonic time, once the server is stopping
-        self._held_models: dict[ServedModel, float] = {}  # Each stays loaded until this time.
         self._searches: dict[str, asyncio.Lock] = {}  # By owner
 
     async def __aenter__(self) -> "Sessions":
@@ -81,8 +74,9 @@ class Sessions:
         )
         self.calls = Calls(calls, self.table, self.queue, self.capacity, self.limits)
         self._moves = Moves(self.catalog, self.store, self.queue, self._find, self._restore)
-        await self._tidy_store(())
-        self._background = [asyncio.create_task(task) for task in (self._keep_tidy(), self._review_capacity())]
+        self._tidier = Tidier(self.table, self.queue, self.loop, self.catalog, self.metrics)
+        await self._tidier.tidy_store()
+        self._background = [asyncio.create_task(task) for task in (self._tidier.run(), self._review_capacity())]
         self.queue.refusal = None
         return self
 
@@ -149,7 +143,7 @@ class Sessions:
     def describe(self, key: Key, token: int = ANY_TOKEN) -> asyncio.Future[SessionInfo]:
         def perform(table: SessionTable, slots: Slots) -> tuple[SessionInfo, None]:
             info = lifecycle.describe(table, slots, token)
-            self._hold(table.model[slots[0]])
+            self._tidier.keep_loaded(table.model[slots[0]])
             return info, None
 
         return self.control([key], perform, token)
@@ -203,7 +197,8 @@ class Sessions:
 
     async def find_model(self, name: str, version: str | None = None, owner: str | None = None) -> int:
         """The id of the current version, or of one that `owner` has a session of. Without an owner, any loaded one."""
-        return self._hold(self.catalog.find(name, version) if owner is None else await self._find(name, version, owner))
+        model = self.catalog.find(name, version) if owner is None else await self._find(name, version, owner)
+        return self._tidier.keep_loaded(model)
 
     async def await_moves(self, owner: str, name: str) -> None:
         """A gateway whose stream a move has ended waits here, so that it does not find its sessions half moved."""
@@ -221,7 +216,7 @@ class Sessions:
 
     async def stored_model(self, name: str, version: str) -> int:
         """Loads a version from the store. `name` must come from a stored record, since each name costs a pool."""
-        return self._hold(await self._restore(name, version) or self.catalog.find(name, version))
+        return self._tidier.keep_loaded(await self._restore(name, version) or self.catalog.find(name, version))
 
     async def _restore(self, name: str, version: str) -> ServedModel | None:
         served = self.catalog.loaded(name, version)
@@ -234,10 +229,6 @@ class Sessions:
         if (model := self.catalog.by_id.get(model_id)) is None:
             raise Unavailable("the model was replaced while this request was read; try again")
         return model
-
-    def _hold(self, model: ServedModel) -> int:
-        self._held_models[model] = time.monotonic() + _HOLD_SECONDS
-        return model.id
 
     # Streams
 
@@ -406,45 +397,6 @@ class Sessions:
         while True:
             await asyncio.sleep(REVIEW_SECONDS / 3)
             self.capacity.review()
-
-    async def _keep_tidy(self) -> None:
-        for count in itertools.count():
-            self._renew_holds()
-            await asyncio.sleep(TIDY_SECONDS)
-            # The store keeps the bundles of loaded versions, since a closed session's last request may be repeated.
-            versions = () if count % _TIDIES_PER_RENEWAL else self.catalog.loaded_versions
-            with suppress(QlstmError):  # Each is logged where it arises.
-                await self._tidy_table()
-            await self._tidy_store(versions)
-            with suppress(QlstmError):
-                if self.loop.committer.failed_checkpoints:
-                    await self.queue.add(Save(self.loop.committer.failed_checkpoints, requests=0))
-
-    def _renew_holds(self) -> None:
-        """The current versions are always held, since workers name them without asking."""
-        self._held_models = {model: until for model, until in self._held_models.items() if until > time.monotonic()}
-        for model in self.catalog.current.values():
-            self._hold(model)
-
-    async def _tidy_table(self) -> None:
-        self.loop.call(self.table.answers.settle)
-        for model, handles in self.loop.call(self.loop.residency.tidy).items():
-            await self.queue.add(Upkeep(model, handles, partial(lifecycle.expire_all, model=model), requests=0))
-
-    async def _tidy_store(self, versions: Collection[str]) -> None:
-        def note_expired(names: list[str] | StoreUnavailable) -> None:
-            if not isinstance(names, StoreUnavailable):
-                self.table.doubt(names)  # The store may have come to a session before the table did.
-                self.metrics.expired.inc(len(names))
-
-        def recount(stored: dict[str, int] | StoreUnavailable) -> None:
-            if not isinstance(stored, StoreUnavailable):
-                self.table.recount(stored)
-
-        thread = self.loop.store_thread
-        await asyncio.wrap_future(thread.ask(thread.check_health, lambda _: None))
-        await asyncio.wrap_future(thread.ask(partial(thread.sweep, versions), note_expired))
-        await asyncio.wrap_future(thread.ask(thread.count, recount))
 
 
 def _named(step: int | None) -> int:

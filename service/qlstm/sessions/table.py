@@ -355,8 +355,8 @@ class SessionTable:
         self.row[slots] = FRESH_ROW
 
     def doubt(self, stored_names: Iterable[str]) -> None:
-        """Notes that the store has ended these keys' epochs, so any copies here are dropped before their next use."""
-        found = (self.slots.get(Key(*name.partition("/")[::2])) for name in stored_names)
+        """Marks any copies of these sessions as stale, so that they are dropped before their next use."""
+        found = (self.slots.get(Key.from_stored_name(name)) for name in stored_names)
         self.epoch[[slot for slot in found if slot is not None and self.epoch[slot]]] = DOUBTED
 
     def forget_doubted(self, slots: Slots) -> None:
