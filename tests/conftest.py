@@ -8,6 +8,10 @@ from selection import NO_SHARED
 
 pytest_plugins = ["selection", "pytester"]
 
+# Without this, a helper's failed assertion shows no values.
+_HELPERS = {path.stem for path in (Path(__file__).parent / "support").glob("*.py")}
+pytest.register_assert_rewrite(*_HELPERS - {"selection"})
+
 # Each core has a test worker already. NumPy's threads would spin against the other one, for many times the work itself.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Servers keep to each model's first variants, so no test waits for the others or depends on when they are built.
