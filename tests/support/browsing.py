@@ -28,6 +28,8 @@ BROWSER_FLAGS = [
     *("--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"),
 ]
 NO_BACK_CACHE = ["--disable-back-forward-cache"]  # Playwright passes it, but people's browsers keep that cache.
+# Chromium names a failed request by how far it had come when a test cut the network or killed the server.
+CUTS = "INTERNET|CONNECTION|SOCKET_NOT_CONNECTED|EMPTY_RESPONSE|CONTENT_LENGTH_MISMATCH|INCOMPLETE_CHUNKED_ENCODING"
 DROP = """([name, bytes]) => {
     const dataTransfer = new DataTransfer();
     dataTransfer.items.add(new File([new Uint8Array(bytes)], name));
@@ -63,9 +65,7 @@ def visit(browser, server):
         page.on("request", lambda request: urls.append(request.url))
         page.goto(server.url)
         yield page
-    expected = re.compile(
-        r"Failed to load resource: .*(status of (401|404|422|503)|ERR_(CONNECTION|INTERNET))|Canvas2D: Multiple"
-    )
+    expected = re.compile(rf"Failed to load resource: .*(status of (401|404|422|503)|ERR_({CUTS}))|Canvas2D: Multiple")
     assert [problem for problem in problems if not expected.match(problem)] == []
     assert [url for url in urls if not url.startswith(server.url + "/") or KEY in url] == []
 
