@@ -1,17 +1,29 @@
 // How a kernel sees its batch.
 
 #ifndef LINKED
-#define LINKED 0  // it is a function of chain.cl, whose one group runs it on a batch of that group's own
+#define LINKED 0  // it is a function of a chain
 #endif
 
 // BATCH_ARGUMENTS come first in every layer's kernel. `rows` holds each session's source row, then each one's target.
 #if LINKED
+#ifdef TEAM_GROUPS  // team_chain.cl's groups stand for TEAM_GROUPS by TEAM_ROWS, and equal layers call one function.
+#define KERNEL static __attribute__((noinline)) void
+#define ROWS_SPACE global
+#define GROUP_INDEX ((int)get_group_id(0) / TEAM_ROWS)
+#define GROUP_ROW ((int)get_group_id(0) % TEAM_ROWS)
+#define GROUP_COUNT TEAM_GROUPS
+#else  // Each of chain.cl's groups runs it alone, on a batch of that group's own.
 #define KERNEL INLINE void
-#define BATCH_ARGUMENTS                                                                                            \
-    const batch_shape batch, global const uchar *input_buffer, global uchar *output_buffer, local const int *rows, \
-        global uchar *flag_buffer, global uchar *pool, global uchar *team_memory, local uchar *chain_workspace
-#define RESTRICT
+#define ROWS_SPACE local
 #define GROUP_INDEX 0
+#define GROUP_ROW 0
+#define GROUP_COUNT 1
+#endif
+#define BATCH_ARGUMENTS                                                                                         \
+    const batch_shape batch, global const uchar *input_buffer, global uchar *output_buffer,                     \
+        ROWS_SPACE const int *rows, global uchar *flag_buffer, global uchar *pool, global uchar *team_memory, \
+        local uchar *chain_workspace
+#define RESTRICT
 #define LOCAL_ARRAY(type, name, count) local type *name = (local type *)chain_workspace
 #define FOUND_STALL() false
 #else
@@ -22,6 +34,7 @@
         global const int *restrict rows, global uchar *flag_buffer, global uchar *pool, global uchar *team_memory
 #define RESTRICT restrict
 #define GROUP_INDEX ((int)get_group_id(0))
+#define GROUP_ROW ((int)get_group_id(1))
 #define LOCAL_ARRAY(type, name, count) local type name[count] __attribute__((aligned(64)))
 #define FOUND_STALL() found_stall(team_memory, FLAGS)
 #endif
@@ -58,9 +71,10 @@
 #elif LINKED
 // The chain's group takes ITEMS_AT_ONCE, each with GROUP_SIZE work-items. Those without an item repeat the last.
 #define OWN_ITEM ((uint)get_local_id(0) / GROUP_SIZE)
-#define EACH_ITEM(index, count)                                                         \
-    for (uint first_item = 0, index = min(OWN_ITEM, (count) - 1); first_item < (count); \
-         first_item += ITEMS_AT_ONCE, index = min(first_item + OWN_ITEM, (count) - 1))
+#define EACH_ITEM(index, count)                                                                           \
+    for (uint first_item = GROUP_INDEX * ITEMS_AT_ONCE, index = min(first_item + OWN_ITEM, (count) - 1); \
+         first_item < (count);                                                                            \
+         first_item += GROUP_COUNT * ITEMS_AT_ONCE, index = min(first_item + OWN_ITEM, (count) - 1))
 #else
 #define EACH_ITEM(index, count) for (uint index = get_group_id(0); index < (count); index += get_num_groups(0))
 #endif

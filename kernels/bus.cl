@@ -4,11 +4,19 @@
 #define USES_BUS 0  // the device is an NVIDIA GPU, and has the modes below
 #endif
 
+// Asks for 128 bytes to be brought into the device's cache.
+INLINE void prefetch_line(global const void *at) {
+#if USES_BUS
+    __asm__ __volatile__("prefetch.global.L2 [%0];" ::"l"(at));
+#endif
+}
+
 #if USES_BUS && !LINKED
 
 #define GROUPS_SERVED COUNTER(team_memory, 0)
 #define GROUPS_RELAYED COUNTER(team_memory, 1)
 #define GROUPS_ENDED COUNTER(team_memory, 2)
+#define ALL_GROUPS ((uint)(get_num_groups(0) * get_num_groups(1)))
 #define MOST_LOOKS (1 << 12)
 #define FENCE(scope) __asm__ __volatile__("fence.acq_rel." #scope ";" ::: "memory")
 
@@ -32,10 +40,11 @@
 INLINE global const uchar *relay(global const uchar *upload, const uint bytes, global uchar *team_memory,
                                  local int *arrived) {
     global uint4 *copy = (global uint4 *)(team_memory + RELAY_START);
-    const uint pieces = DIVIDE_UP(bytes, 16), copiers = min(DIVIDE_UP(pieces, GROUP_SIZE), (uint)get_num_groups(0));
-    if (get_group_id(0) < copiers) {
+    const uint pieces = DIVIDE_UP(bytes, 16), copiers = min(DIVIDE_UP(pieces, GROUP_SIZE), ALL_GROUPS);
+    const uint group = get_group_id(1) * get_num_groups(0) + get_group_id(0);
+    if (group < copiers) {
 #pragma unroll 4
-        for (uint k = get_global_id(0); k < pieces; k += copiers * GROUP_SIZE)
+        for (uint k = group * GROUP_SIZE + get_local_id(0); k < pieces; k += copiers * GROUP_SIZE)
             copy[k] = ((global const uint4 *)upload)[k];
         barrier(CLK_GLOBAL_MEM_FENCE);
         if (get_local_id(0) == 0) {
@@ -61,17 +70,17 @@ INLINE global const uchar *relay(global const uchar *upload, const uint bytes, g
     }
 
 // MARKS_END: the last group sets the byte before the output, which the host sees sooner than the driver's event.
-#define MARK_END()                                                                       \
-    if (batch.modes & MARKS_END) {                                                       \
-        barrier(CLK_GLOBAL_MEM_FENCE);                                                   \
-        if (get_local_id(0) == 0) {                                                      \
-            FENCE(gpu);                                                                  \
-            if (atomic_inc(GROUPS_ENDED) + 1 == get_num_groups(0) * get_num_groups(1)) { \
-                *GROUPS_RELAYED = *GROUPS_ENDED = 0;                                     \
-                FENCE(sys);                                                              \
-                BATCH_OUTPUT(volatile uchar)[-1] = 1;                                    \
-            }                                                                            \
-        }                                                                                \
+#define MARK_END()                                            \
+    if (batch.modes & MARKS_END) {                            \
+        barrier(CLK_GLOBAL_MEM_FENCE);                        \
+        if (get_local_id(0) == 0) {                           \
+            FENCE(gpu);                                       \
+            if (atomic_inc(GROUPS_ENDED) + 1 == ALL_GROUPS) { \
+                *GROUPS_RELAYED = *GROUPS_ENDED = 0;          \
+                FENCE(sys);                                   \
+                BATCH_OUTPUT(volatile uchar)[-1] = 1;         \
+            }                                                 \
+        }                                                     \
     }
 
 #else

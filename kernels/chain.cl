@@ -12,10 +12,6 @@
 #define THE_INPUT IN_ARENA(INPUT_PLACE)
 #define THE_OUTPUT (BATCH_OUTPUT(uchar) + first_step * (batch.modes & NARROW_OUTPUT ? OUTPUT_BYTES / 2 : OUTPUT_BYTES))
 #define IN_ARENA(place) (own_arena + (size_t)(place) * sessions * batch.steps)
-#define MODES_THE_INPUT (batch.modes & NARROW_INPUT)
-#define MODES_THE_OUTPUT (batch.modes & NARROW_OUTPUT)
-#define MODES_IN_ARENA(place) 0
-#define CONSTANTS(offset) ((global const void *)(constants + (offset)))
 #define NEXT_LINK barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
 
 // Wide loads cross a bus best. The last may reach into the padding behind the input.

@@ -24,7 +24,7 @@ typedef struct {
 // bus.cl explains the others.
 enum { NARROW_INPUT = 1, NARROW_OUTPUT = 2, STREAMED_INPUT = 4, RELAYED_INPUT = 8, MARKS_END = 16 };
 
-// Flags tell the host that a team stalled (team.cl), or that a session met NaN or infinity and must not be committed.
+// Flags tell the host that a team stalled (waiting.cl), or that a session met NaN or infinity and must not commit.
 #define FLAGS (flag_buffer + batch.flag_offset)
 #define STALL_FLAG 0
 
@@ -38,10 +38,10 @@ typedef struct {
 #define SCRATCH_ROW(arena, windows, row) ((arena) + (size_t)SCRATCH_PLACE * (windows) + (size_t)(row) * SCRATCH_BYTES)
 
 // Team memory starts with a mark that stays set after a stall. A kernel that finds it set must store no state.
-// Then come bus.cl's counters and relayed input, and team.cl's mailboxes.
+// Then come the counters of groups, bus.cl's relayed input, and team.cl's mailboxes.
 #define STALL_MARK(memory) (*(volatile global uchar *)(memory))
 #define COUNTER(memory, index) ((volatile global uint *)((memory) + 128 * (1 + (index))))
-#define RELAY_START 512
+#define RELAY_START 1024
 #define MAILBOX_START (RELAY_START + (512 << 10))
 
 INLINE bool found_stall(global uchar *team_memory, global uchar *flags) {

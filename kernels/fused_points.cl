@@ -45,6 +45,32 @@ INLINE uint place_in_group(void) {
         const int a = point / (B * C * D), b = point / (C * D) % B, c = point / D % C, d = point % D; \
         statement;                                                                                    \
     }
+
+// Several stages in one loop. A work-item first LOADS the operands of a few points, since the compiler would not move a
+// load past a store. The STEPS then pass each RESULT on in a register.
+#define BURST_POINTS (UNROLL ? 4 : 1)
+#define EACH_MERGED_POINT(A, B, C, D, loads, results, LOADS, STEPS)                                           \
+    ROLLED for (uint first = place_in_group(); first < A * B * C * D; first += BURST_POINTS * GROUP_SIZE) {   \
+        float loaded[BURST_POINTS][loads + 1], own_results[results];                                          \
+        EACH(computing, 2)                                                                                    \
+            EACH(turn, BURST_POINTS) {                                                                        \
+                if (turn * GROUP_SIZE >= A * B * C * D) continue;                                             \
+                const uint wanted = first + turn * GROUP_SIZE;                                                \
+                const uint point = turn == 0 ? wanted : min(wanted, (uint)(A * B * C * D - 1));               \
+                const int a = point / (B * C * D), b = point / (C * D) % B, c = point / D % C, d = point % D; \
+                if (!computing) {                                                                             \
+                    LOADS;                                                                                    \
+                } else if (wanted == point) {                                                                 \
+                    STEPS;                                                                                    \
+                }                                                                                             \
+            }                                                                                                 \
+    }
+#define LOADED(index) loaded[turn][index]
+#define RESULT(index) own_results[index]
+#define SET(name, x) name = (x)
+#define THEN(first, second) \
+    first;                  \
+    second
 #endif
 
 // The element of a vector that belongs to the point. A box that needs a table has only the axis d.

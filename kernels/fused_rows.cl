@@ -2,7 +2,8 @@
 // Their sizes are constants once they are inlined. On a CPU a value is LANES channels, and a load may reach past the
 // last channel, since the host pads the work memory and the constants. Those lanes are never stored.
 
-#define POSITIONS (LANES == 1 ? 1 : 4)  // that a convolution sums at once, since each addition waits for the last
+// A convolution sums up to this many positions at once. They share each load of a weight, and hide each other's waits.
+#define POSITIONS (LANES == 1 ? 8 : 4)
 
 // A sum's loads of weights start together in runs, and wait for the memory once.
 #ifdef DEEP_LOADS  // the group may be alone on its compute unit, with no other work to fill the wait
@@ -44,11 +45,16 @@ INLINE void store_channels(const floats x, SHARED float *row, const int first, c
 
 // From [row, y, x, group, channel] to [row, height, width, group, output]; `weights` is [tap y, tap x, channel, group,
 // output]. The steps and gaps are distances in the input. A `depthwise` one has one group and an input per output.
+// Each load takes a `run` of 1 or 4 channels.
 INLINE void convolve(SHARED float *to, SHARED const float *from, global const float *weights, global const float *bias,
                      const int activation, const int rows, const int height, const int width, const int groups,
                      const int outputs, const int row_step, const int y_step, const int x_step, const int y_taps,
-                     const int x_taps, const int channels, const int y_gap, const int x_gap, const bool depthwise) {
-    const int count = rows * height * width, tiles = DIVIDE_UP(outputs, LANES), at_once = min(POSITIONS, count);
+                     const int x_taps, const int channels, const int y_gap, const int x_gap, const bool depthwise,
+                     const int run) {
+    const int count = rows * height * width, tiles = DIVIDE_UP(outputs, LANES);
+    // Each of a GPU's work-items must still get a task.
+    const int spare = LANES == 1 ? count * groups * tiles / GROUP_SIZE : count;
+    const int at_once = max(min(spare, min(POSITIONS, count)), 1);
     ROLLED EACH_TASK(task, DIVIDE_UP(count, at_once) * groups * tiles) {
         const int first = (uint)task % tiles * LANES, group = (uint)task / tiles % groups;
         const int channel = group * outputs + first;
@@ -64,15 +70,21 @@ INLINE void convolve(SHARED float *to, SHARED const float *from, global const fl
         }
         ROLLED for (int y = 0; y < y_taps; ++y)
             ROLLED for (int x = 0; x < x_taps; ++x)
-                IN_RUNS for (int k = 0; k < channels; ++k) {
-                    const int tap = (y * x_taps + x) * channels + k;
-                    const floats factor = LOAD(weights + tap * groups * outputs + channel);
+                IN_RUNS for (int k = 0; k < channels; k += run) {
+                    global const float *tap = weights + ((y * x_taps + x) * channels + k) * groups * outputs + channel;
+                    floats factors[4];
+                    EACH(index, 4) if (index < run) factors[index] = LOAD(tap + index * groups * outputs);
                     EACH(p, POSITIONS) {
                         SHARED const float *input = from + starts[p] + y * y_gap + x * x_gap + k;
-                        if (depthwise)
-                            totals[p] += factor * LOAD(input);
-                        else
-                            totals[p] += factor * *input;
+                        if (run == 4) {
+                            const float4 four = *(SHARED const float4 *)input;
+                            totals[p] = totals[p] + factors[0] * four.x + factors[1] * four.y + factors[2] * four.z +
+                                        factors[3] * four.w;
+                        } else if (depthwise) {
+                            totals[p] += factors[0] * LOAD(input);
+                        } else {
+                            totals[p] += factors[0] * *input;
+                        }
                     }
                 }
         EACH(p, POSITIONS) {

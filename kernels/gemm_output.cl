@@ -3,8 +3,11 @@
 #ifndef CHECK_FINITE
 #define CHECK_FINITE FLOATING
 #endif
+#ifndef THEN_APPLY
+#define THEN_APPLY(x) (x)  // the operators that follow the layer, whose result is never the model's output
+#endif
 
-#define TILES DIVIDE_UP(OUTPUTS, TILE_CHANNELS)
+#define TILES TILES_FOR(OUTPUTS)
 
 // The arrays in `channels`, each with one value for every output: where the sums start, and two for the output stage.
 // An integer stage's offset follows them.
@@ -31,12 +34,13 @@ INLINE void finish_tile(const batch_shape batch, global uchar *output_buffer, gl
         const int index = first + SLOT_SESSION(slot);
         if (index >= ALL_WINDOWS) continue;
         sums values[PLANES];
+        bool finite = true;
         EACH(plane, PLANES) {
             values[plane] = output_stage(total[plane][slot], factor[plane], term[plane], offset);
-#if CHECK_FINITE
-            if (!ALL_FINITE(values[plane])) REPORT_FAULT(index / (batch.steps * WINDOWS), index / WINDOWS % batch.steps);
-#endif
+            finite &= ALL_FINITE(values[plane]);
+            values[plane] = THEN_APPLY(values[plane]);
         }
+        if (CHECK_FINITE && !finite) REPORT_FAULT(index / (batch.steps * WINDOWS), index / WINDOWS % batch.steps);
         // A product that checks nothing is never the model's last.
         store_output_planes(batch, output_buffer, index, tile, values, CHECK_FINITE);
     }

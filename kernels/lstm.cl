@@ -296,13 +296,15 @@ KERNEL lstm(BATCH_ARGUMENTS, global const weight *RESTRICT weights, global const
         SYNC();
 
 #if PROJECTION || SEQUENCE
-        exchange(&team, hidden, WORDS(HIDDEN_STRIDE), WORDS(MEMBER_TILES * TILE_ROWS), WORDS(TILES * TILE_ROWS));
+        exchange(&team, hidden, WORDS(HIDDEN_STRIDE), WORDS(MEMBER_TILES * TILE_ROWS), WORDS(TILES * TILE_ROWS),
+                 SEQUENCE || MEMBER * MEMBER_PROJECTION_TILES < PROJECTION_TILES);
 #endif
 #if PROJECTION
         project(own.projection, channels, tables, hidden, state, (SHARED sums *)parts);
         SYNC();
 #if SEQUENCE
-        exchange(&team, state, WORDS(STATE_STRIDE), WORDS(MEMBER_OUTPUTS), WORDS(PROJECTION_TILES * TILE_CHANNELS));
+        exchange(&team, state, WORDS(STATE_STRIDE), WORDS(MEMBER_OUTPUTS), WORDS(PROJECTION_TILES * TILE_CHANNELS),
+                 true);
 #endif
 #else
         SHARED operand *old_state = state;

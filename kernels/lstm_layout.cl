@@ -37,9 +37,9 @@ enum { INPUT_BIAS, RECURRENT_BIAS, PEEPHOLE_WEIGHT, NORM_WEIGHT, NORM_BIAS, PROJ
 
 #define GROUP_SESSIONS (BLOCKS * BLOCK)
 #define GROUP_INPUT_BYTES (GROUP_SESSIONS * INPUTS * sizeof(signal))
-#define TILES DIVIDE_UP(CELLS, TILE_ROWS)
+#define TILES TILES_FOR(PLANES * CELLS)
 #define CHANNELS (TILES * TILE_CHANNELS)
-#define PROJECTION_TILES DIVIDE_UP(OUTPUTS, TILE_CHANNELS)
+#define PROJECTION_TILES TILES_FOR(OUTPUTS)
 
 // Each member of a team has a run of tiles. A unit is one tile times one block, and warps take units in turn.
 #define MEMBER_TILES DIVIDE_UP(TILES, TEAM)

@@ -64,7 +64,7 @@ INLINE void measure_gates(__private team_link *team, SHARED norm_workspace *norm
         }
 #if TEAM > 1
         SYNC();
-        exchange(team, norm->members, TEAM * MEMBER_WORDS, MEMBER_WORDS, TEAM * MEMBER_WORDS);
+        exchange(team, norm->members, TEAM * MEMBER_WORDS, MEMBER_WORDS, TEAM * MEMBER_WORDS, true);
 #endif
         EACH_GATE_OF_SESSION(index) {
             const int session = index / PLANES, gate = index % PLANES;

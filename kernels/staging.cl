@@ -66,17 +66,20 @@ INLINE bool unstage_row(global void *to, const int first, SHARED const operand *
     return finite;
 }
 
+// Starts to copy 16 bytes.
+INLINE void start_copy(local void *to, global const void *from) {
+#if ASYNC_COPIES
+    __asm__ __volatile__("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"((uint)(size_t)to), "l"(from));
+#else
+    *(local uint4 *)to = *(global const uint4 *)from;
+#endif
+}
+
 #if RESIDENT
-// Starts to copy weights. They are there for every work-item after finish_weight_copies and a barrier.
+// The weights are there for every work-item after finish_weight_copies and a barrier.
 INLINE void start_weight_copy(local weight *to, global const weight *from, const int count) {
     const int piece = 16 / sizeof(weight);
-    for (int k = get_local_id(0) * piece; k < count; k += GROUP_SIZE * piece) {
-#if ASYNC_COPIES
-        __asm__ __volatile__("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"((uint)(size_t)(to + k)), "l"(from + k));
-#else
-        *(local uint4 *)(to + k) = *(global const uint4 *)(from + k);
-#endif
-    }
+    for (int k = get_local_id(0) * piece; k < count; k += GROUP_SIZE * piece) start_copy(to + k, from + k);
 }
 
 INLINE void finish_weight_copies(void) {

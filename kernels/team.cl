@@ -1,18 +1,13 @@
 // A team of groups shares the cells of the same sessions, and its members swap results through global memory.
 //
 // Each word travels with a tag that is new for every exchange, in one 64-bit store, so a reader needs no fence: a word
-// with the right tag is the right word. OpenCL does not promise that a team's groups run at the same time, so the wait
-// is bounded. A group that gives up marks the pipeline as stalled; from then on no kernel stores state, and the host
-// runs the batches again without teams.
+// with the right tag is the right word.
 
 #ifndef TEAM
 #define TEAM 1  // groups in a team
 #endif
 #ifndef MAILBOX_WORDS
 #define MAILBOX_WORDS 0  // the most that a team swaps at once; 0 if it has nothing to swap
-#endif
-#ifndef PATIENCE
-#define PATIENCE (1 << 18)  // looks at a mailbox before giving up: about a tenth of a second on a GPU
 #endif
 #ifndef FORGIVEN
 #define FORGIVEN 0  // if set, looks add up over the exchanges, less this many for each
@@ -34,8 +29,9 @@ typedef struct {
 } team_link;
 
 // Each session has a row of `words` in every member's `rows`, of which a member has computed its own `share`.
-// Afterwards every member has whole rows. Every work-item must call it, after a barrier.
-INLINE void exchange(__private team_link *link, SHARED void *rows, const int stride, const int share, const int words) {
+// Afterwards every member that `listens` has whole rows. Every work-item must call it, after a barrier.
+INLINE void exchange(__private team_link *link, SHARED void *rows, const int stride, const int share, const int words,
+                     const bool listens) {
 #if MAILBOX_WORDS > 0
     SHARED uint *all = (SHARED uint *)rows;
     const uint tag = ++link->tag;
@@ -47,7 +43,7 @@ INLINE void exchange(__private team_link *link, SHARED void *rows, const int str
     }
     SYNC();  // work-items that take turns on one thread must all have posted before any waits
 
-    const int count = link->places * words;
+    const int count = listens ? link->places * words : 0;
     link->looks = FORGIVEN ? max(link->looks - FORGIVEN, 0) : 0;
     for (int first = get_local_id(0); first < count; first += BURST * GROUP_SIZE) {
         ulong mail[BURST];
@@ -58,11 +54,7 @@ INLINE void exchange(__private team_link *link, SHARED void *rows, const int str
                 mail[turn] = index < count ? mailbox[index] : upsample(tag, 0u);
             }
             EACH(turn, BURST) arrived &= (uint)(mail[turn] >> 32) == tag;
-            if (arrived) break;
-            if (++link->looks % 64 == 0 && (link->looks >= PATIENCE || STALL_MARK(link->memory))) {
-                STALL_MARK(link->memory) = link->flags[STALL_FLAG] = 1;
-                break;
-            }
+            if (arrived || !keeps_waiting(link->memory, link->flags, ++link->looks)) break;
         }
         EACH(turn, BURST) {
             const int index = first + turn * GROUP_SIZE;

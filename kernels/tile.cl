@@ -19,12 +19,20 @@
 #if LANES == 1
 
 #define WARP_SIZE 32
-#define TILE_ROWS 8
-#define BLOCK (4 * SLOTS)
 #define LANE ((int)get_local_id(0) % WARP_SIZE)
 #define WARP ((int)get_local_id(0) / WARP_SIZE)
+#ifdef GROUP_CHANNELS  // In a wide product, a work-item has many tiles of one row, for a few sessions.
+#define TILE_ROWS 1
+#define BLOCK (8 * SLOTS)
+#define TILE_ROW 0
+#define SLOT_SESSION(slot) (8 * (slot) + LANE / 4)
+#else
+#define TILE_ROWS 8
+#define BLOCK (4 * SLOTS)
 #define TILE_ROW (LANE / 4)
 #define SLOT_SESSION(slot) (4 * (slot) + LANE % 4)
+#endif
+#define PADDED_ROWS 8
 #define TILE_CHANNEL(plane) (PLANES * TILE_ROW + (plane))
 #define LANE_INDEX 0
 
@@ -43,6 +51,7 @@
 
 #define WARP_SIZE 1
 #define TILE_ROWS LANES
+#define PADDED_ROWS LANES
 #define BLOCK SLOTS
 #define LANE 0
 #define WARP 0
@@ -69,6 +78,8 @@
 #endif
 
 #define TILE_CHANNELS (PLANES * TILE_ROWS)
+// The host pads each array of channels to PADDED_ROWS of each plane.
+#define TILES_FOR(channels) (ROUND_UP(channels, PLANES * PADDED_ROWS) / TILE_CHANNELS)
 #define WARPS (GROUP_SIZE / WARP_SIZE)
 
 typedef VECTOR(int) ints;

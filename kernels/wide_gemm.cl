@@ -1,12 +1,14 @@
 // What gemm.cl computes, for a large matrix and many steps.
 
-KERNEL wide_gemm(BATCH_ARGUMENTS, global const weight *RESTRICT weights, global const NUMBER *RESTRICT channels,
-                 global const operand *RESTRICT operands) {
+KERNEL wide_gemm(BATCH_ARGUMENTS, global const uint4 *RESTRICT weights, global const NUMBER *RESTRICT channels) {
     if (batch.sessions == 0) return;
-    const int first = FIRST_ROW(ALL_WINDOWS), tile = FIRST_TILE(TILES);
-    sums total[WARP_TILES][PLANES][SLOTS];
-    EACH_TILE(own) start_tile(total[own], channels, tile + own);
-    multiply_wide(total, weights + (size_t)tile * DEPTH * TILE_CHANNELS, OPERAND(first, 0), DEPTH);
-    EACH_TILE(own) finish_tile(batch, output_buffer, flag_buffer, pool, channels, total[own], tile + own, first);
+    START_WIDE(weights);
+    wide_sums total;
+    EACH_TILE(own) start_tile(total[own], channels, NEAREST_TILE(own, TILES));
+    multiply_input(total, held, weights, batch, input_buffer);
+    EACH_TILE(own) {
+        if (TILE_EXISTS(own, TILES))
+            finish_tile(batch, output_buffer, flag_buffer, pool, channels, total[own], OWN_TILE(own), FIRST_ROW);
+    }
     MARK_END();
 }

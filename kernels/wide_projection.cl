@@ -1,27 +1,36 @@
 // The projection that follows wide_gates.cl. Its result is both the layer's output and its state.
 
-KERNEL wide_projection(BATCH_ARGUMENTS, global const weight *RESTRICT weights, global const NUMBER *RESTRICT channels,
-                       global const short *RESTRICT tables, global const operand *RESTRICT operands) {
+KERNEL wide_projection(BATCH_ARGUMENTS, global const uint4 *RESTRICT weights, global const NUMBER *RESTRICT channels,
+                       global const short *RESTRICT tables) {
     if (batch.sessions == 0 || FOUND_STALL()) return;
-    const int first = FIRST_ROW((int)batch.sessions), tile = FIRST_TILE(PROJECTION_TILES);
-    sums total[WARP_TILES][PLANES][SLOTS];
-    EACH_TILE(own) start_sums(total[own], channels, PROJECTION_BIAS, tile + own);
-    multiply_wide(total, weights + PROJECTION_START + (size_t)tile * PROJECTION_TILE,
-                  OPERAND(first, INPUT_DEPTH + STATE_DEPTH), HIDDEN_DEPTH);
+    START_WIDE(weights);
+    wide_row hidden[SLOTS];
     global uchar *targets[SLOTS];
-    EACH(slot, SLOTS) targets[slot] = TARGET_STATE(SLOT_ROW(slot));
-    EACH_TILE(own) finish_sums(total[own], channels, PROJECTION_BIAS, tile + own);
-    EACH(slot, SLOTS)
-        EACH_TILE(own) {
+    EACH(slot, SLOTS) {
+        const int session = SLOT_ROW(slot, batch.sessions);
+        hidden[slot] = (wide_row){BATCH_INPUT(uchar) + session * sizeof(operand) * HIDDEN_DEPTH, 0, TILES};
+        targets[slot] = TARGET_STATE(session);
+    }
+    wide_sums total;
+    EACH_TILE(own) start_sums(total[own], channels, PROJECTION_BIAS, NEAREST_TILE(own, PROJECTION_TILES));
+    // The last piece may reach past the cells that were written, but only where integers meet weights of zero.
+    multiply_wide(total, held, weights, 0, ALL_STAGES, hidden, sizeof(operand), HIDDEN_DEPTH);
+
+    uint faults = 0;
+    EACH_TILE(own) {
+        if (!TILE_EXISTS(own, PROJECTION_TILES)) continue;
+        finish_sums(total[own], channels, PROJECTION_BIAS, OWN_TILE(own));
+        EACH(slot, SLOTS) {
             sums values[PLANES];
-            bool finite = true;
             EACH(plane, PLANES) {
                 values[plane] = projected_state(tables, total[own][plane][slot]);
-                finite &= ALL_FINITE(values[plane]);
+                faults |= !ALL_FINITE(values[plane]) << slot;
             }
-            if (!finite) REPORT_FAULT(SLOT_ROW(slot), 0);
-            store_planes((global OUTPUT_TYPE *)(targets[slot] + STATE_OFFSET), tile + own, values);
-            store_output_planes(batch, output_buffer, SLOT_ROW(slot), tile + own, values, true);
+            store_planes((global OUTPUT_TYPE *)(targets[slot] + STATE_OFFSET), OWN_TILE(own), values);
+            store_output_planes(batch, output_buffer, SLOT_ROW(slot, batch.sessions), OWN_TILE(own), values, true);
         }
+    }
+    EACH(slot, SLOTS)
+        if (faults >> slot & 1) REPORT_FAULT(SLOT_ROW(slot, batch.sessions), 0);
     MARK_END();
 }

@@ -36,9 +36,9 @@ def test_a_gpu_gets_the_most_memory_that_passes_the_probe(device, room, size, mo
     monkeypatch.setattr(
         local_memory, "_try_local_array", lambda handle, size: "too much" if size > room << 10 else None
     )
-    handle = SimpleNamespace(get_info=lambda what: 9, local_mem_size=REPORTED)
-    hopper = replace(device.info, platform=local_memory.NVIDIA, kind="gpu", handle=handle)
-    assert choose_family(hopper, None).local_bytes == size
+    handle = SimpleNamespace(get_info=lambda what: 8, local_mem_size=REPORTED)
+    gpu = replace(device.info, platform=local_memory.NVIDIA, kind="gpu", handle=handle)
+    assert choose_family(gpu, None).local_bytes == size
 
 
 @pytest.fixture

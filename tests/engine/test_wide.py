@@ -1,14 +1,16 @@
 """The products for large matrices, with many rows and with few, give what the reference does."""
 
 import copy
+from collections import defaultdict
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from qlstm import reference
-from qlstm.engine import FRESH_ROW, Device, Gemm, Pipeline, calls, gemm, lstm, source, wide
+from qlstm.engine import FRESH_ROW, Device, Gemm, Pipeline, batch, calls, gemm, lstm, source, wide
 from qlstm.engine.families import Family
 from qlstm.errors import InvalidInput
 from qlstm.model import Conv1d, FixedPointStage, FloatDense, GemmSpec, Model, Signal
@@ -29,20 +31,21 @@ TOLERANCES = {"int8": 0, "fp32": 2e-5, "fp16": 5e-3, "int8-weights": 5e-3}
 def all_wide(device, monkeypatch):
     """A device that takes the wide kernels wherever it can. A CPU does the tensor cores' part in plain arithmetic."""
     monkeypatch.setattr(wide, "FEWEST_WEIGHTS", 0)
-    monkeypatch.setattr(gemm, "_WIDE_BYTES", 0)
-    monkeypatch.setattr(lstm, "_WIDE_BYTES", 0)
-    monkeypatch.setattr(gemm, "_SPLIT_BYTES", 1 << 30)
-    monkeypatch.setattr(gemm.GemmOperation, "reads_input", property(lambda self: False, lambda self, value: None))
+    monkeypatch.setattr(gemm, "_WIDE_WORK", defaultdict(int))
+    monkeypatch.setattr(gemm, "_STREAMED_TILES", defaultdict(int))
+    monkeypatch.setattr(lstm.LstmOperation, "_is_wide_quicker", lambda self, shape, sessions: True)
     device = copy.copy(device)
     if device.family.name == "tensor-core":
         device.family = replace(device.family, chains=False)
         return device
     stand_ins = {
         "product_tensor_core": "#define CHUNK (64 / (int)sizeof(operand))",
-        "wide_loop": (Path(__file__).parents[1] / "support/wide_on_cpu.cl").read_text(),
+        "wide_tensor_core": (Path(__file__).parents[1] / "support/wide_on_cpu.cl").read_text(),
     }
     monkeypatch.setattr(source, "kernel_text", lambda name, read=source.kernel_text: stand_ins.get(name) or read(name))
-    device.family = Family("tensor-core", 1, 64, 16, (1, 2, 4, 8), 48 << 10, build_options=("-cl-opt-disable",))
+    device.family = Family(
+        "tensor-core", 1, 64, 16, (1, 2, 4, 8), 98 << 10, {"WARP_GROUPS": True}, build_options=("-cl-opt-disable",)
+    )
     device.program = lambda text, inline=False, build=device._build: build(text, inline)
     device.info = replace(device.info, inline_handle=None, compute_units=132)
     return device
@@ -68,6 +71,7 @@ CASES = [
     ("int8", (70, 45, 130), {"peephole": True, "projection_bias": False, "idle_steps": 1}),
     ("int8", (33, 37), {"cifg": True, "cell_clip": 0.7}),
     ("fp16", (20, 42), {"idle_steps": 2}),
+    ("fp32", (48, 70, 44), {}),
     ("int8-weights", (35, 123, 132), {"cifg": True, "peephole": True}),
 ]
 
@@ -86,15 +90,34 @@ def test_an_lstm_step(all_wide, precision, sizes, options):
     if precision == "int8":
         return
     spoiled = x[:, :1].copy()
-    spoiled[77, 0, 3] = 1e6
+    spoiled[77, 0, 3] = np.nan if precision == "fp32" else 1e6
     _, finite = pipeline.run(np.full(139, FRESH_ROW), pipeline.pool.allocate(139), spoiled)
     assert np.flatnonzero(~finite).tolist() == [77]
     if pipeline.narrow.input:
-        batch = pipeline.batch(128, 1, True, True)
-        batch.source[:], batch.target[:], batch.input[:] = FRESH_ROW, pipeline.pool.allocate(128), x[:128, :1]
-        batch.launch()
-        batch.wait()
-        np.testing.assert_allclose(batch.output, expected[:128, :1], rtol=0, atol=5e-3)
+        narrow = pipeline.batch(128, 1, True, True)
+        narrow.source[:], narrow.target[:], narrow.input[:] = FRESH_ROW, pipeline.pool.allocate(128), x[:128, :1]
+        narrow.launch()
+        narrow.wait()
+        np.testing.assert_allclose(narrow.output, expected[:128, :1], rtol=0, atol=5e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("precision", "cells"), [("int8", 75), ("fp16", 75), ("fp16", 515), ("fp32", 75)])
+def test_the_larger_shapes_with_either_kind_of_instruction(all_wide, monkeypatch, precision, cells):
+    monkeypatch.setattr(wide, "_BUSY_SHARE", 0)
+    rng, families = np.random.default_rng(0), [all_wide.family]
+    if precision == "int8":
+        layer = random_integer_lstm(rng, 144, cells, 50)
+    else:
+        layer = random_float_lstm(rng, 72, cells, 50, precision=precision)
+    if all_wide.info.kind == "gpu" and precision != "fp32":
+        defines = {name: value for name, value in all_wide.family.defines.items() if name != "WARP_GROUPS"}
+        families += [replace(all_wide.family, defines=defines, local_bytes=room << 10) for room in (98, 47)]
+    for family in families:
+        all_wide.family = family
+        pipeline, _, _ = check_steps(all_wide, Model([layer]), sessions=139, steps=2)
+        is_largest = cells > 512 and family.local_bytes >= 64 << 10
+        assert pipeline._runner.plan(139, 1)[0].variant.defines["GROUP_CHANNELS"] == (256 if is_largest else 128)
 
 
 def test_an_integer_dense_layer(all_wide):
@@ -132,13 +155,41 @@ def test_warps_share_the_depth_when_there_are_few_rows(device, monkeypatch, prec
     assert len(blocks) == 2
 
 
-def test_a_large_gemm_runs_in_pieces_side_by_side(device, monkeypatch):
-    monkeypatch.setattr(calls, "_PIECE_BYTES", 1 << 16)
-    monkeypatch.setattr(device, "shares_memory", False)
-    rng, size = np.random.default_rng(0), 96 if device.info.kind == "cpu" else 2048
+@pytest.mark.parametrize("dense", [False, True])
+def test_a_large_batch_crosses_the_bus_in_parts(all_wide, monkeypatch, dense):
+    """The LSTM's two launches both go part by part. A third launch waits for all parts."""
+    monkeypatch.setattr(batch, "_PART_BYTES", 1 << 12)
+    all_wide.shares_memory = all_wide.reaches_host = False
+    rng = np.random.default_rng(0)
+    layer = random_integer_lstm(rng, 32, 24, 20)
+    model = Model([layer, *[random_integer_dense(rng, layer.output, 50)] * dense])
+    pipeline, x = Pipeline(all_wide, model, rows=2048, precompile=False), random_codes(rng, (700, 1, 32))
+    np.testing.assert_array_equal(pipeline.infer(x), reference.run(model, x))
+    assert pipeline.batch(700, 1)._part_steps == 256
+
+
+def test_a_large_gemm_is_right_however_its_input_is_copied(all_wide, monkeypatch):
+    monkeypatch.setattr(batch, "_PART_BYTES", 1 << 15)
+    monkeypatch.setattr(batch, "_UNSTAGED_BYTES", 0)
+    all_wide.shares_memory = False
+    rng, size = np.random.default_rng(0), 64 if all_wide.info.kind == "cpu" else 2048
     stage = FixedPointStage(multiplier=1 << 30, exponent=-11, zero_point=5)
     spec = GemmSpec(random_codes(rng, (size, size + 3)), a_zero_point=3, stage=stage)
-    a = random_codes(rng, (5003, size))
-    np.testing.assert_array_equal(Gemm(spec, device)(a), reference.gemm(spec, a))
-    monkeypatch.setattr(calls, "_PIECE_BYTES", 1 << 30)
-    np.testing.assert_array_equal(Gemm(spec, device)(a), reference.gemm(spec, a))
+    multiply = Gemm(spec, all_wide)
+    for unstaged, threaded in product((0, 1 << 30), repeat=2):
+        monkeypatch.setattr(calls, "_UNSTAGED_BYTES", unstaged)
+        monkeypatch.setattr(calls, "_THREADED_BYTES", threaded)
+        a = random_codes(rng, (803, size))
+        np.testing.assert_array_equal(multiply(a), reference.gemm(spec, a))
+
+
+def test_a_gemm_s_result_stays_as_it_is_while_any_view_of_it_lives(device):
+    device = copy.copy(device)
+    device.shares_memory, rng = False, np.random.default_rng(0)
+    spec = GemmSpec(random_codes(rng, (16, 300)))
+    multiply, inputs = Gemm(spec, device), random_codes(rng, (6, 900, 16))
+    assert len({multiply(a).ctypes.data for a in inputs}) == 1
+    views = [multiply(a)[::7].T for a in inputs]
+    del multiply
+    for view, a in zip(views, inputs, strict=True):
+        np.testing.assert_array_equal(view, reference.gemm(spec, a)[::7].T)

@@ -41,7 +41,7 @@ def unstaged(monkeypatch):
     counts, pieces = [], batch._pieces
     monkeypatch.setattr(batch, "_UNSTAGED_BYTES", 2000)
     monkeypatch.setattr(batch, "_DIRECT_READ_BYTES", 2000)
-    monkeypatch.setattr(batch, "_pieces", lambda staged, arrays: counts.append(len(arrays)) or pieces(staged, arrays))
+    monkeypatch.setattr(batch, "_pieces", lambda *given: counts.append(len(given[1])) or pieces(*given))
     return counts
 
 

@@ -1,27 +1,47 @@
-// Takes the place of wide_loop.cl where there are no tensor cores. Each work-item fetches by itself what mma.sync would
-// take from its neighbours' registers.
+// Takes the place of wide_tensor_core.cl where there are no tensor cores. Work-items pass each other through local
+// memory what tensor cores would take from their registers.
+
+INLINE void choose_target(void) {}
+INLINE void end_stage_copies(void) {}
+INLINE void await_stage_copies(void) {}
+INLINE void finish_stage(wide_sums total, wide_sums parts) {}
+
+#if FLOATING && HALF_OPERANDS
+INLINE uint two_operands(const float2 x) {
+    return four_to_halves((float4)(in_half_range(x.x), in_half_range(x.y), 0, 0)).x;
+}
+#endif
 
 INLINE sums multiply_words(const uint weights, const uint values) {
 #if !FLOATING
     const int4 products = convert_int4(as_char4(weights)) * convert_int4(as_char4(values));
     return products.x + products.y + products.z + products.w;
-#else
+#elif HALF_OPERANDS
     return dot(vload_half2(0, (private const half *)&weights), vload_half2(0, (private const half *)&values));
+#else
+    return as_float(weights) * as_float(values);
 #endif
 }
 
-INLINE void multiply_wide(sums total[WARP_TILES][PLANES][SLOTS], global const weight *tiles,
-                          global const operand *block, const int depth) {
-    global const uint4 *weights = (global const uint4 *)tiles, *rows = (global const uint4 *)block;
-    for (int index = 0; index < WARP_TILES * PLANES * SLOTS; ++index) {
-        const int tile = index / (PLANES * SLOTS), plane = index / SLOTS % PLANES, slot = index % SLOTS;
-        for (int word = 0; word < 16 * depth / CHUNK; ++word) {
-            const int chunk = word / 16, neighbour = word / 4 % 4, turn = word / 2 % 2, upper = word % 2;
-            global const uint4 *a = weights + tile * TILE_PIECES(depth) + (4 * chunk + 2 * turn + plane / 2) * WARP_SIZE;
-            global const uint4 *b = rows + slot / 2 * PAIR_PIECES + chunk * WARP_SIZE + (LANE % 4 * 2 + slot % 2) * 4;
-            total[tile][plane][slot] +=
-                multiply_words(((global const uint *)(a + 4 * TILE_ROW + neighbour))[2 * upper + plane % 2],
-                               ((global const uint *)(b + neighbour))[2 * turn + upper]);
+// The local memory after the stages is this function's. The macro below makes room for it.
+INLINE void start_stage(wide_sums total, wide_sums parts, local uint4 *weights,
+                        const uint4 operands[STAGE_CHUNKS][SLOTS]) {
+    local uint4(*passed)[SLOTS] = (local void *)(weights + HELD_STAGES * STAGE_PIECES);
+    for (int chunk = 0; chunk < STAGE_CHUNKS; ++chunk) {
+        for (int slot = 0; slot < SLOTS; ++slot) passed[get_local_id(0)][slot] = operands[chunk][slot];
+        barrier(CLK_LOCAL_MEM_FENCE);
+        for (int index = 0; index < OWN_TILES * PLANES * SLOTS; ++index) {
+            const int tile = index / (PLANES * SLOTS), plane = index / SLOTS % PLANES, slot = index % SLOTS;
+            for (int word = 0; word < 16 * WEIGHT_PARTS; ++word) {
+                const int neighbour = word % 4, quarter = word / 4 % 4, channel = LANE % 4 * 2 + plane % 2;
+                local uint4 *b = PART_OF(weights, 2 * tile + plane / 2, chunk, word / 16) + 8 * quarter + channel;
+                local uint4 *a = passed[get_local_id(0) / 4 * 4 + neighbour] + slot;
+                total[tile][plane][slot] += multiply_words(((local uint *)b)[neighbour], ((local uint *)a)[quarter]);
+            }
         }
+        barrier(CLK_LOCAL_MEM_FENCE);
     }
 }
+
+#undef LOCAL_ARRAY
+#define LOCAL_ARRAY(type, name, count) local type name[2 * (count) + GROUP_SIZE * SLOTS]

@@ -11,7 +11,7 @@ import pyopencl as cl
 from qlstm.engine import host_memory
 from qlstm.engine.arena import Route
 from qlstm.engine.device import device_errors
-from qlstm.engine.families import round_up
+from qlstm.engine.families import divide_up, round_up
 from qlstm.engine.operation import (
     BATCH_SHAPE,
     COUNT_BYTES,
@@ -39,8 +39,8 @@ _LONG_UPLOAD_BYTES = 256 << 10
 # From this size on, it is quicker to copy between a caller's array and the device than to go through staging memory.
 _UNSTAGED_BYTES = 256 << 10
 _MOST_POLLS = 3000  # Polling a kernel's end mark this often takes about 0.1 ms, with the GIL held.
-# No step has this many exchanges.
-_TAGS_PER_STEP = 16
+# A batch that crosses the bus in parts has about so many bytes in each, and a multiple of so many steps.
+_PART_BYTES, _PART_STEPS, _MOST_PARTS = 3 << 20, 256, 8
 
 
 def header_bytes(size: int) -> int:
@@ -53,16 +53,17 @@ def _should_skip_staging(values: Array, staged: Array) -> bool:
     return values.nbytes >= _UNSTAGED_BYTES and values.dtype == staged.dtype and values.flags.c_contiguous
 
 
-def _pieces(staged: Array, unstaged: "_Unstaged") -> Iterator[tuple[int, Array]]:
-    """The callers' arrays, and the staging memory between them."""
-    done = 0
-    for start, values in unstaged:
-        if start > done:
-            yield done, staged[done:start]
-        yield start, values
-        done = start + values.nbytes
-    if done < len(staged):
-        yield done, staged[done:]
+def _pieces(staged: Array, unstaged: "_Unstaged", start: int, stop: int) -> Iterator[tuple[int, Array]]:
+    """The callers' arrays, and the staging memory between them, from byte `start` to `stop`."""
+    for place, values in unstaged:
+        if start < (end := min(place, stop)):
+            yield start, staged[start:end]
+            start = end
+        if start < (end := min(place + values.nbytes, stop)):
+            yield start, values.reshape(-1).view(np.uint8)[start - place : end - place]
+            start = end
+    if start < stop:
+        yield start, staged[start:stop]
 
 
 def _watch(done: cl.Event | None) -> None:
@@ -103,6 +104,7 @@ class _BoundLaunch(NamedTuple):
     last_buffers: list[cl.Buffer]
     grid: tuple[int, int]
     group: tuple[int, int]
+    row_steps: int
 
 
 class Batch:
@@ -152,6 +154,9 @@ class Batch:
         waits = any(launch.variant.mail_bytes for launch in launches)
         runner.reserve(launches + (runner.plan_without_teams(self._sessions, self._steps) if waits else []), work)
         self._copy_in, self._copy_out = self._copies(launches)
+        parts = min((self._upload.size + self._download.size) // _PART_BYTES, _MOST_PARTS)
+        has_parts = bool(self._copy_in and launches[0].row_steps and parts > 1)
+        self._part_steps = round_up(divide_up(work, parts), _PART_STEPS) if has_parts else work
         self._copy_out |= bool(self._destinations)
         self._inline_queue = runner.inline_queue if runner.runs_inline(launches, work) else None
         self._marks_end = launches[-1].variant.marks_end and not self._copy_out
@@ -180,9 +185,8 @@ class Batch:
             shape = (*(launch.windows or (self._sessions, self._steps)), *offsets, modes)
             grid = (launch.groups * size, launch.group_rows)
             buffers = (source, result, upload, download), runner.arena if launch.windows else None
-            calls.append(
-                _BoundLaunch(launch.variant, shape, *buffers, runner.last_arguments(launch.variant), grid, (size, 1))
-            )
+            last = runner.last_arguments(launch.variant)
+            calls.append(_BoundLaunch(launch.variant, shape, *buffers, last, grid, (size, 1), launch.row_steps))
         return calls
 
     def _copies(self, launches: Sequence[Launch]) -> tuple[bool, bool]:
@@ -193,7 +197,7 @@ class Batch:
         readers = max(launch.input_reads for launch in launches)
         return (
             readers > DIRECT_READERS or self._upload.size * readers > _DIRECT_READ_BYTES,
-            not launches[-1].writes_runs and self._download.size > _DIRECT_WRITE_BYTES,
+            launches[-1].scatters or (not launches[-1].writes_runs and self._download.size > _DIRECT_WRITE_BYTES),
         )
 
     def upload_from(self, place: slice, values: Array) -> bool:
@@ -220,24 +224,24 @@ class Batch:
         if runner.pool is not None and self._rows.item(self._rows.argmax()) > runner.pool.rows:
             runner.pool.check(self._rows.view(np.int32))
         try:
-            # Behind another batch, the upload costs no time. On an idle device, reading the host's memory is quicker.
-            uncopied = None if runner.in_flight or self._sources else self._calls_without_copy
-            before = self._start_upload() if self._copy_in and not uncopied else None
             self._end_mark[0] = 0
+            # Behind another batch, the upload costs no time. On an idle device, it had better overlap the kernels.
+            calls, before, downloaded = self._calls, None, 0
+            if self._calls_without_copy and not (runner.in_flight or self._sources):
+                calls = self._calls_without_copy
+            elif self._part_steps < self._sessions * self._steps and not runner.in_flight:
+                calls, done, downloaded = self._start_in_parts()
+                before = [done]
+            elif self._copy_in:
+                before = self._start_upload()
             pool = runner.pool_buffer
-            for first_time in runner.rounds:  # A kernel that needs no tag gets this number as its tag.
-                for call in uncopied or self._calls:
-                    variant = call.variant
-                    kernel = variant.inline_kernel if inline_queue else variant.kernel
-                    if variant.mail_bytes or runner.rounds.stop > 1 or runner.bound.get(id(kernel)) is not call:
-                        runner.bound[id(kernel)] = call
-                        tag = runner.take_tags(call.shape[1] * _TAGS_PER_STEP) if variant.mail_bytes else first_time
-                        shape = BATCH_SHAPE.pack(*call.shape, tag)
-                        kernel.set_args(shape, *call.buffers, call.own_pool or pool, *call.last_buffers)
+            for first_time in runner.rounds:
+                for call in calls:
+                    kernel = self._kernel(call, pool, first_time, bool(inline_queue))
                     done = cl.enqueue_nd_range_kernel(queue, kernel, call.grid, call.group, None, before)
                     before = None
             if self._copy_out:
-                done = self._start_download(queue)
+                done = self._copy_down(queue, 0, self._download.size - downloaded, before)
             queue.flush()
             if inline_queue:
                 done.wait()  # The next batch, on the other queue, must not overtake it.
@@ -246,25 +250,74 @@ class Batch:
         self._done = done
         runner.in_flight.append(self)
 
+    def _kernel(self, call: _BoundLaunch, pool: cl.Buffer, first_time: int = 0, inline: bool = False) -> cl.Kernel:
+        """The call's kernel, with its arguments set. One that needs no tag gets `first_time` as its tag."""
+        runner, variant = self._runner, call.variant
+        kernel = variant.inline_kernel if inline else variant.kernel
+        if variant.mail_bytes or runner.rounds.stop > 1 or runner.bound.get(id(kernel)) is not call:
+            runner.bound[id(kernel)] = call
+            tag = runner.take_tags(call.shape[1] * variant.exchanges) if variant.mail_bytes else first_time
+            kernel.set_args(
+                BATCH_SHAPE.pack(*call.shape, tag), *call.buffers, call.own_pool or pool, *call.last_buffers
+            )
+        return kernel
+
     def _start_upload(self) -> list[cl.Event] | None:
         """Returns what the first kernel must wait for. A long copy runs beside the batch before, if there is one."""
         runner = self._runner
-        beside = bool(runner.in_flight) and self._upload.size > _LONG_UPLOAD_BYTES
-        queue = runner.upload_queue if beside else runner.queue
-        device, copies = self._slot.upload.device, self._copies_in_flight
-        for start, values in _pieces(self._upload, self._sources):
-            copies.append(cl.enqueue_copy(queue, device, values, dst_offset=start, is_blocking=False))
-        if not beside:
+        if not (runner.in_flight and self._upload.size > _LONG_UPLOAD_BYTES):
+            self._copy_up(runner.queue, 0, self._upload.size)
             return None
-        queue.flush()
-        return copies[-1:]
+        uploaded = self._copy_up(runner.side_queue, 0, self._upload.size)
+        runner.side_queue.flush()
+        return [uploaded]
 
-    def _start_download(self, queue: cl.CommandQueue) -> cl.Event:
+    def _start_in_parts(self) -> tuple[list[_BoundLaunch], cl.Event, int]:
+        """Runs the first launches for one part of the steps after another, on two queues in turn.
+
+        So one part is copied while another is computed. Returns the other launches, the side queue's last event, and
+        how many bytes at the end of the download are on their way.
+        """
+        runner, work = self._runner, self._sessions * self._steps
+        # A third launch might write where the first one's results lie.
+        count = 2 if len(self._calls) > 1 and self._calls[1].row_steps else 1
+        calls, rest = self._calls[:count], self._calls[count:]
+        output_start = self._download.size - self.output.nbytes
+        input_bytes, output_bytes = (
+            self.input.nbytes // work,
+            self.output.nbytes // work * (self._copy_out and not rest),
+        )
+        pool, queues, before = runner.pool_buffer, (runner.queue, runner.side_queue), None
+        ends: list[cl.Event] = []
+        for index, start in enumerate(range(0, work, self._part_steps)):
+            queue, stop = queues[index % 2], min(start + self._part_steps, work)
+            first_byte = self._input_offset + start * input_bytes if start else 0
+            uploaded = self._copy_up(queue, first_byte, self._input_offset + stop * input_bytes)
+            for call in calls:
+                grid, offset = (call.grid[0], divide_up(stop - start, call.row_steps)), (0, start // call.row_steps)
+                done = cl.enqueue_nd_range_kernel(queue, self._kernel(call, pool), grid, call.group, offset, before)
+                before = None
+            if output_bytes:
+                done = self._copy_down(queue, output_start + start * output_bytes, output_start + stop * output_bytes)
+            queue.flush()
+            ends.append(done)
+            # The side queue needs the row numbers, and all that the main queue did before.
+            before = None if start else [uploaded]
+        return rest, ends[1::2][-1], work * output_bytes
+
+    def _copy_up(self, queue: cl.CommandQueue, start: int, stop: int) -> cl.Event:
+        device, copies = self._slot.upload.device, self._copies_in_flight
+        for place, values in _pieces(self._upload, self._sources, start, stop):
+            copies.append(cl.enqueue_copy(queue, device, values, dst_offset=place, is_blocking=False))
+        return copies[-1]
+
+    def _copy_down(
+        self, queue: cl.CommandQueue, start: int, stop: int, after: list[cl.Event] | None = None
+    ) -> cl.Event:
         device, copies = self._slot.download.device, self._copies_in_flight
-        for start, output in _pieces(self._download, self._destinations):
-            copies.append(
-                cl.enqueue_copy(queue, output, device, src_offset=self._download_offset + start, is_blocking=False)
-            )
+        for place, output in _pieces(self._download, self._destinations, start, stop):
+            offset = self._download_offset + place
+            copies.append(cl.enqueue_copy(queue, output, device, src_offset=offset, wait_for=after, is_blocking=False))
         return copies[-1]
 
     @property

@@ -1,22 +1,27 @@
 """The LSTM layer and low-precision GEMM as plain Python calls, for use without a server."""
 
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from threading import Lock
 
 import numpy as np
 
+from qlstm.engine.batch import Batch
 from qlstm.engine.device import Device, device_errors, open_device
-from qlstm.engine.families import divide_up
 from qlstm.engine.gemm import integer_gemm
 from qlstm.engine.pipeline import Pipeline
+from qlstm.engine.results import PinnedResults
 from qlstm.engine.runner import Port, Runner
 from qlstm.errors import InvalidInput, InvalidModel
 from qlstm.model import GATES, Array, FloatLstm, GemmSpec, Lstm, Model
 
-_COPYING_THREADS = 4
-_PIECE_BYTES, _PIECE_ROWS = 3 << 20, 128  # The least that is worth a thread
+# A large array takes longer to copy than to multiply. From the first size on, the driver copies it while the GPU works.
+# From the second on, an input is cut into several batches, and threads fill one while the GPU has the one before.
+_UNSTAGED_BYTES, _THREADED_BYTES = 1 << 20, 8 << 20
+_BATCHES = _THREADS = 4
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -88,12 +93,11 @@ class Gemm:
     def _load(self, device: Device) -> None:
         spec, (inputs, outputs) = self.spec, self.spec.b.shape
         ports = Port(inputs, spec.a_dtype), Port(outputs, spec.output_dtype)
-        # Copying takes far longer than a GPU's product, so threads copy some pieces while the GPU has another.
-        depth = 1 if device.shares_memory else _COPYING_THREADS
-        self._threads, self._driving = ThreadPoolExecutor(depth, "qlstm-gemm") if depth > 1 else None, Lock()
+        self._driving, self._results = Lock(), PinnedResults(device)
+        self._copiers = ThreadPoolExecutor(_THREADS, "qlstm-gemm")
         with device_errors("packing a matrix"):
             queue = device.queue()
-            self._runner = Runner(device, queue, [integer_gemm(device, spec)], ports, pool=None, depth=depth)
+            self._runner = Runner(device, queue, [integer_gemm(device, spec)], ports, pool=None, depth=_BATCHES)
             if device.may_limit_groups:
                 self._runner.precompile()
 
@@ -102,25 +106,51 @@ class Gemm:
         if a.ndim == 0 or a.shape[-1] != inputs or a.dtype != self.spec.a_dtype:
             raise InvalidInput(f"a is {a.dtype} {list(a.shape)}; expected {self.spec.a_dtype} [..., {inputs}]")
         rows = a.reshape(-1, inputs)
-        result = np.empty((len(rows), outputs), self.spec.output_dtype)
-        wanted = max(rows.nbytes, result.nbytes) // _PIECE_BYTES if self._threads else 1
-        count = max(min(wanted, len(rows) // _PIECE_ROWS), divide_up(len(rows), self._runner.max_work))
-        if count == 1:
-            self._multiply(rows, result)
-        elif count:
-            run = self._threads.map if self._threads else map
-            list(run(self._multiply, np.array_split(rows, count), np.array_split(result, count)))
+        shape, dtype, most = (len(rows), outputs), self.spec.output_dtype, self._runner.max_work
+        is_apart = not self._runner.device.shares_memory
+        multiply = self._multiply_in_turn if is_apart and rows[:most].nbytes >= _THREADED_BYTES else self._multiply
+        with self._driving:
+            is_large = is_apart and len(rows) * self._runner.output.nbytes >= _UNSTAGED_BYTES
+            result = self._results.empty(shape, dtype) if is_large else np.empty(shape, dtype)
+            for start in range(0, len(rows), most):
+                multiply(rows[start : start + most], result[start : start + most])
         return result.reshape(*a.shape[:-1], outputs)
 
     def _multiply(self, rows: Array, result: Array) -> None:
-        with self._driving:
-            batch = self._runner.batch(1, len(rows))
+        batch = self._runner.batch(1, len(rows))
         try:
-            batch.input[0] = rows
-            with self._driving:
-                batch.launch()
-                batch.wait()
-            result[:] = batch.output[0]
+            if rows.nbytes < _UNSTAGED_BYTES or not batch.upload_from(slice(0, 1), rows):
+                batch.input[0] = rows
+            _launch(batch, result)()
         finally:
-            with self._driving:
-                batch.release()
+            batch.release()
+
+    def _multiply_in_turn(self, rows: Array, result: Array) -> None:
+        count, filling = min(_BATCHES, len(rows)), []
+        with ExitStack() as stack:
+            for part in np.array_split(rows, count):
+                stack.callback((batch := self._runner.batch(1, len(part))).release)
+                pieces = zip(np.array_split(batch.input[0], _THREADS), np.array_split(part, _THREADS), strict=True)
+                copies = [self._copiers.submit(np.copyto, *piece) for piece in pieces]
+                stack.callback(wait, copies)
+                filling.append((batch, copies))
+            endings = []
+            for (batch, copies), part in zip(filling, np.array_split(result, count), strict=True):
+                for copy in copies:
+                    copy.result()
+                endings.append(_launch(batch, part))
+            for end in endings:
+                end()
+
+
+def _launch(batch: Batch, result: Array) -> Callable[[], None]:
+    """Returns the function that waits until `result` is filled."""
+    is_direct = result.nbytes >= _UNSTAGED_BYTES and batch.download_to(slice(0, 1), result)
+    batch.launch()
+
+    def end() -> None:
+        batch.wait()
+        if not is_direct:
+            result[:] = batch.output[0]
+
+    return end

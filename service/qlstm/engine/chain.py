@@ -1,16 +1,14 @@
 """kernels/chain.cl on the host: joins a small model's kernels into one, for batches of a few steps."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import NamedTuple
-
-import pyopencl as cl
 
 from qlstm.engine.arena import ALIGNMENT, Route
 from qlstm.engine.device import Device
 from qlstm.engine.families import CHAIN_BYTES, divide_up, round_up
+from qlstm.engine.links import LINK_SEPARATOR, JoinedConstants, LinkedProgram
 from qlstm.engine.operation import COUNT_BYTES, Launch, Launcher, Link, Linkable, Variant
-from qlstm.engine.source import Defines, linked_source
+from qlstm.engine.source import Defines
 from qlstm.model import Model
 
 # In a chain one group reads all the weights, which separate kernels would spread over the device. A group reads this
@@ -90,10 +88,7 @@ class Chain:
             "INPUT_PLACE": arena_bytes,
         }
         links = [link for chain_plan in (*for_steps, *for_sequences) for link in chain_plan.links]
-        parts = {id(each): each for link in links for each in link.variant.constants}
-        offsets = [0, *accumulate(round_up(each.size, 256) for each in parts.values())]
-        self._offsets = dict(zip(parts, offsets, strict=False))
-        self._constants = _joined(device, list(parts.values()), offsets)
+        self._constants = JoinedConstants(device, links)
         self._for_steps, self._for_sequences = (
             {chain_plan.sessions: self._variant(chain_plan) for chain_plan in plans}
             for plans in (for_steps, for_sequences)
@@ -115,26 +110,11 @@ class Chain:
         return [Launch(variants[size], divide_up(sessions, size), writes_runs=True, streams=True)]
 
     def _variant(self, chain_plan: _ChainPlan) -> Variant:
-        calls, sources = [], []
-        for number, (link, (reads, writes, _)) in enumerate(zip(chain_plan.links, chain_plan.routes, strict=True)):
-            variant, source = link.variant, "THE_INPUT" if reads is None else f"IN_ARENA({reads})"
-            result = "THE_OUTPUT" if writes is None else f"IN_ARENA({writes})"
-            arguments = [f"LINK({source}, {result})"]
-            arguments += [f"CONSTANTS({self._offsets[id(each)]})" for each in variant.constants]
-            arguments += ["own_arena"] * variant.uses_arena + ["0"] * (variant.spill_bytes is not None)
-            calls.append(f"{variant.files[-1]}_{number}({', '.join(arguments)})")
-            sources.append(linked_source(variant.files, variant.defines, f"_{number}"))
+        program = LinkedProgram(self._constants)
+        calls = [
+            program.call(link.variant, route) for link, route in zip(chain_plan.links, chain_plan.routes, strict=True)
+        ]
         sizes = {"GROUP_SESSIONS": chain_plan.sessions, "WORKSPACE_BYTES": chain_plan.local_bytes}
-        defines = {**self._defines, **sizes, "LINKS": "; \\\n    NEXT_LINK; \\\n    ".join(calls)}
-        files, constants = ("bus", "chain"), [self._constants]
-        return Variant(self._device, files, defines, constants, uses_arena=True, linked="\n".join(sources))
-
-
-def _joined(device: Device, parts: list[cl.Buffer], offsets: list[int]) -> cl.Buffer:
-    """Joins buffers into one, since each argument of a kernel adds to the time of its launch."""
-    queue = device.queue()
-    whole = device.buffer(queue, offsets[-1])
-    for part, offset in zip(parts, offsets, strict=False):
-        cl.enqueue_copy(queue, whole, part, dst_offset=offset, byte_count=part.size)
-    queue.finish()
-    return whole
+        defines = {**self._defines, **sizes, "LINKS": LINK_SEPARATOR.join(calls)}
+        files, constants = ("bus", "link", "chain"), [self._constants.buffer]
+        return Variant(self._device, files, defines, constants, uses_arena=True, linked=program.source)

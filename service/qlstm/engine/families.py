@@ -9,7 +9,7 @@ import pyopencl as cl
 
 from qlstm.engine import local_memory
 from qlstm.engine.discovery import DeviceInfo
-from qlstm.engine.source import Defines
+from qlstm.engine.source import Defines, kernel_text
 from qlstm.errors import DeviceError
 from qlstm.model import Array
 
@@ -139,6 +139,7 @@ def choose_family(info: DeviceInfo, name: str | None) -> Family:
     if name == "tensor-core":
         local_bytes = local_memory.probed_bytes(info, local_memory.LARGE_BYTES)
         defines = dict.fromkeys(("ASYNC_COPIES", "NATIVE_CURVES", "USES_BUS"), True)
+        defines |= {"WARP_GROUPS": True} if major == 9 and _has_warp_groups(handle) else {}
         return Family(name, 1, 64, 16, (1, 2, 4, 8), local_bytes, defines, teams_can_wait=True, chains=True)
     if name == "cpu":
         flags = _processor_flags()
@@ -158,6 +159,14 @@ def choose_family(info: DeviceInfo, name: str | None) -> Family:
     # The compiler defines the Khronos extension's feature macros only for OpenCL C 3.0.
     standard = ("-cl-std=CL3.0",) * dot_products["KHRONOS_DOT"]
     return Family("portable", 1, 16, warps, (1, 4), min(local_bytes, 48 << 10), dot_products, build_options=standard)
+
+
+def _has_warp_groups(handle: cl.Device) -> bool:
+    try:
+        cl.Program(cl.Context([handle]), kernel_text("probe_warp_groups")).build()
+    except cl.Error:
+        return False
+    return True
 
 
 def _processor_flags() -> set[str]:

@@ -46,12 +46,12 @@ def _gemm(device: Device, matrix: Tensor, bias: Array | None, defines: Defines, 
     return GemmOperation(device, product, defines, weights, channels, "float32", windows)
 
 
-def float_dense(device: Device, layer: FloatDense) -> GemmOperation:
-    defines = {"ACTIVATION": activation_constant(layer.activation)}
+def float_dense(device: Device, layer: FloatDense, then: Defines) -> GemmOperation:
+    defines = {"ACTIVATION": activation_constant(layer.activation), **then}
     return _gemm(device, layer.tensors["weights"], layer.values("bias"), defines)
 
 
-def convolution(device: Device, layer: Conv1d) -> GemmOperation:
+def convolution(device: Device, layer: Conv1d, then: Defines) -> GemmOperation:
     """With channels last, a window is one run of the input, so this is a product over overlapping rows."""
     weights = layer.tensors["weights"]
     outputs, kernel, channels = weights.values.shape
@@ -65,6 +65,7 @@ def convolution(device: Device, layer: Conv1d) -> GemmOperation:
         "WINDOW_STRIDE": stride,
         "WINDOW_LEAD": lead,
         "ALIGNMENT": math.gcd(layer.input.size, stride, lead, dilated[0].size),
+        **then,
     }
     matrix = Tensor(dilated.reshape(outputs, -1), weights.scale)
     return _gemm(device, matrix, layer.values("bias"), defines, layer.positions)

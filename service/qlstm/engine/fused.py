@@ -5,13 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
+from qlstm.engine.activations import operator_macros
 from qlstm.engine.arena import NarrowTypes, plan_places
 from qlstm.engine.device import Device
 from qlstm.engine.families import divide_up, round_up
+from qlstm.engine.merging import merge_stages
 from qlstm.engine.operation import Launch, Link, Variant, item_group_size, item_groups
 from qlstm.engine.schedule import Argument, FunctionCall, Fused, Home, Value
 from qlstm.engine.source import C_TYPES, Define, literal
-from qlstm.model import OPERATORS, Array
+from qlstm.model import Array
 
 _FILES = ("tile", "float_math", "fused_points", "fused_ends", "fused_history", "fused_rows", "fused_fourier", "fused")
 _VECTOR_BYTES = 64  # A load may reach this far past the end of a value.
@@ -50,7 +52,10 @@ class FusedOperation:
         own_counter: int,
     ) -> None:
         self._device, self._kernel, self._arena = device, kernel, arena
-        family, turns = device.family, kernel.values()
+        family = device.family
+        # A CPU's compiler vectorises short loops best.
+        merged = kernel if family.is_cpu else replace(kernel, stages=merge_stages(kernel.stages))
+        turns = merged.values()
         values = {value for turn in turns for value in turn}
         sizes = {value: 4 * value.size for value in values if value.home is Home.WORK}
         self._work, work_bytes = plan_places([kernel.carried, *turns, kernel.carried], sizes)
@@ -61,14 +66,14 @@ class FusedOperation:
 
         self._constants: dict[bytes, int] = {}  # each one's offset
         self._constant_bytes = 0
-        stages = ["; \\\n    ".join(map(self._text, stage)) for stage in kernel.stages]
+        stages = ["; \\\n    ".join(map(self._text, stage)) for stage in merged.stages]
         defines: dict[str, Define] = {
             "STAGES": "; \\\n    NEXT_STAGE; \\\n    ".join(stages),
             "GROUP_SIZE": _group_size(device, max(value.size for value in values), kernel.is_loop),
             "LANES": family.lanes,
             "NATIVE_CURVES": family.defines.get("NATIVE_CURVES", False),
             "WORK_SIZE": work_bytes // 4,
-            "UNROLL": len(stages) <= _FEW_STAGES,
+            "UNROLL": len(kernel.stages) <= _FEW_STAGES,
             "HIDE_PLACE": device.info.kind == "cpu",
             "SPILL": spills,
             "IN_ORDER": kernel.in_order,
@@ -81,8 +86,7 @@ class FusedOperation:
         for home, dtype in zip((Home.INPUT, Home.OUTPUT), narrow, strict=True):
             if dtype and any(value.home is home for value in values):
                 defines[f"NARROW_{home.name}_TYPE"] = C_TYPES[dtype]
-        for name in kernel.operators:
-            defines[f"APPLY_{name}({', '.join(OPERATORS[name].operands)})"] = f"({OPERATORS[name].expression})"
+        defines |= operator_macros(kernel.operators)
         constants = np.zeros(self._constant_bytes + _VECTOR_BYTES, np.uint8)
         for data, offset in self._constants.items():
             constants[offset : offset + len(data)] = np.frombuffer(data, np.uint8)
@@ -100,11 +104,18 @@ class FusedOperation:
         return [Launch(self.variants[0], groups, input_reads=2)]
 
     def links(self, sessions: int, sequence: bool) -> list[Link]:
+        return [self._link(sessions * (self._device.family.max_warps if sequence and not self._kernel.in_order else 1))]
+
+    def team_link(self, sessions: int) -> Link:
+        units = self._device.info.compute_units
+        return self._link(divide_up(sessions, units))._replace(groups=min(sessions, units))
+
+    def _link(self, items: int) -> Link:
+        """A group that takes up to so many at once."""
         family, (variant,) = self._device.family, self.variants
-        most = min(sessions * (family.max_warps if sequence and not self._kernel.in_order else 1), family.max_warps)
-        at_once = 1 << max(min(most, family.link_bytes // self._work_bytes).bit_length() - 1, 0)
+        at_once = 1 << max(min(items, family.max_warps, family.link_bytes // self._work_bytes).bit_length() - 1, 0)
         sizes = {"ITEMS_AT_ONCE": at_once, "GROUP_SIZE": family.max_warps * family.warp_size // at_once, "SPILL": False}
-        return [Link(replace(variant, defines={**variant.defines, **sizes}), at_once * self._work_bytes)]
+        return Link(replace(variant, defines={**variant.defines, **sizes}), at_once * self._work_bytes)
 
     def _text(self, argument: Argument) -> str:
         if isinstance(argument, FunctionCall):

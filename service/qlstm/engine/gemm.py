@@ -1,5 +1,6 @@
 """kernels/gemm.cl on the host: its variants, and the constants of low-precision GEMM."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from qlstm.engine import wide
 from qlstm.engine.device import Device
-from qlstm.engine.families import ROW_PADDING, Family, Product, divide_up
+from qlstm.engine.families import CHAIN_BYTES, ROW_PADDING, Family, Product, divide_up
 from qlstm.engine.operation import Launch, Link, Variant
 from qlstm.engine.source import C_TYPES, Defines
 from qlstm.model import Array, FixedPointStage, FloatStage, GemmSpec, IntegerStage
@@ -15,7 +16,9 @@ from qlstm.model import Array, FixedPointStage, FloatStage, GemmSpec, IntegerSta
 _MAX_STAGED_BYTES = 200 << 10
 _LINKED_STEPS = 4  # This many steps of a short sequence share one read of the weights.
 _SPLIT_BYTES, _SPLIT_TILES = 1 << 18, 2  # From so many bytes of weights on, a group may take only so many tiles.
-_WIDE_BYTES = 400e3  # A wide product takes one more launch, which pays from about this much work on.
+_WIDE_WORK = {1: 15e6, 2: 6e6, 4: 8e6}  # A wide product is quicker from this much on, by the bytes of an operand.
+_LATENCY_BYTES = 100e3  # A group could read so much in the time that it waits for the first of a block's values.
+_STREAMED_TILES = {1: 96, 2: 96, 4: 48}  # With up to so many, a product keeps up with an input that crosses the bus.
 _STAGING_TURNS = 0.4  # The time that a group takes to stage its operands, in turns of its warps
 
 
@@ -65,37 +68,51 @@ class GemmOperation:
             self._staged_whole |= {family.block(slots)} if spans == 1 and not family.is_cpu else set()
             self._by_block[family.block(slots)] = Variant(device, files, {**defines, **tiling}, constants)
         self.variants = list(self._by_block.values())
-        self._split: dict[int, Variant] = {}
+        self._splits: dict[int, Variant] = {}
         self._wide = None
         if defines.get("WEIGHT_ZERO_POINT"):
             return
         if not family.is_cpu and family.max_warps >= 2 * _SPLIT_TILES and constants[0].size >= _SPLIT_BYTES:
-            self._split = self._split_variants(self.variants[0])
-            self.variants += self._split.values()
-        if wide.suits(product, inputs * outputs, tiles):
-            self._wide = wide.WideKernels(device, product, {**defines, "INPUT_DEPTH": depth}, constants[1], depth)
-            self._wide.add([*parts, "wide_gemm"], constants, tiles)
+            self._splits = self._split_variants()
+            self.variants += self._splits.values()
+        if wide.suits(product, inputs * outputs):
+            self._wide = wide.WideProduct(device, product, [*parts, "wide_gemm"], defines, [weights], constants[1:])
             self.variants += self._wide.variants
-            self.bytes_per_step = max(self.bytes_per_step, windows * self._wide.row_bytes)
 
-    def _split_variants(self, base: Variant) -> dict[int, Variant]:
-        """By their block: a narrow one, and the widest that fits. A group has few tiles, and warps share each."""
-        family, stride, fitting = self._family, self._family.stride(self._depth, self._operand_bytes), {}
+    def _split(self, slots: int, warps: int, tiles: int) -> Link:
+        """A group that stages the whole depth and has so many tiles. Its warps share each of them."""
+        family, base = self._family, self.variants[0]
+        stride, parts = family.stride(self._depth, self._operand_bytes), (warps - tiles) * family.tile_channels * 4
+        own = {**family.tile_defines(slots, warps), "SPAN": self._depth, "STRIDE": stride, "SPLITS": warps // tiles}
+        local_bytes = family.block(slots) * (stride * self._operand_bytes + parts)
+        return Link(replace(base, defines={**base.defines, **own}), local_bytes)
+
+    def _split_variants(self) -> dict[int, Variant]:
+        """By their block: a narrow one, and the widest that fits."""
+        family, fitting = self._family, {}
         for slots in family.slot_choices:
-            warps, block = min(family.max_warps, 16 if slots == 1 else 8), family.block(slots)
-            parts = (warps - _SPLIT_TILES) * family.tile_channels * 4
-            if block * (stride * self._operand_bytes + parts) <= min(family.local_bytes, _MAX_STAGED_BYTES // 2):
-                own = {"SPAN": self._depth, "STRIDE": stride, "SPLITS": warps // _SPLIT_TILES}
-                fitting[block] = replace(base, defines={**base.defines, **family.tile_defines(slots, warps), **own})
+            split = self._split(slots, min(family.max_warps, 16 if slots == 1 else 8), _SPLIT_TILES)
+            if split.local_bytes <= min(family.local_bytes, _MAX_STAGED_BYTES // 2):
+                fitting[family.block(slots)] = split.variant
         return {block: fitting[block] for block in sorted(fitting) if block in (min(fitting), max(fitting))}
 
     def plan(self, sessions: int, steps: int, waiting: bool) -> list[Launch]:
-        count, units = sessions * steps * self._windows, self._compute_units
-        # Groups that each take many tiles would leave most of the device idle.
-        if self._split and 2 * divide_up(count, list(self._by_block)[1]) * self._group_rows <= units:
-            rows = divide_up(self._tiles, _SPLIT_TILES)
-            block = min(self._split) if divide_up(count, min(self._split)) * rows <= units else max(self._split)
-            return [Launch(self._split[block], divide_up(count, block), rows, rows * self._windows)]
+        count = sessions * steps * self._windows
+        launch = self._split_launch(count) or self._whole_launch(count)
+        keeps_up = launch.streams and self.reads_input and self._tiles <= _STREAMED_TILES[self._operand_bytes]
+        if self._wide and not keeps_up and self._wide.work(count) >= _WIDE_WORK[self._operand_bytes]:
+            return [self._wide.launch(count)]
+        return [launch]
+
+    def _split_launch(self, count: int) -> Launch | None:
+        """Groups that each take many tiles would leave most of the device idle."""
+        units, rows = self._compute_units, divide_up(self._tiles, _SPLIT_TILES)
+        if not self._splits or 2 * divide_up(count, list(self._by_block)[1]) * self._group_rows > units:
+            return None
+        block = min(self._splits) if divide_up(count, min(self._splits)) * rows <= units else max(self._splits)
+        return Launch(self._splits[block], divide_up(count, block), rows, rows * self._windows, relays=True)
+
+    def _whole_launch(self, count: int) -> Launch:
         narrow, *others = self._by_block
         # Narrower blocks read the weights more often, which pays only while it puts idle compute units to work.
         block = others[0] if divide_up(count, others[0]) <= self._compute_units else others[-1]
@@ -105,10 +122,7 @@ class GemmOperation:
         if block in self._staged_whole:
             rows = min((1, rows), key=lambda rows: self._turns(groups, rows))
         streams = block in self._staged_whole and rows == self._windows == 1 and "USES_BUS" in self._family.defines
-        # Computing while the input crosses the bus gains more than the quicker product does.
-        if self._wide and not (streams and self.reads_input) and (launches := self._wide.plan(count, _WIDE_BYTES)):
-            return launches
-        return [Launch(self._by_block[block], groups, rows, rows * self._windows, streams=streams)]
+        return Launch(self._by_block[block], groups, rows, rows * self._windows, streams=streams)
 
     def first_plan(self, sessions: int, steps: int, sequences: bool) -> list[Launch]:
         block, rows = list(self._by_block)[1], self._group_rows
@@ -124,6 +138,21 @@ class GemmOperation:
         defines = {**base.defines, **family.tile_defines(slots, family.max_warps), "SPAN": depth, "STRIDE": stride}
         weight_bytes = base.constants[0].size * count // family.block(slots)
         return [Link(replace(base, defines=defines), family.block(slots) * row_bytes, weight_bytes)]
+
+    def team_link(self, sessions: int) -> Link | None:
+        """The split in which a group reads the least."""
+        family, warps, choices = self._family, self._family.max_warps, []
+        for slots, power in itertools.product(family.slot_choices, range(warps.bit_length())):
+            block, tiles = family.block(slots), 1 << power
+            blocks, rows = divide_up(sessions * self._windows, block), divide_up(self._tiles, tiles)
+            groups = min(blocks, self._compute_units // rows)
+            link = self._split(slots, warps, tiles)._replace(groups=groups, group_rows=rows)
+            if groups and link.local_bytes + CHAIN_BYTES <= family.local_bytes:
+                read = (2 * block + tiles * family.tile_channels) * self._depth * self._operand_bytes
+                choices.append((divide_up(blocks, groups) * (read + _LATENCY_BYTES), link))
+        if not choices or self.variants[0].defines.get("WEIGHT_ZERO_POINT"):
+            return None
+        return min(choices, key=lambda choice: choice[0])[1]
 
     def _turns(self, groups: int, rows: int) -> float:
         return divide_up(groups * rows, self._compute_units) * (self._group_rows / rows + _STAGING_TURNS)

@@ -108,7 +108,7 @@ def _labels(lowered: Value | Array) -> Array:
 @lower.register
 def _(layer: model.FloatDense, reads: Array, site: Site) -> Value:
     if _is_heavy(layer) and site.pace is not Pace.LOOP:
-        return site.tiled(lambda: float_dense(site.device, layer), layer, reads)
+        return site.tiled(lambda: float_dense(site.device, layer, site.then), layer, reads)
     tensors = _reshaped(layer, 1, 1, -1)
     same = model.Conv2d(
         input=layer.input, output=layer.output, tensors=tensors, size=(1, 1), activation=layer.activation
@@ -121,7 +121,7 @@ def _(layer: model.Conv1d, reads: Array, site: Site) -> Value:
     _, taps, channels = layer.tensors["weights"].values.shape
     length = layer.pad_before + reads.size // channels + layer.pad_after
     if (_is_heavy(layer) and site.pace is not Pace.LOOP) or length * channels > MAX_SIGNAL_SIZE:
-        return site.tiled(lambda: convolution(site.device, layer), layer, reads)
+        return site.tiled(lambda: convolution(site.device, layer, site.then), layer, reads)
     padded = np.pad(reads, (layer.pad_before * channels, layer.pad_after * channels), constant_values=ZERO)
     same = model.Conv2d(
         input=Signal(padded.size),

@@ -13,9 +13,11 @@ from qlstm.engine.lstm import LstmOperation
 from qlstm.engine.operation import Launcher, StatePlace
 from qlstm.engine.schedule import Fused, Home, Schedule, Tiled, Value
 from qlstm.engine.scheduling import MAX_STAGES, SharedOperations, sequence_schedule, step_schedule
+from qlstm.engine.team_chain import team_chain_of
 from qlstm.model import Model, Signal
 
 _STAGES_PER_TILED = 6
+_MAX_TEAM_STAGES = 8 * MAX_STAGES  # Its links are compiled one by one, so a team chain may be longer than a chain.
 _LONG_STEPS = 9  # With fewer steps, the launches of a second schedule cost more than it gains.
 _MAX_WINDOW_BYTES = 64 << 20  # of the arena, for all the steps of one window
 
@@ -42,7 +44,8 @@ def lower_model(device: Device, model: Model, places: list[StatePlace]) -> tuple
         # With a session for each compute unit, the device is busy even if their steps go in order.
         few = device.info.compute_units - 1
         sequences = SequencePlan(routed, 2) if model.feeds_back else SequencePlan(routed, _LONG_STEPS, few)
-    plan = ArenaPlan(routes, total, narrow=narrow, chain=chain, counters=counters, sequences=sequences)
+    joined = chain or (team_chain_of(device, model, operations, routes) if stages <= _MAX_TEAM_STAGES else None)
+    plan = ArenaPlan(routes, total, narrow=narrow, chain=joined, counters=counters, sequences=sequences)
     return operations, plan._replace(chain_takes_all_steps=bool(chain and chain.takes_all_steps))
 
 

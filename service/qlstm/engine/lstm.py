@@ -8,7 +8,7 @@ import numpy as np
 
 from qlstm.engine import wide
 from qlstm.engine.device import Device
-from qlstm.engine.families import Product, divide_up
+from qlstm.engine.families import Product
 from qlstm.engine.gemm import GemmOperation
 from qlstm.engine.lstm_shapes import Shape, ShapeChooser
 from qlstm.engine.operation import Launch, Link, StatePlace, Variant
@@ -18,7 +18,9 @@ from qlstm.model import GATES, Array, Lstm, gate_names
 
 # A work-item keeps its share of a session's cells in private memory, which drivers limit.
 MAX_CELLS = 1 << 15
-_WIDE_BYTES = 4e6  # The wide kernels take two more launches, which pay from this much work on, or half in float16.
+_CELL_RUN = 4  # kernels/wide_gates.cl moves this many cells at a time.
+# The wide kernels are quicker from this much on, by the bytes of an operand. Integer cells take long in any kernel.
+_WIDE_WORK = {1: 190e6, 2: 48e6, 4: 36e6}
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class LstmOperation:
             raise InvalidModel(f"an lstm has {layer.cells} cells; the kernels take up to {MAX_CELLS}")
         family, operand_bytes = arithmetic.product.family, arithmetic.product.operand_bytes
         self._device, self._arithmetic = device, arithmetic
+        self._files = "waiting", "team", "lstm_layout", "lstm_sums", *arithmetic.cell_files
         offsets = {"CELL_OFFSET": "cell_state", "STATE_OFFSET": "output_state", "IDLE_OFFSET": "idle_steps"}
         own = {macro: place.offsets[name] for macro, name in offsets.items() if name in place.offsets}
         settings: Defines = {**arithmetic.scaling, **own}
@@ -84,23 +87,28 @@ class LstmOperation:
         self._best_shape = cache(lambda sequence, sessions, waiting: chooser.best(built[sequence], sessions, waiting))
         self._can_stream = cache(chooser.can_stream)
         self._by_shape = {shape: self._variant(shape) for shapes in built.values() for shape in shapes}
-        self._wide, self._wide_bytes = self._wide_kernels(layer), _WIDE_BYTES / operand_bytes
+        self._wide = self._wide_products(layer)
         self.input_product = arithmetic.input_product
         self.variants = [*self._by_shape.values(), *arithmetic.input_product.variants]
         spill = max(variant.spill_bytes or 0 for variant in self.variants)
         self.bytes_per_step = max(arithmetic.input_product.bytes_per_step, layer.output.nbytes, spill)
-        self.variants += self._wide.variants if self._wide else []
+        self.variants += [variant for product in self._wide for variant in product.variants]
 
     def plan(self, sessions: int, steps: int, waiting: bool) -> list[Launch]:
-        if steps == 1 and self._wide and (launches := self._wide.plan(sessions, self._wide_bytes)):
-            return launches
         shape = self._best_shape(steps > 1, self._chooser.bucket(sessions), waiting)
+        if steps == 1 and self._wide and self._is_wide_quicker(shape, sessions):
+            return [product.launch(sessions) for product in self._wide]
         hoisted = self.input_product.plan(sessions, steps, waiting) if shape.sequence else []
         long_runs = shape.sequence or shape.team == 1
         launch = Launch(
             self._by_shape[shape], shape.groups(sessions), 1, shape.team, long_runs, self._can_stream(shape)
         )
         return [*hoisted, launch._replace(relays=launch.variant.marks_end and not shape.sequence)]
+
+    def _is_wide_quicker(self, shape: Shape, sessions: int) -> bool:
+        operand_bytes = self._arithmetic.product.operand_bytes
+        keeps_up = self.input_product.reads_input and self._can_stream(shape) and operand_bytes < 4
+        return not keeps_up and self._wide[0].work(sessions) >= _WIDE_WORK[operand_bytes]
 
     def first_plan(self, sessions: int, steps: int, sequences: bool) -> list[Launch]:
         # A sequence's kernel runs single steps too. The shape suits a few sessions on each compute unit.
@@ -109,28 +117,32 @@ class LstmOperation:
         return [*hoisted, Launch(self._by_shape[shape], shape.groups(sessions), input_reads=shape.team)]
 
     def links(self, sessions: int, sequence: bool) -> list[Link]:
-        shape = self._chooser.lone_shape(sequence, sessions)
-        own = Link(
-            self._variant(shape), self._chooser.workspace(shape)["WORKSPACE_BYTES"], self._chooser.weight_bytes(shape)
-        )
+        own = self._link(self._chooser.lone_shape(sequence, sessions))
         return [*(self.input_product.links(sessions, sequence) if sequence else []), own]
 
-    def _wide_kernels(self, layer: Lstm) -> wide.WideKernels | None:
+    def team_link(self, sessions: int) -> Link | None:
+        shape = replace(self._best_shape(False, sessions, True), warps=self._device.family.max_warps)
+        groups = shape.groups(sessions)
+        return self._link(shape)._replace(groups=groups) if groups <= self._device.info.compute_units else None
+
+    def _link(self, shape: Shape) -> Link:
+        local_bytes = self._chooser.workspace(shape)["WORKSPACE_BYTES"]
+        return Link(self._variant(shape), local_bytes, self._chooser.weight_bytes(shape))
+
+    def _wide_products(self, layer: Lstm) -> list[wide.WideProduct]:
         """A step for many sessions. Layer norm needs all cells in one group, and a GRU has other sums."""
-        product, family = self._arithmetic.product, self._device.family
+        product, matrices = self._arithmetic.product, self._arithmetic.matrices
         is_plain = not layer.layer_norm and not {"CELL_KIND", "GATES_OFFSET"} & self._defines.keys()
-        tiles = {"wide_gates": divide_up(layer.cells, family.tile_rows)}
-        tiles |= {"wide_projection": divide_up(layer.output.size, family.tile_channels)} if layer.projection else {}
-        weights = sum(each.size for each in self._arithmetic.matrices)
-        if not (is_plain and wide.suits(product, weights, min(tiles.values()))):
-            return None
-        sizes = layer.input.size, layer.output.size, layer.cells * layer.projection
-        depth = sum(family.depth(size, product.operand_bytes) for size in sizes)
-        defines, files = {**self._defines, "OUTPUT_TYPE": C_TYPES[layer.output.dtype]}, ["team", "lstm_layout"]
-        kernels = wide.WideKernels(self._device, product, defines, self._constants[-1], depth, *files)
-        for name, count in tiles.items():
-            kernels.add([*files, "lstm_sums", *self._arithmetic.cell_files, "planes", name], self._constants, count)
-        return kernels
+        if not (is_plain and wide.suits(product, sum(each.size for each in matrices))):
+            return []
+        files = *self._files, "gemm_input", "planes"
+        defines = {**self._defines, "OUTPUT_TYPE": C_TYPES[layer.output.dtype]}
+        kernels = [("wide_gates", matrices[:2], _CELL_RUN), ("wide_projection", matrices[2:], 1)]
+        return [
+            wide.WideProduct(self._device, product, [*files, name], defines, own, self._constants[1:], run)
+            for name, own, run in kernels
+            if own
+        ]
 
     def _variant(self, shape: Shape) -> Variant:
         product, chooser = self._arithmetic.product, self._chooser
@@ -139,7 +151,7 @@ class LstmOperation:
         defines |= {"SEQUENCE": shape.sequence, "BLOCKS": shape.blocks, "RESIDENT": shape.resident, "SPILL": spills}
         defines |= {"TEAM": shape.team, "SPLITS": chooser.splits(shape), "MAILBOX_WORDS": chooser.mailbox_words(shape)}
         defines["GATE_SPLITS"] = chooser.gate_splits(shape)
-        files = product.files("team", "lstm_layout", "lstm_sums", *self._arithmetic.cell_files, "lstm_norm", "lstm")
+        files = product.files(*self._files, "lstm_norm", "lstm")
         spill_bytes = workspace["WORKSPACE_BYTES"] * spills
         variant = Variant(self._device, files, defines, self._constants, spill_bytes, chooser.mail_bytes(shape))
         return replace(variant, single_steps=not shape.sequence)

@@ -20,7 +20,8 @@ EMPTY_BATCH = BATCH_SHAPE.pack(0, 1, 0, 0, 0, 0, 0, 0)  # It has no sessions, so
 NARROW_INPUT, NARROW_OUTPUT, STREAMED_INPUT, RELAYED_INPUT, MARKS_END = 1, 2, 4, 8, 16  # The bits of its `modes` field
 COUNT_BYTES = 4  # The size of a CLIP_COUNT in kernels/batch.cl
 RELAY_BYTES = 512 << 10
-MAILBOX_START = 512 + RELAY_BYTES  # This must match kernels/common.cl.
+MAILBOX_START = 1024 + RELAY_BYTES  # This must match kernels/common.cl.
+MAX_EXCHANGES = 16  # No step of a layer has this many.
 DIRECT_READERS = 16  # With more groups that read each value of the input, a copy to the device is quicker.
 
 
@@ -43,6 +44,7 @@ class Variant:
     # The global memory that each group needs for itself, passed last; None if the kernel takes none.
     spill_bytes: int | None = None
     mail_bytes: int = 0  # the team memory that it needs, if its groups wait for each other
+    exchanges: int = MAX_EXCHANGES  # The most in one step. Each takes a tag.
     uses_arena: bool = False  # The kernel takes the whole arena as an argument, after its constants.
     # The time of a step, in bytes of weights that a product could read meanwhile. None means the size of `constants`.
     cost: int | None = None
@@ -93,17 +95,21 @@ class Launch(NamedTuple):
     group_rows: int = 1
     input_reads: int = 1  # how many groups read each input value
     writes_runs: bool = False  # whether it stores its output in runs long enough to cross a bus well
+    scatters: bool = False  # whether its stores are so short that they should never cross a bus
     streams: bool = False  # whether it can read a large input from the host's memory, and compute meanwhile
     relays: bool = False  # whether it can itself copy a small input to the device
+    row_steps: int = 0  # the steps that each row of its groups takes, if some rows can be launched without the others
     windows: tuple[int, int] | None = None  # its own sessions and steps, if it runs on the windows of a batch
 
 
 class Link(NamedTuple):
-    """A kernel as one group of kernels/chain.cl runs it."""
+    """A kernel as a function of a chain."""
 
     variant: Variant
     local_bytes: int
     weight_bytes: int = 0  # The group reads this much in a step.
+    groups: int = 1  # These two are as a launch's. Only kernels/team_chain.cl has more than one group for a link.
+    group_rows: int = 1
 
 
 class Launcher(Protocol):
@@ -135,6 +141,9 @@ class HasFirstPlan(Protocol):
 class Linkable(Protocol):
     def links(self, sessions: int, sequence: bool) -> list[Link]:
         """As `plan`, for one group that has the most warps and takes `sessions` sessions."""
+
+    def team_link(self, sessions: int) -> Link | None:
+        """One step of up to so many sessions, with at most one group of the most warps on each compute unit."""
 
 
 def item_group_size(device: Device, values: int) -> int:

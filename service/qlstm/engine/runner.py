@@ -108,7 +108,7 @@ class Runner:
         self.in_flight: list[Batch] = []
         self.bound: dict[int, object] = {}  # For each kernel, the launch whose arguments are set on it
         self._last_pool = self._spill
-        self.upload_queue = device.queue()
+        self.side_queue = device.queue()
         self.inline_queue = device.queue(inline=True) if device.info.inline_handle and device.family.is_cpu else None
         self._inline_variants = {launch.variant for launch in self.plan(1, 1) if self.inline_queue}
         if not self.runs_inline(self.plan(1, 1), 1):
@@ -196,7 +196,7 @@ class Runner:
         return [launch for launch, _ in self.routed_plan(sessions, steps)]
 
     def routed_plan(self, sessions: int, steps: int) -> list[tuple[Launch, Route]]:
-        if self._chain and (whole := self._chain.plan(sessions, steps, False)) and self._can_use(whole):
+        if self._chain and (whole := self._chain.plan(sessions, steps, self.teams_may_wait)) and self._can_use(whole):
             return [(launch, Route()) for launch in whole]
         planned: list[tuple[Launch, Route]] = []
         for operation, route in self._schedule(sessions, steps):

@@ -2,17 +2,19 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
 import numpy as np
 
+from qlstm.engine.activations import activation_after
 from qlstm.engine.delay_lines import DelayLine, delay_lines
 from qlstm.engine.device import Device
 from qlstm.engine.layers import heavy_multiplications, lower
 from qlstm.engine.operation import StatePlace
 from qlstm.engine.schedule import Schedule, Value
 from qlstm.engine.stages import LoopTooHeavy, Pace, Site
-from qlstm.model import Array, Layer, Model, State
+from qlstm.model import Array, Conv1d, FloatDense, Layer, Model, State
 from qlstm.model.loops import in_order
 from qlstm.model.wiring import CONSTANT, FIRST_LAYER, INPUT, Wire, element_of, source_of
 
@@ -38,6 +40,7 @@ class _Walk:
         self.schedule = Schedule(model.input.size, model.input.dtype, device.family.lanes)
         # A layer that only moves values becomes a list of labels.
         self.lowered: dict[int, Value | Array] = {INPUT: self.schedule.input}
+        self._absorbed: set[int] = set()  # The layers that a product applies itself
         self._shapes = Counter(map(_shape, model.layers))
 
     def site(self, index: int, pace: Pace) -> Site:
@@ -61,8 +64,19 @@ class _Walk:
         return result
 
     def add_layer(self, index: int, pace: Pace) -> None:
+        if index in self._absorbed:
+            return
+        layer, site = self._model.layers[index], self.site(index, pace)
         reads = self.read(self._model.wiring.reads[index])
-        self.lowered[FIRST_LAYER + index] = lower(self._model.layers[index], reads, self.site(index, pace))
+        is_tiled = isinstance(layer, FloatDense | Conv1d) and heavy_multiplications(layer) and pace is not Pace.LOOP
+        # A CPU has no launch to save, and applies a function quicker to whole vectors.
+        if is_tiled and not self._device.family.is_cpu and (activation := activation_after(self._model, index)):
+            result = cast(Value, lower(layer, reads, replace(site, then=activation.defines)))
+            result.can_be_output = False  # The product checks only that its own results are finite.
+            self._absorbed.update(range(index + 1, activation.last + 1))
+            self.lowered[FIRST_LAYER + activation.last] = result
+        else:
+            self.lowered[FIRST_LAYER + index] = lower(layer, reads, site)
 
     def add_line(self, line: DelayLine, value: Value) -> None:
         """From now on, the states' values that the line holds are read from `value`."""

@@ -13,8 +13,9 @@ from qlstm.engine.device import Device
 from qlstm.engine.float_products import activation_constant
 from qlstm.engine.operation import Launcher, StatePlace
 from qlstm.engine.schedule import Argument, FunctionCall, Home, Schedule, Value
+from qlstm.engine.source import Defines
 from qlstm.model import OPERATORS, Array, Conv2d, Layer
-from qlstm.model.wiring import CONSTANT, constant_labels, constant_of, source_of
+from qlstm.model.wiring import CONSTANT, constant_labels, constant_of, element_of, source_of
 
 # A CPU's compiler does not vectorise a loop that calls these, so they get whole vectors. Rarer functions stay scalar:
 # in PoCL 3.1, one large lane spoils the sine of the others.
@@ -52,6 +53,7 @@ class Site:
     has_twin: bool = False  # Another layer has the same kind and sizes.
     # Where the state's values lie, in elements from its offset. None means that they lie in order.
     scattered: Array | None = None
+    then: Defines = field(default_factory=dict)  # An activation that the layer's tiled product must apply
     _asked: Iterator[int] = field(default_factory=count)
     _carried: dict[str, Value] = field(default_factory=dict)
 
@@ -160,10 +162,13 @@ class Site:
         strides = np.minimum(layer.stride, layer.size) * [line, channels]
         gaps = np.minimum(layer.dilation, layer.size) * [line, channels]
         source, result = self.schedule.in_work(labels), self.schedule.work(layer.output.size)
+        is_aligned = isinstance(source, Value) or element_of(labels.flat[0]) % 4 == 0
         arguments: list[Argument] = [
             *(result, source, np.moveaxis(weights, 0, -1), np.zeros(outputs, np.float32) if bias is None else bias),
             *(activation_constant(layer.activation), layer.rows, height, width, groups, outputs // groups),
             *(layer.size[0] * line, *strides.tolist(), *weights.shape[1:], *gaps.tolist(), depthwise),
+            # A GPU loads four neighbouring inputs at once, if they are aligned.
+            4 if self.schedule.lanes == 1 and not depthwise and weights.shape[-1] % 4 == 0 and is_aligned else 1,
         ]
         self.schedule.add(FunctionCall("convolve", *arguments), cost=result.size * (weights[0].size + 8))
         return result

@@ -1,56 +1,97 @@
-"""kernels/wide*.cl on the host: the kernels that multiply a large matrix with many rows."""
+"""kernels/wide_*.cl on the host: the kernels that multiply a large matrix with many rows."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
 import pyopencl as cl
 
 from qlstm.engine.device import Device
 from qlstm.engine.families import Product, divide_up
 from qlstm.engine.operation import Launch, Variant
 from qlstm.engine.source import Defines
+from qlstm.model import Array
 
-FEWEST_WEIGHTS = 1 << 19  # With fewer, laying the rows out takes longer than it gains.
+FEWEST_WEIGHTS = 1 << 19  # With fewer, a second copy of the weights and more kernels gain too little.
 
-_WARPS, _SLOTS, _GROUP_TILES, _GROUP_ROWS = 4, 16, 4, 128
-_LAID_TOGETHER, _LAYOUT_WARPS = 8, 8
-
-
-def suits(product: Product, weights: int, tiles: int) -> bool:
-    """float32 takes three products, and is bound by them in any kernel."""
-    is_large = weights >= FEWEST_WEIGHTS and tiles >= _GROUP_TILES
-    return product.family.name == "tensor-core" and product.operand_bytes < 4 and is_large
+_STAGE_BYTES = 128  # of each row and channel
+_HELD_STAGES = 3
+_WARP_ROWS = 16
+_BUSY_SHARE = 0.7  # of the compute units
 
 
-class WideKernels:
-    """A launch that lays out rows of `depth` operands in the spill memory, and the products that read them there."""
+class _Shape(NamedTuple):
+    """A group's part of the product. A larger one reads less from the cache, whose speed is the limit."""
+
+    rows: int
+    channels: int
+
+
+_SHAPES = _LARGEST, _, _ = _Shape(128, 256), _Shape(128, 128), _Shape(64, 64)
+
+
+def suits(product: Product, weights: int) -> bool:
+    """float32 takes three products, and is bound by them in any kernel unless warps multiply in groups."""
+    family = product.family
+    is_quicker = product.operand_bytes < 4 or "WARP_GROUPS" in family.defines
+    return family.name == "tensor-core" and is_quicker and weights >= FEWEST_WEIGHTS
+
+
+def _pack(matrices: Sequence[Array], tile_run: int) -> Array:
+    """Joins [channel, input] matrices along their depth, in the order that kernels/wide_stage.cl describes."""
+    stage, padding = _STAGE_BYTES // matrices[0].itemsize, -len(matrices[0]) % _LARGEST.channels
+    joined = np.hstack([np.pad(matrix, [(0, padding), (0, -matrix.shape[1] % stage)]) for matrix in matrices])
+    words = np.ascontiguousarray(joined).view(np.uint32)[None]
+    if joined.dtype == np.float32:
+        high = (words + 0x1000) & 0xFFFFE000
+        words = np.vstack([high, (joined - high.view(np.float32)).view(np.uint32)])
+    # From [part, runs, neighbour, tile in a run, pair of planes, plane in it, chunk, neighbour, quarter]
+    # to   [runs, tile in a run, pair of planes, chunk, part, quarter, neighbour, plane in it, neighbour].
+    split = words.reshape(len(words), -1, 4, tile_run, 2, 2, words.shape[2] // 16, 4, 4)
+    return split.transpose(1, 3, 4, 6, 0, 8, 2, 5, 7).ravel()
+
+
+class WideProduct:
+    """A kernel that calls `multiply_wide`, in each shape that suits it. The last of `files` holds it."""
 
     def __init__(
-        self, device: Device, product: Product, defines: Defines, tables: cl.Buffer, depth: int, *more_files: str
+        self,
+        device: Device,
+        product: Product,
+        files: Sequence[str],
+        defines: Defines,
+        matrices: Sequence[Array],
+        constants: Sequence[cl.Buffer],
+        tile_run: int = 1,
     ) -> None:
-        self._device, self._product, self.row_bytes = device, product, depth * product.operand_bytes
-        self._defines = {**defines, "OPERAND_DEPTH": depth, "SPILL": True}
-        files = product.files(*more_files, "gemm_input", "wide_layout", "wide_operands")
-        own = {**self._defines, **product.family.tile_defines(_SLOTS, _LAYOUT_WARPS)}
-        self.variants = [Variant(device, files, own, [tables], _LAID_TOGETHER * self.row_bytes)]
-        self._tiles: list[int] = []
+        self._channels, self._compute_units = len(matrices[0]), device.info.compute_units
+        self._has_windows = defines.get("WINDOWS", 1) != 1
+        family, stages = product.family, sum(divide_up(matrix[0].nbytes, _STAGE_BYTES) for matrix in matrices)
+        self._row_bytes = stages * _STAGE_BYTES
+        files = product.files(*files[:-1], "wide_stage", "wide_tensor_core", "wide_loop", files[-1])
+        # SPILL makes the functions that store operands take global memory.
+        defines = {**defines, "ALL_STAGES": stages, "TILE_RUN": tile_run, "SPILL": True}
+        constants = [device.constant(_pack(matrices, tile_run)), *constants]
+        # Integers and float32 need a second set of sums, for which the largest shape has no registers.
+        takes_largest = product.operand_bytes == 2 and self._channels >= 8 * _LARGEST.channels
+        self._by_shape: dict[_Shape, Variant] = {}
+        for shape in _SHAPES[not takes_largest :]:
+            stage_bytes = shape.channels * _STAGE_BYTES * (2 if product.operand_bytes == 4 else 1)
+            if (held := min(family.local_bytes // stage_bytes, _HELD_STAGES)) > 1:
+                own = {"GROUP_CHANNELS": shape.channels, "HELD_STAGES": held}
+                tiling = family.tile_defines(2, shape.rows // _WARP_ROWS)
+                self._by_shape[shape] = Variant(device, files, {**defines, **tiling, **own}, constants)
+        self.variants = list(self._by_shape.values())
 
-    def add(self, files: Sequence[str], constants: Sequence[cl.Buffer], tiles: int) -> None:
-        """Appends a kernel that calls `multiply_wide`."""
-        files = self._product.files(*files[:-1], "wide_layout", "wide_loop", files[-1])
-        defines = {**self._defines, **self._product.family.tile_defines(_SLOTS, _WARPS)}
-        self.variants.append(Variant(self._device, files, defines, constants, 0))
-        self._tiles.append(tiles)
+    def work(self, rows: int) -> float:
+        """Each compute unit's share, in bytes of operands times channels."""
+        return rows * self._row_bytes * self._channels / self._compute_units
 
-    def plan(self, rows: int, fewest_bytes: float) -> list[Launch]:
-        """No launches if each compute unit would multiply less than `fewest_bytes` of rows by a group's tiles."""
-        down = divide_up(rows, _GROUP_ROWS)
-        work = rows * self.row_bytes * divide_up(self._tiles[0], _GROUP_TILES) / self._device.info.compute_units
-        if rows < _GROUP_ROWS or work < fewest_bytes:
-            return []
-        layout, *products = self.variants
-        launches = [Launch(layout, divide_up(rows, _LAID_TOGETHER))]
-        for variant, tiles in zip(products, self._tiles, strict=True):
-            # Four outputs of float16 or more from each of eight work-items cross a bus at its full rate.
-            writes_runs = self._product.number == "float" and variant.files[-1] != "wide_gates"
-            launches.append(Launch(variant, divide_up(tiles, _GROUP_TILES), down, writes_runs=writes_runs))
-        return launches
+    def launch(self, rows: int) -> Launch:
+        """The largest shape that keeps most compute units busy."""
+        for shape in self._by_shape:
+            across, down = divide_up(self._channels, shape.channels), divide_up(rows, shape.rows)
+            if across * down >= _BUSY_SHARE * self._compute_units:
+                break
+        row_steps = 0 if self._has_windows else shape.rows
+        return Launch(self._by_shape[shape], across, down, input_reads=across, scatters=True, row_steps=row_steps)
