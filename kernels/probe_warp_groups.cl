@@ -1,4 +1,4 @@
-// Shows whether a driver assembles Hopper's wgmma instructions, which wide_tensor_core.cl would use.
+// Shows whether a driver assembles Hopper's wgmma instructions, which wide_wgmma.cl would use.
 
 kernel void probe_warp_groups(void) {
     __asm__ __volatile__(".target sm_90a\n");

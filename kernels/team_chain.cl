@@ -15,6 +15,11 @@
     if (get_group_id(0) < groups) call
 #define NEXT_LINK meet(team_memory, FLAGS, arrivals += get_num_groups(0))
 
+// Brings a part of the constants into the cache, for a later link.
+#define FETCH(from, to)                                                                      \
+    ROLLED for (size_t at = from + 128 * get_global_id(0); at < to; at += 128 * get_global_size(0)) \
+        prefetch_line(constants + at)
+
 #define GROUPS_ARRIVED COUNTER(team_memory, 3)
 
 // What a group wrote before it arrived is there for each one that has seen it arrive.

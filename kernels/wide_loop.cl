@@ -1,9 +1,8 @@
-// A wide product multiplies a large matrix with many rows, on tensor cores. Dense layers and LSTMs both use it.
+// A wide product multiplies a large matrix with many rows, on a Hopper GPU. Dense layers and LSTMs both use it.
 //
 // A group takes GROUP_CHANNELS channels of GROUP_ROWS rows. The weights pass through local memory in stages, and all
 // warps share them. Each warp has its own rows, and loads them straight into registers from wherever they lie.
-// From the host: GROUP_CHANNELS; ALL_STAGES of the depth, of which local memory holds HELD_STAGES; TILE_RUN; and two
-// SLOTS.
+// From the host: GROUP_CHANNELS, ALL_STAGES of the depth, TILE_RUN, and two SLOTS.
 
 #define GROUP_ROWS (WARPS * BLOCK)
 #define STAGE_DEPTH (STAGE_CHUNKS * CHUNK)

@@ -4,6 +4,7 @@
 // float32 weights have two parts, as product_tensor_core.cl splits them, and the others have one.
 
 #define STAGE_CHUNKS 2
+#define HELD_STAGES 3  // in local memory
 #define WEIGHT_PARTS (sizeof(operand) == 4 ? 2 : 1)
 #define PART_PIECES 32  // of 16 bytes
 #define EIGHT_PIECES (STAGE_CHUNKS * WEIGHT_PARTS * PART_PIECES)

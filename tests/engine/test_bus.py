@@ -98,6 +98,7 @@ def test_a_large_batch_is_right_alone_and_behind_another(device, steps):
     pipeline = Pipeline(device, model, rows=3 * sessions, precompile=False)
     x = random_codes(rng, (sessions, steps, 96))
     expected = reference.run(model, x)
+    assert pipeline._runner.plan(sessions, steps)[0].streams == (device.kernels == "tensor-core")
     first, second = launched(pipeline, x), launched(pipeline, x[::-1])
     same(output_of(first), expected)
     same(output_of(second), expected[::-1])

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from qlstm import reference
-from qlstm.engine import FRESH_ROW, Device, Gemm, Pipeline, batch, calls, gemm, lstm, source, wide
+from qlstm.engine import FRESH_ROW, Device, Gemm, Pipeline, batch, calls, gemm, lstm, open_device, source, wide
 from qlstm.engine.families import Family
 from qlstm.errors import InvalidInput
 from qlstm.model import Conv1d, FixedPointStage, FloatDense, GemmSpec, Model, Signal
@@ -29,22 +29,23 @@ TOLERANCES = {"int8": 0, "fp32": 2e-5, "fp16": 5e-3, "int8-weights": 5e-3}
 
 @pytest.fixture
 def all_wide(device, monkeypatch):
-    """A device that takes the wide kernels wherever it can. A CPU does the tensor cores' part in plain arithmetic."""
+    """A device that takes the wide kernels wherever it can. Without Hopper, a CPU does the tensor cores' part."""
     monkeypatch.setattr(wide, "FEWEST_WEIGHTS", 0)
     monkeypatch.setattr(gemm, "_WIDE_WORK", defaultdict(int))
     monkeypatch.setattr(gemm, "_STREAMED_TILES", defaultdict(int))
     monkeypatch.setattr(lstm.LstmOperation, "_is_wide_quicker", lambda self, shape, sessions: True)
-    device = copy.copy(device)
-    if device.family.name == "tensor-core":
+    if device.family.warp_groups:
+        device = copy.copy(device)
         device.family = replace(device.family, chains=False)
         return device
+    device = copy.copy(open_device("cpu"))
     stand_ins = {
         "product_tensor_core": "#define CHUNK (64 / (int)sizeof(operand))",
-        "wide_tensor_core": (Path(__file__).parents[1] / "support/wide_on_cpu.cl").read_text(),
+        "wide_wgmma": (Path(__file__).parents[1] / "support/wide_on_cpu.cl").read_text(),
     }
     monkeypatch.setattr(source, "kernel_text", lambda name, read=source.kernel_text: stand_ins.get(name) or read(name))
     device.family = Family(
-        "tensor-core", 1, 64, 16, (1, 2, 4, 8), 98 << 10, {"WARP_GROUPS": True}, build_options=("-cl-opt-disable",)
+        "tensor-core", 1, 64, 16, (1, 2, 4, 8), 98 << 10, warp_groups=True, build_options=("-cl-opt-disable",)
     )
     device.program = lambda text, inline=False, build=device._build: build(text, inline)
     device.info = replace(device.info, inline_handle=None, compute_units=132)
@@ -103,21 +104,15 @@ def test_an_lstm_step(all_wide, precision, sizes, options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("precision", "cells"), [("int8", 75), ("fp16", 75), ("fp16", 515), ("fp32", 75)])
-def test_the_larger_shapes_with_either_kind_of_instruction(all_wide, monkeypatch, precision, cells):
+def test_the_larger_shapes(all_wide, monkeypatch, precision, cells):
     monkeypatch.setattr(wide, "_BUSY_SHARE", 0)
-    rng, families = np.random.default_rng(0), [all_wide.family]
+    rng = np.random.default_rng(0)
     if precision == "int8":
         layer = random_integer_lstm(rng, 144, cells, 50)
     else:
         layer = random_float_lstm(rng, 72, cells, 50, precision=precision)
-    if all_wide.info.kind == "gpu" and precision != "fp32":
-        defines = {name: value for name, value in all_wide.family.defines.items() if name != "WARP_GROUPS"}
-        families += [replace(all_wide.family, defines=defines, local_bytes=room << 10) for room in (98, 47)]
-    for family in families:
-        all_wide.family = family
-        pipeline, _, _ = check_steps(all_wide, Model([layer]), sessions=139, steps=2)
-        is_largest = cells > 512 and family.local_bytes >= 64 << 10
-        assert pipeline._runner.plan(139, 1)[0].variant.defines["GROUP_CHANNELS"] == (256 if is_largest else 128)
+    pipeline, _, _ = check_steps(all_wide, Model([layer]), sessions=139, steps=2)
+    assert pipeline._runner.plan(139, 1)[0].variant.defines["GROUP_CHANNELS"] == (256 if cells > 512 else 128)
 
 
 def test_an_integer_dense_layer(all_wide):

@@ -1,4 +1,4 @@
-// Takes the place of wide_tensor_core.cl where there are no tensor cores. Work-items pass each other through local
+// Takes the place of wide_wgmma.cl on a CPU. Work-items pass each other through local
 // memory what tensor cores would take from their registers.
 
 INLINE void choose_target(void) {}

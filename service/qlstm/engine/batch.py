@@ -154,7 +154,7 @@ class Batch:
         waits = any(launch.variant.mail_bytes for launch in launches)
         runner.reserve(launches + (runner.plan_without_teams(self._sessions, self._steps) if waits else []), work)
         self._copy_in, self._copy_out = self._copies(launches)
-        parts = min((self._upload.size + self._download.size) // _PART_BYTES, _MOST_PARTS)
+        parts = min(round((self._upload.size + self._download.size) / _PART_BYTES), _MOST_PARTS)
         has_parts = bool(self._copy_in and launches[0].row_steps and parts > 1)
         self._part_steps = round_up(divide_up(work, parts), _PART_STEPS) if has_parts else work
         self._copy_out |= bool(self._destinations)

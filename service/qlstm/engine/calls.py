@@ -1,8 +1,6 @@
 """The LSTM layer and low-precision GEMM as plain Python calls, for use without a server."""
 
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from threading import Lock
@@ -11,6 +9,7 @@ import numpy as np
 
 from qlstm.engine.batch import Batch
 from qlstm.engine.device import Device, device_errors, open_device
+from qlstm.engine.families import divide_up
 from qlstm.engine.gemm import integer_gemm
 from qlstm.engine.pipeline import Pipeline
 from qlstm.engine.results import PinnedResults
@@ -94,7 +93,8 @@ class Gemm:
         spec, (inputs, outputs) = self.spec, self.spec.b.shape
         ports = Port(inputs, spec.a_dtype), Port(outputs, spec.output_dtype)
         self._driving, self._results = Lock(), PinnedResults(device)
-        self._copiers = ThreadPoolExecutor(_THREADS, "qlstm-gemm")
+        self._copiers = ThreadPoolExecutor(_THREADS - 1, "qlstm-gemm")
+        self._is_apart = not device.shares_memory
         with device_errors("packing a matrix"):
             queue = device.queue()
             self._runner = Runner(device, queue, [integer_gemm(device, spec)], ports, pool=None, depth=_BATCHES)
@@ -107,50 +107,39 @@ class Gemm:
             raise InvalidInput(f"a is {a.dtype} {list(a.shape)}; expected {self.spec.a_dtype} [..., {inputs}]")
         rows = a.reshape(-1, inputs)
         shape, dtype, most = (len(rows), outputs), self.spec.output_dtype, self._runner.max_work
-        is_apart = not self._runner.device.shares_memory
-        multiply = self._multiply_in_turn if is_apart and rows[:most].nbytes >= _THREADED_BYTES else self._multiply
         with self._driving:
-            is_large = is_apart and len(rows) * self._runner.output.nbytes >= _UNSTAGED_BYTES
+            is_large = self._is_apart and len(rows) * self._runner.output.nbytes >= _UNSTAGED_BYTES
             result = self._results.empty(shape, dtype) if is_large else np.empty(shape, dtype)
             for start in range(0, len(rows), most):
-                multiply(rows[start : start + most], result[start : start + most])
+                self._multiply(rows[start : start + most], result[start : start + most])
         return result.reshape(*a.shape[:-1], outputs)
 
     def _multiply(self, rows: Array, result: Array) -> None:
-        batch = self._runner.batch(1, len(rows))
+        is_threaded, whole = self._is_apart and rows.nbytes >= _THREADED_BYTES, slice(0, 1)
+        length = divide_up(len(rows), _BATCHES if is_threaded else 1)
+        batches: list[Batch] = []
+        to_copy: list[tuple[Array, Batch]] = []
         try:
-            if rows.nbytes < _UNSTAGED_BYTES or not batch.upload_from(slice(0, 1), rows):
-                batch.input[0] = rows
-            _launch(batch, result)()
+            for start in range(0, len(rows), length):
+                given, wanted = rows[start : start + length], result[start : start + length]
+                batches.append(batch := self._runner.batch(1, len(given)))
+                if is_threaded:
+                    self._copy_together(batch.input[0], given)
+                elif given.nbytes < _UNSTAGED_BYTES or not batch.upload_from(whole, given):
+                    batch.input[0] = given
+                if wanted.nbytes < _UNSTAGED_BYTES or not batch.download_to(whole, wanted):
+                    to_copy.append((wanted, batch))
+                batch.launch()
+            for wanted, batch in to_copy:
+                batch.wait()
+                wanted[:] = batch.output[0]
         finally:
-            batch.release()
+            for batch in batches:
+                batch.release()  # This waits for it.
 
-    def _multiply_in_turn(self, rows: Array, result: Array) -> None:
-        count, filling = min(_BATCHES, len(rows)), []
-        with ExitStack() as stack:
-            for part in np.array_split(rows, count):
-                stack.callback((batch := self._runner.batch(1, len(part))).release)
-                pieces = zip(np.array_split(batch.input[0], _THREADS), np.array_split(part, _THREADS), strict=True)
-                copies = [self._copiers.submit(np.copyto, *piece) for piece in pieces]
-                stack.callback(wait, copies)
-                filling.append((batch, copies))
-            endings = []
-            for (batch, copies), part in zip(filling, np.array_split(result, count), strict=True):
-                for copy in copies:
-                    copy.result()
-                endings.append(_launch(batch, part))
-            for end in endings:
-                end()
-
-
-def _launch(batch: Batch, result: Array) -> Callable[[], None]:
-    """Returns the function that waits until `result` is filled."""
-    is_direct = result.nbytes >= _UNSTAGED_BYTES and batch.download_to(slice(0, 1), result)
-    batch.launch()
-
-    def end() -> None:
-        batch.wait()
-        if not is_direct:
-            result[:] = batch.output[0]
-
-    return end
+    def _copy_together(self, to: Array, rows: Array) -> None:
+        own, *others = zip(np.array_split(to, _THREADS), np.array_split(rows, _THREADS), strict=True)
+        copies = [self._copiers.submit(np.copyto, *piece) for piece in others]
+        np.copyto(*own)
+        for copy in copies:
+            copy.result()

@@ -1,6 +1,6 @@
 """The three kernel families: the shape of their tiles, and the order in which each wants its weights."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import cast
 
@@ -42,6 +42,7 @@ class Family:
     # Whether the device in practice runs one group on each compute unit at once, and keeps 64-bit stores whole.
     teams_can_wait: bool = False
     chains: bool = False  # whether a launch costs so much that a small model is quicker as one kernel
+    warp_groups: bool = False  # whether it has Hopper's wgmma instructions, which wide products need
     build_options: tuple[str, ...] = ()
 
     @property
@@ -139,8 +140,8 @@ def choose_family(info: DeviceInfo, name: str | None) -> Family:
     if name == "tensor-core":
         local_bytes = local_memory.probed_bytes(info, local_memory.LARGE_BYTES)
         defines = dict.fromkeys(("ASYNC_COPIES", "NATIVE_CURVES", "USES_BUS"), True)
-        defines |= {"WARP_GROUPS": True} if major == 9 and _has_warp_groups(handle) else {}
-        return Family(name, 1, 64, 16, (1, 2, 4, 8), local_bytes, defines, teams_can_wait=True, chains=True)
+        family = Family(name, 1, 64, 16, (1, 2, 4, 8), local_bytes, defines, teams_can_wait=True, chains=True)
+        return replace(family, warp_groups=major == 9 and _has_warp_groups(handle))
     if name == "cpu":
         flags = _processor_flags()
         # The sums of a tile must fit the vector registers: 32 with AVX-512, else 16.

@@ -100,10 +100,9 @@ class LstmOperation:
             return [product.launch(sessions) for product in self._wide]
         hoisted = self.input_product.plan(sessions, steps, waiting) if shape.sequence else []
         long_runs = shape.sequence or shape.team == 1
-        launch = Launch(
-            self._by_shape[shape], shape.groups(sessions), 1, shape.team, long_runs, self._can_stream(shape)
-        )
-        return [*hoisted, launch._replace(relays=launch.variant.marks_end and not shape.sequence)]
+        variant, streams = self._by_shape[shape], self._can_stream(shape)
+        launch = Launch(variant, shape.groups(sessions), input_reads=shape.team, writes_runs=long_runs, streams=streams)
+        return [*hoisted, launch._replace(relays=variant.marks_end and not shape.sequence)]
 
     def _is_wide_quicker(self, shape: Shape, sessions: int) -> bool:
         operand_bytes = self._arithmetic.product.operand_bytes

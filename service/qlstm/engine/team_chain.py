@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from qlstm.engine.arena import Route
 from qlstm.engine.device import Device
-from qlstm.engine.families import CHAIN_BYTES
+from qlstm.engine.families import CHAIN_BYTES, round_up
 from qlstm.engine.links import LINK_SEPARATOR, JoinedConstants, LinkedProgram
 from qlstm.engine.operation import MAX_EXCHANGES, Launch, Launcher, Link, Linkable, Variant
 from qlstm.engine.source import Defines
@@ -13,6 +13,8 @@ from qlstm.model import Model
 
 FEWEST_LINKS = 24  # With fewer, a long build saves too few launches.
 SIZES = 4, 32, 128, 256  # of batches. Each has its own kernel, which also takes smaller ones.
+_MOST_FETCHING_SESSIONS, _LINKS_AHEAD = 32, 4
+_MOST_FETCHED_BYTES = 4 << 20  # by one link. More would be pushed out of the cache before its use.
 
 
 def team_chain_of(
@@ -33,7 +35,7 @@ class TeamChain:
     def __init__(self, device: Device, model: Model, by_size: dict[int, list[Link]], routes: Sequence[Route]) -> None:
         self._device, self._model, self._routes = device, model, routes
         self._constants = JoinedConstants(device, (link for links in by_size.values() for link in links))
-        self._by_size = {size: self._variant(links) for size, links in by_size.items()}
+        self._by_size = {size: self._variant(size, links) for size, links in by_size.items()}
         self.variants = list(self._by_size.values())
         self.bytes_per_step = 0
 
@@ -47,13 +49,18 @@ class TeamChain:
             return []
         return [Launch(self._by_size[size], units, input_reads=units, relays=self._by_size[size].marks_end)]
 
-    def _variant(self, links: list[Link]) -> Variant:
+    def _variant(self, sessions: int, links: list[Link]) -> Variant:
         family, program, calls = self._device.family, LinkedProgram(self._constants), []
+        # A few sessions mostly wait for weights. So each link fetches an even share of those that come later.
+        size = self._constants.buffer.size if sessions <= _MOST_FETCHING_SESSIONS else 0
+        share = min(round_up(size // len(links), 128), _MOST_FETCHED_BYTES)
+        ends = [0, *(min((index + _LINKS_AHEAD) * share, size) for index in range(len(links)))]
         for index, (link, route) in enumerate(zip(links, self._routes, strict=True)):
             shape = {"TEAM_GROUPS": link.groups, "TEAM_ROWS": link.group_rows}
             own = replace(link.variant, defines={**link.variant.defines, **shape})
             call = program.call(own, route, index * MAX_EXCHANGES)
-            calls.append(f"IF_AMONG({link.groups * link.group_rows}, {call})")
+            fetch = f"FETCH({ends[index]}, {ends[index + 1]}); " * (ends[index] < ends[index + 1])
+            calls.append(f"{fetch}IF_AMONG({link.groups * link.group_rows}, {call})")
         defines: Defines = {
             **family.tile_defines(1, family.max_warps),
             "INPUT_BYTES": self._model.input.nbytes,

@@ -15,7 +15,7 @@ from qlstm.model import Array
 FEWEST_WEIGHTS = 1 << 19  # With fewer, a second copy of the weights and more kernels gain too little.
 
 _STAGE_BYTES = 128  # of each row and channel
-_HELD_STAGES = 3
+_LOCAL_BYTES = 96 << 10  # of the largest shape
 _WARP_ROWS = 16
 _BUSY_SHARE = 0.7  # of the compute units
 
@@ -31,10 +31,8 @@ _SHAPES = _LARGEST, _, _ = _Shape(128, 256), _Shape(128, 128), _Shape(64, 64)
 
 
 def suits(product: Product, weights: int) -> bool:
-    """float32 takes three products, and is bound by them in any kernel unless warps multiply in groups."""
     family = product.family
-    is_quicker = product.operand_bytes < 4 or "WARP_GROUPS" in family.defines
-    return family.name == "tensor-core" and is_quicker and weights >= FEWEST_WEIGHTS
+    return family.warp_groups and family.local_bytes >= _LOCAL_BYTES and weights >= FEWEST_WEIGHTS
 
 
 def _pack(matrices: Sequence[Array], tile_run: int) -> Array:
@@ -68,7 +66,7 @@ class WideProduct:
         self._has_windows = defines.get("WINDOWS", 1) != 1
         family, stages = product.family, sum(divide_up(matrix[0].nbytes, _STAGE_BYTES) for matrix in matrices)
         self._row_bytes = stages * _STAGE_BYTES
-        files = product.files(*files[:-1], "wide_stage", "wide_tensor_core", "wide_loop", files[-1])
+        files = product.files(*files[:-1], "wide_stage", "wide_wgmma", "wide_loop", files[-1])
         # SPILL makes the functions that store operands take global memory.
         defines = {**defines, "ALL_STAGES": stages, "TILE_RUN": tile_run, "SPILL": True}
         constants = [device.constant(_pack(matrices, tile_run)), *constants]
@@ -76,11 +74,8 @@ class WideProduct:
         takes_largest = product.operand_bytes == 2 and self._channels >= 8 * _LARGEST.channels
         self._by_shape: dict[_Shape, Variant] = {}
         for shape in _SHAPES[not takes_largest :]:
-            stage_bytes = shape.channels * _STAGE_BYTES * (2 if product.operand_bytes == 4 else 1)
-            if (held := min(family.local_bytes // stage_bytes, _HELD_STAGES)) > 1:
-                own = {"GROUP_CHANNELS": shape.channels, "HELD_STAGES": held}
-                tiling = family.tile_defines(2, shape.rows // _WARP_ROWS)
-                self._by_shape[shape] = Variant(device, files, {**defines, **tiling, **own}, constants)
+            own = {**family.tile_defines(2, shape.rows // _WARP_ROWS), "GROUP_CHANNELS": shape.channels}
+            self._by_shape[shape] = Variant(device, files, {**defines, **own}, constants)
         self.variants = list(self._by_shape.values())
 
     def work(self, rows: int) -> float:

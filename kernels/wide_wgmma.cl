@@ -1,26 +1,17 @@
-// The instructions of a wide product. A stage may still be running between start_stage and finish_stage.
-
-#ifndef WARP_GROUPS
-#define WARP_GROUPS 0  // the device has Hopper's wgmma
-#endif
+// The instructions of a wide product. Four warps multiply together, and the tensor cores read the weights from local
+// memory themselves. A stage runs in the background from start_stage to finish_stage.
 
 #define PTX(text) __asm__ __volatile__(text ::: "memory")
 
 // The driver names sm_90 as the target, which lacks wgmma. A kernel may name another before its first use.
-INLINE void choose_target(void) {
-#if WARP_GROUPS
-    PTX(".target sm_90a\n");
-#endif
-}
+INLINE void choose_target(void) { PTX(".target sm_90a\n"); }
 
 INLINE void end_stage_copies(void) { PTX("cp.async.commit_group;"); }
 
 // Waits for this work-item's part of the oldest stage.
 INLINE void await_stage_copies(void) {
     __asm__ __volatile__("cp.async.wait_group %0;" ::"n"(HELD_STAGES - 2) : "memory");
-#if WARP_GROUPS
     PTX("fence.proxy.async.shared::cta;");
-#endif
 }
 
 // As store_operands does, this turns what float16 cannot hold into NaN: infinity times 0.
@@ -35,8 +26,6 @@ INLINE uint4 turn_operands(const uint4 slots[SLOTS], const int turn) {
     return turn == 0 ? (uint4)(slots[0].x, slots[1].x, slots[0].y, slots[1].y)
                      : (uint4)(slots[0].z, slots[1].z, slots[0].w, slots[1].w);
 }
-
-#if WARP_GROUPS  // Four warps multiply together, and the tensor cores read the weights from local memory themselves.
 
 #if !FLOATING
 #define SPLITS_OPERANDS 0
@@ -126,25 +115,3 @@ INLINE void finish_stage(wide_sums total, wide_sums parts) {
         EACH(plane, PLANES)
             EACH(slot, SLOTS) if (SPLITS_OPERANDS) total[own][plane][slot] += parts[own][plane][slot];
 }
-
-#else
-
-INLINE void start_stage(wide_sums total, wide_sums parts, local const uint4 *weights,
-                        const uint4 operands[STAGE_CHUNKS][SLOTS]) {
-    EACH(chunk, STAGE_CHUNKS)
-        EACH(eight, GROUP_CHANNELS / 8) {
-            uint b[4];
-            __asm__ __volatile__("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                                 : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3])
-                                 : "r"((uint)(size_t)(PART_OF(weights, eight, chunk, 0) + LANE)));
-            __private sums(*planes)[SLOTS] = total[eight / 2] + eight % 2 * 2;
-            sums slots[SLOTS][2] = {{planes[0][0], planes[1][0]}, {planes[0][1], planes[1][1]}};
-            EACH(turn, 2) mma(slots[0], slots[1], turn_operands(operands[chunk], turn), b[2 * turn], b[2 * turn + 1]);
-            EACH(plane, 2)
-                EACH(slot, SLOTS) planes[plane][slot] = slots[slot][plane];
-        }
-}
-
-INLINE void finish_stage(wide_sums total, wide_sums parts) {}
-
-#endif
