@@ -112,5 +112,4 @@ KERNEL wide_gates(BATCH_ARGUMENTS, global const uint4 *RESTRICT weights, global 
         if (faults >> slot & 1) REPORT_FAULT(session, 0);
         if (GROUP_INDEX == 0) COUNT_IDLE_STEPS(session, 1);
     }
-    MARK_END();
 }

@@ -10,5 +10,4 @@ KERNEL wide_gemm(BATCH_ARGUMENTS, global const uint4 *RESTRICT weights, global c
         if (TILE_EXISTS(own, TILES))
             finish_tile(batch, output_buffer, flag_buffer, pool, channels, total[own], OWN_TILE(own), FIRST_ROW);
     }
-    MARK_END();
 }

@@ -32,5 +32,4 @@ KERNEL wide_projection(BATCH_ARGUMENTS, global const uint4 *RESTRICT weights, gl
     }
     EACH(slot, SLOTS)
         if (faults >> slot & 1) REPORT_FAULT(SLOT_ROW(slot, batch.sessions), 0);
-    MARK_END();
 }

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from qlstm import reference
-from qlstm.engine import FRESH_ROW, Device, Gemm, Pipeline, batch, calls, gemm, lstm, open_device, source, wide
+from qlstm.engine import FRESH_ROW, Device, Gemm, Pipeline, batch, calls, gemm, lstm, open_device, source, staging, wide
 from qlstm.engine.families import Family
 from qlstm.errors import InvalidInput
 from qlstm.model import Conv1d, FixedPointStage, FloatDense, GemmSpec, Model, Signal
@@ -165,7 +165,7 @@ def test_a_large_batch_crosses_the_bus_in_parts(all_wide, monkeypatch, dense):
 
 def test_a_large_gemm_is_right_however_its_input_is_copied(all_wide, monkeypatch):
     monkeypatch.setattr(batch, "_PART_BYTES", 1 << 15)
-    monkeypatch.setattr(batch, "_UNSTAGED_BYTES", 0)
+    monkeypatch.setattr(staging, "_UNSTAGED_BYTES", 0)
     all_wide.shares_memory = False
     rng, size = np.random.default_rng(0), 64 if all_wide.info.kind == "cpu" else 2048
     stage = FixedPointStage(multiplier=1 << 30, exponent=-11, zero_point=5)

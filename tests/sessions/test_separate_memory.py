@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from qlstm.api.engine_client import EngineClient
-from qlstm.engine import Device, batch
+from qlstm.engine import Device, batch, staging
 from qlstm.server.channel import Channel
 from qlstm.server.link import Links, WorkerLink
 from qlstm.server.process import memory_file
@@ -38,10 +38,10 @@ def apart(request, device, bundle):
 @pytest.fixture
 def unstaged(monkeypatch):
     """Gives the number of callers' arrays in each copy to or from the device."""
-    counts, pieces = [], batch._pieces
-    monkeypatch.setattr(batch, "_UNSTAGED_BYTES", 2000)
+    counts, pieces = [], staging._pieces
+    monkeypatch.setattr(staging, "_UNSTAGED_BYTES", 2000)
     monkeypatch.setattr(batch, "_DIRECT_READ_BYTES", 2000)
-    monkeypatch.setattr(batch, "_pieces", lambda *given: counts.append(len(given[1])) or pieces(*given))
+    monkeypatch.setattr(staging, "_pieces", lambda *given: counts.append(len(given[1])) or pieces(*given))
     return counts
 
 

@@ -1,6 +1,6 @@
-"""One batch on its way through the device: the staging memory that it uses, and its launches."""
+"""One batch on its way through the device: its launches, and when its input and output cross the bus."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import repeat
 from typing import TYPE_CHECKING, NamedTuple
@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import pyopencl as cl
 
-from qlstm.engine import host_memory
 from qlstm.engine.arena import Route
 from qlstm.engine.device import device_errors
 from qlstm.engine.families import divide_up, round_up
@@ -25,6 +24,7 @@ from qlstm.engine.operation import (
     Launch,
     Variant,
 )
+from qlstm.engine.staging import StagingSlot, Transfer, header_bytes
 from qlstm.errors import DeviceError
 from qlstm.model import Array
 
@@ -36,64 +36,15 @@ if TYPE_CHECKING:
 _DIRECT_READ_BYTES = 24 << 10
 _DIRECT_WRITE_BYTES = 2 << 20  # This limit is for scattered writes. Contiguous ones always beat a copy.
 _LONG_UPLOAD_BYTES = 256 << 10
-# From this size on, it is quicker to copy between a caller's array and the device than to go through staging memory.
-_UNSTAGED_BYTES = 256 << 10
 _MOST_POLLS = 3000  # Polling a kernel's end mark this often takes about 0.1 ms, with the GIL held.
 # A batch that crosses the bus in parts has about so many bytes in each, and a multiple of so many steps.
 _PART_BYTES, _PART_STEPS, _MOST_PARTS = 3 << 20, 256, 8
-
-
-def header_bytes(size: int) -> int:
-    """Pads a header so that the data after it is aligned. The input's has row numbers, and the output's has flags."""
-    return round_up(size, 256)
-
-
-def _should_skip_staging(values: Array, staged: Array) -> bool:
-    """The array must be contiguous, since a driver may copy separate rows one by one."""
-    return values.nbytes >= _UNSTAGED_BYTES and values.dtype == staged.dtype and values.flags.c_contiguous
-
-
-def _pieces(staged: Array, unstaged: "_Unstaged", start: int, stop: int) -> Iterator[tuple[int, Array]]:
-    """The callers' arrays, and the staging memory between them, from byte `start` to `stop`."""
-    for place, values in unstaged:
-        if start < (end := min(place, stop)):
-            yield start, staged[start:end]
-            start = end
-        if start < (end := min(place + values.nbytes, stop)):
-            yield start, values.reshape(-1).view(np.uint8)[start - place : end - place]
-            start = end
-    if start < stop:
-        yield start, staged[start:stop]
 
 
 def _watch(done: cl.Event | None) -> None:
     if done is not None:
         with device_errors("running a batch"):
             cl.wait_for_events([done])
-
-
-class Staging:
-    """One direction of a slot: host memory, and the device's copy of it for batches that need one."""
-
-    def __init__(self, runner: "Runner", size: int) -> None:
-        self.host = host_memory.allocate(runner.queue, size)
-        self.device = self.host.buffer if runner.device.shares_memory else runner.device.buffer(runner.queue, size)
-
-
-class StagingSlot:
-    """Staging for batches of up to `work` steps in all."""
-
-    def __init__(self, runner: "Runner", work: int) -> None:
-        self.work = work
-        self.upload = Staging(
-            runner, header_bytes(8 * min(work, runner.max_sessions)) + round_up(work * runner.input.nbytes, 16)
-        )
-        self.download = Staging(runner, runner.output_offset + work * runner.output.nbytes)
-        self.download.host.bytes[: runner.output_offset] = 0
-        self.taken = False
-
-
-_Unstaged = list[tuple[int, Array]]  # Callers' arrays, each with its place in the staging memory, in rising order
 
 
 class _BoundLaunch(NamedTuple):
@@ -118,29 +69,26 @@ class Batch:
         if modes & NARROW_OUTPUT and runner.narrow.output:
             result = result._replace(dtype=runner.narrow.output)
         self._input_offset = header_bytes(8 * sessions)
-        self._upload = slot.upload.host.bytes[: self._input_offset + sessions * steps * port.nbytes]
-        self._rows = self._upload[: 8 * sessions].view(np.uint32)
+        self._upload = Transfer(slot.upload, 0, self._input_offset + sessions * steps * port.nbytes)
+        self._rows = self._upload.bytes[: 8 * sessions].view(np.uint32)
         # The counts of clipped values, then one flag for a stall and one for each session. They lie before the output,
         # so one copy brings all.
         flags, count_bytes = 1 + sessions * runner.can_fault, sessions * steps * runner.counters * COUNT_BYTES
         self._flag_offset = runner.output_offset - header_bytes(flags + 1)
         self._download_offset = self._flag_offset - header_bytes(count_bytes)
         end = runner.output_offset + sessions * steps * result.nbytes
-        self._download = slot.download.host.bytes[self._download_offset : end]
-        self._reports = self._download[: header_bytes(count_bytes) + flags]
+        self._download = Transfer(slot.download, self._download_offset, end)
+        self._reports = self._download.bytes[: header_bytes(count_bytes) + flags]
         self._no_reports = bytes(self._reports.size)
         self._counts, self._flags = self._reports[:count_bytes].view(np.uint32), self._reports[-flags:]
         self._end_mark = slot.download.host.bytes[runner.output_offset - 1 :].data
         self._done: cl.Event | None = None
         self._reported = False  # Its last launch reported clipped or non-finite values.
-        self._sources: _Unstaged = []
-        self._destinations: _Unstaged = []
-        self._copies_in_flight: list[cl.Event] = []  # pyopencl waits for a copy when its event is dropped.
         self.plan()
 
         self.source: Array = self._rows[:sessions].view(np.int32)
         self.target: Array = self._rows[sessions:].view(np.int32)
-        self.input: Array = self._upload[self._input_offset :].view(port.dtype).reshape(sessions, steps, -1)
+        self.input: Array = self._upload.bytes[self._input_offset :].view(port.dtype).reshape(sessions, steps, -1)
         output = slot.download.host.bytes[runner.output_offset : end]
         self.output: Array = output.view(result.dtype).reshape(sessions, steps, -1)
         self.finite: Array = np.ones(sessions, bool)
@@ -157,7 +105,7 @@ class Batch:
         parts = min(round((self._upload.size + self._download.size) / _PART_BYTES), _MOST_PARTS)
         has_parts = bool(self._copy_in and launches[0].row_steps and parts > 1)
         self._part_steps = round_up(divide_up(work, parts), _PART_STEPS) if has_parts else work
-        self._copy_out |= bool(self._destinations)
+        self._copy_out |= bool(self._download.unstaged)
         self._inline_queue = runner.inline_queue if runner.runs_inline(launches, work) else None
         self._marks_end = launches[-1].variant.marks_end and not self._copy_out
         host, first = slot.upload.host.buffer, launches[0]
@@ -202,16 +150,12 @@ class Batch:
 
     def upload_from(self, place: slice, values: Array) -> bool:
         """Returns True if the device will fetch `values` for `input[place]`. They must not change until it has."""
-        if is_unstaged := self._copy_in and _should_skip_staging(values, self.input):
-            self._sources.append((self._input_offset + place.start * self.input.strides[0], values))
-        return is_unstaged
+        return self._copy_in and self._upload.take(place.start, values, self.input)
 
     def download_to(self, place: slice, output: Array) -> bool:
         """Returns True if the device will copy this part of the batch's output straight to `output`."""
-        if self._runner.device.shares_memory or not _should_skip_staging(output, self.output):
+        if self._runner.device.shares_memory or not self._download.take(place.start, output, self.output):
             return False
-        start = self._runner.output_offset - self._download_offset + place.start * self.output.strides[0]
-        self._destinations.append((start, output))
         if not self._copy_out:
             self.plan()
         return True
@@ -227,7 +171,7 @@ class Batch:
             self._end_mark[0] = 0
             # Behind another batch, the upload costs no time. On an idle device, it had better overlap the kernels.
             calls, before, downloaded = self._calls, None, 0
-            if self._calls_without_copy and not (runner.in_flight or self._sources):
+            if self._calls_without_copy and not (runner.in_flight or self._upload.unstaged):
                 calls = self._calls_without_copy
             elif self._part_steps < self._sessions * self._steps and not runner.in_flight:
                 calls, done, downloaded = self._start_in_parts()
@@ -241,7 +185,7 @@ class Batch:
                     done = cl.enqueue_nd_range_kernel(queue, kernel, call.grid, call.group, None, before)
                     before = None
             if self._copy_out:
-                done = self._copy_down(queue, 0, self._download.size - downloaded, before)
+                done = self._download.to_host(queue, 0, self._download.size - downloaded, before)
             queue.flush()
             if inline_queue:
                 done.wait()  # The next batch, on the other queue, must not overtake it.
@@ -257,18 +201,17 @@ class Batch:
         if variant.mail_bytes or runner.rounds.stop > 1 or runner.bound.get(id(kernel)) is not call:
             runner.bound[id(kernel)] = call
             tag = runner.take_tags(call.shape[1] * variant.exchanges) if variant.mail_bytes else first_time
-            kernel.set_args(
-                BATCH_SHAPE.pack(*call.shape, tag), *call.buffers, call.own_pool or pool, *call.last_buffers
-            )
+            shape = BATCH_SHAPE.pack(*call.shape, tag)
+            kernel.set_args(shape, *call.buffers, call.own_pool or pool, *call.last_buffers)
         return kernel
 
     def _start_upload(self) -> list[cl.Event] | None:
         """Returns what the first kernel must wait for. A long copy runs beside the batch before, if there is one."""
         runner = self._runner
         if not (runner.in_flight and self._upload.size > _LONG_UPLOAD_BYTES):
-            self._copy_up(runner.queue, 0, self._upload.size)
+            self._upload.to_device(runner.queue, 0, self._upload.size)
             return None
-        uploaded = self._copy_up(runner.side_queue, 0, self._upload.size)
+        uploaded = self._upload.to_device(runner.side_queue, 0, self._upload.size)
         runner.side_queue.flush()
         return [uploaded]
 
@@ -283,42 +226,26 @@ class Batch:
         count = 2 if len(self._calls) > 1 and self._calls[1].row_steps else 1
         calls, rest = self._calls[:count], self._calls[count:]
         output_start = self._download.size - self.output.nbytes
-        input_bytes, output_bytes = (
-            self.input.nbytes // work,
-            self.output.nbytes // work * (self._copy_out and not rest),
-        )
+        input_bytes = self.input.nbytes // work
+        output_bytes = self.output.nbytes // work if self._copy_out and not rest else 0
         pool, queues, before = runner.pool_buffer, (runner.queue, runner.side_queue), None
         ends: list[cl.Event] = []
         for index, start in enumerate(range(0, work, self._part_steps)):
             queue, stop = queues[index % 2], min(start + self._part_steps, work)
             first_byte = self._input_offset + start * input_bytes if start else 0
-            uploaded = self._copy_up(queue, first_byte, self._input_offset + stop * input_bytes)
+            uploaded = self._upload.to_device(queue, first_byte, self._input_offset + stop * input_bytes)
             for call in calls:
                 grid, offset = (call.grid[0], divide_up(stop - start, call.row_steps)), (0, start // call.row_steps)
                 done = cl.enqueue_nd_range_kernel(queue, self._kernel(call, pool), grid, call.group, offset, before)
                 before = None
             if output_bytes:
-                done = self._copy_down(queue, output_start + start * output_bytes, output_start + stop * output_bytes)
+                first_byte, end = output_start + start * output_bytes, output_start + stop * output_bytes
+                done = self._download.to_host(queue, first_byte, end)
             queue.flush()
             ends.append(done)
             # The side queue needs the row numbers, and all that the main queue did before.
             before = None if start else [uploaded]
         return rest, ends[1::2][-1], work * output_bytes
-
-    def _copy_up(self, queue: cl.CommandQueue, start: int, stop: int) -> cl.Event:
-        device, copies = self._slot.upload.device, self._copies_in_flight
-        for place, values in _pieces(self._upload, self._sources, start, stop):
-            copies.append(cl.enqueue_copy(queue, device, values, dst_offset=place, is_blocking=False))
-        return copies[-1]
-
-    def _copy_down(
-        self, queue: cl.CommandQueue, start: int, stop: int, after: list[cl.Event] | None = None
-    ) -> cl.Event:
-        device, copies = self._slot.download.device, self._copies_in_flight
-        for place, output in _pieces(self._download, self._destinations, start, stop):
-            offset = self._download_offset + place
-            copies.append(cl.enqueue_copy(queue, output, device, src_offset=offset, wait_for=after, is_blocking=False))
-        return copies[-1]
 
     @property
     def has_ended(self) -> bool:
@@ -375,5 +302,5 @@ class Batch:
             self.wait()
         finally:
             self._slot.taken = False
-            if self._copies_in_flight or self._sources or self._destinations:
-                self._sources, self._destinations, self._copies_in_flight = [], [], []
+            self._upload.clear()
+            self._download.clear()

@@ -11,12 +11,13 @@ import numpy as np
 import pyopencl as cl
 
 from qlstm.engine.arena import ArenaPlan, Route
-from qlstm.engine.batch import Batch, StagingSlot, header_bytes
+from qlstm.engine.batch import Batch
 from qlstm.engine.builder import Builder
 from qlstm.engine.device import Device, device_errors
 from qlstm.engine.loader import Kernel, Loader
 from qlstm.engine.operation import COUNT_BYTES, MAILBOX_START, HasFirstPlan, Launch, Launcher, Variant
 from qlstm.engine.pool import FRESH_ROW, StatePool
+from qlstm.engine.staging import StagingSlot, header_bytes
 from qlstm.errors import DeviceError, PoolFull
 
 log = logging.getLogger(__name__)
