@@ -36,6 +36,7 @@ def capture(enqueue: Callable[[], None]) -> Callable[[], None]:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=stream):
         enqueue()
+    graph.captured = enqueue  # A graph keeps only addresses, so this keeps the tensors at them alive.
     replay: Callable[[], None] = graph.replay
     return replay
 

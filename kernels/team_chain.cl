@@ -16,7 +16,7 @@
 #define NEXT_LINK meet(team_memory, FLAGS, arrivals += get_num_groups(0))
 
 // Brings a part of the constants into the cache, for a later link.
-#define FETCH(from, to)                                                                      \
+#define FETCH(from, to)                                                                             \
     ROLLED for (size_t at = from + 128 * get_global_id(0); at < to; at += 128 * get_global_size(0)) \
         prefetch_line(constants + at)
 

@@ -164,7 +164,8 @@ def test_a_large_batch_crosses_the_bus_in_parts(all_wide, monkeypatch, dense):
 
 
 def test_a_large_gemm_is_right_however_its_input_is_copied(all_wide, monkeypatch):
-    monkeypatch.setattr(batch, "_PART_BYTES", 1 << 15)
+    monkeypatch.setattr(batch, "_PART_BYTES", 1 << 13)
+    monkeypatch.setattr(calls, "_THREAD_BYTES", 1 << 13)
     monkeypatch.setattr(staging, "_UNSTAGED_BYTES", 0)
     all_wide.shares_memory = False
     rng, size = np.random.default_rng(0), 64 if all_wide.info.kind == "cpu" else 2048

@@ -37,8 +37,10 @@ _DIRECT_READ_BYTES = 24 << 10
 _DIRECT_WRITE_BYTES = 2 << 20  # This limit is for scattered writes. Contiguous ones always beat a copy.
 _LONG_UPLOAD_BYTES = 256 << 10
 _MOST_POLLS = 3000  # Polling a kernel's end mark this often takes about 0.1 ms, with the GIL held.
-# A batch that crosses the bus in parts has about so many bytes in each, and a multiple of so many steps.
-_PART_BYTES, _PART_STEPS, _MOST_PARTS = 3 << 20, 256, 8
+# A large batch crosses the bus in parts. Each shortens the first and the last copy, but its own launches take as long
+# as copying so many bytes. The best number of parts is then the square root of the batch's bytes over these.
+_PART_BYTES = 1.8e6
+_PART_STEPS = 256  # A part has a multiple of this, which every wide product's rows divide.
 
 
 def _watch(done: cl.Event | None) -> None:
@@ -102,7 +104,7 @@ class Batch:
         waits = any(launch.variant.mail_bytes for launch in launches)
         runner.reserve(launches + (runner.plan_without_teams(self._sessions, self._steps) if waits else []), work)
         self._copy_in, self._copy_out = self._copies(launches)
-        parts = min(round((self._upload.size + self._download.size) / _PART_BYTES), _MOST_PARTS)
+        parts = round(((self._upload.size + self._download.size) / _PART_BYTES) ** 0.5)
         has_parts = bool(self._copy_in and launches[0].row_steps and parts > 1)
         self._part_steps = round_up(divide_up(work, parts), _PART_STEPS) if has_parts else work
         self._copy_out |= bool(self._download.unstaged)

@@ -7,9 +7,7 @@ from threading import Lock
 
 import numpy as np
 
-from qlstm.engine.batch import Batch
 from qlstm.engine.device import Device, device_errors, open_device
-from qlstm.engine.families import divide_up
 from qlstm.engine.gemm import integer_gemm
 from qlstm.engine.pipeline import Pipeline
 from qlstm.engine.results import PinnedResults
@@ -18,9 +16,9 @@ from qlstm.errors import InvalidInput, InvalidModel
 from qlstm.model import GATES, Array, FloatLstm, GemmSpec, Lstm, Model
 
 # A large array takes longer to copy than to multiply. From the first size on, the driver copies it while the GPU works.
-# From the second on, an input is cut into several batches, and threads fill one while the GPU has the one before.
-_UNSTAGED_BYTES, _THREADED_BYTES = 1 << 20, 8 << 20
-_BATCHES = _THREADS = 4
+# From the second on, threads are quicker even so, each with at least the third.
+_UNSTAGED_BYTES, _THREADED_BYTES, _THREAD_BYTES = 1 << 20, 8 << 20, 2 << 20
+_MOST_THREADS = 8
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -93,11 +91,11 @@ class Gemm:
         spec, (inputs, outputs) = self.spec, self.spec.b.shape
         ports = Port(inputs, spec.a_dtype), Port(outputs, spec.output_dtype)
         self._driving, self._results = Lock(), PinnedResults(device)
-        self._copiers = ThreadPoolExecutor(_THREADS - 1, "qlstm-gemm")
+        self._copiers = ThreadPoolExecutor(_MOST_THREADS - 1, "qlstm-gemm")
         self._is_apart = not device.shares_memory
         with device_errors("packing a matrix"):
             queue = device.queue()
-            self._runner = Runner(device, queue, [integer_gemm(device, spec)], ports, pool=None, depth=_BATCHES)
+            self._runner = Runner(device, queue, [integer_gemm(device, spec)], ports, pool=None, depth=1)
             if device.may_limit_groups:
                 self._runner.precompile()
 
@@ -115,30 +113,23 @@ class Gemm:
         return result.reshape(*a.shape[:-1], outputs)
 
     def _multiply(self, rows: Array, result: Array) -> None:
-        is_threaded, whole = self._is_apart and rows.nbytes >= _THREADED_BYTES, slice(0, 1)
-        length = divide_up(len(rows), _BATCHES if is_threaded else 1)
-        batches: list[Batch] = []
-        to_copy: list[tuple[Array, Batch]] = []
+        batch, whole = self._runner.batch(1, len(rows)), slice(0, 1)
         try:
-            for start in range(0, len(rows), length):
-                given, wanted = rows[start : start + length], result[start : start + length]
-                batches.append(batch := self._runner.batch(1, len(given)))
-                if is_threaded:
-                    self._copy_together(batch.input[0], given)
-                elif given.nbytes < _UNSTAGED_BYTES or not batch.upload_from(whole, given):
-                    batch.input[0] = given
-                if wanted.nbytes < _UNSTAGED_BYTES or not batch.download_to(whole, wanted):
-                    to_copy.append((wanted, batch))
-                batch.launch()
-            for wanted, batch in to_copy:
-                batch.wait()
-                wanted[:] = batch.output[0]
+            if self._is_apart and rows.nbytes >= _THREADED_BYTES:
+                self._copy_together(batch.input[0], rows)
+            elif rows.nbytes < _UNSTAGED_BYTES or not batch.upload_from(whole, rows):
+                batch.input[0] = rows
+            is_unstaged = result.nbytes >= _UNSTAGED_BYTES and batch.download_to(whole, result)
+            batch.launch()
+            batch.wait()
+            if not is_unstaged:
+                result[:] = batch.output[0]
         finally:
-            for batch in batches:
-                batch.release()  # This waits for it.
+            batch.release()
 
     def _copy_together(self, to: Array, rows: Array) -> None:
-        own, *others = zip(np.array_split(to, _THREADS), np.array_split(rows, _THREADS), strict=True)
+        threads = min(rows.nbytes // _THREAD_BYTES, _MOST_THREADS)
+        own, *others = zip(np.array_split(to, threads), np.array_split(rows, threads), strict=True)
         copies = [self._copiers.submit(np.copyto, *piece) for piece in others]
         np.copyto(*own)
         for copy in copies:

@@ -7,6 +7,8 @@ from typing import NamedTuple, cast
 
 from qlstm.engine.schedule import Argument, FunctionCall, Home, Value
 
+Stage = Sequence[FunctionCall]
+
 
 class _Pointwise(NamedTuple):
     """A stage that is one loop: at each point of a box, it puts a result in a place."""
@@ -20,20 +22,27 @@ class _Pointwise(NamedTuple):
         return next(self.place.values())
 
 
-def merge_stages(stages: Sequence[Sequence[FunctionCall]]) -> list[Sequence[FunctionCall]]:
+def merge_stages(stages: Sequence[Stage]) -> list[Stage]:
     uses = Counter(value for stage in stages for call in stage for value in call.values())
-    runs: list[list[_Pointwise] | tuple[FunctionCall, ...]] = []
+    merged: list[Stage] = []
+    run: list[_Pointwise] = []
     for stage in stages:
-        if len(stage) != 1 or stage[0].name != "EACH_POINT":
-            runs.append(tuple(stage))
-            continue
-        *shape, put = stage[0].arguments
-        new = _Pointwise(tuple(shape), *cast(tuple[FunctionCall, FunctionCall], cast(FunctionCall, put).arguments))
-        if runs and isinstance(runs[-1], list) and _can_join(runs[-1], new):
-            runs[-1].append(new)
+        new = _as_pointwise(stage)
+        if new and run and _can_join(run, new):
+            run.append(new)
+            merged[-1] = [_merged(run, uses)]
         else:
-            runs.append([new])
-    return [[_merged(run, uses)] if isinstance(run, list) else run for run in runs]
+            run = [new] if new else []
+            merged.append(stage)
+    return merged
+
+
+def _as_pointwise(stage: Stage) -> _Pointwise | None:
+    if len(stage) != 1 or stage[0].name != "EACH_POINT":
+        return None
+    *shape, put = stage[0].arguments
+    place, result = cast(tuple[FunctionCall, FunctionCall], cast(FunctionCall, put).arguments)
+    return _Pointwise(tuple(shape), place, result)
 
 
 def _operands(call: FunctionCall) -> Iterator[FunctionCall]:
