@@ -81,6 +81,11 @@ def test_equal_layers_share_a_function_and_a_fault_stays_with_its_session(teamin
     assert np.flatnonzero(~finite).tolist() == [3]
 
 
+def test_a_device_with_no_room_for_a_second_copy_of_the_weights_keeps_the_separate_kernels(teaming):
+    teaming.info = replace(teaming.info, memory_bytes=1 << 20)
+    assert not is_chained(Pipeline(teaming, integer_model(teaming), rows=16, max_work=4, precompile=False), 3)
+
+
 def test_groups_that_cannot_all_run_at_once_give_up_and_the_step_is_still_right(teaming):
     teaming.info = replace(teaming.info, compute_units=40 * teaming.info.compute_units)
     model = integer_model(teaming)

@@ -13,6 +13,7 @@ from qlstm.model import Model
 
 FEWEST_LINKS = 24  # With fewer, a long build saves too few launches.
 SIZES = 4, 32, 128, 256  # of batches. Each has its own kernel, which also takes smaller ones.
+_MEMORY_SHARE = 1 / 16  # The most of the device's memory that its own copy of the weights may take
 _MOST_FETCHING_SESSIONS, _LINKS_AHEAD = 32, 4
 _MOST_FETCHED_BYTES = 4 << 20  # by one link. More would be pushed out of the cache before its use.
 
@@ -28,7 +29,10 @@ def team_chain_of(
         links = [link for each in linkable if (link := each.team_link(size)) and link.local_bytes <= room]
         if len(links) == len(linkable):
             by_size[size] = links
-    return TeamChain(device, model, by_size, routes) if by_size else None
+    if not by_size:
+        return None
+    copied = sum(each.size for link in by_size[min(by_size)] for each in link.variant.constants)
+    return TeamChain(device, model, by_size, routes) if copied <= _MEMORY_SHARE * device.info.memory_bytes else None
 
 
 class TeamChain:
@@ -41,13 +45,11 @@ class TeamChain:
 
     def plan(self, sessions: int, steps: int, waiting: bool) -> list[Launch]:
         """Returns no launches if the separate kernels must run."""
-        size, units = (
-            min((size for size in self._by_size if size >= sessions), default=0),
-            self._device.info.compute_units,
-        )
-        if not (size and waiting and steps == 1):
+        variant = next((variant for size, variant in self._by_size.items() if size >= sessions), None)
+        if not (variant and waiting and steps == 1):
             return []
-        return [Launch(self._by_size[size], units, input_reads=units, relays=self._by_size[size].marks_end)]
+        units = self._device.info.compute_units
+        return [Launch(variant, units, input_reads=units, relays=variant.marks_end)]
 
     def _variant(self, sessions: int, links: list[Link]) -> Variant:
         family, program, calls = self._device.family, LinkedProgram(self._constants), []
