@@ -172,8 +172,8 @@ def test_a_large_gemm_is_right_however_its_input_is_copied(all_wide, monkeypatch
     stage = FixedPointStage(multiplier=1 << 30, exponent=-11, zero_point=5)
     spec = GemmSpec(random_codes(rng, (size, size + 3)), a_zero_point=3, stage=stage)
     multiply = Gemm(spec, all_wide)
-    for unstaged, threaded in product((0, 1 << 30), repeat=2):
-        monkeypatch.setattr(calls, "_UNSTAGED_BYTES", unstaged)
+    for direct, threaded in product((0, 1 << 30), repeat=2):
+        monkeypatch.setattr(calls, "_DIRECT_BYTES", direct)
         monkeypatch.setattr(calls, "_THREADED_BYTES", threaded)
         a = random_codes(rng, (803, size))
         np.testing.assert_array_equal(multiply(a), reference.gemm(spec, a))

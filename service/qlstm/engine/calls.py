@@ -15,10 +15,10 @@ from qlstm.engine.runner import Port, Runner
 from qlstm.errors import InvalidInput, InvalidModel
 from qlstm.model import GATES, Array, FloatLstm, GemmSpec, Lstm, Model
 
-# A large array takes longer to copy than to multiply. From the first size on, the driver copies it while the GPU works.
-# From the second on, threads are quicker even so, each with at least the third.
-_UNSTAGED_BYTES, _THREADED_BYTES, _THREAD_BYTES = 1 << 20, 8 << 20, 2 << 20
-_MOST_THREADS = 8
+# A large array takes longer to copy than to multiply.
+_DIRECT_BYTES = 1 << 20  # From this size on, the driver copies it straight to or from the GPU.
+_THREADED_BYTES = 8 << 20  # From this size on, several threads copy an input quicker than the driver does.
+_THREAD_BYTES, _MOST_THREADS = 2 << 20, 8  # Waking a thread for less would gain nothing.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -92,7 +92,7 @@ class Gemm:
         ports = Port(inputs, spec.a_dtype), Port(outputs, spec.output_dtype)
         self._driving, self._results = Lock(), PinnedResults(device)
         self._copiers = ThreadPoolExecutor(_MOST_THREADS - 1, "qlstm-gemm")
-        self._is_apart = not device.shares_memory
+        self._has_own_memory = not device.shares_memory
         with device_errors("packing a matrix"):
             queue = device.queue()
             self._runner = Runner(device, queue, [integer_gemm(device, spec)], ports, pool=None, depth=1)
@@ -106,7 +106,7 @@ class Gemm:
         rows = a.reshape(-1, inputs)
         shape, dtype, most = (len(rows), outputs), self.spec.output_dtype, self._runner.max_work
         with self._driving:
-            is_large = self._is_apart and len(rows) * self._runner.output.nbytes >= _UNSTAGED_BYTES
+            is_large = self._has_own_memory and len(rows) * self._runner.output.nbytes >= _DIRECT_BYTES
             result = self._results.empty(shape, dtype) if is_large else np.empty(shape, dtype)
             for start in range(0, len(rows), most):
                 self._multiply(rows[start : start + most], result[start : start + most])
@@ -115,14 +115,14 @@ class Gemm:
     def _multiply(self, rows: Array, result: Array) -> None:
         batch, whole = self._runner.batch(1, len(rows)), slice(0, 1)
         try:
-            if self._is_apart and rows.nbytes >= _THREADED_BYTES:
+            if self._has_own_memory and rows.nbytes >= _THREADED_BYTES:
                 self._copy_together(batch.input[0], rows)
-            elif rows.nbytes < _UNSTAGED_BYTES or not batch.upload_from(whole, rows):
+            elif rows.nbytes < _DIRECT_BYTES or not batch.upload_from(whole, rows):
                 batch.input[0] = rows
-            is_unstaged = result.nbytes >= _UNSTAGED_BYTES and batch.download_to(whole, result)
+            is_direct = result.nbytes >= _DIRECT_BYTES and batch.download_to(whole, result)
             batch.launch()
             batch.wait()
-            if not is_unstaged:
+            if not is_direct:
                 result[:] = batch.output[0]
         finally:
             batch.release()
